@@ -1,0 +1,36 @@
+"""How the workers of one machine lend each other their cores."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A worker's place in the file of flags where a machine's workers say whether they are busy."""
+
+    path: str
+    index: int
+
+    @classmethod
+    def make(cls, path: str, num_workers: int) -> list["Seat"]:
+        np.zeros(num_workers, np.int64).tofile(path)
+        return [cls(path, index) for index in range(num_workers)]
+
+
+class Cores:
+    """With a seat, the busy workers divide `num_cores`. Without one, they are all this worker's."""
+
+    def __init__(self, num_cores: int, seat: Seat | None = None) -> None:
+        self.num_cores = num_cores
+        self.worker = seat.index if seat else 0
+        self.busy = np.asarray(np.memmap(seat.path, np.int64, "r+")) if seat else np.zeros(1, np.int64)
+        self.set_busy(False)
+
+    def set_busy(self, busy: bool) -> None:
+        self.busy[self.worker] = busy

@@ -1,0 +1,1 @@
+"""Compute kernels, one package for each kind of device."""

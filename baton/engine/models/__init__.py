@@ -1,0 +1,1 @@
+"""Models: weights in, logits out."""

@@ -1,0 +1,146 @@
+"""Lay a model's weights out for the CPU kernels, and write its table of phases.
+
+Every dimension is padded with zeros to whole strips or groups, so no kernel has a remainder loop.
+"""
+
+import mmap
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from baton.config import EngineConfig
+from baton.engine.kernels.cpu import matmul, step
+from baton.engine.kernels.cpu.tiles import PANEL, STRIP
+from baton.engine.models.weights import EMBEDDING, FINAL_NORM, HEAD, Weights, layer_name
+from baton.errors import StartupError
+from baton.model import Architecture
+
+_PACK_ROWS = 16 * matmul.GROUP  # packed at a time, to keep the temporary copies small
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def padded(array: np.ndarray, *shape: int) -> np.ndarray:
+    if array.shape == shape:
+        return array
+    result = np.zeros(shape, array.dtype)
+    result[tuple(slice(size) for size in array.shape)] = array
+    return result
+
+
+def allocate(shape: tuple[int, ...], dtype: Any, file: int = -1) -> np.ndarray:
+    """Zeros that start on a page boundary and take no memory until they are touched."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = mmap.mmap(file, size, flags=mmap.MAP_PRIVATE if file < 0 else mmap.MAP_SHARED)
+    with suppress(AttributeError, OSError):  # only some Linux systems have huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A model's dimensions after padding."""
+
+    hidden: int
+    inner: int
+    head: int
+    attention: int
+    qkv: int
+    vocab: int
+
+    @classmethod
+    def of(cls, model: Architecture) -> "Sizes":
+        head = round_up(model.head_dim, STRIP)
+        return cls(
+            hidden=round_up(model.hidden_size, matmul.GROUP),
+            inner=round_up(model.intermediate_size, STRIP),
+            head=head,
+            attention=model.num_heads * head,
+            qkv=round_up((model.num_heads + 2 * model.num_kv_heads) * head, matmul.GROUP),
+            vocab=round_up(model.vocab_size, matmul.GROUP),
+        )
+
+
+def choose_format(stored: np.dtype, config: EngineConfig) -> matmul.Format:
+    if config.quantization == "int8":
+        return matmul.Int8Dot() if matmul.Int8Dot.available else matmul.Int8()
+    if config.compute_dtype == "bfloat16":
+        if not matmul.BFloat16Dot.available:
+            raise StartupError("--compute-dtype bfloat16 needs a processor with AVX512-BF16")
+        return matmul.BFloat16Dot()
+    return {"bfloat16": matmul.BFloat16, "float16": matmul.Float16, "float32": matmul.Format}[stored.name]()
+
+
+class PackedModel:
+    def __init__(self, model: Architecture, weights: Weights, config: EngineConfig) -> None:
+        self._model, self._source, self.sizes = model, weights, Sizes.of(model)
+        self.embedding = weights.read(EMBEDDING)
+        self.format = choose_format(self.embedding.dtype, config)
+        self.phases = self._plan()
+        matmuls = self.phases[self.phases["kind"] >= step.QKV]
+        last = matmuls[-1]
+        memory = allocate((last["offset"] + last["num_groups"] * last["group_bytes"],), np.uint8)
+        for offset, matrix in zip(matmuls["offset"], self._matrices(), strict=True):
+            for row in range(0, len(matrix), _PACK_ROWS):
+                packed = self.format.pack(matrix[row : row + _PACK_ROWS]).ravel()
+                memory[offset : offset + packed.size] = packed
+                offset += packed.size
+        self.weights = memory.view(self.format.marker)
+        parts = ("input_layernorm", "post_attention_layernorm")
+        names = [layer_name(layer, part) for layer in range(model.num_layers) for part in parts] + [FINAL_NORM]
+        self.norms = np.stack([padded(weights.read(name).astype(np.float32), self.sizes.hidden) for name in names])
+
+    def _plan(self) -> np.ndarray:
+        sizes, num_layers = self.sizes, self._model.num_layers
+        shapes = {
+            step.QKV: (sizes.qkv, sizes.hidden),
+            step.ADD_ATTENTION: (sizes.hidden, sizes.attention),
+            step.GATE: (2 * sizes.inner, sizes.hidden),
+            step.ADD_MLP: (sizes.hidden, sizes.inner),
+            step.LOGITS: (sizes.vocab, sizes.hidden),
+        }
+        order = []
+        for i in range(num_layers):
+            order += [(step.NORM, 2 * i), (step.QKV, i), (step.ROTATE, i), (step.ATTEND, i), (step.ADD_ATTENTION, i)]
+            order += [(step.NORM, 2 * i + 1), (step.GATE, i), (step.ADD_MLP, i)]
+        order += [(step.NORM, 2 * num_layers), (step.LOGITS, 0)]
+
+        phases = np.zeros(len(order), step.PHASE)
+        phases["kind"], phases["index"] = zip(*order, strict=True)
+        phases["outputs_only"][order.index((step.ATTEND, num_layers - 1)) :] = True
+        for kind, (features, depth) in shapes.items():
+            these = phases["kind"] == kind
+            phases["num_groups"][these], phases["num_strips"][these] = features // matmul.GROUP, depth // STRIP
+            phases["group_bytes"][these] = self.format.panel_bytes(depth // STRIP) * (matmul.GROUP // PANEL)
+        phases["offset"][1:] = np.cumsum(phases["num_groups"] * phases["group_bytes"])[:-1]
+        matmuls = np.flatnonzero(phases["kind"] >= step.QKV)
+        phases["next_matmul"] = matmuls[np.searchsorted(matmuls, np.arange(len(order)), "right") % len(matmuls)]
+        return phases
+
+    def _matrices(self) -> Iterator[np.ndarray]:
+        sizes = self.sizes
+        for layer in range(self._model.num_layers):
+            q, k, v, o = (self._read(layer_name(layer, f"self_attn.{part}_proj")) for part in "qkvo")
+            yield padded(self._pad_heads(np.concatenate([q, k, v])), sizes.qkv, sizes.hidden)
+            yield padded(self._pad_heads(o.T).T, sizes.hidden, sizes.attention)
+            gate, up, down = (self._read(layer_name(layer, f"mlp.{part}_proj")) for part in ("gate", "up", "down"))
+            strips = [padded(each, sizes.inner, sizes.hidden).reshape(-1, STRIP, sizes.hidden) for each in (gate, up)]
+            yield np.stack(strips, axis=1).reshape(-1, sizes.hidden)
+            yield padded(down, sizes.hidden, sizes.inner)
+        yield padded(self.embedding if self._model.tied_embeddings else self._read(HEAD), sizes.vocab, sizes.hidden)
+
+    def _read(self, name: str) -> np.ndarray:
+        matrix = self._source.read(name)
+        if matrix.dtype != self.embedding.dtype:
+            raise StartupError(f"tensor {name} is {matrix.dtype}, but the embedding is {self.embedding.dtype}")
+        return matrix
+
+    def _pad_heads(self, matrix: np.ndarray) -> np.ndarray:
+        """Pad each half of each head's rows, since rotation pairs one half with the other."""
+        halves = matrix.reshape(-1, self._model.head_dim // 2, matrix.shape[1])
+        return padded(halves, len(halves), self.sizes.head // 2, matrix.shape[1]).reshape(-1, matrix.shape[1])

@@ -1,0 +1,51 @@
+"""Baton's errors. Each class names its gRPC and HTTP status here, and nowhere else."""
+
+
+class BatonError(Exception):
+    """Something failed inside the cluster."""
+
+    grpc_status, http_status, openai_type = "INTERNAL", 500, "server_error"
+
+
+class InvalidRequestError(BatonError, ValueError):
+    """The request cannot be served as it is written."""
+
+    grpc_status, http_status, openai_type = "INVALID_ARGUMENT", 400, "invalid_request_error"
+
+
+class NotFoundError(BatonError):
+    """The request names a model or a handoff that is not here."""
+
+    grpc_status, http_status, openai_type = "NOT_FOUND", 404, "invalid_request_error"
+
+
+class UnavailableError(BatonError):
+    """No server or worker could be reached."""
+
+    grpc_status, http_status, openai_type = "UNAVAILABLE", 503, "server_error"
+
+
+class PeerMismatchError(BatonError):
+    """Two workers cannot share KV."""
+
+    grpc_status, http_status, openai_type = "FAILED_PRECONDITION", 500, "server_error"
+
+
+class TransferError(BatonError):
+    """A tensor arrived short or damaged."""
+
+    grpc_status, http_status, openai_type = "DATA_LOSS", 500, "server_error"
+
+
+class StartupError(BatonError):
+    """The cluster cannot start. The message is one line, meant for the operator."""
+
+
+_BY_GRPC_STATUS = {
+    error.grpc_status: error
+    for error in (InvalidRequestError, NotFoundError, UnavailableError, PeerMismatchError, TransferError)
+}
+
+
+def from_grpc_status(status: str, message: str) -> BatonError:
+    return _BY_GRPC_STATUS.get(status, BatonError)(message)
