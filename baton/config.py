@@ -96,3 +96,13 @@ class ClusterConfig:
 
     def __post_init__(self) -> None:
         _check(self, context=0, generation=1)
+
+
+@dataclass(frozen=True)
+class Member:
+    """A running worker."""
+
+    id: str
+    role: Role
+    pid: int
+    address: str

@@ -1,0 +1,68 @@
+"""The seam between a worker's service and whatever computes its tokens."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from baton.engine.search import Search
+from baton.mailbox import Mailbox
+from baton.outputs import Piece, Sample
+from baton.requests import ModelInfo, Request
+from baton.text import Tokenizer
+
+CacheChange = tuple[bytes, bool]  # a block's hash, and whether it is cached now
+
+
+@dataclass(frozen=True)
+class Handoff:
+    first_tokens: list[Sample]
+    num_cached: int
+    opaque: bytes  # for the backend that will decode
+    blocks: Sequence[np.ndarray]  # what FetchKv serves; empty if the backend moves KV itself
+    layout: str
+
+
+class RemoteKv(Protocol):
+    """A handoff's KV, as the generation worker's service lends it to the backend."""
+
+    @property
+    def opaque(self) -> bytes: ...
+
+    async def fetch(self, first_block: int, targets: list[np.ndarray], layout: str) -> None:
+        """Fill `targets`, or raise a `BatonError`. Nothing writes to them after this ends."""
+
+    def held(self) -> AbstractAsyncContextManager[None]:
+        """Keep the blocks in place while they are read by other means. Raises if they were let go early."""
+
+
+class Replies(Protocol):
+    """Where a backend sends its results."""
+
+    async def send(self, pieces: list[Piece]) -> None: ...
+
+    async def release_kv(self) -> None:
+        """The KV source is no longer needed."""
+
+    def prompt_computed(self, num_cached: int) -> None: ...
+
+
+class Backend(Protocol):
+    info: ModelInfo
+    tokenizer: Tokenizer
+    identity: dict[str, str]  # what two workers must agree on to share KV
+
+    def prefill(
+        self, request: Request, send: Callable[[list[Piece]], Awaitable[None]]
+    ) -> AbstractAsyncContextManager[Handoff]:
+        """Compute a prompt and its first tokens. Its blocks are held until the context is left."""
+
+    async def decode(self, request: Request, search: Search, kv: RemoteKv | None, replies: Replies) -> None:
+        """Carry a search with live sequences to its end. Cancelling frees all that it holds."""
+
+    def watch_cache(self) -> AbstractAsyncContextManager[Mailbox[CacheChange]]:
+        """Every cached block, then each change."""
+
+    def figures(self) -> dict[str, int]: ...

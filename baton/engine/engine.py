@@ -1,0 +1,146 @@
+"""The engine's loop. A step is schedule, execute, update.
+
+One thread runs it, and alone touches the scheduler and the pool. Other threads post commands, which
+run between steps, so a block is never freed while a step uses it.
+"""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from baton.config import EngineConfig
+from baton.engine.blocks import BlockPool
+from baton.engine.job import Event, Job, Reserved
+from baton.engine.models.runner import Runner
+from baton.engine.sampling.sampler import Sampler
+from baton.engine.scheduler import Scheduler
+from baton.engine.sequence import Group, State
+from baton.engine.speculation.drafters import Drafter
+from baton.engine.tasks import Task, add_drafts, make_chunks
+from baton.engine.update import Updater, live_sequences
+from baton.errors import BatonError
+
+logger = logging.getLogger(__name__)
+
+# Takes each job's new events, and the cache's changes.
+Deliver = Callable[[dict[Job, list[Event]], dict[bytes, bool]], object]
+
+
+class Engine:
+    def __init__(self, runner: Runner, sampler: Sampler, drafter: Drafter | None, config: EngineConfig) -> None:
+        assert config.kv_blocks
+        self.runner, self._drafter, self._config = runner, drafter, config
+        self._scheduler = Scheduler(BlockPool(config.kv_blocks), config)
+        self._counters = Counter(dict.fromkeys(_COUNTERS, 0))
+        self._updater = Updater(self._scheduler, runner, sampler, config, self._counters)
+        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def start(self, deliver: Deliver) -> None:
+        self._thread = threading.Thread(target=self._run, args=(deliver,), name="baton-engine", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._commands.put(None)
+        if self._thread:
+            self._thread.join()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def submit(self, job: Job) -> None:
+        self._commands.put(lambda: self._add(job))
+
+    def fetched(self, job: Job, arrived: bool) -> None:
+        self._commands.put(lambda: self._fetched(job, arrived))
+
+    def abort(self, job: Job) -> None:
+        """Nothing may be writing to the job's reserved blocks any more."""
+        self._commands.put(lambda: self._updater.end(job))
+
+    def figures(self) -> dict[str, int]:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        return {
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting),
+            "blocks": pool.num_blocks,
+            "blocks_in_use": pool.num_in_use,
+            "blocks_cached": pool.num_cached,
+            "preemptions": scheduler.num_preemptions,
+            **self._counters,
+        }
+
+    def _run(self, deliver: Deliver) -> None:
+        busy = False
+        while True:
+            if not busy:
+                self.runner.rest()
+            while not (busy and self._commands.empty()):
+                if (command := self._commands.get()) is None:
+                    return
+                command()
+                busy = True
+            busy = self._step(deliver)
+
+    def _step(self, deliver: Deliver) -> bool:
+        """Returns whether there was anything to compute."""
+        step, updater = self._scheduler.schedule(), self._updater
+        for source, target in step.copies:
+            self.runner.copy_block(source, target)
+            if self._drafter:
+                self._drafter.copy_block(source, target)
+        for group in step.fetches:
+            assert group.trunk
+            missing = self._scheduler.missing_blocks(group)
+            reserved = Reserved(missing.start, [group.trunk.block_ids[index] for index in missing])
+            updater.emit(updater.jobs[group.job_id], [reserved])
+        tasks = [Task(updater.jobs[work.group.job_id], work) for work in step.works]
+
+        # The last step's events leave only now, so that they are sent while this step computes
+        # and do not compete for the GIL with preparing it.
+        events, changes, updater.outbox = updater.outbox, self._scheduler.pool.take_changes(), {}
+        if events or changes:
+            deliver(events, changes)
+        if tasks:
+            self._execute(tasks)
+        return bool(tasks)
+
+    def _execute(self, tasks: list[Task]) -> None:
+        try:
+            if self._drafter:
+                add_drafts(tasks, self._drafter, self._scheduler, self._config)
+            chunks = make_chunks(tasks)
+            self._counters["steps"] += bool(chunks)
+            self._updater.update(tasks, self.runner.forward(chunks) if chunks else None)
+        except Exception as error:  # fail the requests of this step, and keep serving the others
+            logger.exception("a step failed")
+            for task in tasks:
+                self._updater.end(task.job, BatonError(f"a step failed: {error!r}"))
+
+    def _add(self, job: Job) -> None:
+        prompt_ids, params, search = job.request.prompt_ids, job.request.params, job.search
+        sequences = live_sequences(prompt_ids, search) if search and search.started else []
+        reuse = bool(sequences) or not params.scores_prompt
+        self._updater.jobs[job.id] = job
+        self._scheduler.add(
+            Group(job.id, prompt_ids, sequences, params.use_beam_search, job.remote, reuse, params.cache_salt)
+        )
+
+    def _fetched(self, job: Job, arrived: bool) -> None:
+        for group in list(self._scheduler.groups_of(job.id)):
+            if group.state is State.FETCHING:
+                self._scheduler.fetched(group, arrived)
+
+
+_COUNTERS = (
+    "steps",
+    "prompt_tokens_computed",
+    "prompt_tokens_cached",
+    "tokens_generated",
+    "drafts_proposed",
+    "drafts_accepted",
+    "logits_copies",
+)

@@ -1,0 +1,171 @@
+"""Baton's own engine as a backend: the bridge from a call's coroutine to the engine's thread."""
+
+import asyncio
+import itertools
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from baton.config import EngineConfig
+from baton.engine.backend import CacheChange, Handoff, RemoteKv, Replies
+from baton.engine.engine import Engine
+from baton.engine.job import Ended, Event, Job, Prefilled, PromptComputed, Reserved
+from baton.engine.sampling.constraints import Constraints
+from baton.engine.sampling.grammar import GrammarCompiler
+from baton.engine.search import Search
+from baton.engine.shared_pool import PoolReader, SharedPool
+from baton.engine.stopping import StopCriteria
+from baton.errors import BatonError, InvalidRequestError
+from baton.mailbox import Mailbox
+from baton.model import ModelDescription
+from baton.outputs import Piece
+from baton.requests import ModelInfo, Request
+from baton.text import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class NativeBackend:
+    def __init__(self, model: ModelDescription, config: EngineConfig, engine: Engine, pool: SharedPool | None) -> None:
+        assert config.max_model_len
+        self.info = ModelInfo(model.name, model.architecture.vocab_size, config.max_model_len, model.end_ids)
+        self.tokenizer = Tokenizer(model.tokenizer_json)
+        self.identity = {
+            "model": repr(model.architecture),
+            "weights": engine.runner.fingerprint,
+            "kv_dtype": config.kv_dtype,
+            "block_size": str(config.block_size),
+            "kv_layout": engine.runner.kv_layout,
+        }
+        self._config, self._engine, self._pool = config, engine, pool
+        self._grammars = GrammarCompiler(model)
+        self._job_ids = itertools.count()
+        self._counters = Counter(kv_bytes_received=0, kv_bytes_shared=0, failed_transfers=0)
+        self._cached: set[bytes] = set()
+        self._watchers: set[Mailbox[CacheChange]] = set()
+
+    def start(self) -> None:
+        """Call it on the event loop that will serve."""
+        self._engine.start(partial(asyncio.get_running_loop().call_soon_threadsafe, self._deliver))
+
+    def stop(self) -> None:
+        self._engine.stop()
+
+    def figures(self) -> dict[str, int]:
+        return self._engine.figures() | self._counters
+
+    @asynccontextmanager
+    async def prefill(self, request: Request, send: Callable[[list[Piece]], Awaitable[None]]) -> AsyncIterator[Handoff]:
+        async with self._submitted(request, None, remote=False) as (_, mailbox):
+            async for events in mailbox:
+                await send([event for event in events if isinstance(event, Piece)])
+                if isinstance(done := events[-1], Prefilled):
+                    break
+            assert isinstance(done, Prefilled)
+            runner = self._engine.runner
+            opaque = self._pool.describe(done.block_ids) if self._pool else b""
+            blocks = [runner.block(block_id) for block_id in done.block_ids]
+            yield Handoff(done.first_tokens, done.num_cached, opaque, blocks, runner.kv_layout)
+
+    async def decode(self, request: Request, search: Search, kv: RemoteKv | None, replies: Replies) -> None:
+        self._check_room(request)
+        async with self._submitted(request, search, remote=kv is not None) as (job, mailbox):
+            async for events in mailbox:
+                pieces = []
+                for event in events:
+                    if isinstance(event, Piece):
+                        pieces.append(event)
+                    elif isinstance(event, PromptComputed):
+                        replies.prompt_computed(event.num_cached)
+                    elif isinstance(event, Reserved) and kv:
+                        self._engine.fetched(job, await self._fetch(kv, event))
+                        await replies.release_kv()
+                await replies.send(pieces)
+
+    @asynccontextmanager
+    async def watch_cache(self) -> AsyncIterator[Mailbox[CacheChange]]:
+        changes: Mailbox[CacheChange] = Mailbox()
+        changes.put((block_hash, True) for block_hash in self._cached)
+        self._watchers.add(changes)
+        try:
+            yield changes
+        finally:
+            self._watchers.remove(changes)
+
+    def _check_room(self, request: Request) -> None:
+        """Beams advance together, so all of them must fit. One sequence always does."""
+        if not request.params.use_beam_search:
+            return
+        size, num_prompt = self._config.block_size, len(request.prompt_ids)
+        longest = num_prompt + request.max_new_tokens(self.info.max_model_len) - 1
+        needed = num_prompt // size + request.params.width * (-(-longest // size) - num_prompt // size)
+        if needed > (self._config.kv_blocks or 0):
+            raise InvalidRequestError(
+                f"the beams could need {needed} KV blocks and a worker has {self._config.kv_blocks}: "
+                "lower max_tokens or the number of beams"
+            )
+
+    @asynccontextmanager
+    async def _submitted(
+        self, request: Request, search: Search | None, remote: bool
+    ) -> AsyncIterator[tuple[Job, Mailbox[Event]]]:
+        criteria = StopCriteria.of(request, self.info.end_ids, self.info.max_model_len)
+        build = partial(Constraints.of, request, criteria.end_ids, self.tokenizer, self._grammars)
+        slow = request.params.guided_decoding or request.params.bad
+        constraints = await asyncio.to_thread(build) if slow else build()
+        mailbox: Mailbox[Event] = Mailbox()
+        job = Job(next(self._job_ids), request, criteria, search, remote, constraints, partial(_post, mailbox))
+        self._engine.submit(job)
+        try:
+            yield job, mailbox
+        finally:
+            self._engine.abort(job)
+
+    def _deliver(self, events: dict[Job, list[Event]], changes: dict[bytes, bool]) -> None:
+        if changes:
+            for block_hash, cached in changes.items():
+                (self._cached.add if cached else self._cached.discard)(block_hash)
+            for watcher in self._watchers:
+                watcher.put(changes.items())
+        for job, news in events.items():
+            job.receive(news)
+
+    async def _fetch(self, kv: RemoteKv, reserved: Reserved) -> bool:
+        """Returns whether the blocks arrived. If not, the engine computes them."""
+        runner = self._engine.runner
+        targets = [runner.block(block_id) for block_id in reserved.block_ids]
+        if not targets:
+            return True
+        num_bytes = len(targets) * targets[0].nbytes
+        try:
+            if self._config.kv_transport == "auto" and (reader := PoolReader.find(kv.opaque)):
+                async with kv.held():
+                    await _to_the_end(partial(reader.read, reserved.first_block, targets))
+                self._counters["kv_bytes_shared"] += num_bytes
+            else:
+                await kv.fetch(reserved.first_block, targets, runner.kv_layout)
+        except BatonError as error:
+            logger.warning("a KV transfer failed, so the prompt is computed again: %s", error)
+            self._counters["failed_transfers"] += 1
+            return False
+        self._counters["kv_bytes_received"] += num_bytes
+        return True
+
+
+def _post(mailbox: Mailbox[Event], events: list[Event]) -> None:
+    if events and isinstance(last := events[-1], Ended):
+        mailbox.put(events[:-1])
+        mailbox.close(last.error)
+    else:
+        mailbox.put(events)
+
+
+async def _to_the_end(copy: Callable[[], None]) -> None:
+    """Run a copy in a thread. Even a cancel waits for it, because its target is freed next."""
+    running = asyncio.get_running_loop().run_in_executor(None, copy)
+    try:
+        await asyncio.shield(running)
+    finally:
+        await asyncio.wait([running])

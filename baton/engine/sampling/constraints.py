@@ -1,0 +1,58 @@
+"""What a request's settings do to one sequence's next row of logits: bias, penalties, bans and grammar."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from baton.engine.sampling.grammar import Grammar, GrammarCompiler
+from baton.engine.sampling.routines import Edits
+from baton.requests import Request
+from baton.text import Tokenizer
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """Edits follow from a sequence's tokens alone, so a handoff or a recovery has no state to carry."""
+
+    num_prompt_tokens: int
+    bias: tuple[np.ndarray, np.ndarray] | None
+    penalties: tuple[float, float, float] | None
+    banned_ids: list[int]
+    bad_words: list[tuple[list[int], int]]  # after these tokens, that one is banned
+    min_tokens: int
+    end_ids: frozenset[int]
+    grammar: Grammar | None
+
+    @classmethod
+    def of(
+        cls, request: Request, end_ids: frozenset[int], tokenizer: Tokenizer, grammars: GrammarCompiler
+    ) -> "Constraints | None":
+        params, bias = request.params, request.params.logit_bias
+        penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+        penalized = penalties != (1, 0, 0)
+        if not (bias or penalized or params.bad or params.bad_token_ids or params.min_tokens or params.guided_decoding):
+            return None
+        # A word has other tokens after a space than at the start of a line.
+        spellings = {form for word in params.bad for form in (word, word.lstrip(), " " + word.lstrip()) if form.strip()}
+        words = [tokenizer.encode(spelling, add_special_tokens=False) for spelling in spellings | set(params.bad)]
+        return cls(
+            num_prompt_tokens=len(request.prompt_ids),
+            bias=(np.array(list(bias)), np.array(list(bias.values()), np.float32)) if bias else None,
+            penalties=penalties if penalized else None,
+            banned_ids=[*params.bad_token_ids, *(word[0] for word in words if len(word) == 1)],
+            bad_words=[(word[:-1], word[-1]) for word in words if len(word) > 1],
+            min_tokens=params.min_tokens,
+            end_ids=end_ids,
+            grammar=grammars.compile(params.guided_decoding) if params.guided_decoding else None,
+        )
+
+    def fork(self) -> "Constraints":
+        return replace(self, grammar=self.grammar.fork()) if self.grammar else self
+
+    def edits(self, token_ids: list[int]) -> Edits:
+        allowed = self.grammar.allowed(token_ids, self.num_prompt_tokens) if self.grammar else None
+        banned = self.banned_ids + [last for start, last in self.bad_words if token_ids[-len(start) :] == start]
+        too_short = len(token_ids) - self.num_prompt_tokens < self.min_tokens
+        if too_short and not (self.grammar and self.grammar.complete):
+            banned += self.end_ids
+        return Edits(self.bias, self.penalties, token_ids, self.num_prompt_tokens, banned, allowed)

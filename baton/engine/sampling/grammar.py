@@ -1,0 +1,85 @@
+"""Structured output, through llguidance."""
+
+import json
+import threading
+from typing import Any
+
+import llguidance
+from llguidance import LLMatcher, LLTokenizer
+
+from baton.errors import InvalidRequestError
+from baton.model import ModelDescription
+from baton.params import GuidedDecoding
+
+# With free whitespace, a model can pad a value for ever. A schema's "x-guidance" key overrides this.
+_JSON_STYLE: Any = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+}
+
+
+class Grammar:
+    """One sequence's place in a grammar."""
+
+    def __init__(self, matcher: LLMatcher, num_consumed: int = 0) -> None:
+        self._matcher, self._num_consumed = matcher, num_consumed
+
+    def fork(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._num_consumed)
+
+    def allowed(self, token_ids: list[int], num_prompt_tokens: int) -> bytes:
+        """One bit for each token that may come next. Generated tokens are consumed once, whoever drew them."""
+        unseen = token_ids[num_prompt_tokens + self._num_consumed :]
+        if unseen:
+            self._matcher.consume_tokens(unseen)
+            self._num_consumed += len(unseen)
+        mask = self._matcher.compute_bitmask()
+        self.check()
+        return mask
+
+    @property
+    def complete(self) -> bool:
+        """Whether only an end id may follow."""
+        return self._matcher.is_stopped()
+
+    def check(self) -> None:
+        if self._matcher.is_error():
+            raise InvalidRequestError(f"guided_decoding: {self._matcher.get_error().split('<state>')[0].strip()}")
+
+
+class GrammarCompiler:
+    """Compiling can take long. It releases the GIL, so call it from a thread."""
+
+    def __init__(self, model: ModelDescription) -> None:
+        self._model = model
+        self._lock = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+
+    def compile(self, guide: GuidedDecoding) -> Grammar:
+        try:
+            grammar = Grammar(LLMatcher(self.tokenizer(), _source(guide), log_level=0))
+        except ValueError as error:
+            raise InvalidRequestError(f"guided_decoding: {error}") from error
+        grammar.allowed([], 0)  # the first mask is the dearest, and finds what compiling did not
+        return grammar
+
+    def tokenizer(self) -> LLTokenizer:
+        model = self._model
+        if not model.end_ids:
+            raise ValueError("the model has no end id to finish a grammar with")
+        with self._lock:
+            if self._tokenizer is None:
+                vocab_size = model.architecture.vocab_size
+                self._tokenizer = LLTokenizer(model.tokenizer_json, vocab_size, sorted(model.end_ids))
+            return self._tokenizer
+
+
+def _source(guide: GuidedDecoding) -> str:
+    if guide.regex:
+        return LLMatcher.grammar_from_regex(guide.regex)
+    if guide.choice:
+        return LLMatcher.grammar_from_lark("start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in guide.choice))
+    if guide.grammar:
+        return llguidance.grammar_from("grammar", guide.grammar)
+    return LLMatcher.grammar_from_json_schema(guide.json or {"type": "object"}, defaults=_JSON_STYLE)

@@ -1,0 +1,69 @@
+"""What the sampler asks of a device. Routines work on numbered slots, each one row of the vocabulary."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Protocol
+
+import numpy as np
+
+from baton.engine.models.runner import Rows
+from baton.params import SamplingParams
+
+
+class Strategy(Enum):
+    GREEDY = "greedy"
+    TEMPERATURE = "temperature"
+    TOP_K = "top_k"
+    TOP_P = "top_p"
+    TOP_K_TOP_P = "top_k_top_p"
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> "Strategy":
+        if params.greedy:
+            return cls.GREEDY
+        if params.top_k > 0:
+            return cls.TOP_K_TOP_P if params.top_p < 1 else cls.TOP_K
+        return cls.TOP_P if params.top_p < 1 else cls.TEMPERATURE
+
+
+@dataclass
+class Edits:
+    """Changes to one row before it is sampled, in the order of these fields."""
+
+    bias: tuple[np.ndarray, np.ndarray] | None  # token ids and what to add
+    penalties: tuple[float, float, float] | None  # repetition, presence, frequency
+    token_ids: list[int]  # the prompt's too
+    num_prompt_tokens: int
+    banned_ids: list[int]
+    allowed: bytes | None  # one bit for each token
+
+
+Setting = tuple[float, float, float, float, float]  # temperature, min_p, top_k, top_p, a uniform number
+
+
+class Routines(Protocol):
+    def reserve(self, num_slots: int) -> None:
+        """Make sure of this many slots. What they held may be lost."""
+
+    def load(self, logits: Rows, rows: list[int], slots: list[int]) -> None: ...
+
+    def edit(self, slot: int, edits: Edits) -> None: ...
+
+    def draw(self, strategy: Strategy, slots: list[int], settings: list[Setting]) -> None:
+        """Draw a token in each slot, and leave there the logits that it was drawn from."""
+
+    def log_softmax(self, slots: list[int]) -> None: ...
+
+    def token_ids(self, num_slots: int) -> list[int]:
+        """What `draw` drew."""
+
+    def peaks(self, num_slots: int) -> list[float]:
+        """Each slot's largest logit as `draw` or `log_softmax` found it; NaN if one was NaN or +inf."""
+
+    def values(self, slots: list[int], token_ids: list[int]) -> list[float]: ...
+
+    def top(self, slots: list[int], count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and values [slots, count] of the largest values, with ties to the lowest id."""
+
+    def probabilities(self, slot: int) -> np.ndarray:
+        """The softmax of a slot, on the host."""

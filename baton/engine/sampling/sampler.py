@@ -1,0 +1,136 @@
+"""The one sampler. It groups a step's rows by strategy, and samples each group in one call."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from baton.engine.models.runner import Rows
+from baton.engine.sampling import rejection
+from baton.engine.sampling.random import Purpose, uniform
+from baton.engine.sampling.routines import Edits, Routines, Setting, Strategy
+from baton.errors import BatonError, InvalidRequestError
+from baton.outputs import Sample, TopLogprobs
+from baton.params import SamplingParams
+
+
+class Draw(NamedTuple):
+    """One token to draw."""
+
+    row: int  # of the logits
+    params: SamplingParams
+    choice: int
+    position: int  # among the generated tokens
+    edits: Edits | None = None
+    draft: rejection.Draft | None = None  # to resolve by rejection sampling
+
+    def uniform(self, purpose: Purpose = Purpose.DRAW) -> float:
+        assert self.params.seed is not None
+        return uniform(self.params.seed, self.choice, self.position, purpose)
+
+
+def _fault(peak: float) -> BatonError | None:
+    if peak == -math.inf:
+        return InvalidRequestError("no token is allowed: bad words, min_tokens and the grammar exclude them all")
+    return BatonError("the model's logits are not finite") if math.isnan(peak) else None
+
+
+def _raise_faults(peaks: list[float]) -> None:
+    for peak in peaks:
+        if fault := _fault(peak):
+            raise fault
+
+
+class Sampler:
+    def __init__(self, routines: Routines) -> None:
+        self._routines = routines
+
+    def sample(self, logits: Rows, draws: list[Draw]) -> list[Sample | BatonError]:
+        """A draw that fails gets an error in its place, and harms no other."""
+        routines = self._routines
+        self._load(logits, [draw.row for draw in draws])
+        groups: dict[Strategy, tuple[list[int], list[Setting]]] = {}
+        for slot, draw in enumerate(draws):
+            params, strategy = draw.params, Strategy.of(draw.params)
+            if draw.edits:
+                routines.edit(slot, draw.edits)
+            slots, settings = groups.setdefault(strategy, ([], []))
+            slots.append(slot)
+            if strategy is not Strategy.GREEDY:
+                settings.append((params.temperature, params.min_p, params.top_k, params.top_p, draw.uniform()))
+        for strategy, (slots, settings) in groups.items():
+            routines.draw(strategy, slots, settings)
+
+        results: list[Sample | BatonError] = []
+        scored: dict[int, Sample] = {}
+        token_ids, peaks = routines.token_ids(len(draws)), routines.peaks(len(draws))
+        for slot, draw in enumerate(draws):
+            sample = Sample(draw.choice, token_ids[slot])
+            results.append(_fault(peaks[slot]) or sample)
+            if results[-1] is not sample:
+                continue
+            if draw.draft and not draw.params.greedy:
+                uniforms = draw.uniform(Purpose.ACCEPT_DRAFT), draw.uniform(Purpose.REDRAW)
+                sample.token_id = rejection.resolve(routines.probabilities(slot), draw.draft, *uniforms)
+            if draw.params.logprobs is not None or draw.params.picks_best:
+                scored[slot] = sample
+        if scored:
+            raw = [slot for slot in scored if draws[slot].params.logprobs_mode == "raw"]
+            routines.load(logits, [draws[slot].row for slot in raw], raw)
+            routines.log_softmax(list(scored))
+            self._annotate(list(scored), list(scored.values()), [draws[slot].params.logprobs or 0 for slot in scored])
+        return results
+
+    def distribution(self, slot: int) -> np.ndarray:
+        """What the last `sample` drew its `slot`-th token from."""
+        return self._routines.probabilities(slot)
+
+    def score(self, logits: Rows, first_row: int, token_ids: list[int], num_top: int) -> list[Sample]:
+        """The raw logprobs of given tokens, one for each row from `first_row` on."""
+        slots = self._load(logits, list(range(first_row, first_row + len(token_ids))))
+        self._routines.log_softmax(slots)
+        _raise_faults(self._routines.peaks(len(slots)))
+        samples = [Sample(0, token_id) for token_id in token_ids]
+        self._annotate(slots, samples, [num_top] * len(slots))
+        return samples
+
+    def candidates(self, logits: Rows, beams: list[Draw], scores: list[float], count: int) -> list[Sample]:
+        """The `count` best ways to extend some beams by a token. As in transformers, edits apply to logprobs."""
+        routines, params, rows = self._routines, beams[0].params, [beam.row for beam in beams]
+        slots = self._load(logits, rows)
+        routines.log_softmax(slots)
+        _raise_faults(routines.peaks(len(slots)))
+        for slot, beam in enumerate(beams):
+            if beam.edits:
+                routines.edit(slot, beam.edits)
+        ids, values = routines.top(slots, count)
+        totals = (values + np.array(scores)[:, None]).ravel()
+        best = [at for at in np.argsort(-totals, kind="stable")[:count].tolist() if totals[at] > -math.inf]
+        if not best:
+            _raise_faults([-math.inf])
+        samples = [Sample(at // count, int(ids.flat[at]), score=float(totals[at])) for at in best]
+        if params.logprobs is not None:
+            if params.logprobs_mode == "raw":
+                self._load(logits, rows)
+            routines.log_softmax(slots)
+            self._annotate([sample.choice for sample in samples], samples, [params.logprobs] * len(samples))
+        return samples
+
+    def _load(self, logits: Rows, rows: list[int]) -> list[int]:
+        slots = list(range(len(rows)))
+        self._routines.reserve(len(rows))
+        self._routines.load(logits, rows, slots)
+        return slots
+
+    def _annotate(self, slots: list[int], samples: list[Sample], counts: list[int]) -> None:
+        """Give each sample its logprob and its `count` likeliest tokens, from a slot of logprobs."""
+        logprobs = self._routines.values(slots, [sample.token_id for sample in samples])
+        wanted = list({slot: None for slot, count in zip(slots, counts, strict=True) if count})
+        tops: dict[int, list[tuple[int, float]]] = {}
+        if wanted:
+            ids, values = self._routines.top(wanted, max(counts))
+            for slot, *row in zip(wanted, ids.tolist(), values.tolist(), strict=True):
+                tops[slot] = [pair for pair in zip(*row, strict=True) if pair[1] > -math.inf]
+        for slot, sample, count, logprob in zip(slots, samples, counts, logprobs, strict=True):
+            top: TopLogprobs | None = dict(tops[slot][:count]) if count else None
+            sample.logprob, sample.top_logprobs = logprob, top

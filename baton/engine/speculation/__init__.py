@@ -1,0 +1,1 @@
+"""Speculative decoding: guess the next few tokens, and check them all in one step."""

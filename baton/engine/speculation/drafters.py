@@ -1,0 +1,103 @@
+"""Where drafts come from: earlier in the sequence, or a smaller model."""
+
+from array import array
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+from baton.engine.models.runner import Chunk, Runner
+from baton.engine.sampling.rejection import Draft
+from baton.engine.sampling.sampler import Draw, Sampler
+from baton.engine.sequence import Sequence
+from baton.outputs import Sample
+from baton.requests import Request
+
+_NGRAM_SIZES = (4, 3, 2)
+_NGRAM_WINDOW = 8192  # tokens searched, so that the cost of a step does not grow with a long context
+_CATCH_UP_TOKENS = 128  # of prompts that the draft model reads in one step, so that streams go on meanwhile
+
+
+class Want(NamedTuple):
+    request: Request
+    sequence: Sequence  # its blocks have room for the drafts
+    count: int
+
+
+class Drafter(Protocol):
+    def propose(self, wants: list[Want]) -> list[list[Draft]]:
+        """For each want, at most `count` drafts."""
+
+    def copy_block(self, source: int, target: int) -> None: ...
+
+
+class NgramDrafter:
+    """Guesses that what followed the sequence's last few tokens before will follow them again."""
+
+    def propose(self, wants: list[Want]) -> list[list[Draft]]:
+        return [[Draft(each) for each in _continuation(want.sequence.token_ids, want.count)] for want in wants]
+
+    def copy_block(self, source: int, target: int) -> None:
+        pass  # it keeps no KV
+
+
+def _continuation(token_ids: list[int], count: int) -> list[int]:
+    window = token_ids[-_NGRAM_WINDOW:]
+    packed = array("i", window).tobytes()
+    for size in _NGRAM_SIZES:
+        at = len(packed) - 4
+        while (at := packed.rfind(packed[-4 * size :], 0, at)) > 0 and at % 4:
+            at += 4 * size - 1  # a match across token boundaries: look further back
+        if at >= 0:
+            following = window[at // 4 + size :]  # if it is short, the text is in a loop
+            return (following[:count] * count)[:count]
+    return []
+
+
+class ModelDrafter:
+    """The draft model keeps its KV in a pool of its own, under the same block ids as the target's.
+
+    It draws with the target's random numbers, so the two agree more often than independent draws would.
+    """
+
+    def __init__(self, runner: Runner, sampler: Sampler, keep_distributions: bool) -> None:
+        self._runner, self._sampler, self._keep_distributions = runner, sampler, keep_distributions
+
+    def copy_block(self, source: int, target: int) -> None:
+        self._runner.copy_block(source, target)
+
+    def propose(self, wants: list[Want]) -> list[list[Draft]]:
+        drafts: list[list[Draft]] = [[] for _ in wants]
+        chunks, active = self._catch_up(wants)
+        params = [replace(w.request.params, logprobs=None, logprobs_mode="raw", best_of=None) for w in wants]
+        while chunks:
+            logits = self._runner.forward(chunks)
+            draws = []
+            for row, index in enumerate(active):
+                request, sequence, _ = wants[index]
+                position = len(sequence.token_ids) + len(drafts[index]) - len(request.prompt_ids)
+                draws.append(Draw(row, params[index], sequence.choice, position))
+            samples = self._sampler.sample(logits, draws) if draws else []
+            chunks, drawing, active = [], active, []
+            for slot, (index, sample) in enumerate(zip(drawing, samples, strict=True)):
+                if not isinstance(sample, Sample):
+                    continue
+                keep = self._keep_distributions and not params[index].greedy
+                drafts[index].append(Draft(sample.token_id, self._sampler.distribution(slot) if keep else None))
+                _, sequence, count = wants[index]
+                if len(drafts[index]) < count:
+                    chunks.append(Chunk([sample.token_id], sequence.num_drafted, sequence.block_ids, 1))
+                    sequence.num_drafted += 1
+                    active.append(index)
+        return drafts
+
+    @staticmethod
+    def _catch_up(wants: list[Want]) -> tuple[list[Chunk], list[int]]:
+        """Chunks for the tokens that the draft model has not seen, and the wants that are then up to date."""
+        chunks, active, budget = [], [], _CATCH_UP_TOKENS
+        for index, (_, sequence, _) in enumerate(wants):
+            start = sequence.num_drafted
+            sequence.num_drafted = stop = min(len(sequence.token_ids), start + max(budget, 2))
+            current = stop == len(sequence.token_ids)
+            chunks.append(Chunk(sequence.token_ids[start:stop], start, sequence.block_ids, int(current)))
+            active += [index] * current
+            budget -= stop - start
+        return chunks, active

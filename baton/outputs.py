@@ -1,0 +1,152 @@
+"""The pieces that a reply travels in, and the whole that they add up to."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Literal
+
+import numpy as np
+
+TopLogprobs = dict[int, float]  # token id -> logprob, likeliest first
+
+
+class FinishReason(Enum):
+    END_ID = 1
+    LENGTH = 2
+    STOP_WORDS = 3
+
+
+@dataclass(frozen=True)
+class Finish:
+    reason: FinishReason
+    stop_reason: int | str | tuple[int, ...] | None = None  # the end id or the stop word
+
+    @property
+    def label(self) -> Literal["stop", "length"]:
+        return "length" if self.reason is FinishReason.LENGTH else "stop"
+
+
+@dataclass(slots=True)
+class Sample:
+    """A token that was drawn, but not yet judged."""
+
+    choice: int  # the choice or beam that it extends
+    token_id: int
+    logprob: float | None = None
+    top_logprobs: TopLogprobs | None = None
+    score: float | None = None  # a beam candidate's running score
+
+
+@dataclass(slots=True)
+class ChoiceDelta:
+    """The next tokens of one choice."""
+
+    index: int
+    position: int
+    token_ids: list[int] = field(default_factory=list)
+    text: str = ""
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[TopLogprobs] = field(default_factory=list)
+    finish: Finish | None = None
+    score: float | None = None
+
+
+@dataclass(frozen=True)
+class PromptScores:
+    position: int
+    logprobs: list[float]
+    top_logprobs: list[TopLogprobs]
+
+
+@dataclass(frozen=True)
+class LogitRows:
+    choice: int | None  # None for the prompt's rows
+    position: int
+    rows: np.ndarray  # [rows, vocabulary]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    seed: int
+
+
+Piece = ChoiceDelta | PromptScores | LogitRows | Usage
+
+
+def join_deltas(pieces: Iterable[Piece]) -> list[Piece]:
+    """The same pieces, with each choice's deltas joined into one."""
+    joined: list[Piece] = []
+    choices: dict[int, ChoiceDelta] = {}
+    for piece in pieces:
+        if not isinstance(piece, ChoiceDelta):
+            joined.append(piece)
+            continue
+        if (whole := choices.get(piece.index)) is None:
+            whole = choices[piece.index] = ChoiceDelta(piece.index, piece.position)
+            joined.append(whole)
+        whole.token_ids += piece.token_ids
+        whole.text += piece.text
+        whole.logprobs += piece.logprobs
+        whole.top_logprobs += piece.top_logprobs
+        whole.finish, whole.score = piece.finish, piece.score
+    return joined
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[TopLogprobs] = field(default_factory=list)
+    finish_reason: Literal["stop", "length"] | None = None
+    stop_reason: int | str | tuple[int, ...] | None = None
+    score: float | None = None
+    generation_logits: np.ndarray | None = None  # [tokens, vocabulary]
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    """A whole reply or, in a stream, what is new."""
+
+    request_id: str
+    outputs: list[CompletionOutput]
+    prompt_logprobs: list[float]  # from the prompt's second token on
+    prompt_top_logprobs: list[TopLogprobs]
+    context_logits: np.ndarray | None  # [prompt tokens, vocabulary]
+    usage: Usage | None  # once the reply is complete
+
+
+def collect(request_id: str, pieces: Iterable[Piece]) -> RequestOutput:
+    outputs: dict[int, CompletionOutput] = {}
+    scores: list[PromptScores] = []
+    logits: dict[int | None, list[np.ndarray]] = {}
+    usage = None
+    for piece in join_deltas(pieces):
+        match piece:
+            case ChoiceDelta(index, _, token_ids, text, logprobs, top_logprobs, finish, score):
+                label, stop_reason = (finish.label, finish.stop_reason) if finish else (None, None)
+                outputs[index] = CompletionOutput(
+                    index, text, token_ids, logprobs, top_logprobs, label, stop_reason, score
+                )
+            case PromptScores():
+                scores.append(piece)
+            case LogitRows():
+                logits.setdefault(piece.choice, []).append(piece.rows)
+            case Usage():
+                usage = piece
+    for choice, rows in logits.items():
+        if choice is not None:
+            output = outputs.get(choice) or CompletionOutput(choice)
+            outputs[choice] = replace(output, generation_logits=np.concatenate(rows))
+    return RequestOutput(
+        request_id=request_id,
+        outputs=[outputs[index] for index in sorted(outputs)],
+        prompt_logprobs=[logprob for part in scores for logprob in part.logprobs],
+        prompt_top_logprobs=[top for part in scores for top in part.top_logprobs],
+        context_logits=np.concatenate(logits[None]) if None in logits else None,
+        usage=usage,
+    )

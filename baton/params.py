@@ -1,0 +1,163 @@
+"""The settings of a request. Making one validates it, whichever entry point it came from."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from baton import checks
+from baton.checks import Check, boolean, integer, many, number, one_of, refuse, text, texts
+from baton.errors import InvalidRequestError
+
+MAX_CHOICES = 128
+MAX_BEAMS = 32
+MAX_TOP_LOGPROBS = 20
+MAX_GRAMMAR_LENGTH = 500_000
+_MAX_BIASES = 65_536
+_GREEDY_BELOW = 1e-6  # a temperature so low that dividing by it could overflow
+
+_token_id = integer(0)
+
+
+def _checked(default: Any, check: Check[Any]) -> Any:
+    return field(default=default, metadata={"check": check})
+
+
+def _clean(settings: Any, prefix: str = "") -> None:
+    for each in fields(settings):
+        value = getattr(settings, each.name)
+        if value is not each.default:
+            clean = each.default if value is None else each.metadata["check"](prefix + each.name, value)
+            object.__setattr__(settings, each.name, clean)
+
+
+def _schema(name: str, value: Any) -> str:
+    return text(MAX_GRAMMAR_LENGTH)(name, json.dumps(value) if isinstance(value, dict) else value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuidedDecoding:
+    """What the text must match. Set exactly one field."""
+
+    json: str | dict[str, Any] | None = _checked(None, _schema)
+    json_object: bool = _checked(False, boolean)
+    regex: str | None = _checked(None, text(MAX_GRAMMAR_LENGTH))
+    choice: Sequence[str] = _checked((), many(text(4096), 4096))
+    grammar: str | None = _checked(None, text(MAX_GRAMMAR_LENGTH))
+
+    def __post_init__(self) -> None:
+        _clean(self, "guided_decoding.")
+        if sum(bool(getattr(self, each.name)) for each in fields(self)) != 1:
+            raise InvalidRequestError("guided_decoding needs exactly one of json, json_object, regex, choice, grammar")
+
+
+def _guide(name: str, value: Any) -> GuidedDecoding:
+    if isinstance(value, GuidedDecoding):
+        return value
+    return GuidedDecoding(**checks.mapping(name, value, [each.name for each in fields(GuidedDecoding)]))
+
+
+def _biases(name: str, value: Any) -> dict[int, float] | None:
+    if not isinstance(value, Mapping) or len(value) > _MAX_BIASES:
+        raise refuse(name, f"an object with at most {_MAX_BIASES} token ids as keys", value)
+    biases = {}
+    for key, bias in value.items():
+        spelled = isinstance(key, str) and key.isdecimal() and len(key) <= 10  # JSON's keys are strings
+        token_id = _token_id(f"a key of {name}", int(key) if spelled else key)
+        biases[token_id] = number(-100, 100)(f"{name}[{token_id}]", bias)
+    return biases or None
+
+
+def _seed(name: str, value: Any) -> int:
+    return integer(-(2**63), 2**64 - 1)(name, value) % 2**64
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """`None` gives a field its default. docs/api.md says what each means."""
+
+    max_tokens: int | None = _checked(None, integer(1))
+    min_tokens: int = _checked(0, integer(0))
+    n: int = _checked(1, integer(1, MAX_CHOICES))
+    best_of: int | None = _checked(None, integer(1, MAX_CHOICES))
+
+    temperature: float = _checked(1.0, number(0, 100))
+    top_k: int = _checked(0, integer(-1))
+    top_p: float = _checked(1.0, number(0, 1))
+    min_p: float = _checked(0.0, number(0, 1))
+    seed: int | None = _checked(None, _seed)
+
+    repetition_penalty: float = _checked(1.0, number(0.01, 100))
+    presence_penalty: float = _checked(0.0, number(-2, 2))
+    frequency_penalty: float = _checked(0.0, number(-2, 2))
+    logit_bias: Mapping[int, float] | None = _checked(None, _biases)
+    bad: Sequence[str] = _checked((), texts(1024, 256))
+    bad_token_ids: Sequence[int] = _checked((), many(_token_id, _MAX_BIASES))
+    guided_decoding: GuidedDecoding | None = _checked(None, _guide)
+
+    stop: Sequence[str] = _checked((), texts(64, 1024))
+    stop_token_ids: Sequence[int] = _checked((), many(_token_id, 64))
+    stop_token_sequences: Sequence[Sequence[int]] = _checked((), many(many(_token_id, 256, 1), 64))
+    include_stop_str_in_output: bool = _checked(False, boolean)
+    ignore_eos: bool = _checked(False, boolean)
+
+    use_beam_search: bool = _checked(False, boolean)
+    length_penalty: float = _checked(1.0, number(-10, 10))
+    early_stopping: bool | Literal["never"] = _checked(False, one_of(False, True, "never"))
+
+    logprobs: int | None = _checked(None, integer(0, MAX_TOP_LOGPROBS))
+    prompt_logprobs: int | None = _checked(None, integer(0, MAX_TOP_LOGPROBS))
+    logprobs_mode: Literal["raw", "processed"] = _checked("raw", one_of("raw", "processed"))
+    return_generation_logits: bool = _checked(False, boolean)
+    return_context_logits: bool = _checked(False, boolean)
+    logits_chunk_size: int | None = _checked(None, integer(1))
+
+    echo: bool = _checked(False, boolean)
+    add_special_tokens: bool = _checked(True, boolean)
+    skip_special_tokens: bool = _checked(True, boolean)
+    cache_salt: str | None = _checked(None, text(1024))
+
+    def __post_init__(self) -> None:
+        _clean(self)
+        rules = (
+            (self.min_tokens > (self.max_tokens or checks.MAX_INT), "min_tokens must not exceed max_tokens"),
+            (self.width < self.n, "best_of must be at least n"),
+            (self.use_beam_search and self.width > MAX_BEAMS, f"n and best_of must be at most {MAX_BEAMS} for beams"),
+            (self.use_beam_search and self.temperature not in (0, 1), "temperature has no effect on beam search"),
+            (self.use_beam_search and self.top_k > 0, "top_k has no effect on beam search"),
+            (self.use_beam_search and self.top_p < 1, "top_p has no effect on beam search"),
+            (self.use_beam_search and self.min_p > 0, "min_p has no effect on beam search"),
+            (not self.use_beam_search and self.length_penalty != 1, "length_penalty needs use_beam_search"),
+            (not self.use_beam_search and self.early_stopping, "early_stopping needs use_beam_search"),
+            (self.logprobs is None and self.logprobs_mode != "raw", "logprobs_mode needs logprobs"),
+            (
+                self.logits_chunk_size and not self.return_generation_logits,
+                "logits_chunk_size needs return_generation_logits",
+            ),
+            (self.guided_decoding and self.ignore_eos, "guided_decoding ends on an end id, which ignore_eos drops"),
+        )
+        for broken, message in rules:
+            if broken:
+                raise InvalidRequestError(message)
+
+    @property
+    def width(self) -> int:
+        """How many sequences are decoded side by side."""
+        return self.best_of or self.n
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW or self.top_k == 1 or self.top_p == 0
+
+    @property
+    def picks_best(self) -> bool:
+        """Whether only the likeliest `n` of the sampled choices are returned."""
+        return self.width > self.n and not self.use_beam_search
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether every prompt token needs its logits, so that none can come from a cache."""
+        return self.prompt_logprobs is not None or self.return_context_logits
+
+
+FIELD_NAMES = frozenset(each.name for each in fields(SamplingParams))

@@ -1,0 +1,98 @@
+"""The one builder of requests: it checks a prompt and its settings against the served model."""
+
+import secrets
+import uuid
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from baton import checks
+from baton.errors import InvalidRequestError
+from baton.params import SamplingParams
+from baton.text import Tokenizer
+
+Prompt = str | Sequence[int]
+
+MAX_LOGIT_BYTES = 2**31
+LOGITS_CHUNK_SIZE = 8
+_MAX_PROMPT_LENGTH = 2**24
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    model: str
+    vocab_size: int
+    max_model_len: int
+    end_ids: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt_ids: list[int]
+    params: SamplingParams  # with its seed fixed
+    echo: str = ""  # text to put before each choice's; it stays in the router
+
+    def max_new_tokens(self, max_model_len: int) -> int:
+        return min(self.params.max_tokens or max_model_len, max_model_len - len(self.prompt_ids))
+
+    def num_logit_rows(self, max_model_len: int) -> int:
+        """At most how many rows of logits the workers send."""
+        params = self.params
+        generated = params.return_generation_logits * params.width * self.max_new_tokens(max_model_len)
+        return generated + params.return_context_logits * len(self.prompt_ids)
+
+
+def build_request(
+    prompt: Any, params: SamplingParams, info: ModelInfo, tokenizer: Tokenizer, streaming: bool
+) -> Request:
+    """Tokenize the prompt and fix what was left open, such as the seed."""
+    if isinstance(prompt, str):
+        prompt_ids = tokenizer.encode(checks.text(_MAX_PROMPT_LENGTH)("prompt", prompt), params.add_special_tokens)
+    elif isinstance(prompt, list | tuple) and all(type(each) is int for each in prompt):
+        prompt_ids = list(prompt)
+    else:
+        raise checks.refuse("prompt", "a string or a list of token ids", prompt)
+    fixed: dict[str, Any] = {}
+    if params.seed is None:
+        fixed["seed"] = secrets.randbits(53)  # what a JavaScript number holds, so any client can send it back
+    if params.return_generation_logits and params.logits_chunk_size is None:
+        fixed["logits_chunk_size"] = 1 if streaming else LOGITS_CHUNK_SIZE
+    if params.echo and params.prompt_logprobs is None:
+        fixed["prompt_logprobs"] = params.logprobs
+    request = Request(uuid.uuid4().hex, prompt_ids, replace(params, **fixed))
+    check_request(request, info)
+    if params.echo:
+        return replace(request, echo=prompt if isinstance(prompt, str) else tokenizer.decode(prompt_ids))
+    return request
+
+
+def check_request(request: Request, info: ModelInfo) -> None:
+    params, num_tokens = request.params, len(request.prompt_ids)
+    if not num_tokens:
+        raise InvalidRequestError("prompt is empty")
+    if num_tokens >= info.max_model_len:
+        raise InvalidRequestError(
+            f"context length exceeded: the prompt has {num_tokens} tokens, "
+            f"and prompt and reply together may have {info.max_model_len}"
+        )
+    if params.min_tokens > (room := request.max_new_tokens(info.max_model_len)):
+        raise InvalidRequestError(f"min_tokens is {params.min_tokens}, but the context length leaves room for {room}")
+    if params.seed is None:
+        raise InvalidRequestError("seed must be fixed before a request reaches a worker")
+    token_lists: dict[str, Collection[int]] = {
+        "prompt": request.prompt_ids,
+        "logit_bias": params.logit_bias or (),
+        "bad_token_ids": params.bad_token_ids,
+        "stop_token_ids": params.stop_token_ids,
+        "stop_token_sequences": [each for sequence in params.stop_token_sequences for each in sequence],
+    }
+    for name, ids in token_lists.items():
+        if ids and (min(ids) < 0 or max(ids) >= info.vocab_size):
+            outside = min(ids) if min(ids) < 0 else max(ids)
+            raise checks.refuse(f"each token id in {name}", f"in the vocabulary (0 to {info.vocab_size - 1})", outside)
+    if (num_bytes := 4 * info.vocab_size * request.num_logit_rows(info.max_model_len)) > MAX_LOGIT_BYTES:
+        raise InvalidRequestError(
+            f"the logits could take {num_bytes >> 20} MiB and the limit is {MAX_LOGIT_BYTES >> 20}: "
+            "lower max_tokens or n, or shorten the prompt"
+        )

@@ -1,0 +1,1 @@
+"""The context worker: it computes prompts and hands them off."""

@@ -1,0 +1,101 @@
+"""The context worker's service.
+
+`Prefill` computes a prompt and answers with a handoff: the first tokens, unjudged, and a KV source.
+The generation worker then pulls the blocks that it lacks with `FetchKv`. The blocks are held while
+the `Prefill` or any `FetchKv` of them is open, so a dead router or peer strands nothing.
+"""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+import grpc
+
+from baton import rpc, wire
+from baton.engine.backend import Backend, Handoff
+from baton.engine.worker import serve_worker
+from baton.errors import InvalidRequestError, NotFoundError
+from baton.outputs import Piece
+from baton.requests import check_request
+from baton.tensors import FRAME_BYTES, to_frames
+from baton.v1 import workers_pb2 as pb
+from baton.v1.workers_pb2_grpc import add_ContextWorkerServicer_to_server
+
+
+@dataclass
+class _Held:
+    handoff: Handoff
+    release: AsyncExitStack
+    num_calls: int = 0
+
+
+class ContextService:
+    def __init__(self, backend: Backend, address: str) -> None:
+        self._backend, self._address = backend, address
+        self._held: dict[str, _Held] = {}
+
+    @rpc.handler
+    async def Prefill(self, message: pb.PrefillRequest, context: rpc.Context) -> None:
+        request = wire.request_from_wire(message.request)
+        check_request(request, self._backend.info)
+
+        async def send(pieces: list[Piece]) -> None:
+            for output in wire.pieces_to_wire(pieces):
+                await context.write(pb.PrefillResponse(output=output))
+
+        handoff_id, release = uuid.uuid4().hex, AsyncExitStack()
+        handoff = await release.enter_async_context(self._backend.prefill(request, send))
+        self._held[handoff_id] = _Held(handoff, release)
+        async with self._holding(handoff_id):
+            source = pb.KvSource(
+                address=self._address, handoff_id=handoff_id, identity=self._backend.identity, opaque=handoff.opaque
+            )
+            first_tokens = map(wire.sample_to_wire, handoff.first_tokens)
+            reply = pb.Handoff(first_tokens=first_tokens, kv_source=source, cached_tokens=handoff.num_cached)
+            await context.write(pb.PrefillResponse(handoff=reply))
+            await _until_cancelled()
+
+    @rpc.handler
+    async def FetchKv(self, message: pb.FetchKvRequest, context: rpc.Context) -> None:
+        async with self._holding(message.handoff_id) as handoff:
+            if message.hold_only:
+                await context.write(pb.FetchKvResponse())
+                await _until_cancelled()
+            first, stop = message.first_block, message.first_block + message.num_blocks
+            if not 0 <= first <= stop <= len(handoff.blocks):
+                raise InvalidRequestError(f"blocks {first} to {stop} are not among the handoff's {len(handoff.blocks)}")
+            reply, size = pb.FetchKvResponse(), 0
+            for block in handoff.blocks[first:stop]:
+                for header, data in to_frames(block, handoff.layout):
+                    if size + len(data) > FRAME_BYTES:
+                        await context.write(reply)
+                        reply, size = pb.FetchKvResponse(), 0
+                    reply.frames.add(header=header, data=data)
+                    size += len(data)
+            await context.write(reply)
+
+    @asynccontextmanager
+    async def _holding(self, handoff_id: str) -> AsyncIterator[Handoff]:
+        if (held := self._held.get(handoff_id)) is None:
+            raise NotFoundError("the handoff is no longer held")
+        held.num_calls += 1
+        try:
+            yield held.handoff
+        finally:
+            held.num_calls -= 1
+            if not held.num_calls:
+                del self._held[handoff_id]
+                await held.release.aclose()
+
+
+async def _until_cancelled() -> None:
+    await asyncio.Event().wait()
+
+
+async def serve(backend: Backend, host: str = "127.0.0.1", port: int = 0) -> tuple[grpc.aio.Server, str]:
+    def add_service(server: grpc.aio.Server, address: str) -> None:
+        add_ContextWorkerServicer_to_server(ContextService(backend, address), server)
+
+    return await serve_worker(backend, add_service, host, port)

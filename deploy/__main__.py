@@ -1,0 +1,3 @@
+from deploy.cli import app
+
+app(prog_name="baton")

@@ -1,0 +1,66 @@
+"""A private Ray on this machine that talks to nothing but loopback."""
+
+import logging
+import os
+import site
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+_EXIT_TIMEOUT_S = 5
+_OBJECT_STORE_BYTES = 80 * 2**20  # about Ray's least: no request passes through it
+
+
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    saved = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name)
+        os.environ.update({name: saved[name] for name in values if name in saved})
+
+
+@contextmanager
+def local_ray() -> Iterator[Path]:
+    """Run Ray until the block ends, and leave no process behind. Yields a folder that lasts as long.
+
+    By default Ray listens on the machine's network address. It also queries cloud metadata addresses,
+    even with usage statistics off, unless `~/ray_bootstrap_config.yaml` names a provider. So its
+    processes get a home of their own that has the file, and Baton's actors take the real one back.
+    """
+    if "ray" in sys.modules:
+        raise RuntimeError("Ray was imported before it could be confined to loopback")
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    import ray
+
+    # Ray's sockets live in here, and a socket's path must be short.
+    with tempfile.TemporaryDirectory(prefix="baton-", dir=os.environ.get("RAY_TMPDIR", "/tmp")) as folder:
+        (Path(folder) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        others = set(psutil.Process().children(recursive=True))
+        try:
+            # Ray puts the working directory on its workers' import path, where a router.py would hide ours.
+            with _environment(HOME=folder, PYTHONUSERBASE=site.getuserbase()), chdir(folder):
+                ray.init(
+                    address="local",
+                    num_cpus=0,  # Baton divides the cores itself, and Ray would start an idle process for each
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    logging_level=logging.ERROR,
+                    _temp_dir=folder,
+                )
+            yield Path(folder)
+        finally:
+            started = [process for process in psutil.Process().children(recursive=True) if process not in others]
+            ray.shutdown()
+            for process in started:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(started, _EXIT_TIMEOUT_S)

@@ -1,0 +1,1 @@
+"""The generation worker: it judges handoffs, fetches their KV and decodes."""

@@ -1,0 +1,61 @@
+"""Pulling a handoff's blocks straight from its context worker."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import numpy as np
+
+from baton import rpc
+from baton.errors import PeerMismatchError, TransferError
+from baton.tensors import TensorReader
+from baton.v1 import workers_pb2 as pb
+from baton.v1.workers_pb2_grpc import ContextWorkerStub
+
+
+class KvPull:
+    def __init__(self, stub: ContextWorkerStub, source: pb.KvSource) -> None:
+        self._stub, self._handoff_id, self.opaque = stub, source.handoff_id, source.opaque
+
+    async def fetch(self, first_block: int, targets: list[np.ndarray], layout: str) -> None:
+        remaining = iter(targets)
+
+        def next_target(shape: list[int]) -> np.ndarray:
+            if (target := next(remaining, None)) is None:
+                raise TransferError("more blocks came than were asked for")
+            return target
+
+        reader = TensorReader(next_target, layout)
+        request = pb.FetchKvRequest(handoff_id=self._handoff_id, first_block=first_block, num_blocks=len(targets))
+        with rpc.open_call(self._stub.FetchKv(request)) as call:
+            async for message in call:
+                for frame in message.frames:
+                    reader.add(frame)
+        reader.close()
+        if next(remaining, None) is not None:
+            raise TransferError("fewer blocks came than were asked for")
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        request = pb.FetchKvRequest(handoff_id=self._handoff_id, hold_only=True)
+        with rpc.open_call(self._stub.FetchKv(request)) as call:
+            await call.read()
+            yield
+            # A handoff that was let go never comes back, so finding it again proves that it was there all along.
+            with rpc.open_call(self._stub.FetchKv(request)) as again:
+                await again.read()
+
+
+class Peers:
+    """One channel to each context worker that has been fetched from."""
+
+    def __init__(self, identity: dict[str, str]) -> None:
+        self._identity = identity
+        self._stubs: dict[str, ContextWorkerStub] = {}
+
+    def open(self, source: pb.KvSource) -> KvPull:
+        for name, ours in self._identity.items():
+            if (theirs := source.identity.get(name)) != ours:
+                raise PeerMismatchError(f"the workers differ in {name}: context has {theirs}, generation has {ours}")
+        if source.address not in self._stubs:
+            self._stubs[source.address] = ContextWorkerStub(rpc.open_channel(source.address))
+        return KvPull(self._stubs[source.address], source)

@@ -1,0 +1,64 @@
+"""The generation worker's service.
+
+`Decode` is the one way in, for a handoff, an unsplit request and a recovery alike. It first judges
+the known tokens and replies with that verdict. Only if a sequence still lives does the backend
+reserve blocks, fetch the KV that exists, compute the rest and decode.
+"""
+
+import grpc
+
+from baton import rpc, wire
+from baton.engine.backend import Backend
+from baton.engine.worker import serve_worker
+from baton.errors import InvalidRequestError
+from baton.outputs import Piece, join_deltas
+from baton.requests import check_request
+from baton.v1 import workers_pb2 as pb
+from baton.v1.workers_pb2_grpc import add_GenerationWorkerServicer_to_server
+from gen_worker.fetch import Peers
+from gen_worker.verdict import judge
+
+
+class _Replies:
+    def __init__(self, context: rpc.Context) -> None:
+        self._context = context
+        self._num_cached: int | None = None
+
+    async def send(self, pieces: list[Piece]) -> None:
+        for output in wire.pieces_to_wire(join_deltas(pieces) if len(pieces) > 1 else pieces):
+            await self._context.write(pb.DecodeResponse(output=output, cached_tokens=self._num_cached))
+
+    async def release_kv(self) -> None:
+        await self._context.write(pb.DecodeResponse(kv_released=True))
+
+    def prompt_computed(self, num_cached: int) -> None:
+        self._num_cached = num_cached
+
+
+class GenerationService:
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._peers = backend, Peers(backend.identity)
+
+    @rpc.handler
+    async def Decode(self, message: pb.DecodeRequest, context: rpc.Context) -> None:
+        backend, info = self._backend, self._backend.info
+        request = wire.request_from_wire(message.request)
+        check_request(request, info)
+        known = [wire.sample_from_wire(sample) for sample in message.known_tokens]
+        if not all(0 <= sample.token_id < info.vocab_size for sample in known):
+            raise InvalidRequestError("a known token is outside the vocabulary")
+        kv = self._peers.open(message.kv_source) if message.HasField("kv_source") else None
+        if kv and not known:
+            raise InvalidRequestError("a KV source needs the first tokens that came with it")
+
+        verdict, replies = judge(request, known, info.end_ids, info.max_model_len, backend.tokenizer), _Replies(context)
+        await replies.send([*verdict.deltas])
+        if verdict.search.live:
+            await backend.decode(request, verdict.search, kv, replies)
+
+
+async def serve(backend: Backend, host: str = "127.0.0.1", port: int = 0) -> tuple[grpc.aio.Server, str]:
+    def add_service(server: grpc.aio.Server, address: str) -> None:
+        add_GenerationWorkerServicer_to_server(GenerationService(backend), server)
+
+    return await serve_worker(backend, add_service, host, port)

@@ -1,0 +1,1 @@
+"""The HTTP front door, in the form of OpenAI's API."""
