@@ -43,6 +43,6 @@ class Controller:
     async def members(self) -> list[Member]:
         return self._members
 
-    async def check(self) -> None:
-        """Raises if the router has died."""
-        await self._router.__ray_ready__.remote()
+    async def watch(self) -> None:
+        """Never returns, but raises when the router dies."""
+        await self._router.stay.remote()

@@ -97,3 +97,7 @@ class RouterHost(_Host):
             return addresses.http, addresses.grpc
 
         return self._start(serve())
+
+    def stay(self) -> None:
+        """Block for as long as this process lives."""
+        threading.Event().wait()

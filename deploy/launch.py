@@ -3,9 +3,8 @@
 import json
 import shlex
 import signal
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -52,12 +51,9 @@ class Cluster:
     def wait(self) -> NoReturn:
         import ray
 
-        try:
-            while True:
-                time.sleep(1)
-                ray.get(self.controller.check.remote())
-        except ray.exceptions.RayError as error:
-            raise BatonError("the router or the controller died") from error
+        with suppress(ray.exceptions.RayError):
+            ray.get(self.controller.watch.remote())
+        raise BatonError("the router or the controller died")
 
 
 def prepare(config: ClusterConfig) -> Deployment:

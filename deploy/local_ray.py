@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import sys
 import tempfile
@@ -39,6 +40,7 @@ def local_ray() -> Iterator[Path]:
         raise RuntimeError("Ray was imported before it could be confined to loopback")
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # or Ray would keep one in that home
     import ray
 
     # Ray's sockets live in here, and a socket's path must be short.

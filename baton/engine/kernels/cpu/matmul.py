@@ -45,17 +45,17 @@ class Tile:
     num_rows: int
     num_strips: ir.Value
     panels: list[ir.Value]  # the address of each
-    ahead: list[ir.Value]  # for each panel, where to prefetch from
-    ahead_pace: ir.Value  # in 256ths of the pace at which the panel is read
+    ahead: ir.Value  # where to prefetch from, as one run: memory serves that fastest
+    ahead_pace: ir.Value  # in 256ths of the pace at which the panels are read
 
     def weights(self, step: ir.Value, step_bytes: int) -> list[ir.Value]:
         """Each panel's address at `step`. Prefetches as it goes."""
         b = self.b
         offset = b.mul(step, I64(step_bytes))
-        lead = b.lshr(b.mul(offset, self.ahead_pace), I64(8))
-        for ahead in self.ahead:
-            for line in range(0, step_bytes, LINE_BYTES):
-                prefetch_line(b, shift(b, shift(b, ahead, lead), line))
+        num_bytes = step_bytes * len(self.panels)
+        ahead = shift(b, self.ahead, b.lshr(b.mul(b.mul(step, I64(num_bytes)), self.ahead_pace), I64(8)))
+        for line in range(0, num_bytes, LINE_BYTES):
+            prefetch_line(b, shift(b, ahead, line))
         return [shift(b, panel, offset) for panel in self.panels]
 
 
@@ -240,9 +240,9 @@ def _tile(b: ir.IRBuilder, operands: list[Any], rows: list[ir.Value], panel: lis
     form = FORMATS[weights.dtype]
     taken = I64(1)
     for height in each_height(b, num_rows, form.tile_rows):
-        starts = [b.mul(panel_bytes, I64(p)) for p in range(_num_panels(form, height))]
-        panels, aheads = ([shift(b, weights.at(), b.add(at, start)) for start in starts] for at in (offset, ahead))
-        sums = form.multiply(Tile(b, inputs, row, height, num_strips, panels, aheads, ahead_pace))
+        starts = [b.add(offset, b.mul(panel_bytes, I64(p))) for p in range(_num_panels(form, height))]
+        panels = [shift(b, weights.at(), start) for start in starts]
+        sums = form.multiply(Tile(b, inputs, row, height, num_strips, panels, shift(b, weights.at(), ahead), ahead_pace))
         sums.store(out.at(out_row, column), GROUP)
     for height in range(1, form.tile_rows):
         taken = b.select(b.icmp_signed("==", num_rows, I64(height)), I64(_num_panels(form, height)), taken)
@@ -275,12 +275,11 @@ def multiply_group(
     pace = (256 + num_passes - 1) // num_passes
     for index in range(num_passes):
         start, stop = num_rows * index // num_passes, num_rows * (index + 1) // num_passes
-        share = ahead + panel_bytes * index // num_passes
         panel = 0
         while panel < GROUP // PANEL:
             at = panel * panel_bytes
             panel += _tile(
                 (inputs, num_strips, weights, out),
                 (first_row + start, stop - start, start),
-                (offset + at, panel_bytes, panel * PANEL, share + at, pace),
+                (offset + at, panel_bytes, panel * PANEL, ahead + (index * group_bytes + at) // num_passes, pace),
             )

@@ -35,6 +35,7 @@ PHASE = np.dtype(
 
 ROW_BLOCK = 96  # rows of a matmul task: their inputs stay in the second-level cache
 _ROWS_PER_TASK = PAGE
+_FETCH_AHEAD_BYTES = 384 * 1024  # well within a second-level cache
 
 
 class Model(NamedTuple):
@@ -135,13 +136,14 @@ def _count(phase: Any, batch: Batch, num_kv_heads: int) -> tuple[int, int]:
 def run_step(model: Model, batch: Batch, buffers: Buffers, team: Team, scratch: Scratch, thread: int) -> None:
     """Work on the step as `thread`. It is complete when thread 0 returns."""
     num_threads, num_kv_heads, num_before = len(team.taken), model.cache.shape[2], 0
+    fetched = fetch_stop = 0  # in the weights of this thread's next matmul tasks
     for number in range(len(model.phases)):
         phase = model.phases[number]
         size, num_tasks = _count(phase, batch, num_kv_heads)
         following = model.phases[phase.next_matmul]
         own_first = _count(following, batch, num_kv_heads)[1] * thread // num_threads % following.num_groups
         next_phase_offset = following.offset + own_first * following.group_bytes
-        wait_until(team.done, num_before)
+        fetched = wait_until(team.done, num_before, model.weights, fetched, fetch_stop)
         if thread > 0 and thread >= compiled_fair_share(team.busy, team.worker, team.num_cores):
             return
         num_done = 0
@@ -176,8 +178,10 @@ def run_step(model: Model, batch: Batch, buffers: Buffers, team: Team, scratch: 
         if num_done:
             fetch_add(num_done, team.done, 0)
         num_before += num_tasks
+        if phase.kind >= QKV:
+            fetched, fetch_stop = next_phase_offset + phase.group_bytes, next_phase_offset + _FETCH_AHEAD_BYTES
     if thread == 0:
-        wait_until(team.done, num_before)
+        wait_until(team.done, num_before, model.weights, 0, 0)
 
 
 @kernel

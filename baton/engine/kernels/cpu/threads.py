@@ -5,7 +5,10 @@ from llvmlite import ir
 from numba.core import types
 
 from baton.engine.kernels.cpu.jit import FEATURES, I32, I64, Array, call, emitted, kernel
+from baton.engine.kernels.cpu.tiles import LINE_BYTES
+from baton.engine.kernels.cpu.vector import prefetch_line, shift
 
+_PREFETCH_BYTES = 8 * LINE_BYTES
 _SPINS = 2000  # about 50 microseconds: longer than a task of a decoding step
 
 
@@ -30,16 +33,29 @@ def _sleep(b: ir.IRBuilder) -> ir.Value:
     return b.sext(call(b, "usleep", I32, I32(20)), I64)
 
 
+@emitted(types.void)
+def _prefetch(b: ir.IRBuilder, array: Array, offset: ir.Value) -> None:
+    for line in range(0, _PREFETCH_BYTES, LINE_BYTES):
+        prefetch_line(b, shift(b, shift(b, array.at(), offset), line))
+
+
 @kernel
-def wait_until(counter: np.ndarray, target: int) -> None:
-    """Spin briefly, then sleep: the thread that we wait for may have lost its core, and can have ours."""
+def wait_until(counter: np.ndarray, target: int, weights: np.ndarray, start: int, stop: int) -> int:
+    """Wait for the counter, and prefetch bytes `start` to `stop` of the weights meanwhile. Returns how far that got.
+
+    A long wait sleeps: the thread that we wait for may have lost its core, and can have ours.
+    """
     spins = 0
     while peek(counter, 0) < target:
-        spins += 1
-        if spins < _SPINS:
+        if start < stop:
+            _prefetch(weights, start)
+            start += _PREFETCH_BYTES
+        elif spins < _SPINS:
             _pause()
+            spins += 1
         else:
             _sleep()
+    return start
 
 
 def fair_share(busy: np.ndarray, worker: int, num_cores: int) -> int:
