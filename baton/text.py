@@ -90,6 +90,9 @@ class TextStream:
             self._half_character = b""
         cut = len(text)
         if self.stops and not final:
-            cut = next((i for i in range(cut) if any(stop.startswith(text[i:]) for stop in self.stops)), cut)
+            cut = next((i for i in range(cut) if self._starts_a_stop(text[i:])), cut)
         self._unsent = text[cut:]
         return text[:cut]
+
+    def _starts_a_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) and stop != text for stop in self.stops)

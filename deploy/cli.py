@@ -52,7 +52,9 @@ def serve(
     max_local_prefill_length: Annotated[
         int, _option("Cluster", "The most uncached tokens of a mostly cached prompt that skip the context worker.")
     ] = _ROUTER.max_local_prefill_length,
-    kv_transport: Annotated[c.KvTransport, _option("Cluster", "auto shares memory on one host.")] = _ENGINE.kv_transport,
+    kv_transport: Annotated[
+        c.KvTransport, _option("Cluster", "auto shares memory on one host.")
+    ] = _ENGINE.kv_transport,
     prompt: Annotated[str | None, _option("Cluster", "Stream an answer to this once the cluster is up.")] = None,
     load_format: Annotated[c.LoadFormat, _option("Model", "dummy makes random weights.")] = _ENGINE.load_format,
     quantization: Annotated[c.Quantization, _option("Model", "Round weights at load time.")] = _ENGINE.quantization,
@@ -67,7 +69,9 @@ def serve(
     enable_prefix_caching: Annotated[bool, _option("KV cache", "Reuse computed blocks.")] = True,
     max_num_tokens: Annotated[int, _option("Steps", "Prompt tokens in one step.")] = _ENGINE.max_num_tokens,
     max_batch_size: Annotated[int, _option("Steps", "Sequences admitted at once.")] = _ENGINE.max_batch_size,
-    threads: Annotated[int | None, _option("Steps", "For each worker; by default busy workers share all cores.")] = None,
+    threads: Annotated[
+        int | None, _option("Steps", "For each worker; by default busy workers share all cores.")
+    ] = None,
     speculation: Annotated[c.Speculation, _option("Speculation", "Where drafts come from.")] = _ENGINE.speculation,
     draft_model: Annotated[str | None, _option("Speculation", "A smaller model with the same tokens.")] = None,
     max_draft_len: Annotated[int, _option("Speculation", "Drafts checked in one step.")] = _ENGINE.max_draft_len,

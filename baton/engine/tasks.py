@@ -33,7 +33,9 @@ def add_drafts(tasks: list[Task], drafter: Drafter, scheduler: Scheduler, config
         job, (sequence,) = task.job, task.work.group.sequences
         assert job.criteria.max_tokens is not None
         room = len(job.request.prompt_ids) + job.criteria.max_tokens - len(sequence.token_ids) - 1
-        if count := scheduler.stretch(sequence, min(job.paces.setdefault(sequence.choice, Pace()).wanted(), share, room)):
+        if count := scheduler.stretch(
+            sequence, min(job.paces.setdefault(sequence.choice, Pace()).wanted(), share, room)
+        ):
             wanting.append(task)
             wants.append(Want(job.request, sequence, count))
     for task, drafts in zip(wanting, drafter.propose(wants), strict=True):

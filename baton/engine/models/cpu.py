@@ -88,7 +88,9 @@ class CpuRunner:
         team = step.Team(taken, np.zeros(1, np.int64), cores.busy, cores.worker, cores.num_cores)
         shared = (self._model, batch, buffers, team)
         if self._run_step is None:  # the types never change, and looking them up takes longer than the call
-            self._run_step = step.run_step.compile(tuple(map(step.run_step.typeof_pyval, (*shared, self._scratch[0], 0))))
+            self._run_step = step.run_step.compile(
+                tuple(map(step.run_step.typeof_pyval, (*shared, self._scratch[0], 0)))
+            )
         for thread in range(1, num_threads):
             self._helpers[thread - 1].put((self._run_step, *shared, self._scratch[thread], thread))
         self._run_step(*shared, self._scratch[0], 0)

@@ -79,7 +79,9 @@ def _source(guide: GuidedDecoding) -> str:
     if guide.regex:
         return LLMatcher.grammar_from_regex(guide.regex)
     if guide.choice:
-        return LLMatcher.grammar_from_lark("start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in guide.choice))
+        return LLMatcher.grammar_from_lark(
+            "start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in guide.choice)
+        )
     if guide.grammar:
         return llguidance.grammar_from("grammar", guide.grammar)
     return LLMatcher.grammar_from_json_schema(guide.json or {"type": "object"}, defaults=_JSON_STYLE)

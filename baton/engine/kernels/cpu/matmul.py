@@ -242,7 +242,9 @@ def _tile(b: ir.IRBuilder, operands: list[Any], rows: list[ir.Value], panel: lis
     for height in each_height(b, num_rows, form.tile_rows):
         starts = [b.add(offset, b.mul(panel_bytes, I64(p))) for p in range(_num_panels(form, height))]
         panels = [shift(b, weights.at(), start) for start in starts]
-        sums = form.multiply(Tile(b, inputs, row, height, num_strips, panels, shift(b, weights.at(), ahead), ahead_pace))
+        sums = form.multiply(
+            Tile(b, inputs, row, height, num_strips, panels, shift(b, weights.at(), ahead), ahead_pace)
+        )
         sums.store(out.at(out_row, column), GROUP)
     for height in range(1, form.tile_rows):
         taken = b.select(b.icmp_signed("==", num_rows, I64(height)), I64(_num_panels(form, height)), taken)

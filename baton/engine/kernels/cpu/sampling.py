@@ -12,7 +12,18 @@ from numba.core import types
 
 from baton.engine.kernels.cpu.jit import F32, I32, emitted, entry, kernel
 from baton.engine.kernels.cpu.matmul import GROUP
-from baton.engine.kernels.cpu.vector import WIDTH, any_above, exp, keep_from, largest, load, maximum, splat, store, total
+from baton.engine.kernels.cpu.vector import (
+    WIDTH,
+    any_above,
+    exp,
+    keep_from,
+    largest,
+    load,
+    maximum,
+    splat,
+    store,
+    total,
+)
 
 # Rows of the scratch array: a row's weights, then the values and weights that survive a first, coarse cut.
 _WEIGHTS, _KEPT_VALUES, _KEPT_WEIGHTS = range(3)

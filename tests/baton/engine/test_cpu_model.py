@@ -1,0 +1,137 @@
+"""The compiled model against its twin, transformers' eager float32 Llama, and against itself."""
+
+import os
+import random
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from baton.config import EngineConfig
+from baton.engine.cores import Cores, Seat
+from baton.engine.kernels.cpu import matmul
+from baton.engine.kernels.cpu.jit import FEATURES
+from baton.engine.kernels.cpu.threads import fair_share
+from baton.engine.models.cpu import CpuRunner
+from baton.engine.models.runner import Chunk
+from baton.engine.models.weights import Weights
+from baton.hub import describe
+from tests.support.models import VOCAB_SIZE, load_reference, reference_logits, save_tiny_model
+from tests.support.workloads import random_prompt
+
+TOKENS = random_prompt(random.Random(0), 300)
+BFLOAT16 = pytest.param(
+    {"compute_dtype": "bfloat16"},
+    marks=pytest.mark.skipif(not matmul.BFloat16Dot.available, reason="needs AVX512-BF16"),
+)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+def make_runner(model, cores=None, **settings):
+    config = EngineConfig(kv_blocks=128, max_model_len=512, **settings)
+    return CpuRunner(model.architecture, Weights(model, lambda *_: None), config, cores or Cores(1))
+
+
+def all_logits(runner, token_ids=TOKENS):
+    return runner.to_host(runner.forward([Chunk(token_ids, 0, list(range(19)), len(token_ids))]))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {},
+        {"dtype": torch.float16, "tie_word_embeddings": True},
+        {"dtype": torch.float32},
+        {"head_dim": 80, "num_key_value_heads": 6},
+        {"hidden_size": 128, "num_attention_heads": 64, "num_key_value_heads": 1, "head_dim": 4},
+        {"rope_parameters": LLAMA3_ROPE},
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
+    ],
+    ids=str,
+)
+def test_logits_match_transformers(tmp_path, variant):
+    folder = save_tiny_model(tmp_path, **variant)
+    ours = all_logits(make_runner(describe(folder), kv_dtype="float32"))
+    np.testing.assert_allclose(ours, reference_logits(load_reference(folder), TOKENS), atol=1e-3)
+
+
+NARROW = [{}, {"kv_dtype": "bfloat16"}, BFLOAT16, {"quantization": "int8"}]
+
+
+@pytest.mark.parametrize("settings", NARROW, ids=str)
+def test_narrow_formats_stay_close(tiny, reference, settings):
+    ours, expected = all_logits(make_runner(tiny, **settings)), reference_logits(reference, TOKENS)
+    assert 0 < np.linalg.norm(ours - expected) / np.linalg.norm(expected) < (0.08 if settings else 0.003)
+
+
+@pytest.mark.parametrize("settings", NARROW, ids=str)
+def test_a_row_has_the_same_bits_in_any_chunk_batch_block_and_team(tiny, settings):
+    rng, expected = random.Random(1), all_logits(make_runner(tiny, **settings))
+    for threads, block_size in [(1, 16), (2, 48), (3, 16)]:
+        runner = make_runner(tiny, Cores(threads), block_size=block_size, max_num_tokens=8, **settings)
+        for block_id in range(128):
+            runner.block(block_id)[:] = np.nan  # what an earlier request may have left
+        blocks, start = rng.sample(range(128), 128), 0
+        while start < len(TOKENS):
+            stop = min(start + rng.choice([1, 1, 1, 2, 5, 13, 40]), len(TOKENS))
+            num_outputs = rng.randrange(stop - start + 1)
+            others = [
+                Chunk(random_prompt(rng, rng.choice([1, 3, 30])), 0, blocks[20 + 2 * i : 22 + 2 * i], 1)
+                for i in range(rng.choice([0, 0, 1, 3, 14]))
+            ]
+            logits = runner.to_host(
+                runner.forward([*others, Chunk(TOKENS[start:stop], start, blocks[:19], num_outputs)])
+            )
+            np.testing.assert_array_equal(logits[len(others) :], expected[stop - num_outputs : stop])
+            start = stop
+
+
+def test_taking_cores_back_in_the_middle_of_steps_changes_nothing(tiny, tmp_path):
+    ours, theirs = (Cores(4, seat) for seat in Seat.make(str(tmp_path / "seats"), 2))
+    runner, expected, done = make_runner(tiny, ours), all_logits(make_runner(tiny)), threading.Event()
+
+    def come_and_go():
+        while not done.wait(0.0002):
+            theirs.set_busy(not theirs.busy[theirs.worker])
+
+    threading.Thread(target=come_and_go, daemon=True).start()
+    results = [all_logits(runner) for _ in range(100)]
+    done.set()
+    assert all(np.array_equal(result, expected) for result in results)
+
+
+@pytest.mark.parametrize(
+    ("busy", "num_cores", "shares"),
+    [([1, 0], 2, [2, 1]), ([1, 1], 2, [1, 1]), ([1, 1, 1], 8, [3, 3, 2]), ([1, 1, 1], 2, [1, 1, 1])],
+)
+def test_busy_workers_divide_the_cores(busy, num_cores, shares):
+    assert [fair_share(np.array(busy), worker, num_cores) for worker in range(len(busy))] == shares
+
+
+_OTHER_TARGET = """
+import sys, numpy
+from baton.hub import describe
+from tests.baton.engine.test_cpu_model import all_logits, make_runner
+numpy.save(sys.argv[2], [all_logits(make_runner(describe(sys.argv[1]), quantization=q)) for q in ("none", "int8")])
+"""
+
+
+@pytest.mark.skipif("avx512f" not in FEATURES, reason="the other tests already ran on 8-lane tiles")
+def test_avx2_tiles_give_the_bits_of_avx512(tiny, tmp_path):
+    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+sse2"}
+    saved = tmp_path / "logits.npy"
+    subprocess.run([sys.executable, "-c", _OTHER_TARGET, tiny.name, saved], env=os.environ | target, check=True)
+    (exact, rounded), expected = np.load(saved), all_logits(make_runner(tiny))
+    assert exact.shape == (len(TOKENS), VOCAB_SIZE)
+    np.testing.assert_array_equal(exact, expected)
+    assert 0 < np.linalg.norm(rounded - expected) / np.linalg.norm(expected) < 0.08

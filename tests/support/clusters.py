@@ -1,0 +1,130 @@
+"""Clusters to test against: real services on real sockets, in this process or under `baton serve`."""
+
+import asyncio
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import replace
+
+import httpx
+import uvloop
+
+from baton import Client
+from baton.config import EngineConfig, Member, RouterConfig
+from baton.engine.loading import load_backend
+from ctx_worker import service as context_service
+from gen_worker import service as generation_service
+from router.server import serving
+from router.service import Router
+
+BATON = [sys.executable, "-P", "-m", "deploy"]
+
+
+def wait_for(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return value
+
+
+class Cluster:
+    def __init__(self, http_address, grpc_address):
+        self.grpc_address = grpc_address
+        self.client = Client(grpc_address)
+        self.http = httpx.Client(base_url=f"http://{http_address}", trust_env=False, timeout=300)
+
+    def workers(self, role=None):
+        return [each for each in self.http.get("/cluster_info").json()["workers"] if role in (None, each["role"])]
+
+    def total(self, name, role=None):
+        return sum(worker.get(name) or 0 for worker in self.workers(role))
+
+    @contextmanager
+    def counting(self, role=None):
+        """Yields a dict that is filled with how much each figure grew."""
+        before, growth = self.workers(role), {}
+        yield growth
+        for old, new in zip(before, self.workers(role), strict=True):
+            for name, value in new.items():
+                if isinstance(value, int):
+                    growth[name] = growth.get(name, 0) + value - old[name]
+
+    def complete(self, prompt, **fields):
+        response = self.http.post("/v1/completions", json={"prompt": prompt, **fields})
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def assert_idle(self):
+        wait_for(lambda: not any(self.total(name) for name in ("blocks_in_use", "running", "waiting")))
+
+    def close(self):
+        self.client.close()
+        self.http.close()
+
+
+@contextmanager
+def in_process(model, context=1, generation=1, router=None, draft=None, on_context=None, **engine):
+    """`on_context` holds engine settings, or a `model`, for the context workers alone."""
+    config = EngineConfig(**{"kv_blocks": 512, "threads": 1} | engine)
+    on_context = dict(on_context or {})
+    context_model = on_context.pop("model", model)
+    backends = [
+        ("context", load_backend("context", context_model, replace(config, **on_context))) for _ in range(context)
+    ]
+    backends += [("generation", load_backend("generation", model, config, draft)) for _ in range(generation)]
+    router_config = RouterConfig(**{"port": 0, "grpc_port": 0, "max_local_prefill_length": 0} | (router or {}))
+    stack, servers = AsyncExitStack(), []
+
+    async def start():
+        members = []
+        for index, (role, backend) in enumerate(backends):
+            backend.start()
+            stack.callback(backend.stop)
+            server, address = await (context_service if role == "context" else generation_service).serve(backend)
+            stack.push_async_callback(server.stop, None)
+            servers.append(server)
+            members.append(Member(f"{role}-{index}", role, os.getpid(), address))
+        routing = Router(backend.info, backend.tokenizer, members, router_config, config.block_size)
+        return routing, await stack.enter_async_context(serving(routing, router_config))
+
+    routing, addresses = run(start())
+    cluster = Cluster(addresses.http, addresses.grpc)
+    cluster.router, cluster.servers, cluster.backends = routing, servers, [backend for _, backend in backends]
+    try:
+        yield cluster
+        cluster.assert_idle()
+    finally:
+        cluster.close()
+        run(stack.aclose())
+
+
+_loop = uvloop.new_event_loop()  # grpc.aio wants one loop for the whole process
+threading.Thread(target=_loop.run_forever, daemon=True).start()
+
+
+def run(coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop).result()
+
+
+@contextmanager
+def served(*arguments, command=BATON, **options):
+    """`baton serve`, with Ray. The cluster has the `process` and what it has `printed`."""
+    words = [*command, "serve", *map(str, arguments), "--port", "0", "--grpc-port", "0"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            printed = ""
+            while "curl" not in printed:
+                line = process.stdout.readline()
+                assert line, f"baton serve ended with {process.wait()} after {printed!r}"
+                printed += line
+            cluster = Cluster(re.search(r"HTTP +http://(\S+)", printed)[1], re.search(r"gRPC +(\S+)", printed)[1])
+            cluster.process, cluster.printed = process, printed
+            yield cluster
+            cluster.close()
+        finally:
+            process.terminate()

@@ -1,0 +1,70 @@
+"""Plain torch twins of the compiled sampling routines. They state the meaning, and sort freely."""
+
+import torch
+
+from baton.engine.sampling.routines import Strategy
+
+
+class TorchRoutines:
+    def __init__(self):
+        self._rows, self._token_ids, self._peaks = {}, {}, {}
+
+    def reserve(self, num_slots):
+        pass
+
+    def load(self, logits, rows, slots):
+        for row, slot in zip(rows, slots, strict=True):
+            self._rows[slot] = torch.tensor(logits[row])
+
+    def edit(self, slot, edits):
+        row = self._rows[slot]
+        if edits.bias:
+            row[edits.bias[0]] += torch.tensor(edits.bias[1])
+        if edits.penalties:
+            repetition, presence, frequency = edits.penalties
+            seen = torch.tensor(edits.token_ids).unique()
+            row[seen] = torch.where(row[seen] > 0, row[seen] / repetition, row[seen] * repetition)
+            counts = torch.tensor(edits.token_ids)[edits.num_prompt_tokens :].bincount(minlength=len(row))
+            row -= frequency * counts + presence * (counts > 0)
+        row[edits.banned_ids] = -torch.inf
+        if edits.allowed is not None:
+            bits = int.from_bytes(edits.allowed, "little")
+            row[[token_id for token_id in range(len(row)) if not bits >> token_id & 1]] = -torch.inf
+
+    def draw(self, strategy, slots, settings):
+        for index, slot in enumerate(slots):
+            row = self._rows[slot]
+            self._peaks[slot] = row.max().item()
+            if strategy is Strategy.GREEDY:
+                self._token_ids[slot] = row.argmax().item()
+                continue
+            temperature, min_p, top_k, top_p, uniform = settings[index]
+            row = (row - row.max()) / temperature
+            row[row.exp() < min_p] = -torch.inf
+            if strategy in (Strategy.TOP_K, Strategy.TOP_K_TOP_P):
+                row[row < row.topk(min(top_k, len(row))).values[-1]] = -torch.inf
+            if strategy in (Strategy.TOP_P, Strategy.TOP_K_TOP_P):
+                ordered = row.sort(descending=True).values
+                row[row < ordered[(ordered.double().softmax(0).cumsum(0) < top_p).sum()]] = -torch.inf
+            self._rows[slot] = row
+            self._token_ids[slot] = (row.double().softmax(0).cumsum(0) <= uniform).sum().item()
+
+    def log_softmax(self, slots):
+        for slot in slots:
+            self._peaks[slot], self._rows[slot] = self._rows[slot].max().item(), self._rows[slot].log_softmax(0)
+
+    def token_ids(self, num_slots):
+        return [self._token_ids[slot] for slot in range(num_slots)]
+
+    def peaks(self, num_slots):
+        return [self._peaks[slot] for slot in range(num_slots)]
+
+    def values(self, slots, token_ids):
+        return [self._rows[slot][token_id].item() for slot, token_id in zip(slots, token_ids, strict=True)]
+
+    def top(self, slots, count):
+        values, ids = torch.stack([self._rows[slot] for slot in slots]).sort(descending=True, stable=True)
+        return ids[:, :count].numpy(), values[:, :count].numpy()
+
+    def probabilities(self, slot):
+        return self._rows[slot].double().softmax(0).numpy()
