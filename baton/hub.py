@@ -36,7 +36,8 @@ def _describe(name: str, with_weights: bool) -> ModelDescription:
 
     config = AutoConfig.from_pretrained(config_file.parent)
     architecture = _architecture(name, config)
-    if [_find(name, file) for file in _TOKENIZER_FILES][0] is None:
+    tokenizer_files = {file: _find(name, file) for file in _TOKENIZER_FILES}
+    if tokenizer_files["tokenizer.json"] is None:
         raise StartupError(f"model {name!r} has no tokenizer.json")
     tokenizer = AutoTokenizer.from_pretrained(config_file.parent)
     generation_file = _find(name, "generation_config.json")
@@ -53,7 +54,7 @@ def _describe(name: str, with_weights: bool) -> ModelDescription:
 
 def _architecture(name: str, config: Any) -> Architecture:
     rope = config.rope_parameters
-    supported = {
+    supported: dict[str, tuple[Any, list[Any]]] = {
         "hidden_act": (config.hidden_act, ["silu"]),
         "attention_bias": (config.attention_bias, [False]),
         "mlp_bias": (config.mlp_bias, [False]),

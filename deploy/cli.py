@@ -1,7 +1,6 @@
 """The `baton` command. Heavy imports wait until a command needs them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import fields
 from typing import Annotated, Any
 
@@ -10,8 +9,10 @@ from typer import Argument, Option
 
 from baton import config as c
 from baton.client import DEFAULT_ADDRESS, Client
-from baton.errors import BatonError, UnavailableError
+from baton.errors import UnavailableError
 from baton.params import SamplingParams
+from deploy import bench_cli
+from deploy.reporting import one_line_errors
 
 app = typer.Typer(
     help="Serve language models with the same answer however a request is split, batched or cached.",
@@ -21,15 +22,6 @@ app = typer.Typer(
 )
 
 _CLUSTER, _ENGINE, _ROUTER = c.ClusterConfig, c.EngineConfig, c.RouterConfig
-
-
-@contextmanager
-def one_line_errors() -> Iterator[None]:
-    try:
-        yield
-    except BatonError as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from None
 
 
 def _pick(kind: type, given: dict[str, Any]) -> dict[str, Any]:
@@ -111,6 +103,10 @@ def generate(
     given = dict(locals())
     with one_line_errors():
         _print_stream(address, prompt, SamplingParams(**_pick(SamplingParams, given)))
+
+
+app.command()(bench_cli.bench)
+app.command()(bench_cli.plot)
 
 
 def _print_stream(address: str, prompt: str, params: SamplingParams) -> None:

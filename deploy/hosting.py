@@ -65,7 +65,7 @@ class WorkerHost(_Host):
 
         async def serve() -> str:
             backend.start()
-            self._server, address = await (context if role == "context" else generation).serve(backend)
+            self._server, address = await (context.serve if role == "context" else generation.serve)(backend)
             return address
 
         return Member(worker_id, role, os.getpid(), self._start(serve()))

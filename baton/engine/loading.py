@@ -1,5 +1,6 @@
 """Build a worker's backend: size its pool, load its weights and compile its kernels."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -83,7 +84,7 @@ def load_backend(
 def _compile(runners: list[CpuRunner], routines: CpuRoutines, progress: Progress) -> None:
     """Run every kernel once, so that no request waits for the compiler."""
     logits = np.zeros_like(runners[0].new_rows(1))
-    calls = [
+    calls: list[Callable[[], object]] = [
         *(partial(runner.forward, [Chunk([0], 0, [0], 1)]) for runner in runners),
         partial(routines.load, logits, [0], [0]),
         partial(routines.edit, 0, Edits(None, (1.0, 0.0, 0.0), [0], 0, [], b"\xff")),

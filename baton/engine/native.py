@@ -48,7 +48,8 @@ class NativeBackend:
 
     def start(self) -> None:
         """Call it on the event loop that will serve."""
-        self._engine.start(partial(asyncio.get_running_loop().call_soon_threadsafe, self._deliver))
+        loop = asyncio.get_running_loop()
+        self._engine.start(lambda events, changes: loop.call_soon_threadsafe(self._deliver, events, changes))
 
     def stop(self) -> None:
         self._engine.stop()

@@ -6,8 +6,8 @@ Progress is guaranteed. A trunk's blocks are reserved all at once, groups are ad
 
 from bisect import insort
 from dataclasses import replace
+from itertools import takewhile
 from operator import attrgetter
-from os.path import commonprefix
 
 from baton.config import EngineConfig
 from baton.engine.blocks import BlockPool
@@ -210,7 +210,10 @@ class Scheduler:
         if not group.sequences:
             return group.prompt_ids
         # Each sequence computes its last token itself, to get its logits.
-        return list(commonprefix([sequence.token_ids[:-1] for sequence in group.sequences]))  # type: ignore[type-var]
+        columns = zip(*(sequence.token_ids[len(group.prompt_ids) - 1 :] for sequence in group.sequences), strict=False)
+        num_equal = len(group.prompt_ids) - 1 + sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, columns))
+        num_shared = min(num_equal, *(len(sequence.token_ids) - 1 for sequence in group.sequences))
+        return group.sequences[0].token_ids[:num_shared]
 
     def _find_cached(self, group: Group) -> list[int]:
         """Cached blocks that continue what the trunk has computed."""

@@ -122,8 +122,8 @@ class GenerationWorkerServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Decode(self, request, context):
-        """A handoff, an unsplit request and a recovery are all this call. Its first message is the
-        verdict on the known tokens.
+        """A handoff, an unsplit request and a recovery are all this call. It first answers with its
+        verdict on the known tokens: their text, and the reason of each choice that they finish.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

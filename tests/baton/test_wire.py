@@ -25,7 +25,7 @@ def test_settings_survive_the_wire():
 
 
 def test_a_huge_reply_travels_in_small_messages():
-    count, top = 30_000, {token_id: -1.5 for token_id in range(100_000, 100_020)}
+    count, top = 30_000, dict.fromkeys(range(100000, 100020), -1.5)
     finish = Finish(FinishReason.STOP_WORDS, (3, 4))
     pieces = [
         LogitRows(None, 0, np.random.default_rng(0).random((40, 50_000), np.float32)),

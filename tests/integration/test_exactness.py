@@ -2,14 +2,19 @@
 
 import pytest
 
-from baton import tensors
+from baton import SamplingParams, tensors
 from baton.hub import describe
 from ctx_worker import service as context_service
 from tests.support.clusters import in_process, served
 from tests.support.models import save_tiny_model
 from tests.support.workloads import bits, generate_together, random_requests
 
-REQUESTS = random_requests(seed=1, count=96)
+LONG = {"max_tokens": 90, "ignore_eos": True, "seed": 0, "logprobs": 0, "return_generation_logits": True}
+REQUESTS = [
+    ([5, 6], SamplingParams(n=8, repetition_penalty=1.2, **LONG)),  # its own choices overfill a small pool
+    *(([7, first], SamplingParams(n=3, use_beam_search=True, **LONG)) for first in range(3)),
+    *random_requests(seed=1, count=96),
+]
 
 
 @pytest.fixture(scope="module")

@@ -83,7 +83,7 @@ def test_greedy_tokens_and_logits_equal_transformers(real, tokenizer, reference,
 
 def test_an_emoji_that_starts_at_the_first_token_streams_whole(real):
     news = real.client.stream("Smile:", guided_decoding={"choice": ["🦩!"]})
-    assert [output.text for part in news for output in part.outputs if output.text][0].startswith("🦩")
+    assert next(output.text for part in news for output in part.outputs if output.text).startswith("🦩")
 
 
 def test_a_stop_string_that_ends_inside_a_token_is_never_sent(real):

@@ -34,7 +34,7 @@ def block_shape(model: Architecture, config: EngineConfig) -> tuple[int, ...]:
 
 
 def block_bytes(model: Architecture, config: EngineConfig) -> int:
-    return int(np.prod(block_shape(model, config))) * np.dtype(_KV_DTYPES[config.kv_dtype][0]).itemsize
+    return int(np.prod(block_shape(model, config)) * np.dtype(_KV_DTYPES[config.kv_dtype][0]).itemsize)
 
 
 class CpuRunner:

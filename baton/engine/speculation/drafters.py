@@ -19,12 +19,12 @@ _CATCH_UP_TOKENS = 128  # of prompts that the draft model reads in one step, so 
 class Want(NamedTuple):
     request: Request
     sequence: Sequence  # its blocks have room for the drafts
-    count: int
+    length: int
 
 
 class Drafter(Protocol):
     def propose(self, wants: list[Want]) -> list[list[Draft]]:
-        """For each want, at most `count` drafts."""
+        """For each want, at most `length` drafts."""
 
     def copy_block(self, source: int, target: int) -> None: ...
 
@@ -33,7 +33,7 @@ class NgramDrafter:
     """Guesses that what followed the sequence's last few tokens before will follow them again."""
 
     def propose(self, wants: list[Want]) -> list[list[Draft]]:
-        return [[Draft(each) for each in _continuation(want.sequence.token_ids, want.count)] for want in wants]
+        return [[Draft(each) for each in _continuation(want.sequence.token_ids, want.length)] for want in wants]
 
     def copy_block(self, source: int, target: int) -> None:
         pass  # it keeps no KV

@@ -61,7 +61,7 @@ def _mass(values: np.ndarray, weights: np.ndarray, start: int, stop: int, floor:
 
 
 @kernel
-def _threshold(values: np.ndarray, scratch: np.ndarray, target: float) -> float:
+def _threshold(values: np.ndarray, scratch: np.ndarray, target: float) -> Any:
     """The highest floor that keeps a mass of `target`. Values are at most 0."""
     weights, kept_values, kept_weights = scratch[_WEIGHTS], scratch[_KEPT_VALUES], scratch[_KEPT_WEIGHTS]
     depth = 1.0

@@ -1,0 +1,1 @@
+"""Load for any OpenAI-compatible server or Baton's gRPC, and reports on it."""

@@ -1,0 +1,1 @@
+"""Measurements that `baton bench` cannot take alone. docs/performance.md has the commands and the figures."""

@@ -1,0 +1,71 @@
+"""KV over gRPC between two processes, against a bare gRPC stream of the same bytes."""
+
+import asyncio
+import multiprocessing
+import statistics
+import time
+from typing import Any
+
+import grpc
+import numpy as np
+import uvloop
+
+from baton import SamplingParams, rpc, wire
+from baton.requests import Request
+from baton.tensors import FRAME_BYTES
+from baton.v1 import workers_pb2 as pb
+from baton.v1.workers_pb2_grpc import ContextWorkerStub
+from benchmarks.common import new_prompts
+from gen_worker.fetch import KvPull
+
+NUM_BLOCKS = 128
+BLOCK_SHAPE = (1, 30, 3, 2, 1024)  # of the default model
+
+
+def serve_bare(addresses: Any, num_bytes: int) -> None:
+    frame = np.random.default_rng(0).bytes(FRAME_BYTES)
+
+    async def send(request: bytes, context: Any) -> None:
+        for _ in range(num_bytes // FRAME_BYTES):
+            await context.write(frame)
+
+    async def serve() -> None:
+        server, address = rpc.bind_server("127.0.0.1", 0)
+        handlers = {"Send": grpc.unary_stream_rpc_method_handler(send)}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bare", handlers)])
+        await server.start()
+        addresses.put(address)
+        await server.wait_for_termination()
+
+    uvloop.run(serve())
+
+
+async def compare(context_address: str, bare_address: str, pool: np.ndarray) -> None:
+    stub, bare = ContextWorkerStub(rpc.open_channel(context_address)), rpc.open_channel(bare_address)
+    request = Request("", new_prompts().make(0, 16 * NUM_BLOCKS), SamplingParams(seed=0))
+    prefill = stub.Prefill(pb.PrefillRequest(request=wire.request_to_wire(request)))
+    source = (await prefill.read()).handoff.kv_source
+    rates: list[tuple[float, float]] = []
+    for _ in range(31):
+        start = time.perf_counter()
+        await KvPull(stub, source).fetch(0, list(pool), source.identity["kv_layout"])
+        middle = time.perf_counter()
+        num_bytes = sum([len(frame) async for frame in bare.unary_stream("/Bare/Send")(b"")])
+        rates.append((pool.nbytes / (middle - start), num_bytes / (time.perf_counter() - middle)))
+    prefill.cancel()
+    ours, theirs = (statistics.median(column) / 1e9 for column in zip(*rates, strict=True))
+    print(f"KV {ours:.2f} GB/s, bare stream {theirs:.2f} GB/s, {ours / theirs:.0%}")
+
+
+def main() -> None:
+    from tests.support.clusters import served
+
+    spawn, pool = multiprocessing.get_context("spawn"), np.ones((NUM_BLOCKS, *BLOCK_SHAPE), np.float16)
+    addresses = spawn.Queue()
+    spawn.Process(target=serve_bare, args=(addresses, pool.nbytes), daemon=True).start()
+    with served("--kv-transport", "grpc") as cluster, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        runner.run(compare(cluster.workers("context")[0]["address"], addresses.get(), pool))
+
+
+if __name__ == "__main__":
+    main()
