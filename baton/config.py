@@ -39,6 +39,7 @@ class EngineConfig:
     load_format: LoadFormat = "safetensors"
     quantization: Quantization = "none"
     compute_dtype: ComputeDtype = "float32"
+    squeeze_weights: bool = True
     kv_dtype: KvDtype = "float16"
     block_size: int = 16
     kv_blocks: int | None = None

@@ -27,6 +27,7 @@ _SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two servers would silently share a port
     ("grpc.server.max_pending_requests", 100_000),  # or a burst of calls would be cancelled at random
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    ("grpc.server_max_unrequested_time_in_server", 3600),
 ]
 
 

@@ -51,6 +51,7 @@ def serve(
     load_format: Annotated[c.LoadFormat, _option("Model", "dummy makes random weights.")] = _ENGINE.load_format,
     quantization: Annotated[c.Quantization, _option("Model", "Round weights at load time.")] = _ENGINE.quantization,
     compute_dtype: Annotated[c.ComputeDtype, _option("Model", "Of matmul inputs.")] = _ENGINE.compute_dtype,
+    squeeze_weights: Annotated[bool, _option("Model", "Keep bfloat16 weights in 12 bits, without loss.")] = True,
     max_model_len: Annotated[int | None, _option("Model", "Prompt plus reply; by default what fits.")] = None,
     kv_dtype: Annotated[c.KvDtype, _option("KV cache", "How keys and values are stored.")] = _ENGINE.kv_dtype,
     kv_blocks: Annotated[int | None, _option("KV cache", "Blocks in each worker's pool.")] = None,

@@ -10,6 +10,7 @@ from functools import partial
 
 from baton.config import EngineConfig
 from baton.engine.backend import CacheChange, Handoff, RemoteKv, Replies
+from baton.engine.courier import Courier
 from baton.engine.engine import Engine
 from baton.engine.job import Ended, Event, Job, Prefilled, PromptComputed, Reserved
 from baton.engine.sampling.constraints import Constraints
@@ -48,7 +49,7 @@ class NativeBackend:
 
     def start(self) -> None:
         """Call it on the event loop that will serve."""
-        loop = asyncio.get_running_loop()
+        loop, self._courier = asyncio.get_running_loop(), Courier()
         self._engine.start(lambda events, changes: loop.call_soon_threadsafe(self._deliver, events, changes))
 
     def stop(self) -> None:
@@ -130,8 +131,7 @@ class NativeBackend:
                 (self._cached.add if cached else self._cached.discard)(block_hash)
             for watcher in self._watchers:
                 watcher.put(changes.items())
-        for job, news in events.items():
-            job.receive(news)
+        self._courier.deliver(events)
 
     async def _fetch(self, kv: RemoteKv, reserved: Reserved) -> bool:
         """Returns whether the blocks arrived. If not, the engine computes them."""

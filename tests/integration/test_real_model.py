@@ -13,7 +13,7 @@ import torch
 from transformers import AutoTokenizer
 
 from baton import SamplingParams
-from baton.engine.kernels.cpu.matmul import BFloat16Dot
+from baton.engine.kernels.cpu.formats import BFloat16Dot
 from baton.hub import describe
 from tests.support.clusters import in_process, served
 from tests.support.models import REAL_MODEL, load_reference

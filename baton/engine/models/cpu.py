@@ -12,7 +12,8 @@ from baton.config import EngineConfig
 from baton.engine.cores import Cores
 from baton.engine.kernels.cpu import step, vector
 from baton.engine.kernels.cpu.attention import PAGE, PAGES_AHEAD
-from baton.engine.kernels.cpu.matmul import GROUP
+from baton.engine.kernels.cpu.formats import GROUP
+from baton.engine.kernels.cpu.matmul import EXPANDED_BYTES
 from baton.engine.kernels.cpu.threads import fair_share
 from baton.engine.kernels.cpu.tiles import STRIP
 from baton.engine.models.cpu_packing import PackedModel, Sizes, allocate, padded, round_up
@@ -53,7 +54,7 @@ class CpuRunner:
         self._blocks = allocate((config.kv_blocks, *block_shape(model, config)), stored, pool_file)
         self._model = step.Model(
             phases=packed.phases,
-            weights=packed.weights,
+            matrices=packed.matrices,
             norms=packed.norms,
             angles=padded(rotary_table(model, config.max_model_len), config.max_model_len, 2, packed.sizes.head // 2),
             cache=self._blocks.view(viewed).reshape(-1, *self._blocks.shape[2:]),
@@ -158,7 +159,8 @@ class CpuRunner:
 
         head = self._packed.sizes.head
         attention = strips(head), strips(num_positions), strips(head), allocate((num_rows,), np.float32)
-        return step.Scratch(allocate((step.ROW_BLOCK, GROUP), np.float32), attention)
+        expanded = allocate((EXPANDED_BYTES,), np.uint8).view(self._packed.format.marker)
+        return step.Scratch((allocate((step.ROW_BLOCK, GROUP), np.float32), expanded), attention)
 
 
 def _help(steps: SimpleQueue[tuple[Any, ...]]) -> None:

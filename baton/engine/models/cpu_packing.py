@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 
 from baton.config import EngineConfig
-from baton.engine.kernels.cpu import matmul, step
-from baton.engine.kernels.cpu.tiles import PANEL, STRIP
+from baton.engine.kernels.cpu import formats, step
+from baton.engine.kernels.cpu.matmul import Matrices
+from baton.engine.kernels.cpu.squeeze import squeeze, squeezed_bytes
+from baton.engine.kernels.cpu.tiles import STRIP
 from baton.engine.models.weights import EMBEDDING, FINAL_NORM, HEAD, Weights, layer_name
 from baton.errors import StartupError
 from baton.model import Architecture
 
-_PACK_ROWS = 16 * matmul.GROUP  # packed at a time, to keep the temporary copies small
+_PACK_ROWS = 4 * formats.GROUP  # packed at a time, to keep the temporary copies small
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -57,23 +59,23 @@ class Sizes:
     def of(cls, model: Architecture) -> "Sizes":
         head = round_up(model.head_dim, STRIP)
         return cls(
-            hidden=round_up(model.hidden_size, matmul.GROUP),
+            hidden=round_up(model.hidden_size, formats.GROUP),
             inner=round_up(model.intermediate_size, STRIP),
             head=head,
             attention=model.num_heads * head,
-            qkv=round_up((model.num_heads + 2 * model.num_kv_heads) * head, matmul.GROUP),
-            vocab=round_up(model.vocab_size, matmul.GROUP),
+            qkv=round_up((model.num_heads + 2 * model.num_kv_heads) * head, formats.GROUP),
+            vocab=round_up(model.vocab_size, formats.GROUP),
         )
 
 
-def choose_format(stored: np.dtype, config: EngineConfig) -> matmul.Format:
+def choose_format(stored: np.dtype, config: EngineConfig) -> formats.Format:
     if config.quantization == "int8":
-        return matmul.Int8Dot() if matmul.Int8Dot.available else matmul.Int8()
+        return formats.Int8Dot() if formats.Int8Dot.available else formats.Int8()
     if config.compute_dtype == "bfloat16":
-        if not matmul.BFloat16Dot.available:
+        if not formats.BFloat16Dot.available:
             raise StartupError("--compute-dtype bfloat16 needs a processor with AVX512-BF16")
-        return matmul.BFloat16Dot()
-    return {"bfloat16": matmul.BFloat16, "float16": matmul.Float16, "float32": matmul.Format}[stored.name]()
+        return formats.BFloat16Dot()
+    return {"bfloat16": formats.BFloat16, "float16": formats.Float16, "float32": formats.Format}[stored.name]()
 
 
 class PackedModel:
@@ -81,16 +83,9 @@ class PackedModel:
         self._model, self._source, self.sizes = model, weights, Sizes.of(model)
         self.embedding = weights.read(EMBEDDING)
         self.format = choose_format(self.embedding.dtype, config)
+        self._squeezed = config.squeeze_weights and self.format.squeezable
         self.phases = self._plan()
-        matmuls = self.phases[self.phases["kind"] >= step.QKV]
-        last = matmuls[-1]
-        memory = allocate((last["offset"] + last["num_groups"] * last["group_bytes"],), np.uint8)
-        for offset, matrix in zip(matmuls["offset"], self._matrices(), strict=True):
-            for row in range(0, len(matrix), _PACK_ROWS):
-                packed = self.format.pack(matrix[row : row + _PACK_ROWS]).ravel()
-                memory[offset : offset + packed.size] = packed
-                offset += packed.size
-        self.weights = memory.view(self.format.marker)
+        self.matrices = self._pack()
         parts = ("input_layernorm", "post_attention_layernorm")
         names = [layer_name(layer, part) for layer in range(model.num_layers) for part in parts] + [FINAL_NORM]
         self.norms = np.stack([padded(weights.read(name).astype(np.float32), self.sizes.hidden) for name in names])
@@ -115,12 +110,28 @@ class PackedModel:
         phases["outputs_only"][order.index((step.ATTEND, num_layers - 1)) :] = True
         for kind, (features, depth) in shapes.items():
             these = phases["kind"] == kind
-            phases["num_groups"][these], phases["num_strips"][these] = features // matmul.GROUP, depth // STRIP
-            phases["group_bytes"][these] = self.format.panel_bytes(depth // STRIP) * (matmul.GROUP // PANEL)
+            phases["num_groups"][these], phases["num_strips"][these] = features // formats.GROUP, depth // STRIP
+            num_bytes = self.format.group_bytes(depth // STRIP)
+            phases["group_bytes"][these] = squeezed_bytes(num_bytes) if self._squeezed else num_bytes
         phases["offset"][1:] = np.cumsum(phases["num_groups"] * phases["group_bytes"])[:-1]
         matmuls = np.flatnonzero(phases["kind"] >= step.QKV)
         phases["next_matmul"] = matmuls[np.searchsorted(matmuls, np.arange(len(order)), "right") % len(matmuls)]
         return phases
+
+    def _pack(self) -> Matrices:
+        matmuls = self.phases[self.phases["kind"] >= step.QKV]
+        memory = allocate((int((matmuls["num_groups"] * matmuls["group_bytes"]).sum()),), np.uint8)
+        patches, num_patches = [np.zeros(0, np.int64)], 0
+        for offset, matrix in zip(matmuls["offset"], self._matrices(), strict=True):
+            for row in range(0, len(matrix), _PACK_ROWS):
+                groups = self.format.pack(matrix[row : row + _PACK_ROWS])
+                if self._squeezed:
+                    groups, more = squeeze(groups, num_patches)
+                    patches.append(more)
+                    num_patches += len(more)
+                memory[offset : offset + groups.size] = groups.ravel()
+                offset += groups.size
+        return Matrices(memory.view(self.format.marker), np.concatenate(patches))
 
     def _matrices(self) -> Iterator[np.ndarray]:
         sizes = self.sizes

@@ -3,7 +3,7 @@
 import numpy as np
 
 from baton.engine.kernels.cpu import sampling
-from baton.engine.kernels.cpu.matmul import GROUP
+from baton.engine.kernels.cpu.formats import GROUP
 from baton.engine.sampling.routines import Edits, Setting, Strategy
 
 

@@ -6,13 +6,15 @@ import subprocess
 import sys
 import threading
 
+import ml_dtypes
+import numba
 import numpy as np
 import pytest
 import torch
 
 from baton.config import EngineConfig
 from baton.engine.cores import Cores, Seat
-from baton.engine.kernels.cpu import matmul
+from baton.engine.kernels.cpu import formats, squeeze
 from baton.engine.kernels.cpu.jit import FEATURES
 from baton.engine.kernels.cpu.threads import fair_share
 from baton.engine.models.cpu import CpuRunner
@@ -25,7 +27,7 @@ from tests.support.workloads import random_prompt
 TOKENS = random_prompt(random.Random(0), 300)
 BFLOAT16 = pytest.param(
     {"compute_dtype": "bfloat16"},
-    marks=pytest.mark.skipif(not matmul.BFloat16Dot.available, reason="needs AVX512-BF16"),
+    marks=pytest.mark.skipif(not formats.BFloat16Dot.available, reason="needs AVX512-BF16"),
 )
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -94,6 +96,32 @@ def test_a_row_has_the_same_bits_in_any_chunk_batch_block_and_team(tiny, setting
             )
             np.testing.assert_array_equal(logits[len(others) :], expected[stop - num_outputs : stop])
             start = stop
+
+
+@pytest.mark.parametrize("settings", [{}, BFLOAT16], ids=str)
+def test_squeezed_weights_give_the_same_bits(tmp_path, settings):
+    model = describe(save_tiny_model(tmp_path, intermediate_size=300))
+    plain = make_runner(model, squeeze_weights=False, **settings)
+    np.testing.assert_array_equal(all_logits(make_runner(model, **settings)), all_logits(plain))
+
+
+def test_squeezing_loses_no_bfloat16_value():
+    @numba.njit
+    def expanded(packed, offset, patches, out):
+        patch = squeeze.first_patch(packed, offset)
+        for start in range(0, out.nbytes, 4096):
+            patch = squeeze.expand(packed, offset, (start, 4096, 0, 0), patches, patch, out[start // 2 :])
+        return out
+
+    rng, every = np.random.default_rng(0), np.arange(2**16, dtype=np.uint16)
+    usual = rng.normal(size=2**16).astype(ml_dtypes.bfloat16).view(np.uint16)
+    groups = np.stack([every, usual * (every % 3 == 0), every * 0, rng.permutation(every), every | 0x7F00, usual])
+    packed, patches = squeeze.squeeze(groups.view(np.uint8), 0)
+    for index, group in enumerate(groups):
+        result = expanded(packed.ravel(), index * packed.shape[1], patches, np.empty_like(group))
+        np.testing.assert_array_equal(result, group)
+    packed, patches = squeeze.squeeze(groups[[1, 5]].view(np.uint8), 0)
+    assert packed.nbytes + patches.nbytes < 0.76 * groups[:2].nbytes
 
 
 def test_taking_cores_back_in_the_middle_of_steps_changes_nothing(tiny, tmp_path):

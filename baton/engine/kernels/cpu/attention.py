@@ -12,8 +12,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
+from baton.engine.kernels.cpu.formats import put_inputs
 from baton.engine.kernels.cpu.jit import I64, Array, emitted, kernel
-from baton.engine.kernels.cpu.matmul import put_inputs
 from baton.engine.kernels.cpu.tiles import LANES, PANEL, STRIP, TILE_ROWS, Sums, each_height, loop
 from baton.engine.kernels.cpu.vector import (
     WIDTH,

@@ -46,6 +46,12 @@ def kernel(function: Callable[..., Any]) -> Compiled:
     return compiled
 
 
+def inlined(function: Callable[..., Any]) -> Compiled:
+    """Compile a function as part of its caller. Each level of real calls has LLVM optimize all below it again."""
+    compiled: Compiled = numba.njit(inline="always", **_OPTIONS)(function)
+    return compiled
+
+
 def entry(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
     shared, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)

@@ -10,8 +10,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
+from baton.engine.kernels.cpu.formats import GROUP
 from baton.engine.kernels.cpu.jit import F32, I32, emitted, entry, kernel
-from baton.engine.kernels.cpu.matmul import GROUP
 from baton.engine.kernels.cpu.vector import (
     WIDTH,
     any_above,

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from baton.engine.kernels.cpu.attention import PAGE, attend, rotate_and_cache
-from baton.engine.kernels.cpu.jit import entry, kernel
-from baton.engine.kernels.cpu.matmul import GROUP, multiply_group, put_inputs
+from baton.engine.kernels.cpu.formats import GROUP, put_inputs
+from baton.engine.kernels.cpu.jit import entry, inlined, kernel
+from baton.engine.kernels.cpu.matmul import Matrices, multiply_group
 from baton.engine.kernels.cpu.threads import compiled_fair_share, fetch_add, peek, wait_until
 from baton.engine.kernels.cpu.tiles import STRIP
 from baton.engine.kernels.cpu.vector import WIDTH, exp, keep_first, load, splat, store, total
@@ -40,7 +41,7 @@ _FETCH_AHEAD_BYTES = 384 * 1024  # well within a second-level cache
 
 class Model(NamedTuple):
     phases: np.ndarray  # [phases] of PHASE
-    weights: np.ndarray  # every packed matrix, in the order of use
+    matrices: Matrices
     norms: np.ndarray  # [2 * layers + 1, hidden]
     angles: np.ndarray  # [positions, 2, head_dim / 2]
     cache: np.ndarray
@@ -73,7 +74,7 @@ class Buffers(NamedTuple):
 class Scratch(NamedTuple):
     """One thread's own memory."""
 
-    product: np.ndarray  # [ROW_BLOCK, GROUP]
+    matmul: tuple[np.ndarray, np.ndarray]  # the product [ROW_BLOCK, GROUP], and expanded weights
     attention: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
@@ -143,7 +144,7 @@ def run_step(model: Model, batch: Batch, buffers: Buffers, team: Team, scratch: 
         following = model.phases[phase.next_matmul]
         own_first = _count(following, batch, num_kv_heads)[1] * thread // num_threads % following.num_groups
         next_phase_offset = following.offset + own_first * following.group_bytes
-        fetched = wait_until(team.done, num_before, model.weights, fetched, fetch_stop)
+        fetched = wait_until(team.done, num_before, model.matrices.packed, fetched, fetch_stop)
         if thread > 0 and thread >= compiled_fair_share(team.busy, team.worker, team.num_cores):
             return
         num_done = 0
@@ -155,18 +156,9 @@ def run_step(model: Model, batch: Batch, buffers: Buffers, team: Team, scratch: 
                 if task >= stop:
                     break
                 if phase.kind >= QKV:
-                    num_blocks, group = num_tasks // phase.num_groups, task % phase.num_groups
-                    block = task // phase.num_groups
-                    row = size * block // num_blocks
-                    num_rows = size * (block + 1) // num_blocks - row
-                    inputs = buffers.gated if phase.kind == ADD_MLP else buffers.inputs
-                    offset = phase.offset + group * phase.group_bytes
                     ahead = phase.offset + (task + 1) % phase.num_groups * phase.group_bytes
-                    multiply_group(
-                        inputs, row, num_rows, phase.num_strips, model.weights, offset, phase.group_bytes,
-                        ahead if task + 1 < stop else next_phase_offset, scratch.product,
-                    )  # fmt: skip
-                    _deliver(phase.kind, scratch.product, row, num_rows, group, model.vocab_size, buffers)
+                    ahead = ahead if task + 1 < stop else next_phase_offset
+                    _run_matmul(phase, model, buffers, scratch, task, size, ahead)
                 elif phase.kind == ATTEND:
                     row, num_rows = batch.spans[task % size, 0], batch.spans[task % size, 1]
                     head = (model.cache, batch.pages, batch.tables[row], phase.index, task // size)
@@ -181,7 +173,17 @@ def run_step(model: Model, batch: Batch, buffers: Buffers, team: Team, scratch: 
         if phase.kind >= QKV:
             fetched, fetch_stop = next_phase_offset + phase.group_bytes, next_phase_offset + _FETCH_AHEAD_BYTES
     if thread == 0:
-        wait_until(team.done, num_before, model.weights, 0, 0)
+        wait_until(team.done, num_before, model.matrices.packed, 0, 0)
+
+
+@inlined
+def _run_matmul(phase: Any, model: Model, buffers: Buffers, scratch: Scratch, task: int, size: int, ahead: int) -> None:
+    num_blocks, block, group = (size + ROW_BLOCK - 1) // ROW_BLOCK, task // phase.num_groups, task % phase.num_groups
+    row = size * block // num_blocks
+    num_rows = size * (block + 1) // num_blocks - row
+    inputs = buffers.gated if phase.kind == ADD_MLP else buffers.inputs
+    multiply_group(inputs, (row, num_rows), model.matrices, phase, group, ahead, scratch.matmul)
+    _deliver(phase.kind, scratch.matmul[0], row, num_rows, group, model.vocab_size, buffers)
 
 
 @kernel
