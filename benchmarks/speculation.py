@@ -36,9 +36,9 @@ def main() -> None:
         for name, case in CASES.items():
             with drafting.counting() as grew:
                 without, with_drafts = in_turns(11, partial(rate, plain, *case), partial(rate, drafting, *case))
-            accepted = grew["drafts_accepted"] / max(grew["drafts_proposed"], 1)
+            kept = grew["drafts_accepted"] / max(grew["drafts_proposed"], 1)
             print(
-                f"{name}: {without:.0f} to {with_drafts:.0f} tok/s, {with_drafts / without:.2f}x, {accepted:.0%} accepted"
+                f"{name}: {without:.0f} to {with_drafts:.0f} tok/s, {with_drafts / without:.2f}x, {kept:.0%} accepted"
             )
 
 

@@ -9,7 +9,7 @@ class BlockPool:
         self.num_blocks = num_blocks
         self._holders: dict[int, int] = {}
         self._empty: list[int] = []  # the last one freed is used first, while its memory is warm
-        self._num_touched = 0
+        self.num_touched = 0  # blocks from this id on have never been used
         self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and not held; least recently used first
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
@@ -33,8 +33,8 @@ class BlockPool:
     def allocate(self) -> int:
         if self._empty:
             block_id = self._empty.pop()
-        elif self._num_touched < self.num_blocks:
-            block_id, self._num_touched = self._num_touched, self._num_touched + 1
+        elif self.num_touched < self.num_blocks:
+            block_id, self.num_touched = self.num_touched, self.num_touched + 1
         else:
             block_id, _ = self._evictable.popitem(last=False)
             block_hash = self._hashes.pop(block_id)

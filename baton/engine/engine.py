@@ -8,7 +8,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from baton.config import EngineConfig
 from baton.engine.blocks import BlockPool
@@ -24,6 +24,18 @@ from baton.errors import BatonError
 
 logger = logging.getLogger(__name__)
 
+_COUNTERS = (
+    "steps",
+    "prompt_tokens_computed",
+    "prompt_tokens_cached",
+    "tokens_generated",
+    "drafts_proposed",
+    "drafts_accepted",
+    "logits_copies",
+)
+_QUIET_S = 0.1  # idle for this long, the worker is past any handoff that chores could slow down
+
+Command = Callable[[], None] | None  # None stops the loop
 # Takes each job's new events, and the cache's changes.
 Deliver = Callable[[dict[Job, list[Event]], dict[bytes, bool]], object]
 
@@ -35,7 +47,7 @@ class Engine:
         self._scheduler = Scheduler(BlockPool(config.kv_blocks), config)
         self._counters = Counter(dict.fromkeys(_COUNTERS, 0))
         self._updater = Updater(self._scheduler, runner, sampler, config, self._counters)
-        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._commands: SimpleQueue[Command] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def start(self, deliver: Deliver) -> None:
@@ -76,14 +88,24 @@ class Engine:
     def _run(self, deliver: Deliver) -> None:
         busy = False
         while True:
-            if not busy:
-                self.runner.rest()
-            while not (busy and self._commands.empty()):
-                if (command := self._commands.get()) is None:
+            commands = [] if busy else [self._idle()]
+            while not self._commands.empty():
+                commands.append(self._commands.get())
+            for command in commands:
+                if command is None:
                     return
                 command()
-                busy = True
             busy = self._step(deliver)
+
+    def _idle(self) -> Command:
+        """Lend the cores out, and wait for the next command."""
+        self.runner.rest()
+        try:
+            return self._commands.get(timeout=_QUIET_S)
+        except Empty:
+            while self._commands.empty() and self.runner.warm(self._scheduler.pool.num_touched):
+                pass
+            return self._commands.get()
 
     def _step(self, deliver: Deliver) -> bool:
         """Returns whether there was anything to compute."""
@@ -133,14 +155,3 @@ class Engine:
         for group in list(self._scheduler.groups_of(job.id)):
             if group.state is State.FETCHING:
                 self._scheduler.fetched(group, arrived)
-
-
-_COUNTERS = (
-    "steps",
-    "prompt_tokens_computed",
-    "prompt_tokens_cached",
-    "tokens_generated",
-    "drafts_proposed",
-    "drafts_accepted",
-    "logits_copies",
-)

@@ -23,6 +23,7 @@ from baton.engine.models.weights import Weights
 from baton.model import Architecture
 
 _ATTENTION_ROWS = 48  # query rows that share one pass over the keys
+_WARM_BYTES = 256 * 2**20
 _KV_DTYPES = {  # as it is stored, and as the kernels see it
     "float16": (np.float16, vector.FLOAT16),
     "bfloat16": (ml_dtypes.bfloat16, vector.BFLOAT16),
@@ -74,6 +75,7 @@ class CpuRunner:
         for steps in self._helpers:
             threading.Thread(target=_help, args=(steps,), name="baton-step", daemon=True).start()
         self._run_step: Any = None
+        self._num_warm = 0
 
     def forward(self, chunks: list[Chunk]) -> np.ndarray:
         token_ids, batch = self._arrange(chunks)
@@ -99,6 +101,14 @@ class CpuRunner:
 
     def rest(self) -> None:
         self._cores.set_busy(False)
+
+    def warm(self, first_unused: int) -> bool:
+        """The first write to a page is slow, above all in a virtual machine, and would lengthen a handoff or a step."""
+        block_id = max(self._num_warm, first_unused)
+        if block_id >= min(first_unused + _WARM_BYTES // self._blocks[0].nbytes, len(self._blocks)):
+            return False
+        self._blocks[block_id], self._num_warm = 0, block_id + 1
+        return True
 
     def copy_block(self, source: int, target: int) -> None:
         self._blocks[target] = self._blocks[source]

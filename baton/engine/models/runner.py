@@ -34,5 +34,8 @@ class Runner(Protocol):
     def to_host(self, rows: Rows) -> np.ndarray:
         """Copy logits to the host, as [rows, vocabulary]."""
 
+    def warm(self, first_unused: int) -> bool:
+        """Spend a moment of idle time on the blocks that have never been used. Returns whether more is to do."""
+
     def rest(self) -> None:
         """There is nothing to compute until the next `forward`."""
