@@ -45,6 +45,7 @@ class _Host:
         result = asyncio.run_coroutine_threadsafe(starting, self._loop).result()
         gc.collect()
         gc.freeze()  # or a full collection would walk every imported module in the middle of a stream
+        gc.set_threshold(20_000)  # by default, a step of many streams would start several collections
         return result
 
 
