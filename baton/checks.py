@@ -74,6 +74,16 @@ def many(item: Check[T], max_length: int, min_length: int = 0) -> Check[tuple[T,
     return check
 
 
+def token_ids(max_length: int, min_length: int = 0) -> Check[tuple[int, ...]]:
+    check = many(integer(0), max_length, min_length)
+
+    def quick_check(name: str, value: Any) -> tuple[int, ...]:
+        plain = isinstance(value, list | tuple) and 0 < len(value) <= max_length and set(map(type, value)) == {int}
+        return tuple(value) if plain and min(value) >= 0 and max(value) <= MAX_INT else check(name, value)
+
+    return quick_check
+
+
 def texts(max_count: int, max_length: int) -> Check[tuple[str, ...]]:
     """A list of strings, or one string alone."""
     check = many(text(max_length), max_count)

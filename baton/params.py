@@ -1,22 +1,26 @@
 """The settings of a request. Making one validates it, whichever entry point it came from."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from baton import checks
-from baton.checks import Check, boolean, integer, many, number, one_of, refuse, text, texts
+from baton.checks import Check, boolean, integer, many, number, one_of, refuse, text, texts, token_ids
 from baton.errors import InvalidRequestError
 
 MAX_CHOICES = 128
 MAX_BEAMS = 32
 MAX_TOP_LOGPROBS = 20
 MAX_GRAMMAR_LENGTH = 500_000
-_MAX_BIASES = 65_536
+MAX_GRAMMAR_RULES = 2000  # compiling a chain of rules takes time that grows faster than its length
+_MAX_BIASES = 4096
 _GREEDY_BELOW = 1e-6  # a temperature so low that dividing by it could overflow
 
 _token_id = integer(0)
+_RULE = re.compile(r"^[^\n:\"/|]+:", re.MULTILINE)
 
 
 def _checked(default: Any, check: Check[Any]) -> Any:
@@ -32,7 +36,10 @@ def _clean(settings: Any, prefix: str = "") -> None:
 
 
 def _schema(name: str, value: Any) -> str:
-    return text(MAX_GRAMMAR_LENGTH)(name, json.dumps(value) if isinstance(value, dict) else value)
+    try:
+        return text(MAX_GRAMMAR_LENGTH)(name, json.dumps(value) if isinstance(value, dict) else value)
+    except (RecursionError, TypeError) as error:
+        raise InvalidRequestError(f"{name} cannot be written as JSON: {error}") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +56,10 @@ class GuidedDecoding:
         _clean(self, "guided_decoding.")
         if sum(bool(getattr(self, each.name)) for each in fields(self)) != 1:
             raise InvalidRequestError("guided_decoding needs exactly one of json, json_object, regex, choice, grammar")
+        if sum(map(len, self.choice)) > MAX_GRAMMAR_LENGTH:
+            raise InvalidRequestError(f"guided_decoding.choice may have {MAX_GRAMMAR_LENGTH} characters in all")
+        if str(self.json).count('"$ref"') + len(_RULE.findall(self.grammar or "")) > MAX_GRAMMAR_RULES:
+            raise InvalidRequestError(f"guided_decoding may have at most {MAX_GRAMMAR_RULES} rules or $refs")
 
 
 def _guide(name: str, value: Any) -> GuidedDecoding:
@@ -91,13 +102,13 @@ class SamplingParams:
     presence_penalty: float = _checked(0.0, number(-2, 2))
     frequency_penalty: float = _checked(0.0, number(-2, 2))
     logit_bias: Mapping[int, float] | None = _checked(None, _biases)
-    bad: Sequence[str] = _checked((), texts(1024, 256))
-    bad_token_ids: Sequence[int] = _checked((), many(_token_id, _MAX_BIASES))
+    bad: Sequence[str] = _checked((), texts(1024, 64))
+    bad_token_ids: Sequence[int] = _checked((), token_ids(65_536))
     guided_decoding: GuidedDecoding | None = _checked(None, _guide)
 
     stop: Sequence[str] = _checked((), texts(64, 1024))
-    stop_token_ids: Sequence[int] = _checked((), many(_token_id, 64))
-    stop_token_sequences: Sequence[Sequence[int]] = _checked((), many(many(_token_id, 256, 1), 64))
+    stop_token_ids: Sequence[int] = _checked((), token_ids(64))
+    stop_token_sequences: Sequence[Sequence[int]] = _checked((), many(token_ids(256, 1), 64))
     include_stop_str_in_output: bool = _checked(False, boolean)
     ignore_eos: bool = _checked(False, boolean)
 
@@ -139,6 +150,12 @@ class SamplingParams:
         for broken, message in rules:
             if broken:
                 raise InvalidRequestError(message)
+
+    def unchecked(self, **changes: Any) -> "SamplingParams":
+        """A copy with values that Baton chose itself. Checking every list again would be slow."""
+        changed = copy(self)
+        vars(changed).update(changes)
+        return changed
 
     @property
     def width(self) -> int:

@@ -60,7 +60,7 @@ def build_request(
         fixed["logits_chunk_size"] = 1 if streaming else LOGITS_CHUNK_SIZE
     if params.echo and params.prompt_logprobs is None:
         fixed["prompt_logprobs"] = params.logprobs
-    request = Request(uuid.uuid4().hex, prompt_ids, replace(params, **fixed))
+    request = Request(uuid.uuid4().hex, prompt_ids, params.unchecked(**fixed))
     check_request(request, info)
     if params.echo:
         return replace(request, echo=prompt if isinstance(prompt, str) else tokenizer.decode(prompt_ids))

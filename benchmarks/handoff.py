@@ -33,7 +33,7 @@ def follow_up(cluster: Any) -> float:
 
 def main() -> None:
     with served(*sys.argv[1:]) as split, served("--context", 0, *sys.argv[1:]) as unsplit:
-        ours, baseline = in_turns(5, partial(throughput, split), partial(throughput, unsplit))
+        ours, baseline = in_turns(3, partial(throughput, split), partial(throughput, unsplit))
         print(f"batch: split {ours:.0f} tok/s, unsplit {baseline:.0f} tok/s, {ours / baseline:.0%}")
         # The prompt's own time varies by more than the whole handoff, so compare what follows it.
         whole, gap, plain_gap = in_turns(

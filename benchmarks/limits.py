@@ -79,7 +79,9 @@ def main() -> None:
     peak, reached = 2 * cores * ROUNDS * CHAINS * LANES / peak_s / 1e9, flops / prefill_s / 1e9
     print(f"prefill: {reached:.0f} of {peak:.0f} GFLOP/s, {reached / peak:.0%}")
     step = partial(runner.forward, [Chunk([5], 192, blocks, 1)])
-    read_s, step_s = in_turns(201, partial(on_all_cores, read_all, np.array_split(memory, cores)), partial(seconds, step))
+    read_s, step_s = in_turns(
+        201, partial(on_all_cores, read_all, np.array_split(memory, cores)), partial(seconds, step)
+    )
     print(f"decode: a step takes {1e3 * step_s:.1f} ms; reading 16-bit weights takes {1e3 * read_s:.1f} ms")
     print(f"  ({memory.nbytes / read_s / 1e9:.0f} GB/s), so on 12 bits it reaches {0.75 * read_s / step_s:.0%}")
 

@@ -51,6 +51,7 @@ class Router:
         arguments = prompt, params, self.info, self.tokenizer, streaming
         if isinstance(prompt, str | list) and len(prompt) > _LONG_PROMPT:
             return await asyncio.to_thread(build_request, *arguments)
+        await asyncio.sleep(0)  # a call can list many prompts, and streams must go on between them
         return build_request(*arguments)
 
     @asynccontextmanager
@@ -86,7 +87,7 @@ class Router:
                     handoff = await _await_handoff(holding_kv.enter_context(rpc.open_call(call)), stitcher)
                 decode.known_tokens.extend(handoff.first_tokens)
                 decode.kv_source.CopyFrom(handoff.kv_source)
-                stitcher.num_cached = handoff.cached_tokens
+                stitcher.prompt_computed(handoff.cached_tokens)
 
             reader = wire.PieceReader()
             with rpc.open_call(plan.generation.decode(decode)) as call:
@@ -94,7 +95,7 @@ class Router:
                     if message.kv_released:
                         holding_kv.close()
                     if message.HasField("cached_tokens"):
-                        stitcher.num_cached = message.cached_tokens
+                        stitcher.prompt_computed(message.cached_tokens)
                     emit(stitcher.add(reader.read(message.output)))
         emit(stitcher.finish())
 

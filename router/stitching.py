@@ -16,7 +16,11 @@ class Stitcher:
         self._scores: dict[int, float] = {}  # of the finished choices
         self._held: list[Piece] = []
         self._ranked = self._params.picks_best or self._params.use_beam_search  # known only at the end
-        self.num_cached = 0
+        self._num_cached = len(request.prompt_ids)
+
+    def prompt_computed(self, num_cached: int) -> None:
+        """A worker computed all but `num_cached` of the prompt's tokens. After a failed transfer, both have."""
+        self._num_cached = min(self._num_cached, num_cached)
 
     def add(self, pieces: list[Piece]) -> list[Piece]:
         """Returns what can be sent now."""
@@ -40,7 +44,7 @@ class Stitcher:
         pieces = self._renumber(returned) if self._ranked else []
         assert params.seed is not None
         num_tokens = sum(self._lengths[index] for index in returned)
-        return [*pieces, Usage(len(self._request.prompt_ids), num_tokens, self.num_cached, params.seed)]
+        return [*pieces, Usage(len(self._request.prompt_ids), num_tokens, self._num_cached, params.seed)]
 
     def _follow(self, delta: ChoiceDelta) -> None:
         if delta.position != self._lengths.get(delta.index, 0) or delta.index in self._scores:

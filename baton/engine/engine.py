@@ -50,18 +50,22 @@ class Engine:
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def start(self, deliver: Deliver) -> None:
-        self._thread = threading.Thread(target=self._run, args=(deliver,), name="baton-engine", daemon=True)
+    def start(self, deliver: Deliver, on_crash: Callable[[], object]) -> None:
+        def run() -> None:
+            try:
+                self._run(deliver)
+            except BaseException:
+                logger.exception("the engine's loop crashed")
+                self.runner.rest()
+                on_crash()
+
+        self._thread = threading.Thread(target=run, name="baton-engine", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         self._commands.put(None)
         if self._thread:
             self._thread.join()
-
-    @property
-    def alive(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
 
     def submit(self, job: Job) -> None:
         self._commands.put(lambda: self._add(job))
@@ -148,7 +152,16 @@ class Engine:
         reuse = bool(sequences) or not params.scores_prompt
         self._updater.jobs[job.id] = job
         self._scheduler.add(
-            Group(job.id, prompt_ids, sequences, params.use_beam_search, job.remote, reuse, params.cache_salt)
+            Group(
+                job.id,
+                prompt_ids,
+                sequences,
+                params.width,
+                params.use_beam_search,
+                job.remote,
+                reuse,
+                params.cache_salt,
+            )
         )
 
     def _fetched(self, job: Job, arrived: bool) -> None:

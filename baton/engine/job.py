@@ -56,6 +56,7 @@ class Job:
     remote: bool
     constraints: Constraints | None
     receive: Callable[[list[Event]], None]
+    num_computed: int = 0  # prompt tokens
     num_scored: int = 0  # prompt rows already reported, which a preemption must not repeat
     # By choice or beam:
     forks: dict[int, Constraints] = field(default_factory=dict)

@@ -3,10 +3,13 @@
 import asyncio
 import itertools
 import logging
+import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
+from typing import Any, TypeVar
 
 from baton.config import EngineConfig
 from baton.engine.backend import CacheChange, Handoff, RemoteKv, Replies
@@ -14,11 +17,11 @@ from baton.engine.courier import Courier
 from baton.engine.engine import Engine
 from baton.engine.job import Ended, Event, Job, Prefilled, PromptComputed, Reserved
 from baton.engine.sampling.constraints import Constraints
-from baton.engine.sampling.grammar import GrammarCompiler
+from baton.engine.sampling.grammar import STACK_BYTES, GrammarCompiler
 from baton.engine.search import Search
 from baton.engine.shared_pool import PoolReader, SharedPool
 from baton.engine.stopping import StopCriteria
-from baton.errors import BatonError, InvalidRequestError
+from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.mailbox import Mailbox
 from baton.model import ModelDescription
 from baton.outputs import Piece
@@ -26,6 +29,9 @@ from baton.requests import ModelInfo, Request
 from baton.text import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_CRASHED = "the worker's engine has crashed"
 
 
 class NativeBackend:
@@ -46,11 +52,16 @@ class NativeBackend:
         self._counters = Counter(kv_bytes_received=0, kv_bytes_shared=0, failed_transfers=0)
         self._cached: set[bytes] = set()
         self._watchers: set[Mailbox[CacheChange]] = set()
+        self._calls: set[Mailbox[Event]] = set()
+        self._crashed = False
+        self._compilers = ThreadPoolExecutor(2, "baton-grammar")  # of their own, so that no KV copy waits for one
 
     def start(self) -> None:
         """Call it on the event loop that will serve."""
         loop, self._courier = asyncio.get_running_loop(), Courier()
-        self._engine.start(lambda events, changes: loop.call_soon_threadsafe(self._deliver, events, changes))
+        post = loop.call_soon_threadsafe
+        threading.stack_size(STACK_BYTES)  # for the engine's thread and those that compile grammars
+        self._engine.start(lambda events, changes: post(self._deliver, events, changes), lambda: post(self._crash))
 
     def stop(self) -> None:
         self._engine.stop()
@@ -82,19 +93,35 @@ class NativeBackend:
                     elif isinstance(event, PromptComputed):
                         replies.prompt_computed(event.num_cached)
                     elif isinstance(event, Reserved) and kv:
-                        self._engine.fetched(job, await self._fetch(kv, event))
+                        self._engine.fetched(job, arrived := await self._fetch(kv, event))
+                        if not arrived:
+                            replies.prompt_computed(event.first_block * self._config.block_size)
                         await replies.release_kv()
                 await replies.send(pieces)
 
     @asynccontextmanager
     async def watch_cache(self) -> AsyncIterator[Mailbox[CacheChange]]:
-        changes: Mailbox[CacheChange] = Mailbox()
-        changes.put((block_hash, True) for block_hash in self._cached)
-        self._watchers.add(changes)
-        try:
+        with self._opened(self._watchers) as changes:
+            changes.put((block_hash, True) for block_hash in self._cached)
             yield changes
+
+    @contextmanager
+    def _opened(self, mailboxes: set[Mailbox[T]]) -> Iterator[Mailbox[T]]:
+        if self._crashed:
+            raise UnavailableError(_CRASHED)
+        mailbox: Mailbox[T] = Mailbox()
+        mailboxes.add(mailbox)
+        try:
+            yield mailbox
         finally:
-            self._watchers.remove(changes)
+            mailboxes.remove(mailbox)
+
+    def _crash(self) -> None:
+        """Fail every call, which also tells the router to send no more."""
+        self._crashed = True
+        mailboxes: list[Mailbox[Any]] = [*self._watchers, *self._calls]
+        for mailbox in mailboxes:
+            mailbox.close(UnavailableError(_CRASHED))
 
     def _check_room(self, request: Request) -> None:
         """Beams advance together, so all of them must fit. One sequence always does."""
@@ -116,14 +143,14 @@ class NativeBackend:
         criteria = StopCriteria.of(request, self.info.end_ids, self.info.max_model_len)
         build = partial(Constraints.of, request, criteria.end_ids, self.tokenizer, self._grammars)
         slow = request.params.guided_decoding or request.params.bad
-        constraints = await asyncio.to_thread(build) if slow else build()
-        mailbox: Mailbox[Event] = Mailbox()
-        job = Job(next(self._job_ids), request, criteria, search, remote, constraints, partial(_post, mailbox))
-        self._engine.submit(job)
-        try:
-            yield job, mailbox
-        finally:
-            self._engine.abort(job)
+        constraints = await asyncio.wrap_future(self._compilers.submit(build)) if slow else build()
+        with self._opened(self._calls) as mailbox:
+            job = Job(next(self._job_ids), request, criteria, search, remote, constraints, partial(_post, mailbox))
+            self._engine.submit(job)
+            try:
+                yield job, mailbox
+            finally:
+                self._engine.abort(job)
 
     def _deliver(self, events: dict[Job, list[Event]], changes: dict[bytes, bool]) -> None:
         if changes:

@@ -169,12 +169,12 @@ class Scheduler:
 
     def _admit(self, step: Step) -> list[Group]:
         admitted = []
-        num_running = sum(len(group.sequences) or 1 for group in self.running)
+        num_running = sum(len(group.sequences) or group.width for group in self.running)
         # Keeping a block spare for each decoding sequence avoids admitting a group only to preempt it.
         num_spare = sum(len(group.sequences) for group in self.running)
         while self.waiting:
             group = self.waiting[0]
-            num_sequences = len(group.sequences) or 1
+            num_sequences = len(group.sequences) or group.width
             if self.running and num_running + num_sequences > self._config.max_batch_size:
                 break
             if not self._reserve(group, num_spare):
@@ -199,7 +199,6 @@ class Scheduler:
             num_needed += num_spare + sum(self._num_blocks(len(s.token_ids)) - num_shared for s in group.sequences)
         if num_needed > self.pool.num_free:
             return False
-        group.num_cached = 0
         self._reuse(group, cached)
         while len(trunk.block_ids) * self._block_size < len(trunk.token_ids):
             trunk.block_ids.append(self.pool.allocate())
@@ -234,7 +233,6 @@ class Scheduler:
             self.pool.hold(cached)
             self.pool.release(trunk.block_ids[replaced])
             trunk.block_ids[replaced] = cached
-            group.num_cached += replaced.stop * self._block_size - trunk.num_computed
             trunk.num_computed = replaced.stop * self._block_size
 
     def _share_budget(self, groups: list[Group]) -> list[Work]:

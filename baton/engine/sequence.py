@@ -39,13 +39,13 @@ class Group:
     job_id: int  # in order of arrival
     prompt_ids: list[int]
     sequences: list[Sequence]  # none before the first token, which the trunk's last row then gives
+    width: int = 1  # how many it will have then
     lockstep: bool = False
     remote: bool = False  # the prompt's KV is waiting elsewhere
     reuse: bool = True  # whether the trunk may come from the cache
     cache_salt: str | None = None
     state: State = State.WAITING
     trunk: Sequence | None = None
-    num_cached: int = 0  # of the trunk's tokens
 
     @property
     def rank(self) -> tuple[int, int]:

@@ -66,7 +66,8 @@ class Updater:
         group, num_prompt = task.work.group, len(task.job.request.prompt_ids)
         for sequence, stop in task.work.pieces:
             if sequence.num_computed < num_prompt:
-                self._counters["prompt_tokens_computed"] += min(stop, num_prompt) - sequence.num_computed
+                task.job.num_computed += (count := min(stop, num_prompt) - sequence.num_computed)
+                self._counters["prompt_tokens_computed"] += count
             self._scheduler.advance(group, sequence, stop)
         if group.trunk and group.sequences and not group.trunk.gap:
             self._scheduler.fork(group)
@@ -133,16 +134,17 @@ class Updater:
         """The prompt is computed: hand it off, or go on from it here."""
         job, group, params = task.job, task.work.group, task.job.request.params
         assert group.trunk
-        self._counters["prompt_tokens_cached"] += group.num_cached
+        num_cached = max(len(job.request.prompt_ids) - job.num_computed, 0)
+        self._counters["prompt_tokens_cached"] += num_cached
         if params.return_generation_logits:
             stop = task.first_row + task.num_rows
             row = self._runner.to_host(logits[stop - 1 : stop])
             self.emit(job, [LogitRows(i, 0, row) for i in range(params.n if params.use_beam_search else params.width)])
         if job.search is None:
             self._scheduler.hold(group)
-            self.emit(job, [Prefilled(samples, group.trunk.block_ids.copy(), group.num_cached)])
+            self.emit(job, [Prefilled(samples, group.trunk.block_ids.copy(), num_cached)])
             return
-        self.emit(job, [PromptComputed(group.num_cached), *job.search.advance(samples)])
+        self.emit(job, [PromptComputed(num_cached), *job.search.advance(samples)])
         group.sequences, group.reuse = live_sequences(job.request.prompt_ids, job.search), True
         if group.sequences:
             self._scheduler.fork(group)
@@ -184,7 +186,8 @@ class Updater:
             return
         assert isinstance(search, BeamSearch)
         scores = [beam.score for beam in search.live]
-        deltas = search.advance(self._sampler.candidates(logits, self._draws(task), scores, count))
+        candidates = self._sampler.candidates(logits, self._draws(task), scores, count, bool(search.finished))
+        deltas = search.advance(candidates)
         self._counters["tokens_generated"] += len(scores)
         if job.request.params.return_generation_logits:
             rows = self._keep_rows(job, 0, logits[task.first_row : task.first_row + task.num_rows], not search.live)

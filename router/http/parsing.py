@@ -8,7 +8,7 @@ from baton import checks
 from baton.errors import InvalidRequestError
 from baton.params import FIELD_NAMES, SamplingParams
 
-MAX_PROMPTS = 256
+MAX_SEQUENCES = 1024  # prompts times choices
 
 _ALIASES = {"bad_words": "bad", "max_completion_tokens": "max_tokens", "structured_outputs": "guided_decoding"}
 _NO_EFFECT = {"user", "metadata"}
@@ -42,10 +42,13 @@ def parse_completion(body: bytes) -> CompletionCall:
 
     if options and not flag(given, "stream"):
         raise InvalidRequestError("stream_options needs stream")
+    prompts, params = _prompts(given.get("prompt")), _params(given)
+    if len(prompts) * params.width > MAX_SEQUENCES:
+        raise InvalidRequestError(f"the number of prompts times n or best_of must be at most {MAX_SEQUENCES}")
     return CompletionCall(
         model=checks.text(4096)("model", given["model"]) if "model" in given else None,
-        prompts=_prompts(given.get("prompt")),
-        params=_params(given),
+        prompts=prompts,
+        params=params,
         stream=flag(given, "stream"),
         include_usage=flag(options, "include_usage"),
         continuous_usage=flag(options, "continuous_usage_stats"),
@@ -54,11 +57,8 @@ def parse_completion(body: bytes) -> CompletionCall:
 
 
 def _prompts(prompt: Any) -> list[Any]:
-    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
-        return [prompt]
-    if len(prompt) > MAX_PROMPTS:
-        raise InvalidRequestError(f"prompt lists {len(prompt)} prompts, and the limit is {MAX_PROMPTS}")
-    return prompt
+    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    return prompt if several else [prompt]
 
 
 def _params(given: dict[str, Any]) -> SamplingParams:

@@ -14,6 +14,7 @@ from baton.text import Tokenizer
 from router.http.parsing import CompletionCall
 
 Json = dict[str, Any]
+Scored = tuple[int, float | None, TopLogprobs]  # a token, its logprob and its rivals
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -88,7 +89,10 @@ class CompletionRenderer:
         if params.logprobs is not None:
             tokens = self._scored(delta.token_ids, delta.logprobs, delta.top_logprobs)
             echoed = self._prompt(number) if first and params.echo else []
-            choice["logprobs"] = self._logprobs(index, echoed + tokens, params.logprobs > 0)
+            choice["logprobs"] = self._logprobs(echoed + tokens, params.logprobs > 0)
+            hidden = self._tokenizer.special_ids if params.skip_special_tokens else set()
+            offsets = self._advance(index, [each[0] for each in echoed], set())
+            choice["logprobs"]["text_offset"] = offsets + self._advance(index, delta.token_ids, hidden)
         if first and self._call.params.prompt_logprobs is not None:
             choice["prompt_logprobs"] = [self._alternatives(*token) for token in self._prompt(number)]
         if self._call.return_token_ids:
@@ -100,25 +104,27 @@ class CompletionRenderer:
         return choice
 
     @staticmethod
-    def _scored(
-        token_ids: Iterable[int], logprobs: list[float], tops: list[TopLogprobs]
-    ) -> list[tuple[int, float | None, TopLogprobs]]:
+    def _scored(token_ids: Iterable[int], logprobs: list[float], tops: list[TopLogprobs]) -> list[Scored]:
         finite = [max(logprob, _LOWEST_LOGPROB) for logprob in logprobs]
         return list(zip(token_ids, finite, tops or [{}] * len(finite), strict=False))
 
-    def _prompt(self, number: int) -> list[tuple[int, float | None, TopLogprobs]]:
+    def _prompt(self, number: int) -> list[Scored]:
         prompt_ids = self._requests[number].prompt_ids
-        tokens: list[tuple[int, float | None, TopLogprobs]] = [(prompt_ids[0], None, {})]
+        tokens: list[Scored] = [(prompt_ids[0], None, {})]
         for part in self._prompt_scores[number]:
             tokens += self._scored(prompt_ids[part.position :], part.logprobs, part.top_logprobs)
         return tokens
 
-    def _logprobs(self, index: int, tokens: list[tuple[int, float | None, TopLogprobs]], with_top: bool) -> Json:
-        offsets = []
-        for token_id, _, _ in tokens:
-            offsets.append(self._offsets.get(index, 0))
-            # A character counts in the token that has its first byte.
-            self._offsets[index] = offsets[-1] + sum(b & 0xC0 != 0x80 for b in self._tokenizer.token_bytes(token_id))
+    def _advance(self, index: int, token_ids: list[int], hidden: set[int]) -> list[int]:
+        """Where each token starts in its choice's text. A character counts in the token that has its first byte."""
+        offsets = [self._offsets.get(index, 0)]
+        for token_id in token_ids:
+            data = b"" if token_id in hidden else self._tokenizer.token_bytes(token_id)
+            offsets.append(offsets[-1] + sum(byte & 0xC0 != 0x80 for byte in data))
+        self._offsets[index] = offsets.pop()
+        return offsets
+
+    def _logprobs(self, tokens: list[Scored], with_top: bool) -> Json:
         tops = [
             None if logprob is None else {self._name(i): value for i, value in (top | {token_id: logprob}).items()}
             for token_id, logprob, top in (tokens if with_top else ())
@@ -127,7 +133,6 @@ class CompletionRenderer:
             "tokens": [self._name(token_id) for token_id, _, _ in tokens],
             "token_logprobs": [logprob for _, logprob, _ in tokens],
             "top_logprobs": tops if with_top else None,
-            "text_offset": offsets,
         }
 
     def _alternatives(self, token_id: int, logprob: float | None, top: TopLogprobs) -> Json | None:

@@ -257,6 +257,24 @@ def test_a_grammar_may_leave_fewer_beams_than_were_asked_for(split):
     assert [(each.text, len(each.generation_logits)) for each in outputs] == [("Q", 2)] * 2  # one for each end id
 
 
+def test_beams_at_a_dead_end_leave_the_finished_ones(split):
+    fields = {"guided_decoding": {"regex": "Q|XYZW"}, "bad": ["W"], "use_beam_search": True, "logprobs": 1}
+    assert {each.text for each in split.client.generate(PROMPT, n=3, max_tokens=9, **fields).outputs} == {"Q"}
+
+
+@pytest.mark.parametrize(
+    "guide",
+    [
+        {"json": {"$ref": "#/d/0", "d": {str(i): {"items": {"$ref": f"#/d/{i + 1}"}} for i in range(1999)}}},
+        {"grammar": "start:" + "(" * 400_000},
+    ],
+    ids=["refs", "brackets"],
+)
+def test_the_longest_chain_that_a_grammar_can_hold_overflows_no_stack(split, guide):
+    with pytest.raises(InvalidRequestError, match="guided_decoding: "):
+        split.client.generate(PROMPT, guided_decoding=guide)
+
+
 def test_compiling_a_grammar_stalls_no_other_stream(split, monkeypatch):
     compiling, gate, compile_grammar = threading.Event(), threading.Event(), GrammarCompiler.compile
 

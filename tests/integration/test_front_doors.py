@@ -88,6 +88,11 @@ def test_echo_puts_the_prompt_and_its_logprobs_first(split):
         assert top[token] == logprob <= max(top.values())
 
 
+def test_a_skipped_special_token_takes_no_room_in_the_text(split):
+    (choice,) = split.complete("the", logit_bias={0: 100}, logprobs=0, max_tokens=3)["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("", [0, 0, 0])
+
+
 def test_prompt_logprobs_have_vllms_form(split):
     expected = split.client.generate([5, 6, 7], max_tokens=1, prompt_logprobs=1)
     first, *rest = split.complete([5, 6, 7], max_tokens=1, prompt_logprobs=1)["choices"][0]["prompt_logprobs"]
@@ -152,6 +157,7 @@ BAD_ON_BOTH = [
     ({"logits_chunk_size": 2}, "return_generation_logits"),
     ({"bad_token_ids": list(range(VOCAB_SIZE))}, "no token is allowed"),
     ({"guided_decoding": {}}, "exactly one"),
+    ({"guided_decoding": {"grammar": "".join(f"a{i} ::= a{i + 1}\n" for i in range(2001))}}, "2000 rules"),
     ({"guided_decoding": {"regex": "("}}, "guided_decoding"),
     ({"guided_decoding": {"grammar": "start: nothing"}}, "guided_decoding"),
     ({"guided_decoding": {"json": "{"}}, "guided_decoding"),
@@ -164,6 +170,8 @@ BAD_IN_JSON = [
     ({"prompt": [1.5]}, "prompt"),
     ({"prompt": [2**70]}, "vocabulary"),
     ({"prompt": "a\ud800"}, "surrogate"),
+    ({"prompt": ["a"] * 9, "n": 128}, "prompts times n"),
+    ({"guided_decoding": {"choice": ["a" * 4000] * 1100}}, "choice"),
     ({"top_k": 0.5}, "top_k"),
     ({"seed": 2**64}, "seed"),
     ({"n": True}, "n must"),
@@ -215,6 +223,12 @@ def test_grpc_refuses_bad_input_before_any_stream(split, neighbour, fields, name
 @pytest.mark.parametrize("body", [b"", b"[]", b"{", b"\xff", b"[" * 100_000, b" " * 2**26], ids=lambda body: len(body))
 def test_a_body_that_is_no_json_object_is_refused(split, body):
     assert split.http.post("/v1/completions", content=body).status_code == 400
+
+
+def test_a_schema_nested_to_any_depth_is_refused(split):
+    for depth in range(900, 1000):
+        body = '{"prompt": "a", "guided_decoding": {"json": ' + '{"items": ' * depth + "{}" + "}" * (depth + 2)
+        assert split.http.post("/v1/completions", content=body).status_code == 400
 
 
 def test_another_model_and_another_route_are_not_found(split):

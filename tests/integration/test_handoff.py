@@ -12,6 +12,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from baton import BatonError, SamplingParams, UnavailableError, rpc, wire
+from baton.engine.scheduler import Scheduler
 from baton.engine.shared_pool import PoolReader, SharedPool
 from baton.errors import PeerMismatchError
 from baton.hub import describe
@@ -201,6 +202,16 @@ def test_a_short_transfer_is_never_decoded_from_or_cached(tiny, baseline, monkey
         for _ in range(2):
             assert bits(cluster.client.generate(PROMPT, SETTINGS)) == bits(baseline.client.generate(PROMPT, SETTINGS))
         assert (cluster.total("failed_transfers"), cluster.total("kv_bytes_received")) == (2, 0)
+        cluster.client.generate(PROMPT[::-1], max_tokens=1)  # only the context worker has this one cached
+        assert cluster.client.generate(PROMPT[::-1], SETTINGS).usage.cached_tokens == 0
+
+
+def test_an_engine_that_crashes_fails_its_requests_and_the_health_check(tiny, monkeypatch):
+    with in_process(tiny, context=0) as cluster:
+        monkeypatch.setattr(Scheduler, "add", lambda *_: 1 / 0)
+        with pytest.raises(UnavailableError, match="crashed"):
+            cluster.client.generate(PROMPT, SETTINGS)
+        wait_for(lambda: cluster.http.get("/health").status_code == 503)
 
 
 @pytest.mark.skipif(not SharedPool.available, reason="needs Linux")

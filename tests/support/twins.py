@@ -26,7 +26,8 @@ class TorchRoutines:
             row[seen] = torch.where(row[seen] > 0, row[seen] / repetition, row[seen] * repetition)
             counts = torch.tensor(edits.token_ids)[edits.num_prompt_tokens :].bincount(minlength=len(row))
             row -= frequency * counts + presence * (counts > 0)
-        row[edits.banned_ids] = -torch.inf
+        for banned in edits.banned:
+            row[banned] = -torch.inf
         if edits.allowed is not None:
             bits = int.from_bytes(edits.allowed, "little")
             row[[token_id for token_id in range(len(row)) if not bits >> token_id & 1]] = -torch.inf

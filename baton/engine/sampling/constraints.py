@@ -1,5 +1,6 @@
 """What a request's settings do to one sequence's next row of logits: bias, penalties, bans and grammar."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,10 @@ from baton.requests import Request
 from baton.text import Tokenizer
 
 
+def _ids(token_ids: Iterable[int]) -> np.ndarray:
+    return np.fromiter(token_ids, np.int64)
+
+
 @dataclass(frozen=True)
 class Constraints:
     """Edits follow from a sequence's tokens alone, so a handoff or a recovery has no state to carry."""
@@ -17,10 +22,10 @@ class Constraints:
     num_prompt_tokens: int
     bias: tuple[np.ndarray, np.ndarray] | None
     penalties: tuple[float, float, float] | None
-    banned_ids: list[int]
-    bad_words: list[tuple[list[int], int]]  # after these tokens, that one is banned
+    banned_ids: np.ndarray
+    bad_words: dict[int, list[list[int]]]  # of several tokens, by their last but one
     min_tokens: int
-    end_ids: frozenset[int]
+    end_ids: np.ndarray
     grammar: Grammar | None
 
     @classmethod
@@ -35,14 +40,18 @@ class Constraints:
         # A word has other tokens after a space than at the start of a line.
         spellings = {form for word in params.bad for form in (word, word.lstrip(), " " + word.lstrip()) if form.strip()}
         words = [tokenizer.encode(spelling, add_special_tokens=False) for spelling in spellings | set(params.bad)]
+        bad_words: dict[int, list[list[int]]] = {}
+        for word in words:
+            if len(word) > 1:
+                bad_words.setdefault(word[-2], []).append(word)
         return cls(
             num_prompt_tokens=len(request.prompt_ids),
             bias=(np.array(list(bias)), np.array(list(bias.values()), np.float32)) if bias else None,
             penalties=penalties if penalized else None,
-            banned_ids=[*params.bad_token_ids, *(word[0] for word in words if len(word) == 1)],
-            bad_words=[(word[:-1], word[-1]) for word in words if len(word) > 1],
+            banned_ids=_ids({*params.bad_token_ids, *(word[0] for word in words if len(word) == 1)}),
+            bad_words=bad_words,
             min_tokens=params.min_tokens,
-            end_ids=end_ids,
+            end_ids=_ids(end_ids),
             grammar=grammars.compile(params.guided_decoding) if params.guided_decoding else None,
         )
 
@@ -51,8 +60,10 @@ class Constraints:
 
     def edits(self, token_ids: list[int]) -> Edits:
         allowed = self.grammar.allowed(token_ids, self.num_prompt_tokens) if self.grammar else None
-        banned = self.banned_ids + [last for start, last in self.bad_words if token_ids[-len(start) :] == start]
+        banned = [self.banned_ids]
+        if words := self.bad_words.get(token_ids[-1]):
+            banned.append(_ids(word[-1] for word in words if token_ids[1 - len(word) :] == word[:-1]))
         too_short = len(token_ids) - self.num_prompt_tokens < self.min_tokens
         if too_short and not (self.grammar and self.grammar.complete):
-            banned += self.end_ids
+            banned.append(self.end_ids)
         return Edits(self.bias, self.penalties, token_ids, self.num_prompt_tokens, banned, allowed)

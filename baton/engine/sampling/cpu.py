@@ -25,7 +25,7 @@ class CpuRoutines:
 
     def reserve(self, num_slots: int) -> None:
         if num_slots > len(self._work):
-            self._allocate(2 * num_slots)
+            self._allocate(num_slots + 64)
 
     def load(self, logits: np.ndarray, rows: list[int], slots: list[int]) -> None:
         sampling.load_rows(logits, _indices(rows), self._work, _indices(slots))
@@ -36,7 +36,8 @@ class CpuRoutines:
             values[edits.bias[0]] += edits.bias[1]
         if edits.penalties:
             sampling.penalize(values, _indices(edits.token_ids), edits.num_prompt_tokens, edits.penalties, self._counts)
-        values[edits.banned_ids] = -np.inf
+        for banned in edits.banned:
+            values[banned] = -np.inf
         if edits.allowed is not None:
             sampling.mask(values, np.frombuffer(edits.allowed, np.uint8))
 

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from functools import lru_cache
 from typing import Any
 
 import llguidance
@@ -10,6 +11,11 @@ from llguidance import LLMatcher, LLTokenizer
 from baton.errors import InvalidRequestError
 from baton.model import ModelDescription
 from baton.params import GuidedDecoding
+
+# llguidance recurses once for each rule or $ref in a chain, which overflows a usual stack within the
+# limits on a grammar. Only the part that is used takes memory.
+STACK_BYTES = 2**29
+_NUM_CACHED = 32
 
 # With free whitespace, a model can pad a value for ever. A schema's "x-guidance" key overrides this.
 _JSON_STYLE: Any = {
@@ -55,16 +61,22 @@ class GrammarCompiler:
         self._model = model
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
+        self._compiled = lru_cache(_NUM_CACHED)(self._compile)
 
     def compile(self, guide: GuidedDecoding) -> Grammar:
+        pristine = self._compiled(guide)
+        with self._lock:
+            return pristine.fork()
+
+    def _compile(self, guide: GuidedDecoding) -> Grammar:
         try:
-            grammar = Grammar(LLMatcher(self.tokenizer(), _source(guide), log_level=0))
+            grammar = Grammar(LLMatcher(self._get_tokenizer(), _source(guide), log_level=0))
         except ValueError as error:
             raise InvalidRequestError(f"guided_decoding: {error}") from error
         grammar.allowed([], 0)  # the first mask is the dearest, and finds what compiling did not
         return grammar
 
-    def tokenizer(self) -> LLTokenizer:
+    def _get_tokenizer(self) -> LLTokenizer:
         model = self._model
         if not model.end_ids:
             raise ValueError("the model has no end id to finish a grammar with")

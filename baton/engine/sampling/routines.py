@@ -34,7 +34,7 @@ class Edits:
     penalties: tuple[float, float, float] | None  # repetition, presence, frequency
     token_ids: list[int]  # the prompt's too
     num_prompt_tokens: int
-    banned_ids: list[int]
+    banned: list[np.ndarray]  # of token ids
     allowed: bytes | None  # one bit for each token
 
 

@@ -13,6 +13,8 @@ from baton.errors import BatonError, InvalidRequestError
 from baton.outputs import Sample, TopLogprobs
 from baton.params import SamplingParams
 
+_MAX_SLOTS = 256  # each takes a row of the vocabulary
+
 
 class Draw(NamedTuple):
     """One token to draw."""
@@ -47,6 +49,9 @@ class Sampler:
 
     def sample(self, logits: Rows, draws: list[Draw]) -> list[Sample | BatonError]:
         """A draw that fails gets an error in its place, and harms no other."""
+        if len(draws) > _MAX_SLOTS:
+            parts = (draws[start : start + _MAX_SLOTS] for start in range(0, len(draws), _MAX_SLOTS))
+            return [result for part in parts for result in self.sample(logits, part)]
         routines = self._routines
         self._load(logits, [draw.row for draw in draws])
         groups: dict[Strategy, tuple[list[int], list[Setting]]] = {}
@@ -94,8 +99,13 @@ class Sampler:
         self._annotate(slots, samples, [num_top] * len(slots))
         return samples
 
-    def candidates(self, logits: Rows, beams: list[Draw], scores: list[float], count: int) -> list[Sample]:
-        """The `count` best ways to extend some beams by a token. As in transformers, edits apply to logprobs."""
+    def candidates(
+        self, logits: Rows, beams: list[Draw], scores: list[float], count: int, may_end: bool = False
+    ) -> list[Sample]:
+        """The `count` best ways to extend some beams by a token. As in transformers, edits apply to logprobs.
+
+        Finding none is an error unless the search `may_end`.
+        """
         routines, params, rows = self._routines, beams[0].params, [beam.row for beam in beams]
         slots = self._load(logits, rows)
         routines.log_softmax(slots)
@@ -106,7 +116,7 @@ class Sampler:
         ids, values = routines.top(slots, count)
         totals = (values + np.array(scores)[:, None]).ravel()
         best = [at for at in np.argsort(-totals, kind="stable")[:count].tolist() if totals[at] > -math.inf]
-        if not best:
+        if not (best or may_end):
             _raise_faults([-math.inf])
         samples = [Sample(at // count, int(ids.flat[at]), score=float(totals[at])) for at in best]
         if params.logprobs is not None:

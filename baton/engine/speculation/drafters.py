@@ -1,7 +1,6 @@
 """Where drafts come from: earlier in the sequence, or a smaller model."""
 
 from array import array
-from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from baton.engine.models.runner import Chunk, Runner
@@ -67,7 +66,7 @@ class ModelDrafter:
     def propose(self, wants: list[Want]) -> list[list[Draft]]:
         drafts: list[list[Draft]] = [[] for _ in wants]
         chunks, active = self._catch_up(wants)
-        params = [replace(w.request.params, logprobs=None, logprobs_mode="raw", best_of=None) for w in wants]
+        params = [want.request.params.unchecked(logprobs=None, best_of=None) for want in wants]
         while chunks:
             logits = self._runner.forward(chunks)
             draws = []

@@ -56,7 +56,9 @@ def test_a_mixed_batch_equals_the_torch_twin():
         options = rng.choice([*STRATEGIES, {"temperature": 0}, {"top_k": 5000}, {"top_k": 700, "top_p": 0.99}])
         params = SamplingParams(seed=row, logprobs=row % 4, logprobs_mode=rng.choice(["raw", "processed"]), **options)
         history = [rng.randrange(40) for _ in range(60)]
-        edits = Edits((np.array([3, 9]), np.float32([4, -2])), (1.4, 0.3, -0.2), history, 20, [5], rng.randbytes(100))
+        edits = Edits(
+            (np.array([3, 9]), np.float32([4, -2])), (1.4, 0.3, -0.2), history, 20, [np.array([5])], rng.randbytes(100)
+        )
         draws.append(Draw(99 - row, params, row % 3, row, rng.choice([edits, None])))
     for ours, twin in zip(sample(logits, draws), Sampler(TorchRoutines()).sample(logits, draws), strict=True):
         assert ours.token_id == twin.token_id

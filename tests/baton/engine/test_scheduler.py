@@ -25,7 +25,7 @@ class Simulation:
         job_id = len(self.lengths)
         self.lengths[job_id], self.computed[job_id] = len(prompt) + new_tokens, 0
         sequences = [Sequence([*prompt, choice], choice) for choice in range(width)]
-        group = Group(job_id, prompt, sequences if remote or width > 1 else [], lockstep, remote, cache_salt=salt)
+        group = Group(job_id, prompt, sequences if remote or width > 1 else [], 1, lockstep, remote, cache_salt=salt)
         self.scheduler.add(group)
         return group
 
@@ -124,6 +124,13 @@ def test_blocks_in_transfer_are_not_preempted():
     run.drain()
 
 
+def test_choices_that_are_yet_to_come_count_towards_the_batch_size():
+    scheduler = Scheduler(BlockPool(100), EngineConfig(max_batch_size=8))
+    for job_id in range(3):
+        scheduler.add(Group(job_id, [job_id], [], width=4))
+    assert len(scheduler.schedule().works) == 2
+
+
 def test_a_short_prompt_does_not_wait_behind_a_long_one():
     run = Simulation(100, max_num_tokens=32)
     run.add([1] * 1000, 2)
@@ -156,9 +163,9 @@ def test_a_repeated_prompt_is_cached_but_for_its_last_token(length, salt, cached
     run = Simulation(100)
     run.add([1] * length, 2)
     run.drain()
-    again = run.add([1] * length, 2, salt=salt)
+    run.add([1] * length, 2, salt=salt)
     run.drain()
-    assert (again.num_cached, run.computed[1]) == (cached, length + 1 - cached)
+    assert run.computed[1] == length + 1 - cached
 
 
 def test_the_least_recently_used_blocks_go_first_and_ends_before_starts():
