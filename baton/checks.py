@@ -20,6 +20,8 @@ def refuse(name: str, expected: str, value: Any) -> InvalidRequestError:
 
 def integer(low: int, high: int = MAX_INT) -> Check[int]:
     def check(name: str, value: Any) -> int:
+        if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+            value = int(value)  # some JSON writers spell 16 as 16.0
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
             raise refuse(name, f"an integer from {low} to {high}", value)
         return int(value)

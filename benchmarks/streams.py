@@ -10,7 +10,8 @@ from baton.config import EngineConfig
 from baton.engine.blocks import BlockPool
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Group, Sequence
-from benchmarks.common import bench, new_prompts, seconds
+from benchmarks.common import bench, in_turns, new_prompts, seconds
+from deploy.hosting import calm_garbage_collector
 from tests.support.clusters import served
 from tests.support.models import save_tiny_model
 
@@ -46,8 +47,11 @@ def main() -> None:
             per_chunk = 1000 * NUM_TOKENS / sum(len(record["arrivals_s"]) for record in report["records"])
             print(
                 f"{count} streams: {report['output_tok_s']:.0f} tok/s, router {1e6 * cost_s:.0f} us a token "
-                f"({per_chunk:.1f} tokens a chunk), scheduler {1e6 * scheduler_cost_s(count):.1f} us a sequence"
+                f"({per_chunk:.1f} tokens a chunk)"
             )
+    calm_garbage_collector()  # as a worker does
+    few, many = in_turns(7, lambda: scheduler_cost_s(100), lambda: scheduler_cost_s(1000))
+    print(f"scheduler: {1e6 * few:.1f} us a sequence at 100, {1e6 * many:.1f} us at 1,000")
 
 
 if __name__ == "__main__":

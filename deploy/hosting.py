@@ -34,6 +34,12 @@ class Deployment:
     home: str
 
 
+def calm_garbage_collector() -> None:
+    gc.collect()
+    gc.freeze()  # or a full collection would walk every imported module in the middle of a stream
+    gc.set_threshold(20_000)  # by default, a step of many streams would start several collections
+
+
 class _Host:
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
@@ -43,9 +49,7 @@ class _Host:
 
     def _start(self, starting: Coroutine[Any, Any, T]) -> T:
         result = asyncio.run_coroutine_threadsafe(starting, self._loop).result()
-        gc.collect()
-        gc.freeze()  # or a full collection would walk every imported module in the middle of a stream
-        gc.set_threshold(20_000)  # by default, a step of many streams would start several collections
+        calm_garbage_collector()
         return result
 
 

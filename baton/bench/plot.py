@@ -42,7 +42,7 @@ def plot(reports: list[dict[str, Any]], output: Path) -> None:
         for report, color in zip(reports, colors, strict=True):
             longest = max(report["records"], key=lambda record: len(record["arrivals_s"]))
             times = longest["sent_s"] + np.array(longest["arrivals_s"])
-            axes["g"].plot(times[1:], 1000 * np.diff(times), color=color, linewidth=0.9)
+            axes["g"].plot(times[1:], 1000 * np.diff(times), color=color, linewidth=0.9, zorder=-len(axes["g"].lines))
         axes["g"].set(xlabel="Seconds", ylabel="Gap between one stream's tokens (ms)", ylim=0)
         axes["g"].legend(axes["g"].lines, labels, frameon=False)
         for index, (title, figure_of) in enumerate(_BARS):

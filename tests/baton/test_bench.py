@@ -39,7 +39,9 @@ def test_a_scaled_trace_keeps_its_shared_prefixes(tmp_path):
 
 
 def test_a_trace_saved_on_windows_reads_the_same(tmp_path):
-    assert trace(tmp_path, "\ufeff" + TRACE.replace("\n", "\r\n \r\n")) == trace(tmp_path, TRACE)
+    assert trace(tmp_path, "\ufeff" + TRACE.replace("\n", "\r\n \r\n").replace("1024", "1024.0")) == trace(
+        tmp_path, TRACE
+    )
 
 
 @pytest.mark.parametrize(
