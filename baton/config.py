@@ -61,6 +61,8 @@ class EngineConfig:
             raise _refuse("block_size", f"must be a positive multiple of {BLOCK_MULTIPLE}, not {self.block_size}")
         if not 0 < self.kv_memory_fraction <= 1:
             raise _refuse("kv_memory_fraction", f"must be above 0 and at most 1, not {self.kv_memory_fraction}")
+        if self.kv_blocks and self.kv_memory_fraction != EngineConfig.kv_memory_fraction:
+            raise _refuse("kv_memory_fraction", "has no effect with --kv-blocks")
         if self.quantization != "none" and self.compute_dtype != "float32":
             raise _refuse("compute_dtype", f"has no effect with --quantization {self.quantization}")
         if (self.speculation == "draft") != (self.draft_model is not None):

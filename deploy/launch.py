@@ -36,6 +36,7 @@ class Cluster:
         assert engine.kv_blocks
         pool_gb = engine.kv_blocks * block_bytes(model.architecture, engine) / 1e9
         body = shlex.quote(json.dumps({"prompt": "The capital of France is", "max_tokens": 16, "temperature": 0}))
+        inexact = ["  With --draft-acceptance rejection, a seed does not fix the answer."]
         lines = [
             f"Baton is serving {model.name}",
             f"  HTTP     http://{self.http_address}",
@@ -43,6 +44,7 @@ class Cluster:
             f"  workers  {', '.join(f'{member.id} (pid {member.pid})' for member in self.members)}",
             f"  KV pool  {engine.kv_blocks} blocks of {engine.block_size} tokens each ({pool_gb:.1f} GB at most)",
             f"  max model length  {engine.max_model_len} tokens",
+            *(inexact if engine.draft_acceptance == "rejection" else []),
             "Try it:",
             f"  curl --noproxy '*' http://{self.http_address}/v1/completions -d {body}",
         ]

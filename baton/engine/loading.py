@@ -47,7 +47,8 @@ def size_pool(
             f"a KV pool holds {fits} tokens, which is too few: "
             "lower --max-model-len, or raise --kv-blocks or --kv-memory-fraction"
         )
-    return replace(config, kv_blocks=kv_blocks, max_model_len=min(longest or fits, fits))
+    sized = replace(config, kv_memory_fraction=EngineConfig.kv_memory_fraction)  # it has done its work
+    return replace(sized, kv_blocks=kv_blocks, max_model_len=min(longest or fits, fits))
 
 
 def load_backend(

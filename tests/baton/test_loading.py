@@ -81,7 +81,7 @@ def test_one_changed_weight_changes_the_fingerprint(tiny, folder):
 
 def test_the_longest_sequence_defaults_to_what_fits(tiny):
     unbounded = replace(tiny, architecture=replace(tiny.architecture, max_positions=None))
-    assert size_pool(EngineConfig(), tiny).max_model_len == MAX_POSITIONS
+    assert size_pool(EngineConfig(kv_memory_fraction=0.1), tiny).max_model_len == MAX_POSITIONS
     assert size_pool(EngineConfig(kv_blocks=5), tiny).max_model_len == 80
     assert size_pool(EngineConfig(kv_blocks=100), unbounded).max_model_len == 1600
 
@@ -92,6 +92,8 @@ def test_the_longest_sequence_defaults_to_what_fits(tiny):
         ({"kv_blocks": 5, "max_model_len": 81}, "80 tokens"),
         ({"max_model_len": MAX_POSITIONS + 1}, "512 positions"),
         ({"kv_blocks": 10**12}, "--kv-blocks"),
+        ({"kv_blocks": 5, "kv_memory_fraction": 0.5}, "no effect"),
+        ({"kv_memory_fraction": 1e-12}, "too few"),
         ({"block_size": 24}, "--block-size"),
         ({"kv_dtype": "int4"}, "--kv-dtype"),
         ({"draft_model": "small"}, "--speculation draft"),
