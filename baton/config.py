@@ -71,6 +71,9 @@ class EngineConfig:
             if self.speculation == "none" and getattr(self, name) != getattr(EngineConfig, name):
                 raise _refuse(name, "needs --speculation")
 
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
+
 
 @dataclass(frozen=True)
 class RouterConfig:

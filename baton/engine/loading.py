@@ -38,7 +38,7 @@ def size_pool(
     if kv_blocks is None:
         kv_blocks = int(config.kv_memory_fraction * memory.available / num_workers / each_bytes)
         if longest:  # more than a full batch can use would only be cache
-            kv_blocks = min(kv_blocks, config.max_batch_size * -(-longest // config.block_size))
+            kv_blocks = min(kv_blocks, config.max_batch_size * config.blocks_for(longest))
     elif kv_blocks * each_bytes * num_workers > memory.total:
         raise StartupError(f"--kv-blocks {kv_blocks} needs more than this machine's {memory.total / 1e9:.1f} GB")
     fits = kv_blocks * config.block_size

@@ -129,7 +129,7 @@ class NativeBackend:
             return
         size, num_prompt = self._config.block_size, len(request.prompt_ids)
         longest = num_prompt + request.max_new_tokens(self.info.max_model_len) - 1
-        needed = num_prompt // size + request.params.width * (-(-longest // size) - num_prompt // size)
+        needed = num_prompt // size + request.params.width * (self._config.blocks_for(longest) - num_prompt // size)
         if needed > (self._config.kv_blocks or 0):
             raise InvalidRequestError(
                 f"the beams could need {needed} KV blocks and a worker has {self._config.kv_blocks}: "

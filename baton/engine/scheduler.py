@@ -68,16 +68,14 @@ class Scheduler:
     def missing_blocks(self, group: Group) -> range:
         """Which of a fetching trunk's blocks must come from the KV source."""
         assert group.trunk
-        wanted = min(len(group.prompt_ids), len(group.trunk.token_ids))
-        return range(group.trunk.num_computed // self._block_size, self._num_blocks(wanted))
+        return range(group.trunk.num_computed // self._block_size, self._config.blocks_for(group.num_fetchable))
 
     def fetched(self, group: Group, arrived: bool) -> None:
         """End a fetch. What did not arrive is computed instead."""
         assert group.trunk
         group.state = State.RUNNING
-        wanted = min(len(group.prompt_ids), len(group.trunk.token_ids))
-        if arrived and wanted > group.trunk.num_computed:
-            self.advance(group, group.trunk, wanted)
+        if arrived and group.num_fetchable > group.trunk.num_computed:
+            self.advance(group, group.trunk, group.num_fetchable)
         if not group.trunk.gap:
             self.fork(group)
 
@@ -106,7 +104,7 @@ class Scheduler:
 
     def stretch(self, sequence: Sequence, num_tokens: int) -> int:
         """Make room for up to `num_tokens` drafts from blocks that nobody waits for. Returns how many fit."""
-        wanted = self._num_blocks(len(sequence.token_ids) + num_tokens)
+        wanted = self._config.blocks_for(len(sequence.token_ids) + num_tokens)
         while len(sequence.block_ids) < wanted and self.pool.num_free > len(self.running) and not self.waiting:
             sequence.block_ids.append(self.pool.allocate())
         return min(num_tokens, len(sequence.block_ids) * self._block_size - len(sequence.token_ids))
@@ -123,9 +121,6 @@ class Scheduler:
         self._groups[group.job_id].remove(group)
         if not self._groups[group.job_id]:
             del self._groups[group.job_id]
-
-    def _num_blocks(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._block_size)
 
     def _inherit(self, child: Sequence, parent: Sequence) -> None:
         child.num_computed, child.num_drafted = parent.num_computed, parent.num_drafted
@@ -193,10 +188,14 @@ class Scheduler:
         # A waiting group keeps its trunk, which has no blocks, so that it is hashed only once.
         trunk = group.trunk = group.trunk or Sequence(self._shared_tokens(group))
         cached = self._find_cached(group)
-        num_needed = self._num_blocks(len(trunk.token_ids)) - sum(self.pool.num_holders(each) > 0 for each in cached)
+        num_needed = self._config.blocks_for(len(trunk.token_ids)) - sum(
+            self.pool.num_holders(each) > 0 for each in cached
+        )
         if self.running:
             num_shared = len(trunk.token_ids) // self._block_size
-            num_needed += num_spare + sum(self._num_blocks(len(s.token_ids)) - num_shared for s in group.sequences)
+            num_needed += num_spare + sum(
+                self._config.blocks_for(len(s.token_ids)) - num_shared for s in group.sequences
+            )
         if num_needed > self.pool.num_free:
             return False
         self._reuse(group, cached)

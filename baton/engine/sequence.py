@@ -52,6 +52,12 @@ class Group:
         return self.job_id, self.sequences[0].choice if self.sequences else 0
 
     @property
+    def num_fetchable(self) -> int:
+        """How many of the trunk's tokens a KV source has: it holds the prompt and no more."""
+        assert self.trunk
+        return min(len(self.prompt_ids), len(self.trunk.token_ids))
+
+    @property
     def active(self) -> list[Sequence]:
         """The sequences that hold blocks now."""
         return [self.trunk] if self.trunk else self.sequences

@@ -4,6 +4,7 @@ import numpy as np
 
 from baton.engine.kernels.cpu import sampling
 from baton.engine.kernels.cpu.formats import GROUP
+from baton.engine.models.cpu_packing import round_up
 from baton.engine.sampling.routines import Edits, Setting, Strategy
 
 
@@ -13,7 +14,7 @@ def _indices(values: list[int]) -> np.ndarray:
 
 class CpuRoutines:
     def __init__(self, vocab_size: int) -> None:
-        self._width = -(-vocab_size // GROUP) * GROUP
+        self._width = round_up(vocab_size, GROUP)
         self._scratch = np.zeros((sampling.SCRATCH_ROWS, self._width + GROUP), np.float32)
         self._counts = np.zeros(self._width, np.int64)
         self._allocate(64)
