@@ -4,13 +4,16 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # An old compiler, so that the stubs suit the oldest protobuf and grpcio that Baton supports.
 PROTOC_VERSION := 1.62.3
 
-.PHONY: run test acceptance lint protos check-protos
+.PHONY: run test test-gpu acceptance lint protos check-protos
 
 run: .venv/.base
 	exec $(BIN)/baton serve --prompt "The capital of France is" $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest tests/gpu -rs $(ARGS)
 
 acceptance: .venv/.dev
 	$(BIN)/pytest -m acceptance -rP $(ARGS)

@@ -25,6 +25,34 @@ class UnavailableError(BatonError):
     grpc_status, http_status, openai_type = "UNAVAILABLE", 503, "server_error"
 
 
+class OverloadedError(BatonError):
+    """The queue is full. The same request can succeed after `retry_after_s`."""
+
+    grpc_status, http_status, openai_type = "RESOURCE_EXHAUSTED", 429, "rate_limit_error"
+
+    def __init__(self, message: str, retry_after_s: float = 1) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class DeadlineError(BatonError):
+    """The request's time ran out."""
+
+    grpc_status, http_status, openai_type = "DEADLINE_EXCEEDED", 408, "timeout_error"
+
+
+class AuthenticationError(BatonError):
+    """The call has no key, or a wrong one."""
+
+    grpc_status, http_status, openai_type = "UNAUTHENTICATED", 401, "authentication_error"
+
+
+class ForbiddenError(BatonError):
+    """No key would allow this call."""
+
+    grpc_status, http_status, openai_type = "PERMISSION_DENIED", 403, "permission_error"
+
+
 class PeerMismatchError(BatonError):
     """Two workers cannot share KV."""
 
@@ -41,10 +69,7 @@ class StartupError(BatonError):
     """The cluster cannot start. The message is one line, meant for the operator."""
 
 
-_BY_GRPC_STATUS = {
-    error.grpc_status: error
-    for error in (InvalidRequestError, NotFoundError, UnavailableError, PeerMismatchError, TransferError)
-}
+_BY_GRPC_STATUS = {error.grpc_status: error for error in BatonError.__subclasses__() if error is not StartupError}
 
 
 def from_grpc_status(status: str, message: str) -> BatonError:

@@ -1,6 +1,9 @@
 """One frozen description of a model, which the router and every worker read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+Progress = Callable[[str, int, int], None]  # of loading: what is being done, parts done, parts in all
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,11 @@ class FinishReason(Enum):
     END_ID = 1
     LENGTH = 2
     STOP_WORDS = 3
+    ABORT = 4  # by a weight update or sleep that did not wait
+
+
+FinishLabel = Literal["stop", "length", "abort"]
+_LABELS: dict[FinishReason, FinishLabel] = {FinishReason.LENGTH: "length", FinishReason.ABORT: "abort"}
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,8 @@ class Finish:
     stop_reason: int | str | tuple[int, ...] | None = None  # the end id or the stop word
 
     @property
-    def label(self) -> Literal["stop", "length"]:
-        return "length" if self.reason is FinishReason.LENGTH else "stop"
+    def label(self) -> FinishLabel:
+        return _LABELS.get(self.reason, "stop")
 
 
 @dataclass(slots=True)
@@ -66,11 +71,23 @@ class LogitRows:
 
 
 @dataclass(frozen=True)
+class Span:
+    """A stage of a request, in seconds since the router took it."""
+
+    stage: str  # queue, prefill, transfer or decode
+    worker: str  # empty in the queue
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
     seed: int
+    weights_version: str = ""
+    timeline: tuple[Span, ...] = ()
 
 
 Piece = ChoiceDelta | PromptScores | LogitRows | Usage
@@ -102,7 +119,7 @@ class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[TopLogprobs] = field(default_factory=list)
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: FinishLabel | None = None
     stop_reason: int | str | tuple[int, ...] | None = None
     score: float | None = None
     generation_logits: np.ndarray | None = None  # [tokens, vocabulary]

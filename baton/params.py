@@ -128,6 +128,10 @@ class SamplingParams:
     skip_special_tokens: bool = _checked(True, boolean)
     cache_salt: str | None = _checked(None, text(1024))
 
+    priority: int = _checked(0, integer(-1000, 1000))
+    timeout: float | None = _checked(None, number(0.001, 86_400))
+    return_timeline: bool = _checked(False, boolean)
+
     def __post_init__(self) -> None:
         _clean(self)
         rules = (

@@ -13,6 +13,7 @@ from baton.outputs import (
     Piece,
     PromptScores,
     Sample,
+    Span,
     TopLogprobs,
     Usage,
 )
@@ -191,5 +192,7 @@ class PieceReader:
             pieces.append(delta)
         if message.HasField("usage"):
             usage = message.usage
-            pieces.append(Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens, usage.seed))
+            counts = usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens
+            timeline = tuple(Span(each.stage, each.worker, each.start_s, each.end_s) for each in usage.timeline)
+            pieces.append(Usage(*counts, usage.seed, usage.weights_version, timeline))
         return pieces

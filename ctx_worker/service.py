@@ -8,7 +8,7 @@ the `Prefill` or any `FetchKv` of them is open, so a dead router or peer strands
 import asyncio
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 
 import grpc
@@ -50,7 +50,7 @@ class ContextService:
         self._held[handoff_id] = _Held(handoff, release)
         async with self._holding(handoff_id):
             source = pb.KvSource(
-                address=self._address, handoff_id=handoff_id, identity=self._backend.identity, opaque=handoff.opaque
+                address=self._address, handoff_id=handoff_id, identity=self._backend.identity, opaque=handoff.kv.opaque
             )
             first_tokens = map(wire.sample_to_wire, handoff.first_tokens)
             reply = pb.Handoff(first_tokens=first_tokens, kv_source=source, cached_tokens=handoff.num_cached)
@@ -64,16 +64,17 @@ class ContextService:
                 await context.write(pb.FetchKvResponse())
                 await _until_cancelled()
             first, stop = message.first_block, message.first_block + message.num_blocks
-            if not 0 <= first <= stop <= len(handoff.blocks):
-                raise InvalidRequestError(f"blocks {first} to {stop} are not among the handoff's {len(handoff.blocks)}")
+            if not (handoff.kv.read and 0 <= first <= stop <= handoff.kv.num_blocks):
+                raise InvalidRequestError(f"blocks {first} to {stop} are not among the {handoff.kv.num_blocks} held")
             reply, size = pb.FetchKvResponse(), 0
-            for block in handoff.blocks[first:stop]:
-                for header, data in to_frames(block, handoff.layout):
-                    if size + len(data) > FRAME_BYTES:
-                        await context.write(reply)
-                        reply, size = pb.FetchKvResponse(), 0
-                    reply.frames.add(header=header, data=data)
-                    size += len(data)
+            async with aclosing(handoff.kv.read(first, stop)) as blocks:
+                async for block in blocks:
+                    for header, data in to_frames(block, handoff.kv.layout):
+                        if size + len(data) > FRAME_BYTES:
+                            await context.write(reply)
+                            reply, size = pb.FetchKvResponse(), 0
+                        reply.frames.add(header=header, data=data)
+                        size += len(data)
             await context.write(reply)
 
     @asynccontextmanager

@@ -15,8 +15,7 @@ import uvloop
 from baton.config import ClusterConfig, Member, Role
 from baton.engine.cores import Seat
 from baton.model import ModelDescription
-from baton.requests import ModelInfo
-from baton.text import Tokenizer
+from router.intake import Intake, IntakeSetup
 
 T = TypeVar("T")
 Stage = tuple[str, int, int]  # what a worker is doing, parts done, parts in all
@@ -31,6 +30,7 @@ class Deployment:
     config: ClusterConfig  # with the pool sized
     model: ModelDescription
     draft: ModelDescription | None
+    intake: IntakeSetup
     home: str
 
 
@@ -84,20 +84,20 @@ class RouterHost(_Host):
         """Do the slow part of starting while the workers load."""
         import router.server  # noqa: F401
 
-        self._tokenizer = Tokenizer(self._deployment.model.tokenizer_json)
+        plan = self._deployment
+        assert plan.config.engine.max_model_len
+        self._intake = Intake(plan.intake, plan.model, plan.config.engine.max_model_len)
 
     def start(self, members: list[Member]) -> tuple[str, str]:
         """Returns the HTTP and gRPC addresses."""
         from router.server import serving
         from router.service import Router
 
-        model, config = self._deployment.model, self._deployment.config
-        assert config.engine.max_model_len
-        info = ModelInfo(model.name, model.architecture.vocab_size, config.engine.max_model_len, model.end_ids)
+        config = self._deployment.config
         self._open = AsyncExitStack()
 
         async def serve() -> tuple[str, str]:
-            router = Router(info, self._tokenizer, members, config.router, config.engine.block_size)
+            router = Router(self._intake, members, config.router, config.engine.block_size)
             addresses = await self._open.enter_async_context(serving(router, config.router))
             return addresses.http, addresses.grpc
 

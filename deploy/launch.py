@@ -17,6 +17,7 @@ from baton.config import ClusterConfig, Member
 from baton.errors import BatonError, StartupError
 from deploy.hosting import Deployment
 from deploy.local_ray import local_ray
+from router.intake import IntakeSetup
 
 _POLL_S = 0.2
 
@@ -44,6 +45,7 @@ class Cluster:
             f"  workers  {', '.join(f'{member.id} (pid {member.pid})' for member in self.members)}",
             f"  KV pool  {engine.kv_blocks} blocks of {engine.block_size} tokens each ({pool_gb:.1f} GB at most)",
             f"  max model length  {engine.max_model_len} tokens",
+            *self.deployment.intake.describe(),
             *(inexact if engine.draft_acceptance == "rejection" else []),
             "Try it:",
             f"  curl --noproxy '*' http://{self.http_address}/v1/completions -d {body}",
@@ -70,7 +72,9 @@ def prepare(config: ClusterConfig) -> Deployment:
     from baton.engine.loading import size_pool
 
     engine = size_pool(config.engine, model, draft, config.context + config.generation)
-    return Deployment(replace(config, engine=engine), model, draft, str(Path.home()))
+    return Deployment(
+        replace(config, engine=engine), model, draft, IntakeSetup.read(config.intake, model), str(Path.home())
+    )
 
 
 @contextmanager

@@ -9,13 +9,11 @@ import uvicorn
 
 from baton import rpc
 from baton.config import RouterConfig
-from baton.errors import StartupError
-from router import grpc_api
+from router import grpc_services
 from router.http.app import make_app
 from router.service import Router
 
 _BACKLOG = 4096
-_REACH_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
@@ -27,14 +25,10 @@ class Addresses:
 @asynccontextmanager
 async def serving(router: Router, config: RouterConfig) -> AsyncIterator[Addresses]:
     """Serve once every worker has answered, until the context is left."""
-    for worker in router.workers:
-        try:
-            await asyncio.wait_for(worker.reached.wait(), _REACH_TIMEOUT_S)
-        except TimeoutError:
-            raise StartupError(f"worker {worker.member.id} does not answer at {worker.member.address}") from None
+    await router.reach()
     with rpc.listen(config.host, config.port, _BACKLOG) as listener:
         grpc_server, grpc_address = rpc.bind_server(config.host, config.grpc_port)
-        reporting = grpc_api.add_services(grpc_server, router)
+        reporting = grpc_services.add_services(grpc_server, router)
         await grpc_server.start()
         options = uvicorn.Config(
             make_app(router), log_level="warning", lifespan="off", backlog=_BACKLOG, timeout_graceful_shutdown=1
@@ -46,4 +40,4 @@ async def serving(router: Router, config: RouterConfig) -> AsyncIterator[Address
         finally:
             http_server.should_exit = True
             reporting.cancel()
-            await asyncio.gather(http, grpc_server.stop(None), *(worker.close() for worker in router.workers))
+            await asyncio.gather(http, grpc_server.stop(None), router.close())

@@ -15,27 +15,30 @@ from typing import Any
 
 from baton import rpc, wire
 from baton.config import Member, RouterConfig
-from baton.errors import BatonError, NotFoundError
+from baton.errors import BatonError, StartupError
 from baton.mailbox import Mailbox
 from baton.outputs import Piece
-from baton.params import SamplingParams
-from baton.requests import ModelInfo, Request, build_request
-from baton.text import Tokenizer
+from baton.requests import Request
 from baton.v1 import workers_pb2 as pb
+from router.intake import Intake
 from router.placement import Placement
 from router.stitching import Stitcher
 from router.workers import Worker
 
-_LONG_PROMPT = 4096  # characters or ids; a longer one is handled off the event loop
+_REACH_TIMEOUT_S = 30
 
-Reply = Mailbox[tuple[int, Piece]]  # pieces, each with the index of its request
+
+class Reply(Mailbox[tuple[int, Piece]]):
+    """Pieces, each with the index of its request."""
+
+    def __init__(self, num_requests: int) -> None:
+        super().__init__()
+        self.weights_versions = ["0"] * num_requests  # each is final before its request's first piece
 
 
 class Router:
-    def __init__(
-        self, info: ModelInfo, tokenizer: Tokenizer, members: Sequence[Member], config: RouterConfig, block_size: int
-    ) -> None:
-        self.info, self.tokenizer = info, tokenizer
+    def __init__(self, intake: Intake, members: Sequence[Member], config: RouterConfig, block_size: int) -> None:
+        self.intake = intake
         self.workers = [Worker(member) for member in members]
         self._placement = Placement(config, block_size)
 
@@ -43,21 +46,23 @@ class Router:
     def healthy(self) -> bool:
         return any(worker.ready and worker.role == "generation" for worker in self.workers)
 
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, self.info.model):
-            raise NotFoundError(f"model {name!r:.200} is not served here; {self.info.model!r} is")
+    async def reach(self) -> None:
+        for worker in self.workers:
+            try:
+                await asyncio.wait_for(worker.reached.wait(), _REACH_TIMEOUT_S)
+            except TimeoutError:
+                raise StartupError(f"worker {worker.member.id} does not answer at {worker.member.address}") from None
 
-    async def build(self, prompt: Any, params: SamplingParams, streaming: bool) -> Request:
-        arguments = prompt, params, self.info, self.tokenizer, streaming
-        if isinstance(prompt, str | list) and len(prompt) > _LONG_PROMPT:
-            return await asyncio.to_thread(build_request, *arguments)
-        await asyncio.sleep(0)  # a call can list many prompts, and streams must go on between them
-        return build_request(*arguments)
+    async def close(self) -> None:
+        await asyncio.gather(*(worker.close() for worker in self.workers))
+
+    async def describe(self) -> dict[str, Any]:
+        return {"workers": await asyncio.gather(*(worker.describe() for worker in self.workers))}
 
     @asynccontextmanager
-    async def generate(self, requests: Sequence[Request]) -> AsyncIterator[Reply]:
+    async def generate(self, requests: Sequence[Request], timeout_s: float | None = None) -> AsyncIterator[Reply]:
         """Serve requests as one reply. Leaving the context cancels what still runs."""
-        reply: Reply = Mailbox()
+        reply = Reply(len(requests))
         unfinished = len(requests)
 
         async def carry(index: int) -> None:

@@ -1,6 +1,6 @@
 """The seam between a worker's service and whatever computes its tokens."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -17,12 +17,22 @@ CacheChange = tuple[bytes, bool]  # a block's hash, and whether it is cached now
 
 
 @dataclass(frozen=True)
+class KvOffer:
+    """A handoff's KV, as the backend lends it to the context worker's service."""
+
+    opaque: bytes  # for the backend that will decode
+    # What FetchKv serves; nothing if the backend moves KV itself. `read(first, stop)` yields each block in the
+    # host's memory, where it stays until the next is asked for.
+    num_blocks: int = 0
+    layout: str = ""
+    read: Callable[[int, int], AsyncGenerator[np.ndarray, None]] | None = None
+
+
+@dataclass(frozen=True)
 class Handoff:
     first_tokens: list[Sample]
     num_cached: int
-    opaque: bytes  # for the backend that will decode
-    blocks: Sequence[np.ndarray]  # what FetchKv serves; empty if the backend moves KV itself
-    layout: str
+    kv: KvOffer
 
 
 class RemoteKv(Protocol):
@@ -53,6 +63,12 @@ class Backend(Protocol):
     info: ModelInfo
     tokenizer: Tokenizer
     identity: dict[str, str]  # what two workers must agree on to share KV
+
+    def start(self) -> None:
+        """Call it on the event loop that will serve."""
+
+    def stop(self) -> None:
+        """Give back all memory, threads and processes. It blocks, and no call may still be open."""
 
     def prefill(
         self, request: Request, send: Callable[[list[Piece]], Awaitable[None]]

@@ -66,6 +66,9 @@ class Engine:
         self._commands.put(None)
         if self._thread:
             self._thread.join()
+        self.runner.close()
+        if self._drafter:
+            self._drafter.close()
 
     def submit(self, job: Job) -> None:
         self._commands.put(lambda: self._add(job))

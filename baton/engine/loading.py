@@ -14,15 +14,17 @@ from baton.engine.engine import Engine
 from baton.engine.kernels.cpu.jit import CACHE_FOLDER
 from baton.engine.models.cpu import CpuRunner, block_bytes
 from baton.engine.models.runner import Chunk
-from baton.engine.models.weights import Progress, Weights
+from baton.engine.models.weights import Weights
 from baton.engine.native import NativeBackend
 from baton.engine.sampling.cpu import CpuRoutines
 from baton.engine.sampling.routines import Edits, Strategy
 from baton.engine.sampling.sampler import Sampler
 from baton.engine.shared_pool import SharedPool
 from baton.engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
+from baton.engine.transfer import HostMover
 from baton.errors import StartupError
-from baton.model import ModelDescription
+from baton.hub import describe as describe
+from baton.model import ModelDescription, Progress
 
 
 def size_pool(
@@ -70,16 +72,18 @@ def load_backend(
     runner = CpuRunner(architecture, Weights(model, progress), config, cores, pool.file if pool else -1)
     runners, routines = [runner], CpuRoutines(architecture.vocab_size)
 
-    drafter: Drafter | None = None
-    if role == "generation" and config.speculation == "ngram":
+    drafter: Drafter | None = None  # a context worker has one too, because its role can change
+    if config.speculation == "ngram":
         drafter = NgramDrafter()
-    elif role == "generation" and draft:
+    elif draft:
         if (size := draft.architecture.vocab_size) != architecture.vocab_size:
             raise StartupError(f"the draft model has {size} tokens, but the model has {architecture.vocab_size}")
         runners.append(CpuRunner(draft.architecture, Weights(draft, progress), config, cores))
         drafter = ModelDrafter(runners[-1], Sampler(routines), config.draft_acceptance == "rejection")
     _compile(runners, routines, progress)
-    return NativeBackend(model, config, Engine(runner, Sampler(routines), drafter, config), pool)
+    return NativeBackend(
+        model, config, Engine(runner, Sampler(routines), drafter, config), HostMover(runner, config, pool)
+    )
 
 
 def _compile(runners: list[CpuRunner], routines: CpuRoutines, progress: Progress) -> None:

@@ -19,8 +19,8 @@ from baton.engine.job import Ended, Event, Job, Prefilled, PromptComputed, Reser
 from baton.engine.sampling.constraints import Constraints
 from baton.engine.sampling.grammar import STACK_BYTES, GrammarCompiler
 from baton.engine.search import Search
-from baton.engine.shared_pool import PoolReader, SharedPool
 from baton.engine.stopping import StopCriteria
+from baton.engine.transfer import KvMover
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.mailbox import Mailbox
 from baton.model import ModelDescription
@@ -35,7 +35,7 @@ _CRASHED = "the worker's engine has crashed"
 
 
 class NativeBackend:
-    def __init__(self, model: ModelDescription, config: EngineConfig, engine: Engine, pool: SharedPool | None) -> None:
+    def __init__(self, model: ModelDescription, config: EngineConfig, engine: Engine, mover: KvMover) -> None:
         assert config.max_model_len
         self.info = ModelInfo(model.name, model.architecture.vocab_size, config.max_model_len, model.end_ids)
         self.tokenizer = Tokenizer(model.tokenizer_json)
@@ -46,7 +46,7 @@ class NativeBackend:
             "block_size": str(config.block_size),
             "kv_layout": engine.runner.kv_layout,
         }
-        self._config, self._engine, self._pool = config, engine, pool
+        self._config, self._engine, self._mover = config, engine, mover
         self._grammars = GrammarCompiler(model)
         self._job_ids = itertools.count()
         self._counters = Counter(kv_bytes_received=0, kv_bytes_shared=0, failed_transfers=0)
@@ -57,7 +57,6 @@ class NativeBackend:
         self._compilers = ThreadPoolExecutor(2, "baton-grammar")  # of their own, so that no KV copy waits for one
 
     def start(self) -> None:
-        """Call it on the event loop that will serve."""
         loop, self._courier = asyncio.get_running_loop(), Courier()
         post = loop.call_soon_threadsafe
         threading.stack_size(STACK_BYTES)  # for the engine's thread and those that compile grammars
@@ -65,6 +64,7 @@ class NativeBackend:
 
     def stop(self) -> None:
         self._engine.stop()
+        self._compilers.shutdown(wait=False)
 
     def figures(self) -> dict[str, int]:
         return self._engine.figures() | self._counters
@@ -77,10 +77,7 @@ class NativeBackend:
                 if isinstance(done := events[-1], Prefilled):
                     break
             assert isinstance(done, Prefilled)
-            runner = self._engine.runner
-            opaque = self._pool.describe(done.block_ids) if self._pool else b""
-            blocks = [runner.block(block_id) for block_id in done.block_ids]
-            yield Handoff(done.first_tokens, done.num_cached, opaque, blocks, runner.kv_layout)
+            yield Handoff(done.first_tokens, done.num_cached, self._mover.offer(done.block_ids))
 
     async def decode(self, request: Request, search: Search, kv: RemoteKv | None, replies: Replies) -> None:
         self._check_room(request)
@@ -162,23 +159,17 @@ class NativeBackend:
 
     async def _fetch(self, kv: RemoteKv, reserved: Reserved) -> bool:
         """Returns whether the blocks arrived. If not, the engine computes them."""
-        runner = self._engine.runner
-        targets = [runner.block(block_id) for block_id in reserved.block_ids]
-        if not targets:
+        if not reserved.block_ids:
             return True
-        num_bytes = len(targets) * targets[0].nbytes
         try:
-            if self._config.kv_transport == "auto" and (reader := PoolReader.find(kv.opaque)):
-                async with kv.held():
-                    await _to_the_end(partial(reader.read, reserved.first_block, targets))
-                self._counters["kv_bytes_shared"] += num_bytes
-            else:
-                await kv.fetch(reserved.first_block, targets, runner.kv_layout)
+            received = await self._mover.receive(kv, reserved.first_block, reserved.block_ids)
         except BatonError as error:
             logger.warning("a KV transfer failed, so the prompt is computed again: %s", error)
             self._counters["failed_transfers"] += 1
             return False
-        self._counters["kv_bytes_received"] += num_bytes
+        self._counters.update(
+            kv_bytes_received=received.num_bytes, kv_bytes_shared=received.num_bytes * received.shared
+        )
         return True
 
 
@@ -188,12 +179,3 @@ def _post(mailbox: Mailbox[Event], events: list[Event]) -> None:
         mailbox.close(last.error)
     else:
         mailbox.put(events)
-
-
-async def _to_the_end(copy: Callable[[], None]) -> None:
-    """Run a copy in a thread. Even a cancel waits for it, because its target is freed next."""
-    running = asyncio.get_running_loop().run_in_executor(None, copy)
-    try:
-        await asyncio.shield(running)
-    finally:
-        await asyncio.wait([running])

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from baton.errors import BatonError
 from baton.outputs import ChoiceDelta, LogitRows, Piece, PromptScores, TopLogprobs, Usage, join_deltas
 from baton.requests import Request
 from baton.text import Tokenizer
@@ -17,10 +16,6 @@ Json = dict[str, Any]
 Scored = tuple[int, float | None, TopLogprobs]  # a token, its logprob and its rivals
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-
-
-def error_body(error: BatonError) -> Json:
-    return {"error": {"message": str(error), "type": error.openai_type, "param": None, "code": error.http_status}}
 
 
 def _tensor(parts: list[np.ndarray]) -> Json:

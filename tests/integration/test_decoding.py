@@ -45,7 +45,7 @@ def test_greedy_tokens_equal_transformers(precise, reference, ours, theirs):
 
 
 def test_a_bad_word_is_banned_with_and_without_a_space_but_its_start_is_not(split):
-    q, z, space = (split.router.tokenizer.encode(char)[0] for char in "QZ ")
+    q, z, space = (split.router.intake.tokenizer.encode(char)[0] for char in "QZ ")
     fields = {"logit_bias": {q: 60, z: 60, space: 60}, "max_tokens": 200, "seed": 0, "temperature": 3}
     assert "QZ" in split.client.generate(PROMPT, **fields).outputs[0].text
     text = split.client.generate(PROMPT, bad=["QZ"], **fields).outputs[0].text
@@ -245,7 +245,7 @@ def test_a_grammar_holds_from_the_first_token(split, guide, pattern, fields):
 
 
 def test_json_object_gives_an_object(split):
-    closers = {token_id: 6 for char in '"}' for token_id in split.router.tokenizer.encode(char)}
+    closers = {token_id: 6 for char in '"}' for token_id in split.router.intake.tokenizer.encode(char)}
     reply = split.complete(PROMPT, response_format={"type": "json_object"}, logit_bias=closers, n=8, seed=0)
     texts = [choice["text"] for choice in reply["choices"] if choice["finish_reason"] == "stop"]
     assert texts and all(isinstance(json.loads(text), dict) for text in texts)

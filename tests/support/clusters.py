@@ -1,6 +1,7 @@
 """Clusters to test against: real services on real sockets, in this process or under `baton serve`."""
 
 import asyncio
+import importlib.util
 import os
 import re
 import subprocess
@@ -13,15 +14,19 @@ from dataclasses import replace
 import httpx
 import uvloop
 
-from baton import Client
-from baton.config import EngineConfig, Member, RouterConfig
-from baton.engine.loading import load_backend
+from baton import Client, rpc
+from baton.config import EngineConfig, IntakeConfig, Member, RouterConfig
+from baton.engine.backends import loader_of
+from baton.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from ctx_worker import service as context_service
 from gen_worker import service as generation_service
-from router.server import serving
+from router.grpc_api import InferenceService
+from router.intake import Intake, IntakeSetup
 from router.service import Router
 
 BATON = [sys.executable, "-P", "-m", "deploy"]
+HAS_HTTP = importlib.util.find_spec("fastapi") is not None  # the GPU tests also run on hosts without it
+DEFAULT_ENGINE = {"device": "cpu", "kv_blocks": 512, "threads": 1}
 
 
 def wait_for(condition, timeout_s=60):
@@ -36,10 +41,11 @@ class Cluster:
     def __init__(self, http_address, grpc_address):
         self.grpc_address = grpc_address
         self.client = Client(grpc_address)
-        self.http = httpx.Client(base_url=f"http://{http_address}", trust_env=False, timeout=300)
+        self.http = http_address and httpx.Client(base_url=f"http://{http_address}", trust_env=False, timeout=300)
 
     def workers(self, role=None):
-        return [each for each in self.http.get("/cluster_info").json()["workers"] if role in (None, each["role"])]
+        info = self.http.get("/cluster_info").json() if self.http else run(self.router.describe())
+        return [each for each in info["workers"] if role in (None, each["role"])]
 
     def total(self, name, role=None):
         return sum(worker.get(name) or 0 for worker in self.workers(role))
@@ -64,19 +70,26 @@ class Cluster:
 
     def close(self):
         self.client.close()
-        self.http.close()
+        if self.http:
+            self.http.close()
+
+
+def _load(role, model, config, draft):
+    loader = loader_of(config)
+    return loader.load_backend(role, model, loader.size_pool(config, model, draft, 1), draft, None, lambda *_: None)
 
 
 @contextmanager
-def in_process(model, context=1, generation=1, router=None, draft=None, on_context=None, **engine):
+def in_process(model, context=1, generation=1, router=None, draft=None, on_context=None, intake=None, **engine):
     """`on_context` holds engine settings, or a `model`, for the context workers alone."""
-    config = EngineConfig(**{"kv_blocks": 512, "threads": 1} | engine)
-    on_context = dict(on_context or {})
+    defaults = DEFAULT_ENGINE if engine.get("backend", "native") == "native" else {}
+    config, on_context = EngineConfig(**defaults | engine), dict(on_context or {})
     context_model = on_context.pop("model", model)
+    setup = IntakeSetup.read(IntakeConfig(**intake or {}), model)
     backends = [
-        ("context", load_backend("context", context_model, replace(config, **on_context))) for _ in range(context)
+        ("context", _load("context", context_model, replace(config, **on_context), None)) for _ in range(context)
     ]
-    backends += [("generation", load_backend("generation", model, config, draft)) for _ in range(generation)]
+    backends += [("generation", _load("generation", model, config, draft)) for _ in range(generation)]
     router_config = RouterConfig(**{"port": 0, "grpc_port": 0, "max_local_prefill_length": 0} | (router or {}))
     stack, servers = AsyncExitStack(), []
 
@@ -89,11 +102,22 @@ def in_process(model, context=1, generation=1, router=None, draft=None, on_conte
             stack.push_async_callback(server.stop, None)
             servers.append(server)
             members.append(Member(f"{role}-{index}", role, os.getpid(), address))
-        routing = Router(backend.info, backend.tokenizer, members, router_config, config.block_size)
-        return routing, await stack.enter_async_context(serving(routing, router_config))
+        routing = Router(Intake(setup, model, backend.info.max_model_len), members, router_config, config.block_size)
+        if HAS_HTTP:
+            from router.server import serving
 
-    routing, addresses = run(start())
-    cluster = Cluster(addresses.http, addresses.grpc)
+            addresses = await stack.enter_async_context(serving(routing, router_config))
+            return routing, addresses.http, addresses.grpc
+        await routing.reach()
+        stack.push_async_callback(routing.close)
+        server, address = rpc.bind_server("127.0.0.1", 0)
+        add_InferenceServicer_to_server(InferenceService(routing), server)
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+        return routing, None, address
+
+    routing, *addresses = run(start())
+    cluster = Cluster(*addresses)
     cluster.router, cluster.servers, cluster.backends = routing, servers, [backend for _, backend in backends]
     try:
         yield cluster

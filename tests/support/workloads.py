@@ -69,7 +69,7 @@ def bits(output):
         return None if rows is None else (rows.shape, rows.tobytes())
 
     choices = [replace(each, generation_logits=raw(each.generation_logits)) for each in output.outputs]
-    usage = replace(output.usage, cached_tokens=0)
+    usage = replace(output.usage, cached_tokens=0, weights_version="", timeline=())
     return replace(output, request_id="", outputs=choices, context_logits=raw(output.context_logits), usage=usage)
 
 

@@ -102,6 +102,10 @@ class CpuRunner:
     def rest(self) -> None:
         self._cores.set_busy(False)
 
+    def close(self) -> None:
+        for steps in self._helpers:
+            steps.put(())
+
     def warm(self, first_unused: int) -> bool:
         """The first write to a page is slow, above all in a virtual machine, and would lengthen a handoff or a step."""
         block_id = max(self._num_warm, first_unused)
@@ -174,6 +178,5 @@ class CpuRunner:
 
 
 def _help(steps: SimpleQueue[tuple[Any, ...]]) -> None:
-    while True:
-        run_step, *arguments = steps.get()
+    for run_step, *arguments in iter(steps.get, ()):
         run_step(*arguments)

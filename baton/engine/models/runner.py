@@ -39,3 +39,6 @@ class Runner(Protocol):
 
     def rest(self) -> None:
         """There is nothing to compute until the next `forward`."""
+
+    def close(self) -> None:
+        """End its threads and processes. Its memory goes back once nothing refers to it."""

@@ -1,16 +1,12 @@
 """A Llama model's tensors by name, from safetensors files or from a seed."""
 
-from collections.abc import Callable
-
 import ml_dtypes
 import numpy as np
 import xxhash
 from safetensors import SafetensorError, safe_open
 
 from baton.errors import StartupError
-from baton.model import Architecture, ModelDescription
-
-Progress = Callable[[str, int, int], None]  # what is being done, parts done, parts in all
+from baton.model import Architecture, ModelDescription, Progress
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 

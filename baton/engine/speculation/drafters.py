@@ -27,6 +27,8 @@ class Drafter(Protocol):
 
     def copy_block(self, source: int, target: int) -> None: ...
 
+    def close(self) -> None: ...
+
 
 class NgramDrafter:
     """Guesses that what followed the sequence's last few tokens before will follow them again."""
@@ -36,6 +38,9 @@ class NgramDrafter:
 
     def copy_block(self, source: int, target: int) -> None:
         pass  # it keeps no KV
+
+    def close(self) -> None:
+        pass
 
 
 def _continuation(token_ids: list[int], count: int) -> list[int]:
@@ -62,6 +67,9 @@ class ModelDrafter:
 
     def copy_block(self, source: int, target: int) -> None:
         self._runner.copy_block(source, target)
+
+    def close(self) -> None:
+        self._runner.close()
 
     def propose(self, wants: list[Want]) -> list[list[Draft]]:
         drafts: list[list[Draft]] = [[] for _ in wants]

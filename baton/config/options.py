@@ -1,0 +1,32 @@
+"""How a setting is declared and refused."""
+
+from dataclasses import field, fields
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from baton.errors import StartupError
+
+
+class OptionError(StartupError):
+    """It knows its option, so that a config file's reader can name the key as it was written."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(name, problem)
+        self.name, self.problem = name, problem
+
+    def __str__(self) -> str:
+        return f"--{self.name.replace('_', '-')} {self.problem}"
+
+
+def option(default: Any, panel: str, text: str, minimum: float | None = None, flag: bool = True) -> Any:
+    """`panel` and `text` are for `--help`. An option that is not a `flag` can be set only in a file."""
+    return field(default=default, metadata={"panel": panel, "help": text, "minimum": minimum, "flag": flag})
+
+
+def check_options(config: Any) -> None:
+    kinds = get_type_hints(type(config))
+    for each in fields(config):
+        value, kind, minimum = getattr(config, each.name), kinds[each.name], each.metadata.get("minimum")
+        if get_origin(kind) is Literal and value not in get_args(kind):
+            raise OptionError(each.name, f"must be one of {', '.join(get_args(kind))}, not {value!r}")
+        if minimum is not None and value is not None and not value >= minimum:  # NaN too
+            raise OptionError(each.name, f"must be at least {minimum}, not {value}")

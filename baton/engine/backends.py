@@ -1,0 +1,38 @@
+"""Which module builds each backend. It is imported only when asked for."""
+
+import importlib
+from typing import Protocol, cast
+
+from baton.config import EngineConfig, Role
+from baton.engine.backend import Backend
+from baton.engine.cores import Seat
+from baton.model import ModelDescription, Progress
+
+_MODULES = {"native": "baton.engine.loading", "tensorrt_llm": "baton.engine.trtllm.loading"}
+
+
+class Loader(Protocol):
+    def describe(self, name: str, with_weights: bool) -> ModelDescription:
+        """Fetch the model if need be, and refuse what this backend would run wrongly."""
+
+    def size_pool(
+        self, config: EngineConfig, model: ModelDescription, draft: ModelDescription | None, num_workers: int
+    ) -> EngineConfig:
+        """Fill in what depends on the machine, for one of `num_workers` that share its memory or its GPU.
+
+        It runs in the worker's process before any of them loads. `max_model_len` is then always set.
+        """
+
+    def load_backend(
+        self,
+        role: Role,
+        model: ModelDescription,
+        config: EngineConfig,
+        draft: ModelDescription | None,
+        seat: Seat | None,
+        progress: Progress,
+    ) -> Backend: ...
+
+
+def loader_of(config: EngineConfig) -> Loader:
+    return cast(Loader, importlib.import_module(_MODULES[config.backend]))

@@ -1,0 +1,42 @@
+"""Every option of a config class, as a flag of a command."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import Field, fields
+from typing import Annotated, Any, get_type_hints
+
+from typer import Option
+
+from baton.config import ClusterConfig, EngineConfig, IntakeConfig, RouterConfig
+
+SECTIONS = ClusterConfig, RouterConfig, IntakeConfig, EngineConfig
+
+
+def _parameter(field: Field[Any], kind: Any) -> inspect.Parameter:
+    # Every default is None, so that a flag which was left out does not override the config file.
+    shown = False if field.default is None else str(field.default)
+    option = Option(help=field.metadata["help"], rich_help_panel=field.metadata["panel"], show_default=shown)
+    return inspect.Parameter(
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
+    )
+
+
+def with_config_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The command gets the flags that were given as its `flags`."""
+    added = [
+        _parameter(field, get_type_hints(section)[field.name])
+        for section in SECTIONS
+        for field in fields(section)
+        if field.metadata.get("flag")
+    ]
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        given = {each.name: arguments.pop(each.name) for each in added}
+        command(flags={name: value for name, value in given.items() if value is not None}, **arguments)
+
+    parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "flags"] + added
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
