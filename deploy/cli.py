@@ -49,5 +49,7 @@ def serve(
             cluster.wait()
 
 
-for command in (*client_cli.COMMANDS, bench_cli.bench, bench_cli.plot):
+for command in client_cli.COMMANDS:
     app.command()(command)
+app.command()(bench_cli.bench)
+app.command()(bench_cli.plot)

@@ -1,5 +1,6 @@
 """The commands that talk to a running server as its clients."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -38,4 +39,4 @@ def print_stream(address: str, prompt: str, params: SamplingParams) -> None:
     typer.echo()
 
 
-COMMANDS = [generate]
+COMMANDS: list[Callable[..., None]] = [generate]
