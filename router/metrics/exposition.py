@@ -1,0 +1,148 @@
+"""The body of /metrics. Where vLLM has a name for a figure, Baton's is the same after the prefix."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import Any, get_args
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from baton.outputs import FinishLabel
+from baton.requests import Request
+from router.metrics.tracing import FAILURES, Histogram, Tally, Trace
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_LABELS = ["model_name", "role", "worker"]
+_STATES = "serving", "paused", "asleep", "draining"
+
+# A name that ends in _total is a counter. Each is the sum of the named figures of a worker.
+_FIGURES = {
+    "num_requests_running": ("Requests in the worker's batch.", "running"),
+    "num_requests_waiting": ("Requests that wait for the worker's blocks or batch.", "waiting"),
+    "kv_blocks": ("Blocks in the pool.", "blocks"),
+    "kv_blocks_in_use": ("Blocks that requests hold.", "blocks_in_use"),
+    "kv_blocks_cached": ("Blocks that the prefix cache can serve.", "blocks_cached"),
+    "kv_cache_usage_perc": ("The share of the pool that requests hold, from 0 to 1.", "usage"),
+    "num_preemptions_total": ("Requests that lost their blocks to an older one.", "preemptions"),
+    "prefix_cache_queries_total": ("Prompt tokens reused or computed.", "prompt_tokens_cached prompt_tokens_computed"),
+    "prefix_cache_hits_total": ("Prompt tokens reused from the cache.", "prompt_tokens_cached"),
+    "prompt_tokens_computed_total": ("Prompt tokens that the worker computed.", "prompt_tokens_computed"),
+    "kv_transfer_bytes_total": ("Bytes of KV that the worker received.", "kv_bytes_received"),
+    "kv_transfer_failures_total": ("Transfers that failed, so that the prompt was computed again.", "failed_transfers"),
+    "spec_decode_num_draft_tokens_total": ("Drafted tokens that were checked.", "drafts_proposed"),
+    "spec_decode_num_accepted_tokens_total": ("Drafted tokens that were kept.", "drafts_accepted"),
+    "engine_steps_total": ("Steps of the model.", "steps"),
+    "worker_restarts_total": ("Times that the worker was started again.", "restarts"),
+    "worker_up": ("1 while the worker takes requests.", "up"),
+}
+
+# The roles are those whose series exist from the start, at zero, so that a rate includes the first request.
+_ANY, _ROUTER, _CONTEXT, _GENERATION = ("router", "context", "generation"), ("router",), ("context",), ("generation",)
+_HISTOGRAMS: dict[str, tuple[str, tuple[str, ...], Callable[[Tally], Histogram]]] = {
+    "time_to_first_token_seconds": ("Until the first token was sent.", _GENERATION, lambda t: t.first_token),
+    "inter_token_latency_seconds": ("Between two sends of a choice's tokens.", _GENERATION, lambda t: t.between_tokens),
+    "e2e_request_latency_seconds": ("Until a reply was complete.", _GENERATION, lambda t: t.whole_request),
+    "request_queue_time_seconds": ("In the router's queue.", _ROUTER, lambda t: t.stages["queue"]),
+    "request_prefill_time_seconds": ("Waiting for a prompt to be read.", _CONTEXT, lambda t: t.stages["prefill"]),
+    "request_transfer_time_seconds": ("From a handoff until its KV came.", _GENERATION, lambda t: t.stages["transfer"]),
+    "request_decode_time_seconds": ("Decoding on one worker.", _GENERATION, lambda t: t.stages["decode"]),
+    "request_prompt_tokens": ("The prompt's length, of a complete reply.", _GENERATION, lambda t: t.prompt_lengths),
+    "request_generation_tokens": ("A complete reply's length.", _GENERATION, lambda t: t.reply_lengths),
+}
+_COUNTERS: dict[str, tuple[str, tuple[str, ...], Callable[[Tally], int]]] = {
+    "prompt_tokens_total": ("Prompt tokens of requests that got a token.", _GENERATION, lambda t: t.num_prompt_tokens),
+    "generation_tokens_total": ("Tokens sent to clients.", _GENERATION, lambda t: t.num_reply_tokens),
+    "request_recoveries_total": ("Requests that went on after this worker failed.", _ANY, lambda t: t.num_recoveries),
+}
+
+
+class Metrics:
+    def __init__(self, model_name: str, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._model_name, self._clock = model_name, clock
+        self._tallies: defaultdict[str, Tally] = defaultdict(Tally)  # by worker; the router's own is under ""
+        self._roles = {"": "router"}  # a worker that has left keeps its series, or its last requests would be lost
+
+    def trace(self, request: Request) -> Trace:
+        return Trace(self._tallies, len(request.prompt_ids), self._clock)
+
+    def render(self, info: dict[str, Any]) -> bytes:
+        """`info` is the body of /cluster_info."""
+        self._roles |= {worker["id"]: worker["role"] for worker in info["workers"]}
+        tallies = [
+            ([self._model_name, self._roles.get(worker, ""), worker], self._tallies[worker])
+            for worker in sorted(self._roles.keys() | self._tallies.keys())
+        ]
+        families = *_of_router(self._model_name, info), *_of_workers(self._model_name, info), *_of_requests(tallies)
+        return generate_latest(_Snapshot(families))
+
+
+class _Snapshot(Collector):
+    def __init__(self, families: tuple[Metric, ...]) -> None:
+        self._families = families
+
+    def collect(self) -> tuple[Metric, ...]:
+        return self._families
+
+
+def _family(name: str, text: str, labels: list[str]) -> CounterMetricFamily | GaugeMetricFamily:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return kind(f"baton:{name}", text, labels=labels)
+
+
+def _of_router(model_name: str, info: dict[str, Any]) -> Iterator[Metric]:
+    queued = _family("num_requests_queued", "Requests in the router's queue.", ["model_name"])
+    queued.add_metric([model_name], info.get("queued") or 0)
+    states = _family("cluster_state", "1 for the state that the router is in.", ["model_name", "state"])
+    for state in _STATES:
+        states.add_metric([model_name, state], state == info.get("state"))
+    weights = _family("weights_info", "Always 1; the label names the weights in use.", ["model_name", "version"])
+    weights.add_metric([model_name, info.get("weights_version") or ""], 1)
+    yield from (queued, states, weights)
+
+
+def _of_workers(model_name: str, info: dict[str, Any]) -> Iterator[Metric]:
+    """A figure that a worker did not report has no sample, which is not the same as zero."""
+    workers = [worker | {"up": worker.get("state") == "ready", "usage": _usage(worker)} for worker in info["workers"]]
+    for name, (text, figures) in _FIGURES.items():
+        family = _family(name, text, _LABELS)
+        for worker in workers:
+            parts: list[Any] = [worker.get(figure) for figure in figures.split()]
+            if None not in parts:
+                family.add_metric([model_name, worker["role"], worker["id"]], sum(parts))
+        yield family
+
+
+def _usage(worker: dict[str, Any]) -> float | None:
+    in_use, blocks = worker.get("blocks_in_use"), worker.get("blocks")
+    return in_use / blocks if blocks and in_use is not None else None
+
+
+def _of_requests(tallies: list[tuple[list[str], Tally]]) -> Iterator[Metric]:
+    for name, (text, roles, histogram_of) in _HISTOGRAMS.items():
+        histograms = HistogramMetricFamily(f"baton:{name}", text, labels=_LABELS)
+        for labels, tally in tallies:
+            histogram = histogram_of(tally)
+            if labels[1] in roles or any(histogram.counts):
+                bounds = *(str(float(bound)) for bound in histogram.bounds), "+Inf"
+                histograms.add_metric(
+                    labels, list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.sum
+                )
+        yield histograms
+    for name, (text, roles, count_of) in _COUNTERS.items():
+        counters = _family(name, text, _LABELS)
+        for labels, tally in tallies:
+            if labels[1] in roles or count_of(tally):
+                counters.add_metric(labels, count_of(tally))
+        yield counters
+    successes = _family("request_success_total", "Choices of complete replies.", [*_LABELS, "finished_reason"])
+    failures = _family("request_failure_total", "Requests that got no complete reply.", [*_LABELS, "reason"])
+    for labels, tally in tallies:
+        for reason in get_args(FinishLabel) if labels[1] in _GENERATION or tally.finishes else ():
+            successes.add_metric([*labels, reason], tally.finishes[reason])
+        for reason in FAILURES:
+            failures.add_metric([*labels, reason], tally.failures[reason])
+    yield from (successes, failures)
