@@ -65,11 +65,18 @@ class TransferError(BatonError):
     grpc_status, http_status, openai_type = "DATA_LOSS", 500, "server_error"
 
 
+class StepError(BatonError):
+    """A worker's step failed, perhaps because of another request in it."""
+
+    grpc_status, http_status, openai_type = "ABORTED", 500, "server_error"
+
+
 class StartupError(BatonError):
     """The cluster cannot start. The message is one line, meant for the operator."""
 
 
 _BY_GRPC_STATUS = {error.grpc_status: error for error in BatonError.__subclasses__() if error is not StartupError}
+_BY_GRPC_STATUS |= {"CANCELLED": UnavailableError, "UNKNOWN": UnavailableError}  # only a broken connection gives these
 
 
 def from_grpc_status(status: str, message: str) -> BatonError:

@@ -1,16 +1,35 @@
 """How Baton opens gRPC channels and servers, and how its errors cross them."""
 
 import functools
+import hmac
+import logging
+import math
 import socket
+import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import grpc
 
-from baton.errors import BatonError, StartupError, from_grpc_status
+from baton.errors import (
+    AuthenticationError,
+    BatonError,
+    InvalidRequestError,
+    OverloadedError,
+    StartupError,
+    from_grpc_status,
+)
+from baton.trust import PEER_NAME, Certificate, Trust
+
+logger = logging.getLogger(__name__)
 
 Context = Any  # grpc.aio.ServicerContext
+Guard = Callable[[str, str], None]  # takes a call's method and its authorization, and raises to refuse it
+
+_MAX_PUBLIC_MESSAGE_BYTES = 32 * 2**20
+_MAX_MEMBER_MESSAGE_BYTES = 2**30  # a recovery carries every known token of every choice
 
 _KEEPALIVE = [("grpc.keepalive_time_ms", 10_000), ("grpc.keepalive_timeout_ms", 20_000)]
 CHANNEL_OPTIONS = [
@@ -44,17 +63,100 @@ def listen(host: str, port: int, backlog: int | None = None) -> socket.socket:
         raise StartupError(f"cannot listen on {join_address(host, port)}: {reason}") from error
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+class _KeyedChannel:
+    """Every call shows the key. An interceptor would do that too, but slows each message of a stream."""
+
+    def __init__(self, channel: Any, key: str) -> None:
+        self._channel, self._metadata = channel, (("authorization", f"Bearer {key}"),)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._channel, name)
+        if name not in ("unary_unary", "unary_stream", "stream_unary", "stream_stream"):
+            return found
+        return lambda *args, **kwargs: functools.partial(found(*args, **kwargs), metadata=self._metadata)
 
 
-def bind_server(host: str, port: int) -> tuple[grpc.aio.Server, str]:
-    """A server that has yet to be started, and its address. Port 0 picks a free one."""
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
+def _channel(address: str, key: str | None, tls: Any, aio: bool, *more_options: tuple[str, Any]) -> Any:
+    module: Any = grpc.aio if aio else grpc
+    options = [*CHANNEL_OPTIONS, *more_options]
+    channel = module.secure_channel(address, tls, options) if tls else module.insecure_channel(address, options)
+    return _KeyedChannel(channel, key) if key else channel
+
+
+def client_channel(
+    address: str, api_key: str | None = None, tls_ca: str | Path | None = None, aio: bool = False
+) -> Any:
+    """A channel to a router. `grpcs://` turns TLS on, and so does `tls_ca`, a file of the authorities to trust."""
+    tls = None
+    if tls_ca or address.startswith("grpcs://"):
+        tls = grpc.ssl_channel_credentials(Path(tls_ca).read_bytes() if tls_ca else None)
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise AuthenticationError("a key must be printable ASCII")
+    return _channel(address.removeprefix("grpcs://").removeprefix("grpc://"), api_key, tls, aio)
+
+
+def open_channel(address: str, trust: Trust = Trust(), aio: bool = True) -> Any:
+    """A channel to another member of the cluster."""
+    if (ours := trust.certificate) is None:
+        return _channel(address, trust.secret, None, aio)
+    tls = grpc.ssl_channel_credentials(ours.chain, ours.key, ours.chain)
+    return _channel(address, trust.secret, tls, aio, ("grpc.ssl_target_name_override", PEER_NAME))
+
+
+def shows_key(authorization: str, key: str | None) -> bool:
+    scheme, _, shown = authorization.partition(" ")
+    return key is not None and scheme.lower() == "bearer" and hmac.compare_digest(shown.strip().encode(), key.encode())
+
+
+class _Guarded(grpc.aio.ServerInterceptor):
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        try:
+            self._guard(
+                handler_call_details.method, dict(handler_call_details.invocation_metadata).get("authorization", "")
+            )
+        except BatonError as error:
+            return grpc.stream_stream_rpc_method_handler(functools.partial(_refuse, error))  # it fits every call
+        return await continuation(handler_call_details)
+
+
+async def _refuse(error: BatonError, request: Any, context: Context) -> None:
+    hint = [("retry-after", str(math.ceil(error.retry_after_s)))] if isinstance(error, OverloadedError) else []
+    # A status travels as a header, and a long one would be dropped.
+    await context.abort(grpc.StatusCode[error.grpc_status], str(error)[:600], tuple(hint))
+
+
+def _bind(host: str, port: int, guard: Guard | None, tls: Any, max_bytes: int) -> tuple[grpc.aio.Server, str]:
+    options = [*_SERVER_OPTIONS, ("grpc.max_receive_message_length", max_bytes)]
+    server = grpc.aio.server(options=options, interceptors=[_Guarded(guard)] if guard else None)
+    address = join_address(host, port)
     try:
-        return server, join_address(host, server.add_insecure_port(join_address(host, port)))
+        bound = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     except RuntimeError as error:
-        raise StartupError(f"cannot listen on {join_address(host, port)}") from error
+        raise StartupError(f"cannot listen on {address}") from error
+    return server, join_address(host, bound)
+
+
+def bind_server(
+    host: str, port: int, guard: Guard | None = None, certificate: Certificate | None = None
+) -> tuple[grpc.aio.Server, str]:
+    """A server that has yet to be started, and its address. Port 0 picks a free one."""
+    tls = certificate and grpc.ssl_server_credentials([(certificate.key, certificate.chain)])
+    return _bind(host, port, guard, tls, _MAX_PUBLIC_MESSAGE_BYTES)
+
+
+def bind_member_server(host: str, port: int, trust: Trust) -> tuple[grpc.aio.Server, str]:
+    """As `bind_server`, for the cluster's members alone."""
+
+    def guard(method: str, authorization: str) -> None:
+        if not shows_key(authorization, trust.secret):
+            raise AuthenticationError("this call needs the cluster's secret")
+
+    ours = trust.certificate
+    tls = ours and grpc.ssl_server_credentials([(ours.key, ours.chain)], ours.chain, require_client_auth=True)
+    return _bind(host, port, guard if trust.secret else None, tls, _MAX_MEMBER_MESSAGE_BYTES)
 
 
 def handler(method: Callable[[Any, Any, Context], Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
@@ -65,8 +167,15 @@ def handler(method: Callable[[Any, Any, Context], Awaitable[Any]]) -> Callable[.
         try:
             return await method(self, request, context)
         except BatonError as error:
-            # A status travels as a header, and a long one would be dropped.
-            await context.abort(grpc.StatusCode[error.grpc_status], str(error)[:600])
+            await _refuse(error, request, context)
+        except Exception as error:
+            if not context.done() and not isinstance(error, grpc.aio.BaseError):  # else the caller has left
+                # Without the error's own text, which could quote a prompt.
+                name, trace = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+                request_id = getattr(getattr(request, "request", None), "request_id", "without an id")
+                logger.error("request %s: %s raised %s\n%s", request_id, method.__name__, name, trace)
+                await _refuse(BatonError(f"{method.__name__} failed: {error!r}"), request, context)
+            raise
 
     return handle
 
@@ -77,7 +186,13 @@ def raising_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise from_grpc_status(error.code().name, error.details() or error.code().name) from None
+        found = from_grpc_status(error.code().name, error.details() or error.code().name)
+        if isinstance(found, OverloadedError):
+            trailers: Any = error.trailing_metadata() or ()
+            hints = [value for name, value in trailers if name == "retry-after"]
+            # Without a hint it is gRPC's own refusal of a large message, which no retry would help.
+            found = OverloadedError(str(found), float(hints[0])) if hints else InvalidRequestError(str(found))
+        raise found from None
 
 
 @contextmanager

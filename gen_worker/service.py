@@ -51,10 +51,15 @@ class GenerationService:
         if kv and not known:
             raise InvalidRequestError("a KV source needs the first tokens that came with it")
 
-        verdict, replies = judge(request, known, info.end_ids, info.max_model_len, backend.tokenizer), _Replies(context)
-        await replies.send([*verdict.deltas])
-        if verdict.search.live:
-            await backend.decode(request, verdict.search, kv, replies)
+        replies, decoding = _Replies(context), False
+        try:
+            verdict = judge(request, known, info.end_ids, info.max_model_len, backend.tokenizer)
+            await replies.send([*verdict.deltas])
+            if decoding := bool(verdict.search.live):
+                await backend.decode(request, verdict.search, kv, replies)
+        finally:
+            if kv and not decoding:
+                backend.decline(request, kv)
 
 
 async def serve(backend: Backend, host: str = "127.0.0.1", port: int = 0) -> tuple[grpc.aio.Server, str]:

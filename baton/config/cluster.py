@@ -1,16 +1,23 @@
 """The shape of a cluster, and how its routers behave."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
+from baton.config.access import AccessConfig
 from baton.config.engine import EngineConfig
 from baton.config.intake import IntakeConfig
 from baton.config.options import OptionError, check_options, option
+from baton.members import ROLES
 from baton.members import Role as Role
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Routing = Literal["round_robin", "load_balancing", "kv_cache_aware"]
+CapacityPolicy = Literal["guaranteed_no_evict", "max_utilization"]
+
+# Each role would make other bits of the same request, or could not read the other's KV.
+_SHARED_BY_ROLES = ("backend", "load_format", "quantization", "compute_dtype", "kv_dtype", "block_size")
 
 
 @dataclass(frozen=True)
@@ -19,9 +26,24 @@ class RouterConfig:
     port: int = option(8000, "Cluster", "HTTP port; 0 picks a free one.")
     grpc_port: int = option(8001, "Cluster", "gRPC port; 0 picks a free one.")
     routing: Routing = option("kv_cache_aware", "Cluster", "How requests are placed.")
+    context_routing: Routing | None = option(None, "Cluster", "For context workers alone.", flag=False)
+    generation_routing: Routing | None = option(None, "Cluster", "For generation workers alone.", flag=False)
     max_local_prefill_length: int = option(
         64, "Cluster", "The most uncached tokens of a mostly cached prompt that skip the context worker.", minimum=0
     )
+    capacity_scheduler_policy: CapacityPolicy = option(
+        "guaranteed_no_evict", "Load and faults", "Whether a request waits until its whole reply will fit."
+    )
+    max_queued_requests: int = option(1024, "Load and faults", "In one router; more are refused.", minimum=0)
+    max_retries: int = option(2, "Load and faults", "Recoveries in a row that bring no new token.", minimum=0)
+    worker_timeout: float = option(5.0, "Load and faults", "Seconds until a silent worker counts as lost.", minimum=1)
+    restart_timeout: float = option(
+        120.0, "Load and faults", "Seconds that requests wait when no generation worker is up.", minimum=0
+    )
+    drain_timeout: float = option(
+        30.0, "Load and faults", "Seconds that requests get to finish on a cluster or worker that leaves.", minimum=0
+    )
+    enable_log_requests: bool = option(False, "Load and faults", "Log a line for each request, without its text.")
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -31,15 +53,48 @@ class RouterConfig:
         if self.port == self.grpc_port != 0:
             raise OptionError("port", f"and --grpc-port are both {self.port}")
 
+    def routing_of(self, role: Role) -> Routing:
+        return (self.context_routing if role == "context" else self.generation_routing) or self.routing
+
 
 @dataclass(frozen=True)
 class ClusterConfig:
     model: str = option(DEFAULT_MODEL, "Model", "A hub name, or a folder with safetensors.", flag=False)
+    name: str = option("baton", "Cluster", "Tells deployments on one Ray cluster apart.")
     context: int = option(1, "Cluster", "Context workers; 0 runs unsplit.", minimum=0)
     generation: int = option(1, "Cluster", "Generation workers.", minimum=1)
+    routers: int = option(1, "Cluster", "Routers, each with both front doors.", minimum=1)
+    context_urls: tuple[str, ...] = option((), "Cluster", "Each context worker's HOST:PORT.", flag=False)
+    generation_urls: tuple[str, ...] = option((), "Cluster", "Each generation worker's HOST:PORT.", flag=False)
     engine: EngineConfig = EngineConfig()
+    # All of a role's engine settings, if they differ from `engine`.
+    context_engine: EngineConfig | None = None
+    generation_engine: EngineConfig | None = None
     router: RouterConfig = RouterConfig()
     intake: IntakeConfig = IntakeConfig()
+    access: AccessConfig = AccessConfig()
 
     def __post_init__(self) -> None:
         check_options(self)
+        if not re.fullmatch(r"[\w.-]{1,63}", self.name):
+            raise OptionError("name", f"must be up to 63 letters, digits, dots and dashes, not {self.name!r}")
+        for role in ROLES:
+            urls = self.urls_of(role)
+            if urls and len(urls) != self.count_of(role):
+                raise OptionError(f"{role}_urls", f"lists {len(urls)} addresses for {self.count_of(role)} workers")
+            for url in urls:
+                if not re.fullmatch(r"[^/\s]+:\d{1,5}", url, re.ASCII) or int(url.rpartition(":")[2]) >= 2**16:
+                    raise OptionError(f"{role}_urls", f"must be HOST:PORT, not {url!r}")
+        for name in _SHARED_BY_ROLES:
+            ours, theirs = (getattr(self.engine_of(role), name) for role in ROLES)
+            if ours != theirs:
+                raise OptionError(name, f"must be the same for both roles, not {ours} and {theirs}")
+
+    def count_of(self, role: Role) -> int:
+        return self.context if role == "context" else self.generation
+
+    def urls_of(self, role: Role) -> tuple[str, ...]:
+        return self.context_urls if role == "context" else self.generation_urls
+
+    def engine_of(self, role: Role) -> EngineConfig:
+        return (self.context_engine if role == "context" else self.generation_engine) or self.engine

@@ -26,7 +26,8 @@ def check_options(config: Any) -> None:
     kinds = get_type_hints(type(config))
     for each in fields(config):
         value, kind, minimum = getattr(config, each.name), kinds[each.name], each.metadata.get("minimum")
-        if get_origin(kind) is Literal and value not in get_args(kind):
-            raise OptionError(each.name, f"must be one of {', '.join(get_args(kind))}, not {value!r}")
+        for part in (kind, *get_args(kind)) if value is not None else ():
+            if get_origin(part) is Literal and value not in get_args(part):
+                raise OptionError(each.name, f"must be one of {', '.join(get_args(part))}, not {value!r}")
         if minimum is not None and value is not None and not value >= minimum:  # NaN too
             raise OptionError(each.name, f"must be at least {minimum}, not {value}")

@@ -78,6 +78,9 @@ class Backend(Protocol):
     async def decode(self, request: Request, search: Search, kv: RemoteKv | None, replies: Replies) -> None:
         """Carry a search with live sequences to its end. Cancelling frees all that it holds."""
 
+    def decline(self, request: Request, kv: RemoteKv) -> None:
+        """This handoff will not be decoded from. A backend whose KV is freed only by a pull collects it."""
+
     def watch_cache(self) -> AbstractAsyncContextManager[Mailbox[CacheChange]]:
         """Every cached block, then each change."""
 

@@ -80,6 +80,14 @@ class Engine:
         """Nothing may be writing to the job's reserved blocks any more."""
         self._commands.put(lambda: self._updater.end(job))
 
+    def crash(self, error: BaseException) -> None:
+        """End the loop as if it had raised `error`."""
+
+        def fail() -> None:
+            raise error
+
+        self._commands.put(fail)
+
     def figures(self) -> dict[str, int]:
         scheduler, pool = self._scheduler, self._scheduler.pool
         return {

@@ -96,6 +96,9 @@ class NativeBackend:
                         await replies.release_kv()
                 await replies.send(pieces)
 
+    def decline(self, request: Request, kv: RemoteKv) -> None:
+        """The router's closing of `Prefill` frees the blocks."""
+
     @asynccontextmanager
     async def watch_cache(self) -> AsyncIterator[Mailbox[CacheChange]]:
         with self._opened(self._watchers) as changes:
