@@ -11,6 +11,12 @@ from baton.errors import StartupError
 from baton.model import Architecture, ModelDescription, RopeScaling
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+_FAMILIES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
 _ROPE_SCALING_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
@@ -29,13 +35,13 @@ def _describe(name: str, with_weights: bool) -> ModelDescription:
     if config_file is None:
         raise StartupError(f"model {name!r} is neither a folder with a config.json nor a model on a reachable hub")
     model_type = _read_json(config_file).get("model_type")
-    if model_type != "llama":
-        raise StartupError(f"model {name!r} has model_type {model_type!r}; only 'llama' is supported")
+    if model_type not in _FAMILIES:
+        raise StartupError(f"model {name!r} has model_type {model_type!r}; Baton supports {', '.join(_FAMILIES)}")
 
     from transformers import AutoConfig, AutoTokenizer  # slow, so it comes after the quick refusals
 
     config = AutoConfig.from_pretrained(config_file.parent)
-    architecture = _architecture(name, config)
+    architecture = _architecture(name, model_type, config)
     tokenizer_files = {file: _find(name, file) for file in _TOKENIZER_FILES}
     if tokenizer_files["tokenizer.json"] is None:
         raise StartupError(f"model {name!r} has no tokenizer.json")
@@ -52,20 +58,26 @@ def _describe(name: str, with_weights: bool) -> ModelDescription:
     )
 
 
-def _architecture(name: str, config: Any) -> Architecture:
+def _architecture(name: str, model_type: str, config: Any) -> Architecture:
     rope = config.rope_parameters
+    window = None if model_type == "llama" else config.sliding_window
+    layer_types = getattr(config, "layer_types", None) or []
     supported: dict[str, tuple[Any, list[Any]]] = {
         "hidden_act": (config.hidden_act, ["silu"]),
-        "attention_bias": (config.attention_bias, [False]),
-        "mlp_bias": (config.mlp_bias, [False]),
+        "attention_bias": (getattr(config, "attention_bias", False), [False]),
+        "mlp_bias": (getattr(config, "mlp_bias", False), [False]),
+        "layer_types": (sorted(set(layer_types) - {"full_attention", "sliding_attention"}), [[]]),
+        "dual_chunk_attention_config": (getattr(config, "dual_chunk_attention_config", None), [None]),
         "quantization_config": (getattr(config, "quantization_config", None), [None]),
         "rope_type": (rope["rope_type"], ["default", "linear", "llama3"]),
         "partial_rotary_factor": (rope.get("partial_rotary_factor", 1), [1]),
-        "architectures": (config.architectures, [None, ["LlamaForCausalLM"]]),
+        "architectures": (config.architectures, [None, [_FAMILIES[model_type]]]),
     }
     for key, (value, allowed) in supported.items():
         if value not in allowed:
             raise StartupError(f"model {name!r} sets {key} to {value!r}, which is not supported")
+    if window is not None and window < 1:
+        raise StartupError(f"model {name!r} sets sliding_window to {window}, which leaves nothing to attend to")
     scaling = {key: rope[key] for key in _ROPE_SCALING_KEYS if key in rope}
     return Architecture(
         vocab_size=config.vocab_size,
@@ -74,12 +86,16 @@ def _architecture(name: str, config: Any) -> Architecture:
         num_layers=config.num_hidden_layers,
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
         norm_eps=config.rms_norm_eps,
         rope_theta=rope["rope_theta"],
         rope_scaling=None if rope["rope_type"] == "default" else RopeScaling(rope["rope_type"], **scaling),
         tied_embeddings=config.tie_word_embeddings,
         max_positions=config.max_position_embeddings,
+        qkv_bias=model_type == "qwen2",
+        qk_norm=model_type == "qwen3",
+        sliding_window=window,
+        full_attention_layers=tuple(i for i, kind in enumerate(layer_types) if window and kind == "full_attention"),
     )
 
 

@@ -19,6 +19,8 @@ class RopeScaling:
 
 @dataclass(frozen=True)
 class Architecture:
+    """Llama's decoder, and the few ways in which the other families differ from it."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -31,6 +33,14 @@ class Architecture:
     rope_scaling: RopeScaling | None = None
     tied_embeddings: bool = False
     max_positions: int | None = None
+    qkv_bias: bool = False
+    qk_norm: bool = False  # each head of queries and of keys is normalized before it is rotated
+    sliding_window: int | None = None  # how many positions a token sees, its own too
+    full_attention_layers: tuple[int, ...] = ()  # the window does not apply to these
+
+    def window(self, layer: int) -> int:
+        """How many positions a token sees in a layer. Without a window, more than there can be."""
+        return 2**30 if self.sliding_window is None or layer in self.full_attention_layers else self.sliding_window
 
 
 @dataclass(frozen=True)

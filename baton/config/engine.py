@@ -10,7 +10,7 @@ BLOCK_MULTIPLE = 16  # attention reads keys 16 positions at a time
 BackendName = Literal["native", "tensorrt_llm"]
 Device = Literal["auto", "cpu", "cuda"]
 KvDtype = Literal["float16", "bfloat16", "float32"]
-ComputeDtype = Literal["float32", "bfloat16"]
+ComputeDtype = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["none", "int8"]
 LoadFormat = Literal["safetensors", "dummy"]
 Speculation = Literal["none", "ngram", "draft"]
@@ -27,7 +27,7 @@ class EngineConfig:
     free_gpu_memory_fraction: float = option(0.9, "Devices", "The KV pools' share of what the weights leave free.")
     load_format: LoadFormat = option("safetensors", "Model", "dummy makes random weights.")
     quantization: Quantization = option("none", "Model", "Round weights at load time.")
-    compute_dtype: ComputeDtype = option("float32", "Model", "Of matmul inputs.")
+    compute_dtype: ComputeDtype = option("auto", "Model", "Of matmul inputs; auto is 32 bits on a CPU, 16 on a GPU.")
     squeeze_weights: bool = option(True, "Model", "Keep bfloat16 weights in 12 bits, without loss.")
     kv_dtype: KvDtype = option("float16", "KV cache", "How keys and values are stored.")
     block_size: int = option(16, "KV cache", "Tokens in a block; a multiple of 16.")
@@ -53,7 +53,7 @@ class EngineConfig:
                 raise OptionError(name, f"must be above 0 and at most 1, not {getattr(self, name)}")
             if self.kv_blocks and getattr(self, name) != getattr(EngineConfig, name):
                 raise OptionError(name, "has no effect with --kv-blocks")
-        if self.quantization != "none" and self.compute_dtype != "float32":
+        if self.quantization != "none" and self.compute_dtype != "auto":
             raise OptionError("compute_dtype", f"has no effect with --quantization {self.quantization}")
         if (self.speculation == "draft") != (self.draft_model is not None):
             raise OptionError("draft_model", "and --speculation draft go together")
@@ -62,6 +62,11 @@ class EngineConfig:
                 raise OptionError(name, "needs --speculation")
         if self.backend_args and self.backend == "native":
             raise OptionError("backend_args", "needs --backend tensorrt_llm")
+
+    @property
+    def token_budget(self) -> int:
+        """Prompt tokens in one step."""
+        return self.max_num_tokens
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)

@@ -2,6 +2,7 @@
 
 import os
 import uuid
+import weakref
 
 import msgpack
 import numpy as np
@@ -10,13 +11,14 @@ from baton.errors import TransferError
 
 
 class SharedPool:
-    """A file in memory. It has no path of its own, so it goes when its process does."""
+    """A file in memory. It has no path of its own, so it goes with this object and its mappings."""
 
     available = hasattr(os, "memfd_create")
 
     def __init__(self, num_bytes: int) -> None:
         self._name = f"baton-kv-{uuid.uuid4().hex}"
         self.file = os.memfd_create(self._name)
+        weakref.finalize(self, os.close, self.file)
         os.ftruncate(self.file, num_bytes)
 
     def describe(self, block_ids: list[int]) -> bytes:

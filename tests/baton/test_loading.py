@@ -45,6 +45,12 @@ def test_random_weights_need_only_a_config_and_are_the_same_on_every_worker(fold
     [
         ({"model_type": "gpt2"}, "gpt2"),
         ({"attention_bias": True}, "attention_bias"),
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"model_type": "qwen2", "architectures": None}, "q_proj.bias"),
+        ({"model_type": "qwen3", "architectures": None}, "q_norm"),
+        ({"model_type": "mistral", "architectures": None, "sliding_window": 0}, "sliding_window"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, "yarn"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ({"intermediate_size": 64}, "gate_proj"),

@@ -71,6 +71,8 @@ class Sizes:
 def choose_format(stored: np.dtype, config: EngineConfig) -> formats.Format:
     if config.quantization == "int8":
         return formats.Int8Dot() if formats.Int8Dot.available else formats.Int8()
+    if config.compute_dtype == "float16":
+        raise StartupError("--compute-dtype float16 is not implemented on a CPU")
     if config.compute_dtype == "bfloat16":
         if not formats.BFloat16Dot.available:
             raise StartupError("--compute-dtype bfloat16 needs a processor with AVX512-BF16")
@@ -89,6 +91,16 @@ class PackedModel:
         parts = ("input_layernorm", "post_attention_layernorm")
         names = [layer_name(layer, part) for layer in range(model.num_layers) for part in parts] + [FINAL_NORM]
         self.norms = np.stack([padded(weights.read(name).astype(np.float32), self.sizes.hidden) for name in names])
+        self.biases = self._per_head([f"{part}_proj" for part in "qkv" if model.qkv_bias], "bias")
+        self.head_norms = self._per_head([f"{part}_norm" for part in "qk" if model.qk_norm], "weight")
+
+    def _per_head(self, parts: list[str], kind: str) -> np.ndarray:
+        """[layers, the parts' heads side by side]; no rows without parts."""
+        layers = range(self._model.num_layers)
+        vectors = [self._source.read(layer_name(i, f"self_attn.{part}", kind)) for i in layers for part in parts]
+        if not vectors:
+            return np.zeros((0, 0), np.float32)
+        return self._pad_heads(np.concatenate(vectors, dtype=np.float32)[:, None]).reshape(len(layers), -1)
 
     def _plan(self) -> np.ndarray:
         sizes, num_layers = self.sizes, self._model.num_layers
@@ -108,6 +120,7 @@ class PackedModel:
         phases = np.zeros(len(order), step.PHASE)
         phases["kind"], phases["index"] = zip(*order, strict=True)
         phases["outputs_only"][order.index((step.ATTEND, num_layers - 1)) :] = True
+        phases["window"][phases["kind"] == step.ATTEND] = [self._model.window(i) for i in range(num_layers)]
         for kind, (features, depth) in shapes.items():
             these = phases["kind"] == kind
             phases["num_groups"][these], phases["num_strips"][these] = features // formats.GROUP, depth // STRIP

@@ -1,4 +1,6 @@
-"""A Llama model's tensors by name, from safetensors files or from a seed."""
+"""A model's tensors by name, from safetensors files or from a seed."""
+
+import math
 
 import ml_dtypes
 import numpy as np
@@ -9,10 +11,11 @@ from baton.errors import StartupError
 from baton.model import Architecture, ModelDescription, Progress
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+_MAX_RANDOM_VALUES = 2**22 - 3  # a larger tensor repeats them; a prime, so that its rows still differ
 
 
-def layer_name(layer: int, part: str) -> str:
-    return f"model.layers.{layer}.{part}.weight"
+def layer_name(layer: int, part: str, kind: str = "weight") -> str:
+    return f"model.layers.{layer}.{part}.{kind}"
 
 
 def shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
@@ -29,7 +32,12 @@ def shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
         "mlp.up_proj": (inner, hidden),
         "mlp.down_proj": (hidden, inner),
     }
+    if model.qk_norm:
+        parts |= {"self_attn.q_norm": (model.head_dim,), "self_attn.k_norm": (model.head_dim,)}
     layers = {layer_name(layer, part): shape for layer in range(model.num_layers) for part, shape in parts.items()}
+    if model.qkv_bias:
+        biased = [f"self_attn.{part}_proj" for part in "qkv"]
+        layers |= {layer_name(i, part, "bias"): parts[part][:1] for i in range(model.num_layers) for part in biased}
     head = {} if model.tied_embeddings else {HEAD: (model.vocab_size, hidden)}
     return {EMBEDDING: (model.vocab_size, hidden), **layers, FINAL_NORM: (hidden,), **head}
 
@@ -74,6 +82,7 @@ class Weights:
 
     def _make(self, name: str) -> np.ndarray:
         shape = self._shapes[name]
-        values = np.random.default_rng(list(name.encode())).standard_normal(shape, np.float32)
+        count = min(math.prod(shape), _MAX_RANDOM_VALUES)
+        values = np.random.default_rng(list(name.encode())).standard_normal(count, np.float32)
         scaled: np.ndarray = 1 + values / 10 if len(shape) == 1 else values * (2 * shape[1] ** -0.5)
-        return scaled.astype(ml_dtypes.bfloat16)
+        return np.resize(scaled.astype(ml_dtypes.bfloat16), shape)

@@ -1,4 +1,4 @@
-"""The compiled model against its twin, transformers' eager float32 Llama, and against itself."""
+"""The compiled model against its twin, transformers' eager float32 model, and against itself."""
 
 import os
 import random
@@ -21,7 +21,7 @@ from baton.engine.models.cpu import CpuRunner
 from baton.engine.models.runner import Chunk
 from baton.engine.models.weights import Weights
 from baton.hub import describe
-from tests.support.models import VOCAB_SIZE, load_reference, reference_logits, save_tiny_model
+from tests.support.models import FAMILIES, VOCAB_SIZE, load_reference, reference_logits, save_tiny_model
 from tests.support.workloads import random_prompt
 
 TOKENS = random_prompt(random.Random(0), 300)
@@ -29,14 +29,6 @@ BFLOAT16 = pytest.param(
     {"compute_dtype": "bfloat16"},
     marks=pytest.mark.skipif(not formats.BFloat16Dot.available, reason="needs AVX512-BF16"),
 )
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 5e5,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 
 
 def make_runner(model, cores=None, **settings):
@@ -56,7 +48,7 @@ def all_logits(runner, token_ids=TOKENS):
         {"dtype": torch.float32},
         {"head_dim": 80, "num_key_value_heads": 6},
         {"hidden_size": 128, "num_attention_heads": 64, "num_key_value_heads": 1, "head_dim": 4},
-        {"rope_parameters": LLAMA3_ROPE},
+        *(pytest.param(settings, id=name) for name, settings in FAMILIES.items()),
         {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
     ],
     ids=str,
@@ -78,9 +70,18 @@ def test_narrow_formats_stay_close(tiny, reference, settings):
 
 @pytest.mark.parametrize("settings", NARROW, ids=str)
 def test_a_row_has_the_same_bits_in_any_chunk_batch_block_and_team(tiny, settings):
-    rng, expected = random.Random(1), all_logits(make_runner(tiny, **settings))
+    check_same_bits(tiny, **settings)
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if "sliding" in name])
+def test_a_row_has_the_same_bits_past_a_sliding_window(tmp_path, family):
+    check_same_bits(describe(save_tiny_model(tmp_path, **FAMILIES[family])))
+
+
+def check_same_bits(model, **settings):
+    rng, expected = random.Random(1), all_logits(make_runner(model, **settings))
     for threads, block_size in [(1, 16), (2, 48), (3, 16)]:
-        runner = make_runner(tiny, Cores(threads), block_size=block_size, max_num_tokens=8, **settings)
+        runner = make_runner(model, Cores(threads), block_size=block_size, max_num_tokens=8, **settings)
         for block_id in range(128):
             runner.block(block_id)[:] = np.nan  # what an earlier request may have left
         blocks, start = rng.sample(range(128), 128), 0

@@ -86,16 +86,18 @@ def _add_values(
 
 
 @kernel
-def _exponentiate(scores: np.ndarray, row: int, length: int) -> float:
-    """Replace a row's first `length` scores with e ** (score - their maximum). Returns their sum."""
-    last = (length - 1) // STRIP
+def _exponentiate(scores: np.ndarray, row: int, start: int, length: int) -> float:
+    """Replace a row's scores from `start` up to `length` with e ** (score - their maximum). Returns their sum."""
+    first, last = start // STRIP, (length - 1) // STRIP
+    for at in range(start % STRIP):
+        scores[first, row, at] = -np.inf
     for at in (0, WIDTH):
         store(keep_first(load(scores, last, row, at), length - last * STRIP - at, -np.inf), scores, last, row, at)
     peaks = splat(-np.inf)
-    for strip in range(last + 1):
+    for strip in range(first, last + 1):
         peaks = maximum(maximum(load(scores, strip, row, 0), load(scores, strip, row, WIDTH)), peaks)
     peak, sums = splat(largest(peaks)), splat(0.0)
-    for strip in range(last + 1):
+    for strip in range(first, last + 1):
         low, high = exp(load(scores, strip, row, 0) - peak), exp(load(scores, strip, row, WIDTH) - peak)
         store(low, scores, strip, row, 0)
         store(high, scores, strip, row, WIDTH)
@@ -104,15 +106,13 @@ def _exponentiate(scores: np.ndarray, row: int, length: int) -> float:
 
 
 @kernel
-def attend(
-    head: Any, qkv: np.ndarray, first_row: int, num_tokens: int, position: int, sharing: int, scratch: Any, out: Any
-) -> None:
-    """Attention of consecutive tokens, the first at `position`, for the query heads of one KV head.
+def attend(head: Any, qkv: np.ndarray, span: Any, window: int, sharing: int, scratch: Any, out: Any) -> None:
+    """Attention of a `span` (first row, tokens, first position) of tokens, for the query heads of one KV head.
 
     `head` is (cache, pages, the sequence's offset in pages, layer, KV head), and `sharing` query
     heads share it. Row `token * sharing + i` of the scratch arrays belongs to the i-th of them.
     """
-    queries, scores, outputs, sums = scratch
+    (first_row, num_tokens, position), (queries, scores, outputs, sums) = span, scratch
     num_parts, num_rows = len(queries), num_tokens * sharing
     for row in range(num_rows):
         first_part = (head[4] * sharing + row % sharing) * num_parts
@@ -121,19 +121,22 @@ def attend(
                 store(load(qkv, first_row + row // sharing, (first_part + part) * STRIP + at), queries, part, row, at)
                 store(splat(0.0), outputs, part, row, at)
 
-    for start in range(0, position + num_tokens, PANEL):
+    oldest = max(position + 1 - window, 0)
+    for start in range(oldest // PANEL * PANEL, position + num_tokens, PANEL):
         for row in range(0, num_rows, TILE_ROWS):
             _score(head, queries, scores, (row, min(TILE_ROWS, num_rows - row)), start)
     for row in range(num_rows):
-        sums[row] = _exponentiate(scores, row, position + row // sharing + 1)
+        length = position + row // sharing + 1
+        sums[row] = _exponentiate(scores, row, max(length - window, 0), length)
 
-    # All rows add the positions that all can see; then each later position goes to the rows from its own on.
-    start = 0
+    # All rows add the positions that all can see in runs. Each other position goes to the rows that see it.
+    start = oldest
     while start < position + num_tokens:
-        stop = min(start + _RUN, position + 1) if start <= position else start + 1
-        for row in range(max(start - position, 0) * sharing, num_rows, TILE_ROWS):
+        stop = min(start + _RUN, position + 1) if position + num_tokens - window <= start <= position else start + 1
+        end_row = min(start - position + window, num_tokens) * sharing
+        for row in range(max(start - position, 0) * sharing, end_row, TILE_ROWS):
             for dim in range(0, num_parts * STRIP, PANEL):
-                _add_values(head, scores, outputs, (row, min(TILE_ROWS, num_rows - row)), (start, stop, dim))
+                _add_values(head, scores, outputs, (row, min(TILE_ROWS, end_row - row)), (start, stop, dim))
         start = stop
 
     for row in range(num_rows):

@@ -26,6 +26,7 @@ PHASE = np.dtype(
         ("kind", np.int64),
         ("index", np.int64),  # the layer; for NORM, the row of `norms`
         ("outputs_only", np.int64),  # past the last layer's cache write, other rows are not needed
+        ("window", np.int64),  # for ATTEND, how many positions a token sees
         ("offset", np.int64),  # of the packed matrix, in bytes
         ("group_bytes", np.int64),
         ("num_groups", np.int64),
@@ -43,9 +44,12 @@ class Model(NamedTuple):
     phases: np.ndarray  # [phases] of PHASE
     matrices: Matrices
     norms: np.ndarray  # [2 * layers + 1, hidden]
+    biases: np.ndarray  # [layers or none, (heads + 2 * kv heads) * head_dim]
+    head_norms: np.ndarray  # [layers or none, 2 * head_dim]: for queries, then for keys
     angles: np.ndarray  # [positions, 2, head_dim / 2]
     cache: np.ndarray
     num_heads: int
+    head_dim: int  # without padding
     hidden_size: int  # without padding
     vocab_size: int  # without padding
     norm_eps: float
@@ -97,6 +101,21 @@ def _normalize(hidden: np.ndarray, row: int, gains: np.ndarray, index: int, size
         low = load(hidden, row, at) * scale * load(gains, index, at)
         high = load(hidden, row, at + WIDTH) * scale * load(gains, index, at + WIDTH)
         put_inputs(low, high, out, at // STRIP, row)
+
+
+@kernel
+def _adjust_heads(qkv: np.ndarray, row: int, model: Model, layer: int) -> None:
+    """Add the biases and normalize each head of queries and keys, in the families that do."""
+    for at in range(0, model.biases.shape[1], WIDTH):
+        store(load(qkv, row, at) + load(model.biases, layer, at), qkv, row, at)
+    size = model.head_norms.shape[1] // 2
+    for head in range(model.num_heads + model.cache.shape[2] if size else 0):
+        first, gains, squares = head * size, size * (head >= model.num_heads), splat(0.0)
+        for at in range(first, first + size, WIDTH):
+            squares += load(qkv, row, at) * load(qkv, row, at)
+        scale = splat(1 / np.sqrt(total(squares) / model.head_dim + model.norm_eps))
+        for at in range(0, size, WIDTH):
+            store(load(qkv, row, first + at) * scale * load(model.head_norms, layer, gains + at), qkv, row, first + at)
 
 
 @kernel
@@ -162,8 +181,8 @@ def run_step(model: Model, batch: Batch, buffers: Buffers, team: Team, scratch: 
                 elif phase.kind == ATTEND:
                     row, num_rows = batch.spans[task % size, 0], batch.spans[task % size, 1]
                     head = (model.cache, batch.pages, batch.tables[row], phase.index, task // size)
-                    sharing, position = model.num_heads // num_kv_heads, batch.positions[row]
-                    attend(head, buffers.qkv, row, num_rows, position, sharing, scratch.attention, buffers.inputs)
+                    sharing, span = model.num_heads // num_kv_heads, (row, num_rows, batch.positions[row])
+                    attend(head, buffers.qkv, span, phase.window, sharing, scratch.attention, buffers.inputs)
                 else:
                     _run_rows(phase, model, batch, buffers, task * _ROWS_PER_TASK, size)
                 num_done += 1
@@ -192,6 +211,7 @@ def _run_rows(phase: Any, model: Model, batch: Batch, buffers: Buffers, first_ro
         if phase.kind == NORM:
             _normalize(buffers.hidden, row, model.norms, phase.index, model.hidden_size, model.norm_eps, buffers.inputs)
         else:
+            _adjust_heads(buffers.qkv, row, model, phase.index)
             position = batch.positions[row]
             where = (model.cache, batch.pages[batch.tables[row] + position // PAGE], phase.index)
             rotate_and_cache(buffers.qkv, row, model.angles, position, model.num_heads, model.query_scale, where)
