@@ -1,0 +1,54 @@
+"""The installed TensorRT-LLM: the names that Baton uses from it, and what its release can do."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from packaging.version import Version
+
+from baton.errors import StartupError
+
+RELEASE = "1.3.0rc29"  # from which on its sampler is trusted to apply every setting that it accepts
+
+
+@dataclass(frozen=True)
+class Package:
+    version: str
+    LLM: Any
+    SamplingParams: Any
+    GuidedDecodingParams: Any
+    DisaggregatedParams: Any
+    KvCacheConfig: Any
+    CacheTransceiverConfig: Any
+    Logprob: Any
+    RequestError: type[Exception]
+
+    @classmethod
+    def load(cls) -> "Package":
+        try:
+            import tensorrt_llm
+            from tensorrt_llm import llmapi
+            from tensorrt_llm.executor.result import Logprob
+        except ImportError as error:
+            raise StartupError(
+                f"--backend tensorrt_llm needs TensorRT-LLM, which cannot be imported ({error}): "
+                "run `pip install '.[trtllm]'` in Baton's folder, and see docs/tensorrt-llm.md"
+            ) from error
+        return cls(
+            tensorrt_llm.__version__,
+            llmapi.LLM,
+            llmapi.SamplingParams,
+            llmapi.GuidedDecodingParams,
+            llmapi.DisaggregatedParams,
+            llmapi.KvCacheConfig,
+            llmapi.CacheTransceiverConfig,
+            Logprob,
+            llmapi.RequestError,
+        )
+
+    @property
+    def outdated(self) -> bool:
+        return Version(self.version) < Version(RELEASE)
+
+
+def field_names(kind: Any) -> frozenset[str]:
+    return frozenset(each.name for each in fields(kind))
