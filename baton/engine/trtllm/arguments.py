@@ -66,8 +66,10 @@ def llm_arguments(config: EngineConfig, role: Role) -> dict[str, Any]:
             continue
         if option == "kv_blocks":
             value *= arguments["kv_cache_config"]["tokens_per_block"]
-        chosen = (arguments[sections[0]] if sections else arguments).setdefault(key, value)
-        if chosen != value and not untouched:
+        place = arguments[sections[0]] if sections else arguments
+        if place.get(key) is None:
+            place[key] = value
+        elif place[key] != value and not untouched:
             raise OptionError(option, f"conflicts with {'.'.join(_PLACES[option])} in backend_args: set only one")
     return arguments
 
@@ -90,3 +92,6 @@ def _check(config: EngineConfig) -> None:
     for key, value in (config.backend_args or {}).items():
         if key in _RESERVED and value not in _RESERVED[key][0]:
             raise OptionError("backend_args", f"cannot set {key} to {value!r}: {_RESERVED[key][1]}")
+    for option in ("max_model_len", "block_size", "kv_blocks"):  # Baton computes with these before `LLM` checks them
+        if (value := given(config, option)) is not None and not (type(value) is int and value > 0):
+            raise OptionError("backend_args", f"needs a positive integer as {'.'.join(_PLACES[option])}, not {value!r}")

@@ -4,6 +4,7 @@ Its token ids and logprobs are cumulative, its streamed logits are only the newe
 lack either for the first token. All of them end at the newest token, so they are read from the end.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -76,7 +77,8 @@ def _logprob(entry: Any, token_id: int) -> float:
 
 def _top(entry: dict[int, Any], count: int) -> TopLogprobs:
     """An entry also has the chosen token, even if that is not among the likeliest."""
-    return dict(sorted(((i, each.logprob) for i, each in entry.items()), key=lambda item: -item[1])[:count])
+    possible = [(i, each.logprob) for i, each in entry.items() if each.logprob > -math.inf]
+    return dict(sorted(possible, key=lambda item: -item[1])[:count])
 
 
 def _to_host(rows: Any) -> np.ndarray:

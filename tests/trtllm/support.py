@@ -1,0 +1,65 @@
+"""Clusters on the stand-in, and a look inside its engines."""
+
+import random
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+
+from baton import rpc, wire
+from baton.outputs import collect
+from baton.requests import Request
+from baton.v1 import workers_pb2 as pb
+from baton.v1.workers_pb2_grpc import ContextWorkerStub, GenerationWorkerStub
+from tests.support.clusters import in_process, wait_for
+from tests.support.workloads import random_prompt
+
+STANDIN = Path(__file__).parent / "standin"
+PROMPT = random_prompt(random.Random(0), 40)
+
+
+@contextmanager
+def on_standin(model, **settings):
+    """The cluster has its `engines`, context first."""
+    engines = sys.modules["tensorrt_llm.llm"].ENGINES
+    num_others = len(engines)
+    with in_process(model, backend="tensorrt_llm", **settings) as cluster:
+        cluster.engines = engines[num_others:]
+        yield cluster
+        assert_nothing_held(cluster)
+
+
+def held_blocks(cluster):
+    return sum(engine.probe.held_blocks for engine in getattr(cluster, "engines", ()))
+
+
+def assert_nothing_held(cluster):
+    """It gives up long before the default transfer timeout would free what was stranded."""
+    cluster.assert_idle()
+    wait_for(lambda: not held_blocks(cluster), timeout_s=20)
+
+
+def _channel(cluster, role):
+    return grpc.insecure_channel(cluster.workers(role)[0]["address"], rpc.CHANNEL_OPTIONS)
+
+
+def _request(params):
+    return wire.request_to_wire(Request("id", PROMPT, params))
+
+
+@contextmanager
+def prefilled(cluster, params):
+    """The handoff, while its call is open."""
+    with _channel(cluster, "context") as channel:
+        call = ContextWorkerStub(channel).Prefill(pb.PrefillRequest(request=_request(params)))
+        yield next(message.handoff for message in call if message.HasField("handoff"))
+
+
+def decode(cluster, params, known_tokens=(), kv_source=None):
+    """The outputs, and how often the worker said that it was done with the KV source."""
+    with _channel(cluster, "generation") as channel:
+        request = pb.DecodeRequest(request=_request(params), known_tokens=known_tokens, kv_source=kv_source)
+        messages, reader = list(GenerationWorkerStub(channel).Decode(request)), wire.PieceReader()
+    pieces = [piece for message in messages for piece in reader.read(message.output)]
+    return collect("", pieces).outputs, sum(message.kv_released for message in messages)

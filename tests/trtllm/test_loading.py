@@ -1,0 +1,114 @@
+"""From a model and options to a running `LLM`."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from baton import InvalidRequestError
+from baton.config import EngineConfig
+from baton.engine.trtllm.loading import check_update, describe, load_backend, size_pool
+from baton.errors import StartupError
+from tests.support.models import END_ID, MAX_POSITIONS, OTHER_END_ID, VOCAB_SIZE
+from tests.trtllm.support import on_standin
+
+
+def config(**options):
+    return EngineConfig(backend="tensorrt_llm", **options)
+
+
+def test_options_and_backend_args_reach_the_llm_and_stopping_shuts_it_down(model, standin):
+    options = {"tensor_parallel_size": 2, "max_batch_size": 7, "max_num_tokens": 99, "max_model_len": 300}
+    options |= {"block_size": 64, "kv_blocks": 10, "enable_prefix_caching": False, "load_format": "dummy"}
+    more = {
+        "dtype": "bfloat16",
+        "cuda_graph_config": None,
+        "kv_cache_config": {"dtype": "fp8", "free_gpu_memory_fraction": 0.5},
+        "cache_transceiver_config": {"backend": "UCX", "kv_transfer_timeout_ms": None},
+    }
+    with on_standin(model, backend_args=more, **options) as cluster:
+        context, generation = (engine.args for engine in cluster.engines)
+    assert (context.disable_overlap_scheduler, generation.disable_overlap_scheduler) == (True, False)
+    for args in (context, generation):
+        assert (args.tensor_parallel_size, args.max_batch_size, args.max_num_tokens) == (2, 7, 99)
+        assert (args.max_seq_len, args.load_format, args.dtype) == (300, "dummy", "bfloat16")
+        assert args.kv_cache_config == standin.params.KvCacheConfig(
+            enable_block_reuse=False, max_tokens=640, free_gpu_memory_fraction=0.5, tokens_per_block=64, dtype="fp8"
+        )
+        transceiver = args.cache_transceiver_config
+        assert (transceiver.backend, transceiver.kv_transfer_timeout_ms) == ("UCX", 60_000)
+    assert not standin.llm.ENGINES
+
+
+@pytest.mark.parametrize(
+    ("options", "longest"),
+    [({}, MAX_POSITIONS), ({"backend_args": {"max_seq_len": 100}}, 100), ({"kv_blocks": 4}, 64)],
+    ids=str,
+)
+def test_the_router_learns_how_long_a_sequence_may_be(model, options, longest):
+    assert size_pool(config(**options), model).max_model_len == longest
+
+
+def test_workers_that_share_a_gpu_divide_its_memory(model):
+    assert size_pool(config(free_gpu_memory_fraction=0.8), model, None, 2).free_gpu_memory_fraction == 0.4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "cpu"}, "--device cannot be cpu"),
+        ({"quantization": "int8"}, "--quantization has no effect .* quantized checkpoint"),
+        ({"speculation": "ngram"}, "--speculation has no effect .* speculative_config"),
+        ({"kv_dtype": "float32"}, "--kv-dtype has no effect"),
+        ({"threads": 2}, "--threads has no effect"),
+        ({"kv_blocks": 2, "max_model_len": 100}, "holds 32 tokens"),
+        ({"max_batch_size": 4, "backend_args": {"max_batch_size": 8}}, "--max-batch-size conflicts with"),
+        ({"backend_args": {"tensor_parallel_size": 2}}, "cannot set tensor_parallel_size"),
+        ({"backend_args": {"pipeline_parallel_size": 2}}, "cannot set pipeline_parallel_size"),
+        ({"backend_args": {"kv_cache_config": 0.5}}, "needs keys and values under kv_cache_config"),
+        ({"backend_args": {"max_seq_len": "long"}}, "max_seq_len"),
+        ({"backend_args": {"max_batch": 8}}, "did not start: .*max_batch"),
+        ({"backend_args": {"kv_cache_config": {"fraction": 1}}}, "did not start: .*fraction"),
+    ],
+    ids=str,
+)
+def test_an_option_that_would_be_ignored_is_refused_by_name(model, options, message):
+    with pytest.raises(StartupError, match=message):
+        load_backend("generation", model, size_pool(config(**options), model))
+
+
+def test_without_the_package_the_error_says_how_to_install_it(model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorrt_llm", None)
+    with pytest.raises(StartupError, match=r"pip install '\.\[trtllm\]'"):
+        size_pool(config(), model)
+
+
+def test_a_weight_update_is_refused():
+    with pytest.raises(InvalidRequestError, match="cannot update weights"):
+        check_update()
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {"model_type": "qwen3_moe", "vocab_size": VOCAB_SIZE, "max_position_embeddings": 77},
+        {"model_type": "gpt2", "vocab_size": VOCAB_SIZE, "n_positions": 77},
+        {"model_type": "not_in_transformers", "text_config": {"vocab_size": VOCAB_SIZE, "max_position_embeddings": 77}},
+    ],
+    ids=lambda written: written["model_type"],
+)
+def test_any_architecture_is_described(tiny_folder, tmp_path, written):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(written))
+    model = describe(str(folder))
+    assert (model.architecture.vocab_size, model.architecture.max_positions) == (VOCAB_SIZE, 77)
+    assert model.end_ids == {END_ID, OTHER_END_ID}
+
+
+def test_a_folder_that_is_no_model_is_refused(tmp_path):
+    with pytest.raises(StartupError, match=r"not a folder with a config\.json"):
+        describe(str(tmp_path))
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(StartupError, match="vocab_size"):
+        describe(str(tmp_path))
