@@ -136,7 +136,8 @@ def test_penalties_and_bans_apply_from_the_first_token(cluster, reference, expec
     # Counting the prompt's 60 would take 120 from the bias.
     assert tokens([9] * 60, logit_bias={9: 60}, frequency_penalty=2) == [9] * 8
     letter = byte_level_tokenizer().token_to_id("z")
-    assert "zz" not in cluster.client.generate([5], max_tokens=6, logit_bias={letter: 100}, bad="zz").outputs[0].text
+    reply = cluster.client.generate([5], temperature=0, max_tokens=3, logit_bias={letter: 100}, bad="zz")
+    assert [i == letter for i in reply.outputs[0].token_ids] == [True, False, True]
 
 
 def test_logits_and_prompt_scores_are_whole_though_the_prompt_is_cached(cluster, reference, expected):

@@ -85,13 +85,12 @@ class LLM:
             raise RuntimeError("LLM is shutting down")
         if not isinstance(sampling_params, SamplingParams12) or {type(each) for each in inputs} != {int}:
             raise TypeError("the inputs must be a list of int, with SamplingParams")
-        self.probe.calls.append(
-            call := Call(inputs, copy(sampling_params), streaming, disaggregated_params, cache_salt)
-        )
-        if not self.args.enable_chunked_prefill and call.kind != "generation_only":
-            if len(inputs) > self.args.max_num_tokens:
-                limit = f"should not exceed max_num_tokens ({self.args.max_num_tokens})"
-                raise RequestError(f"The sum of prompt length ({len(inputs)}), query length (0) {limit}")
+        call = Call(inputs, copy(sampling_params), streaming, disaggregated_params, cache_salt)
+        self.probe.calls.append(call)
+        in_one_step = not self.args.enable_chunked_prefill and call.kind != "generation_only"
+        if in_one_step and len(inputs) > self.args.max_num_tokens:
+            limit = f"should not exceed max_num_tokens ({self.args.max_num_tokens})"
+            raise RequestError(f"The sum of prompt length ({len(inputs)}), query length (0) {limit}")
 
         def abort():
             call.aborted = True
