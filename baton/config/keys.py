@@ -1,0 +1,84 @@
+"""The keys of a config file: Baton's options by name, and what TensorRT-LLM's disaggregated YAML calls them."""
+
+from dataclasses import fields, is_dataclass
+from typing import Any, get_type_hints
+
+from baton.config.cluster import ClusterConfig, Role
+
+SECTIONS: dict[str, Any] = {name: kind for name, kind in get_type_hints(ClusterConfig).items() if is_dataclass(kind)}
+ROLE_ENGINES = "context_engine", "generation_engine"
+
+
+def options_of(section: Any) -> dict[str, Any]:
+    """Each option's type, by name."""
+    kinds = get_type_hints(section)
+    return {each.name: kinds[each.name] for each in fields(section) if each.name not in (*SECTIONS, *ROLE_ENGINES)}
+
+
+OPTIONS = {name: kind for each in (ClusterConfig, *SECTIONS.values()) for name, kind in options_of(each).items()}
+ENGINE_OPTIONS = options_of(SECTIONS["engine"]).keys()
+
+GROUPS: dict[str, Role] = {"context_servers": "context", "generation_servers": "generation"}
+
+# In a group, these are that role's. At the top, they are both roles'.
+OF_ROLE = {"num_instances": "{role}", "urls": "{role}_urls", "router.type": "{role}_routing"}
+# The cluster has one of each, but TensorRT-LLM's files may repeat it in a group.
+SHARED = "model", "served_model_name", "capacity_scheduler_policy"
+
+RENAMED = {
+    "hostname": "host",
+    "conditional_disagg_config.max_local_prefill_length": "max_local_prefill_length",
+    "scheduler_config.capacity_scheduler_policy": "capacity_scheduler_policy",
+    "max_seq_len": "max_model_len",
+    "kv_cache_config.free_gpu_memory_fraction": "free_gpu_memory_fraction",
+    "kv_cache_config.tokens_per_block": "block_size",
+    "kv_cache_config.enable_block_reuse": "enable_prefix_caching",
+}
+RENAMED_VALUES = {
+    ("backend", "pytorch"): "native",
+    ("load_format", "auto"): "safetensors",
+    ("speculation", "drafttarget"): "draft",
+}
+
+# The next two hold for Baton's own engine. With --backend tensorrt_llm, these keys go to it as they are.
+NATIVE_RENAMED = {
+    "speculative_config.decoding_type": "speculation",
+    "speculative_config.max_draft_len": "max_draft_len",
+    "speculative_config.speculative_model": "draft_model",
+    "speculative_config.speculative_model_dir": "draft_model",
+}
+# Each is accepted with the one value that says what the engine does anyway.
+NATIVE_FIXED: dict[str, bool | int | str] = {
+    "pipeline_parallel_size": 1,
+    "context_parallel_size": 1,
+    "disable_overlap_scheduler": True,
+    "enable_attention_dp": False,
+    "enable_autotuner": False,
+    "enable_chunked_prefill": True,
+    "print_iter_log": False,
+    "trust_remote_code": False,
+    "cache_transceiver_config.backend": "DEFAULT",
+    "cache_transceiver_config.enable_cache_transceiver": True,
+    "kv_cache_config.dtype": "auto",
+    "kv_cache_config.enable_partial_reuse": False,
+}
+
+# These belong to TensorRT-LLM's own router, which Baton replaces. No engine would take them.
+NOT_FOR_ENGINES = {
+    "allow_request_chat_template",
+    "conditional_disagg_config",
+    "disagg_cluster",
+    "disagg_coordinator_url",
+    "gen_strip_message_history",
+    "gen_tokids_ctxbytes",
+    "node_id",
+    "num_workers",
+    "otlp_config",
+    "perf_metrics_output_dir",
+    "router",
+    "schedule_style",
+    *GROUPS,
+}
+
+KNOWN = [*OPTIONS, *GROUPS, *OF_ROLE, *RENAMED, *NATIVE_RENAMED, *NATIVE_FIXED]
+PARENTS = {key.partition(".")[0] for key in KNOWN if "." in key}
