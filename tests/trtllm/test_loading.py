@@ -112,3 +112,6 @@ def test_a_folder_that_is_no_model_is_refused(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(StartupError, match="vocab_size"):
         describe(str(tmp_path))
+    (tmp_path / "config.json").write_text('{"model_type": "qwen2", "vocab_size": 9}')
+    with pytest.raises(StartupError, match=r"tokenizer\.json"):
+        describe(str(tmp_path))

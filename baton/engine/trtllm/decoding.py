@@ -123,14 +123,14 @@ class Decoding:
         self._pieces.put(beam_deltas(result, self._params, self._criteria, tokenizer))
 
     async def _finish_beams(self, ticket: Any) -> Any:
-        with self._run(0, ticket.first_gen_tokens[:1] if ticket else [], ticket) as run:
+        with self._run(0, [], ticket) as run:
             while await self._step(run, 0):
                 pass
             return run.result
 
     def _run(self, choice: int, known: list[int], ticket: Any) -> AbstractContextManager[Run]:
         request, scoring = self._request, not self._prompt_scored.is_set()
-        sampling = self._settings.build(request, choice, len(known), ticket is not None, scoring)
+        sampling = self._settings.build(request, choice, 1 if ticket else len(known), ticket is not None, scoring)
         token_ids = request.prompt_ids + ([] if ticket else known)
         # Streamed beams would keep the logprobs of the beams that they replaced.
         return self._executor.run(token_ids, sampling, ticket, salt_of(request), not self._params.use_beam_search)

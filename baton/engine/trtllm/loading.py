@@ -35,15 +35,15 @@ def describe(name: str, with_weights: bool = True) -> ModelDescription:
 
 def _describe(name: str, source: str) -> ModelDescription:
     from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
+    from transformers.utils import cached_file
 
     whole, _ = PreTrainedConfig.get_config_dict(source)  # as plain values, so transformers need not know the model
     config = whole | next((whole[key] for key in _TEXT_SECTIONS if isinstance(whole.get(key), dict)), {})
     if not isinstance(vocab_size := config.get("vocab_size"), int):
         raise StartupError(f"model {name!r} has no config.json with a vocab_size")
     positions = next((config[key] for key in _POSITION_KEYS if config.get(key)), None)
+    cached_file(source, "tokenizer.json")  # raises if there is none, where transformers would make an empty tokenizer
     tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    if not tokenizer.is_fast:
-        raise StartupError(f"model {name!r} has no tokenizer.json")
     listed = config.get("eos_token_id")
     with suppress(OSError):  # the file is optional
         listed = GenerationConfig.from_pretrained(source).eos_token_id

@@ -104,7 +104,7 @@ class LLM:
         return self.probe.healthy and self in ENGINES
 
     def shutdown(self):
-        ENGINES.remove(self)
+        ENGINES[:] = [each for each in ENGINES if each is not self]
         self._folder.cleanup()
 
     @torch.no_grad()
