@@ -1,18 +1,25 @@
 """Baton serves language models, with the same answer however a request is split, batched or cached."""
 
-from baton.client import Client
-from baton.errors import BatonError, InvalidRequestError, UnavailableError
+from baton.chat import Message
+from baton.client import AsyncClient, Client
+from baton.errors import BatonError, InvalidRequestError, OverloadedError, StartupError, UnavailableError
+from baton.llm import LLM
 from baton.outputs import CompletionOutput, RequestOutput, Usage
 from baton.params import GuidedDecoding, SamplingParams
 
 __all__ = [
+    "LLM",
+    "AsyncClient",
     "BatonError",
     "Client",
     "CompletionOutput",
     "GuidedDecoding",
     "InvalidRequestError",
+    "Message",
+    "OverloadedError",
     "RequestOutput",
     "SamplingParams",
+    "StartupError",
     "UnavailableError",
     "Usage",
 ]

@@ -7,7 +7,11 @@ from typing import Literal
 
 import numpy as np
 
+from baton.chat import Message, join_messages
+
 TopLogprobs = dict[int, float]  # token id -> logprob, likeliest first
+
+LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
 
 class FinishReason(Enum):
@@ -15,10 +19,15 @@ class FinishReason(Enum):
     LENGTH = 2
     STOP_WORDS = 3
     ABORT = 4  # by a weight update or sleep that did not wait
+    TOOL_CALLS = 5  # a chat reply that called tools, and then stopped by itself
 
 
-FinishLabel = Literal["stop", "length", "abort"]
-_LABELS: dict[FinishReason, FinishLabel] = {FinishReason.LENGTH: "length", FinishReason.ABORT: "abort"}
+FinishLabel = Literal["stop", "length", "abort", "tool_calls"]
+_LABELS: dict[FinishReason, FinishLabel] = {
+    FinishReason.LENGTH: "length",
+    FinishReason.ABORT: "abort",
+    FinishReason.TOOL_CALLS: "tool_calls",
+}
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,7 @@ class ChoiceDelta:
     top_logprobs: list[TopLogprobs] = field(default_factory=list)
     finish: Finish | None = None
     score: float | None = None
+    message: Message | None = None  # in a chat, what these tokens add to the assistant's message
 
 
 @dataclass(frozen=True)
@@ -109,6 +119,8 @@ def join_deltas(pieces: Iterable[Piece]) -> list[Piece]:
         whole.logprobs += piece.logprobs
         whole.top_logprobs += piece.top_logprobs
         whole.finish, whole.score = piece.finish, piece.score
+        if piece.message is not None:
+            whole.message = join_messages(whole.message or {}, piece.message)
     return joined
 
 
@@ -123,6 +135,7 @@ class CompletionOutput:
     stop_reason: int | str | tuple[int, ...] | None = None
     score: float | None = None
     generation_logits: np.ndarray | None = None  # [tokens, vocabulary]
+    message: Message = field(default_factory=Message)  # of a chat; `text` has the same before it was parsed
 
 
 @dataclass(frozen=True)
@@ -144,10 +157,10 @@ def collect(request_id: str, pieces: Iterable[Piece]) -> RequestOutput:
     usage = None
     for piece in join_deltas(pieces):
         match piece:
-            case ChoiceDelta(index, _, token_ids, text, logprobs, top_logprobs, finish, score):
+            case ChoiceDelta(index, _, token_ids, text, logprobs, top_logprobs, finish, score, message):
                 label, stop_reason = (finish.label, finish.stop_reason) if finish else (None, None)
                 outputs[index] = CompletionOutput(
-                    index, text, token_ids, logprobs, top_logprobs, label, stop_reason, score
+                    index, text, token_ids, logprobs, top_logprobs, label, stop_reason, score, None, message or {}
                 )
             case PromptScores():
                 scores.append(piece)

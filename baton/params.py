@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from baton import checks
-from baton.checks import Check, boolean, integer, many, number, one_of, refuse, text, texts, token_ids
+from baton.checks import Check, allowing, boolean, integer, many, number, one_of, refuse, text, texts, token_ids
 from baton.errors import InvalidRequestError
 
 MAX_CHOICES = 128
@@ -16,11 +16,25 @@ MAX_BEAMS = 32
 MAX_TOP_LOGPROBS = 20
 MAX_GRAMMAR_LENGTH = 500_000
 MAX_GRAMMAR_RULES = 2000  # compiling a chain of rules takes time that grows faster than its length
-_MAX_BIASES = 4096
+MAX_BIASES = 4096
 _GREEDY_BELOW = 1e-6  # a temperature so low that dividing by it could overflow
 
 _token_id = integer(0)
+_bias = number(-100, 100)
+_any_64_bits = integer(-(2**63), 2**64 - 1)
 _RULE = re.compile(r"^[^\n:\"/|]+:", re.MULTILINE)
+
+
+class _Unset:
+    """Marks a default that the server may replace with its own. The mark survives `dataclasses.replace`."""
+
+
+class _UnsetFloat(_Unset, float):
+    pass
+
+
+class _UnsetInt(_Unset, int):
+    pass
 
 
 def _checked(default: Any, check: Check[Any]) -> Any:
@@ -31,15 +45,21 @@ def _clean(settings: Any, prefix: str = "") -> None:
     for each in fields(settings):
         value = getattr(settings, each.name)
         if value is not each.default:
-            clean = each.default if value is None else each.metadata["check"](prefix + each.name, value)
+            unset = value is None or isinstance(value, _Unset)
+            clean = each.default if unset else each.metadata["check"](prefix + each.name, value)
             object.__setattr__(settings, each.name, clean)
 
 
+def _checks_of(settings: type) -> dict[str, Check[Any]]:
+    return {each.name: each.metadata["check"] for each in fields(settings)}
+
+
+JSON_SCHEMA = checks.json_object(MAX_GRAMMAR_LENGTH)
+
+
+@allowing(**JSON_SCHEMA.schema)
 def _schema(name: str, value: Any) -> str:
-    try:
-        return text(MAX_GRAMMAR_LENGTH)(name, json.dumps(value) if isinstance(value, dict) else value)
-    except (RecursionError, TypeError) as error:
-        raise InvalidRequestError(f"{name} cannot be written as JSON: {error}") from None
+    return json.dumps(JSON_SCHEMA(name, value), ensure_ascii=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,29 +78,40 @@ class GuidedDecoding:
             raise InvalidRequestError("guided_decoding needs exactly one of json, json_object, regex, choice, grammar")
         if sum(map(len, self.choice)) > MAX_GRAMMAR_LENGTH:
             raise InvalidRequestError(f"guided_decoding.choice may have {MAX_GRAMMAR_LENGTH} characters in all")
-        if str(self.json).count('"$ref"') + len(_RULE.findall(self.grammar or "")) > MAX_GRAMMAR_RULES:
+        if str(self.json or self.grammar).count('"$ref"') + len(_RULE.findall(self.grammar or "")) > MAX_GRAMMAR_RULES:
             raise InvalidRequestError(f"guided_decoding may have at most {MAX_GRAMMAR_RULES} rules or $refs")
 
 
+_guide_fields = checks.record(_checks_of(GuidedDecoding))
+
+
+@allowing(**_guide_fields.schema)
 def _guide(name: str, value: Any) -> GuidedDecoding:
-    if isinstance(value, GuidedDecoding):
-        return value
-    return GuidedDecoding(**checks.mapping(name, value, [each.name for each in fields(GuidedDecoding)]))
+    return value if isinstance(value, GuidedDecoding) else GuidedDecoding(**_guide_fields(name, value))
 
 
+@allowing(
+    type="object",
+    maxProperties=MAX_BIASES,
+    propertyNames={"pattern": "^[0-9]{1,10}$"},
+    additionalProperties=_bias.schema,
+)
 def _biases(name: str, value: Any) -> dict[int, float] | None:
-    if not isinstance(value, Mapping) or len(value) > _MAX_BIASES:
-        raise refuse(name, f"an object with at most {_MAX_BIASES} token ids as keys", value)
+    if not isinstance(value, Mapping) or len(value) > MAX_BIASES:
+        raise refuse(name, f"an object with at most {MAX_BIASES} token ids as keys", value)
     biases = {}
     for key, bias in value.items():
-        spelled = isinstance(key, str) and key.isdecimal() and len(key) <= 10  # JSON's keys are strings
+        spelled = (
+            isinstance(key, str) and key.isascii() and key.isdecimal() and len(key) <= 10
+        )  # JSON's keys are strings
         token_id = _token_id(f"a key of {name}", int(key) if spelled else key)
-        biases[token_id] = number(-100, 100)(f"{name}[{token_id}]", bias)
+        biases[token_id] = _bias(f"{name}[{token_id}]", bias)
     return biases or None
 
 
+@allowing(**_any_64_bits.schema)
 def _seed(name: str, value: Any) -> int:
-    return integer(-(2**63), 2**64 - 1)(name, value) % 2**64
+    return _any_64_bits(name, value) % 2**64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,13 +123,13 @@ class SamplingParams:
     n: int = _checked(1, integer(1, MAX_CHOICES))
     best_of: int | None = _checked(None, integer(1, MAX_CHOICES))
 
-    temperature: float = _checked(1.0, number(0, 100))
-    top_k: int = _checked(0, integer(-1))
-    top_p: float = _checked(1.0, number(0, 1))
-    min_p: float = _checked(0.0, number(0, 1))
+    temperature: float = _checked(_UnsetFloat(1), number(0, 100))
+    top_k: int = _checked(_UnsetInt(0), integer(-1))
+    top_p: float = _checked(_UnsetFloat(1), number(0, 1))
+    min_p: float = _checked(_UnsetFloat(0), number(0, 1))
     seed: int | None = _checked(None, _seed)
 
-    repetition_penalty: float = _checked(1.0, number(0.01, 100))
+    repetition_penalty: float = _checked(_UnsetFloat(1), number(0.01, 100))
     presence_penalty: float = _checked(0.0, number(-2, 2))
     frequency_penalty: float = _checked(0.0, number(-2, 2))
     logit_bias: Mapping[int, float] | None = _checked(None, _biases)
@@ -124,7 +155,7 @@ class SamplingParams:
     logits_chunk_size: int | None = _checked(None, integer(1))
 
     echo: bool = _checked(False, boolean)
-    add_special_tokens: bool = _checked(True, boolean)
+    add_special_tokens: bool | None = _checked(None, boolean)
     skip_special_tokens: bool = _checked(True, boolean)
     cache_salt: str | None = _checked(None, text(1024))
 
@@ -161,6 +192,11 @@ class SamplingParams:
         vars(changed).update(changes)
         return changed
 
+    def is_set(self, name: str) -> bool:
+        """Whether the caller chose this value. A `temperature` of 1 that was given wins over the server's default."""
+        value = getattr(self, name)
+        return not isinstance(value, _Unset) and (name in SERVER_DEFAULTS or value != getattr(SamplingParams, name))
+
     @property
     def width(self) -> int:
         """How many sequences are decoded side by side."""
@@ -181,4 +217,9 @@ class SamplingParams:
         return self.prompt_logprobs is not None or self.return_context_logits
 
 
-FIELD_NAMES = frozenset(each.name for each in fields(SamplingParams))
+CHECKS = _checks_of(SamplingParams)
+FIELD_NAMES = frozenset(CHECKS)
+# The fields whose default a server may replace, with Baton's own.
+SERVER_DEFAULTS: dict[str, float] = {
+    each.name: each.default.real for each in fields(SamplingParams) if isinstance(each.default, _UnsetFloat | _UnsetInt)
+}

@@ -13,9 +13,12 @@ from baton.text import Tokenizer
 
 Prompt = str | Sequence[int]
 
+MAX_BODY_BYTES = 32 * 2**20  # of an HTTP body or a gRPC message
 MAX_LOGIT_BYTES = 2**31
 LOGITS_CHUNK_SIZE = 8
-_MAX_PROMPT_LENGTH = 2**24
+MAX_PROMPT_LENGTH = 2**24  # characters or ids
+_CHARACTERS_PER_TOKEN = 6  # more than usual, so that a text which fits is tokenized once
+_CUT_SLACK = 1024  # tokens by which a text's start may exceed the same stretch of the whole
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,37 @@ class Request:
         return generated + params.return_context_logits * len(self.prompt_ids)
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt leaves no room for a reply."""
+
+
+def _too_long(num_tokens: int | str, info: ModelInfo) -> ContextLengthError:
+    return ContextLengthError(
+        f"context length exceeded: the prompt has {num_tokens} tokens, "
+        f"and prompt and reply together may have {info.max_model_len}"
+    )
+
+
+def encode_prompt(text: str, add_special_tokens: bool, info: ModelInfo, tokenizer: Tokenizer) -> list[int]:
+    """Tokenizing takes a few hundred bytes a token, so a text that is far too long is judged by its start."""
+    enough = info.max_model_len + _CUT_SLACK
+    length = _CHARACTERS_PER_TOKEN * enough
+    while length < len(text):
+        if len(tokenizer.encode(text[:length], False)) > enough:
+            raise _too_long(f"more than {enough}", info)
+        length *= 2
+    return tokenizer.encode(text, add_special_tokens)
+
+
 def build_request(
     prompt: Any, params: SamplingParams, info: ModelInfo, tokenizer: Tokenizer, streaming: bool
 ) -> Request:
     """Tokenize the prompt and fix what was left open, such as the seed."""
     if isinstance(prompt, str):
-        prompt_ids = tokenizer.encode(checks.text(_MAX_PROMPT_LENGTH)("prompt", prompt), params.add_special_tokens)
+        text = checks.text(MAX_PROMPT_LENGTH)("prompt", prompt)
+        prompt_ids = encode_prompt(text, params.add_special_tokens is not False, info, tokenizer)
+    elif isinstance(prompt, list | tuple) and len(prompt) >= info.max_model_len:
+        raise _too_long(len(prompt), info)
     elif isinstance(prompt, list | tuple) and all(type(each) is int for each in prompt):
         prompt_ids = list(prompt)
     else:
@@ -67,15 +95,18 @@ def build_request(
     return request
 
 
+def check_vocabulary(name: str, ids: Collection[int], vocab_size: int) -> None:
+    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
+        outside = min(ids) if min(ids) < 0 else max(ids)
+        raise checks.refuse(name, f"token ids in the vocabulary (0 to {vocab_size - 1})", outside)
+
+
 def check_request(request: Request, info: ModelInfo) -> None:
     params, num_tokens = request.params, len(request.prompt_ids)
     if not num_tokens:
         raise InvalidRequestError("prompt is empty")
     if num_tokens >= info.max_model_len:
-        raise InvalidRequestError(
-            f"context length exceeded: the prompt has {num_tokens} tokens, "
-            f"and prompt and reply together may have {info.max_model_len}"
-        )
+        raise _too_long(num_tokens, info)
     if params.min_tokens > (room := request.max_new_tokens(info.max_model_len)):
         raise InvalidRequestError(f"min_tokens is {params.min_tokens}, but the context length leaves room for {room}")
     if params.seed is None:
@@ -88,9 +119,7 @@ def check_request(request: Request, info: ModelInfo) -> None:
         "stop_token_sequences": [each for sequence in params.stop_token_sequences for each in sequence],
     }
     for name, ids in token_lists.items():
-        if ids and (min(ids) < 0 or max(ids) >= info.vocab_size):
-            outside = min(ids) if min(ids) < 0 else max(ids)
-            raise checks.refuse(f"each token id in {name}", f"in the vocabulary (0 to {info.vocab_size - 1})", outside)
+        check_vocabulary(name, ids, info.vocab_size)
     if (num_bytes := 4 * info.vocab_size * request.num_logit_rows(info.max_model_len)) > MAX_LOGIT_BYTES:
         raise InvalidRequestError(
             f"the logits could take {num_bytes >> 20} MiB and the limit is {MAX_LOGIT_BYTES >> 20}: "

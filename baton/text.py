@@ -27,7 +27,9 @@ class Tokenizer:
         self._tokenizer.no_padding()
         decoder = json.loads(serialized)["decoder"] or {"type": None}
         self._decoders = {each["type"] for each in decoder.get("decoders", [decoder])}
-        self.special_ids = {i for i, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_ids = {i for i, token in added.items() if token.special}
+        self.added_ids: dict[str, int] = {token.content: i for i, token in added.items()}  # special or not
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

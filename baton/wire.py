@@ -1,9 +1,13 @@
 """Between Baton's values and its protobuf messages, which stop at each service's edge."""
 
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, fields, replace
-from typing import Any
+from typing import Any, cast
 
+from google.protobuf.message import Message as ProtoMessage
+
+from baton.chat import Chat, Message, NamedTool
 from baton.errors import InvalidRequestError
 from baton.outputs import (
     ChoiceDelta,
@@ -31,7 +35,7 @@ def params_to_wire(params: SamplingParams) -> pb.SamplingParams:
     given: dict[str, Any] = {}
     for each in fields(params):
         name, value = each.name, getattr(params, each.name)
-        if value == each.default:
+        if not params.is_set(name):
             continue
         if name in _ENUMS:
             value = _ENUMS[name].index(value)
@@ -44,11 +48,18 @@ def params_to_wire(params: SamplingParams) -> pb.SamplingParams:
 
 
 def _given(message: Any) -> dict[str, Any]:
-    scalars = (bool, int, float, str, pb.GuidedDecoding)
-    return {
-        field.name: value if isinstance(value, scalars) else dict(value) if field.name == "logit_bias" else list(value)
-        for field, value in message.ListFields()
-    }
+    """The fields that are set, as JSON would have them."""
+    return {field.name: _plain(value) for field, value in message.ListFields()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, ProtoMessage):
+        return _given(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(map(_given, value)) if isinstance(value[0], ProtoMessage) else value[:]
 
 
 def params_from_wire(message: pb.SamplingParams) -> SamplingParams:
@@ -58,10 +69,32 @@ def params_from_wire(message: pb.SamplingParams) -> SamplingParams:
             if not 0 <= given[name] < len(values):
                 raise InvalidRequestError(f"{name} has no value {given[name]}")
             given[name] = values[given[name]]
-    if "guided_decoding" in given:
-        given["guided_decoding"] = _given(message.guided_decoding)
     given["stop_token_sequences"] = [list(each.ids) for each in message.stop_token_sequences]
     return SamplingParams(**given)
+
+
+def chat_to_wire(chat: Chat, params: SamplingParams) -> pb.ChatRequest:
+    given = {each.name: getattr(chat, each.name) for each in fields(chat)}
+    given["tools"] = [{"function": _function_to_wire(tool["function"])} for tool in chat.tools]
+    given["chat_template_kwargs"] = json.dumps(chat.chat_template_kwargs) if chat.chat_template_kwargs else None
+    if isinstance(chat.tool_choice, NamedTool):
+        given["tool_name"] = given.pop("tool_choice").name
+    return pb.ChatRequest(params=params_to_wire(params), **given)
+
+
+def _function_to_wire(function: dict[str, Any]) -> dict[str, Any]:
+    return function | {"parameters": json.dumps(function["parameters"]) if "parameters" in function else None}
+
+
+def chat_from_wire(message: pb.ChatRequest) -> Chat:
+    given = {name: value for name, value in _given(message).items() if name not in ("params", "model")}
+    if "tool_name" in given:
+        given["tool_choice"] = {"function": {"name": given.pop("tool_name")}}
+    return Chat.parse(given)
+
+
+def _message_from_wire(message: pb.ChatMessage) -> Message:
+    return cast(Message, _given(message))
 
 
 def request_to_wire(request: Request) -> workers_pb2.WorkerRequest:
@@ -131,6 +164,8 @@ def _delta_to_wire(delta: ChoiceDelta) -> pb.ChoiceDelta:
         message.top_logprobs.extend(map(_top_to_wire, delta.top_logprobs))
     if delta.finish:
         message.MergeFrom(pb.ChoiceDelta(finish=_finish_to_wire(delta.finish), score=delta.score))
+    if delta.message is not None:
+        message.message.CopyFrom(pb.ChatMessage(**cast(dict[str, Any], delta.message)))
     return message
 
 
@@ -189,6 +224,8 @@ class PieceReader:
                 delta.logprobs, delta.top_logprobs = each.logprobs[:], list(map(_top_from_wire, each.top_logprobs))
             if each.HasField("finish"):
                 delta.finish, delta.score = _finish_from_wire(each.finish), _optional(each, "score")
+            if each.HasField("message"):
+                delta.message = _message_from_wire(each.message)
             pieces.append(delta)
         if message.HasField("usage"):
             usage = message.usage

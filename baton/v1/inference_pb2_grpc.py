@@ -24,6 +24,16 @@ class InferenceStub(object):
                 request_serializer=baton_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 )
+        self.Chat = channel.unary_unary(
+                '/baton.v1.Inference/Chat',
+                request_serializer=baton_dot_v1_dot_inference__pb2.ChatRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+                )
+        self.ChatStream = channel.unary_stream(
+                '/baton.v1.Inference/ChatStream',
+                request_serializer=baton_dot_v1_dot_inference__pb2.ChatRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+                )
         self.GetModelInfo = channel.unary_unary(
                 '/baton.v1.Inference/GetModelInfo',
                 request_serializer=baton_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -48,6 +58,19 @@ class InferenceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Chat(self, request, context):
+        """As the two above, on a conversation. Each choice also has a `message`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ChatStream(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModelInfo(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -65,6 +88,16 @@ def add_InferenceServicer_to_server(servicer, server):
             'GenerateStream': grpc.unary_stream_rpc_method_handler(
                     servicer.GenerateStream,
                     request_deserializer=baton_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Chat': grpc.unary_unary_rpc_method_handler(
+                    servicer.Chat,
+                    request_deserializer=baton_dot_v1_dot_inference__pb2.ChatRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'ChatStream': grpc.unary_stream_rpc_method_handler(
+                    servicer.ChatStream,
+                    request_deserializer=baton_dot_v1_dot_inference__pb2.ChatRequest.FromString,
                     response_serializer=baton_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
@@ -112,6 +145,40 @@ class Inference(object):
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/baton.v1.Inference/GenerateStream',
             baton_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
+            baton_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Chat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/baton.v1.Inference/Chat',
+            baton_dot_v1_dot_inference__pb2.ChatRequest.SerializeToString,
+            baton_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ChatStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/baton.v1.Inference/ChatStream',
+            baton_dot_v1_dot_inference__pb2.ChatRequest.SerializeToString,
             baton_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

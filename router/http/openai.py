@@ -1,82 +1,115 @@
-"""OpenAI's routes, and how a reply is sent for as long as its client stays."""
+"""OpenAI's routes, and vLLM's for the tokenizer."""
 
-import asyncio
+import re
 import time
-from collections.abc import Sequence
-from typing import Any
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 import fastapi
 from fastapi.responses import Response
-from starlette.types import Receive, Scope, Send
 
-from baton.errors import BatonError, UnavailableError
-from baton.requests import Request
-from router.http.parsing import CompletionCall, parse_completion
-from router.http.rendering import CompletionRenderer
-from router.http.replies import Json, encode, error_body, error_response, json_response, read_body
-from router.service import Reply, Router
+from baton.checks import Check
+from baton.errors import BatonError
+from router.http import parsing
+from router.http.openapi import describe_api
+from router.http.rendering import ChatRenderer, CompletionRenderer, token_name
+from router.http.replies import Json, error_response, json_response, read_body
+from router.http.sending import GeneratedResponse
+from router.intake import run_sized
+from router.service import Router
 
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+T = TypeVar("T")
+Handler = Callable[[Router, bytes], Awaitable[Response]]
+
+_REQUEST_ID = re.compile(r"[ -~]{1,256}")
 
 
-def _event(body: Json) -> str:
-    return f"data: {encode(body)}\n\n"
+async def _parse(parse: Callable[[Any], T], body: bytes) -> T:
+    return await run_sized(len(body), lambda: parse(parsing.load(body)))
 
 
-class CompletionResponse(Response):
-    """The status waits for the first token, so a request that a worker refuses is an error even when streamed."""
+async def completions(router: Router, body: bytes) -> Response:
+    """Continue one or more prompts."""
+    intake, (call, prompts) = router.intake, await _parse(parsing.parse_completion, body)
+    intake.check_model(call.model)
+    requests = [await intake.build(prompt, call.params, call.stream) for prompt in prompts]
+    return GeneratedResponse(router, CompletionRenderer(call, requests, intake))
 
-    def __init__(self, router: Router, call: CompletionCall, requests: Sequence[Request]) -> None:
-        super().__init__()
-        self._router, self._call, self._requests = router, call, requests
-        self._renderer = CompletionRenderer(call, requests, router.intake.info.model, router.intake.tokenizer)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._router.generate(self._requests) as reply:
-            disconnect = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
-            disconnect.add_done_callback(lambda _: reply.close(UnavailableError("the client left")))
-            try:
-                batch = await anext(reply)
-                if self._call.stream:
-                    await self._stream(batch, reply, send)
-                    return
-                batch += [piece async for more in reply for piece in more]
-                response = json_response(self._renderer.envelope(self._renderer.choices(batch), with_usage=True))
-            except BatonError as error:
-                response = error_response(error)
-            finally:
-                disconnect.cancel()
-        await response(scope, receive, send)
+async def chat(router: Router, body: bytes) -> Response:
+    """Answer a conversation."""
+    intake, (call, conversation) = router.intake, await _parse(parsing.parse_chat, body)
+    intake.check_model(call.model)
+    request = await intake.build_chat(conversation, call.params, call.stream, len(body))
+    return GeneratedResponse(router, ChatRenderer(call, request, intake))
 
-    async def _stream(self, batch: Any, reply: Reply, send: Send) -> None:
-        call, renderer = self._call, self._renderer
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+
+async def tokenize(router: Router, body: bytes) -> Response:
+    """Give the token ids of a prompt or a conversation."""
+    intake, (given, source) = router.intake, await _parse(parsing.parse_tokenize, body)
+    intake.check_model(given.get("model"))
+    token_ids = await intake.tokenize(source, given.get("add_special_tokens"), len(body))
+    reply: Json = {"count": len(token_ids), "max_model_len": intake.info.max_model_len, "tokens": token_ids}
+    if given.get("return_token_strs"):
+        reply["token_strs"] = await run_sized(
+            len(token_ids), list, (token_name(intake.tokenizer, i) for i in token_ids)
+        )
+    return json_response(reply)
+
+
+async def detokenize(router: Router, body: bytes) -> Response:
+    """Give the text of token ids."""
+    given = await _parse(lambda content: parsing.DETOKENIZE("", content), body)
+    router.intake.check_model(given.get("model"))
+    return json_response({"prompt": await router.intake.detokenize(given["tokens"])})
+
+
+POSTS: dict[str, tuple[Handler, Check[Any]]] = {
+    "/v1/completions": (completions, parsing.COMPLETION),
+    "/v1/chat/completions": (chat, parsing.CHAT),
+    "/tokenize": (tokenize, parsing.TOKENIZE),
+    "/detokenize": (detokenize, parsing.DETOKENIZE),
+}
+
+
+def _endpoint(router: Router, handle: Handler) -> Callable[[fastapi.Request], Awaitable[Response]]:
+    async def endpoint(request: fastapi.Request) -> Response:
         try:
-            while batch:
-                chunks = [_event(renderer.envelope([each], call.continuous_usage)) for each in renderer.choices(batch)]
-                if chunks:
-                    await send({"type": "http.response.body", "body": "".join(chunks).encode(), "more_body": True})
-                batch = await anext(reply, None)
-            last = _event(renderer.envelope([], with_usage=True)) if call.include_usage else ""
+            response = await handle(router, await read_body(request))
         except BatonError as error:
-            last = _event(error_body(error))
-        await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
+            response = error_response(error)
+        given = request.headers.get("x-request-id", "")
+        request_id = given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
+        response.raw_headers.append((b"x-request-id", request_id.encode()))
+        return response
+
+    return endpoint
 
 
 def routes(router: Router) -> fastapi.APIRouter:
     app, started = fastapi.APIRouter(), int(time.time())
+    for path, (handle, _) in POSTS.items():
+        app.add_api_route(path, _endpoint(router, handle), methods=["POST"])
 
-    @app.post("/v1/completions")
-    async def completions(request: fastapi.Request) -> Response:
-        call = parse_completion(await read_body(request))
-        router.intake.check_model(call.model)
-        requests = [await router.intake.build(prompt, call.params, call.stream) for prompt in call.prompts]
-        return CompletionResponse(router, call, requests)
+    def model() -> Json:
+        info = router.intake.info
+        return {"id": info.model, "object": "model", "created": started, "owned_by": "baton"} | {
+            "max_model_len": info.max_model_len
+        }
 
     @app.get("/v1/models")
     async def models() -> Response:
-        info = router.intake.info
-        model = {"id": info.model, "object": "model", "created": started, "owned_by": "baton"}
-        return json_response({"object": "list", "data": [model | {"max_model_len": info.max_model_len}]})
+        return json_response({"object": "list", "data": [model()]})
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        router.intake.check_model(name)
+        return json_response(model())
+
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        posts = {path: (str(handle.__doc__), check.schema) for path, (handle, check) in POSTS.items()}
+        return json_response(describe_api(posts, router.intake.info.model))
 
     return app

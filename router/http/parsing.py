@@ -1,84 +1,170 @@
-"""Read the body of a completions request. Its sampling fields go to `SamplingParams` under their own names."""
+"""Read the bodies of requests. Sampling fields go to `SamplingParams` under their own names."""
 
 import json
 from dataclasses import dataclass
 from typing import Any
 
-from baton import checks
+from baton import chat, checks, params
+from baton.chat import Chat
+from baton.checks import Check, allowing, boolean, ignored, integer, one_of, record, text
 from baton.errors import InvalidRequestError
-from baton.params import FIELD_NAMES, SamplingParams
+from baton.params import MAX_TOP_LOGPROBS, SamplingParams
+from baton.requests import MAX_PROMPT_LENGTH
+from router.intake import MAX_TOKENIZED
 
 MAX_SEQUENCES = 1024  # prompts times choices
+MAX_BRACKETS = 2**21  # an empty list is 2 bytes of JSON and 80 in memory, and parsing holds up every stream
 
-_ALIASES = {"bad_words": "bad", "max_completion_tokens": "max_tokens", "structured_outputs": "guided_decoding"}
-_NO_EFFECT = {"user", "metadata"}
-_ENVELOPE = {"model", "prompt", "stream", "stream_options", "return_token_ids", "response_format"}
-_KNOWN = FIELD_NAMES | _ALIASES.keys() | _NO_EFFECT | _ENVELOPE
+_ALIASES = {
+    "bad_words": "bad",
+    "max_completion_tokens": "max_tokens",
+    "structured_outputs": "guided_decoding",
+    "response_format": "guided_decoding",
+}
+_NO_EFFECT = (
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+)
+
+_format_fields = record(
+    {
+        "type": one_of("text", "json_object", "json_schema"),
+        "json_schema": record(
+            {"name": ignored, "description": ignored, "schema": params.JSON_SCHEMA, "strict": boolean}, ("schema",)
+        ),
+    },
+    ("type",),
+)
+
+
+@allowing(**_format_fields.schema)
+def _response_format(name: str, value: Any) -> params.GuidedDecoding | None:
+    form = _format_fields(name, value)
+    if (form["type"] == "json_schema") != ("json_schema" in form):
+        raise InvalidRequestError(f"{name}.json_schema and the type json_schema go together")
+    if form["type"] == "json_schema":
+        return params.GuidedDecoding(json=form["json_schema"]["schema"])
+    return params.GuidedDecoding(json_object=True) if form["type"] == "json_object" else None
+
+
+_text = text(MAX_PROMPT_LENGTH)
+_one_prompt = checks.string_or(_text, checks.token_ids(MAX_PROMPT_LENGTH, 1)).schema
+
+
+@allowing(anyOf=[_one_prompt, {"type": "array", "items": _one_prompt, "minItems": 1, "maxItems": MAX_SEQUENCES}])
+def _prompts(name: str, value: Any) -> list[Any]:
+    """Each prompt is checked when its request is built."""
+    several = isinstance(value, list) and value and isinstance(value[0], str | list)
+    return value if several else [value]
+
+
+_model = text(4096)
+_SHARED: dict[str, Check[Any]] = {
+    **params.CHECKS,
+    **{alias: params.CHECKS[name] for alias, name in _ALIASES.items()},
+    **dict.fromkeys(_NO_EFFECT, ignored),
+    "response_format": _response_format,
+    "model": _model,
+    "stream": boolean,
+    "stream_options": record(
+        {"include_usage": boolean, "continuous_usage_stats": boolean, "include_obfuscation": ignored}
+    ),
+    "return_token_ids": boolean,
+}
+COMPLETION = record({"prompt": _prompts, **_SHARED, "max_tokens": integer(0)}, ("prompt",))
+_CHAT_ONLY: dict[str, Check[Any]] = {
+    "logprobs": boolean,
+    "top_logprobs": integer(0, MAX_TOP_LOGPROBS),
+    "modalities": checks.many(one_of("text"), 1, 1),
+}
+CHAT = record(chat.CHECKS | _SHARED | _CHAT_ONLY, ("messages",))
+TOKENIZE = record(
+    {
+        "model": _model,
+        "prompt": text(MAX_PROMPT_LENGTH, 0),
+        **{name: check for name, check in chat.CHECKS.items() if name != "return_token_ids"},
+        "add_special_tokens": boolean,
+        "return_token_strs": boolean,
+    }
+)
+DETOKENIZE = record({"model": _model, "tokens": checks.token_ids(MAX_TOKENIZED)}, ("tokens",))
 
 
 @dataclass(frozen=True)
-class CompletionCall:
+class Call:
+    """What completions and chats have in common."""
+
     model: str | None
-    prompts: list[Any]
     params: SamplingParams
     stream: bool
     include_usage: bool
     continuous_usage: bool
     return_token_ids: bool
+    prompt_only: bool  # `max_tokens` was 0: the one token that is generated is dropped
 
 
-def parse_completion(body: bytes) -> CompletionCall:
+def load(body: bytes) -> Any:
+    if len(body) > MAX_BRACKETS and body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise InvalidRequestError(f"the body has more than {MAX_BRACKETS} opening brackets")
     try:
-        content = json.loads(body)
+        return json.loads(body)
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"the body is not JSON: {error}") from None
-    given = checks.mapping("the request", content, _KNOWN)
-    options = checks.mapping(
-        "stream_options", given.get("stream_options", {}), ("include_usage", "continuous_usage_stats")
-    )
 
-    def flag(source: dict[str, Any], name: str) -> bool:
-        return checks.boolean(name, source.get(name, False))
 
-    if options and not flag(given, "stream"):
-        raise InvalidRequestError("stream_options needs stream")
-    prompts, params = _prompts(given.get("prompt")), _params(given)
-    if len(prompts) * params.width > MAX_SEQUENCES:
+def parse_completion(content: Any) -> tuple[Call, list[Any]]:
+    given = COMPLETION("", content)
+    if prompt_only := given.get("max_tokens") == 0:
+        if not given.get("echo") or given.get("return_generation_logits"):
+            raise checks.FieldError("max_tokens may be 0 only with echo, and without generation logits", "max_tokens")
+        given["max_tokens"] = 1
+    call, prompts = _call(given, prompt_only), given["prompt"]
+    if len(prompts) * call.params.width > MAX_SEQUENCES:
         raise InvalidRequestError(f"the number of prompts times n or best_of must be at most {MAX_SEQUENCES}")
-    return CompletionCall(
-        model=checks.text(4096)("model", given["model"]) if "model" in given else None,
-        prompts=prompts,
-        params=params,
-        stream=flag(given, "stream"),
-        include_usage=flag(options, "include_usage"),
-        continuous_usage=flag(options, "continuous_usage_stats"),
-        return_token_ids=flag(given, "return_token_ids"),
+    return call, prompts
+
+
+def parse_chat(content: Any) -> tuple[Call, Chat]:
+    given = CHAT("", content)
+    if given.pop("logprobs", False):
+        given["logprobs"] = given.get("top_logprobs", 0)
+    elif given.get("top_logprobs"):
+        raise checks.FieldError("top_logprobs needs logprobs", "top_logprobs")
+    return _call(given), _chat(given)
+
+
+def parse_tokenize(content: Any) -> tuple[dict[str, Any], str | Chat]:
+    given = TOKENIZE("", content)
+    if "prompt" in given and (for_chats := [name for name in given if name in chat.CHECKS]):
+        raise InvalidRequestError(f"prompt and {for_chats[0]} cannot go together")
+    if "prompt" not in given and "messages" not in given:
+        raise InvalidRequestError("the request needs prompt or messages")
+    return given, given["prompt"] if "prompt" in given else _chat(given)
+
+
+def _chat(given: dict[str, Any]) -> Chat:
+    return Chat(**{name: value for name, value in given.items() if name in chat.CHECKS})
+
+
+def _call(given: dict[str, Any], prompt_only: bool = False) -> Call:
+    fields = {name: value for name, value in given.items() if name in params.FIELD_NAMES}
+    for alias, name in _ALIASES.items():
+        if alias in given and fields.setdefault(name, given[alias]) != given[alias]:
+            raise checks.FieldError(f"{alias} and {name} disagree", alias)
+    stream, options = given.get("stream", False), given.get("stream_options", {})
+    if any(options.values()) and not stream:
+        raise checks.FieldError("stream_options needs stream", "stream_options")
+    return Call(
+        model=given.get("model"),
+        params=SamplingParams(**fields),
+        stream=stream,
+        include_usage=options.get("include_usage", False),
+        continuous_usage=options.get("continuous_usage_stats", False),
+        return_token_ids=given.get("return_token_ids", False),
+        prompt_only=prompt_only,
     )
-
-
-def _prompts(prompt: Any) -> list[Any]:
-    several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    return prompt if several else [prompt]
-
-
-def _params(given: dict[str, Any]) -> SamplingParams:
-    fields = {name: value for name, value in given.items() if name in FIELD_NAMES}
-    others = [(alias, name, given.get(alias)) for alias, name in _ALIASES.items()]
-    others.append(("response_format", "guided_decoding", _guide(given.get("response_format", {"type": "text"}))))
-    for alias, name, value in others:
-        if value is not None and fields.setdefault(name, value) is not value and fields[name] != value:
-            raise InvalidRequestError(f"{alias} and {name} disagree")
-    return SamplingParams(**fields)
-
-
-def _guide(response_format: Any) -> dict[str, Any] | None:
-    form = checks.mapping("response_format", response_format, ("type", "json_schema"))
-    kind = checks.one_of("text", "json_object", "json_schema")("response_format.type", form.get("type"))
-    if kind != "json_schema":
-        checks.mapping("response_format", form, ("type",))
-        return {"json_object": True} if kind == "json_object" else None
-    name = "response_format.json_schema"
-    wrapper = checks.mapping(name, form.get("json_schema"), ("name", "description", "schema", "strict"))
-    if not isinstance(wrapper.get("schema"), dict):
-        raise checks.refuse(f"{name}.schema", "an object", wrapper.get("schema"))
-    return {"json": wrapper["schema"]}

@@ -1,21 +1,58 @@
-"""Write a reply's pieces as the JSON of OpenAI's completions."""
+"""Write a reply's pieces as the JSON of OpenAI's completions and chat completions."""
 
 import base64
 import time
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
-from baton.outputs import ChoiceDelta, LogitRows, Piece, PromptScores, TopLogprobs, Usage, join_deltas
+from baton.errors import InvalidRequestError
+from baton.outputs import (
+    LOWEST_LOGPROB,
+    ChoiceDelta,
+    Finish,
+    FinishReason,
+    LogitRows,
+    Piece,
+    PromptScores,
+    TopLogprobs,
+    Usage,
+    join_deltas,
+)
 from baton.requests import Request
 from baton.text import Tokenizer
-from router.http.parsing import CompletionCall
+from router.chat.reader import ChatRequest, MessageReader
+from router.http.parsing import Call
+from router.intake import Intake
 
 Json = dict[str, Any]
+Batch = list[tuple[int, Piece]]  # each piece with the number of its prompt
 Scored = tuple[int, float | None, TopLogprobs]  # a token, its logprob and its rivals
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+MAX_PROMPT_LOGPROBS = 2**22  # in one reply, where every choice repeats its prompt's
+
+
+def weight(batch: Batch) -> int:
+    """About how many values these pieces render to."""
+    total = 0
+    for _, piece in batch:
+        if isinstance(piece, ChoiceDelta | PromptScores):
+            total += 1 + len(piece.logprobs) * (1 + len(piece.top_logprobs[0]) if piece.top_logprobs else 1)
+        elif isinstance(piece, LogitRows):
+            total += piece.rows.size // 64
+    return total
+
+
+def token_name(tokenizer: Tokenizer, token_id: int) -> str:
+    data = tokenizer.token_bytes(token_id)
+    try:
+        return data.decode() or f"token_id:{token_id}"
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 def _tensor(parts: list[np.ndarray]) -> Json:
@@ -23,35 +60,46 @@ def _tensor(parts: list[np.ndarray]) -> Json:
     return {"dtype": "float32", "shape": rows.shape, "data": base64.b64encode(rows.data).decode()}
 
 
-class CompletionRenderer:
+def _scored(token_ids: Iterable[int], logprobs: list[float], tops: list[TopLogprobs]) -> Iterator[Scored]:
+    return zip(token_ids, map(max, logprobs, repeat(LOWEST_LOGPROB)), tops or repeat({}), strict=False)
+
+
+class Renderer(ABC):
     """Renders one reply, whole or a chunk at a time."""
 
-    def __init__(self, call: CompletionCall, requests: Sequence[Request], model: str, tokenizer: Tokenizer) -> None:
-        self._call, self._requests, self._tokenizer = call, requests, tokenizer
-        self._head = {
-            "id": f"cmpl-{requests[0].id}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
+    def __init__(self, call: Call, requests: Sequence[Request], intake: Intake, prefix: str, kind: str) -> None:
+        self.call, self.requests, self._tokenizer = call, requests, intake.tokenizer
+        self.id = f"{prefix}-{requests[0].id}"
+        self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": intake.info.model}
         self._prompt_scores: list[list[PromptScores]] = [[] for _ in requests]
-        self._offsets: dict[int, int] = {}  # by choice: where its next token's text starts
-        self._num_generated = 0
-        self._num_cached = 0
+        self._usages: list[Usage] = []
+        self._num_prompt, self._num_generated = sum(len(request.prompt_ids) for request in requests), 0
+        params = requests[0].params
+        if params.prompt_logprobs is not None:
+            num_logprobs = self._num_prompt * params.n * (1 + max(params.prompt_logprobs, params.logprobs or 0))
+            if num_logprobs > MAX_PROMPT_LOGPROBS:
+                raise InvalidRequestError(
+                    f"the reply would have {num_logprobs} prompt logprobs, and the limit is {MAX_PROMPT_LOGPROBS}"
+                )
 
-    def envelope(self, choices: list[Json], with_usage: bool) -> Json:
-        body = self._head | {"choices": choices}
+    def envelope(self, choices: list[Json], versions: Sequence[str], with_usage: bool, last: bool = False) -> Json:
+        """The prompts of one call can run on either side of a weight update, so their choices name versions too."""
+        numbers = [choice["index"] // self.call.params.n for choice in choices]
+        for choice, number in zip(choices, numbers, strict=True) if len(versions) > 1 else ():
+            choice["weights_version"] = versions[number]
+        body = self._head | {"weights_version": versions[numbers[0] if numbers else 0], "choices": choices}
         if with_usage:
-            num_prompt = sum(len(request.prompt_ids) for request in self._requests)
             body["usage"] = {
-                "prompt_tokens": num_prompt,
+                "prompt_tokens": self._num_prompt,
                 "completion_tokens": self._num_generated,
-                "total_tokens": num_prompt + self._num_generated,
-                "prompt_tokens_details": {"cached_tokens": self._num_cached},
+                "total_tokens": self._num_prompt + self._num_generated,
+                "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in self._usages)},
             }
+        if last and self.call.params.return_timeline:
+            body["timeline"] = [asdict(span) for usage in self._usages for span in usage.timeline]
         return body
 
-    def choices(self, batch: list[tuple[int, Piece]]) -> list[Json]:
+    def choices(self, batch: Batch) -> list[Json]:
         """One entry for each choice that these pieces say something about."""
         by_prompt: dict[int, list[Piece]] = {}
         for number, piece in batch:
@@ -61,13 +109,13 @@ class CompletionRenderer:
     def _render(self, number: int, pieces: list[Piece]) -> list[Json]:
         deltas: dict[int, ChoiceDelta] = {}
         logits: dict[int | None, list[np.ndarray]] = {}
-        for piece in join_deltas(pieces) if len(pieces) > 1 else pieces:
+        for piece in self._prepare(number, join_deltas(pieces) if len(pieces) > 1 else pieces):
             if isinstance(piece, ChoiceDelta):
                 deltas[piece.index] = piece
             elif isinstance(piece, LogitRows):
                 logits.setdefault(piece.choice, []).append(piece.rows)
             elif isinstance(piece, Usage):
-                self._num_cached += piece.cached_tokens
+                self._usages.append(piece)
             else:
                 self._prompt_scores[number].append(piece)
         choices = {index: self._choice(number, delta) for index, delta in deltas.items()}
@@ -77,58 +125,34 @@ class CompletionRenderer:
         return [choices[index] for index in sorted(choices)]
 
     def _choice(self, number: int, delta: ChoiceDelta) -> Json:
-        request, first = self._requests[number], delta.position == 0 and bool(delta.token_ids)
-        params, index = request.params, number * request.params.n + delta.index
+        request, first = self.requests[number], delta.position == 0 and bool(delta.token_ids or delta.finish)
         self._num_generated += len(delta.token_ids)
-        choice: Json = {"index": index, "text": delta.text, "logprobs": None, "finish_reason": None}
-        if params.logprobs is not None:
-            tokens = self._scored(delta.token_ids, delta.logprobs, delta.top_logprobs)
-            echoed = self._prompt(number) if first and params.echo else []
-            choice["logprobs"] = self._logprobs(echoed + tokens, params.logprobs > 0)
-            hidden = self._tokenizer.special_ids if params.skip_special_tokens else set()
-            offsets = self._advance(index, [each[0] for each in echoed], set())
-            choice["logprobs"]["text_offset"] = offsets + self._advance(index, delta.token_ids, hidden)
-        if first and self._call.params.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = [self._alternatives(*token) for token in self._prompt(number)]
-        if self._call.return_token_ids:
+        choice: Json = {"index": number * request.params.n + delta.index, "logprobs": None, "finish_reason": None}
+        self._fill(choice, number, delta, first)
+        if first and self.call.params.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = (self._alternatives(*token) for token in self._prompt(number))
+        if self.call.return_token_ids:
             choice |= {"token_ids": delta.token_ids} | ({"prompt_token_ids": request.prompt_ids} if first else {})
         if finish := delta.finish:
-            choice |= {"finish_reason": finish.label, "stop_reason": finish.stop_reason, "seed": params.seed}
+            choice |= {"finish_reason": finish.label, "stop_reason": finish.stop_reason, "seed": request.params.seed}
             if delta.score is not None:
                 choice["score"] = delta.score
         return choice
 
-    @staticmethod
-    def _scored(token_ids: Iterable[int], logprobs: list[float], tops: list[TopLogprobs]) -> list[Scored]:
-        finite = [max(logprob, _LOWEST_LOGPROB) for logprob in logprobs]
-        return list(zip(token_ids, finite, tops or [{}] * len(finite), strict=False))
+    @abstractmethod
+    def _prepare(self, number: int, pieces: list[Piece]) -> list[Piece]:
+        """One prompt's pieces, as they are to be shown."""
 
-    def _prompt(self, number: int) -> list[Scored]:
-        prompt_ids = self._requests[number].prompt_ids
-        tokens: list[Scored] = [(prompt_ids[0], None, {})]
+    @abstractmethod
+    def _fill(self, choice: Json, number: int, delta: ChoiceDelta, first: bool) -> None:
+        """Add the text and the logprobs."""
+
+    def _prompt(self, number: int) -> Iterator[Scored]:
+        prompt_ids = self.requests[number].prompt_ids
+        yield prompt_ids[0], None, {}
         for part in self._prompt_scores[number]:
-            tokens += self._scored(prompt_ids[part.position :], part.logprobs, part.top_logprobs)
-        return tokens
-
-    def _advance(self, index: int, token_ids: list[int], hidden: set[int]) -> list[int]:
-        """Where each token starts in its choice's text. A character counts in the token that has its first byte."""
-        offsets = [self._offsets.get(index, 0)]
-        for token_id in token_ids:
-            data = b"" if token_id in hidden else self._tokenizer.token_bytes(token_id)
-            offsets.append(offsets[-1] + sum(byte & 0xC0 != 0x80 for byte in data))
-        self._offsets[index] = offsets.pop()
-        return offsets
-
-    def _logprobs(self, tokens: list[Scored], with_top: bool) -> Json:
-        tops = [
-            None if logprob is None else {self._name(i): value for i, value in (top | {token_id: logprob}).items()}
-            for token_id, logprob, top in (tokens if with_top else ())
-        ]
-        return {
-            "tokens": [self._name(token_id) for token_id, _, _ in tokens],
-            "token_logprobs": [logprob for _, logprob, _ in tokens],
-            "top_logprobs": tops if with_top else None,
-        }
+            token_ids = prompt_ids[part.position : part.position + len(part.logprobs)]
+            yield from _scored(token_ids, part.logprobs, part.top_logprobs)
 
     def _alternatives(self, token_id: int, logprob: float | None, top: TopLogprobs) -> Json | None:
         """A prompt token and its likeliest rivals, in vLLM's form."""
@@ -141,8 +165,75 @@ class CompletionRenderer:
         }
 
     def _name(self, token_id: int) -> str:
-        data = self._tokenizer.token_bytes(token_id)
-        try:
-            return data.decode() or f"token_id:{token_id}"
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return token_name(self._tokenizer, token_id)
+
+
+class CompletionRenderer(Renderer):
+    def __init__(self, call: Call, requests: Sequence[Request], intake: Intake) -> None:
+        super().__init__(call, requests, intake, "cmpl", "text_completion")
+        self._offsets: dict[int, int] = {}  # by choice: where its next token's text starts
+
+    def _prepare(self, number: int, pieces: list[Piece]) -> list[Piece]:
+        if not self.call.prompt_only:
+            return pieces
+        echo, finish = self.requests[number].echo, Finish(FinishReason.LENGTH)
+        return [
+            ChoiceDelta(each.index, 0, text=echo, finish=finish) if isinstance(each, ChoiceDelta) else each
+            for each in pieces
+        ]
+
+    def _fill(self, choice: Json, number: int, delta: ChoiceDelta, first: bool) -> None:
+        choice["text"], params = delta.text, self.call.params
+        if params.logprobs is None:
+            return
+        echoed = list(self._prompt(number)) if first and params.echo else []
+        tokens = [*echoed, *_scored(delta.token_ids, delta.logprobs, delta.top_logprobs)]
+        hidden = self._tokenizer.special_ids if params.skip_special_tokens else set()
+        offsets = self._advance(choice["index"], [each[0] for each in echoed], set())
+        choice["logprobs"] = {
+            "tokens": [self._name(token_id) for token_id, _, _ in tokens],
+            "token_logprobs": [logprob for _, logprob, _ in tokens],
+            "top_logprobs": (self._top(*token) for token in tokens) if params.logprobs else None,
+            "text_offset": offsets + self._advance(choice["index"], delta.token_ids, hidden),
+        }
+
+    def _top(self, token_id: int, logprob: float | None, top: TopLogprobs) -> Json | None:
+        return None if logprob is None else {self._name(i): value for i, value in (top | {token_id: logprob}).items()}
+
+    def _advance(self, index: int, token_ids: list[int], hidden: set[int]) -> list[int]:
+        """Where each token starts in its choice's text. A character counts in the token that has its first byte."""
+        offsets = [self._offsets.get(index, 0)]
+        for token_id in token_ids:
+            data = b"" if token_id in hidden else self._tokenizer.token_bytes(token_id)
+            offsets.append(offsets[-1] + sum(byte & 0xC0 != 0x80 for byte in data))
+        self._offsets[index] = offsets.pop()
+        return offsets
+
+
+class ChatRenderer(Renderer):
+    def __init__(self, call: Call, chat: ChatRequest, intake: Intake) -> None:
+        kind = "chat.completion.chunk" if call.stream else "chat.completion"
+        super().__init__(call, [chat.request], intake, "chatcmpl", kind)
+        self._reader = MessageReader(chat)
+
+    def _prepare(self, number: int, pieces: list[Piece]) -> list[Piece]:
+        return self._reader.read(pieces)
+
+    def _fill(self, choice: Json, number: int, delta: ChoiceDelta, first: bool) -> None:
+        message: Json = dict(delta.message or {})
+        if "reasoning_content" in message:
+            message["reasoning"] = message["reasoning_content"]  # clients read one name or the other
+        if "tool_calls" in message:
+            message["content"] = message["content"] or None
+            if self.call.stream:
+                message["tool_calls"] = [{"index": at, **call} for at, call in enumerate(message["tool_calls"])]
+        choice["delta" if self.call.stream else "message"] = message
+        if self.call.params.logprobs is not None:
+            content = (
+                self._token(token_id, logprob) | {"top_logprobs": [self._token(*rival) for rival in top.items()]}
+                for token_id, logprob, top in _scored(delta.token_ids, delta.logprobs, delta.top_logprobs)
+            )
+            choice["logprobs"] = {"content": content}
+
+    def _token(self, token_id: int, logprob: float | None) -> Json:
+        return {"token": self._name(token_id), "logprob": logprob, "bytes": list(self._tokenizer.token_bytes(token_id))}

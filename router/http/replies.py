@@ -2,19 +2,51 @@
 
 import json
 import math
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import fastapi
 from fastapi.responses import Response
 from starlette.requests import ClientDisconnect
 
-from baton.errors import BatonError, InvalidRequestError, OverloadedError
+from baton.checks import FieldError
+from baton.errors import AuthenticationError, BatonError, InvalidRequestError, NotFoundError, OverloadedError
+from baton.requests import MAX_BODY_BYTES, ContextLengthError
 
 Json = dict[str, Any]
 
-MAX_BODY_BYTES = 32 * 2**20
+_SLICE = 256  # items of a list
+_CODES: dict[type[BatonError], str] = {
+    ContextLengthError: "context_length_exceeded",
+    NotFoundError: "model_not_found",
+    AuthenticationError: "invalid_api_key",
+    OverloadedError: "rate_limit_exceeded",
+}
 
-encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=list).encode
+
+
+def encode_in_parts(value: Any) -> Iterator[str]:
+    """As `encode`, for a thread. `encode` never lets go of the GIL, and would make all of a lazy list at once."""
+    if isinstance(value, dict):
+        for at, (key, item) in enumerate(value.items()):
+            yield f"{',' if at else '{'}{encode(key)}:"
+            yield from encode_in_parts(item)
+        yield "}" if value else "{}"
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        for at, item in enumerate(value):
+            yield "," if at else "["
+            yield from encode_in_parts(item)
+        yield "]"
+    elif isinstance(value, list | Iterator):
+        items = iter(value)
+        yield "["
+        for at, part in enumerate(iter(lambda: list(islice(items, _SLICE)), [])):
+            yield "," * bool(at) + encode(part)[1:-1]
+        yield "]"
+    else:
+        yield encode(value)
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -22,7 +54,10 @@ def json_response(body: Json, status: int = 200, headers: dict[str, str] | None 
 
 
 def error_body(error: BatonError) -> Json:
-    return {"error": {"message": str(error), "type": error.openai_type, "param": None, "code": error.http_status}}
+    field = error.field if isinstance(error, FieldError) else None
+    return {
+        "error": {"message": str(error), "type": error.openai_type, "param": field, "code": _CODES.get(type(error))}
+    }
 
 
 def error_response(error: BatonError) -> Response:

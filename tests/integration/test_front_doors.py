@@ -233,7 +233,7 @@ def test_a_schema_nested_to_any_depth_is_refused(split):
 
 def test_another_model_and_another_route_are_not_found(split):
     for response in (split.http.post("/v1/completions", json={"prompt": "a", "model": "gpt"}), split.http.get("/v2")):
-        assert (response.status_code, response.json()["error"]["code"]) == (404, 404)
+        assert (response.status_code, response.json()["error"]["type"]) == (404, "invalid_request_error")
 
 
 def test_logits_too_large_for_one_message_need_the_stream(split):
@@ -276,4 +276,10 @@ def test_grpc_has_standard_health_and_reflection(split):
     database = ProtoReflectionDescriptorDatabase(link)
     (service,) = database.FindFileContainingSymbol("baton.v1.Inference").service
     assert "baton.v1.Inference" in database.get_services()
-    assert [method.name for method in service.method] == ["Generate", "GenerateStream", "GetModelInfo"]
+    assert [method.name for method in service.method] == [
+        "Generate",
+        "GenerateStream",
+        "Chat",
+        "ChatStream",
+        "GetModelInfo",
+    ]

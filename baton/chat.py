@@ -1,0 +1,194 @@
+"""A conversation in OpenAI's form, and its one check, whichever entry point it came from."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypedDict, cast
+
+from baton import checks
+from baton.checks import Check, allowing, boolean, ignored, many, one_of, record, string_or, text
+from baton.errors import InvalidRequestError
+from baton.params import JSON_SCHEMA
+from baton.requests import MAX_PROMPT_LENGTH
+
+MAX_MESSAGES = 4096
+MAX_TOOLS = 512
+MAX_PARTS = 65_536  # content parts and tool calls of all messages
+MAX_TEMPLATE_KWARGS_LENGTH = 2**20
+
+FUNCTION_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+_ASSISTANTS_ONLY = ("tool_calls", "reasoning_content", "prompt_token_ids", "generation_token_ids")
+
+
+class FunctionCall(TypedDict):
+    name: str
+    arguments: str  # JSON
+
+
+class ToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class Message(TypedDict, total=False):
+    role: str
+    content: str
+    reasoning_content: str
+    name: str
+    tool_calls: list[ToolCall]
+    tool_call_id: str
+    prompt_token_ids: list[int]
+    generation_token_ids: list[int]
+    generation_log_probs: list[float]
+
+
+def join_messages(earlier: Message, later: Message) -> Message:
+    """Two stretches of one streamed message, as one."""
+    joined: dict[str, Any] = dict(earlier)
+    for key, value in later.items():
+        joined[key] = joined[key] + value if key in joined else value
+    return cast(Message, joined)
+
+
+_any_text = text(MAX_PROMPT_LENGTH, 0)
+_label = text(1024, 0)
+_ids = checks.token_ids(MAX_PROMPT_LENGTH)
+
+
+@allowing(type="string", pattern=f"^{FUNCTION_NAME.pattern}$")
+def _function_name(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not FUNCTION_NAME.fullmatch(value):
+        raise checks.refuse(name, "1 to 128 letters, digits or any of _.:/-", value)
+    return value
+
+
+_text_part = record({"type": one_of("text"), "text": _any_text, "cache_control": ignored}, ("type", "text"))
+
+
+@allowing(**_text_part.schema)
+def _part(name: str, value: Any) -> str:
+    one_of("text")(f"{name}.type", checks.mapping(name, value).get("type"))  # an image is refused as what it is
+    return str(_text_part(name, value)["text"])
+
+
+_call = record(
+    {
+        "id": _label,
+        "type": one_of("function"),
+        "function": record({"name": _label, "arguments": _any_text, "parsed_arguments": ignored}, ("name",)),
+        "index": ignored,
+    },
+    ("function",),
+)
+_message_fields = record(
+    {
+        "role": one_of("system", "developer", "user", "assistant", "tool"),
+        "content": string_or(_any_text, many(_part, MAX_PARTS)),
+        "reasoning_content": _any_text,
+        "reasoning": _any_text,
+        "name": _label,
+        "tool_calls": many(_call, MAX_TOOLS),
+        "tool_call_id": _label,
+        "prompt_token_ids": _ids,
+        "generation_token_ids": _ids,
+        # Clients send a reply's message back whole.
+        **dict.fromkeys(("generation_log_probs", "annotations", "parsed", "cache_control"), ignored),
+    },
+    ("role",),
+)
+
+
+@allowing(**_message_fields.schema)
+def _message(name: str, value: Any) -> Message:
+    message = {key: item for key, item in _message_fields(name, value).items() if item != () or key == "content"}
+    if isinstance(message.get("content"), tuple):
+        message["content"] = "\n".join(message["content"])
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message.pop("reasoning"))
+    if message["role"] != "assistant":
+        if wrong := [key for key in _ASSISTANTS_ONLY if key in message]:
+            raise InvalidRequestError(f"{name}.{wrong[0]} belongs only in an assistant's message")
+        if "content" not in message:
+            raise InvalidRequestError(f"{name} needs content")
+    if ("prompt_token_ids" in message) != ("generation_token_ids" in message):
+        raise InvalidRequestError(f"{name} needs both prompt_token_ids and generation_token_ids, or neither")
+    return cast(Message, {key: list(item) if isinstance(item, tuple) else item for key, item in message.items()})
+
+
+_messages = many(_message, MAX_MESSAGES, 1)
+
+
+@allowing(**_messages.schema)
+def _conversation(name: str, value: Any) -> tuple[Message, ...]:
+    if isinstance(value, list | tuple) and len(value) <= MAX_MESSAGES:
+        lists = (each.get(key) for each in value if isinstance(each, Mapping) for key in ("content", "tool_calls"))
+        if sum(len(each) for each in lists if isinstance(each, list | tuple)) > MAX_PARTS:
+            raise InvalidRequestError(f"{name} may have {MAX_PARTS} content parts and tool calls in all")
+    messages = _messages(name, value)
+    for message in [each for each in messages if "prompt_token_ids" in each][:-1]:
+        del message["prompt_token_ids"], message["generation_token_ids"]  # the last such turn's ids include them
+    return messages
+
+
+@dataclass(frozen=True)
+class NamedTool:
+    name: str
+
+
+_function = record(
+    {"name": _function_name, "description": _any_text, "parameters": JSON_SCHEMA, "strict": boolean}, ("name",)
+)
+_tool = record({"type": one_of("function"), "function": _function, "cache_control": ignored}, ("function",))
+_named = record({"type": one_of("function"), "function": record({"name": _function_name}, ("name",))}, ("function",))
+_named_tool = Check(lambda name, value: NamedTool(_named(name, value)["function"]["name"]), _named.schema)
+
+CHECKS: dict[str, Check[Any]] = {
+    "messages": _conversation,
+    "tools": many(_tool, MAX_TOOLS),
+    "tool_choice": string_or(one_of("auto", "none", "required"), _named_tool),
+    "parallel_tool_calls": boolean,
+    "chat_template_kwargs": checks.json_object(MAX_TEMPLATE_KWARGS_LENGTH),
+    "reasoning_effort": text(32),
+    "add_generation_prompt": boolean,
+    "continue_final_message": boolean,
+    "return_token_ids": boolean,
+}
+_chat_fields = record(CHECKS, ("messages",))
+
+
+@dataclass(frozen=True)
+class Chat:
+    """All of a chat request but its sampling settings. docs/chat.md says what each field means."""
+
+    messages: Sequence[Message]
+    tools: Sequence[dict[str, Any]] = ()
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    return_token_ids: bool = False
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Chat":
+        return cls(**_chat_fields("", given))
+
+    def __post_init__(self) -> None:
+        names, last = [tool["function"]["name"] for tool in self.tools], self.messages[-1]
+        choice, continues = self.tool_choice, self.continue_final_message
+        rules = (
+            (len(set(names)) < len(names), "tools has two functions of one name"),
+            (choice == "required" and not names, "tool_choice needs tools"),
+            (isinstance(choice, NamedTool) and choice.name not in names, "tool_choice names no function in tools"),
+            (continues and self.add_generation_prompt, "continue_final_message and add_generation_prompt disagree"),
+            (continues and "tool_calls" in last, "continue_final_message cannot continue tool calls"),
+            (
+                not continues and "prompt_token_ids" in last,
+                "the last message carries token ids: add a turn after it, or set continue_final_message",
+            ),
+        )
+        for broken, message in rules:
+            if broken:
+                raise InvalidRequestError(message)

@@ -1,0 +1,210 @@
+"""A cluster for the length of a script.
+
+It runs as `baton serve` in a child process, so it shares neither Ray nor torch with the caller, who may be a
+trainer with a Ray of its own.
+"""
+
+import asyncio
+import functools
+import numbers
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import IO, Any, Self, TypeVar, cast
+
+import yaml
+
+from baton.client import AsyncClient, Messages
+from baton.config import DEFAULT_MODEL
+from baton.errors import InvalidRequestError, StartupError
+from baton.outputs import RequestOutput
+from baton.pacing import DEFAULT_CONCURRENCY, Pacer
+from baton.params import SamplingParams
+from baton.requests import ModelInfo, Prompt
+
+T = TypeVar("T")
+BatchParams = SamplingParams | Sequence[SamplingParams] | None
+
+_ADDRESS_LINE = re.compile(r"  (HTTP|gRPC) +(\S+)")
+_STOP_TIMEOUT_S = 60
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for all, in a thread of its own, so that it makes no difference whether the caller has a loop."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="baton-llm", daemon=True).start()
+    return loop
+
+
+def _submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop())
+
+
+class PendingOutput:
+    """A request under way. Await it, or block on `result`."""
+
+    def __init__(self, future: Future[RequestOutput]) -> None:
+        self._future = future
+
+    def result(self, timeout: float | None = None) -> RequestOutput:
+        return self._future.result(timeout)
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def abort(self) -> None:
+        self._future.cancel()
+
+    def __await__(self) -> Generator[Any, None, RequestOutput]:
+        return asyncio.wrap_future(self._future).__await__()
+
+
+class LLM:
+    """`options` are the keys of a config file, such as `generation=2` or `sampling_profiles={...}`."""
+
+    def __init__(
+        self, model: str | Path = DEFAULT_MODEL, *, concurrency: int = DEFAULT_CONCURRENCY, **options: Any
+    ) -> None:
+        if concurrency < 1:
+            raise StartupError(f"concurrency must be at least 1, not {concurrency}")
+        self._server = _Server(str(model), {"port": 0, "grpc_port": 0} | options)
+        self.http_url, self.grpc_address = self._server.addresses["HTTP"], self._server.addresses["gRPC"]
+        self._options, self._pacer = options, Pacer(concurrency)
+
+        async def connect() -> AsyncClient:
+            return AsyncClient(self.grpc_address, options.get("api_key"))
+
+        self._client = _submit(connect()).result()
+
+    def generate(self, prompts: Iterable[Prompt], params: BatchParams = None, **fields: Any) -> list[RequestOutput]:
+        """A reply for each prompt, in order. `params` is one for all, or one for each."""
+        return self._batch(self.generate_async, "prompts", prompts, params, fields)
+
+    def chat(self, conversations: Iterable[Messages], params: BatchParams = None, **fields: Any) -> list[RequestOutput]:
+        return self._batch(self.chat_async, "conversations", conversations, params, fields)
+
+    def generate_async(self, prompt: Prompt, params: SamplingParams | None = None, **fields: Any) -> PendingOutput:
+        return self._start(lambda: self._client.generate(prompt, params, **fields))
+
+    def chat_async(self, messages: Messages, params: SamplingParams | None = None, **fields: Any) -> PendingOutput:
+        return self._start(lambda: self._client.chat(messages, params, **fields))
+
+    def model_info(self) -> ModelInfo:
+        return _submit(self._client.model_info()).result()
+
+    def close(self) -> None:
+        """Cancel what still runs, and stop the cluster."""
+        _submit(self._client.close()).result()
+        self._server.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start(self, call: Callable[[], Awaitable[RequestOutput]]) -> PendingOutput:
+        return PendingOutput(_submit(self._pacer.run(call)))
+
+    def _batch(
+        self, start: Callable[..., PendingOutput], name: str, given: Any, params: BatchParams, fields: dict[str, Any]
+    ) -> list[RequestOutput]:
+        items = list(given)
+        if isinstance(given, str) or (items and isinstance(items[0], numbers.Integral | Mapping)):
+            items = [given]  # one alone
+        settings = params if isinstance(params, Sequence) else [params] * len(items)
+        if len(settings) != len(items):
+            raise InvalidRequestError(f"there are {len(items)} {name}, but {len(settings)} params")
+        pending: list[PendingOutput] = []
+        outputs: list[RequestOutput] = []
+        try:
+            pending += (start(item, each, **fields) for item, each in zip(items, settings, strict=True))
+            outputs += (each.result() for each in pending)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"{name}[{len(outputs)}]: {error}") from None
+        finally:
+            for each in pending[len(outputs) :]:
+                each.abort()
+        return outputs
+
+
+class _Server:
+    """The child. It ends when its standard input closes, so it cannot outlive a script that crashes."""
+
+    def __init__(self, model: str, options: dict[str, Any]) -> None:
+        with tempfile.TemporaryDirectory(prefix="baton-") as folder:
+            config = Path(folder, "options.yaml")
+            config.write_text(yaml.safe_dump(_plain(options), sort_keys=False))
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                "deploy",
+                "serve",
+                "--until-stdin-closes",
+                "-c",
+                str(config),
+                "--",
+                model,
+            ]
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+                start_new_session=True,  # Ctrl-C in a notebook is for the running cell
+            )
+            self.pid, self.stop = process.pid, weakref.finalize(self, _stop, process)
+            output = cast(IO[str], process.stdout)
+            try:
+                self.addresses = _await_addresses(output, config)
+            except BaseException:
+                self.stop()
+                raise
+        threading.Thread(target=_forward, args=[output], name="baton-llm-log", daemon=True).start()
+
+
+def _plain(value: Any) -> Any:
+    """Paths are made absolute, because the file that they go into lies elsewhere."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return str(value.absolute()) if isinstance(value, Path) else value
+
+
+def _await_addresses(output: IO[str], config: Path) -> dict[str, str]:
+    addresses, last = {}, "baton serve ended without a word"
+    for line in output:
+        if match := _ADDRESS_LINE.match(line):
+            addresses[match[1]] = match[2]
+            if len(addresses) == 2:
+                return addresses
+        elif line.startswith("error: "):
+            last = line.removeprefix("error: ").strip().replace(str(config), "LLM's options")
+        else:
+            sys.stderr.write(line)
+    raise StartupError(last)
+
+
+def _forward(output: IO[str]) -> None:
+    with output:
+        for line in output:
+            sys.stderr.write(line)
+
+
+def _stop(process: "subprocess.Popen[str]") -> None:
+    cast(IO[str], process.stdin).close()
+    process.terminate()  # a forked copy of the caller may hold the pipe open
+    try:
+        process.wait(_STOP_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()

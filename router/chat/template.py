@@ -1,0 +1,136 @@
+"""Chat templates, rendered as transformers renders them.
+
+A template comes with a model, so it is not trusted: it can reach nothing but its variables, change none of
+them, and has a budget of loop turns and of text.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from baton.errors import InvalidRequestError, StartupError
+from baton.requests import MAX_PROMPT_LENGTH
+
+MAX_STEPS = 1_000_000  # loop turns and calls
+
+_steps: ContextVar[Iterator[int]] = ContextVar("steps")
+
+
+@dataclass(frozen=True)
+class TemplateSource:
+    default: str
+    tool_use: str | None  # some models have a template of its own for requests with tools
+    special_tokens: dict[str, str]  # such as bos_token
+
+
+def _step() -> None:
+    if next(_steps.get()) > MAX_STEPS:
+        raise SecurityError(f"it took more than {MAX_STEPS} steps")
+
+
+def _counted(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _step()
+        yield item
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, **more: Any) -> str:
+    """Jinja's own sorts keys and escapes HTML, which no model was trained on."""
+    sort_keys = more.get("sort_keys", False)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+class _Namespace(Namespace):
+    """Libraries call an object's underscore attributes without asking the sandbox, so a template may set none."""
+
+    def __init__(self, /, *pairs: Any, **values: Any) -> None:
+        super().__init__()
+        for name, value in dict(*pairs, **values).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace may not have {name!r}")
+        super().__setitem__(name, value)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for trainers, and changes nothing in it."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+        self.filters |= {"tojson": _to_json, "counted": _counted}
+        self.globals = {
+            "range": self.globals["range"],
+            "dict": lambda *pairs, **values: dict(*pairs, **values),  # the class would lend its methods
+            "namespace": lambda *pairs, **values: _Namespace(*pairs, **values),
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda form: datetime.now().strftime(form),
+        }
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
+        _step()
+        return super().call(context, function, *arguments, **named)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        sizes = [len(each) if isinstance(each, str | list | tuple) else abs(each) for each in (left, right)]
+        if sizes[0] * sizes[1] > MAX_PROMPT_LENGTH or (operator == "**" and sizes[1] > 64):
+            raise SecurityError(f"the result of {operator} is too large")
+        return super().call_binop(context, operator, left, right)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        self.source, self._special_tokens = source, special_tokens
+        sandbox = _Sandbox()
+        try:
+            tree = sandbox.parse(source)
+            # Templates often test a variable and then set its default, so every name that is read counts.
+            self.variables = {each.name for each in tree.find_all(nodes.Name) if each.ctx == "load"}
+            for loop in list(tree.find_all(nodes.For)):
+                loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
+            self._template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"line {error.lineno} of the chat template: {error.message}") from None
+        if "messages" not in self.variables:
+            raise StartupError("the chat template never reads `messages`")
+
+    def render(self, variables: dict[str, Any]) -> str:
+        _steps.set(count())
+        parts, length = [], 0
+        try:
+            for part in self._template.generate(self._special_tokens | variables):
+                parts.append(part)
+                if (length := length + len(part)) > MAX_PROMPT_LENGTH:
+                    raise SecurityError(f"the prompt has more than {MAX_PROMPT_LENGTH} characters")
+        except Exception as error:  # it is a program, and a conversation that it did not expect can raise anything
+            reason = str(error)[:500].encode(errors="backslashreplace").decode()
+            raise InvalidRequestError(f"the chat template refused these messages: {reason}") from None
+        return "".join(parts)
