@@ -6,12 +6,15 @@ from typing import Literal
 Role = Literal["context", "generation"]
 ROLES: tuple[Role, ...] = ("context", "generation")
 
+# While paused, new requests wait. While asleep or draining, they are refused.
+ClusterState = Literal["serving", "paused", "asleep", "draining"]
+
 FIRST_VERSION = "0"  # of the weights that a cluster starts with
 
 
 @dataclass(frozen=True)
 class Member:
-    """A worker. One that is starting has no address yet."""
+    """A worker. While it starts, it has no address."""
 
     id: str
     role: Role
@@ -20,3 +23,24 @@ class Member:
     max_batch_size: int = 1024
     draining: bool = False
     restarts: int = 0
+
+
+@dataclass(frozen=True)
+class Doors:
+    """A router."""
+
+    id: str
+    pid: int
+    http: str
+    grpc: str
+
+
+@dataclass(frozen=True)
+class View:
+    """All that a router needs, so one that restarts has nothing to catch up on."""
+
+    members: tuple[Member, ...]
+    routers: tuple[Doors, ...] = ()
+    weights_version: str = FIRST_VERSION
+    state: ClusterState = "serving"
+    serial: int = 0  # a view that arrives after a later one is dropped

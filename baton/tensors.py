@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from baton.errors import TransferError
+from baton.v1.admin_pb2 import WeightFrame
 from baton.v1.inference_pb2 import TensorFrame
 
 FRAME_BYTES = 2**20
@@ -29,6 +30,10 @@ def to_frames(array: np.ndarray, layout: str = ROW_MAJOR) -> Iterator[tuple[byte
     header = msgpack.packb(_describe(array, layout) | {"checksum": xxhash.xxh3_64_intdigest(data)})
     for start in range(0, len(data), FRAME_BYTES):
         yield b"" if start else header, bytes(data[start : start + FRAME_BYTES])
+
+
+def weight_frames(name: str, array: np.ndarray) -> Iterator[WeightFrame]:
+    return (WeightFrame(name=name, frame=TensorFrame(header=header, data=data)) for header, data in to_frames(array))
 
 
 def new_floats(max_bytes: int) -> Callable[[list[int]], np.ndarray]:

@@ -28,7 +28,8 @@ class Trust:
         return cls(secrets.token_hex(), _self_signed() if tls else None)
 
     def sign(self, *parts: bytes) -> bytes:
-        return hmac.digest(self.secret.encode(), b"".join(len(part).to_bytes(8) + part for part in parts), "sha256")
+        message = b"".join(len(part).to_bytes(8) + part for part in parts)
+        return hmac.digest(self.secret.encode(), message, "sha256") if self.secret else b""
 
 
 def _self_signed() -> Certificate:

@@ -11,17 +11,16 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 
-import grpc
-
 from baton import rpc, wire
 from baton.engine.backend import Backend, Handoff
-from baton.engine.worker import serve_worker
+from baton.engine.station import Station
+from baton.engine.worker import accept
 from baton.errors import InvalidRequestError, NotFoundError
 from baton.outputs import Piece
-from baton.requests import check_request
+from baton.requests import Request, check_request
 from baton.tensors import FRAME_BYTES, to_frames
+from baton.trust import Trust
 from baton.v1 import workers_pb2 as pb
-from baton.v1.workers_pb2_grpc import add_ContextWorkerServicer_to_server
 
 
 @dataclass
@@ -32,26 +31,31 @@ class _Held:
 
 
 class ContextService:
-    def __init__(self, backend: Backend, address: str) -> None:
-        self._backend, self._address = backend, address
+    def __init__(self, station: Station, address: str, trust: Trust) -> None:
+        self._station, self._address, self._trust = station, address, trust
         self._held: dict[str, _Held] = {}
 
     @rpc.handler
     async def Prefill(self, message: pb.PrefillRequest, context: rpc.Context) -> None:
-        request = wire.request_from_wire(message.request)
-        check_request(request, self._backend.info)
+        async with self._station.using(message.request.weights_version) as backend:
+            await accept(context)
+            await self._prefill(backend, wire.request_from_wire(message.request), context)
+
+    async def _prefill(self, backend: Backend, request: Request, context: rpc.Context) -> None:
+        check_request(request, backend.info)
 
         async def send(pieces: list[Piece]) -> None:
             for output in wire.pieces_to_wire(pieces):
                 await context.write(pb.PrefillResponse(output=output))
 
         handoff_id, release = uuid.uuid4().hex, AsyncExitStack()
-        handoff = await release.enter_async_context(self._backend.prefill(request, send))
+        handoff = await release.enter_async_context(backend.prefill(request, send))
         self._held[handoff_id] = _Held(handoff, release)
         async with self._holding(handoff_id):
             source = pb.KvSource(
-                address=self._address, handoff_id=handoff_id, identity=self._backend.identity, opaque=handoff.kv.opaque
+                address=self._address, handoff_id=handoff_id, identity=backend.identity, opaque=handoff.kv.opaque
             )
+            source.signature = self._trust.sign(self._address.encode(), handoff_id.encode(), source.opaque)
             first_tokens = map(wire.sample_to_wire, handoff.first_tokens)
             reply = pb.Handoff(first_tokens=first_tokens, kv_source=source, cached_tokens=handoff.num_cached)
             await context.write(pb.PrefillResponse(handoff=reply))
@@ -59,7 +63,8 @@ class ContextService:
 
     @rpc.handler
     async def FetchKv(self, message: pb.FetchKvRequest, context: rpc.Context) -> None:
-        async with self._holding(message.handoff_id) as handoff:
+        # A handoff does not outlive its weights, so its id names their version.
+        async with self._station.using(""), self._holding(message.handoff_id) as handoff:
             if message.hold_only:
                 await context.write(pb.FetchKvResponse())
                 await _until_cancelled()
@@ -93,10 +98,3 @@ class ContextService:
 
 async def _until_cancelled() -> None:
     await asyncio.Event().wait()
-
-
-async def serve(backend: Backend, host: str = "127.0.0.1", port: int = 0) -> tuple[grpc.aio.Server, str]:
-    def add_service(server: grpc.aio.Server, address: str) -> None:
-        add_ContextWorkerServicer_to_server(ContextService(backend, address), server)
-
-    return await serve_worker(backend, add_service, host, port)

@@ -1,48 +1,205 @@
-"""The controller: the Ray actor that starts a cluster's other actors and lists its members."""
+"""The controller: the Ray actor that owns a cluster's members and the version of its weights.
+
+It carries no request. It tells the routers of each change as a whole `View`, and makes one change at a time.
+"""
 
 import asyncio
+import logging
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import ray
 
-from baton.config import Member, Role
-from baton.engine.cores import Seat
-from deploy.hosting import Deployment, RouterHost, Stage, WorkerHost
+from baton import rpc
+from baton.errors import BatonError, InvalidRequestError, UnavailableError
+from baton.members import FIRST_VERSION, ROLES, ClusterState, Role, View
+from baton.v1.admin_pb2_grpc import add_AdminServicer_to_server
+from baton.v1.workers_pb2_grpc import add_WeightStoreServicer_to_server
+from deploy.actors import this_node
+from deploy.control_service import ControlService
+from deploy.hosting import Deployment, Stage, start_logging
+from deploy.routers import Routers
+from deploy.staging import WeightSet
+from deploy.summary import Summary, WorkerSummary
+from deploy.worker_host import store_of
+from deploy.workforce import Slot, Workforce, all_or_first_error
 
+logger = logging.getLogger(__name__)
 
-def spawn(kind: type, *arguments: Any, **options: Any) -> Any:
-    actor: Any = ray.remote(kind)
-    return actor.options(num_cpus=0, **options).remote(*arguments)
+_MAX_WORKERS = 4096
+_MAX_VERSION_LENGTH = 128
 
 
 class Controller:
-    def __init__(self, deployment: Deployment, seats_path: str) -> None:
-        config = deployment.config
-        counts: dict[Role, int] = {"generation": config.generation, "context": config.context}
-        self._roles = {f"{role}-{index}": role for role, count in counts.items() for index in range(count)}
-        self._seats = Seat.make(seats_path, len(self._roles))  # the first seats get the cores left over
-        # A second thread answers `stage` while `start` runs.
-        self._workers = {worker_id: spawn(WorkerHost, deployment, max_concurrency=2) for worker_id in self._roles}
-        self._router = spawn(RouterHost, deployment)
-        self._members: list[Member] = []
+    def __init__(self, deployment: Deployment) -> None:
+        start_logging()
+        self._config, self._store = deployment.config, store_of(deployment)
+        self._store.parent.mkdir(0o700, exist_ok=True)
+        self._server, address = rpc.bind_member_server(ray.util.get_node_ip_address(), 0, deployment.trust)
+        self._service = ControlService(self, self._store, deployment.model.architecture)
+        deployment = replace(deployment, controller_address=address, controller_node=this_node())
+        self._workers = Workforce(deployment, self._publish)
+        self._routers = Routers(deployment, self._view, self._publish)
+        self._weights, self._versions = WeightSet(), {FIRST_VERSION}
+        self._state: ClusterState = "serving"
+        self._closing = False
+        self._serials = count(1)
+        self._changing = asyncio.Lock()
+        self._pushes: set[asyncio.Task[Any]] = set()
 
-    async def start(self) -> tuple[str, str]:
-        """Start the workers, then the router. Returns its HTTP and gRPC addresses."""
-        starting = [
-            self._workers[worker_id].start.remote(worker_id, role, seat)
-            for (worker_id, role), seat in zip(self._roles.items(), self._seats, strict=True)
+    async def start(self) -> Summary:
+        add_AdminServicer_to_server(self._service, self._server)
+        add_WeightStoreServicer_to_server(self._service, self._server)
+        await self._server.start()
+        config, order = self._config, ROLES[::-1]  # the first seats get the cores left over
+        roles = [role for role in order for _ in range(config.count_of(role))]
+        urls = [url for role in order for url in config.urls_of(role) or [None] * config.count_of(role)]
+        async with self._changing:
+            slots = self._workers.plan(roles, urls=urls)
+            await all_or_first_error([self._workers.add(slots), self._routers.prepare()])
+            assert self._workers.max_model_len
+            await self._routers.start(self._workers.max_model_len)
+        workers = [
+            WorkerSummary(slot.member(), slot.engine, slot.loaded.processor, slot.loaded.num_blocks)
+            for slot in sorted(slots, key=lambda slot: slot.role)
+            if slot.engine and slot.loaded
         ]
-        _, *members = await asyncio.gather(self._router.prepare.remote(), *starting)
-        self._members = sorted(members, key=lambda member: member.role)
-        addresses: tuple[str, str] = await self._router.start.remote(self._members)
-        return addresses
+        return Summary(self._routers.doors, workers, self._workers.max_model_len)
 
     async def stages(self) -> dict[str, Stage]:
-        return {worker_id: await worker.stage.remote() for worker_id, worker in self._workers.items()}
+        return {slot.id: slot.process.stage for slot in self._workers.slots if slot.process}
 
-    async def members(self) -> list[Member]:
-        return self._members
+    async def status(self) -> dict[str, Any]:
+        if not (found := await self._routers.call_all("describe")):
+            raise UnavailableError("no router is up yet")
+        return dict(found[0], queued=sum(each["queued"] for each in found))
 
-    async def watch(self) -> None:
-        """Never returns, but raises when the router dies."""
-        await self._router.stay.remote()
+    async def stay(self) -> None:
+        """Returns never, so a caller learns when this actor dies."""
+        await asyncio.Event().wait()
+
+    async def stop(self) -> None:
+        """Let running requests finish, then end every other process."""
+        self._closing = True
+        await self._routers.call_all("settle", self._view(), False)
+        await self._routers.stop()
+        with suppress(BatonError, TimeoutError):
+            await asyncio.wait_for(self._workers.call_all("clean_up"), 5)
+        for slot in list(self._workers.slots):
+            self._workers.remove(slot)
+        shutil.rmtree(self._store.parent, ignore_errors=True)
+
+    async def scale(self, context: int | None, generation: int | None) -> str:
+        """Switch roles where both have the same engine, drain the other surplus workers, and start the missing."""
+        targets: dict[Role, int | None] = {"context": context, "generation": generation}
+        if context is None and generation is None:
+            raise InvalidRequestError("scaling needs a number of context or generation workers")
+        for role, least in zip(ROLES, (0, 1), strict=True):
+            if (target := targets[role]) is not None and not least <= target <= _MAX_WORKERS:
+                raise InvalidRequestError(f"{role} must be from {least} to {_MAX_WORKERS}, not {target}")
+        async with self._changing:
+            if self._state == "asleep":
+                raise InvalidRequestError("the cluster is asleep: wake it before scaling")
+            surplus, missing = self._difference(targets)
+            alike = self._config.engine_of("context") == self._config.engine_of("generation")
+            num_switched = min(len(surplus), len(missing)) * alike
+            new = self._workers.plan(missing[num_switched:], leaving=surplus[num_switched:])
+            for slot, role in zip(surplus[:num_switched], missing, strict=False):
+                self._workers.relabel(slot, role)  # its open calls go on, since it serves both roles' services
+            await asyncio.gather(*(self._drain(slot) for slot in surplus[num_switched:]))
+            if new:
+                await self._workers.add(new)
+            await self._routers.call_all("reach", self._view())
+            return self._weights.version
+
+    async def check_update(self, version: str | None) -> None:
+        if version in self._versions:
+            raise InvalidRequestError(f"version {version!r} has been used, and a version names one set of weights")
+        if version is not None and not (0 < len(version) <= _MAX_VERSION_LENGTH and version.isprintable()):
+            raise InvalidRequestError(f"version must be 1 to {_MAX_VERSION_LENGTH} printable characters")
+        await self._workers.call_all("check_update", self._config.engine_of("generation"))
+
+    async def update_weights(self, key: str, version: str | None, abort: bool) -> str:
+        """Take over the weights in the store's folder `key`."""
+        async with self._changing:
+            numbers = map(str, count(len(self._versions)))
+            old, new = self._weights, WeightSet(version or next(n for n in numbers if n not in self._versions), key)
+            try:
+                await self.check_update(new.version)
+                await self._workers.call_all("stage", new)
+                if self._state != "asleep":
+                    await self._switch(new, abort)
+                self._weights = new
+                self._versions.add(new.version)
+                logger.info("the weights are now version %r", new.version)
+            finally:
+                if unused := (old if self._weights == new else new).key:
+                    shutil.rmtree(self._store / unused, ignore_errors=True)
+                await self._enter("asleep" if self._state == "asleep" else "serving")
+            return new.version
+
+    async def sleep(self, abort: bool) -> str:
+        async with self._changing:
+            await self._enter("asleep", abort)
+            self._workers.wanted = None
+            with suppress(UnavailableError):  # those that restart load nothing
+                await self._workers.sync()
+            return self._weights.version
+
+    async def wake(self) -> str:
+        async with self._changing:
+            if self._state == "asleep":
+                await self._load(self._weights, otherwise=None)
+                await self._enter("serving")
+            return self._weights.version
+
+    async def _switch(self, new: WeightSet, abort: bool) -> None:
+        await self._enter("paused", abort)
+        await self._load(new, otherwise=self._weights)
+
+    async def _load(self, weights: WeightSet, otherwise: WeightSet | None) -> None:
+        """Every worker gets `weights` or, if one cannot load them, `otherwise`."""
+        self._workers.wanted = weights
+        try:
+            await self._workers.sync()
+        except BatonError:
+            self._workers.wanted = otherwise
+            with suppress(BatonError):
+                await self._workers.sync()
+            self._workers.restart_strays()
+            raise
+
+    async def _enter(self, state: ClusterState, abort: bool = False) -> None:
+        """Returns once it holds on every router."""
+        self._state = state
+        if state == "serving":
+            await self._routers.call_all("reach", self._view())
+        else:
+            await self._routers.call_all("settle", self._view(), abort)
+
+    def _difference(self, targets: dict[Role, int | None]) -> tuple[list[Slot], list[Role]]:
+        surplus: list[Slot] = []
+        missing: list[Role] = []
+        for role, target in targets.items():
+            present = sorted((slot for slot in self._workers.slots if slot.role == role), key=lambda slot: not slot.up)
+            if target is not None:
+                surplus += present[target:]
+                missing += [role] * (target - len(present))
+        return surplus, missing
+
+    async def _drain(self, slot: Slot) -> None:
+        slot.draining = True
+        await self._routers.call_all("drain_worker", self._view(), slot.id)
+        self._workers.remove(slot)
+
+    def _view(self) -> View:
+        members = tuple(slot.member() for slot in sorted(self._workers.slots, key=lambda slot: slot.role))
+        state = "draining" if self._closing else self._state
+        return View(members, self._routers.doors, self._weights.version, state, next(self._serials))
+
+    def _publish(self) -> None:
+        self._pushes.add(push := asyncio.create_task(self._routers.call_all("follow", self._view())))
+        push.add_done_callback(self._pushes.discard)

@@ -8,9 +8,9 @@ from typing import Annotated, Any, get_type_hints
 
 from typer import Option
 
-from baton.config import ClusterConfig, EngineConfig, IntakeConfig, RouterConfig
+from baton.config import AccessConfig, ClusterConfig, EngineConfig, IntakeConfig, RouterConfig
 
-SECTIONS = ClusterConfig, RouterConfig, IntakeConfig, EngineConfig
+SECTIONS = ClusterConfig, RouterConfig, IntakeConfig, EngineConfig, AccessConfig
 
 
 def _parameter(field: Field[Any], kind: Any) -> inspect.Parameter:

@@ -2,36 +2,45 @@
 
 import asyncio
 import gc
+import logging
 import os
 import sys
 import threading
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import uvloop
 
-from baton.config import ClusterConfig, Member, Role
-from baton.engine.cores import Seat
+from baton import rpc
+from baton.config import ClusterConfig
+from baton.members import View
 from baton.model import ModelDescription
+from baton.trust import Certificate, Trust
 from router.intake import Intake, IntakeSetup
 
 T = TypeVar("T")
-Stage = tuple[str, int, int]  # what a worker is doing, parts done, parts in all
+Stage = tuple[str, int, int]  # what a process is doing, parts done, parts in all
 
-_SWITCH_INTERVAL_S = 0.0005  # how long the engine's thread can wait for the GIL
+READY: Stage = "ready", 1, 1
+_REACH_TIMEOUT_S = 10
 
 
 @dataclass(frozen=True)
 class Deployment:
     """All that any part of a cluster is built from."""
 
-    config: ClusterConfig  # with the pool sized
+    config: ClusterConfig
     model: ModelDescription
     draft: ModelDescription | None
     intake: IntakeSetup
-    home: str
+    trust: Trust
+    certificate: Certificate | None  # of the front doors
+    folder: str  # for this cluster's files, on every node
+    home: str | None  # if Ray's processes have another one
+    controller_address: str = ""
+    controller_node: str = ""
 
 
 def calm_garbage_collector() -> None:
@@ -40,69 +49,79 @@ def calm_garbage_collector() -> None:
     gc.set_threshold(20_000)  # by default, a step of many streams would start several collections
 
 
-class _Host:
+def start_logging() -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    for package in ("baton", "ctx_worker", "gen_worker", "router", "deploy"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.INFO)
+
+
+class Host:
+    """Its service has an event loop of its own, so Ray's threads can block."""
+
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        os.environ["HOME"] = deployment.home  # before anything that keeps a cache there is imported
+        if deployment.home:
+            os.environ["HOME"] = deployment.home  # before anything that keeps a cache there is imported
+        start_logging()
+        self._stage: Stage = "starting", 0, 1
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="baton-service", daemon=True).start()
 
-    def _start(self, starting: Coroutine[Any, Any, T]) -> T:
-        result = asyncio.run_coroutine_threadsafe(starting, self._loop).result()
-        calm_garbage_collector()
-        return result
+    def check(self) -> Stage:
+        """It answers only if the service's loop does."""
+        return self._run(asyncio.sleep(0, self._stage))
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
 
-class WorkerHost(_Host):
-    _stage: Stage = ("starting", 0, 1)
-
-    def start(self, worker_id: str, role: Role, seat: Seat) -> Member:
-        from baton.engine.loading import load_backend
-        from ctx_worker import service as context
-        from gen_worker import service as generation
-
-        def report(*stage: Any) -> None:
-            self._stage = stage
-
-        plan = self._deployment
-        backend = load_backend(role, plan.model, plan.config.engine, plan.draft, seat, report)
-        sys.setswitchinterval(_SWITCH_INTERVAL_S)
-
-        async def serve() -> str:
-            backend.start()
-            self._server, address = await (context.serve if role == "context" else generation.serve)(backend)
-            return address
-
-        return Member(worker_id, role, os.getpid(), self._start(serve()))
-
-    def stage(self) -> Stage:
-        return self._stage
-
-
-class RouterHost(_Host):
+class RouterHost(Host):
     def prepare(self) -> None:
         """Do the slow part of starting while the workers load."""
         import router.server  # noqa: F401
 
-        plan = self._deployment
-        assert plan.config.engine.max_model_len
-        self._intake = Intake(plan.intake, plan.model, plan.config.engine.max_model_len)
-
-    def start(self, members: list[Member]) -> tuple[str, str]:
-        """Returns the HTTP and gRPC addresses."""
+    def start(self, view: View, max_model_len: int, port: int, grpc_port: int) -> tuple[int, int, int]:
+        """Returns its process id and its ports."""
         from router.server import serving
         from router.service import Router
 
-        config = self._deployment.config
-        self._open = AsyncExitStack()
+        plan, config = self._deployment, self._deployment.config
+        intake, self._open = Intake(plan.intake, plan.model, max_model_len), AsyncExitStack()
 
-        async def serve() -> tuple[str, str]:
-            router = Router(self._intake, members, config.router, config.engine.block_size)
-            addresses = await self._open.enter_async_context(serving(router, config.router))
-            return addresses.http, addresses.grpc
+        async def serve() -> tuple[int, int, int]:
+            self._router = Router(intake, view, config.router, config.engine_of("generation").block_size, plan.trust)
+            controller = rpc.open_channel(plan.controller_address, plan.trust)
+            doors = replace(config.router, port=port, grpc_port=grpc_port)
+            ports = await self._open.enter_async_context(
+                serving(self._router, doors, config.access, plan.certificate, controller)
+            )
+            return os.getpid(), ports.http, ports.grpc
 
-        return self._start(serve())
+        started = self._run(serve())
+        calm_garbage_collector()
+        self._stage = READY
+        return started
 
-    def stay(self) -> None:
-        """Block for as long as this process lives."""
-        threading.Event().wait()
+    def follow(self, view: View) -> None:
+        self._loop.call_soon_threadsafe(self._router.follow, view)
+
+    def reach(self, view: View) -> list[str]:
+        self.follow(view)
+        return self._run(self._router.reach(_REACH_TIMEOUT_S))
+
+    def settle(self, view: View, abort: bool) -> None:
+        self.follow(view)
+        self._run(self._router.settle(abort))
+
+    def drain_worker(self, view: View, worker_id: str) -> None:
+        self.follow(view)
+        self._run(self._router.drain_worker(worker_id))
+
+    def describe(self) -> dict[str, Any]:
+        return self._run(self._router.describe())
+
+    def stop(self) -> None:
+        self._run(self._open.aclose())

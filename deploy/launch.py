@@ -1,8 +1,11 @@
-"""`baton serve`: start a cluster on this machine, and keep it until a signal comes."""
+"""Starting a cluster, on a private Ray (`baton serve`) or on one that exists (`baton up`)."""
 
-import json
-import shlex
+import os
 import signal
+import ssl
+import sys
+import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -13,105 +16,131 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from baton import rpc
-from baton.config import ClusterConfig, Member
+from baton.config import AccessConfig, ClusterConfig
+from baton.engine.backends import loader_of
 from baton.errors import BatonError, StartupError
+from baton.members import ROLES
+from baton.trust import Certificate, Trust
 from deploy.hosting import Deployment
 from deploy.local_ray import local_ray
+from deploy.summary import Summary, banner
 from router.intake import IntakeSetup
 
 _POLL_S = 0.2
 
 
+class Terminated(KeyboardInterrupt):
+    """SIGTERM came."""
+
+
 @dataclass(frozen=True)
 class Cluster:
     deployment: Deployment
-    http_address: str
-    grpc_address: str
-    members: list[Member]
+    summary: Summary
     controller: Any
 
     def describe(self) -> str:
-        from baton.engine.models.cpu import block_bytes
-
-        model, engine = self.deployment.model, self.deployment.config.engine
-        assert engine.kv_blocks
-        pool_gb = engine.kv_blocks * block_bytes(model.architecture, engine) / 1e9
-        body = shlex.quote(json.dumps({"prompt": "The capital of France is", "max_tokens": 16, "temperature": 0}))
-        inexact = ["  With --draft-acceptance rejection, a seed does not fix the answer."]
-        lines = [
-            f"Baton is serving {model.name}",
-            f"  HTTP     http://{self.http_address}",
-            f"  gRPC     {self.grpc_address}",
-            f"  workers  {', '.join(f'{member.id} (pid {member.pid})' for member in self.members)}",
-            f"  KV pool  {engine.kv_blocks} blocks of {engine.block_size} tokens each ({pool_gb:.1f} GB at most)",
-            f"  max model length  {engine.max_model_len} tokens",
-            *self.deployment.intake.describe(),
-            *(inexact if engine.draft_acceptance == "rejection" else []),
-            "Try it:",
-            f"  curl --noproxy '*' http://{self.http_address}/v1/completions -d {body}",
-        ]
-        return "\n".join(lines)
+        return banner(self.deployment, self.summary)
 
     def wait(self) -> NoReturn:
+        """Serve until a signal comes. After SIGTERM, running requests finish first, unless Ctrl-C follows."""
         import ray
 
         with suppress(ray.exceptions.RayError):
-            ray.get(self.controller.watch.remote())
-        raise BatonError("the router or the controller died")
+            try:
+                _get(self.controller.stay.remote())
+            except Terminated:
+                signal.signal(signal.SIGINT, _interrupt)
+                _get(self.controller.stop.remote())
+                raise
+        raise BatonError("the controller died")
+
+
+def _get(result: Any) -> Any:
+    """Signal handlers run between the waits, where Ray cannot change what they raise."""
+    import ray
+
+    while not ray.wait([result], timeout=0)[0]:
+        threading.Event().wait(_POLL_S)
+    return ray.get(result)
 
 
 def prepare(config: ClusterConfig) -> Deployment:
-    """Everything that can be refused before Ray starts."""
+    """Everything that can be refused without Ray."""
     for port in (config.router.port, config.router.grpc_port):
         rpc.listen(config.router.host, port).close()
-    from baton.hub import describe
-
-    with_weights, draft_name = config.engine.load_format != "dummy", config.engine.draft_model
+    certificate, engine = _read_certificate(config.access), config.engine_of("generation")
+    drafts = {each.draft_model for role in ROLES if (each := config.engine_of(role)).draft_model}
+    if len(drafts) > 1:
+        raise StartupError("the two roles name different draft models")
+    describe, with_weights = loader_of(engine).describe, engine.load_format != "dummy"
     model = describe(config.model, with_weights)
-    draft = describe(draft_name, with_weights) if draft_name else None
-    from baton.engine.loading import size_pool
+    draft = describe(drafts.pop(), with_weights) if drafts else None
+    intake, trust = IntakeSetup.read(config.intake, model), Trust.mint(config.access.cluster_tls)
+    return Deployment(config, model, draft, intake, trust, certificate, f"/tmp/baton-{uuid.uuid4().hex}", None)
 
-    engine = size_pool(config.engine, model, draft, config.context + config.generation)
-    return Deployment(
-        replace(config, engine=engine), model, draft, IntakeSetup.read(config.intake, model), str(Path.home())
-    )
+
+def _read_certificate(access: AccessConfig) -> Certificate | None:
+    if not (access.ssl_certfile and access.ssl_keyfile):
+        return None
+    certificate = Certificate(access.ssl_certfile.read_bytes(), access.ssl_keyfile.read_bytes())
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(access.ssl_certfile, access.ssl_keyfile, password="")
+    except ssl.SSLError as error:
+        raise StartupError(
+            f"--ssl-certfile and --ssl-keyfile must be a PEM certificate and its key, without a password: {error}"
+        ) from None
+    return certificate
 
 
 @contextmanager
-def launch(config: ClusterConfig) -> Iterator[Cluster]:
-    """SIGINT and SIGTERM both raise `KeyboardInterrupt`, once."""
-    _catch_signals()
+def launch(config: ClusterConfig, until_stdin_closes: bool = False) -> Iterator[Cluster]:
+    """Run a cluster on this machine. SIGINT and SIGTERM both raise `KeyboardInterrupt`, once."""
+    catch_signals()
+    if until_stdin_closes:
+        threading.Thread(target=_follow_stdin, daemon=True).start()
     deployment = prepare(config)
     with local_ray() as folder:
-        _catch_signals()  # Ray has put its own handler in
-        import ray
-
-        from deploy.controller import Controller, spawn
-
-        controller = spawn(Controller, deployment, str(folder / "seats"))
-        try:
-            addresses = _follow(controller)
-        except ray.exceptions.RayError as error:
-            cause: Any = error
-            while getattr(cause, "cause", None):
-                cause = cause.cause
-            if isinstance(cause, BatonError):
-                raise cause from None
-            raise StartupError(f"the cluster did not start: {error}") from error
-        yield Cluster(deployment, *addresses, ray.get(controller.members.remote()), controller)
+        catch_signals()  # Ray has put its own handler in
+        yield start(replace(deployment, folder=str(folder / "baton"), home=str(Path.home())))
 
 
-def _catch_signals() -> None:
-    def interrupt(*_: object) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
-        raise KeyboardInterrupt
+def start(deployment: Deployment, **options: Any) -> Cluster:
+    """Start the controller on this node of the Ray cluster, and wait until it serves."""
+    import ray
 
+    from deploy.actors import cause_of, spawn, this_node
+    from deploy.controller import Controller
+
+    controller = spawn(Controller, deployment, node_id=this_node(), **options)
+    try:
+        return Cluster(deployment, _follow(controller), controller)
+    except BaseException as error:
+        ray.kill(controller)  # and with it all that it started
+        if isinstance(error, ray.exceptions.RayError):
+            raise cause_of(error) from None
+        raise
+
+
+def _interrupt(number: int, frame: object) -> None:
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
+    raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
+
+
+def catch_signals() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, interrupt)
+        signal.signal(number, _interrupt)
 
 
-def _follow(controller: Any) -> tuple[str, str]:
+def _follow_stdin() -> None:
+    """A parent that dies, however it does, closes the pipe."""
+    while os.read(sys.stdin.fileno(), 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+def _follow(controller: Any) -> Summary:
     """Start the cluster, with a bar for each stage of each worker."""
     import ray
 
@@ -128,5 +157,5 @@ def _follow(controller: Any) -> tuple[str, str]:
                     if progress.disable:
                         console.print(f"{worker_id}: {stage}")
                 progress.update(bar, completed=done, total=total)
-    addresses: tuple[str, str] = ray.get(starting)
-    return addresses
+    summary: Summary = ray.get(starting)
+    return summary

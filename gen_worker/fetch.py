@@ -1,13 +1,15 @@
 """Pulling a handoff's blocks straight from its context worker."""
 
+import hmac
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import numpy as np
 
 from baton import rpc
-from baton.errors import PeerMismatchError, TransferError
+from baton.errors import ForbiddenError, PeerMismatchError, TransferError
 from baton.tensors import TensorReader
+from baton.trust import Trust
 from baton.v1 import workers_pb2 as pb
 from baton.v1.workers_pb2_grpc import ContextWorkerStub
 
@@ -48,14 +50,17 @@ class KvPull:
 class Peers:
     """One channel to each context worker that has been fetched from."""
 
-    def __init__(self, identity: dict[str, str]) -> None:
-        self._identity = identity
+    def __init__(self, trust: Trust) -> None:
+        self._trust = trust
         self._stubs: dict[str, ContextWorkerStub] = {}
 
-    def open(self, source: pb.KvSource) -> KvPull:
-        for name, ours in self._identity.items():
+    def open(self, source: pb.KvSource, identity: dict[str, str]) -> KvPull:
+        signature = self._trust.sign(source.address.encode(), source.handoff_id.encode(), source.opaque)
+        if not hmac.compare_digest(signature, source.signature):
+            raise ForbiddenError("the KV source was not made by a member of this cluster")
+        for name, ours in identity.items():
             if (theirs := source.identity.get(name)) != ours:
                 raise PeerMismatchError(f"the workers differ in {name}: context has {theirs}, generation has {ours}")
         if source.address not in self._stubs:
-            self._stubs[source.address] = ContextWorkerStub(rpc.open_channel(source.address))
+            self._stubs[source.address] = ContextWorkerStub(rpc.open_channel(source.address, self._trust))
         return KvPull(self._stubs[source.address], source)

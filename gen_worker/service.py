@@ -5,16 +5,15 @@ the known tokens and replies with that verdict. Only if a sequence still lives d
 reserve blocks, fetch the KV that exists, compute the rest and decode.
 """
 
-import grpc
-
 from baton import rpc, wire
 from baton.engine.backend import Backend
-from baton.engine.worker import serve_worker
+from baton.engine.station import Station
+from baton.engine.worker import accept
 from baton.errors import InvalidRequestError
 from baton.outputs import Piece, join_deltas
 from baton.requests import check_request
+from baton.trust import Trust
 from baton.v1 import workers_pb2 as pb
-from baton.v1.workers_pb2_grpc import add_GenerationWorkerServicer_to_server
 from gen_worker.fetch import Peers
 from gen_worker.verdict import judge
 
@@ -36,18 +35,22 @@ class _Replies:
 
 
 class GenerationService:
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._peers = backend, Peers(backend.identity)
+    def __init__(self, station: Station, trust: Trust) -> None:
+        self._station, self._peers = station, Peers(trust)
 
     @rpc.handler
     async def Decode(self, message: pb.DecodeRequest, context: rpc.Context) -> None:
-        backend, info = self._backend, self._backend.info
-        request = wire.request_from_wire(message.request)
+        async with self._station.using(message.request.weights_version) as backend:
+            await accept(context)
+            await self._decode(backend, message, context)
+
+    async def _decode(self, backend: Backend, message: pb.DecodeRequest, context: rpc.Context) -> None:
+        request, info = wire.request_from_wire(message.request), backend.info
         check_request(request, info)
         known = [wire.sample_from_wire(sample) for sample in message.known_tokens]
         if not all(0 <= sample.token_id < info.vocab_size for sample in known):
             raise InvalidRequestError("a known token is outside the vocabulary")
-        kv = self._peers.open(message.kv_source) if message.HasField("kv_source") else None
+        kv = self._peers.open(message.kv_source, backend.identity) if message.HasField("kv_source") else None
         if kv and not known:
             raise InvalidRequestError("a KV source needs the first tokens that came with it")
 
@@ -60,10 +63,3 @@ class GenerationService:
         finally:
             if kv and not decoding:
                 backend.decline(request, kv)
-
-
-async def serve(backend: Backend, host: str = "127.0.0.1", port: int = 0) -> tuple[grpc.aio.Server, str]:
-    def add_service(server: grpc.aio.Server, address: str) -> None:
-        add_GenerationWorkerServicer_to_server(GenerationService(backend), server)
-
-    return await serve_worker(backend, add_service, host, port)

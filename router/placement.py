@@ -23,12 +23,15 @@ class Candidate:
     ready: bool = False
     load: int = 0  # the cost of this router's open calls on it
     cached: set[bytes] = field(default_factory=set)
+    num_blocks: int | None = None  # in its pool, if it knows
+    reserved_blocks: int = 0  # by this router's requests
+    reserved_sequences: int = 0
 
 
 W = TypeVar("W", bound=Candidate)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan(Generic[W]):
     context: W | None  # None if the generation worker computes the prompt
     generation: W
@@ -64,9 +67,9 @@ class Placement:
             return None
         turn = next(self._turns[role]) % len(workers)  # ties go round too
         workers = workers[turn:] + workers[:turn]
-        if self._config.routing == "round_robin":
+        if (routing := self._config.routing_of(role)) == "round_robin":
             return workers[0]
-        aware = self._config.routing == "kv_cache_aware"
+        aware = routing == "kv_cache_aware"
 
         def cost(worker: W) -> float:
             far = near is not None and worker.host != near.host

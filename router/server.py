@@ -1,43 +1,65 @@
 """Open a router's two front doors."""
 
 import asyncio
+import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import uvicorn
 
 from baton import rpc
-from baton.config import RouterConfig
+from baton.config import AccessConfig, RouterConfig
+from baton.trust import Certificate
 from router import grpc_services
+from router.access import Gatekeeper
+from router.admin import AdminService
 from router.http.app import make_app
 from router.service import Router
 
 _BACKLOG = 4096
+_GRACE_S = 1  # for the last bytes of replies that are complete
 
 
 @dataclass(frozen=True)
-class Addresses:
-    http: str
-    grpc: str
+class Ports:
+    http: int
+    grpc: int
 
 
 @asynccontextmanager
-async def serving(router: Router, config: RouterConfig) -> AsyncIterator[Addresses]:
-    """Serve once every worker has answered, until the context is left."""
-    await router.reach()
+async def serving(
+    router: Router,
+    config: RouterConfig,
+    access: AccessConfig = AccessConfig(),
+    certificate: Certificate | None = None,
+    controller: Any = None,
+) -> AsyncIterator[Ports]:
+    """Serve until the context is left. `controller` is a channel to it."""
+    gatekeeper, admin = Gatekeeper(access, config.host), AdminService(router, controller)
     with rpc.listen(config.host, config.port, _BACKLOG) as listener:
-        grpc_server, grpc_address = rpc.bind_server(config.host, config.grpc_port)
-        reporting = grpc_services.add_services(grpc_server, router)
+        grpc_server, address = rpc.bind_server(config.host, config.grpc_port, gatekeeper.check_grpc, certificate)
+        reporting = grpc_services.add_services(grpc_server, router, admin)
         await grpc_server.start()
-        options = uvicorn.Config(
-            make_app(router), log_level="warning", lifespan="off", backlog=_BACKLOG, timeout_graceful_shutdown=1
-        )
-        http_server = uvicorn.Server(options)
+        http_server = _http_server(make_app(router, admin, gatekeeper), certificate)
         http = asyncio.create_task(http_server.serve([listener]))
         try:
-            yield Addresses(rpc.join_address(config.host, listener.getsockname()[1]), grpc_address)
+            yield Ports(listener.getsockname()[1], int(address.rpartition(":")[2]))
         finally:
             http_server.should_exit = True
             reporting.cancel()
-            await asyncio.gather(http, grpc_server.stop(None), router.close())
+            await asyncio.gather(http, grpc_server.stop(_GRACE_S))
+            await router.close()
+
+
+def _http_server(app: Any, certificate: Certificate | None) -> uvicorn.Server:
+    options = uvicorn.Config(
+        app, log_level="warning", lifespan="off", ws="none", backlog=_BACKLOG, timeout_graceful_shutdown=_GRACE_S
+    )
+    if certificate:
+        with tempfile.NamedTemporaryFile(buffering=0) as file:  # Python's ssl reads keys only from files
+            file.write(certificate.chain + b"\n" + certificate.key)
+            options.ssl_certfile = file.name
+            options.load()
+    return uvicorn.Server(options)

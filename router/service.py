@@ -1,124 +1,150 @@
-"""The life of a request.
+"""A router: it follows the controller's view of the cluster, and gives each request a task.
 
-1. A front door builds the request, and the router picks its workers.
-2. `Prefill` on a context worker gives a handoff: the first tokens and a KV source.
-3. `Decode` on a generation worker judges those tokens, pulls the KV itself and streams the rest.
-4. The router stitches both streams into one reply, and closes `Prefill` once the KV has arrived.
-
-A task of its own carries each request, so the workers never wait for a slow client.
+`router/flight.py` is what that task does. With a task of its own, a request never makes a worker wait for its client.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from functools import partial
+from itertools import count
 from typing import Any
 
-from baton import rpc, wire
-from baton.config import Member, RouterConfig
-from baton.errors import BatonError, StartupError
-from baton.mailbox import Mailbox
-from baton.outputs import Piece
+from baton.config import RouterConfig
+from baton.errors import UnavailableError
+from baton.interrupts import until
+from baton.members import View
 from baton.requests import Request
-from baton.v1 import workers_pb2 as pb
+from baton.trust import Trust
+from router.admission import Admission
+from router.flight import Flight, Shared
 from router.intake import Intake
-from router.placement import Placement
-from router.stitching import Stitcher
-from router.workers import Worker
+from router.metrics import Metrics
+from router.reply import Reply as Reply
+from router.suspects import Suspects
+from router.workers import Worker, describe
 
-_REACH_TIMEOUT_S = 30
-
-
-class Reply(Mailbox[tuple[int, Piece]]):
-    """Pieces, each with the index of its request."""
-
-    def __init__(self, num_requests: int) -> None:
-        super().__init__()
-        self.weights_versions = ["0"] * num_requests  # each is final before its request's first piece
+_REFUSALS = {"asleep": "the cluster is asleep", "draining": "the cluster is shutting down"}
 
 
 class Router:
-    def __init__(self, intake: Intake, members: Sequence[Member], config: RouterConfig, block_size: int) -> None:
-        self.intake = intake
-        self.workers = [Worker(member) for member in members]
-        self._placement = Placement(config, block_size)
+    def __init__(self, intake: Intake, view: View, config: RouterConfig, block_size: int, trust: Trust) -> None:
+        self.intake, self.metrics = intake, Metrics(intake.info.model)
+        self._config, self._trust = config, trust
+        self._admission = Admission(config, block_size, intake.info.max_model_len)
+        self._shared = Shared(config, self._admission, Suspects(config.max_retries), self.metrics, view)
+        self._workers: dict[tuple[int, str], Worker] = {}  # by process and address; an id changes with the role
+        self._closing: set[asyncio.Task[None]] = set()
+        self._flights: set[Flight] = set()
+        self._arrivals = count()
+        self._num_replies = 0
+        self.follow(view)
+
+    @property
+    def view(self) -> View:
+        return self._shared.view
 
     @property
     def healthy(self) -> bool:
-        return any(worker.ready and worker.role == "generation" for worker in self.workers)
-
-    async def reach(self) -> None:
-        for worker in self.workers:
-            try:
-                await asyncio.wait_for(worker.reached.wait(), _REACH_TIMEOUT_S)
-            except TimeoutError:
-                raise StartupError(f"worker {worker.member.id} does not answer at {worker.member.address}") from None
-
-    async def close(self) -> None:
-        await asyncio.gather(*(worker.close() for worker in self.workers))
-
-    async def describe(self) -> dict[str, Any]:
-        return {"workers": await asyncio.gather(*(worker.describe() for worker in self.workers))}
+        """An update or sleep is no fault, and a probe that said so would get the cluster restarted."""
+        if self.view.state == "serving":
+            return any(worker.ready and worker.role == "generation" for worker in self._workers.values())
+        return self.view.state != "draining"
 
     @asynccontextmanager
     async def generate(self, requests: Sequence[Request], timeout_s: float | None = None) -> AsyncIterator[Reply]:
         """Serve requests as one reply. Leaving the context cancels what still runs."""
-        reply = Reply(len(requests))
-        unfinished = len(requests)
+        reply, unfinished = Reply(len(requests)), len(requests)
 
-        async def carry(index: int) -> None:
+        def ended(flight: Flight, task: asyncio.Task[None]) -> None:
             nonlocal unfinished
-            try:
-                await self._serve(requests[index], lambda pieces: reply.put([(index, piece) for piece in pieces]))
-            except Exception as error:
-                reply.close(error)
+            self._flights.remove(flight)
             unfinished -= 1
-            if not unfinished:
-                reply.close()
+            error = UnavailableError("the request was cancelled") if task.cancelled() else task.exception()
+            if error or not unfinished:
+                reply.close(error)
 
-        tasks = [asyncio.create_task(carry(index)) for index in range(len(requests))]
+        if refusal := _REFUSALS.get(self.view.state):
+            reply.close(UnavailableError(refusal))
+        tasks = []
+        for index, request in enumerate(() if refusal else requests):
+            self._flights.add(flight := Flight(self._shared, request, reply, index, next(self._arrivals)))
+            tasks.append(asyncio.create_task(flight.run(timeout_s)))
+            tasks[-1].add_done_callback(partial(ended, flight))
+        self._num_replies += 1
         try:
             yield reply
         finally:
+            self._num_replies -= 1
             for task in tasks:
                 task.cancel()
 
-    async def _serve(self, request: Request, emit: Callable[[list[Piece]], None]) -> None:
-        plan, stitcher = self._placement.plan(request, self.workers), Stitcher(request)
-        decode = pb.DecodeRequest(request=wire.request_to_wire(request))
-        with _loaded(plan.generation, plan.generation_cost), ExitStack() as holding_kv:
-            if plan.context:
-                with _loaded(plan.context, plan.context_cost):
-                    call = plan.context.prefill(pb.PrefillRequest(request=decode.request))
-                    handoff = await _await_handoff(holding_kv.enter_context(rpc.open_call(call)), stitcher)
-                decode.known_tokens.extend(handoff.first_tokens)
-                decode.kv_source.CopyFrom(handoff.kv_source)
-                stitcher.prompt_computed(handoff.cached_tokens)
+    def follow(self, view: View) -> None:
+        if view.serial < self.view.serial:
+            return
+        self._shared.view, admission = view, self._admission
+        admission.paused = True  # until the workers are in order
+        before, self._workers = self._workers, {}
+        for member in (each for each in view.members if each.address):
+            key = member.pid, member.address
+            worker = before.pop(key, None) or Worker(
+                member, self._trust, self._config.worker_timeout, admission.dispatch
+            )
+            worker.follow(member, view.weights_version)
+            self._workers[key] = worker
+        for worker in before.values():
+            self._closing.add(task := asyncio.create_task(worker.close()))
+            task.add_done_callback(self._closing.discard)
+        admission.workers, admission.num_routers = list(self._workers.values()), max(len(view.routers), 1)
+        admission.paused = view.state == "paused"
+        admission.dispatch()
 
-            reader = wire.PieceReader()
-            with rpc.open_call(plan.generation.decode(decode)) as call:
-                async for message in call:
-                    if message.kv_released:
-                        holding_kv.close()
-                    if message.HasField("cached_tokens"):
-                        stitcher.prompt_computed(message.cached_tokens)
-                    emit(stitcher.add(reader.read(message.output)))
-        emit(stitcher.finish())
+    async def reach(self, timeout_s: float) -> list[str]:
+        """Wait for every worker to be ready. Returns the addresses of those that are not."""
 
+        def missing() -> list[str]:
+            members = (worker.member for worker in self._workers.values() if not worker.ready)
+            return [member.address for member in members if not member.draining]
 
-async def _await_handoff(call: Any, stitcher: Stitcher) -> pb.Handoff:
-    reader = wire.PieceReader()
-    async for message in call:
-        stitcher.add(reader.read(message.output))
-        if message.HasField("handoff"):
-            handoff: pb.Handoff = message.handoff
-            return handoff
-    raise BatonError("the context worker ended its call without a handoff")
+        await until(lambda: not missing(), timeout_s)
+        return missing()
 
+    async def settle(self, abort: bool = False) -> None:
+        """Wait until the view's state holds: no request needs the weights or, when draining, this router."""
+        state = self.view.state
 
-@contextmanager
-def _loaded(worker: Worker, cost: int) -> Iterator[None]:
-    worker.load += cost
-    try:
-        yield
-    finally:
-        worker.load -= cost
+        def in_the_way() -> list[Flight]:
+            return [each for each in self._flights if (each.running if state == "paused" else not each.suspended)]
+
+        await asyncio.sleep(0)  # a request that has just been admitted counts as running only after its next turn
+        for flight in in_the_way() if abort else ():
+            flight.abort()
+        if state == "draining":
+            await until(lambda: not self._num_replies, self._config.drain_timeout)
+        else:
+            await until(lambda: not in_the_way())
+
+    async def drain_worker(self, worker_id: str) -> None:
+        """Wait for a draining worker's requests. Those that are too slow are recovered elsewhere once it has gone."""
+        workers = [worker for worker in self._workers.values() if worker.member.id == worker_id]
+        await until(
+            lambda: not any(worker.calls or worker.reserved_sequences or worker.load for worker in workers),
+            self._config.drain_timeout,
+        )
+
+    async def describe(self) -> dict[str, Any]:
+        """The body of /cluster_info."""
+        view, workers = self.view, list(self._workers.values())
+        found = await asyncio.gather(*(worker.status() for worker in workers))
+        statuses = {worker.member.id: status for worker, status in zip(workers, found, strict=True)}
+        return {
+            "state": view.state,
+            "weights_version": view.weights_version,
+            "queued": self._admission.num_queued,
+            "workers": [describe(each, statuses.get(each.id), view.state == "asleep") for each in view.members],
+            "routers": [asdict(each) for each in view.routers],
+        }
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._closing, *(worker.close() for worker in self._workers.values()))

@@ -1,10 +1,27 @@
-"""One reply from the workers' streams, joined by (choice, position)."""
+"""One reply from the workers' streams, joined by (choice, position).
 
-from dataclasses import replace
+A worker that takes a request over starts each choice from its first token again. What the client already has is
+dropped here, after a check that the new worker agrees with it.
+"""
+
+from array import array
+from dataclasses import dataclass, field, replace
 
 from baton.errors import BatonError
-from baton.outputs import ChoiceDelta, LogitRows, Piece, Usage
+from baton.outputs import ChoiceDelta, Finish, FinishReason, LogitRows, Piece, Sample, Usage
 from baton.requests import Request
+
+
+@dataclass(slots=True)
+class _Choice:
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("d"))
+    num_chars: int = 0
+    num_rows: int = 0  # of logits
+    score: float | None = None  # set once it has finished
+    # How far the current worker has come:
+    at_token: int = 0
+    at_char: int = 0
 
 
 class Stitcher:
@@ -12,11 +29,15 @@ class Stitcher:
 
     def __init__(self, request: Request) -> None:
         self._request, self._params = request, request.params
-        self._lengths: dict[int, int] = {}
-        self._scores: dict[int, float] = {}  # of the finished choices
+        self.is_ranked = self._params.picks_best or self._params.use_beam_search  # known only at the end
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._choices: dict[int, _Choice] = {}
         self._held: list[Piece] = []
-        self._ranked = self._params.picks_best or self._params.use_beam_search  # known only at the end
-        self._num_cached = len(request.prompt_ids)
+        self._num_cached = len(self._request.prompt_ids)
+        self.num_tokens = 0  # of all choices
+        self.longest = 0
 
     def prompt_computed(self, num_cached: int) -> None:
         """A worker computed all but `num_cached` of the prompt's tokens. After a failed transfer, both have."""
@@ -27,33 +48,93 @@ class Stitcher:
         for piece in pieces:
             if isinstance(piece, ChoiceDelta):
                 self._follow(piece)
-        self._held += pieces
-        if not self._lengths or self._ranked:
+            elif isinstance(piece, LogitRows) and piece.choice is not None:
+                self._follow_rows(piece, self._choice(piece.choice))
+            else:
+                self._held.append(piece)
+        if not self.num_tokens or self.is_ranked:
             return []
         ready, self._held = self._held, []
         return ready
 
-    def finish(self) -> list[Piece]:
-        """What was held back, and then the usage."""
+    def rewind(self) -> list[Sample]:
+        """Get ready for another worker. Returns the tokens that it should go on from."""
+        if self._params.use_beam_search or not self.num_tokens:
+            self._start_over()
+        known = []
+        for index, choice in self._choices.items():
+            choice.at_token = choice.at_char = 0
+            count = len(choice.token_ids)
+            if self._params.return_generation_logits:  # rows travel in chunks, and the last died with its worker
+                count = min(count, choice.num_rows)
+            known += [
+                Sample(index, choice.token_ids[at], choice.logprobs[at] if choice.logprobs else None)
+                for at in range(count)
+            ]
+        return known
+
+    def abort(self) -> list[Piece]:
+        """End every choice where it stands. Returns what can be sent now."""
+        self.rewind()
+        for index in range(self._params.n if self._params.use_beam_search else self._params.width):
+            if (choice := self._choice(index)).score is None:
+                choice.score = sum(choice.logprobs)
+                finish, score = Finish(FinishReason.ABORT), choice.score if choice.logprobs else None
+                self._held.append(ChoiceDelta(index, len(choice.token_ids), finish=finish, score=score))
+        if self.is_ranked:
+            return []
+        ready, self._held = self._held, []
+        return ready
+
+    def finish(self) -> tuple[list[Piece], Usage]:
+        """What was held back, and the usage."""
         params = self._params
+        scores = {index: choice.score for index, choice in self._choices.items() if choice.score is not None}
         # A grammar can leave fewer beams than were asked for.
-        expected = max(len(self._lengths), 1) if params.use_beam_search else params.width
-        if len(self._scores) != expected:
+        begun = sum(bool(choice.token_ids) or index in scores for index, choice in self._choices.items())
+        if len(scores) != (max(begun, 1) if params.use_beam_search else params.width):
             raise BatonError("the generation worker ended the reply before every choice had finished")
-        returned = sorted(self._scores, key=lambda index: (-self._scores[index], index))[: params.n]
-        pieces = self._renumber(returned) if self._ranked else []
+        returned = sorted(scores, key=lambda index: (-scores[index], index))[: params.n]
         assert params.seed is not None
-        num_tokens = sum(self._lengths[index] for index in returned)
-        return [*pieces, Usage(len(self._request.prompt_ids), num_tokens, self._num_cached, params.seed)]
+        num_tokens = sum(len(self._choices[index].token_ids) for index in returned)
+        usage = Usage(len(self._request.prompt_ids), num_tokens, self._num_cached if num_tokens else 0, params.seed)
+        return self._renumber(returned) if self.is_ranked else [], usage
+
+    def _choice(self, index: int) -> _Choice:
+        return self._choices.get(index) or self._choices.setdefault(index, _Choice())
 
     def _follow(self, delta: ChoiceDelta) -> None:
-        if delta.position != self._lengths.get(delta.index, 0) or delta.index in self._scores:
+        choice = self._choice(delta.index)
+        num_known, stop = len(choice.token_ids), delta.position + len(delta.token_ids)
+        if delta.position != choice.at_token or (choice.score is not None and stop > num_known):
             raise BatonError(f"choice {delta.index} got a token out of turn, at position {delta.position}")
-        self._lengths[delta.index] = delta.position + len(delta.token_ids)
+        num_old_chars = choice.num_chars - choice.at_char
+        choice.at_token, choice.at_char = stop, choice.at_char + len(delta.text)
+        if num_old := num_known - delta.position:
+            if delta.token_ids[:num_old] != choice.token_ids[delta.position : stop].tolist():
+                raise BatonError(f"choice {delta.index} cannot be recovered: the new worker drew other tokens")
+            if stop < num_known or choice.score is not None:
+                return
+            lists = {name: getattr(delta, name)[num_old:] for name in ("token_ids", "logprobs", "top_logprobs")}
+            delta = replace(delta, position=num_known, **lists)
+        delta.text = delta.text[num_old_chars:]
+        if not (delta.token_ids or delta.text or delta.finish):
+            return
+        choice.token_ids.extend(delta.token_ids)
+        choice.logprobs.extend(delta.logprobs)
+        choice.num_chars += len(delta.text)
+        self.num_tokens, self.longest = self.num_tokens + len(delta.token_ids), max(self.longest, stop)
         if delta.position == 0:
             delta.text = self._request.echo + delta.text
         if delta.finish:
-            self._scores[delta.index] = delta.score or 0.0
+            choice.score = delta.score or 0.0
+        self._held.append(delta)
+
+    def _follow_rows(self, piece: LogitRows, choice: _Choice) -> None:
+        rows = piece.rows[choice.num_rows - piece.position :]
+        if len(rows):
+            self._held.append(LogitRows(piece.choice, choice.num_rows, rows))
+            choice.num_rows += len(rows)
 
     def _renumber(self, best: list[int]) -> list[Piece]:
         """Keep the `best` choices, numbered in that order."""

@@ -1,55 +1,106 @@
-"""The router's link to one worker: its stubs, whether it is up, and what it has cached."""
+"""The router's link to one worker: its stubs, whether it is alive, and what it has cached."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 from baton import rpc
-from baton.config import Member
-from baton.errors import BatonError
+from baton.errors import BatonError, UnavailableError
+from baton.interrupts import Interruptible, until
+from baton.members import Member
+from baton.trust import Trust
 from baton.v1 import workers_pb2 as pb
 from baton.v1.workers_pb2_grpc import ContextWorkerStub, GenerationWorkerStub, WorkerMonitorStub
 from router.placement import Candidate
 
-_RETRY_S = 0.2
-_STATUS_TIMEOUT_S = 5
+_RETRY_S = 0.05
+_TICK_S = 0.25
+_UNKNOWN = dict.fromkeys(["running", "blocks_in_use", "kv_bytes_received"])
 
 
 class Worker(Candidate):
-    def __init__(self, member: Member) -> None:
+    """It lasts as long as the worker's process. `on_change` hears when it becomes ready, or stops being so."""
+
+    def __init__(self, member: Member, trust: Trust, timeout_s: float, on_change: Callable[[], None]) -> None:
         super().__init__(member.role, member.address.rpartition(":")[0])
-        self.member = member
-        self._channel = rpc.open_channel(member.address)
+        self.member, self._timeout_s, self._on_change = member, timeout_s, on_change
+        self.calls: set[Interruptible] = set()  # all that would hang if the worker fell silent
+        self._channel = rpc.open_channel(member.address, trust)
         self._monitor = WorkerMonitorStub(self._channel)
         self.prefill = ContextWorkerStub(self._channel).Prefill
         self.decode = GenerationWorkerStub(self._channel).Decode
-        self.reached = asyncio.Event()
-        self._watching = asyncio.create_task(self._watch())
+        self._loaded_version: str | None = None
+        self._wanted_version = ""
+        self.alive = False
+        self._silent_s = 0.0
+        self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._count_silence())]
+
+    def follow(self, member: Member, weights_version: str) -> None:
+        self.member, self.role, self._wanted_version = member, member.role, weights_version
+        self._set_alive(self.alive)
+
+    def doubt(self) -> None:
+        """A call failed. Send no more until the worker's next sign of life."""
+        self._set_alive(False)
 
     async def close(self) -> None:
-        self._watching.cancel()
+        for task in self._tasks:
+            task.cancel()
+        self._interrupt("has left the cluster")
+        await until(lambda: not self.calls)
         await self._channel.close()
 
-    async def describe(self) -> dict[str, Any]:
-        try:
-            with rpc.raising_errors():
-                status = await self._monitor.GetStatus(pb.GetStatusRequest(), timeout=_STATUS_TIMEOUT_S)
-        except BatonError:
-            unknown = dict.fromkeys(["running", "blocks_in_use", "kv_bytes_received"])
-            return asdict(self.member) | {"state": "unreachable"} | unknown
-        return asdict(self.member) | {"state": "ready"} | dict(sorted(status.figures.items()))
+    async def status(self) -> dict[str, Any]:
+        if self.alive or self._loaded_version is None:  # a silent worker is not worth waiting for
+            with suppress(BatonError), rpc.raising_errors():
+                status = await self._monitor.GetStatus(pb.GetStatusRequest(), timeout=self._timeout_s)
+                return {"state": status.state} | _UNKNOWN | dict(sorted(status.figures.items()))
+        return {"state": "unreachable"} | _UNKNOWN
+
+    def _set_alive(self, alive: bool) -> None:
+        self.alive = alive
+        ready = alive and self._loaded_version == self._wanted_version and not self.member.draining
+        if ready != self.ready:
+            self.ready = ready
+            self._on_change()
+
+    def _interrupt(self, what: str) -> None:
+        self._set_alive(False)
+        for call in self.calls:
+            call.interrupt(UnavailableError(f"worker {self.member.id} {what}"))
 
     async def _watch(self) -> None:
-        """The worker is ready for as long as this call stays open."""
         while True:
             watch = self._monitor.WatchCache(pb.WatchCacheRequest(), wait_for_ready=True)
             with suppress(BatonError), rpc.open_call(watch) as call:
                 async for changes in call:
-                    self.ready = True
-                    self.reached.set()
+                    if changes.weights_version:
+                        self._loaded_version, self.num_blocks = changes.weights_version, changes.num_blocks or None
                     self.cached.update(changes.stored)
                     self.cached.difference_update(changes.evicted)
-            self.ready = False
+                    self._silent_s = 0
+                    self._set_alive(True)
+            self._loaded_version = None
+            self._set_alive(False)
             self.cached.clear()
             await asyncio.sleep(_RETRY_S)
+
+    async def _count_silence(self) -> None:
+        """In ticks and not by the clock, so that a pause of the router itself loses no worker."""
+        while True:
+            await asyncio.sleep(_TICK_S)
+            self._silent_s += _TICK_S
+            if self._silent_s > self._timeout_s:
+                self._interrupt(f"has been silent for {self._timeout_s:g} s")
+
+
+def describe(member: Member, status: dict[str, Any] | None, asleep: bool) -> dict[str, Any]:
+    """A worker's entry in /cluster_info."""
+    entry = {"id": member.id, "role": member.role, "pid": member.pid, "address": member.address}
+    entry |= status or {"state": "starting"} | _UNKNOWN
+    if member.draining and entry["state"] == "ready":
+        entry["state"] = "draining"
+    elif asleep and entry["state"] == "loading":
+        entry["state"] = "asleep"
+    return entry | {"restarts": member.restarts}

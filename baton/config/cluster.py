@@ -67,9 +67,7 @@ class ClusterConfig:
     context_urls: tuple[str, ...] = option((), "Cluster", "Each context worker's HOST:PORT.", flag=False)
     generation_urls: tuple[str, ...] = option((), "Cluster", "Each generation worker's HOST:PORT.", flag=False)
     engine: EngineConfig = EngineConfig()
-    # All of a role's engine settings, if they differ from `engine`.
-    context_engine: EngineConfig | None = None
-    generation_engine: EngineConfig | None = None
+    context_engine: EngineConfig | None = None  # all of the context workers' settings, if they differ
     router: RouterConfig = RouterConfig()
     intake: IntakeConfig = IntakeConfig()
     access: AccessConfig = AccessConfig()
@@ -97,4 +95,4 @@ class ClusterConfig:
         return self.context_urls if role == "context" else self.generation_urls
 
     def engine_of(self, role: Role) -> EngineConfig:
-        return (self.context_engine if role == "context" else self.generation_engine) or self.engine
+        return self.context_engine if role == "context" and self.context_engine else self.engine

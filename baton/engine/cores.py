@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -19,8 +20,15 @@ class Seat:
 
     @classmethod
     def make(cls, path: str, num_workers: int) -> list["Seat"]:
-        np.zeros(num_workers, np.int64).tofile(path)
-        return [cls(path, index) for index in range(num_workers)]
+        return [cls.take(Path(path), num_workers, index) for index in range(num_workers)]
+
+    @classmethod
+    def take(cls, path: Path, num_seats: int, index: int) -> "Seat":
+        """The seat is idle now, even if the last process in it died while it was busy."""
+        with path.open("ab") as file:
+            file.truncate(num_seats * np.dtype(np.int64).itemsize)
+        np.memmap(path, np.int64, "r+")[index] = 0
+        return cls(str(path), index)
 
 
 class Cores:

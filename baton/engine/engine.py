@@ -4,6 +4,7 @@ One thread runs it, and alone touches the scheduler and the pool. Other threads 
 run between steps, so a block is never freed while a step uses it.
 """
 
+import itertools
 import logging
 import threading
 from collections import Counter
@@ -20,7 +21,7 @@ from baton.engine.sequence import Group, State
 from baton.engine.speculation.drafters import Drafter
 from baton.engine.tasks import Task, add_drafts, make_chunks
 from baton.engine.update import Updater, live_sequences
-from baton.errors import BatonError
+from baton.errors import StepError
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,11 @@ class Engine:
         self._updater = Updater(self._scheduler, runner, sampler, config, self._counters)
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._thread: threading.Thread | None = None
+        self.turn: int | None = None  # counts the loop's turns, for a watchdog; None while it waits for work
+
+    @property
+    def thread_id(self) -> int | None:
+        return self._thread.native_id if self._thread else None
 
     def start(self, deliver: Deliver, on_crash: Callable[[], object]) -> None:
         def run() -> None:
@@ -102,8 +108,9 @@ class Engine:
 
     def _run(self, deliver: Deliver) -> None:
         busy = False
-        while True:
+        for turn in itertools.count():
             commands = [] if busy else [self._idle()]
+            self.turn = turn
             while not self._commands.empty():
                 commands.append(self._commands.get())
             for command in commands:
@@ -114,6 +121,7 @@ class Engine:
 
     def _idle(self) -> Command:
         """Lend the cores out, and wait for the next command."""
+        self.turn = None
         self.runner.rest()
         try:
             return self._commands.get(timeout=_QUIET_S)
@@ -153,9 +161,9 @@ class Engine:
             self._counters["steps"] += bool(chunks)
             self._updater.update(tasks, self.runner.forward(chunks) if chunks else None)
         except Exception as error:  # fail the requests of this step, and keep serving the others
-            logger.exception("a step failed")
+            logger.exception("request %s: a step failed", ", ".join({task.job.request.id for task in tasks}))
             for task in tasks:
-                self._updater.end(task.job, BatonError(f"a step failed: {error!r}"))
+                self._updater.end(task.job, StepError(f"a step failed: {error!r}"))
 
     def _add(self, job: Job) -> None:
         prompt_ids, params, search = job.request.prompt_ids, job.request.params, job.search
@@ -172,6 +180,7 @@ class Engine:
                 job.remote,
                 reuse,
                 params.cache_salt,
+                params.priority,
             )
         )
 

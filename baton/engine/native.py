@@ -21,6 +21,7 @@ from baton.engine.sampling.grammar import STACK_BYTES, GrammarCompiler
 from baton.engine.search import Search
 from baton.engine.stopping import StopCriteria
 from baton.engine.transfer import KvMover
+from baton.engine.watchdog import until_stuck
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.mailbox import Mailbox
 from baton.model import ModelDescription
@@ -31,7 +32,6 @@ from baton.text import Tokenizer
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_CRASHED = "the worker's engine has crashed"
 
 
 class NativeBackend:
@@ -53,16 +53,19 @@ class NativeBackend:
         self._cached: set[bytes] = set()
         self._watchers: set[Mailbox[CacheChange]] = set()
         self._calls: set[Mailbox[Event]] = set()
-        self._crashed = False
+        self._failure: str | None = None
         self._compilers = ThreadPoolExecutor(2, "baton-grammar")  # of their own, so that no KV copy waits for one
 
     def start(self) -> None:
         loop, self._courier = asyncio.get_running_loop(), Courier()
         post = loop.call_soon_threadsafe
+        crashed = partial(post, self._fail, "the worker's engine has crashed")
         threading.stack_size(STACK_BYTES)  # for the engine's thread and those that compile grammars
-        self._engine.start(lambda events, changes: post(self._deliver, events, changes), lambda: post(self._crash))
+        self._engine.start(lambda events, changes: post(self._deliver, events, changes), crashed)
+        self._watchdog = asyncio.create_task(self._watch())
 
     def stop(self) -> None:
+        self._watchdog.get_loop().call_soon_threadsafe(self._watchdog.cancel)
         self._engine.stop()
         self._compilers.shutdown(wait=False)
 
@@ -90,7 +93,7 @@ class NativeBackend:
                     elif isinstance(event, PromptComputed):
                         replies.prompt_computed(event.num_cached)
                     elif isinstance(event, Reserved) and kv:
-                        self._engine.fetched(job, arrived := await self._fetch(kv, event))
+                        self._engine.fetched(job, arrived := await self._fetch(request, kv, event))
                         if not arrived:
                             replies.prompt_computed(event.first_block * self._config.block_size)
                         await replies.release_kv()
@@ -107,8 +110,8 @@ class NativeBackend:
 
     @contextmanager
     def _opened(self, mailboxes: set[Mailbox[T]]) -> Iterator[Mailbox[T]]:
-        if self._crashed:
-            raise UnavailableError(_CRASHED)
+        if self._failure:
+            raise UnavailableError(self._failure)
         mailbox: Mailbox[T] = Mailbox()
         mailboxes.add(mailbox)
         try:
@@ -116,12 +119,16 @@ class NativeBackend:
         finally:
             mailboxes.remove(mailbox)
 
-    def _crash(self) -> None:
+    async def _watch(self) -> None:
+        await until_stuck(self._engine)
+        self._fail("the worker's engine is stuck in a step")
+
+    def _fail(self, failure: str) -> None:
         """Fail every call, which also tells the router to send no more."""
-        self._crashed = True
+        self._failure = failure
         mailboxes: list[Mailbox[Any]] = [*self._watchers, *self._calls]
         for mailbox in mailboxes:
-            mailbox.close(UnavailableError(_CRASHED))
+            mailbox.close(UnavailableError(failure))
 
     def _check_room(self, request: Request) -> None:
         """Beams advance together, so all of them must fit. One sequence always does."""
@@ -160,14 +167,14 @@ class NativeBackend:
                 watcher.put(changes.items())
         self._courier.deliver(events)
 
-    async def _fetch(self, kv: RemoteKv, reserved: Reserved) -> bool:
+    async def _fetch(self, request: Request, kv: RemoteKv, reserved: Reserved) -> bool:
         """Returns whether the blocks arrived. If not, the engine computes them."""
         if not reserved.block_ids:
             return True
         try:
             received = await self._mover.receive(kv, reserved.first_block, reserved.block_ids)
         except BatonError as error:
-            logger.warning("a KV transfer failed, so the prompt is computed again: %s", error)
+            logger.warning("request %s: a KV transfer failed, so the prompt is computed again: %s", request.id, error)
             self._counters["failed_transfers"] += 1
             return False
         self._counters.update(

@@ -242,9 +242,10 @@ class Scheduler:
         gaps = {group: sum(sequence.gap for sequence in group.active) for group in groups}
         budget = self._config.max_num_tokens
         grants = dict.fromkeys(groups, 0)
-        grants[groups[0]] = min(gaps[groups[0]], (budget + 1) // 2)
-        budget -= grants[groups[0]]
-        for group in sorted(groups, key=lambda group: gaps[group] - grants[group]):
+        oldest = min(groups, key=_rank)
+        grants[oldest] = min(gaps[oldest], (budget + 1) // 2)
+        budget -= grants[oldest]
+        for group in sorted(groups, key=lambda group: (group.priority, gaps[group] - grants[group])):
             more = min(gaps[group] - grants[group], budget)
             grants[group], budget = grants[group] + more, budget - more
         return [self._cut(group, grant, gaps[group]) for group, grant in grants.items() if grant or not gaps[group]]

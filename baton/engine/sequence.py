@@ -44,12 +44,13 @@ class Group:
     remote: bool = False  # the prompt's KV is waiting elsewhere
     reuse: bool = True  # whether the trunk may come from the cache
     cache_salt: str | None = None
+    priority: int = 0  # a lower one counts as older
     state: State = State.WAITING
     trunk: Sequence | None = None
 
     @property
-    def rank(self) -> tuple[int, int]:
-        return self.job_id, self.sequences[0].choice if self.sequences else 0
+    def rank(self) -> tuple[int, int, int]:
+        return self.priority, self.job_id, self.sequences[0].choice if self.sequences else 0
 
     @property
     def num_fetchable(self) -> int:

@@ -1,3 +1,4 @@
+from baton.v1 import admin_pb2 as _admin_pb2
 from baton.v1 import inference_pb2 as _inference_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -6,15 +7,23 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class FetchWeightsRequest(_message.Message):
+    __slots__ = ("key",)
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    def __init__(self, key: _Optional[str] = ...) -> None: ...
+
 class WorkerRequest(_message.Message):
-    __slots__ = ("request_id", "prompt_token_ids", "params")
+    __slots__ = ("request_id", "prompt_token_ids", "params", "weights_version")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     params: _inference_pb2.SamplingParams
-    def __init__(self, request_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[_inference_pb2.SamplingParams, _Mapping]] = ...) -> None: ...
+    weights_version: str
+    def __init__(self, request_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[_inference_pb2.SamplingParams, _Mapping]] = ..., weights_version: _Optional[str] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
     __slots__ = ("request",)
@@ -55,7 +64,7 @@ class Sample(_message.Message):
     def __init__(self, choice: _Optional[int] = ..., token_id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_logprobs: _Optional[_Union[_inference_pb2.TopLogprobs, _Mapping]] = ..., score: _Optional[float] = ...) -> None: ...
 
 class KvSource(_message.Message):
-    __slots__ = ("address", "handoff_id", "identity", "opaque")
+    __slots__ = ("address", "handoff_id", "identity", "opaque", "signature")
     class IdentityEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -67,11 +76,13 @@ class KvSource(_message.Message):
     HANDOFF_ID_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     OPAQUE_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     address: str
     handoff_id: str
     identity: _containers.ScalarMap[str, str]
     opaque: bytes
-    def __init__(self, address: _Optional[str] = ..., handoff_id: _Optional[str] = ..., identity: _Optional[_Mapping[str, str]] = ..., opaque: _Optional[bytes] = ...) -> None: ...
+    signature: bytes
+    def __init__(self, address: _Optional[str] = ..., handoff_id: _Optional[str] = ..., identity: _Optional[_Mapping[str, str]] = ..., opaque: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
 
 class FetchKvRequest(_message.Message):
     __slots__ = ("handoff_id", "first_block", "num_blocks", "hold_only")
@@ -116,7 +127,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("figures",)
+    __slots__ = ("figures", "state")
     class FiguresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -125,17 +136,23 @@ class WorkerStatus(_message.Message):
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     FIGURES_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
     figures: _containers.ScalarMap[str, int]
-    def __init__(self, figures: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    state: str
+    def __init__(self, figures: _Optional[_Mapping[str, int]] = ..., state: _Optional[str] = ...) -> None: ...
 
 class WatchCacheRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class CacheChanges(_message.Message):
-    __slots__ = ("stored", "evicted")
+    __slots__ = ("stored", "evicted", "weights_version", "num_blocks")
     STORED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     stored: _containers.RepeatedScalarFieldContainer[bytes]
     evicted: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, stored: _Optional[_Iterable[bytes]] = ..., evicted: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    weights_version: str
+    num_blocks: int
+    def __init__(self, stored: _Optional[_Iterable[bytes]] = ..., evicted: _Optional[_Iterable[bytes]] = ..., weights_version: _Optional[str] = ..., num_blocks: _Optional[int] = ...) -> None: ...

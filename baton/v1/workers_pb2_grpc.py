@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from baton.v1 import admin_pb2 as baton_dot_v1_dot_admin__pb2
 from baton.v1 import workers_pb2 as baton_dot_v1_dot_workers__pb2
 
 
@@ -166,7 +167,7 @@ class GenerationWorker(object):
 
 
 class WorkerMonitorStub(object):
-    """Both kinds of worker offer this.
+    """Every worker offers this, and both of the above.
     """
 
     def __init__(self, channel):
@@ -188,7 +189,7 @@ class WorkerMonitorStub(object):
 
 
 class WorkerMonitorServicer(object):
-    """Both kinds of worker offer this.
+    """Every worker offers this, and both of the above.
     """
 
     def GetStatus(self, request, context):
@@ -198,7 +199,8 @@ class WorkerMonitorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def WatchCache(self, request, context):
-        """Every cached block, then each change.
+        """Waits for the weights to be loaded, then sends every cached block and each change. An idle worker sends empty
+        messages, so silence means that it is lost. The call ends if the engine crashes, sticks or is unloaded.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -225,7 +227,7 @@ def add_WorkerMonitorServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class WorkerMonitor(object):
-    """Both kinds of worker offer this.
+    """Every worker offers this, and both of the above.
     """
 
     @staticmethod
@@ -259,5 +261,69 @@ class WorkerMonitor(object):
         return grpc.experimental.unary_stream(request, target, '/baton.v1.WorkerMonitor/WatchCache',
             baton_dot_v1_dot_workers__pb2.WatchCacheRequest.SerializeToString,
             baton_dot_v1_dot_workers__pb2.CacheChanges.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+
+class WeightStoreStub(object):
+    """The controller offers this to workers on other machines.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.FetchWeights = channel.unary_stream(
+                '/baton.v1.WeightStore/FetchWeights',
+                request_serializer=baton_dot_v1_dot_workers__pb2.FetchWeightsRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_admin__pb2.WeightFrame.FromString,
+                )
+
+
+class WeightStoreServicer(object):
+    """The controller offers this to workers on other machines.
+    """
+
+    def FetchWeights(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_WeightStoreServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'FetchWeights': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchWeights,
+                    request_deserializer=baton_dot_v1_dot_workers__pb2.FetchWeightsRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_admin__pb2.WeightFrame.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'baton.v1.WeightStore', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+
+
+ # This class is part of an EXPERIMENTAL API.
+class WeightStore(object):
+    """The controller offers this to workers on other machines.
+    """
+
+    @staticmethod
+    def FetchWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/baton.v1.WeightStore/FetchWeights',
+            baton_dot_v1_dot_workers__pb2.FetchWeightsRequest.SerializeToString,
+            baton_dot_v1_dot_admin__pb2.WeightFrame.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -5,12 +5,15 @@ from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
-from router.http import openai
+from router.access import Gatekeeper
+from router.admin import AdminService
+from router.http import admin, openai
+from router.http.keys import KeyCheck
 from router.http.replies import error_body, error_response, json_response
 from router.service import Router
 
 
-def make_app(router: Router) -> fastapi.FastAPI:
+def make_app(router: Router, changes: AdminService, gatekeeper: Gatekeeper) -> fastapi.FastAPI:
     app = fastapi.FastAPI(title="Baton", openapi_url=None)
 
     @app.exception_handler(BatonError)
@@ -20,16 +23,18 @@ def make_app(router: Router) -> fastapi.FastAPI:
     @app.exception_handler(HTTPException)
     async def no_route(request: fastapi.Request, error: HTTPException) -> Response:
         body = error_body(InvalidRequestError(f"{request.method} {request.url.path}: {error.detail}"))
-        body["error"]["code"] = error.status_code
         return JSONResponse(body, error.status_code, error.headers)
 
     app.include_router(openai.routes(router))
+    app.include_router(admin.routes(changes))
+    app.add_middleware(KeyCheck, gatekeeper=gatekeeper, open_paths={"/health"})
 
     @app.get("/health")
     async def health() -> Response:
         if not router.healthy:
-            raise UnavailableError("no generation worker is ready")
-        return json_response({"status": "ok"})
+            draining = router.view.state == "draining"
+            raise UnavailableError("the cluster is shutting down" if draining else "no generation worker is ready")
+        return json_response({"status": "ok", "state": router.view.state})
 
     @app.get("/cluster_info")
     async def cluster_info() -> Response:

@@ -209,9 +209,9 @@ def test_a_short_transfer_is_never_decoded_from_or_cached(tiny, baseline, monkey
 def test_an_engine_that_crashes_fails_its_requests_and_the_health_check(tiny, monkeypatch):
     with in_process(tiny, context=0) as cluster:
         monkeypatch.setattr(Scheduler, "add", lambda *_: 1 / 0)
-        with pytest.raises(UnavailableError, match="crashed"):
+        with pytest.raises(UnavailableError, match="no generation worker came up"):
             cluster.client.generate(PROMPT, SETTINGS)
-        wait_for(lambda: cluster.http.get("/health").status_code == 503)
+        assert (cluster.http.get("/health").status_code, cluster.workers()[0]["state"]) == (503, "failed")
 
 
 @pytest.mark.skipif(not SharedPool.available, reason="needs Linux")
@@ -249,7 +249,7 @@ def test_cancelling_at_any_moment_frees_every_block(tiny):
         assert cluster.total("preemptions") > 0
 
 
-def test_losing_the_generation_worker_is_an_error_and_never_a_finish(tiny, stalled):
+def test_losing_the_last_generation_worker_is_an_error_and_never_a_finish(tiny, stalled):
     with in_process(tiny, kv_transport="grpc") as cluster:
         stream = cluster.client.stream(PROMPT, SETTINGS)
         next(stream)

@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -17,9 +18,11 @@ import uvloop
 from baton import Client, rpc
 from baton.config import EngineConfig, IntakeConfig, Member, RouterConfig
 from baton.engine.backends import loader_of
+from baton.engine.station import Station
+from baton.members import View
+from baton.trust import Trust
 from baton.v1.inference_pb2_grpc import add_InferenceServicer_to_server
-from ctx_worker import service as context_service
-from gen_worker import service as generation_service
+from deploy.worker_server import serve_worker
 from router.grpc_api import InferenceService
 from router.intake import Intake, IntakeSetup
 from router.service import Router
@@ -27,6 +30,14 @@ from router.service import Router
 BATON = [sys.executable, "-P", "-m", "deploy"]
 HAS_HTTP = importlib.util.find_spec("fastapi") is not None  # the GPU tests also run on hosts without it
 DEFAULT_ENGINE = {"device": "cpu", "kv_blocks": 512, "threads": 1}
+DEFAULT_ROUTER = {
+    "port": 0,
+    "grpc_port": 0,
+    "max_local_prefill_length": 0,  # every prompt is handed off
+    "capacity_scheduler_policy": "max_utilization",  # a small pool preempts
+    "restart_timeout": 1,  # nothing restarts a worker in this process
+    "worker_timeout": 60,
+}
 
 
 def wait_for(condition, timeout_s=60):
@@ -38,14 +49,18 @@ def wait_for(condition, timeout_s=60):
 
 
 class Cluster:
+    router = None  # if it is in this process
+
     def __init__(self, http_address, grpc_address):
         self.grpc_address = grpc_address
         self.client = Client(grpc_address)
         self.http = http_address and httpx.Client(base_url=f"http://{http_address}", trust_env=False, timeout=300)
 
+    def info(self):
+        return run(self.router.describe()) if self.router else self.http.get("/cluster_info").json()
+
     def workers(self, role=None):
-        info = self.http.get("/cluster_info").json() if self.http else run(self.router.describe())
-        return [each for each in info["workers"] if role in (None, each["role"])]
+        return [each for each in self.info()["workers"] if role in (None, each["role"])]
 
     def total(self, name, role=None):
         return sum(worker.get(name) or 0 for worker in self.workers(role))
@@ -80,8 +95,19 @@ def _load(role, model, config, draft):
 
 
 @contextmanager
-def in_process(model, context=1, generation=1, router=None, draft=None, on_context=None, intake=None, **engine):
-    """`on_context` holds engine settings, or a `model`, for the context workers alone."""
+def in_process(
+    model,
+    context=1,
+    generation=1,
+    router=None,
+    draft=None,
+    on_context=None,
+    intake=None,
+    doors=(),
+    trust=Trust(),
+    **engine,
+):
+    """`on_context` holds engine settings, or a `model`, for the context workers alone. `doors` goes to `serving`."""
     defaults = DEFAULT_ENGINE if engine.get("backend", "native") == "native" else {}
     config, on_context = EngineConfig(**defaults | engine), dict(on_context or {})
     context_model = on_context.pop("model", model)
@@ -90,25 +116,27 @@ def in_process(model, context=1, generation=1, router=None, draft=None, on_conte
         ("context", _load("context", context_model, replace(config, **on_context), None)) for _ in range(context)
     ]
     backends += [("generation", _load("generation", model, config, draft)) for _ in range(generation)]
-    router_config = RouterConfig(**{"port": 0, "grpc_port": 0, "max_local_prefill_length": 0} | (router or {}))
-    stack, servers = AsyncExitStack(), []
+    router_config = RouterConfig(**DEFAULT_ROUTER | (router or {}))
+    stack, servers, stations = AsyncExitStack(), [], []
 
     async def start():
         members = []
         for index, (role, backend) in enumerate(backends):
-            backend.start()
-            stack.callback(backend.stop)
-            server, address = await (context_service if role == "context" else generation_service).serve(backend)
+            stations.append(station := Station())
+            station.install(backend)
+            stack.push_async_callback(station.remove)
+            server, address = await serve_worker(station, trust)
             stack.push_async_callback(server.stop, None)
             servers.append(server)
-            members.append(Member(f"{role}-{index}", role, os.getpid(), address))
-        routing = Router(Intake(setup, model, backend.info.max_model_len), members, router_config, config.block_size)
+            members.append(Member(f"{role}-{index}", role, os.getpid(), address, config.max_batch_size))
+        front = Intake(setup, model, backend.info.max_model_len)
+        routing = Router(front, View(tuple(members)), router_config, config.block_size, trust)
+        assert await routing.reach(60) == []
         if HAS_HTTP:
             from router.server import serving
 
-            addresses = await stack.enter_async_context(serving(routing, router_config))
-            return routing, addresses.http, addresses.grpc
-        await routing.reach()
+            ports = await stack.enter_async_context(serving(routing, router_config, *doors))
+            return routing, f"127.0.0.1:{ports.http}", f"127.0.0.1:{ports.grpc}"
         stack.push_async_callback(routing.close)
         server, address = rpc.bind_server("127.0.0.1", 0)
         add_InferenceServicer_to_server(InferenceService(routing), server)
@@ -118,7 +146,8 @@ def in_process(model, context=1, generation=1, router=None, draft=None, on_conte
 
     routing, *addresses = run(start())
     cluster = Cluster(*addresses)
-    cluster.router, cluster.servers, cluster.backends = routing, servers, [backend for _, backend in backends]
+    cluster.router, cluster.servers, cluster.stations = routing, servers, stations
+    cluster.backends = [backend for _, backend in backends]
     try:
         yield cluster
         cluster.assert_idle()
@@ -151,4 +180,4 @@ def served(*arguments, command=BATON, **options):
             yield cluster
             cluster.close()
         finally:
-            process.terminate()
+            process.send_signal(signal.SIGINT)

@@ -1,0 +1,110 @@
+from baton.v1 import inference_pb2 as _inference_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class GetClusterRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Cluster(_message.Message):
+    __slots__ = ("state", "weights_version", "queued", "workers", "routers")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    ROUTERS_FIELD_NUMBER: _ClassVar[int]
+    state: str
+    weights_version: str
+    queued: int
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerInfo]
+    routers: _containers.RepeatedCompositeFieldContainer[RouterInfo]
+    def __init__(self, state: _Optional[str] = ..., weights_version: _Optional[str] = ..., queued: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[RouterInfo, _Mapping]]] = ...) -> None: ...
+
+class WorkerInfo(_message.Message):
+    __slots__ = ("id", "role", "state", "pid", "address", "figures")
+    class FiguresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    FIGURES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    role: str
+    state: str
+    pid: int
+    address: str
+    figures: _containers.ScalarMap[str, int]
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., address: _Optional[str] = ..., figures: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class RouterInfo(_message.Message):
+    __slots__ = ("id", "pid", "http", "grpc")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    HTTP_FIELD_NUMBER: _ClassVar[int]
+    GRPC_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    pid: int
+    http: str
+    grpc: str
+    def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ..., http: _Optional[str] = ..., grpc: _Optional[str] = ...) -> None: ...
+
+class ScaleRequest(_message.Message):
+    __slots__ = ("context", "generation")
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    context: int
+    generation: int
+    def __init__(self, context: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
+
+class UpdateWeightsRequest(_message.Message):
+    __slots__ = ("update", "tensor")
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    update: WeightUpdate
+    tensor: WeightFrame
+    def __init__(self, update: _Optional[_Union[WeightUpdate, _Mapping]] = ..., tensor: _Optional[_Union[WeightFrame, _Mapping]] = ...) -> None: ...
+
+class WeightUpdate(_message.Message):
+    __slots__ = ("version", "abort", "checkpoint")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ABORT_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    abort: bool
+    checkpoint: str
+    def __init__(self, version: _Optional[str] = ..., abort: bool = ..., checkpoint: _Optional[str] = ...) -> None: ...
+
+class WeightFrame(_message.Message):
+    __slots__ = ("name", "frame")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FRAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    frame: _inference_pb2.TensorFrame
+    def __init__(self, name: _Optional[str] = ..., frame: _Optional[_Union[_inference_pb2.TensorFrame, _Mapping]] = ...) -> None: ...
+
+class SleepRequest(_message.Message):
+    __slots__ = ("abort",)
+    ABORT_FIELD_NUMBER: _ClassVar[int]
+    abort: bool
+    def __init__(self, abort: bool = ...) -> None: ...
+
+class WakeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ChangeResponse(_message.Message):
+    __slots__ = ("weights_version",)
+    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    weights_version: str
+    def __init__(self, weights_version: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,144 @@
+"""A worker's process. Its server stays up while its weights are staged, loaded, replaced and given back."""
+
+import ctypes
+import gc
+import os
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from baton import rpc
+from baton.config import EngineConfig, Role
+from baton.engine.backends import loader_of
+from baton.engine.cores import Seat
+from baton.engine.station import Station
+from baton.errors import UnavailableError
+from baton.model import ModelDescription
+from baton.v1.workers_pb2 import FetchWeightsRequest
+from baton.v1.workers_pb2_grpc import WeightStoreStub
+from deploy.hosting import READY, Deployment, Host, Stage, calm_garbage_collector
+from deploy.nodes import MAX_WORKERS_PER_NODE
+from deploy.staging import Staging, WeightSet, files_in
+from deploy.worker_server import serve_worker
+
+_SWITCH_INTERVAL_S = 0.0005  # how long the engine's thread can wait for the GIL
+
+
+@dataclass(frozen=True)
+class Loaded:
+    fingerprint: str  # of the weights
+    processor: str
+    num_blocks: int | None
+
+
+def store_of(deployment: Deployment) -> Path:
+    """Where the controller keeps weights."""
+    return Path(deployment.folder) / "weights"
+
+
+class WorkerHost(Host):
+    def __init__(self, deployment: Deployment, node_id: str, seat_index: int) -> None:
+        super().__init__(deployment)
+        self._station, self._key = Station(), ""
+        self._beside_controller = node_id == deployment.controller_node
+        Path(deployment.folder).mkdir(0o700, exist_ok=True)
+        self._seat = Seat.take(Path(deployment.folder) / f"seats-{node_id[:16]}", MAX_WORKERS_PER_NODE, seat_index)
+        self._copies = Path(deployment.folder) / f"weights-{node_id[:16]}-{seat_index}"
+        shutil.rmtree(self._copies, ignore_errors=True)
+
+    def check(self) -> Stage:
+        if self._station.failure:
+            raise UnavailableError(self._station.failure)
+        return super().check()
+
+    def open(self, config: EngineConfig, host: str, port: int) -> tuple[int, str]:
+        """Find the model on this node, and start the server. Returns its process id and address."""
+
+        def local(model: ModelDescription) -> ModelDescription:
+            found = all(map(os.path.exists, model.weight_files))
+            return model if found else loader_of(config).describe(model.name, True)
+
+        plan = self._deployment
+        self._model, self._draft = local(plan.model), plan.draft and local(plan.draft)
+        self._server, address = self._run(serve_worker(self._station, plan.trust, host, port))
+        return os.getpid(), address
+
+    def size(self, config: EngineConfig, num_sharing: int) -> EngineConfig:
+        return loader_of(config).size_pool(
+            config, self._model, self._draft if config.draft_model else None, num_sharing
+        )
+
+    def check_update(self, config: EngineConfig) -> None:
+        getattr(loader_of(config), "check_update", int)()
+
+    def stage(self, weights: WeightSet) -> tuple[str, ...]:
+        """Get the weights onto this node's disk. Returns their files."""
+        if not weights.key:
+            return self._model.weight_files
+        if self._beside_controller:
+            return files_in(store_of(self._deployment) / weights.key)
+        self._drop_copies(keep={self._key, weights.key})
+        if not (folder := self._copies / weights.key).exists():
+            self._run(self._fetch(weights.key, folder.with_suffix(".part")))
+            folder.with_suffix(".part").rename(folder)
+        return files_in(folder)
+
+    def load(self, role: Role, config: EngineConfig, weights: WeightSet) -> Loaded:
+        model = replace(self._model, weight_files=self.stage(weights))
+        self.unload()
+
+        def report(stage: str, done: int, total: int) -> None:
+            self._stage = stage, done, total
+
+        async def install() -> None:
+            self._station.install(backend, weights.version)
+
+        report("loading", 0, 1)
+        draft = self._draft if config.draft_model else None
+        backend = loader_of(config).load_backend(role, model, config, draft, self._seat, report)
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        calm_garbage_collector()
+        self._run(install())
+        self._key, self._stage = weights.key, READY
+        self._drop_copies(keep={weights.key})
+        return Loaded(backend.identity.get("weights", ""), _processor(), backend.figures().get("blocks"))
+
+    def unload(self) -> None:
+        if self._station.backend is None:
+            return
+        self._stage = "unloading", 0, 1
+        self._run(self._station.remove())
+        gc.unfreeze()
+        gc.collect()
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()
+        with suppress(AttributeError):  # only glibc has it, and keeps freed memory otherwise
+            ctypes.CDLL(None).malloc_trim(0)
+        self._stage = READY
+
+    def clean_up(self) -> None:
+        """The cluster is going down."""
+        shutil.rmtree(self._deployment.folder, ignore_errors=True)
+
+    async def _fetch(self, key: str, folder: Path) -> None:
+        channel = rpc.open_channel(self._deployment.controller_address, self._deployment.trust)
+        try:
+            with rpc.open_call(WeightStoreStub(channel).FetchWeights(FetchWeightsRequest(key=key))) as frames:
+                await Staging(folder, self._model.architecture).add_frames(frames)
+        finally:
+            await channel.close()
+
+    def _drop_copies(self, keep: set[str]) -> None:
+        for folder in self._copies.glob("*"):
+            if folder.name not in keep:
+                shutil.rmtree(folder)
+
+
+def _processor() -> str:
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return str(torch.cuda.get_device_name())
+    from llvmlite.binding import get_host_cpu_name
+
+    return str(get_host_cpu_name())

@@ -1,0 +1,260 @@
+"""The controller's workers. Each has a task that keeps it alive, on the weights that the cluster wants."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any, TypeVar
+
+import ray
+
+from baton.config import EngineConfig
+from baton.errors import BatonError, InvalidRequestError, StartupError, UnavailableError
+from baton.members import Member, Role
+from deploy.actors import Process, list_nodes, reserve_gpus, spawn
+from deploy.hosting import Deployment
+from deploy.nodes import GPU_SHARE, Node, Want, place
+from deploy.staging import WeightSet
+from deploy.worker_host import Loaded, WorkerHost
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+PATIENCE = 3  # a process is replaced after this many times the silence that makes the routers avoid it
+_LONGEST_BACKOFF_S = 30
+
+
+@dataclass(eq=False)
+class Slot:
+    """A worker, through all of its processes."""
+
+    id: str
+    role: Role
+    want: Want
+    port: int
+    node: Node
+    seat: int = -1
+    group: Any = None
+    engine: EngineConfig | None = None  # with its pool sized
+    process: Process | None = None
+    pid: int = 0
+    address: str = ""
+    up: bool = False  # its process has started, so the routers may know of it
+    draining: bool = False
+    restarts: int = 0
+    weights: WeightSet | None = None
+    loaded: Loaded | None = None
+    loading: asyncio.Lock = field(default_factory=asyncio.Lock)
+    keeper: asyncio.Task[None] | None = None
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        assert self.process
+        return await self.process.call(method, *arguments)
+
+    def member(self) -> Member:
+        pid, address = (self.pid, self.address) if self.up else (0, "")
+        batch_size = (self.engine or EngineConfig).max_batch_size
+        return Member(self.id, self.role, pid, address, batch_size, self.draining, self.restarts)
+
+
+async def all_or_first_error(works: Iterable[Awaitable[T]]) -> list[T]:
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def keep_trying(name: str, start: Callable[[], Awaitable[None]]) -> None:
+    for attempt in count():
+        try:
+            return await start()
+        except BatonError as error:
+            pause_s = min(2 ** min(attempt, 10), _LONGEST_BACKOFF_S)
+            logger.error("%s did not start, and is tried again in %d s: %s", name, pause_s, error)
+            await asyncio.sleep(pause_s)
+
+
+class Workforce:
+    def __init__(self, deployment: Deployment, on_change: Callable[[], object]) -> None:
+        self._deployment, self._config, self._on_change = deployment, deployment.config, on_change
+        self.slots: list[Slot] = []
+        self.wanted: WeightSet | None = WeightSet()  # None while asleep; call `sync` after a change
+        self.max_model_len: int | None = None  # the least of the first workers'; an answer may not depend on which
+        self._fingerprints: dict[tuple[str, int], str] = {}  # of the first weights, by processor and degree
+
+    def plan(self, roles: Sequence[Role], leaving: Sequence[Slot] = (), urls: Sequence[str | None] = ()) -> list[Slot]:
+        """Find nodes for new workers, or raise. It starts nothing."""
+        nodes, slots = self._nodes(leaving), []
+        addresses = [url.rpartition(":") if url else None for url in urls or [None] * len(roles)]
+        wants = [
+            Want(role, self._gpus_for(role, nodes), self._ip_of(address[0], nodes) if address else None)
+            for role, address in zip(roles, addresses, strict=True)
+        ]
+        for want, node, address in zip(wants, place(wants, nodes), addresses, strict=True):
+            slots.append(Slot("", want.role, want, int(address[2]) if address else 0, node))
+        return slots
+
+    async def add(self, slots: list[Slot]) -> None:
+        """Start planned workers: all of them or none."""
+        for slot in slots:
+            self.relabel(slot, slot.role)
+            self.slots.append(slot)
+        self._on_change()
+        try:
+            await all_or_first_error(self._spawn(slot) for slot in slots)
+            await all_or_first_error(self._size(slot, slots) for slot in slots)  # before any takes memory
+            self.max_model_len = min(slot.engine.max_model_len or 0 for slot in slots if slot.engine)
+            await all_or_first_error(self._bring_up(slot) for slot in slots)
+        except BaseException:
+            for slot in slots:
+                self.remove(slot)
+            raise
+        for slot in slots:
+            slot.keeper = asyncio.create_task(self._keep(slot))
+
+    def relabel(self, slot: Slot, role: Role) -> None:
+        taken = {each.id for each in self.slots}
+        slot.id = next(name for index in count() if (name := f"{role}-{index}") not in taken)
+        slot.role, slot.want = role, replace(slot.want, role=role)
+
+    def remove(self, slot: Slot) -> None:
+        self.slots.remove(slot)
+        if slot.keeper:
+            slot.keeper.cancel()
+        if slot.process:
+            slot.process.end("it was removed")
+        self._release_gpus(slot)
+        self._on_change()
+
+    async def call_all(self, method: str, *arguments: Any) -> None:
+        await self._on_the_living(lambda slot: slot.call(method, *arguments))
+
+    async def sync(self) -> None:
+        """Bring every worker to the wanted weights. One that dies meanwhile gets them when it restarts."""
+        await self._on_the_living(self._sync)
+
+    def restart_strays(self) -> None:
+        """A worker that could not go back to the wanted weights gets a new process."""
+        for slot in self.slots:
+            if slot.up and slot.process and slot.weights != self.wanted:
+                slot.process.end("it did not load its weights")
+
+    async def _on_the_living(self, work: Callable[[Slot], Awaitable[object]]) -> None:
+        """Waits for all of them, then raises the first failure that is not a death, or else a death of all."""
+        results = await asyncio.gather(*(work(slot) for slot in self.slots if slot.up), return_exceptions=True)
+        errors = [each for each in results if isinstance(each, BaseException)]
+        for error in errors:
+            if not isinstance(error, UnavailableError):
+                raise error
+        if len(errors) == len(results):
+            raise UnavailableError("no worker is up")
+
+    async def _sync(self, slot: Slot) -> None:
+        async with slot.loading:
+            while (wanted := self.wanted) != slot.weights:
+                slot.weights = None  # a load that fails leaves none
+                try:
+                    await (self._load(slot, wanted) if wanted else slot.call("unload"))
+                except BatonError:
+                    with suppress(BatonError):
+                        await slot.call("unload")
+                    raise
+                slot.weights = wanted
+
+    async def _load(self, slot: Slot, weights: WeightSet) -> None:
+        assert slot.engine
+        engine = replace(slot.engine, max_model_len=self.max_model_len)
+        slot.loaded = loaded = await slot.call("load", slot.role, engine, weights)
+        kind = loaded.processor, engine.tensor_parallel_size
+        if not weights.key and self._fingerprints.setdefault(kind, loaded.fingerprint) != loaded.fingerprint:
+            raise StartupError(
+                f"the files of {self._deployment.model.name} on {slot.node.ip} are not the weights that the cluster "
+                "started with: put those back, or update the weights"
+            )
+
+    async def _spawn(self, slot: Slot) -> None:
+        if slot.seat < 0:
+            taken = {each.seat for each in self.slots if each.node.id == slot.node.id}
+            slot.seat = next(index for index in count() if index not in taken)
+        if slot.want.gpus and slot.group is None:
+            slot.group = await reserve_gpus(slot.node, slot.want.gpus)
+        arguments = self._deployment, slot.node.id, slot.seat
+        actor = spawn(WorkerHost, *arguments, node_id=slot.node.id, group=slot.group, max_concurrency=4)
+        slot.process, slot.weights = Process(actor, PATIENCE * self._config.router.worker_timeout), None
+        slot.pid, slot.address = await slot.call("open", self._config.engine_of(slot.role), slot.node.ip, slot.port)
+
+    async def _size(self, slot: Slot, new: Sequence[Slot]) -> None:
+        # A GPU's pools are taken at once, and a processor's only as they are used.
+        sharing = [slot] if slot.want.gpus >= 1 else new if slot.want.gpus else self.slots
+        config = self._config.engine_of(slot.role)
+        config = replace(config, max_model_len=self.max_model_len or config.max_model_len)
+        slot.engine = await slot.call("size", config, sum(each.node.id == slot.node.id for each in sharing))
+
+    async def _bring_up(self, slot: Slot) -> None:
+        await self._sync(slot)
+        slot.up = True
+        self._on_change()
+
+    async def _keep(self, slot: Slot) -> None:
+        while True:
+            assert slot.process
+            reason, slot.up = await slot.process.lost(), False
+            self._on_change()
+            if slot.draining:
+                return
+            logger.warning("worker %s is restarted: %s", slot.id, reason)
+            slot.restarts += 1
+            await keep_trying(f"worker {slot.id}", lambda: self._restart(slot))
+
+    async def _restart(self, slot: Slot) -> None:
+        assert slot.process
+        nodes = self._nodes([slot])
+        if slot.process.silent or slot.node.id not in {node.id for node in nodes}:
+            (node,) = place([slot.want], nodes, avoid=slot.node.id)
+            if node.id != slot.node.id:
+                self._release_gpus(slot)
+                slot.node, slot.seat, slot.engine = node, -1, None
+        try:
+            await self._spawn(slot)
+            if slot.engine is None:
+                await self._size(slot, [slot])
+            await self._bring_up(slot)
+        except BatonError:
+            slot.process.end("it did not start")
+            raise
+
+    def _nodes(self, leaving: Sequence[Slot]) -> list[Node]:
+        """As they would be without the `leaving` workers."""
+        nodes = list_nodes()
+        for node in nodes:
+            here = [slot for slot in self.slots if slot.node.id == node.id]
+            node.roles = [slot.role for slot in here if slot not in leaving]
+            held = sum(slot.want.gpus for slot in here if slot.group)
+            freed = sum(slot.want.gpus for slot in here if slot.group and slot in leaving)
+            node.free_gpus = min(node.free_gpus, node.gpus - held) + freed  # Ray's count lags behind ours
+        return nodes
+
+    def _gpus_for(self, role: Role, nodes: Sequence[Node]) -> float:
+        engine, total = self._config.engine_of(role), sum(node.gpus for node in nodes)
+        if engine.device == "cpu" or (engine.device == "auto" and not total):
+            return 0
+        return GPU_SHARE if total == engine.tensor_parallel_size == 1 else engine.tensor_parallel_size
+
+    def _ip_of(self, host: str, nodes: Sequence[Node]) -> str:
+        try:
+            ip = socket.gethostbyname(host)
+        except (OSError, UnicodeError) as error:
+            raise InvalidRequestError(f"cannot find the worker's host {host!r}: {error}") from None
+        ours = next(node.ip for node in nodes if node.id == self._deployment.controller_node)
+        return ours if ip.startswith("127.") or ip == "0.0.0.0" else ip
+
+    @staticmethod
+    def _release_gpus(slot: Slot) -> None:
+        if slot.group:
+            ray.util.remove_placement_group(slot.group)
+            slot.group = None

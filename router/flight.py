@@ -1,0 +1,226 @@
+"""The life of a request.
+
+1. It waits in the queue until a generation worker has room for it.
+2. `Prefill` on a context worker gives a handoff: the first tokens and a KV source.
+3. `Decode` on a generation worker judges those tokens, pulls the KV itself and streams the rest.
+4. Both streams are stitched into one reply, and `Prefill` is closed once the KV has arrived.
+
+If a worker is lost, or the client falls far behind, the attempt ends. The next is `Decode` with the tokens so far.
+"""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from baton import rpc, wire
+from baton.config import RouterConfig
+from baton.errors import BatonError, DeadlineError, StepError, TransferError, UnavailableError
+from baton.interrupts import Interruptible
+from baton.members import View
+from baton.outputs import Piece, Sample
+from baton.requests import Request
+from baton.v1 import workers_pb2 as pb
+from router.admission import Admission, Rank, Ticket
+from router.metrics import Metrics
+from router.reply import Reply
+from router.stitching import Stitcher
+from router.suspects import PROBATION_STRIKES, Suspects
+from router.workers import Worker
+
+logger = logging.getLogger(__name__)
+
+_LOSSES_PER_RETRY = 8  # a request that gains a token between losses is given up too, but this many times later
+
+
+class _AbortedError(Exception):
+    pass
+
+
+@dataclass
+class Shared:
+    """What all of a router's requests use."""
+
+    config: RouterConfig
+    admission: Admission
+    suspects: Suspects
+    metrics: Metrics
+    view: View
+
+
+class Flight:
+    def __init__(self, shared: Shared, request: Request, reply: Reply, index: int, arrival: int) -> None:
+        self._shared, self._request, self._reply, self._index, self._arrival = shared, request, reply, index, arrival
+        self._stitcher, self._trace, self._whole = Stitcher(request), shared.metrics.trace(request), Interruptible()
+        self._deadline: float | None = None
+        self._version: str | None = None
+        self._strikes = self._losses = 0
+        self._on_probation = False
+        self._worker: Worker | None = None  # the one that the attempt is waiting for
+        self._accepted = False  # whether that worker has seen the request
+        self.running = False  # admitted, so it needs its weights to stay
+        self.suspended = False  # waiting for its client
+
+    def abort(self) -> None:
+        """Finish with the tokens so far."""
+        self._whole.interrupt(_AbortedError())
+
+    async def run(self, timeout_s: float | None) -> None:
+        failure: BaseException | None = None
+        try:
+            await self._complete(timeout_s)
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            self._trace.close(failure)
+            if self._shared.config.enable_log_requests:
+                outcome = type(failure).__name__ if failure else "done"
+                counts = len(self._request.prompt_ids), self._stitcher.num_tokens, self._trace.spans()[-1].end_s
+                logger.info("request %s: %s, %d + %d tokens in %.3f s", self._request.id, outcome, *counts)
+
+    async def _complete(self, timeout_s: float | None) -> None:
+        timeout_s = min((each for each in (timeout_s, self._request.params.timeout) if each is not None), default=None)
+        try:
+            async with asyncio.timeout(timeout_s) as limit, self._whole:
+                self._deadline = limit.when()
+                self._strikes = self._shared.suspects.strikes_of(self._request)
+                while not await self._attempt():
+                    pass
+        except (TimeoutError, DeadlineError):
+            raise DeadlineError(f"the request did not finish in its {timeout_s:.3g} s") from None
+        except _AbortedError:
+            self._pin_version()
+            self._emit(self._stitcher.abort())
+        pieces, usage = self._stitcher.finish()
+        self._emit(pieces)
+        timeline = self._trace.spans() if self._request.params.return_timeline else ()
+        self._reply.add(self._index, [replace(usage, weights_version=self._pin_version(), timeline=timeline)])
+
+    async def _attempt(self) -> bool:
+        """Returns whether the reply is complete."""
+        self._trace.begin("queue")
+        await self._wait_for_client()
+        known, admission = self._stitcher.rewind(), self._shared.admission
+        with ExitStack() as stack:
+            if self._strikes >= PROBATION_STRIKES:
+                self._on_probation = await self._shared.suspects.probation.acquire()
+                stack.callback(self._end_probation)
+                self._shared.suspects.strikes_of(self._request)  # a copy may have gone first
+            rank = Rank(self._version is None, self._request.params.priority, self._arrival)
+            ticket = await admission.admit(self._request, rank, self._stitcher.longest)
+            stack.callback(admission.release, ticket)
+            self.running = True
+            self._pin_version()
+            try:
+                async with Interruptible() as attempt:
+                    return await self._call_workers(ticket, known, attempt)
+            except (UnavailableError, StepError, TransferError) as error:
+                self._count_loss(error)
+                return False
+
+    async def _wait_for_client(self) -> None:
+        """A request whose client is behind holds nothing on any worker, and no update waits for it."""
+        if self._reply.caught_up.is_set():
+            return
+        self.running, self.suspended = False, True
+        await self._reply.caught_up.wait()
+        self.suspended, view = False, self._shared.view
+        if self._version is not None:
+            self.running = True
+            if view.state in ("paused", "asleep") or view.weights_version != self._version:
+                raise _AbortedError
+
+    async def _call_workers(self, ticket: Ticket, known: list[Sample], attempt: Interruptible) -> bool:
+        plan, stitcher, reader = ticket.plan, self._stitcher, wire.PieceReader()
+        decode = pb.DecodeRequest(request=wire.request_to_wire(self._request))
+        decode.request.weights_version = self._pin_version()
+        decode.known_tokens.extend(map(wire.sample_to_wire, known))
+        with ExitStack() as holding_kv, ExitStack() as decoding:
+            if plan.context:
+                self._trace.begin("prefill", plan.context.member.id)
+                call = holding_kv.enter_context(self._open(plan.context, "prefill", decode, attempt))
+                handoff = await self._await_handoff(call)
+                self._shared.admission.release_context(ticket)
+                decode.known_tokens.extend(handoff.first_tokens)
+                decode.kv_source.CopyFrom(handoff.kv_source)
+                stitcher.prompt_computed(handoff.cached_tokens)
+
+            worker_id, num_before = plan.generation.member.id, stitcher.num_tokens
+            self._trace.begin("transfer" if plan.context else "decode" if known else "prefill", worker_id)
+            call = decoding.enter_context(self._open(plan.generation, "decode", decode, attempt))
+            self._accepted = bool(await call.initial_metadata())
+            async for message in call:
+                if message.kv_released:
+                    holding_kv.close()
+                    self._trace.begin("decode", worker_id)
+                if message.HasField("cached_tokens") and not known:
+                    stitcher.prompt_computed(message.cached_tokens)
+                    self._trace.begin("decode", worker_id)
+                self._emit(stitcher.add(reader.read(message.output)))
+                if self._strikes and stitcher.num_tokens > num_before and not self._request.params.use_beam_search:
+                    self._strikes = 0
+                    self._end_probation()
+                if self._request.params.max_tokens is None:
+                    self._shared.admission.extend(ticket, stitcher.longest)
+                if not self._reply.caught_up.is_set() and not stitcher.is_ranked:
+                    return False
+        self._shared.suspects.forget(self._request)
+        return True
+
+    @contextmanager
+    def _open(self, worker: Worker, method: str, decode: pb.DecodeRequest, attempt: Interruptible) -> Iterator[Any]:
+        self._worker, self._accepted = worker, False
+        timeout_s = self._deadline and max(self._deadline - asyncio.get_running_loop().time(), 0)
+        message = decode if method == "decode" else pb.PrefillRequest(request=decode.request)
+        if not worker.alive:  # it was lost while the prompt was being read
+            raise UnavailableError(f"worker {worker.member.id} does not answer")
+        worker.calls.add(attempt)
+        try:
+            with rpc.open_call(getattr(worker, method)(message, timeout=timeout_s)) as call:
+                yield call
+        finally:
+            worker.calls.discard(attempt)
+
+    async def _await_handoff(self, call: Any) -> pb.Handoff:
+        reader, self._accepted = wire.PieceReader(), bool(await call.initial_metadata())
+        async for message in call:
+            self._stitcher.add(reader.read(message.output))
+            if message.HasField("handoff"):
+                handoff: pb.Handoff = message.handoff
+                return handoff
+        raise BatonError("the context worker ended its call without a handoff")
+
+    def _count_loss(self, error: BatonError) -> None:
+        """Raises if the request should not be tried again."""
+        assert self._worker
+        if isinstance(error, UnavailableError):
+            self._worker.doubt()
+        self._strikes += self._accepted
+        self._losses += 1
+        max_retries = self._shared.config.max_retries
+        if self._strikes > max_retries or self._losses > _LOSSES_PER_RETRY * (max_retries + 1):
+            self._shared.suspects.remember(
+                self._request, self._strikes if self._strikes > max_retries else self._losses
+            )
+            logger.error("request %s: given up after %d attempts: %s", self._request.id, self._losses, error)
+            raise type(error)(f"the request was given up after {self._losses} attempts: {error}") from None
+        logger.warning("request %s: resuming after a fault on %s: %s", self._request.id, self._worker.member.id, error)
+        self._trace.recovered()
+
+    def _end_probation(self) -> None:
+        if self._on_probation:
+            self._on_probation = False
+            self._shared.suspects.probation.release()
+
+    def _pin_version(self) -> str:
+        if self._version is None:
+            self._version = self._reply.weights_versions[self._index] = self._shared.view.weights_version
+        return self._version
+
+    def _emit(self, pieces: list[Piece]) -> None:
+        if pieces:
+            self._trace.emitted(pieces)
+            self._reply.add(self._index, pieces)

@@ -1,0 +1,54 @@
+"""The routes that change a cluster, under TensorRT-LLM's and vLLM's names."""
+
+import json
+from typing import Any
+
+import fastapi
+from fastapi.responses import Response
+
+from baton import checks
+from baton.errors import InvalidRequestError
+from baton.v1 import admin_pb2 as pb
+from router.admin import AdminService
+from router.http.replies import json_response, read_body
+
+_CHECKS: dict[str, checks.Check[Any]] = {
+    "context": checks.integer(0),
+    "generation": checks.integer(0),
+    "abort": checks.boolean,
+    "version": checks.text(128),
+    "checkpoint": checks.text(4096),
+}
+# Each route's call, and the message that its body is.
+CALLS: dict[str, tuple[str, Any]] = {
+    "/scale": ("Scale", pb.ScaleRequest),
+    "/update_weights": ("UpdateWeights", pb.WeightUpdate),
+    "/sleep": ("Sleep", pb.SleepRequest),
+    "/release_memory": ("Sleep", pb.SleepRequest),
+    "/wake_up": ("Wake", pb.WakeRequest),
+    "/resume_memory": ("Wake", pb.WakeRequest),
+}
+
+
+def routes(admin: AdminService) -> fastapi.APIRouter:
+    app = fastapi.APIRouter()
+
+    async def change(request: fastapi.Request) -> Response:
+        method, kind = CALLS[request.scope["path"]]
+        if request.query_params:
+            raise InvalidRequestError("this route takes a JSON body, and no query")
+        try:
+            content = json.loads(await read_body(request) or "{}")
+        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise InvalidRequestError(f"the body is not JSON: {error}") from None
+        given = checks.mapping("the request", content, kind.DESCRIPTOR.fields_by_name)
+        message = kind(**{name: _CHECKS[name](name, value) for name, value in given.items()})
+        if method == "UpdateWeights":
+            if "checkpoint" not in given:
+                raise InvalidRequestError("checkpoint is missing; tensors can be sent only over gRPC")
+            message = iter([pb.UpdateWeightsRequest(update=message)])
+        return json_response({"weights_version": (await admin.forward(method, message)).weights_version})
+
+    for path in CALLS:
+        app.post(path)(change)
+    return app
