@@ -1,0 +1,29 @@
+# Ray on your own nodes, for deploy/configs/two-nodes.yaml. See docs/cluster-files.md.
+# Each node needs SSH, rsync, Docker and NVIDIA's container toolkit. Change the addresses, the user and the image.
+cluster_name: baton
+auth_mode: token
+
+provider:
+  type: local
+  head_ip: 192.0.2.10
+  worker_ips: [192.0.2.11]
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: registry.example.com/baton:0.1.0
+  container_name: baton
+  pull_before_run: true
+  run_options:
+    - --gpus=all
+    - --shm-size=16g  # the ranks of a worker talk through it
+    - --ulimit=nofile=65536:65536
+    - --volume=baton-cache:/root/.cache
+
+head_start_ray_commands:
+  - ray stop
+  - ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379

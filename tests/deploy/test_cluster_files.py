@@ -1,0 +1,101 @@
+"""The files in deploy/ against their tools' schemas, and against each other. Nothing here starts a cluster."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from baton.config.file import load_config
+
+ROOT = Path(__file__).parents[2]
+DEPLOY = ROOT / "deploy"
+LAUNCHERS = sorted((DEPLOY / "launcher").glob("*.yaml"))
+MANIFEST = yaml.safe_load((DEPLOY / "kubernetes/raycluster.yaml").read_text())
+
+# What `ray up` does with a file before it contacts anything. Ray stays out of the tests' own process.
+_CHECK_LAUNCHERS = """
+import json, sys, yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.scripts.scripts import start
+
+configs = [prepare_config(yaml.safe_load(open(path))) for path in sys.argv[1:]]
+for config in configs:
+    validate_config(config)
+print(json.dumps([configs, [flag for option in start.params for flag in option.opts]]))
+"""
+
+
+def check_launchers(*paths):
+    return subprocess.run([sys.executable, "-c", _CHECK_LAUNCHERS, *paths], capture_output=True, text=True)
+
+
+def gpus_needed(name):
+    config = load_config(DEPLOY / "configs" / f"{name}.yaml", {})
+    engines = {role: config.engine_of(role) for role in ("context", "generation")}
+    return sum(config.count_of(role) * e.tensor_parallel_size for role, e in engines.items() if e.device != "cpu")
+
+
+def test_every_config_loads_and_takes_the_gpus_that_it_is_named_for():
+    needed = {path.stem: gpus_needed(path.stem) for path in (DEPLOY / "configs").glob("*.yaml")}
+    assert needed == {"laptop": 0, "two-gpus": 2, "tensorrt-llm": 2, "two-nodes": 16}
+
+
+def test_the_launcher_files_pass_rays_own_checks():
+    checked = check_launchers(*LAUNCHERS)
+    assert checked.returncode == 0, checked.stderr
+    configs, start_flags = json.loads(checked.stdout.splitlines()[-1])
+    assert [config["provider"]["type"] for config in configs] == ["aws", "local"]
+    for config in configs:
+        commands = " ".join(config["head_start_ray_commands"] + config["worker_start_ray_commands"])
+        assert {"--head", "--address"} <= set(re.findall(r"--[\w-]+", commands)) <= set(start_flags)
+        assert sum(kind["min_workers"] for kind in config["available_node_types"].values()) == 1
+        assert config["head_setup_commands"] == config["worker_setup_commands"] == []  # or Ray would install another
+    manifest_flags = {f"--{name}" for name in MANIFEST["spec"]["headGroupSpec"]["rayStartParams"]}
+    assert manifest_flags <= set(start_flags)
+
+
+def test_rays_checks_refuse_a_misspelt_key(tmp_path):
+    (path := tmp_path / "bad.yaml").write_text(LAUNCHERS[0].read_text().replace("run_options", "run_option"))
+    assert "'run_option' was unexpected" in check_launchers(path).stderr
+
+
+def test_the_manifest_fits_the_image_and_the_config_for_two_nodes():
+    spec, router = MANIFEST["spec"], load_config(DEPLOY / "configs/two-nodes.yaml", {}).router
+    groups = [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
+    pods = [group["template"]["spec"]["containers"][0] for group in groups for _ in range(group.get("replicas", 1))]
+    assert sum(pod["resources"]["limits"]["nvidia.com/gpu"] for pod in pods) == gpus_needed("two-nodes")
+    assert {router.port, router.grpc_port} <= {port["containerPort"] for port in pods[0]["ports"]}
+    assert f"ray=={spec['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
+
+
+def test_the_image_gets_all_that_the_package_is_built_from():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packages = {name.partition(".")[0] for name in project["tool"]["setuptools"]["packages"]["find"]["include"]}
+    let_in = set(re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
+    assert let_in == packages | {"pyproject.toml", "constraints.txt", project["project"]["readme"]}
+
+
+def _strict(schema):
+    """Refuse unknown fields, as kubectl does. JSON Schema alone allows them."""
+    if not isinstance(schema, dict):
+        return schema
+    closed = {"additionalProperties": False} if schema.get("type") == "object" and "properties" in schema else {}
+    return {key: _strict(value) for key, value in schema.items()} | closed
+
+
+@pytest.mark.acceptance
+@pytest.mark.skipif("KUBERAY_CRD" not in os.environ, reason="set KUBERAY_CRD to KubeRay's ray.io_rayclusters.yaml")
+def test_the_manifest_passes_kuberays_schema():
+    definition = yaml.safe_load(Path(os.environ["KUBERAY_CRD"]).read_text())["spec"]
+    versions = {f"{definition['group']}/{each['name']}": each for each in definition["versions"] if each["served"]}
+    validator = jsonschema.Draft4Validator(_strict(versions[MANIFEST["apiVersion"]]["schema"]["openAPIV3Schema"]))
+    assert MANIFEST["kind"] == definition["names"]["kind"]
+    validator.validate(MANIFEST)
+    assert not validator.is_valid(json.loads(json.dumps(MANIFEST).replace("envFrom", "envForm")))
