@@ -6,13 +6,12 @@ from typing import Any, get_type_hints
 from baton.config.cluster import ClusterConfig, Role
 
 SECTIONS: dict[str, Any] = {name: kind for name, kind in get_type_hints(ClusterConfig).items() if is_dataclass(kind)}
-ROLE_ENGINES = "context_engine", "generation_engine"
 
 
 def options_of(section: Any) -> dict[str, Any]:
     """Each option's type, by name."""
     kinds = get_type_hints(section)
-    return {each.name: kinds[each.name] for each in fields(section) if each.name not in (*SECTIONS, *ROLE_ENGINES)}
+    return {each.name: kinds[each.name] for each in fields(section) if each.name not in (*SECTIONS, "context_engine")}
 
 
 OPTIONS = {name: kind for each in (ClusterConfig, *SECTIONS.values()) for name, kind in options_of(each).items()}

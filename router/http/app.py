@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from router.access import Gatekeeper
 from router.admin import AdminService
-from router.http import admin, openai
+from router.http import admin, openai, page
 from router.http.keys import KeyCheck
 from router.http.replies import error_body, error_response, json_response
 from router.service import Router
@@ -27,7 +27,8 @@ def make_app(router: Router, changes: AdminService, gatekeeper: Gatekeeper) -> f
 
     app.include_router(openai.routes(router))
     app.include_router(admin.routes(changes))
-    app.add_middleware(KeyCheck, gatekeeper=gatekeeper, open_paths={"/health"})
+    app.include_router(page.routes(router))
+    app.add_middleware(KeyCheck, gatekeeper=gatekeeper, open_paths={"/health", *page.OPEN_PATHS})
 
     @app.get("/health")
     async def health() -> Response:
