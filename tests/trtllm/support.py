@@ -16,6 +16,7 @@ from tests.support.clusters import in_process, wait_for
 from tests.support.workloads import random_prompt
 
 STANDIN = Path(__file__).parent / "standin"
+CONFIG = Path(__file__).parents[2] / "deploy/configs/tensorrt-llm.yaml"
 PROMPT = random_prompt(random.Random(0), 40)
 
 

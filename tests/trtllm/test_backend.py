@@ -195,6 +195,20 @@ def test_what_it_cannot_do_is_refused_by_name_before_it_is_asked(request, name, 
     assert not calls(cluster)
 
 
+def test_a_step_that_fails_is_resumed_from_the_tokens_so_far(trtllm, monkeypatch):
+    wanted, engine = trtllm.client.generate(PROMPT, GREEDY).outputs, trtllm.engines[1]
+
+    def fail_once(token_ids):
+        if len(token_ids) == len(PROMPT) + 3:
+            monkeypatch.undo()
+            raise RuntimeError("CUDA out of memory")
+        return type(engine).logits(engine, token_ids)
+
+    monkeypatch.setattr(engine, "logits", fail_once)
+    assert trtllm.client.generate(PROMPT, GREEDY).outputs == wanted
+    assert engine.probe.calls[-1].prompt == PROMPT + wanted[0].token_ids[:3]
+
+
 def test_an_engine_that_dies_fails_its_requests_and_the_health_check(model):
     with on_standin(model, context=0) as cluster:
         probe = cluster.engines[0].probe

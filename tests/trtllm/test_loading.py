@@ -8,10 +8,11 @@ import pytest
 
 from baton import InvalidRequestError
 from baton.config import EngineConfig
+from baton.config.file import load_config
 from baton.engine.trtllm.loading import check_update, describe, load_backend, size_pool
 from baton.errors import StartupError
 from tests.support.models import END_ID, MAX_POSITIONS, OTHER_END_ID, VOCAB_SIZE
-from tests.trtllm.support import on_standin
+from tests.trtllm.support import CONFIG, on_standin
 
 
 def config(**options):
@@ -48,6 +49,16 @@ def test_options_and_backend_args_reach_the_llm_and_stopping_shuts_it_down(model
 )
 def test_the_router_learns_how_long_a_sequence_may_be(model, options, longest):
     assert size_pool(config(**options), model).max_model_len == longest
+
+
+def test_the_config_for_two_gpus_reaches_the_llm(model, standin):
+    cluster = load_config(CONFIG, {})
+    assert (cluster.context, cluster.generation, cluster.engine.tensor_parallel_size) == (1, 1, 1)
+    backend = load_backend("context", model, size_pool(cluster.engine_of("context"), model))
+    args = standin.llm.ENGINES[-1].args
+    backend.stop()
+    assert (args.kv_cache_config.tokens_per_block, args.kv_cache_config.free_gpu_memory_fraction) == (32, 0.8)
+    assert args.cache_transceiver_config.max_tokens_in_buffer == args.max_seq_len == 8192
 
 
 def test_workers_that_share_a_gpu_divide_its_memory(model):

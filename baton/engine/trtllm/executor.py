@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.engine.trtllm.package import Package
-from baton.errors import BatonError, InvalidRequestError, TransferError, UnavailableError
+from baton.errors import BatonError, InvalidRequestError, StepError, TransferError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class Executor:
         except Exception as error:
             pulling, run.failed = run.pulling, True
             ours = self._translate(error, refused=False)
-            if pulling and type(ours) is BatonError:
+            if pulling and isinstance(ours, StepError):
                 self._counters["failed_transfers"] += 1
                 raise TransferError(str(ours)) from error
             raise ours from error
@@ -129,4 +129,4 @@ class Executor:
             return InvalidRequestError(f"context length exceeded: {message}")
         if refused or _BAD_REQUEST.search(message):
             return InvalidRequestError(f"TensorRT-LLM refused the request: {message}")
-        return BatonError(f"TensorRT-LLM failed: {message}")
+        return StepError(f"TensorRT-LLM failed: {message}")
