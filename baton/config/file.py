@@ -116,6 +116,9 @@ class _Settings:
             value = keys.RENAMED_VALUES.get((name, value.lower()), value)
             if name in ("model", "draft_model"):
                 value = _locate_model(value, self._folder)
+            elif name in keys.FILE_OR_WORD:
+                is_word = value.lower() in keys.FILE_OR_WORD[name]
+                value = value.lower() if is_word else str(entry.read(Path, self._folder))
         if (first := self._entries.get((role, name))) and self._values[role][name] != value:
             # TensorRT-LLM's own example has this one at the top, and another in a group's kv_cache_config.
             refines = first.names == (name,) and entry.names[1:] == ("kv_cache_config", "free_gpu_memory_fraction")

@@ -17,6 +17,9 @@ def options_of(section: Any) -> dict[str, Any]:
 OPTIONS = {name: kind for each in (ClusterConfig, *SECTIONS.values()) for name, kind in options_of(each).items()}
 ENGINE_OPTIONS = options_of(SECTIONS["engine"]).keys()
 
+# Text options that name a file, unless they are one of these words.
+FILE_OR_WORD = {"chat_template": (), "generation_config": ("none", "auto")}
+
 GROUPS: dict[str, Role] = {"context_servers": "context", "generation_servers": "generation"}
 
 # In a group, these are that role's. At the top, they are both roles'.
