@@ -1,5 +1,6 @@
 """Baton serves language models, with the same answer however a request is split, batched or cached."""
 
+from baton.admin import Admin
 from baton.chat import Message
 from baton.client import AsyncClient, Client
 from baton.errors import BatonError, InvalidRequestError, OverloadedError, StartupError, UnavailableError
@@ -9,6 +10,7 @@ from baton.params import GuidedDecoding, SamplingParams
 
 __all__ = [
     "LLM",
+    "Admin",
     "AsyncClient",
     "BatonError",
     "Client",

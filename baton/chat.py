@@ -111,8 +111,12 @@ def _message(name: str, value: Any) -> Message:
             raise InvalidRequestError(f"{name}.{wrong[0]} belongs only in an assistant's message")
         if "content" not in message:
             raise InvalidRequestError(f"{name} needs content")
-    if ("prompt_token_ids" in message) != ("generation_token_ids" in message):
-        raise InvalidRequestError(f"{name} needs both prompt_token_ids and generation_token_ids, or neither")
+    if "prompt_token_ids" in message:
+        if message.get("content") and "generation_token_ids" not in message:
+            raise InvalidRequestError(f"{name} has prompt_token_ids, but no generation_token_ids for its content")
+        message.setdefault("generation_token_ids", ())  # a turn can be aborted before its first token
+    elif "generation_token_ids" in message:
+        raise InvalidRequestError(f"{name} has generation_token_ids, but no prompt_token_ids")
     return cast(Message, {key: list(item) if isinstance(item, tuple) else item for key, item in message.items()})
 
 

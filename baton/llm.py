@@ -8,6 +8,7 @@ import asyncio
 import functools
 import numbers
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from typing import IO, Any, Self, TypeVar, cast
 
 import yaml
 
+from baton.admin import Admin, WeightSource
 from baton.client import AsyncClient, Messages
 from baton.config import DEFAULT_MODEL
 from baton.errors import InvalidRequestError, StartupError
@@ -76,10 +78,11 @@ class LLM:
             raise StartupError(f"concurrency must be at least 1, not {concurrency}")
         self._server = _Server(str(model), {"port": 0, "grpc_port": 0} | options)
         self.http_url, self.grpc_address = self._server.addresses["HTTP"], self._server.addresses["gRPC"]
-        self._options, self._pacer = options, Pacer(concurrency)
+        self._pacer, api_key, tls_ca = Pacer(concurrency), options.get("api_key"), options.get("ssl_certfile")
+        self._admin = Admin(self.grpc_address, options.get("admin_key") or api_key, tls_ca)
 
         async def connect() -> AsyncClient:
-            return AsyncClient(self.grpc_address, options.get("api_key"))
+            return AsyncClient(self.grpc_address, api_key, tls_ca)
 
         self._client = _submit(connect()).result()
 
@@ -99,9 +102,21 @@ class LLM:
     def model_info(self) -> ModelInfo:
         return _submit(self._client.model_info()).result()
 
+    def update_weights(self, source: WeightSource, version: str | None = None, abort: bool = False) -> str:
+        """Switch every worker to a checkpoint or to named tensors. Returns the new version."""
+        return self._admin.update_weights(source, version, abort)
+
+    def sleep(self, abort: bool = False) -> None:
+        """Give back the memory of weights and KV pools, until `wake`."""
+        self._admin.sleep(abort)
+
+    def wake(self) -> None:
+        self._admin.wake()
+
     def close(self) -> None:
         """Cancel what still runs, and stop the cluster."""
         _submit(self._client.close()).result()
+        self._admin.close()
         self._server.stop()
 
     def __enter__(self) -> Self:
@@ -202,7 +217,7 @@ def _forward(output: IO[str]) -> None:
 
 def _stop(process: "subprocess.Popen[str]") -> None:
     cast(IO[str], process.stdin).close()
-    process.terminate()  # a forked copy of the caller may hold the pipe open
+    process.send_signal(signal.SIGINT)  # a forked copy of the caller may hold the pipe open
     try:
         process.wait(_STOP_TIMEOUT_S)
     except subprocess.TimeoutExpired:

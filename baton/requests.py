@@ -17,8 +17,9 @@ MAX_BODY_BYTES = 32 * 2**20  # of an HTTP body or a gRPC message
 MAX_LOGIT_BYTES = 2**31
 LOGITS_CHUNK_SIZE = 8
 MAX_PROMPT_LENGTH = 2**24  # characters or ids
-_CHARACTERS_PER_TOKEN = 6  # more than usual, so that a text which fits is tokenized once
-_CUT_SLACK = 1024  # tokens by which a text's start may exceed the same stretch of the whole
+_UNCOUNTED_BYTES = 2**20  # a text up to this size is tokenized whole, whether or not it fits
+_SLICE_LENGTH = 2**16
+_TOKENS_PER_CUT = 64  # more than cutting a text in two can add
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,13 @@ def _too_long(num_tokens: int | str, info: ModelInfo) -> ContextLengthError:
 
 
 def encode_prompt(text: str, add_special_tokens: bool, info: ModelInfo, tokenizer: Tokenizer) -> list[int]:
-    """Tokenizing takes a few hundred bytes a token, so a text that is far too long is judged by its start."""
-    enough = info.max_model_len + _CUT_SLACK
-    length = _CHARACTERS_PER_TOKEN * enough
-    while length < len(text):
-        if len(tokenizer.encode(text[:length], False)) > enough:
-            raise _too_long(f"more than {enough}", info)
-        length *= 2
+    """Tokenizing takes hundreds of bytes a token, so a huge text is first counted, a slice at a time."""
+    if len(text.encode()) > _UNCOUNTED_BYTES:
+        at_least = 0
+        for start in range(0, len(text), _SLICE_LENGTH):
+            at_least += len(tokenizer.encode(text[start : start + _SLICE_LENGTH], False)) - _TOKENS_PER_CUT
+            if at_least > info.max_model_len:
+                raise _too_long(f"more than {at_least}", info)
     return tokenizer.encode(text, add_special_tokens)
 
 

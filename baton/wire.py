@@ -94,7 +94,8 @@ def chat_from_wire(message: pb.ChatRequest) -> Chat:
 
 
 def _message_from_wire(message: pb.ChatMessage) -> Message:
-    return cast(Message, _given(message))
+    carried: dict[str, Any] = {"generation_token_ids": [], "generation_log_probs": []}  # protobuf drops empty lists
+    return cast(Message, (carried if message.prompt_token_ids else {}) | _given(message))
 
 
 def request_to_wire(request: Request) -> workers_pb2.WorkerRequest:

@@ -29,6 +29,8 @@ Temperature = Annotated[float | None, Option(help="0 is greedy. By default, the 
 TopK = Annotated[int | None, Option(help="0 is no limit.")]
 Stop = Annotated[list[str] | None, Option(help="End at this text; can be repeated.")]
 
+Server = tuple[str, str | None, Path | None]  # its address, a key, and whom to trust
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _REPORTS = 10  # of progress, where there is no terminal to draw a bar on
 
@@ -86,19 +88,13 @@ def generate(
         elif output or concurrency:
             raise InvalidRequestError("--output and --concurrency need --input")
         else:
-            print_stream(address, str(prompt), SamplingParams(**settings), api_key, tls_ca)
+            with Client(*server) as client, _reaching(address):
+                for news in client.stream(str(prompt), **settings):
+                    _show("".join(each.text for each in news.outputs))
+            _show("\n")
 
 
-def print_stream(
-    address: str, prompt: str, params: SamplingParams, api_key: str | None = None, tls_ca: Path | None = None
-) -> None:
-    with Client(address, api_key, tls_ca) as client, _reaching(address):
-        for news in client.stream(prompt, params):
-            _show("".join(output.text for output in news.outputs))
-    _show("\n")
-
-
-def _answer_file(server: Any, source: Path, target: Path | None, settings: dict[str, Any], concurrency: int) -> None:
+def _answer_file(server: Server, source: Path, target: Path | None, settings: dict[str, Any], concurrency: int) -> None:
     from deploy.batch import Batch, numbered_rows
 
     with source.open(encoding="utf-8", errors="surrogateescape") as lines:  # a bad byte spoils only its row

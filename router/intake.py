@@ -11,7 +11,7 @@ from baton.config import IntakeConfig
 from baton.errors import InvalidRequestError, NotFoundError
 from baton.model import ModelDescription
 from baton.params import SamplingParams
-from baton.requests import ModelInfo, Request, build_request, check_vocabulary, encode_prompt
+from baton.requests import ContextLengthError, ModelInfo, Request, build_request, check_vocabulary, encode_prompt
 from baton.text import Tokenizer
 from router import model_files
 from router.chat.prompt import ChatBuilder
@@ -89,9 +89,13 @@ class Intake:
     async def tokenize(self, source: str | Chat, add_special_tokens: bool | None, size: int) -> list[int]:
         """The ids that a prompt would have, even if they are too many to generate from."""
         info = replace(self.info, max_model_len=max(MAX_TOKENIZED, self.info.max_model_len))
-        if isinstance(source, str):
-            return await run_sized(size, encode_prompt, source, add_special_tokens is not False, info, self.tokenizer)
-        return await run_sized(SHORT + 1 + size, self._builder().prompt_ids, source, bool(add_special_tokens), info)
+        try:
+            if isinstance(source, str):
+                add = add_special_tokens is not False
+                return await run_sized(size, encode_prompt, source, add, info, self.tokenizer)
+            return await run_sized(SHORT + 1 + size, self._builder().prompt_ids, source, bool(add_special_tokens), info)
+        except ContextLengthError:
+            raise InvalidRequestError(f"at most about {info.max_model_len} tokens are tokenized at once") from None
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         check_vocabulary("tokens", token_ids, self.info.vocab_size)

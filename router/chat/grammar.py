@@ -98,6 +98,8 @@ class ReplyGrammar:
                 raise InvalidRequestError(f"the parameters of the tool {function['name']} must have the type object")
             calls.append(f'{head} {_json(schema, lenient=not function.get("strict"))} "}}"')
         opener, before, after, closer = map(self._marker, (form.opener, form.before, form.after, form.closer))
+        if form.between:
+            before = f'" "? {before}'  # SentencePiece models put a space after the opener
         one = f"{before} call {after} {closer}"
         if form.between:
             opened = f"{before} call ({json.dumps(form.between)} call)* {after} {closer}" if several else one

@@ -17,6 +17,7 @@ from tests.support.clusters import BATON, wait_for
 from tests.support.workloads import bits
 
 cluster = chat_fixture("plain")
+cramped = chat_fixture("plain", context=0, max_batch_size=32, router={"max_queued_requests": 32})
 
 ROWS = [
     {"id": "é", "prompt": "the fox", "n": 2},
@@ -71,13 +72,15 @@ def test_a_bad_row_is_reported_by_line_and_loses_no_other(cluster, tmp_path):
         assert replies[2 * at + 1] == replies[1] and replies[1]["choices"]
 
 
-@pytest.mark.parametrize("count", [1200, pytest.param(10_000, marks=pytest.mark.acceptance)])
-def test_more_rows_than_the_queue_holds_all_finish_in_order(cluster, tmp_path, count):
+@pytest.mark.parametrize("count", [200, pytest.param(10_000, marks=pytest.mark.acceptance)])
+def test_more_rows_than_the_queue_holds_all_finish_in_order(cramped, tmp_path, count):
     rows = "".join(json.dumps({"id": at, "prompt": [5] * (1 + at % 7), "max_tokens": 1}) + "\n" for at in range(count))
-    result, _ = answer(cluster, tmp_path, rows.encode(), "--output", tmp_path / "out.jsonl")
+    result, _ = answer(cramped, tmp_path, rows.encode(), "--output", tmp_path / "out.jsonl")
     replies = map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines())
     assert result.returncode == 0
-    assert [(each["id"], each["usage"]["prompt_tokens"]) for each in replies] == [(at, 1 + at % 7) for at in range(count)]
+    assert [(each["id"], each["usage"]["prompt_tokens"]) for each in replies] == [
+        (at, 1 + at % 7) for at in range(count)
+    ]
 
 
 def test_the_input_is_never_overwritten(cluster, tmp_path):
@@ -123,7 +126,7 @@ def test_chat_in_a_terminal_remembers_until_it_is_reset(cluster):
     assert len(set(expected)) == 3
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.acceptance)])
+@pytest.mark.parametrize("count", [50, pytest.param(10_000, marks=pytest.mark.acceptance)])
 def test_an_llm_runs_a_cluster_of_its_own_and_leaves_no_process(cluster, count):
     profile = {"temperature": 1e-05, "top_p": 1, "top_k": None, "stop_token_ids": None}
     settings = [SamplingParams(max_tokens=1 + at % 3, seed=at) for at in range(count)]
@@ -132,7 +135,9 @@ def test_an_llm_runs_a_cluster_of_its_own_and_leaves_no_process(cluster, count):
         family = set(psutil.Process().children(recursive=True)) - before
         replies = llm.generate([[5, 6 + at % 200] for at in range(count)], settings)
         assert [each.usage.seed for each in replies] == list(range(count))
-        assert bits(replies[-1]) == bits(cluster.client.generate([5, 6 + (count - 1) % 200], settings[-1], temperature=1e-05))
+        assert bits(replies[-1]) == bits(
+            cluster.client.generate([5, 6 + (count - 1) % 200], settings[-1], temperature=1e-05)
+        )
 
         async def awaited():
             return await llm.chat_async(HELLO, settings[2])

@@ -113,7 +113,7 @@ def test_a_chat_is_the_completion_of_its_prompt(plain):
         model="tiny", messages=HELLO, max_completion_tokens=12, logprobs=True, top_logprobs=2, user="u", **fields
     )
     assert (reply.object, reply.usage.completion_tokens) == ("chat.completion", expected.usage.completion_tokens)
-    assert reply.weights_version == "0"
+    assert reply.weights_version == expected.usage.weights_version != ""
     for choice, output in zip(reply.choices, expected.outputs, strict=True):
         assert (choice.message.content, choice.finish_reason) == (output.text, output.finish_reason)
         entries = choice.logprobs.content
@@ -287,6 +287,7 @@ def test_what_load_tools_send_is_accepted(plain):
     assert response.headers["x-request-id"] == "bench-7"
     assert all(chunk["usage"]["completion_tokens"] and chunk["object"] == "chat.completion.chunk" for chunk in chunks)
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 4)
+    assert {"prefill", "decode"} <= {span["stage"] for span in last["timeline"]}
     assert ["timeline" in chunk for chunk in [*chunks, last]] == [False] * len(chunks) + [True]
 
 
@@ -325,7 +326,7 @@ BAD_ON_BOTH = [
     ({"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
     ({"messages": [{"role": "user"}]}, "needs content"),
     ({"messages": [{**HELLO[0], "reasoning_content": "a"}]}, "only in an assistant's"),
-    ({"messages": [{"role": "assistant", "prompt_token_ids": [1]}, *HELLO]}, "generation_token_ids"),
+    ({"messages": [{"role": "assistant", "content": "a", "prompt_token_ids": [1]}, *HELLO]}, "generation_token_ids"),
     (
         {"messages": [{"role": "assistant", "prompt_token_ids": [1], "generation_token_ids": [999]}, *HELLO]},
         "vocabulary",

@@ -10,7 +10,7 @@ from baton import AsyncClient
 from tests.support.chats import HELLO, chat, chat_fixture, events, post_chat
 from tests.support.clusters import run
 
-NUM_ROLLOUTS, NUM_TURNS = 300, 3
+NUM_TURNS = 3
 SETTINGS = {"max_tokens": 6, "return_token_ids": True, "logit_bias": {2: 5}}  # some turns end by themselves
 
 cluster = chat_fixture("qwen", kv_blocks=4096)
@@ -20,8 +20,9 @@ def ids_of(turn):
     return turn["prompt_token_ids"] + turn["generation_token_ids"]
 
 
+@pytest.mark.parametrize("count", [40, pytest.param(300, marks=pytest.mark.acceptance)])
 @pytest.mark.parametrize("door", ["http", "grpc"])
-def test_concurrent_rollouts_keep_their_ids_and_equal_a_rescoring(cluster, door):
+def test_concurrent_rollouts_keep_their_ids_and_equal_a_rescoring(cluster, door, count):
     num_threads = []
 
     async def rollout(ask, seed):
@@ -44,7 +45,7 @@ def test_concurrent_rollouts_keep_their_ids_and_equal_a_rescoring(cluster, door)
                     return (await response.json())["choices"][0]["message"]
 
             ask = over_http if door == "http" else over_grpc
-            rollouts = await asyncio.gather(*(rollout(ask, seed) for seed in range(NUM_ROLLOUTS)))
+            rollouts = await asyncio.gather(*(rollout(ask, seed) for seed in range(count)))
             rescoring = (client.generate(ids_of(turns[-1]), max_tokens=1, prompt_logprobs=0) for turns in rollouts)
             return rollouts, await asyncio.gather(*rescoring)
 
@@ -67,10 +68,22 @@ def test_concurrent_rollouts_keep_their_ids_and_equal_a_rescoring(cluster, door)
 
 def test_a_stream_carries_the_ids_in_its_last_delta(cluster):
     whole = chat(cluster, seed=1, **SETTINGS)["choices"][0]["message"]
-    *deltas, last = (each["choices"][0]["delta"] for each in events(post_chat(cluster, seed=1, stream=True, **SETTINGS)))
+    *deltas, last = (
+        each["choices"][0]["delta"] for each in events(post_chat(cluster, seed=1, stream=True, **SETTINGS))
+    )
     for name in ("prompt_token_ids", "generation_token_ids", "generation_log_probs"):
         assert last[name] == whole[name]
         assert not any(name in delta for delta in deltas)
+
+
+def test_an_aborted_turn_is_resumed_from_its_ids_even_if_it_has_none(cluster):
+    whole = cluster.client.chat(HELLO, temperature=0, max_tokens=6, return_token_ids=True).outputs[0].message
+    for cut in (0, 2):
+        begun = {"role": "assistant", "prompt_token_ids": whole["prompt_token_ids"]}
+        begun["generation_token_ids"] = whole["generation_token_ids"][:cut]
+        settings = {"max_tokens": 6 - cut, "return_token_ids": True, "continue_final_message": True}
+        rest = cluster.client.chat([*HELLO, begun], temperature=0, **settings).outputs[0].message
+        assert ids_of(rest) == ids_of(whole)
 
 
 def test_a_reply_gets_the_room_that_is_left_and_no_room_is_a_400(cluster):

@@ -67,7 +67,11 @@ def test_templates_are_found_where_transformers_keeps_them(tiny, tmp_path):
     config = {"chat_template": listed, "bos_token": {"content": "<s>"}, "add_bos_token": True}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     found = read(model).template
-    assert (found.default[:7], found.tool_use[:8], found.special_tokens) == ("default", "tool_use", {"bos_token": "<s>"})
+    assert (found.default[:7], found.tool_use[:8], found.special_tokens) == (
+        "default",
+        "tool_use",
+        {"bos_token": "<s>"},
+    )
     (tmp_path / "chat_template.jinja").write_text("file{{ messages }}")
     assert read(model).template.default == "file{{ messages }}"
     (tmp_path / "mine").write_bytes("\ufeffé\r\n{{ messages }}\r\n".encode())
