@@ -34,6 +34,9 @@ T = TypeVar("T")
 BatchParams = SamplingParams | Sequence[SamplingParams] | None
 
 _ADDRESS_LINE = re.compile(r"  (HTTP|gRPC) +(\S+)")
+_SERVE = sys.executable, "-P", "-m", "deploy", "serve", "--until-stdin-closes"
+# In a config file these would be relative to the file, so they go as flags.
+_PATHS = "chat_template", "generation_config", "draft_model", "ssl_certfile", "ssl_keyfile"
 _STOP_TIMEOUT_S = 60
 
 
@@ -156,19 +159,12 @@ class _Server:
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         with tempfile.TemporaryDirectory(prefix="baton-") as folder:
             config = Path(folder, "options.yaml")
-            config.write_text(yaml.safe_dump(_plain(options), sort_keys=False))
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "deploy",
-                "serve",
-                "--until-stdin-closes",
-                "-c",
-                str(config),
-                "--",
-                model,
-            ]
+            flags = [f"--{name.replace('_', '-')}={options.pop(name)}" for name in _PATHS if options.get(name)]
+            try:
+                config.write_text(yaml.safe_dump(options, sort_keys=False))
+            except yaml.YAMLError as error:
+                raise StartupError(f"an option is no plain number, text, list or dict: {error}") from None
+            command = [*_SERVE, *flags, "-c", str(config), "--", model]
             process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,
@@ -186,13 +182,6 @@ class _Server:
                 self.stop()
                 raise
         threading.Thread(target=_forward, args=[output], name="baton-llm-log", daemon=True).start()
-
-
-def _plain(value: Any) -> Any:
-    """Paths are made absolute, because the file that they go into lies elsewhere."""
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return str(value.absolute()) if isinstance(value, Path) else value
 
 
 def _await_addresses(output: IO[str], config: Path) -> dict[str, str]:

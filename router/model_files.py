@@ -11,7 +11,7 @@ from router.sampling_policy import Defaults
 _GENERATION_CONFIG = "generation_config.json"
 
 
-def read_template(model: str, option: str | None) -> TemplateSource | None:
+def read_template(model: str, option: Path | None) -> TemplateSource | None:
     """Where transformers would look, unless `option` names a file."""
     config = _read_json(_find(model, "special_tokens_map.json")) | _read_json(_find(model, "tokenizer_config.json"))
     spelled = {key: each.get("content") if isinstance(each, dict) else each for key, each in config.items()}

@@ -1,6 +1,7 @@
 """How the router turns what clients send into requests."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from baton.config.options import OptionError, check_options, option
@@ -9,7 +10,7 @@ from baton.config.options import OptionError, check_options, option
 @dataclass(frozen=True)
 class IntakeConfig:
     served_model_name: str | None = option(None, "API", "The model's name for clients.")
-    chat_template: str | None = option(None, "API", "A Jinja file, in place of the model's chat template.")
+    chat_template: Path | None = option(None, "API", "A Jinja file, in place of the model's chat template.")
     generation_config: str = option(
         "none", "API", "Sampling defaults: none for OpenAI's, auto for the model's, or a generation_config.json."
     )
@@ -19,7 +20,7 @@ class IntakeConfig:
 
     def __post_init__(self) -> None:
         check_options(self)
-        for name in ("served_model_name", "chat_template", "generation_config"):
+        for name in ("served_model_name", "generation_config"):
             if getattr(self, name) == "":
                 raise OptionError(name, "is empty")
         if self.sampling_profiles is not None and self.generation_config != "none":

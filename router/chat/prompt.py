@@ -183,7 +183,7 @@ def _with_tools_as_text(turns: list[Turn], tools: list[dict[str, Any]]) -> list[
 
 def _with_calls_as_text(turn: Turn) -> Turn:
     if turn["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
+        return {"role": "user", "content": f"The function returned: {turn['content']}"}
     functions = (each["function"] for each in turn.get("tool_calls", ()))
     calls = [QWEN.spell(each["name"], json.dumps(each["arguments"], ensure_ascii=False)) for each in functions]
     return turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))}

@@ -16,6 +16,8 @@ from tests.support.chats import HELLO, TOOLS, chat, chat_fixture, chatting, even
 from tests.support.clusters import run
 from tests.support.models import END_ID, OTHER_END_ID
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated", "ignore:Pydantic serializer")  # openai's own
+
 plain, qwen, llama, mistral = map(chat_fixture, ("plain", "qwen", "llama", "mistral"))
 
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -103,7 +105,7 @@ def test_a_template_that_knows_no_tools_is_told_about_them_in_text(plain):
     prompt = plain.tokenizer.decode(prompt_ids(plain, CALLED, tools=TOOLS))
     assert json.dumps(TOOLS[0]["function"], ensure_ascii=False) in prompt
     assert 'assistant: <tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call><eot>' in prompt
-    assert "user: <tool_response>\n<rain> & wind\n</tool_response>" in prompt
+    assert "user: The function returned: <rain> & wind" in prompt
 
 
 def test_a_chat_is_the_completion_of_its_prompt(plain):

@@ -63,7 +63,7 @@ VALUES = {
 
 @contextmanager
 def entry_points(cluster, monkeypatch):
-    """Each as a function of the settings. `LLM` gets this cluster in place of a child, so that its sampler is in sight."""
+    """Each as a function of the settings. `LLM` gets this cluster as its child, to keep the sampler in sight."""
     child = SimpleNamespace(addresses={"HTTP": "", "gRPC": cluster.grpc_address}, stop=lambda: None)
     monkeypatch.setattr("baton.llm._Server", lambda *_: child)
 
@@ -94,7 +94,7 @@ def sampled(monkeypatch):
     seen = []
     for name in ("sample", "candidates"):
 
-        def spy(self, logits, draws, *rest, real=getattr(Sampler, name), **named):  # noqa: B008
+        def spy(self, logits, draws, *rest, real=getattr(Sampler, name), **named):
             seen.extend(draw.params for draw in draws)
             return real(self, logits, draws, *rest, **named)
 
