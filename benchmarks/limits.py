@@ -67,8 +67,8 @@ def main() -> None:
     blocks, pool = list(range(64)), ThreadPoolExecutor(cores)
 
     def prefill() -> None:
-        for start in range(0, PROMPT, config.max_num_tokens):
-            stop = min(start + config.max_num_tokens, PROMPT)
+        for start in range(0, PROMPT, config.token_budget):
+            stop = min(start + config.token_budget, PROMPT)
             runner.forward([Chunk(list(range(start, stop)), start, blocks, int(stop == PROMPT))])
 
     def on_all_cores(function: numba.core.dispatcher.Dispatcher, parts: list[np.ndarray]) -> float:

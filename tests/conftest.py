@@ -1,4 +1,10 @@
+import os
+
 import pytest
+import torch
+
+if not torch.cuda.is_available():  # Triton reads this when it is first imported, which transformers may do
+    os.environ["TRITON_INTERPRET"] = "1"
 
 from baton.hub import describe
 from tests.support.clusters import in_process

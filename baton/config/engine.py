@@ -34,7 +34,9 @@ class EngineConfig:
     kv_blocks: int | None = option(None, "KV cache", "Blocks in each worker's pool.", minimum=1)
     kv_memory_fraction: float = option(0.25, "KV cache", "Without --kv-blocks, all pools' share of free memory.")
     max_model_len: int | None = option(None, "Model", "Prompt plus reply; by default what fits.", minimum=2)
-    max_num_tokens: int = option(192, "Steps", "Prompt tokens in one step.", minimum=1)
+    max_num_tokens: int | None = option(
+        None, "Steps", "Prompt tokens in a step; 192 on a CPU, 4096 on a GPU.", minimum=1
+    )
     max_batch_size: int = option(1024, "Steps", "Sequences admitted at once.", minimum=1)
     enable_prefix_caching: bool = option(True, "KV cache", "Reuse computed blocks.")
     kv_transport: KvTransport = option("auto", "KV cache", "auto shares memory on one host.")
@@ -66,7 +68,7 @@ class EngineConfig:
     @property
     def token_budget(self) -> int:
         """Prompt tokens in one step."""
-        return self.max_num_tokens
+        return self.max_num_tokens or (4096 if self.device == "cuda" else 192)
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)

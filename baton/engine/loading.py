@@ -1,6 +1,10 @@
-"""Build a worker's backend: size its pool, load its weights and compile its kernels."""
+"""Build a worker's backend: size its pool, load its weights and compile its kernels.
+
+A CPU worker with one rank runs the compiled model, and never imports torch. Every other runs the torch-level model.
+"""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -10,14 +14,17 @@ from filelock import FileLock
 
 from baton.config import EngineConfig, Role
 from baton.engine.cores import Cores, Seat, available_cores
+from baton.engine.devices import choose_device
 from baton.engine.engine import Engine
 from baton.engine.kernels.cpu.jit import CACHE_FOLDER
 from baton.engine.models.cpu import CpuRunner, block_bytes
-from baton.engine.models.runner import Chunk
+from baton.engine.models.runner import Chunk, Runner
 from baton.engine.models.weights import Weights
 from baton.engine.native import NativeBackend
+from baton.engine.parallel.shard import check_degree, rank_block_bytes
+from baton.engine.parts import Parts
 from baton.engine.sampling.cpu import CpuRoutines
-from baton.engine.sampling.routines import Edits, Strategy
+from baton.engine.sampling.routines import Edits, Routines, Strategy
 from baton.engine.sampling.sampler import Sampler
 from baton.engine.shared_pool import SharedPool
 from baton.engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
@@ -30,27 +37,39 @@ from baton.model import ModelDescription, Progress
 def size_pool(
     config: EngineConfig, model: ModelDescription, draft: ModelDescription | None = None, num_workers: int = 1
 ) -> EngineConfig:
-    """Fill in `kv_blocks` and `max_model_len`, for one of `num_workers` that share this machine's memory."""
-    positions = model.architecture.max_positions
+    """Settle the device, `kv_blocks` and `max_model_len`, for one of `num_workers` that share its memory."""
+    config, positions = _settle(config, model, draft), model.architecture.max_positions
     if config.max_model_len and positions and config.max_model_len > positions:
         raise StartupError(f"--max-model-len is {config.max_model_len}, but the model has {positions} positions")
-    longest, kv_blocks = config.max_model_len or positions, config.kv_blocks
-    each_bytes = sum(block_bytes(each.architecture, config) for each in (model, draft) if each)
-    memory = psutil.virtual_memory()
-    if kv_blocks is None:
-        kv_blocks = int(config.kv_memory_fraction * memory.available / num_workers / each_bytes)
-        if longest:  # more than a full batch can use would only be cache
-            kv_blocks = min(kv_blocks, config.max_batch_size * config.blocks_for(longest))
-    elif kv_blocks * each_bytes * num_workers > memory.total:
-        raise StartupError(f"--kv-blocks {kv_blocks} needs more than this machine's {memory.total / 1e9:.1f} GB")
+    if config.device == "cuda":
+        from baton.engine import torch_loading
+
+        affordable, share = torch_loading.blocks_that_fit(config, model, draft, num_workers), "free-gpu-memory"
+    else:
+        affordable, share = _blocks_that_fit(config, model, draft, num_workers), "kv-memory"
+    longest = config.max_model_len or positions
+    if longest:  # more than a full batch can use would only be cache
+        affordable = min(affordable, config.max_batch_size * config.blocks_for(longest))
+    kv_blocks = config.kv_blocks or affordable
     fits = kv_blocks * config.block_size
     if fits < (config.max_model_len or 2):
         raise StartupError(
             f"a KV pool holds {fits} tokens, which is too few: "
-            "lower --max-model-len, or raise --kv-blocks or --kv-memory-fraction"
+            f"lower --max-model-len, or raise --kv-blocks or --{share}-fraction"
         )
-    sized = replace(config, kv_memory_fraction=EngineConfig.kv_memory_fraction)  # it has done its work
-    return replace(sized, kv_blocks=kv_blocks, max_model_len=min(longest or fits, fits))
+    return replace(
+        config,
+        kv_blocks=kv_blocks,
+        max_model_len=min(longest or fits, fits),
+        kv_memory_fraction=EngineConfig.kv_memory_fraction,  # they have done their work
+        free_gpu_memory_fraction=EngineConfig.free_gpu_memory_fraction,
+    )
+
+
+def pool_bytes(config: EngineConfig, model: ModelDescription) -> int:
+    """Of one worker with a sized config, over all its ranks."""
+    assert config.kv_blocks
+    return config.kv_blocks * _block_bytes(config, model)
 
 
 def load_backend(
@@ -61,38 +80,91 @@ def load_backend(
     seat: Seat | None = None,
     progress: Progress = lambda *_: None,
 ) -> NativeBackend:
-    if not (config.kv_blocks and config.max_model_len):
-        config = size_pool(config, model, draft)
-    assert config.kv_blocks
-    architecture = model.architecture
+    sized = config.kv_blocks and config.max_model_len
+    config = _settle(config, model, draft) if sized else size_pool(config, model, draft)
+    if _is_compiled(config):
+        parts = _load_compiled(role, model, config, draft, seat, progress)
+    else:
+        from baton.engine import torch_loading
+
+        load = torch_loading.load_on_gpus if config.device == "cuda" else torch_loading.load_on_cpu_ranks
+        parts = load(model, config, draft, progress)
+
+    with ExitStack() as on_failure:
+        runners = [runner for runner in (parts.runner, parts.draft_runner) if runner]
+        for runner in runners:
+            on_failure.callback(runner.close)
+        _compile(runners, parts.routines, progress)
+        drafter: Drafter | None = None  # a context worker has one too, because its role can change
+        if config.speculation == "ngram":
+            drafter = NgramDrafter()
+        elif parts.draft_runner:
+            drafter = ModelDrafter(parts.draft_runner, Sampler(parts.routines), config.draft_acceptance == "rejection")
+        engine = Engine(parts.runner, Sampler(parts.routines), drafter, config)
+        if parts.on_loss:
+            parts.on_loss(engine.crash)
+        backend = NativeBackend(model, config, engine, parts.mover)
+        on_failure.pop_all()
+    return backend
+
+
+def _settle(config: EngineConfig, model: ModelDescription, draft: ModelDescription | None) -> EngineConfig:
+    config, architecture = choose_device(config), model.architecture
+    check_degree(architecture, config.tensor_parallel_size)
+    if draft and (size := draft.architecture.vocab_size) != architecture.vocab_size:
+        raise StartupError(f"the draft model has {size} tokens, but the model has {architecture.vocab_size}")
+    if config.device == "cuda" and config.compute_dtype == "auto":  # it stays, so new weights take the same memory
+        return replace(config, compute_dtype="float16" if Weights(model, lambda *_: None).is_float16() else "bfloat16")
+    return config
+
+
+def _is_compiled(config: EngineConfig) -> bool:
+    return config.device != "cuda" and config.tensor_parallel_size == 1
+
+
+def _block_bytes(config: EngineConfig, model: ModelDescription) -> int:
+    if _is_compiled(config):
+        return block_bytes(model.architecture, config)
+    return config.tensor_parallel_size * rank_block_bytes(model.architecture, config, config.tensor_parallel_size)
+
+
+def _blocks_that_fit(
+    config: EngineConfig, model: ModelDescription, draft: ModelDescription | None, num_workers: int
+) -> int:
+    all_bytes = num_workers * sum(_block_bytes(config, each) for each in (model, draft) if each)
+    memory = psutil.virtual_memory()
+    if config.kv_blocks and config.kv_blocks * all_bytes > memory.total:
+        raise StartupError(f"--kv-blocks {config.kv_blocks} needs more than this machine's {memory.total / 1e9:.1f} GB")
+    return int(config.kv_memory_fraction * memory.available / all_bytes)
+
+
+def _load_compiled(
+    role: Role,
+    model: ModelDescription,
+    config: EngineConfig,
+    draft: ModelDescription | None,
+    seat: Seat | None,
+    progress: Progress,
+) -> Parts:
     cores = Cores(config.threads) if config.threads else Cores(available_cores(), seat)
     pool = None
     if role == "context" and config.kv_transport == "auto" and SharedPool.available:
-        pool = SharedPool(config.kv_blocks * block_bytes(architecture, config))
-    runner = CpuRunner(architecture, Weights(model, progress), config, cores, pool.file if pool else -1)
-    runners, routines = [runner], CpuRoutines(architecture.vocab_size)
-
-    drafter: Drafter | None = None  # a context worker has one too, because its role can change
-    if config.speculation == "ngram":
-        drafter = NgramDrafter()
-    elif draft:
-        if (size := draft.architecture.vocab_size) != architecture.vocab_size:
-            raise StartupError(f"the draft model has {size} tokens, but the model has {architecture.vocab_size}")
-        runners.append(CpuRunner(draft.architecture, Weights(draft, progress), config, cores))
-        drafter = ModelDrafter(runners[-1], Sampler(routines), config.draft_acceptance == "rejection")
-    _compile(runners, routines, progress)
-    return NativeBackend(
-        model, config, Engine(runner, Sampler(routines), drafter, config), HostMover(runner, config, pool)
-    )
+        pool = SharedPool(pool_bytes(config, model))
+    runner = CpuRunner(model.architecture, Weights(model, progress), config, cores, pool.file if pool else -1)
+    drafting = CpuRunner(draft.architecture, Weights(draft, progress), config, cores) if draft else None
+    return Parts(runner, drafting, CpuRoutines(model.architecture.vocab_size), HostMover(runner, config, pool))
 
 
-def _compile(runners: list[CpuRunner], routines: CpuRoutines, progress: Progress) -> None:
+def _compile(runners: list[Runner], routines: Routines, progress: Progress) -> None:
     """Run every kernel once, so that no request waits for the compiler."""
-    logits = np.zeros_like(runners[0].new_rows(1))
+    logits = runners[0].new_rows(1)
+    logits[:] = 0
+    routines.reserve(1)
+    bias = np.zeros(1, np.int64), np.zeros(1, np.float32)
     calls: list[Callable[[], object]] = [
         *(partial(runner.forward, [Chunk([0], 0, [0], 1)]) for runner in runners),
         partial(routines.load, logits, [0], [0]),
-        partial(routines.edit, 0, Edits(None, (1.0, 0.0, 0.0), [0], 0, [], b"\xff")),
+        partial(routines.edit, 0, Edits(bias, (1.0, 0.0, 0.0), [0], 0, [bias[0]], b"\xff")),
         partial(routines.draw, Strategy.GREEDY, [0], []),
         partial(routines.draw, Strategy.TEMPERATURE, [0], [(1, 0, 0, 1, 0)]),
         partial(routines.log_softmax, [0]),

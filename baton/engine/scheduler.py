@@ -240,7 +240,7 @@ class Scheduler:
             if group.trunk:  # another request may have computed the same prefix since this one was admitted
                 self._reuse(group, self._find_cached(group))
         gaps = {group: sum(sequence.gap for sequence in group.active) for group in groups}
-        budget = self._config.max_num_tokens
+        budget = self._config.token_budget
         grants = dict.fromkeys(groups, 0)
         oldest = min(groups, key=_rank)
         grants[oldest] = min(gaps[oldest], (budget + 1) // 2)

@@ -18,8 +18,11 @@ class SharedPool:
     def __init__(self, num_bytes: int) -> None:
         self._name = f"baton-kv-{uuid.uuid4().hex}"
         self.file = os.memfd_create(self._name)
-        weakref.finalize(self, os.close, self.file)
+        self._close = weakref.finalize(self, os.close, self.file)
         os.ftruncate(self.file, num_bytes)
+
+    def close(self) -> None:
+        self._close()
 
     def describe(self, block_ids: list[int]) -> bytes:
         packed: bytes = msgpack.packb([os.getpid(), self.file, self._name, block_ids])

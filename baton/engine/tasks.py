@@ -12,7 +12,7 @@ from baton.engine.speculation.drafters import Drafter, Want
 from baton.engine.speculation.pace import Pace
 
 # While a step is bound by reading the weights, more rows are nearly free. Past that, drafts do not pay.
-_FREE_ROWS = 16
+_FREE_ROWS, _FREE_GPU_ROWS = 16, 64
 
 
 @dataclass(slots=True)
@@ -27,7 +27,8 @@ class Task:
 
 def add_drafts(tasks: list[Task], drafter: Drafter, scheduler: Scheduler, config: EngineConfig) -> None:
     decoding = [task for task in tasks if task.work.samples and not (task.work.group.trunk or task.work.group.lockstep)]
-    share = min(config.max_draft_len, _FREE_ROWS // max(len(decoding), 1) - 1)
+    free_rows = _FREE_GPU_ROWS if config.device == "cuda" else _FREE_ROWS
+    share = min(config.max_draft_len, free_rows // max(len(decoding), 1) - 1)
     wanting, wants = [], []
     for task in decoding if share > 0 else ():
         job, (sequence,) = task.job, task.work.group.sequences

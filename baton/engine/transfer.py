@@ -10,7 +10,7 @@ import numpy as np
 
 from baton.config import EngineConfig
 from baton.engine.backend import KvOffer, RemoteKv
-from baton.engine.models.runner import Runner
+from baton.engine.models.cpu import CpuRunner
 from baton.engine.shared_pool import PoolReader, SharedPool
 
 
@@ -30,9 +30,9 @@ class KvMover(Protocol):
 
 
 class HostMover:
-    """For a pool in the host's memory."""
+    """For the compiled CPU model's pool."""
 
-    def __init__(self, runner: Runner, config: EngineConfig, pool: SharedPool | None) -> None:
+    def __init__(self, runner: CpuRunner, config: EngineConfig, pool: SharedPool | None) -> None:
         self._runner, self._config, self._pool = runner, config, pool
 
     def offer(self, block_ids: list[int]) -> KvOffer:
@@ -45,13 +45,18 @@ class HostMover:
 
     async def receive(self, kv: RemoteKv, first_block: int, block_ids: list[int]) -> Received:
         targets = [self._runner.block(block_id) for block_id in block_ids]
-        reader = PoolReader.find(kv.opaque) if self._config.kv_transport == "auto" else None
-        if reader:
-            async with kv.held():
-                await to_the_end(partial(reader.read, first_block, targets))
-        else:
-            await kv.fetch(first_block, targets, self._runner.kv_layout)
-        return Received(len(targets) * targets[0].nbytes, shared=reader is not None)
+        return await fill(kv, first_block, targets, self._config)
+
+
+async def fill(kv: RemoteKv, first_block: int, targets: list[np.ndarray], config: EngineConfig) -> Received:
+    """Read blocks in the compiled model's layout: from the peer's memory where possible, or else over gRPC."""
+    reader = PoolReader.find(kv.opaque) if config.kv_transport == "auto" else None
+    if reader:
+        async with kv.held():
+            await to_the_end(partial(reader.read, first_block, targets))
+    else:
+        await kv.fetch(first_block, targets, CpuRunner.kv_layout)
+    return Received(len(targets) * targets[0].nbytes, shared=reader is not None)
 
 
 async def to_the_end(copy: Callable[[], None]) -> None:

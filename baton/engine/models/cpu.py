@@ -49,7 +49,8 @@ class CpuRunner:
     ) -> None:
         assert config.kv_blocks and config.max_model_len, "the pool is sized before a model is loaded"
         self._packed = packed = PackedModel(model, weights, config)
-        self.fingerprint = f"{weights.fingerprint()}/{type(packed.format).__name__.lower()}"
+        rounds = config.quantization != "none" or config.compute_dtype == "bfloat16"
+        self.fingerprint = f"{weights.fingerprint()}/{type(packed.format).__name__.lower() if rounds else 'float32'}"
         self._cores = cores
         stored, viewed = _KV_DTYPES[config.kv_dtype]
         self._blocks = allocate((config.kv_blocks, *block_shape(model, config)), stored, pool_file)
@@ -70,7 +71,7 @@ class CpuRunner:
         )
         sharing = model.num_heads // model.num_kv_heads
         self._span_tokens = max(1, _ATTENTION_ROWS // sharing)
-        self._buffers = self._new_buffers(config.max_num_tokens)
+        self._buffers = self._new_buffers(config.token_budget)
         self._scratch = [
             self._new_scratch(self._span_tokens * sharing, config.max_model_len) for _ in range(cores.num_cores)
         ]
@@ -121,6 +122,7 @@ class CpuRunner:
         self._blocks[target] = self._blocks[source]
 
     def block(self, block_id: int) -> np.ndarray:
+        """A writable view of one block's KV."""
         view: np.ndarray = self._blocks[block_id]
         return view
 

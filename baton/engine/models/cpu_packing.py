@@ -71,8 +71,6 @@ class Sizes:
 def choose_format(stored: np.dtype, config: EngineConfig) -> formats.Format:
     if config.quantization == "int8":
         return formats.Int8Dot() if formats.Int8Dot.available else formats.Int8()
-    if config.compute_dtype == "float16":
-        raise StartupError("--compute-dtype float16 is not implemented on a CPU")
     if config.compute_dtype == "bfloat16":
         if not formats.BFloat16Dot.available:
             raise StartupError("--compute-dtype bfloat16 needs a processor with AVX512-BF16")

@@ -25,9 +25,6 @@ class Runner(Protocol):
 
     def copy_block(self, source: int, target: int) -> None: ...
 
-    def block(self, block_id: int) -> np.ndarray:
-        """A writable view of one block's KV."""
-
     def new_rows(self, num_rows: int) -> Rows:
         """A buffer on the device, as wide as the logits."""
 

@@ -63,6 +63,12 @@ class Weights:
         self._progress("loading weights", len(self._digests), len(self._shapes))
         return tensor
 
+    def is_float16(self) -> bool:
+        if EMBEDDING not in self._files:
+            return False
+        with safe_open(self._files[EMBEDDING], "numpy") as tensors:
+            return bool(tensors.get_slice(EMBEDDING).get_dtype() == "F16")
+
     def fingerprint(self) -> str:
         """A hash of every tensor that was read."""
         return xxhash.xxh3_64_hexdigest(b"".join(self._digests[name] for name in sorted(self._digests)))

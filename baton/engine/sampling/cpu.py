@@ -5,6 +5,7 @@ import numpy as np
 from baton.engine.kernels.cpu import sampling
 from baton.engine.kernels.cpu.formats import GROUP
 from baton.engine.models.cpu_packing import round_up
+from baton.engine.models.runner import Rows
 from baton.engine.sampling.routines import Edits, Setting, Strategy
 
 
@@ -75,3 +76,15 @@ class CpuRoutines:
         weights: np.ndarray = np.exp(self._work[slot] - self._work[slot].max(), dtype=np.float64)
         weights /= weights.sum()
         return weights
+
+
+class TensorRoutines(CpuRoutines):
+    """The same routines for the torch-level model, whose rows are not padded."""
+
+    def __init__(self, vocab_size: int) -> None:
+        super().__init__(vocab_size)
+        self._vocab_size = vocab_size
+
+    def load(self, logits: Rows, rows: list[int], slots: list[int]) -> None:
+        self._work[slots, : self._vocab_size] = logits.numpy()[rows, : self._vocab_size]
+        self._work[slots, self._vocab_size :] = -np.inf

@@ -13,7 +13,7 @@ from baton.errors import BatonError, InvalidRequestError
 from baton.outputs import Sample, TopLogprobs
 from baton.params import SamplingParams
 
-_MAX_SLOTS = 256  # each takes a row of the vocabulary
+MAX_SLOTS = 256  # each takes a row of the vocabulary
 
 
 class Draw(NamedTuple):
@@ -49,8 +49,8 @@ class Sampler:
 
     def sample(self, logits: Rows, draws: list[Draw]) -> list[Sample | BatonError]:
         """A draw that fails gets an error in its place, and harms no other."""
-        if len(draws) > _MAX_SLOTS:
-            parts = (draws[start : start + _MAX_SLOTS] for start in range(0, len(draws), _MAX_SLOTS))
+        if len(draws) > MAX_SLOTS:
+            parts = (draws[start : start + MAX_SLOTS] for start in range(0, len(draws), MAX_SLOTS))
             return [result for part in parts for result in self.sample(logits, part)]
         routines = self._routines
         self._load(logits, [draw.row for draw in draws])
@@ -92,6 +92,9 @@ class Sampler:
 
     def score(self, logits: Rows, first_row: int, token_ids: list[int], num_top: int) -> list[Sample]:
         """The raw logprobs of given tokens, one for each row from `first_row` on."""
+        if len(token_ids) > MAX_SLOTS:
+            parts = ((first_row + at, token_ids[at : at + MAX_SLOTS]) for at in range(0, len(token_ids), MAX_SLOTS))
+            return [sample for part in parts for sample in self.score(logits, *part, num_top)]
         slots = self._load(logits, list(range(first_row, first_row + len(token_ids))))
         self._routines.log_softmax(slots)
         _raise_faults(self._routines.peaks(len(slots)))

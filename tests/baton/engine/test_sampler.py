@@ -49,17 +49,21 @@ def follows(token_ids, probabilities):
 
 
 def test_a_mixed_batch_equals_the_torch_twin():
+    check_a_mixed_batch(sample, 100)
+
+
+def check_a_mixed_batch(sample, num_rows):
     rng = random.Random(0)
-    logits = padded(np.random.default_rng(0).normal(size=(100, 1000)) * np.linspace(0.2, 8, 100)[:, None])
+    logits = padded(np.random.default_rng(0).normal(size=(num_rows, 1000)) * np.linspace(0.2, 8, num_rows)[:, None])
     draws = []
-    for row in range(100):
+    for row in range(num_rows):
         options = rng.choice([*STRATEGIES, {"temperature": 0}, {"top_k": 5000}, {"top_k": 700, "top_p": 0.99}])
         params = SamplingParams(seed=row, logprobs=row % 4, logprobs_mode=rng.choice(["raw", "processed"]), **options)
         history = [rng.randrange(40) for _ in range(60)]
         edits = Edits(
             (np.array([3, 9]), np.float32([4, -2])), (1.4, 0.3, -0.2), history, 20, [np.array([5])], rng.randbytes(100)
         )
-        draws.append(Draw(99 - row, params, row % 3, row, rng.choice([edits, None])))
+        draws.append(Draw(num_rows - 1 - row, params, row % 3, row, rng.choice([edits, None])))
     for ours, twin in zip(sample(logits, draws), Sampler(TorchRoutines()).sample(logits, draws), strict=True):
         assert ours.token_id == twin.token_id
         assert ours.logprob == pytest.approx(twin.logprob, abs=2e-5)

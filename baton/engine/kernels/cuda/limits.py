@@ -1,0 +1,15 @@
+"""What a launch needs to know of the GPU."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+
+@cache
+def shared_bytes(device: torch.device) -> int:
+    """The shared memory that one program can have. Triton's interpreter, which runs on the host, has no limit."""
+    if device.type != "cuda":
+        return 2**30
+    properties: Any = torch.cuda.get_device_properties(device)
+    return properties.shared_memory_per_block_optin

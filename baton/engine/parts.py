@@ -1,0 +1,16 @@
+"""All of a backend that depends on its device."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from baton.engine.models.runner import Runner
+from baton.engine.sampling.routines import Routines
+from baton.engine.transfer import KvMover
+
+
+class Parts(NamedTuple):
+    runner: Runner
+    draft_runner: Runner | None
+    routines: Routines
+    mover: KvMover
+    on_loss: Callable[[Callable[[BaseException], object]], None] | None = None  # takes what to call if a rank dies
