@@ -26,6 +26,11 @@ def reference(tiny_folder):
     return load_reference(tiny_folder)
 
 
+@pytest.fixture
+def device():
+    return "cpu"
+
+
 def _shared_cluster(name, **settings):
     """One cluster for many tests, checked for leaked blocks after each."""
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from baton.config import EngineConfig, RouterConfig
@@ -20,7 +21,7 @@ def folder(tiny_folder, tmp_path):
 
 
 def fingerprint(model):
-    return load_backend("generation", model, EngineConfig(kv_blocks=4, threads=1)).identity["weights"]
+    return load_backend("generation", model, EngineConfig(device="cpu", kv_blocks=4, threads=1)).identity["weights"]
 
 
 def test_end_ids_are_the_tokenizers_and_the_generation_configs(tiny):
@@ -87,9 +88,9 @@ def test_one_changed_weight_changes_the_fingerprint(tiny, folder):
 
 def test_the_longest_sequence_defaults_to_what_fits(tiny):
     unbounded = replace(tiny, architecture=replace(tiny.architecture, max_positions=None))
-    assert size_pool(EngineConfig(kv_memory_fraction=0.1), tiny).max_model_len == MAX_POSITIONS
-    assert size_pool(EngineConfig(kv_blocks=5), tiny).max_model_len == 80
-    assert size_pool(EngineConfig(kv_blocks=100), unbounded).max_model_len == 1600
+    assert size_pool(EngineConfig(device="cpu", kv_memory_fraction=0.1), tiny).max_model_len == MAX_POSITIONS
+    assert size_pool(EngineConfig(device="cpu", kv_blocks=5), tiny).max_model_len == 80
+    assert size_pool(EngineConfig(device="cpu", kv_blocks=100), unbounded).max_model_len == 1600
 
 
 @pytest.mark.parametrize(
@@ -105,11 +106,27 @@ def test_the_longest_sequence_defaults_to_what_fits(tiny):
         ({"draft_model": "small"}, "--speculation draft"),
         ({"max_draft_len": 3}, "needs --speculation"),
         ({"quantization": "int8", "compute_dtype": "bfloat16"}, "no effect"),
+        ({"compute_dtype": "float16"}, "--compute-dtype float16 is not implemented on a CPU"),
+        ({"free_gpu_memory_fraction": 0.5}, "--free-gpu-memory-fraction has no effect on a CPU"),
+        ({"tensor_parallel_size": 2, "quantization": "int8"}, "--quantization is not implemented with --tensor"),
+        ({"tensor_parallel_size": 2, "compute_dtype": "bfloat16"}, "--compute-dtype bfloat16 is not implemented"),
+        ({"tensor_parallel_size": 2, "threads": 4}, "--threads is not implemented"),
+        ({"device": "cuda", "quantization": "int8"}, "--quantization is not implemented on a GPU"),
+        ({"device": "cuda", "threads": 2}, "--threads is not implemented on a GPU"),
+        ({"device": "cuda", "kv_memory_fraction": 0.5}, "--kv-memory-fraction is not implemented on a GPU"),
+        ({"device": "cuda", "squeeze_weights": False}, "--squeeze-weights is not implemented on a GPU"),
     ],
 )
 def test_settings_that_cannot_hold_are_refused(tiny, settings, named):
     with pytest.raises(StartupError, match=named):
-        size_pool(EngineConfig(**settings), tiny)
+        size_pool(EngineConfig(**{"device": "cpu"} | settings), tiny)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_asking_for_a_gpu_where_there_is_none_is_refused(tiny):
+    assert size_pool(EngineConfig(), tiny).device == "cpu"
+    with pytest.raises(StartupError, match="--device cpu runs without one"):
+        size_pool(EngineConfig(device="cuda"), tiny)
 
 
 def test_the_two_front_doors_cannot_share_a_port():

@@ -13,7 +13,6 @@ import torch
 
 from baton import BatonError, InvalidRequestError
 from baton.engine.logits import LogitsBuffer
-from baton.engine.models.cpu import CpuRunner
 from baton.engine.sampling.grammar import GrammarCompiler
 from tests.support.clusters import in_process
 from tests.support.models import END_ID, OTHER_END_ID, VOCAB_SIZE, reference_logits
@@ -202,8 +201,9 @@ def test_logits_are_equal_for_every_chunk_size(baseline, drafting, fields):
     ],
 )
 def test_logits_move_to_the_host_once_a_chunk(split, monkeypatch, streamed, fields, copies):
-    seen, to_host = [], CpuRunner.to_host
-    monkeypatch.setattr(CpuRunner, "to_host", lambda runner, rows: seen.append(len(rows)) or to_host(runner, rows))
+    kind = type(split.backends[0]._engine.runner)
+    seen, to_host = [], kind.to_host
+    monkeypatch.setattr(kind, "to_host", lambda runner, rows: seen.append(len(rows)) or to_host(runner, rows))
     call = split.client.stream if streamed else lambda *prompt, **settings: [split.client.generate(*prompt, **settings)]
     list(call(PROMPT, max_tokens=21, ignore_eos=True, return_generation_logits=True, **fields))
     assert seen == [1, *copies]  # the context worker's row comes first

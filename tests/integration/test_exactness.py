@@ -52,9 +52,12 @@ def test_split(tiny, expected, settings):
         assert (cluster.total("kv_bytes_shared") == 0) == (settings.get("kv_transport") == "grpc")
 
 
-def test_split_between_ray_actors(tiny_folder, expected):
-    with served(tiny_folder, "--generation", 2, "--kv-transport", "grpc", "--max-local-prefill-length", 0) as cluster:
+@pytest.mark.parametrize("transport", ["grpc", pytest.param("auto", marks=pytest.mark.acceptance)])
+def test_split_between_ray_actors(tiny_folder, expected, device, transport):
+    flags = "--generation", 2, "--kv-transport", transport, "--max-local-prefill-length", 0, "--kv-blocks", 2048
+    with served(tiny_folder, *flags, "--device", device) as cluster:
         check_split(cluster, expected)
+        assert (cluster.total("kv_bytes_shared") == 0) == (transport == "grpc")
         assert len({worker["pid"] for worker in cluster.workers()}) == 3
         assert all(worker["tokens_generated"] for worker in cluster.workers("generation"))
 

@@ -1,4 +1,4 @@
-"""Compile the Triton kernels for a GPU that is not here: `python -m tests.support.ahead_of_time CAPABILITY SHARED_BYTES`.
+"""Compile the kernels for a GPU that is not here: `python -m tests.support.ahead_of_time CAPABILITY SHARED_BYTES`.
 
 It calls them as a model of Llama 3 8B's shape would, and prints each kernel's name, shared memory and code size.
 """

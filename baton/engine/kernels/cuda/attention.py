@@ -20,6 +20,7 @@ from baton.engine.kernels.cuda import limits
 
 SEGMENT = 512
 MAX_SPREAD_ROWS = 32
+_TILE_BYTES, _NUM_STAGES = 2**14, 3  # of keys
 _SPREAD_PROGRAMS = 1024  # about as many as a spread step is given
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that two of them differ by 0
 
@@ -131,7 +132,7 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, window: int, out: Tenso
     parts = queries.new_empty((num_rows, num_heads, num_segments, head_dim), dtype=torch.float32)
     stats = parts.new_empty((num_rows, num_heads, num_segments, 2))
     sharing, padded = num_heads // num_kv_heads, max(triton.next_power_of_2(head_dim), 16)
-    tile = 64 if padded * cache.element_size() <= 256 else 32
+    tile = min(max(_TILE_BYTES // (padded * cache.element_size()), 16), 64)
     shape = {"HEAD_DIM": head_dim, "PADDED": padded, "SEGMENT": SEGMENT, "enable_fp_fusion": False}
     _attend[(num_kv_heads, len(batch.spans), spread)](
         queries,
@@ -150,7 +151,7 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, window: int, out: Tenso
         ROWS=max(ATTENTION_ROWS, triton.next_power_of_2(sharing)),
         TILE=tile,
         num_warps=4,
-        num_stages=3 if limits.shared_bytes(cache.device) > 2**17 else 2,
+        num_stages=_NUM_STAGES if limits.shared_bytes(cache.device) > 2**17 else 2,
         **shape,
     )
     if num_segments:

@@ -1,0 +1,186 @@
+"""One GPU worker with random weights in Llama 3 8B's shape, against the card's limits and against transformers.
+
+It needs no Ray, FastAPI or network. Requests go straight to the backend, so they are scheduled, sampled and
+turned into text, but cross no socket.
+"""
+
+import asyncio
+import itertools
+import math
+import multiprocessing
+import random
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from baton import SamplingParams
+from baton.config import EngineConfig
+from baton.engine import loading, torch_loading
+from baton.engine.models.weights import EMBEDDING, shapes
+from baton.engine.parallel.shard import rank_block_bytes
+from baton.requests import Request
+from gen_worker.verdict import judge
+from tests.support.gpus import LLAMA_8B, with_random_weights
+
+CONFIG = EngineConfig(device="cuda", compute_dtype="bfloat16", kv_blocks=8192, max_model_len=16_384)
+GREEDY, NUCLEUS = {"temperature": 0}, {"temperature": 0.8, "top_p": 0.9}
+DECODES = [(1, 512, GREEDY), (1, 512, NUCLEUS), (1, 8192, GREEDY), (16, 512, GREEDY), (128, 512, GREEDY)]
+PROMPTS = [128, 2048, 8192]
+STEPS, ROUNDS, HANDOFF_BLOCKS = 48, 3, 128
+WEIGHT_BYTES = 2 * sum(math.prod(shape) for name, shape in shapes(LLAMA_8B).items() if name != EMBEDDING)
+BLOCK_BYTES = rank_block_bytes(LLAMA_8B, CONFIG, 1)
+
+
+def median_s(work: Callable[[], object], rounds: int = ROUNDS) -> float:
+    """After one round to warm up."""
+    times = []
+    for _ in range(1 + rounds):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def copy_bytes_per_s() -> float:
+    """Bytes read and written by a large copy."""
+    source = torch.randn(2**30, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / median_s(lambda: target.copy_(source), 9)
+
+
+async def serve(backend: Any, num_streams: int, length: int, **fields: Any) -> list[tuple[float, int]]:
+    """The time and the count of steps whenever the stream that began last got tokens, while all were running."""
+    marks: list[list[tuple[float, int]]] = [[] for _ in range(num_streams)]
+
+    async def stream(index: int) -> None:
+        async def send(pieces: list[Any]) -> None:
+            if pieces:
+                marks[index].append((time.perf_counter(), backend._engine._counters["steps"]))
+
+        request = Request("", random.choices(range(LLAMA_8B.vocab_size), k=length), SamplingParams(seed=0, **fields))
+        search = judge(request, [], frozenset(), CONFIG.max_model_len, backend.tokenizer).search
+        await backend.decode(request, search, None, SimpleNamespace(send=send, prompt_computed=lambda _: None))
+
+    await asyncio.gather(*map(stream, range(num_streams)))
+    return [mark for mark in max(marks) if mark <= min(each[-1] for each in marks)]
+
+
+async def measure_baton() -> tuple[list[float], list[float]]:
+    """The seconds of a step in each of `DECODES`, and those to the first token of each of `PROMPTS`."""
+    backend = loading.load_backend("generation", with_random_weights(LLAMA_8B), CONFIG)
+    backend.start()
+
+    async def step_s(num_streams: int, length: int, fields: dict[str, Any]) -> float:
+        max_tokens = STEPS + num_streams * length // CONFIG.token_budget  # early streams run while later ones are read
+        (start, first), *_, (stop, last) = (await serve(backend, num_streams, length, max_tokens=max_tokens, **fields))[
+            1:-1
+        ]
+        return (stop - start) / (last - first)
+
+    async def first_token_s(length: int) -> float:
+        start = time.perf_counter()
+        return (await serve(backend, 1, length, max_tokens=1, **GREEDY))[0][0] - start
+
+    steps = [statistics.median([await step_s(*case) for _ in range(ROUNDS)]) for case in DECODES]
+    firsts = [statistics.median([await first_token_s(length) for _ in range(ROUNDS)]) for length in PROMPTS]
+    backend.stop()
+    return steps, firsts
+
+
+def measure_transformers() -> tuple[list[float], list[float]]:
+    """`generate` with its defaults: SDPA, a dynamic cache and no compiling."""
+    import transformers
+
+    size = LLAMA_8B
+    config = transformers.LlamaConfig(
+        vocab_size=size.vocab_size,
+        hidden_size=size.hidden_size,
+        intermediate_size=size.intermediate_size,
+        num_hidden_layers=size.num_layers,
+        num_attention_heads=size.num_heads,
+        num_key_value_heads=size.num_kv_heads,
+        max_position_embeddings=size.max_positions,
+        eos_token_id=None,
+    )
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+    def generate(num_streams: int, length: int, count: int, fields: dict[str, Any]) -> list[float]:
+        """When each step's tokens reached the host."""
+        times: list[float] = []
+        streamer = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
+        ids = torch.randint(size.vocab_size, (num_streams, length), device="cuda")
+        sampling = {"do_sample": True, "top_k": 0, **fields} if fields["temperature"] else {}
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, streamer=streamer, **sampling)
+        return times[1:]
+
+    def step_s(num_streams: int, length: int, fields: dict[str, Any]) -> float:
+        generate(num_streams, length, STEPS // 2, fields)  # cuDNN plans its attention anew for each length
+        times = generate(num_streams, length, STEPS // 2, fields)
+        return statistics.median(after - before for before, after in itertools.pairwise(times))
+
+    firsts = [median_s(partial(generate, 1, length, 1, GREEDY)) for length in PROMPTS]
+    return [step_s(*case) for case in DECODES], firsts
+
+
+def load_pool() -> Any:
+    """The 8B model's pool, beside small matrices."""
+    model = with_random_weights(replace(LLAMA_8B, hidden_size=256, intermediate_size=256, vocab_size=256))
+    return torch_loading.load_on_gpus(model, CONFIG, None, lambda *_: None)
+
+
+def lend_blocks(connection: Connection) -> None:
+    parts = load_pool()
+    connection.send(parts.mover.offer(random.sample(range(CONFIG.kv_blocks), HANDOFF_BLOCKS)).opaque)
+    connection.recv()
+
+
+async def measure_handoff(connection: Connection) -> tuple[float, float]:
+    """The seconds to copy scattered blocks from another process's pool: the first time, which maps it, and later."""
+    parts = load_pool()
+    kv, times = SimpleNamespace(opaque=connection.recv(), held=nullcontext), []
+    for _ in range(10):
+        start = time.perf_counter()
+        await parts.mover.receive(kv, 0, list(range(HANDOFF_BLOCKS)))
+        times.append(time.perf_counter() - start)
+    parts.runner.close()
+    return times[0], statistics.median(times[1:])
+
+
+def main() -> None:
+    limit = copy_bytes_per_s()
+    print(
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}: a copy moves {limit / 1e12:.2f} TB/s", flush=True
+    )
+    (our_steps, our_firsts), (their_steps, their_firsts) = asyncio.run(measure_baton()), measure_transformers()
+    for (count, length, fields), ours, theirs in zip(DECODES, our_steps, their_steps, strict=True):
+        moved = WEIGHT_BYTES + count * (length + STEPS / 2) / CONFIG.block_size * BLOCK_BYTES
+        print(
+            f"{count} x {length} tokens, {fields}: {ours * 1e3:.2f} ms a step, {count / ours:.0f} tokens/s, "
+            f"{moved / ours / limit:.0%} of the copy's bandwidth; transformers {theirs * 1e3:.2f} ms"
+        )
+    for length, ours, theirs in zip(PROMPTS, our_firsts, their_firsts, strict=True):
+        print(f"first token after {length} tokens: {ours * 1e3:.1f} ms; transformers {theirs * 1e3:.1f} ms", flush=True)
+
+    ours, theirs = multiprocessing.Pipe()
+    multiprocessing.get_context("spawn").Process(target=lend_blocks, args=(theirs,), daemon=True).start()
+    theirs.close()
+    first, later = asyncio.run(measure_handoff(ours))
+    print(
+        f"handoff of {HANDOFF_BLOCKS * BLOCK_BYTES / 1e6:.0f} MB: {later * 1e3:.2f} ms; the first {first * 1e3:.1f} ms"
+    )
+    ours.send(None)
+
+
+if __name__ == "__main__":
+    main()

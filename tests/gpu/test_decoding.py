@@ -1,0 +1,4 @@
+from tests.integration import test_decoding
+from tests.support.gpus import reused
+
+globals().update(reused(test_decoding))

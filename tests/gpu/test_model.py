@@ -1,0 +1,110 @@
+"""The model on a GPU: against transformers, against itself in any batch, and what a step asks of the host."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from baton import SamplingParams
+from baton.engine.models.runner import Chunk
+from baton.hub import describe
+from tests.support.gpus import LLAMA_8B, on_gpus, with_random_weights
+from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model
+from tests.support.runners import all_logits, check_same_bits_in_any_chunk_and_batch, relative_error, torch_runner
+from tests.support.workloads import generate_together, random_prompt
+
+TOKENS = random_prompt(random.Random(0), 1400)
+SHAPES = {
+    "llama-8b": replace(LLAMA_8B, num_layers=2),
+    "qwen2.5-7b-sliding": replace(
+        LLAMA_8B,
+        hidden_size=3584,
+        intermediate_size=18_944,
+        num_layers=2,
+        num_heads=28,
+        num_kv_heads=4,
+        qkv_bias=True,
+        sliding_window=600,
+    ),
+    "qwen3-like": replace(LLAMA_8B, hidden_size=1024, intermediate_size=3072, num_layers=2, head_dim=64, qk_norm=True),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_transformers(tmp_path, family):
+    folder = save_tiny_model(tmp_path, max_position_embeddings=2048, **FAMILIES[family])
+    with torch_runner(describe(folder), device="cuda", kv_dtype="float32", compute_dtype="float32") as runner:
+        ours = all_logits(runner, TOKENS[:700])
+    np.testing.assert_allclose(ours, reference_logits(load_reference(folder), TOKENS[:700]), atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bits_are_no_further_from_float32_than_in_transformers(tmp_path, dtype):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4608, "num_attention_heads": 8, "head_dim": 128}
+    folder = save_tiny_model(tmp_path, max_position_embeddings=2048, initializer_range=0.04, **sizes)
+    reference = load_reference(folder).cuda()
+    with torch.no_grad():
+        expected, theirs = (
+            reference.to(each)(torch.tensor([TOKENS]).cuda()).logits[0].float().cpu().numpy()
+            for each in (torch.float32, getattr(torch, dtype))
+        )
+    with torch_runner(describe(folder), device="cuda", compute_dtype=dtype) as runner:
+        assert 0 < relative_error(all_logits(runner, TOKENS), expected) < relative_error(theirs, expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "compute_dtype", "kv_dtype"),
+    [
+        ("llama-8b", "bfloat16", "float16"),
+        ("llama-8b", "float16", "float16"),
+        ("qwen2.5-7b-sliding", "bfloat16", "bfloat16"),
+        ("qwen3-like", "bfloat16", "float16"),
+        ("qwen3-like", "float32", "float32"),
+    ],
+)
+def test_a_row_has_the_same_bits_in_any_chunk_and_batch(shape, compute_dtype, kv_dtype):
+    """The steps use every tile of the matmul, both ways of merging attention, and graphs as well as plain launches."""
+    model = with_random_weights(replace(SHAPES[shape], vocab_size=16_000))
+    with torch_runner(model, device="cuda", compute_dtype=compute_dtype, kv_dtype=kv_dtype) as runner:
+        chunk_sizes, batch_sizes = [1, 1, 1, 1, 2, 7, 20, 90], [0, 0, 0, 3, 12, 30, 60, 120, 250, 380]
+        row_counts = check_same_bits_in_any_chunk_and_batch(runner, TOKENS, chunk_sizes, batch_sizes)
+    assert np.histogram(row_counts, [1, 2, 17, 33, 65, 129, 257, 513, 9999])[0].all()
+
+
+def test_a_decoding_step_is_one_replay_and_one_copy_to_the_host(tiny, monkeypatch):
+    from baton.engine.sampling import cuda
+
+    replays, copies, replay, download = [], [], torch.cuda.CUDAGraph.replay, cuda.download
+
+    def waiting(tensor):
+        copies.append(tensor.shape)
+        torch.cuda.set_sync_debug_mode("default")
+        result = download(tensor)
+        torch.cuda.set_sync_debug_mode("error")
+        return result
+
+    options = [
+        {"temperature": 0, "repetition_penalty": 1.3},
+        {"top_p": 0.9, "logit_bias": {9: 2}, "bad_token_ids": [4]},
+        {"top_k": 5, "guided_decoding": {"regex": "[a-z]{200}"}},
+    ]
+    requests = [([5, 6, 7], SamplingParams(n=4, max_tokens=40, min_tokens=40, **each)) for each in options]
+    with on_gpus(tiny, context=0) as cluster, cluster.counting() as grew:
+        monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+        monkeypatch.setattr(cuda, "download", waiting)
+        torch.cuda.set_sync_debug_mode("error")  # any other wait for the GPU now raises
+        try:
+            replies = generate_together(cluster.client, requests)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert [reply.usage.completion_tokens for reply in replies] == [160] * 3
+    assert len(replays) == len(copies) == grew["steps"] < 160
+
+
+def test_padding_writes_to_no_block(tiny):
+    with torch_runner(tiny, device="cuda") as runner:
+        runner.rank.pool.fill_(7)
+        runner.forward([Chunk([3] * 17, 0, [5, 9], 1)])
+        assert (runner.rank.pool != 7).flatten(1).any(1).nonzero().flatten().tolist() == [5, 9]
