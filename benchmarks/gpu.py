@@ -59,13 +59,13 @@ def copy_bytes_per_s() -> float:
 
 
 async def serve(backend: Any, num_streams: int, length: int, **fields: Any) -> list[tuple[float, int]]:
-    """The time and the count of steps whenever the stream that began last got tokens, while all were running."""
+    """The time and the position whenever the stream that began last got tokens, while all were running."""
     marks: list[list[tuple[float, int]]] = [[] for _ in range(num_streams)]
 
     async def stream(index: int) -> None:
         async def send(pieces: list[Any]) -> None:
             if pieces:
-                marks[index].append((time.perf_counter(), backend._engine._counters["steps"]))
+                marks[index].append((time.perf_counter(), pieces[-1].position))
 
         request = Request("", random.choices(range(LLAMA_8B.vocab_size), k=length), SamplingParams(seed=0, **fields))
         search = judge(request, [], frozenset(), CONFIG.max_model_len, backend.tokenizer).search

@@ -78,7 +78,8 @@ class Rank:
             self.decoder = Decoder(plan.model.architecture, weights, shard, kernels, like, self._max_positions)
             self.pool = self._allocate_pool() if plan.on_gpu else plan.host_pools()[rank]
         except (torch.OutOfMemoryError, MemoryError) as error:
-            raise StartupError(f"{self.device} has too little free memory for the weights and the KV pool") from error
+            self.close()
+            raise StartupError(f"{like.device} has too little free memory for the weights and the KV pool") from error
         self.fingerprint = weights.fingerprint()
 
     def pool_handle(self) -> bytes | None:
