@@ -66,10 +66,8 @@ def size_pool(
     )
 
 
-def pool_bytes(config: EngineConfig, model: ModelDescription) -> int:
-    """Of one worker with a sized config, over all its ranks."""
-    assert config.kv_blocks
-    return config.kv_blocks * _block_bytes(config, model)
+def check_update() -> None:
+    """This backend's weights can be replaced."""
 
 
 def load_backend(
@@ -149,7 +147,8 @@ def _load_compiled(
     cores = Cores(config.threads) if config.threads else Cores(available_cores(), seat)
     pool = None
     if role == "context" and config.kv_transport == "auto" and SharedPool.available:
-        pool = SharedPool(pool_bytes(config, model))
+        assert config.kv_blocks
+        pool = SharedPool(config.kv_blocks * _block_bytes(config, model))
     runner = CpuRunner(model.architecture, Weights(model, progress), config, cores, pool.file if pool else -1)
     drafting = CpuRunner(draft.architecture, Weights(draft, progress), config, cores) if draft else None
     return Parts(runner, drafting, CpuRoutines(model.architecture.vocab_size), HostMover(runner, config, pool))

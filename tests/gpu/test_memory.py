@@ -30,6 +30,11 @@ MODEL = replace(LLAMA_8B, num_layers=2)
 alone = pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the GPU's memory to itself")
 
 
+async def stop(backend):
+    backend.start()
+    backend.stop()
+
+
 def free_bytes():
     return torch.cuda.mem_get_info()[0]
 
@@ -58,7 +63,7 @@ def test_what_does_not_fit_is_refused(settings, num_workers, named):
 @alone
 def test_two_workers_divide_a_gpu_survive_their_largest_step_and_give_all_back():
     model = with_random_weights(MODEL)
-    loading.load_backend("context", model, EngineConfig(kv_blocks=8)).stop()  # loads the kernels' code, which stays
+    run(stop(loading.load_backend("context", model, EngineConfig(kv_blocks=8))))  # the kernels' code stays loaded
     before = free_bytes()
     config = loading.size_pool(EngineConfig(free_gpu_memory_fraction=0.98), model, None, 2)
     backends = [loading.load_backend(role, model, config) for role in ("context", "generation")]
@@ -68,7 +73,7 @@ def test_two_workers_divide_a_gpu_survive_their_largest_step_and_give_all_back()
     spare = 2 * sizing.rank_bytes(MODEL, config, 1)
     assert 0 < free_bytes() < 0.02 * before + spare / 2
     for backend in backends:
-        backend.stop()
+        run(stop(backend))
     assert abs(free_bytes() - before) < 2**26
 
 

@@ -22,7 +22,7 @@ from baton.config import EngineConfig
 from baton.engine import loading, torch_loading
 from baton.engine.models.rank import Rank
 from baton.errors import StartupError
-from tests.support.clusters import in_process, wait_for
+from tests.support.clusters import in_process, run, wait_for
 from tests.support.workloads import random_prompt
 
 PROMPT = random_prompt(random.Random(0), 50)
@@ -155,13 +155,17 @@ def test_a_stopped_backend_leaves_no_rank_thread_or_pool(tiny, degree):
         threads = {each for each in threading.enumerate() if each.name.startswith("baton-")}
         return pools | threads | {each.pid for each in psutil.Process().children()}
 
+    async def use(backend):
+        backend.start()
+        backend.stop()
+
     maps = Path("/proc/self/maps")
     before = held()
     backend = loading.load_backend(
         "context", tiny, EngineConfig(device="cpu", tensor_parallel_size=degree, kv_blocks=8)
     )
     assert len(held() - before) >= 2 * degree - 1
-    backend.stop()
+    run(use(backend))
     del backend
     wait_for(lambda: held() <= before)
 

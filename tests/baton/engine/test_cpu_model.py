@@ -126,7 +126,7 @@ def test_squeezing_loses_no_bfloat16_value():
 
 
 def test_taking_cores_back_in_the_middle_of_steps_changes_nothing(tiny, tmp_path):
-    ours, theirs = (Cores(4, seat) for seat in Seat.make(str(tmp_path / "seats"), 2))
+    ours, theirs = (Cores(4, Seat.take(tmp_path / "seats", 2, index)) for index in range(2))
     runner, expected, done = make_runner(tiny, ours), all_logits(make_runner(tiny)), threading.Event()
 
     def come_and_go():
