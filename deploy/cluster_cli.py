@@ -62,7 +62,7 @@ def serve(
             typer.echo(cluster.describe())
             if prompt is not None:
                 typer.echo()
-                with Client(cluster.summary.routers[0].grpc) as client:
+                with Client(cluster.summary.routers[0].grpc, config.access.api_key) as client:
                     for news in client.stream(prompt, max_tokens=64, temperature=0, echo=True):
                         typer.echo("".join(output.text for output in news.outputs), nl=False)
                 typer.echo("\n\nStill serving. Ctrl-C stops it.")

@@ -126,7 +126,7 @@ def in_process(
             station.install(backend)
             stack.push_async_callback(station.remove)
             server, address = await serve_worker(station, trust)
-            stack.push_async_callback(server.stop, None)
+            stack.push_async_callback(lambda index=index: servers[index].stop(None))  # a test may replace it
             servers.append(server)
             members.append(Member(f"{role}-{index}", role, os.getpid(), address, config.max_batch_size))
         front = Intake(setup, model, backend.info.max_model_len)

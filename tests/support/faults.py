@@ -1,0 +1,32 @@
+"""Faults to inject, and how to see that a request met one."""
+
+import grpc
+
+from baton.trust import Trust
+from deploy.worker_server import serve_worker
+
+
+def num_recoveries(output):
+    """From the timeline of a request that asked for one: each attempt starts in the queue."""
+    return sum(span.stage == "queue" for span in output.usage.timeline) - 1
+
+
+async def sever(cluster, role):
+    """Close every socket of the in-process worker of this role that has a call, and let it listen again."""
+    members = cluster.router.view.members
+    (index,) = [i for i, each in enumerate(members) if each.role == role and len(cluster.stations[i]._calls) > 1]
+    await cluster.servers[index].stop(None)
+    port = int(members[index].address.rpartition(":")[2])
+    cluster.servers[index], _ = await serve_worker(cluster.stations[index], Trust(), port=port)
+
+
+def status_of(channel, method):
+    """The status of any kind of call with one empty message, as far as its first answer."""
+    call = channel.stream_stream(method)(iter([b""]), timeout=30)
+    try:
+        next(call, None)
+        return "OK"
+    except grpc.RpcError as error:
+        return error.code().name
+    finally:
+        channel.close()
