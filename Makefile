@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # An old compiler, so that the stubs suit the oldest protobuf and grpcio that Baton supports.
 PROTOC_VERSION := 1.62.3
 
-.PHONY: run test test-gpu acceptance lint protos check-protos
+.PHONY: run test test-gpu chaos acceptance lint protos check-protos
 
 run: .venv/.base
 	exec $(BIN)/baton serve --prompt "The capital of France is" $(ARGS)
@@ -14,6 +14,9 @@ test: .venv/.dev
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest tests/gpu -rs $(ARGS)
+
+chaos: .venv/.dev
+	$(BIN)/pytest -m acceptance -rP tests/integration/test_chaos.py $(ARGS)
 
 acceptance: .venv/.dev
 	$(BIN)/pytest -m acceptance -rP $(ARGS)

@@ -8,12 +8,17 @@ from collections.abc import AsyncIterator, Awaitable
 from pathlib import Path
 from typing import Protocol
 
+import grpc
+
 from baton import rpc
 from baton.errors import InvalidRequestError, NotFoundError
 from baton.model import Architecture
 from baton.tensors import weight_frames
+from baton.trust import Trust
 from baton.v1 import admin_pb2 as pb
+from baton.v1.admin_pb2_grpc import add_AdminServicer_to_server
 from baton.v1.workers_pb2 import FetchWeightsRequest
+from baton.v1.workers_pb2_grpc import add_WeightStoreServicer_to_server
 from deploy.staging import Staging, files_in, read_tensors
 
 
@@ -93,6 +98,14 @@ class ControlService:
         while named := await asyncio.to_thread(next, tensors, None):
             for frame in weight_frames(*named):
                 await context.write(frame)
+
+
+def serve_control(service: ControlService, host: str, trust: Trust) -> tuple[grpc.aio.Server, str]:
+    """A server that has yet to be started, and its address."""
+    server, address = rpc.bind_member_server(host, 0, trust)
+    add_AdminServicer_to_server(service, server)
+    add_WeightStoreServicer_to_server(service, server)
+    return server, address
 
 
 async def _to_the_end(change: Awaitable[str]) -> pb.ChangeResponse:

@@ -13,13 +13,10 @@ from typing import Any
 
 import ray
 
-from baton import rpc
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.members import FIRST_VERSION, ROLES, ClusterState, Role, View
-from baton.v1.admin_pb2_grpc import add_AdminServicer_to_server
-from baton.v1.workers_pb2_grpc import add_WeightStoreServicer_to_server
 from deploy.actors import this_node
-from deploy.control_service import ControlService
+from deploy.control_service import ControlService, serve_control
 from deploy.hosting import Deployment, Stage, start_logging
 from deploy.routers import Routers
 from deploy.staging import WeightSet
@@ -38,8 +35,8 @@ class Controller:
         start_logging()
         self._config, self._store = deployment.config, store_of(deployment)
         self._store.parent.mkdir(0o700, exist_ok=True)
-        self._server, address = rpc.bind_member_server(ray.util.get_node_ip_address(), 0, deployment.trust)
-        self._service = ControlService(self, self._store, deployment.model.architecture)
+        service = ControlService(self, self._store, deployment.model.architecture)
+        self._server, address = serve_control(service, ray.util.get_node_ip_address(), deployment.trust)
         deployment = replace(deployment, controller_address=address, controller_node=this_node())
         self._workers = Workforce(deployment, self._publish)
         self._routers = Routers(deployment, self._view, self._publish)
@@ -51,8 +48,6 @@ class Controller:
         self._pushes: set[asyncio.Task[Any]] = set()
 
     async def start(self) -> Summary:
-        add_AdminServicer_to_server(self._service, self._server)
-        add_WeightStoreServicer_to_server(self._service, self._server)
         await self._server.start()
         config, order = self._config, ROLES[::-1]  # the first seats get the cores left over
         roles = [role for role in order for _ in range(config.count_of(role))]

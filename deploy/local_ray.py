@@ -28,14 +28,19 @@ def _environment(**values: str) -> Iterator[None]:
         os.environ.update({name: saved[name] for name in values if name in saved})
 
 
+def confining_home(folder: Path) -> dict[str, str]:
+    """The environment for Ray's own processes.
+
+    Ray queries cloud metadata addresses, even with usage statistics off, unless `~/ray_bootstrap_config.yaml`
+    names a provider. So they get a home of their own that has the file, and Baton's actors take the real one back.
+    """
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+
+
 @contextmanager
 def local_ray() -> Iterator[Path]:
-    """Run Ray until the block ends, and leave no process behind. Yields a folder that lasts as long.
-
-    By default Ray listens on the machine's network address. It also queries cloud metadata addresses,
-    even with usage statistics off, unless `~/ray_bootstrap_config.yaml` names a provider. So its
-    processes get a home of their own that has the file, and Baton's actors take the real one back.
-    """
+    """Run Ray until the block ends, and leave no process behind. Yields a folder that lasts as long."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before it could be confined to loopback")
     os.environ.pop("RAY_ADDRESS", None)
@@ -45,11 +50,10 @@ def local_ray() -> Iterator[Path]:
 
     # Ray's sockets live in here, and a socket's path must be short.
     with tempfile.TemporaryDirectory(prefix="baton-", dir=os.environ.get("RAY_TMPDIR", "/tmp")) as folder:
-        (Path(folder) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         others = set(psutil.Process().children(recursive=True))
         try:
             # Ray puts the working directory on its workers' import path, where a router.py would hide ours.
-            with _environment(HOME=folder, PYTHONUSERBASE=site.getuserbase()), chdir(folder):
+            with _environment(**confining_home(Path(folder))), chdir(folder):
                 ray.init(
                     address="local",
                     num_cpus=0,  # Baton divides the cores itself, and Ray would start an idle process for each

@@ -17,11 +17,12 @@ from baton.requests import Request
 from baton.trust import Certificate, Trust
 from baton.v1 import workers_pb2 as pb
 from baton.v1.workers_pb2_grpc import ContextWorkerStub, GenerationWorkerStub, WorkerMonitorStub
+from deploy.control_service import ControlService, serve_control
 from router.access import Gatekeeper, Level
 from router.admin import AdminService
 from router.http import admin
 from router.http.app import make_app
-from tests.support.clusters import in_process
+from tests.support.clusters import in_process, run
 from tests.support.faults import status_of
 
 KEYS = AccessConfig(api_key="for-users", admin_key="for-admins")
@@ -55,7 +56,7 @@ def test_every_http_route_needs_its_key(guarded):
             unguarded.add(path)
         assert (status(KEYS.api_key) == 401) == (path in admin.CALLS)
         assert status(KEYS.admin_key) != 401
-    assert {path for path in unguarded if not path.startswith("/page/")} <= {"/health", "/"}
+    assert {path for path in unguarded if not path.startswith("/assets/")} <= {"/health", "/"}
 
 
 @pytest.mark.parametrize("path", ["/sleep/", "/sleep%0A", "//sleep", "/%73leep"])
@@ -97,6 +98,20 @@ def test_kv_is_fetched_only_from_a_source_that_a_member_made(guarded, field):
             next(GenerationWorkerStub(generation).Decode(decode))
 
 
+def test_every_call_of_the_controller_needs_the_secret(tiny, tmp_path):
+    async def start():
+        server, address = serve_control(ControlService(None, tmp_path, tiny.architecture), "127.0.0.1", TRUST)
+        await server.start()
+        return server, address
+
+    server, address = run(start())
+    for method in methods("baton.v1.Admin", "baton.v1.WeightStore"):
+        for secret in ["", KEYS.admin_key]:
+            assert status_of(rpc.open_channel(address, Trust(secret), aio=False), method) == "UNAUTHENTICATED"
+    assert status_of(rpc.open_channel(address, TRUST, aio=False), "/baton.v1.WeightStore/FetchWeights") == "NOT_FOUND"
+    run(server.stop(None))
+
+
 def test_a_worker_refuses_a_call_for_other_weights(guarded):
     stub = GenerationWorkerStub(rpc.open_channel(guarded.workers()[1]["address"], TRUST, aio=False))
     with pytest.raises(UnavailableError, match="has weights '0', not '7'"), rpc.raising_errors():
@@ -124,7 +139,9 @@ def test_a_web_page_cannot_change_the_cluster(split):
     assert split.http.post("/sleep", headers={"origin": "null"}).status_code == 403
 
 
-@pytest.mark.parametrize("keys", [{"api_key": ""}, {"api_key": "a b"}, {"admin_key": "é"}, dict(api_key="a", admin_key="a")])
+@pytest.mark.parametrize(
+    "keys", [{"api_key": ""}, {"api_key": "a b"}, {"admin_key": "é"}, {"api_key": "a", "admin_key": "a"}]
+)
 def test_a_key_that_could_not_work_is_refused_at_start(keys):
     with pytest.raises(StartupError, match="-key"):
         AccessConfig(**keys)

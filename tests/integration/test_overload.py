@@ -55,7 +55,7 @@ def test_requests_without_max_tokens_share_a_pool_that_could_not_hold_all_their_
     monkeypatch.setattr(admission, "HEADROOM_TOKENS", 16)
     with in_process(tiny, context=0, kv_blocks=32, router=GUARANTEED) as cluster, ThreadPoolExecutor(12) as pool:
         with held_steps(monkeypatch):
-            replies = [pool.submit(cluster.client.generate, [5] * 16, stop_token_ids=range(3, 60)) for _ in range(12)]
+            replies = [pool.submit(cluster.client.generate, [5] * 16, stop_token_ids=[*range(60)]) for _ in range(12)]
             wait_for(lambda: cluster.info()["queued"] == 12 - 32 // 3)  # a block each of prompt, headroom and spare
         assert all(each.result().usage.completion_tokens for each in replies)
 
@@ -80,7 +80,9 @@ def test_a_full_queue_refuses_with_a_hint_and_a_higher_priority_goes_first(narro
         order = []
         decode = GenerationService._decode
         monkeypatch.setattr(
-            GenerationService, "_decode", lambda *given: order.append(given[2].request.params.priority) or decode(*given)
+            GenerationService,
+            "_decode",
+            lambda *given: order.append(given[2].request.params.priority) or decode(*given),
         )
     assert (order, sorted(ended)) == ([-1, 1], [-1, 0, 1, 2])
 
@@ -132,7 +134,9 @@ def test_a_client_that_falls_behind_holds_no_worker_and_no_update_and_loses_noth
         assert (ours.finish_reason, ours.token_ids) == ("abort", whole.token_ids[: len(ours.token_ids)])
 
 
-@pytest.mark.parametrize("fields", [{"n": 2, "logprobs": 1}, {"n": 2, "use_beam_search": True}, {"best_of": 3}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{"n": 2, "logprobs": 1}, {"n": 2, "use_beam_search": True}, {"best_of": 3}], ids=str
+)
 def test_an_abort_before_any_token_finishes_every_choice_on_both_doors(narrow, monkeypatch, fields):
     with ThreadPoolExecutor(2) as pool, held_steps(monkeypatch):
         by_grpc = pool.submit(narrow.client.generate, [5], SHORT, **fields)

@@ -83,7 +83,7 @@ def inject(monkeypatch, cluster, boundary):
 
     async def fetch_slowly(self, first_block, targets, layout, fetch=KvPull.fetch):
         await fetch(self, first_block, targets[:1], layout)
-        await hits[0]
+        await asyncio.shield(hits[0])
         await fetch(self, first_block + 1, targets[1:], layout)
 
     if boundary == "before the handoff":

@@ -1,7 +1,13 @@
 """Faults to inject, and how to see that a request met one."""
 
+import itertools
+import time
+
 import grpc
 
+from baton import rpc, wire
+from baton.client import generate_request
+from baton.outputs import collect
 from baton.trust import Trust
 from deploy.worker_server import serve_worker
 
@@ -30,3 +36,21 @@ def status_of(channel, method):
         return error.code().name
     finally:
         channel.close()
+
+
+def streamed(client, prompt, params, on_first=lambda: None, cancel_after=None):
+    """A whole reply from its stream, or None if it was cancelled; and its longest wait for a message."""
+    pieces, reader, times = [], wire.PieceReader(), [time.monotonic()]
+    with rpc.open_call(client._stub.GenerateStream(generate_request(prompt, params))) as call:
+        try:
+            for message in call:
+                times.append(time.monotonic())
+                pieces += reader.read(message)
+                if len(times) == 2:
+                    on_first()
+                if len(times) - 1 == cancel_after:
+                    return None, 0
+        except grpc.RpcError:
+            on_first()  # or the test would wait for ever, and not show the error
+            raise
+    return collect("", pieces), max(later - earlier for earlier, later in itertools.pairwise(times))
