@@ -73,6 +73,13 @@ def test_a_row_has_the_same_bits_in_any_chunk_and_batch(shape, compute_dtype, kv
     assert np.histogram(row_counts, [1, 2, 17, 33, 65, 129, 257, 513, 9999])[0].all()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_this_gpu_needs_no_slow_tile_to_be_exact(dtype):
+    from baton.engine.kernels.cuda.matmuls import tiles_agree
+
+    assert tiles_agree(torch.device("cuda:0"), dtype)
+
+
 def test_a_decoding_step_is_one_replay_and_one_copy_to_the_host(tiny, monkeypatch):
     from baton.engine.sampling import cuda
 

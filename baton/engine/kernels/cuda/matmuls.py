@@ -4,6 +4,8 @@ One program owns each output, and adds its terms along the depth into one float3
 depth is never split among programs, which is how libraries fill a GPU with few rows. Narrow tiles do that here.
 """
 
+import logging
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.engine.kernels.cuda import limits
+
+logger = logging.getLogger(__name__)
 
 
 class Tile(NamedTuple):
@@ -30,6 +34,7 @@ _TILES = (
     (2**31, Tile(128, 256, 64, 8, 3), Tile(128, 256, 64, 8, 3)),
 )
 _FLOAT32_TILE = Tile(32, 64, 32, 4, 3)  # tensor cores would round its inputs
+_ONLY_TILE = Tile(64, 64, 128, 4, 4)
 _MANY_FEATURES = 8192
 _BAND = tl.constexpr(8)  # tiles of rows that go through the weights together, and share them in the L2 cache
 
@@ -77,23 +82,39 @@ def _matmul(
 
 
 def matmul(inputs: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    return _launch(inputs, weight, inputs.new_empty(len(inputs), len(weight)) if out is None else out, False)
+    out = inputs.new_empty(len(inputs), len(weight)) if out is None else out
+    return _launch(inputs, weight, out, choose_tile(inputs, len(weight)))
 
 
 def gated_matmul(inputs: Tensor, weight: Tensor) -> Tensor:
-    return _launch(inputs, weight, inputs.new_empty(len(inputs), len(weight) // 2), True)
+    out = inputs.new_empty(len(inputs), len(weight) // 2)
+    return _launch(inputs, weight, out, choose_tile(inputs, len(weight)), gated=True)
 
 
 def choose_tile(inputs: Tensor, num_features: int) -> Tile:
     if inputs.dtype == torch.float32:
         return _FLOAT32_TILE
+    if inputs.is_cuda and not tiles_agree(inputs.device, inputs.dtype):
+        return _ONLY_TILE
     few, many = next(tiles for most, *tiles in _TILES if len(inputs) <= most)
     return many if num_features >= _MANY_FEATURES else few
 
 
-def _launch(inputs: Tensor, weight: Tensor, out: Tensor, gated: bool) -> Tensor:
+@cache
+def tiles_agree(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tiles of different sizes use different instructions, and NVIDIA does not promise that those round alike."""
+    generator = torch.Generator().manual_seed(0)
+    inputs, weight = (torch.randn(256, 1024, generator=generator).to(device, dtype) for _ in range(2))
+    tiles = {tile for _, *pair in _TILES for tile in pair}
+    first, *others = (_launch(inputs, weight, torch.empty(256, 256, device=device), tile) for tile in tiles)
+    agree = all(torch.equal(first, other) for other in others)
+    if not agree:
+        logger.warning("this GPU's matrix instructions round differently, so all batches use one tile, which is slower")
+    return agree
+
+
+def _launch(inputs: Tensor, weight: Tensor, out: Tensor, tile: Tile, gated: bool = False) -> Tensor:
     num_rows, (num_features, depth) = len(inputs), weight.shape
-    tile = choose_tile(inputs, num_features)
     stage_bytes = (tile.rows + tile.features) * tile.depth * inputs.element_size()
     _matmul[(-(-num_rows // tile.rows) * -(-num_features // tile.features),)](
         inputs,
