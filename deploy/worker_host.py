@@ -71,7 +71,7 @@ class WorkerHost(Host):
         )
 
     def check_update(self, config: EngineConfig) -> None:
-        getattr(loader_of(config), "check_update", int)()
+        loader_of(config).check_update()
 
     def stage(self, weights: WeightSet) -> tuple[str, ...]:
         """Get the weights onto this node's disk. Returns their files."""

@@ -23,6 +23,9 @@ class Loader(Protocol):
         It runs in the worker's process before any of them loads. `max_model_len` is then always set.
         """
 
+    def check_update(self) -> None:
+        """Refuse a weight update, if this backend cannot load one."""
+
     def load_backend(
         self,
         role: Role,

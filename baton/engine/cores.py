@@ -19,10 +19,6 @@ class Seat:
     index: int
 
     @classmethod
-    def make(cls, path: str, num_workers: int) -> list["Seat"]:
-        return [cls.take(Path(path), num_workers, index) for index in range(num_workers)]
-
-    @classmethod
     def take(cls, path: Path, num_seats: int, index: int) -> "Seat":
         """The seat is idle now, even if the last process in it died while it was busy."""
         with path.open("ab") as file:

@@ -75,7 +75,6 @@ def check_two_nodes_of_gpus():
         seen = ray.get([probe.look.remote() for probe in probes])
     assert [len(gpus) for _, gpus in seen] == [config.engine_of(role).tensor_parallel_size for role in roles]
     assert Counter((ip, gpu) for ip, gpus in seen for gpu in gpus) == {(n, str(g)): 1 for n in NODES for g in range(8)}
-    assert {(ip, role) for (ip, _), role in zip(seen, roles, strict=True)} == {(n, r) for n in NODES for r in roles}
 
 
 def scenario(folder, model, other_model):

@@ -41,7 +41,6 @@ def start_ray(folder):
     start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--object-store-memory", str(80 * 2**20)]
     head = ["--head", "--include-dashboard=false", "--disable-usage-stats", "--num-cpus=0", "--num-gpus=0"]
     subprocess.run([*start, *head, "--node-ip-address", HEAD], env=env, cwd=folder, check=True)
-    joining = []
     for index, node in enumerate(NODES):
         holder = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
         wait_for(lambda holder=holder: os.readlink(f"/proc/{holder.pid}/ns/net") != os.readlink("/proc/1/ns/net"))
@@ -52,5 +51,4 @@ def start_ray(folder):
         )
         ip("link set lo up", f"addr add {node}/24 dev eth0", "link set eth0 up", inside=inside)
         words = [*start, "--address", ADDRESS, "--node-ip-address", node, "--num-cpus=1", "--num-gpus=8"]
-        joining.append(subprocess.Popen([*inside, *words], env=env, cwd=folder))
-    assert [process.wait() for process in joining] == [0, 0]
+        subprocess.run([*inside, *words], env=env, cwd=folder, check=True)  # in turn, as they share a folder
