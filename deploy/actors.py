@@ -63,7 +63,7 @@ def cause_of(error: ray.exceptions.RayError) -> BatonError:
         return cause
     if isinstance(error, ray.exceptions.RayTaskError):
         return BatonError(f"{type(cause).__name__}: {cause}\n{error.traceback_str}")
-    return UnavailableError(" ".join(str(error).split()))
+    return UnavailableError(f"its process is gone: {str(error).strip().splitlines()[-1]:.300}")
 
 
 class Process:

@@ -54,6 +54,8 @@ def serve(
     """Start a cluster on this machine, and serve until Ctrl-C."""
     with one_line_errors(), suppress(KeyboardInterrupt):
         config = _config(file, model, flags)
+        if "name" in flags:
+            raise StartupError("--name is for `baton up`, where deployments share a Ray cluster")
         if prompt is not None and config.access.ssl_certfile:
             raise StartupError("--prompt cannot be used with --ssl-certfile: use `baton generate`")
         from deploy.launch import launch

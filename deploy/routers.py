@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton import rpc
-from baton.errors import BatonError, StartupError, UnavailableError
+from baton.errors import StartupError, UnavailableError
 from baton.members import Doors, View
 from deploy.actors import Process, list_nodes, spawn
 from deploy.hosting import Deployment, RouterHost
@@ -95,7 +95,7 @@ class Routers:
             slot.process = self._spawn(slot.node)
             try:
                 await self._start(slot)
-            except BatonError:
+            except Exception:
                 slot.process.end("it did not start")
                 raise
 

@@ -14,7 +14,7 @@ from baton.config import EngineConfig, Role
 from baton.engine.backends import loader_of
 from baton.engine.cores import Seat
 from baton.engine.station import Station
-from baton.errors import UnavailableError
+from baton.errors import BatonError, UnavailableError
 from baton.model import ModelDescription
 from baton.v1.workers_pb2 import FetchWeightsRequest
 from baton.v1.workers_pb2_grpc import WeightStoreStub
@@ -77,13 +77,14 @@ class WorkerHost(Host):
         """Get the weights onto this node's disk. Returns their files."""
         if not weights.key:
             return self._model.weight_files
-        if self._beside_controller:
-            return files_in(store_of(self._deployment) / weights.key)
+        folder = (store_of(self._deployment) if self._beside_controller else self._copies) / weights.key
         self._drop_copies(keep={self._key, weights.key})
-        if not (folder := self._copies / weights.key).exists():
+        if not (self._beside_controller or folder.exists()):
             self._run(self._fetch(weights.key, folder.with_suffix(".part")))
             folder.with_suffix(".part").rename(folder)
-        return files_in(folder)
+        if not (files := files_in(folder)):  # no files would mean random weights
+            raise BatonError(f"the weights of version {weights.version!r} are gone from {folder}")
+        return files
 
     def load(self, role: Role, config: EngineConfig, weights: WeightSet) -> Loaded:
         model = replace(self._model, weight_files=self.stage(weights))

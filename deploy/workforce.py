@@ -73,7 +73,7 @@ async def keep_trying(name: str, start: Callable[[], Awaitable[None]]) -> None:
     for attempt in count():
         try:
             return await start()
-        except BatonError as error:
+        except Exception as error:  # Ray's own too
             pause_s = min(2 ** min(attempt, 10), _LONGEST_BACKOFF_S)
             logger.error("%s did not start, and is tried again in %d s: %s", name, pause_s, error)
             await asyncio.sleep(pause_s)
@@ -123,7 +123,7 @@ class Workforce:
         slot.role, slot.want = role, replace(slot.want, role=role)
 
     def remove(self, slot: Slot) -> None:
-        self.slots.remove(slot)
+        self.slots = [each for each in self.slots if each is not slot]
         if slot.keeper:
             slot.keeper.cancel()
         if slot.process:
@@ -137,9 +137,10 @@ class Workforce:
     async def sync(self) -> None:
         """Bring every worker to the wanted weights. One that dies meanwhile gets them when it restarts."""
         await self._on_the_living(self._sync)
+        self.restart_strays()
 
     def restart_strays(self) -> None:
-        """A worker that could not go back to the wanted weights gets a new process."""
+        """A worker that does not have the wanted weights gets a new process."""
         for slot in self.slots:
             if slot.up and slot.process and slot.weights != self.wanted:
                 slot.process.end("it did not load its weights")
@@ -224,7 +225,7 @@ class Workforce:
             if slot.engine is None:
                 await self._size(slot, [slot])
             await self._bring_up(slot)
-        except BatonError:
+        except Exception:
             slot.process.end("it did not start")
             raise
 

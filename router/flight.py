@@ -113,7 +113,8 @@ class Flight:
             ticket = await admission.admit(self._request, rank, self._stitcher.longest)
             stack.callback(admission.release, ticket)
             self.running = True
-            self._pin_version()
+            if self._pin_version() != self._shared.view.weights_version:  # an update went on without this router
+                raise _AbortedError
             try:
                 async with Interruptible() as attempt:
                     return await self._call_workers(ticket, known, attempt)
@@ -202,9 +203,9 @@ class Flight:
         self._losses += 1
         max_retries = self._shared.config.max_retries
         if self._strikes > max_retries or self._losses > _LOSSES_PER_RETRY * (max_retries + 1):
-            self._shared.suspects.remember(
-                self._request, self._strikes if self._strikes > max_retries else self._losses
-            )
+            if self._accepted:
+                strikes = self._strikes if self._strikes > max_retries else self._losses
+                self._shared.suspects.remember(self._request, strikes)
             logger.error("request %s: given up after %d attempts: %s", self._request.id, self._losses, error)
             raise type(error)(f"the request was given up after {self._losses} attempts: {error}") from None
         logger.warning("request %s: resuming after a fault on %s: %s", self._request.id, self._worker.member.id, error)
