@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -49,8 +50,13 @@ def checkpoints(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def running(checkpoints):
-    with served(checkpoints[0][0], "--kv-blocks", 8192, "--routers", 2, "--cluster-tls") as cluster:
+def running(checkpoints, tmp_path_factory):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    config = tmp_path_factory.mktemp("config") / "cluster.yaml"
+    config.write_text(f"routers: 2\ncluster_tls: true\ncontext_servers:\n  urls: [localhost:{port}]\n")
+    with served(checkpoints[0][0], "-c", config, "--kv-blocks", 8192) as cluster:
+        assert cluster.workers("context")[0]["address"] == f"127.0.0.1:{port}"
         cluster.admin, cluster.expected = Admin(cluster.grpc_address), {"0": checkpoints[0][1]}
         yield cluster
 

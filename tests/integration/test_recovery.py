@@ -225,3 +225,15 @@ def test_health_tells_a_stuck_step_from_a_long_one(tiny, monkeypatch, computing)
         found = reply.status_code, cluster.http.get("/health").status_code, cluster.workers()[0]["state"]
         release.set()
     assert found == ((200, 200, "ready") if computing else (503, 503, "failed"))
+
+
+def test_every_log_line_names_its_request_and_holds_no_prompt(tiny, monkeypatch, caplog):
+    caplog.set_level("INFO", "router")
+    settings = {"router": {"enable_log_requests": True, "restart_timeout": 60}, "kv_transport": "grpc"}
+    with in_process(tiny, **settings) as cluster:
+        inject(monkeypatch, cluster, "context mid-transfer")
+        inject(monkeypatch, cluster, "after the first token")
+        output = cluster.client.generate("a secret " * 8, LONG)
+    lines = [each.getMessage() for each in caplog.records if each.name.startswith(("router", "baton"))]
+    assert len(lines) == 3, "a failed transfer, a recovery and the outcome"
+    assert all(line.startswith(f"request {output.request_id}: ") and "secret" not in line for line in lines)

@@ -182,3 +182,10 @@ def test_the_least_recently_used_blocks_go_first_and_ends_before_starts():
     assert [pool.allocate() for _ in range(3)] == [held[b"b"][1], held[b"b"][0], held[b"a"][1]]
     assert pool.take_changes() == {b"bb": False, b"b": False, b"aa": False}
     assert pool.find([b"a", b"aa"]) == held[b"a"][:1]
+
+
+def test_a_prompt_of_higher_priority_is_read_before_an_older_and_shorter_one():
+    scheduler = Scheduler(BlockPool(64), EngineConfig(max_num_tokens=32))
+    scheduler.add(Group(0, [1] * 40, []))
+    scheduler.add(urgent := Group(1, [2] * 90, [], priority=-1))
+    assert [(work.group, work.pieces[0][1]) for work in scheduler.schedule().works] == [(urgent, 32)]
