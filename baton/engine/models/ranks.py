@@ -82,14 +82,14 @@ class TorchRunner:
         self.rank = Rank(plan, 0, progress)
         self.closing.callback(self.rank.close)
         if children := self.children:
-            self.closing.callback(children.close)  # first, so that the watcher is gone before the group is
+            self.closing.callback(children.dismiss)
             children.results()
             children.call("connect", store_path := os.path.join(children.folder, "store"))
             self.rank.connect(store_path)
             group = self.rank.group
             assert group
             children.results()
-            self.on_loss(lambda _: group.abort())
+            self.on_loss(lambda _: group.abort())  # it can block until the graphs are gone
             children.call("follow", "prepare")
         self.rank.prepare(progress)
         if children:

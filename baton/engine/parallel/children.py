@@ -24,7 +24,7 @@ class Children:
     def __init__(self, count: int, files: Sequence[int]) -> None:
         """The children inherit `files`."""
         self.folder = tempfile.mkdtemp(prefix="baton-ranks-")
-        self.on_loss: list[Callable[[WorkerLost], object]] = []
+        self.on_loss: list[Callable[[WorkerLost], object]] = []  # the last one is called first
         self.processes: list[subprocess.Popen[bytes]] = []
         self._calls: list[Connection] = []
         self._lifelines: list[Connection] = []
@@ -62,9 +62,13 @@ class Children:
         for process in self.processes:
             process.kill()
 
-    def close(self) -> None:
+    def dismiss(self) -> None:
+        """End them, and report no loss."""
         self._closing = True
         self.kill()
+
+    def close(self) -> None:
+        self.dismiss()
         self._watcher.join()
         for process in self.processes:
             process.wait()
@@ -78,7 +82,7 @@ class Children:
         if not self._closing:
             self.kill()
             rank = 1 + next(index for index, lifeline in enumerate(self._lifelines) if lifeline in closed)
-            for report in self.on_loss:
+            for report in reversed(self.on_loss):
                 report(WorkerLost(f"rank {rank} died"))
 
 
