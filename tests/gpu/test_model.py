@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from baton import SamplingParams
 from baton.engine.models.runner import Chunk
@@ -44,12 +45,13 @@ def test_logits_match_transformers(tmp_path, family):
 def test_16_bits_are_no_further_from_float32_than_in_transformers(tmp_path, dtype):
     sizes = {"hidden_size": 1024, "intermediate_size": 4608, "num_attention_heads": 8, "head_dim": 128}
     folder = save_tiny_model(tmp_path, max_position_embeddings=2048, initializer_range=0.04, **sizes)
-    reference = load_reference(folder).cuda()
-    with torch.no_grad():
-        expected, theirs = (
-            reference.to(each)(torch.tensor([TOKENS]).cuda()).logits[0].float().cpu().numpy()
-            for each in (torch.float32, getattr(torch, dtype))
-        )
+
+    @torch.no_grad()
+    def logits_in(dtype):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).cuda()
+        return model(torch.tensor([TOKENS]).cuda()).logits[0].float().cpu().numpy()
+
+    expected, theirs = logits_in(torch.float32), logits_in(getattr(torch, dtype))
     with torch_runner(describe(folder), device="cuda", compute_dtype=dtype) as runner:
         assert 0 < relative_error(all_logits(runner, TOKENS), expected) < relative_error(theirs, expected)
 

@@ -10,11 +10,9 @@ from torch import Tensor
 def upload(array: np.ndarray, device: torch.device, into: Tensor | None = None) -> Tensor:
     """It does not wait for the GPU. `into` may be longer than the array."""
     host = torch.from_numpy(array)
-    if device.type == "cpu":
-        return host
-    if into is None:
-        return host.pin_memory().to(device, non_blocking=True)
-    return into[: len(host)].copy_(host.pin_memory(), non_blocking=True)
+    if device.type != "cpu":
+        host = host.pin_memory()
+    return host.to(device, non_blocking=True) if into is None else into[: len(host)].copy_(host, non_blocking=True)
 
 
 def download(tensor: Tensor, stream: torch.cuda.Stream | None = None) -> np.ndarray:

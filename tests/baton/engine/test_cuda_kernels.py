@@ -90,13 +90,13 @@ def test_attend(dtype, head_dim, sharing, block_size, window, num_tokens):
         cache[torch.tensor(block_ids)[at // block_size], :, :, at % block_size] = normal(len(at), 2, 2, head_dim).to(
             dtype
         )
-    batch = batch_of(chunks, block_size, sharing)
-    queries = normal(num_tokens + 1, 2 * sharing, head_dim, dtype=dtype)
+    batch = batch_of(chunks, block_size, sharing, padded_rows=num_tokens + 2)
+    queries = normal(num_tokens + 2, 2 * sharing, head_dim, dtype=dtype)
     ours, twin = torch.full_like(queries, torch.nan), torch.empty_like(queries)
     cuda.attend(queries, cache, batch, window, ours)
     plain.attend(queries, cache, batch, window, twin)
-    assert twin.isfinite().all()
-    assert_close(ours, twin)
+    assert twin[:-1].isfinite().all()
+    assert_close(ours[:-1], twin[:-1])
 
 
 def sampler_of(logits):

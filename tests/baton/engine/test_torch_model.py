@@ -1,10 +1,13 @@
 """The torch-level model on its plain kernels: against transformers, against itself, and over several ranks."""
 
 import random
+from unittest.mock import MagicMock, Mock
 
 import numpy as np
 import pytest
+import torch
 
+from baton.engine.models.rank import Plan, Rank
 from baton.engine.parallel.shard import Shard, overlaps
 from baton.hub import describe
 from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model
@@ -31,6 +34,29 @@ def test_four_ranks_match_transformers_and_give_a_row_the_same_bits_in_any_batch
         np.testing.assert_allclose(ours, reference_logits(load_reference(folder), TOKENS), atol=1e-3)
         row_counts = check_same_bits_in_any_chunk_and_batch(runner, TOKENS, [1, 1, 2, 5, 30], [0, 0, 1, 20])
     assert min(row_counts) == 1 and max(row_counts) > 40
+
+
+def test_steps_that_are_padded_for_a_graph_give_the_same_bits(tiny, monkeypatch):
+    """The stand-in for a graph repeats the last call on the same buffers, as a real one does."""
+    calls, replays, compute = [], [], Rank._compute
+
+    class Graph(Mock):
+        def capture_end(self):
+            self.call = calls[-1]
+
+        def replay(self):
+            replays.append(self.call[2].num_rows)
+            compute(*self.call)
+
+    monkeypatch.setattr(Rank, "_compute", lambda *arguments: calls.append(arguments) or compute(*arguments))
+    monkeypatch.setattr(Plan, "graph_rows", (1, 4, 32))
+    for name in ("graph_pool_handle", "Stream", "stream", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    with torch_runner(tiny) as runner:
+        row_counts = check_same_bits_in_any_chunk_and_batch(runner, TOKENS, [1, 1, 2, 5, 30], [0, 0, 1, 9])
+    assert replays == [min(size for size in (1, 4, 32) if size >= count) for count in row_counts if count <= 32]
+    assert set(replays) == {1, 4, 32}
 
 
 @pytest.mark.parametrize("num_heads", [1, 2, 8, 12])
