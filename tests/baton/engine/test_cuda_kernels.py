@@ -80,6 +80,7 @@ def test_rotate_and_cache(dtype, head_dim, biased, normed):
 @pytest.mark.parametrize(("head_dim", "sharing", "block_size"), [(12, 3, 48), (128, 7, 16)])
 @pytest.mark.parametrize("window", [2**30, 100])
 @pytest.mark.parametrize("num_tokens", [2, attention.MAX_SPREAD_ROWS], ids=["spread", "merged-in-place"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # a row of padding computes on whatever is there
 def test_attend(dtype, head_dim, sharing, block_size, window, num_tokens):
     """The first chunk crosses a segment's edge, and every slot that no token has written is NaN."""
     pool = torch.full((80, 2, 2, 2, block_size, head_dim), torch.nan, dtype=dtype, device=DEVICE)
