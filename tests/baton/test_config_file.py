@@ -125,7 +125,7 @@ def test_paths_are_relative_to_the_file(load):
     assert (config.model, config.access.ssl_certfile) == (str(folder), load.path.parent / "tls/cert.pem")
     assert config.access.ssl_keyfile == Path.home() / "key.pem"
     assert load("chat_template: chat.jinja\ngeneration_config: Auto").intake == IntakeConfig(
-        chat_template=str(load.path.parent / "chat.jinja"), generation_config="auto"
+        chat_template=load.path.parent / "chat.jinja", generation_config="auto"
     )
     assert load("generation_config: my.json").intake.generation_config == str(load.path.parent / "my.json")
 
