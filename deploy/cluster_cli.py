@@ -59,13 +59,14 @@ def serve(
         if prompt is not None and config.access.ssl_certfile:
             raise StartupError("--prompt cannot be used with --ssl-certfile: use `baton generate`")
         from deploy.launch import launch
+        from deploy.summary import sample_settings
 
         with launch(config, until_stdin_closes) as cluster:
             typer.echo(cluster.describe())
             if prompt is not None:
                 typer.echo()
                 with Client(cluster.summary.routers[0].grpc, config.access.api_key) as client:
-                    for news in client.stream(prompt, max_tokens=64, temperature=0, echo=True):
+                    for news in client.stream(prompt, echo=True, **sample_settings(cluster.deployment, 64)):
                         typer.echo("".join(output.text for output in news.outputs), nl=False)
                 typer.echo("\n\nStill serving. Ctrl-C stops it.")
             cluster.wait()

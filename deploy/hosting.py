@@ -59,7 +59,10 @@ def start_logging() -> None:
 
 
 class Host:
-    """Its service has an event loop of its own, so Ray's threads can block."""
+    """Its service has an event loop of its own, so Ray's threads can block.
+
+    No method may be a coroutine: Ray would then run all of them in one thread, and `check` would wait for a load.
+    """
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment

@@ -46,6 +46,7 @@ def local_ray() -> Iterator[Path]:
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     os.environ.update(RAY_worker_niceness="0")  # by default, any busy program would starve the workers
+    os.environ.setdefault("RAY_COLOR_PREFIX", str(int(sys.stderr.isatty())))
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # or Ray would keep one in that home
     import ray
 

@@ -45,10 +45,15 @@ def banner(deployment: Deployment, summary: Summary) -> str:
     lines += [f"  Answers are not exact: {reason}." for reason in inexactness(summary.workers)]
     if not (access.api_key or is_loopback(deployment.config.router.host)):
         lines.append("  Anyone who reaches this address can send requests: set --api-key.")
-    body = shlex.quote(json.dumps({"prompt": "The capital of France is", "max_tokens": 16, "temperature": 0}))
+    body = shlex.quote(json.dumps({"prompt": "The capital of France is", **sample_settings(deployment, 16)}))
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if access.api_key else ""
     url = f"http{secure}://{summary.routers[0].http}/v1/completions"
     return "\n".join([*lines, "Try it:", f"  curl --noproxy '*' {url}{key} -d {body}"])
+
+
+def sample_settings(deployment: Deployment, max_tokens: int) -> dict[str, Any]:
+    """Greedy, unless profiles pin the temperature."""
+    return {"max_tokens": max_tokens} | ({} if deployment.config.intake.sampling_profiles else {"temperature": 0})
 
 
 def inexactness(workers: list[WorkerSummary]) -> list[str]:

@@ -80,7 +80,7 @@ class WorkerHost(Host):
         folder = (store_of(self._deployment) if self._beside_controller else self._copies) / weights.key
         self._drop_copies(keep={self._key, weights.key})
         if not (self._beside_controller or folder.exists()):
-            self._run(self._fetch(weights.key, folder.with_suffix(".part")))
+            self._run(_fetch(self._deployment, weights.key, folder.with_suffix(".part")))
             folder.with_suffix(".part").rename(folder)
         if not (files := files_in(folder)):  # no files would mean random weights
             raise BatonError(f"the weights of version {weights.version!r} are gone from {folder}")
@@ -123,18 +123,19 @@ class WorkerHost(Host):
         """The cluster is going down."""
         shutil.rmtree(self._deployment.folder, ignore_errors=True)
 
-    async def _fetch(self, key: str, folder: Path) -> None:
-        channel = rpc.open_channel(self._deployment.controller_address, self._deployment.trust)
-        try:
-            with rpc.open_call(WeightStoreStub(channel).FetchWeights(FetchWeightsRequest(key=key))) as frames:
-                await Staging(folder, self._model.architecture).add_frames(frames)
-        finally:
-            await channel.close()
-
     def _drop_copies(self, keep: set[str]) -> None:
         for folder in self._copies.glob("*"):
             if folder.name not in keep:
                 shutil.rmtree(folder)
+
+
+async def _fetch(deployment: Deployment, key: str, folder: Path) -> None:
+    channel = rpc.open_channel(deployment.controller_address, deployment.trust)
+    try:
+        with rpc.open_call(WeightStoreStub(channel).FetchWeights(FetchWeightsRequest(key=key))) as frames:
+            await Staging(folder, deployment.model.architecture).add_frames(frames)
+    finally:
+        await channel.close()
 
 
 def _processor() -> str:

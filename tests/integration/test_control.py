@@ -287,6 +287,13 @@ def test_weights_that_changed_on_disk_are_not_served_under_the_old_version(check
 
 
 @pytest.mark.acceptance
+def test_a_load_that_outlasts_the_worker_timeout_loses_no_worker(tiny_folder, tmp_path):
+    """With an empty cache, the kernels compile."""
+    with served(tiny_folder, "--worker-timeout", 1, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}) as cluster:
+        assert (cluster.total("restarts"), cluster.complete("the", max_tokens=1)["object"]) == (0, "text_completion")
+
+
+@pytest.mark.acceptance
 def test_sleep_gives_the_memory_back():
     def megabytes():
         return sum(psutil.Process(each["pid"]).memory_full_info().pss for each in cluster.workers()) >> 20

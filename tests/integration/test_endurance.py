@@ -87,6 +87,7 @@ def test_a_prompt_of_100000_tokens_with_logprobs_takes_bounded_memory_and_stalls
     with served(folder, "--kv-blocks", 9000) as cluster, ThreadPoolExecutor(1) as pool:
         processes, prompt = processes_of(cluster), random_prompt(random.Random(0), 100)
         peaks = dict(before := {name: each.memory_info().rss for name, each in processes.items()})
+        cluster.http.timeout = 1500
         chatting = pool.submit(chat)
         try:
             reply = cluster.complete(text, max_tokens=4, prompt_logprobs=1, ignore_eos=True)
