@@ -101,6 +101,8 @@ def _answer_file(server: Server, source: Path, target: Path | None, settings: di
         rows = list(numbered_rows(lines))
     if not rows:
         raise InvalidRequestError(f"{source} has no rows")
+    if rows[0][1] == "[":
+        raise InvalidRequestError(f"{source} is one JSON array, not JSONL: write each request on a line of its own")
     if target and target.exists() and target.samefile(source):
         raise InvalidRequestError("--output would overwrite --input")
 

@@ -83,6 +83,11 @@ def test_more_rows_than_the_queue_holds_all_finish_in_order(cramped, tmp_path, c
     ]
 
 
+def test_a_json_array_is_not_mistaken_for_rows(cluster, tmp_path):
+    result, replies = answer(cluster, tmp_path, json.dumps(["a", "b"], indent=1).encode())
+    assert (result.returncode, b"one JSON array" in result.stderr, replies) == (1, True, [])
+
+
 def test_the_input_is_never_overwritten(cluster, tmp_path):
     result, _ = answer(cluster, tmp_path, CLEAN.encode(), "--output", tmp_path / "." / "in.jsonl")
     assert (result.returncode, (tmp_path / "in.jsonl").read_bytes()) == (1, CLEAN.encode())
