@@ -31,7 +31,7 @@ def reward(output: baton.CompletionOutput) -> float:
 
 
 def roll_out(llm: baton.LLM, topics: list[str], **settings: float) -> list[baton.RequestOutput]:
-    conversations = [[{"role": "user", "content": f"Say one thing about {topic}."}] for topic in topics]
+    conversations = [[{"role": "user", "content": f"Describe {topic} in one short sentence."}] for topic in topics]
     return llm.chat(conversations, max_tokens=MAX_TOKENS, return_token_ids=True, **settings)
 
 
@@ -59,7 +59,7 @@ def learn_from(model: transformers.PreTrainedModel, group: list[baton.Completion
     logprobs = logits.log_softmax(-1).gather(-1, answers[..., None])[..., 0]  # [group, tokens]
     rewards = torch.tensor([reward(each) for each in group])
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
-    ratios = (logprobs - sampled).exp()  # about 1; it corrects for the rounding of the served weights
+    ratios = (logprobs - sampled).exp()  # about 1; it corrects for what little the two differ by
     (-(advantages[:, None] * ratios)[mask].mean()).backward()
     return (logprobs - sampled)[mask].abs().max().item()
 
@@ -71,7 +71,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-5)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
     with baton.LLM(arguments.model, sampling_profiles=PROFILES, kv_blocks=512) as llm:
         validate(llm)
         for step in range(arguments.steps):
@@ -83,7 +83,7 @@ def main() -> None:
             gap = max(learn_from(model, group) for group in groups)
             optimizer.step()
             optimizer.zero_grad()
-            version = llm.update_weights(model.state_dict())
+            version = llm.update_weights(model.state_dict())  # in float32: bfloat16 would round such small steps away
             mean = sum(reward(output) for group in groups for output in group) / (len(groups) * GROUP_SIZE)
             print(f"step {step}: reward {mean:.2f}, largest logprob gap {gap:.3f}, now version {version}", flush=True)
         validate(llm)
