@@ -123,9 +123,11 @@ class _Guarded(grpc.aio.ServerInterceptor):
 
 
 async def _refuse(error: BatonError, request: Any, context: Context) -> None:
-    hint = [("retry-after", str(math.ceil(error.retry_after_s)))] if isinstance(error, OverloadedError) else []
-    # A status travels as a header, and a long one would be dropped.
-    await context.abort(grpc.StatusCode[error.grpc_status], str(error)[:600], tuple(hint))
+    """Not by `context.abort`, whose exception gRPC never frees, nor all that its traceback refers to."""
+    context.set_code(grpc.StatusCode[error.grpc_status])
+    context.set_details(str(error)[:600])  # a status travels as a header, and a long one would be dropped
+    if isinstance(error, OverloadedError):
+        context.set_trailing_metadata((("retry-after", str(math.ceil(error.retry_after_s))),))
 
 
 def _bind(host: str, port: int, guard: Guard | None, tls: Any, max_bytes: int) -> tuple[grpc.aio.Server, str]:
@@ -174,8 +176,7 @@ def handler(method: Callable[[Any, Any, Context], Awaitable[Any]]) -> Callable[.
                 name, trace = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
                 request_id = getattr(getattr(request, "request", None), "request_id", "without an id")
                 logger.error("request %s: %s raised %s\n%s", request_id, method.__name__, name, trace)
-                await _refuse(BatonError(f"{method.__name__} failed: {error!r}"), request, context)
-            raise
+            await _refuse(BatonError(f"{method.__name__} failed: {error!r}"), request, context)
 
     return handle
 

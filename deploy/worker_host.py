@@ -5,6 +5,8 @@ import gc
 import os
 import shutil
 import sys
+import time
+import weakref
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +26,7 @@ from deploy.staging import Staging, WeightSet, files_in
 from deploy.worker_server import serve_worker
 
 _SWITCH_INTERVAL_S = 0.0005  # how long the engine's thread can wait for the GIL
+_COLLECTIONS = 20
 
 
 @dataclass(frozen=True)
@@ -110,9 +113,14 @@ class WorkerHost(Host):
         if self._station.backend is None:
             return
         self._stage = "unloading", 0, 1
+        backend = weakref.ref(self._station.backend)
         self._run(self._station.remove())
         gc.unfreeze()
-        gc.collect()
+        for _ in range(_COLLECTIONS):  # calls that have just ended refer to it a little longer
+            gc.collect()
+            if backend() is None:
+                break
+            time.sleep(0.05)
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()
         with suppress(AttributeError):  # only glibc has it, and keeps freed memory otherwise

@@ -1,10 +1,12 @@
 """Many requests, very long prompts and very large blocks."""
 
 import asyncio
+import gc
 import itertools
 import random
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
@@ -13,7 +15,7 @@ import pytest
 
 from baton import AsyncClient, InvalidRequestError, SamplingParams
 from baton.hub import describe
-from tests.support.clusters import in_process, run, served
+from tests.support.clusters import in_process, run, served, wait_for
 from tests.support.models import save_tiny_model
 from tests.support.workloads import bits, random_prompt, random_requests
 
@@ -99,3 +101,18 @@ def test_a_prompt_of_100000_tokens_with_logprobs_takes_bounded_memory_and_stalls
     assert reply["usage"]["prompt_tokens"] == len(reply["choices"][0]["prompt_logprobs"]) == 100_000
     assert max(growth.values()) < 400  # its logits alone would be 127 MiB, and its attention scores 37 GiB a head
     assert len(gaps) > 1000
+
+
+def test_nothing_keeps_a_backend_after_it_is_unloaded_whatever_calls_were_open_or_refused(tiny):
+    def freed():
+        gc.collect()
+        return backend() is None
+
+    with in_process(tiny, context=0) as cluster:
+        stream = cluster.client.stream([5], ignore_eos=True, n=128)
+        next(stream)
+        with pytest.raises(InvalidRequestError):
+            cluster.client.generate([5], guided_decoding={"regex": "("})
+        backend = weakref.ref(cluster.backends.pop())
+        run(cluster.stations[0].remove())
+        wait_for(freed, 10)

@@ -148,6 +148,7 @@ def in_process(
     cluster = Cluster(*addresses)
     cluster.router, cluster.servers, cluster.stations = routing, servers, stations
     cluster.backends = [backend for _, backend in backends]
+    backends.clear()
     try:
         yield cluster
         cluster.assert_idle()
