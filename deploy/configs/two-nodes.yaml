@@ -6,7 +6,7 @@ port: 8000
 routers: 2
 
 device: cuda
-tensor_parallel_size: 4  # the same for both roles, so that answers are exact and a worker can change its role
+tensor_parallel_size: 4  # the same for both roles, so that answers are exact
 max_model_len: 32768
 free_gpu_memory_fraction: 0.85
 
