@@ -22,8 +22,8 @@ from baton.config import EngineConfig
 from baton.engine import loading, torch_loading
 from baton.engine.models.rank import Rank
 from baton.errors import StartupError
-from tests.support.clusters import in_process, run, wait_for
-from tests.support.workloads import random_prompt
+from tests.support.clusters import in_process, run, served, wait_for
+from tests.support.workloads import bits, random_prompt
 
 PROMPT = random_prompt(random.Random(0), 50)
 WANTED = {"max_tokens": 12, "seed": 3, "ignore_eos": True, "return_generation_logits": True}
@@ -124,18 +124,18 @@ def start_worker(model, device, degree):
     return worker, worker.stdout.readline().strip()
 
 
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def test_ranks_die_with_their_worker(tiny):
     worker, _ = start_worker(tiny, "cpu", 2)
     with worker:
         (rank,) = psutil.Process(worker.pid).children()
         worker.kill()
-
-    def ended():
-        with suppress(psutil.NoSuchProcess):
-            return rank.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    wait_for(ended)
+    wait_for(lambda: has_ended(rank))
 
 
 def test_a_cpu_worker_with_one_rank_never_imports_torch(tiny):
@@ -173,3 +173,22 @@ def test_a_stopped_backend_leaves_no_rank_thread_or_pool(tiny, degree):
 def test_a_degree_that_does_not_divide_the_heads_is_refused(tiny):
     with pytest.raises(StartupError, match=r"--tensor-parallel-size is 3, but .* allow only 1, 2, 6"):
         loading.size_pool(EngineConfig(device="cpu", tensor_parallel_size=3), tiny)
+
+
+@pytest.mark.acceptance
+def test_under_ray_a_worker_whose_rank_dies_is_restarted_with_new_ranks(tiny_folder):
+    def ranks(worker):
+        return [each for each in psutil.Process(worker["pid"]).children() if "parallel" in " ".join(each.cmdline())]
+
+    with served(tiny_folder, "--device", "cpu", "--tensor-parallel-size", 2, "--kv-blocks", 64) as cluster:
+        expected, (before,) = bits(cluster.client.generate(*REQUESTS[0])), cluster.workers("generation")
+        assert before["kv_bytes_received"] > 0
+        (rank,) = ranks(before)
+        worker = psutil.Process(before["pid"])
+        rank.kill()
+        wait_for(lambda: has_ended(worker))
+        wait_for(lambda: cluster.http.get("/health").status_code == 200, timeout_s=180)
+        assert bits(cluster.client.generate(*REQUESTS[0])) == expected
+        left = [rank for each in cluster.workers() for rank in ranks(each)]
+    assert len(left) == 2
+    wait_for(lambda: all(map(has_ended, left)))
