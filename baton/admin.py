@@ -32,7 +32,8 @@ class Admin:
 
         Returns the new version. With `abort`, running requests end with their tokens so far.
         """
-        update, failures = pb.WeightUpdate(version=version, abort=abort), []
+        label = None if version is None else checks.text(128)("version", version)
+        update, failures = pb.WeightUpdate(version=label, abort=checks.boolean("abort", abort)), []
         tensors: Iterable[tuple[str, Any]] = ()
         if isinstance(source, str | os.PathLike):
             update.checkpoint = str(Path(source).expanduser().absolute())

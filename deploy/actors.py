@@ -1,7 +1,7 @@
 """What the controller asks of Ray: its nodes, placement groups, and actors that it can give up on."""
 
 import asyncio
-from contextlib import suppress
+import logging
 from typing import Any
 
 import ray
@@ -12,8 +12,11 @@ from baton.errors import BatonError, StartupError, UnavailableError
 from baton.interrupts import Interruptible
 from deploy.nodes import Node
 
+logger = logging.getLogger(__name__)
+
 _RESERVE_TIMEOUT_S = 20
 _CHECK_S = 0.25
+_LOADING_S = 60  # more patience while a process imports or loads, which can hold the GIL for long
 
 
 def list_nodes() -> list[Node]:
@@ -62,7 +65,8 @@ def cause_of(error: ray.exceptions.RayError) -> BatonError:
     if isinstance(cause, BatonError):
         return cause
     if isinstance(error, ray.exceptions.RayTaskError):
-        return BatonError(f"{type(cause).__name__}: {cause}\n{error.traceback_str}")
+        logger.error("%s", error)  # with its traceback
+        return BatonError(f"{type(cause).__name__}: {cause}")
     return UnavailableError(f"its process is gone: {str(error).strip().splitlines()[-1]:.300}")
 
 
@@ -102,20 +106,18 @@ class Process:
                 call.interrupt(UnavailableError(reason))
 
     async def _watch(self) -> None:
-        with suppress(asyncio.CancelledError):
-            try:
-                self.stage = await self.call("check")  # a new process may take long to import what it needs
-                while True:
-                    await asyncio.sleep(_CHECK_S)
-                    self.stage = await self._check()
-            except BatonError as error:
-                self.end(str(error))
+        try:
+            while True:
+                self.stage = await self._check()
+                await asyncio.sleep(_CHECK_S)
+        except Exception as error:
+            self.end(str(error))
 
     async def _check(self) -> Any:
         """It counts ticks, so that a pause of the controller itself loses no process."""
         checking = asyncio.ensure_future(self.call("check"))
         checking.add_done_callback(lambda task: task.cancelled() or task.exception())
-        patience_s = self._patience_s * (1 if self.stage[0] == "ready" else 10)  # loading can hold the GIL for long
+        patience_s = self._patience_s + _LOADING_S * (self.stage[0] != "ready")
         for _ in range(round(patience_s / _CHECK_S)):
             if (await asyncio.wait([checking], timeout=_CHECK_S))[0]:
                 return checking.result()

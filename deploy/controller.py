@@ -140,8 +140,7 @@ class Controller:
         async with self._changing:
             await self._enter("asleep", abort)
             self._workers.wanted = None
-            with suppress(UnavailableError):  # those that restart load nothing
-                await self._workers.sync()
+            await self._workers.sync()
             return self._weights.version
 
     async def wake(self) -> str:
@@ -157,10 +156,12 @@ class Controller:
 
     async def _load(self, weights: WeightSet, otherwise: WeightSet | None) -> None:
         """Every worker gets `weights` or, if one cannot load them, `otherwise`."""
+        if self._closing:
+            raise UnavailableError("the cluster is shutting down")
         self._workers.wanted = weights
         try:
             await self._workers.sync()
-        except BatonError:
+        except Exception:
             self._workers.wanted = otherwise
             with suppress(BatonError):
                 await self._workers.sync()

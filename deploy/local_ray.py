@@ -8,7 +8,9 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -26,6 +28,19 @@ def _environment(**values: str) -> Iterator[None]:
         for name in values:
             os.environ.pop(name)
         os.environ.update({name: saved[name] for name in values if name in saved})
+
+
+@contextmanager
+def _own_sessions() -> Iterator[None]:
+    """Ray has no option for it. In our process group, a SIGTERM to the group would end Ray under the drain."""
+    services: Any = sys.modules["ray._private.services"]
+    usual = services.ConsolePopen
+    if sys.platform == "linux":  # elsewhere, Ray needs the group to end its processes when ours is killed
+        services.ConsolePopen = partial(usual, start_new_session=True)
+    try:
+        yield
+    finally:
+        services.ConsolePopen = usual
 
 
 def confining_home(folder: Path) -> dict[str, str]:
@@ -55,7 +70,7 @@ def local_ray() -> Iterator[Path]:
         others = set(psutil.Process().children(recursive=True))
         try:
             # Ray puts the working directory on its workers' import path, where a router.py would hide ours.
-            with _environment(**confining_home(Path(folder))), chdir(folder):
+            with _environment(**confining_home(Path(folder))), chdir(folder), _own_sessions():
                 ray.init(
                     address="local",
                     num_cpus=0,  # Baton divides the cores itself, and Ray would start an idle process for each

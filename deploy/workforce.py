@@ -13,6 +13,7 @@ import ray
 
 from baton.config import EngineConfig
 from baton.errors import BatonError, InvalidRequestError, StartupError, UnavailableError
+from baton.interrupts import until
 from baton.members import Member, Role
 from deploy.actors import Process, list_nodes, reserve_gpus, spawn
 from deploy.hosting import Deployment
@@ -45,6 +46,7 @@ class Slot:
     up: bool = False  # its process has started, so the routers may know of it
     draining: bool = False
     restarts: int = 0
+    failed_starts: int = 0
     weights: WeightSet | None = None
     loaded: Loaded | None = None
     loading: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -136,8 +138,25 @@ class Workforce:
 
     async def sync(self) -> None:
         """Bring every worker to the wanted weights. One that dies meanwhile gets them when it restarts."""
+        trying = [slot for slot in self.slots if slot.up and slot.role == "generation"]
         await self._on_the_living(self._sync)
+        if self.wanted and trying and not any(slot.weights == self.wanted for slot in trying):
+            await self._see_one_restart(trying)
         self.restart_strays()
+
+    async def _see_one_restart(self, dead: list[Slot]) -> None:
+        """Every generation worker died while loading. Unless a new process does better, the weights are why."""
+        before = [slot.failed_starts for slot in dead]
+
+        def loaded() -> bool:
+            return any(slot.weights == self.wanted for slot in dead)
+
+        def failed() -> bool:
+            return all(slot.failed_starts > count for slot, count in zip(dead, before, strict=True))
+
+        await until(lambda: loaded() or failed(), self._config.router.restart_timeout)
+        if not loaded():
+            raise BatonError("every generation worker died while it loaded the weights")
 
     def restart_strays(self) -> None:
         """A worker that does not have the wanted weights gets a new process."""
@@ -146,14 +165,11 @@ class Workforce:
                 slot.process.end("it did not load its weights")
 
     async def _on_the_living(self, work: Callable[[Slot], Awaitable[object]]) -> None:
-        """Waits for all of them, then raises the first failure that is not a death, or else a death of all."""
+        """Waits for all of them, then raises the first failure that is not a death."""
         results = await asyncio.gather(*(work(slot) for slot in self.slots if slot.up), return_exceptions=True)
-        errors = [each for each in results if isinstance(each, BaseException)]
-        for error in errors:
-            if not isinstance(error, UnavailableError):
-                raise error
-        if len(errors) == len(results):
-            raise UnavailableError("no worker is up")
+        for result in results:
+            if isinstance(result, BaseException) and not isinstance(result, UnavailableError):
+                raise result
 
     async def _sync(self, slot: Slot) -> None:
         async with slot.loading:
@@ -226,6 +242,7 @@ class Workforce:
                 await self._size(slot, [slot])
             await self._bring_up(slot)
         except Exception:
+            slot.failed_starts += 1
             slot.process.end("it did not start")
             raise
 

@@ -10,6 +10,7 @@ If a worker is lost, or the client falls far behind, the attempt ends. The next 
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -33,6 +34,7 @@ from router.workers import Worker
 logger = logging.getLogger(__name__)
 
 _LOSSES_PER_RETRY = 8  # a request that gains a token between losses is given up too, but this many times later
+_BEAM_PROGRESS_S = 5  # beams show no token until the end, so lasting this long counts as one
 
 
 class _AbortedError(Exception):
@@ -60,6 +62,7 @@ class Flight:
         self._on_probation = False
         self._worker: Worker | None = None  # the one that the attempt is waiting for
         self._accepted = False  # whether that worker has seen the request
+        self._opened_at = 0.0
         self.running = False  # admitted, so it needs its weights to stay
         self.suspended = False  # waiting for its client
 
@@ -173,7 +176,7 @@ class Flight:
 
     @contextmanager
     def _open(self, worker: Worker, method: str, decode: pb.DecodeRequest, attempt: Interruptible) -> Iterator[Any]:
-        self._worker, self._accepted = worker, False
+        self._worker, self._accepted, self._opened_at = worker, False, time.monotonic()
         timeout_s = self._deadline and max(self._deadline - asyncio.get_running_loop().time(), 0)
         message = decode if method == "decode" else pb.PrefillRequest(request=decode.request)
         if not worker.alive:  # it was lost while the prompt was being read
@@ -199,8 +202,11 @@ class Flight:
         assert self._worker
         if isinstance(error, UnavailableError):
             self._worker.doubt()
-        self._strikes += self._accepted
-        self._losses += 1
+        if self._request.params.use_beam_search and time.monotonic() - self._opened_at > _BEAM_PROGRESS_S:
+            self._strikes = 0
+        if not self._worker.member.draining:  # else it was meant to leave
+            self._strikes += self._accepted
+            self._losses += 1
         max_retries = self._shared.config.max_retries
         if self._strikes > max_retries or self._losses > _LOSSES_PER_RETRY * (max_retries + 1):
             if self._accepted:

@@ -38,7 +38,7 @@ class Router:
         self._closing: set[asyncio.Task[None]] = set()
         self._flights: set[Flight] = set()
         self._arrivals = count()
-        self._num_replies = 0
+        self._replies: set[Reply] = set()
         self.follow(view)
 
     @property
@@ -72,11 +72,11 @@ class Router:
             self._flights.add(flight := Flight(self._shared, request, reply, index, next(self._arrivals)))
             tasks.append(asyncio.create_task(flight.run(timeout_s)))
             tasks[-1].add_done_callback(partial(ended, flight))
-        self._num_replies += 1
+        self._replies.add(reply)
         try:
             yield reply
         finally:
-            self._num_replies -= 1
+            self._replies.remove(reply)
             for task in tasks:
                 task.cancel()
 
@@ -121,7 +121,9 @@ class Router:
         for flight in in_the_way() if abort else ():
             flight.abort()
         if state == "draining":
-            await until(lambda: not self._num_replies, self._config.drain_timeout)
+            if not await until(lambda: not self._replies, self._config.drain_timeout):
+                for reply in self._replies:
+                    reply.close(UnavailableError(_REFUSALS[state]))
         else:
             await until(lambda: not in_the_way())
 

@@ -26,6 +26,7 @@ class Worker(Candidate):
         super().__init__(member.role, member.address.rpartition(":")[0])
         self.member, self._timeout_s, self._on_change = member, timeout_s, on_change
         self.calls: set[Interruptible] = set()  # all that would hang if the worker fell silent
+        self._askings: set[Interruptible] = set()
         self._channel = rpc.open_channel(member.address, trust)
         self._monitor = WorkerMonitorStub(self._channel)
         self.prefill = ContextWorkerStub(self._channel).Prefill
@@ -48,15 +49,26 @@ class Worker(Candidate):
         for task in self._tasks:
             task.cancel()
         self._interrupt("has left the cluster")
-        await until(lambda: not self.calls)
+        for asking in self._askings:
+            asking.interrupt(UnavailableError("the worker has left"))
+        await until(lambda: not (self.calls or self._askings))  # closing the channel would cancel their whole tasks
         await self._channel.close()
 
     async def status(self) -> dict[str, Any]:
         if self.alive or self._loaded_version is None:  # a silent worker is not worth waiting for
             with suppress(BatonError), rpc.raising_errors():
-                status = await self._monitor.GetStatus(pb.GetStatusRequest(), timeout=self._timeout_s)
+                status = await self._ask_status()
                 return {"state": status.state} | _UNKNOWN | dict(sorted(status.figures.items()))
         return {"state": "unreachable"} | _UNKNOWN
+
+    async def _ask_status(self) -> pb.WorkerStatus:
+        async with Interruptible() as asking:
+            self._askings.add(asking)
+            try:
+                status: pb.WorkerStatus = await self._monitor.GetStatus(pb.GetStatusRequest(), timeout=self._timeout_s)
+                return status
+            finally:
+                self._askings.remove(asking)
 
     def _set_alive(self, alive: bool) -> None:
         self.alive = alive

@@ -1,5 +1,6 @@
 """How a setting is declared and refused."""
 
+import math
 from dataclasses import field, fields
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -29,5 +30,7 @@ def check_options(config: Any) -> None:
         for part in (kind, *get_args(kind)) if value is not None else ():
             if get_origin(part) is Literal and value not in get_args(part):
                 raise OptionError(each.name, f"must be one of {', '.join(get_args(part))}, not {value!r}")
+        if isinstance(value, float) and math.isinf(value):
+            raise OptionError(each.name, f"must be finite, not {value}")
         if minimum is not None and value is not None and not value >= minimum:  # NaN too
             raise OptionError(each.name, f"must be at least {minimum}, not {value}")

@@ -8,7 +8,8 @@ import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -55,7 +56,7 @@ def running(checkpoints, tmp_path_factory):
         port = free.getsockname()[1]
     config = tmp_path_factory.mktemp("config") / "cluster.yaml"
     config.write_text(f"routers: 2\ncluster_tls: true\ncontext_servers:\n  urls: [localhost:{port}]\n")
-    with served(checkpoints[0][0], "-c", config, "--kv-blocks", 8192) as cluster:
+    with served(checkpoints[0][0], "-c", config, "--kv-blocks", 8192, start_new_session=True) as cluster:
         assert cluster.workers("context")[0]["address"] == f"127.0.0.1:{port}"
         cluster.admin, cluster.expected = Admin(cluster.grpc_address), {"0": checkpoints[0][1]}
         yield cluster
@@ -179,6 +180,8 @@ def test_a_truncated_or_misshapen_update_changes_nothing(cluster, checkpoints, t
             cluster.admin.update_weights(source)
     with pytest.raises(InvalidRequestError, match="has been used"):
         cluster.admin.update_weights(good, "0")
+    with pytest.raises(InvalidRequestError, match="version must be a string"):
+        cluster.admin.update_weights(good, 12)
 
     frames = [frame for name, each in good.items() for frame in weight_frames(name, each.numpy())]
     for damage, message in [(lambda data: data[:-4], "missing its last frame"), (lambda data: data[::-1], "checksum")]:
@@ -218,6 +221,16 @@ def test_a_worker_killed_mid_update_leaves_one_version_serving(cluster, checkpoi
     assert_serves(cluster)
     wait_for(lambda: [(each["state"], each["restarts"]) for each in cluster.workers("context")] == [("ready", 1)])
     wait_for(lambda: assert_serves(cluster) or cluster.total("steps", "context"))
+
+
+def test_a_load_that_fails_takes_every_worker_back_to_the_old_weights(cluster, checkpoints):
+    maps = psutil.Process(cluster.workers("generation")[0]["pid"]).memory_maps()
+    (seats,) = {Path(each.path) for each in maps if "/seats-" in each.path}
+    before, hidden = cluster.info()["weights_version"], seats.rename(seats.with_name("hidden"))
+    with pytest.raises(BatonError, match="FileNotFoundError"):
+        cluster.admin.update_weights(checkpoints[2][0])
+    hidden.replace(seats)
+    assert cluster.info()["weights_version"] == before
 
 
 def test_sleep_update_wake(cluster, checkpoints):
@@ -264,7 +277,7 @@ def test_sigterm_drains(running):
     next(stream)
     frozen = psutil.Process(running.workers("generation")[0]["pid"])
     frozen.suspend()  # so that the request is still running
-    running.process.terminate()
+    os.killpg(running.process.pid, signal.SIGTERM)  # as `timeout` does
     wait_for(lambda: running.http.get("/health").status_code == 503)
     refusal = running.http.post("/v1/completions", json={"prompt": "the"})
     frozen.resume()
@@ -283,6 +296,23 @@ def test_weights_that_changed_on_disk_are_not_served_under_the_old_version(check
             admin.wake()
         cluster.expected = {admin.update_weights(folder): checkpoints[2][1]}
         admin.wake()
+        assert_serves(cluster)
+
+
+@pytest.mark.acceptance
+def test_weights_that_every_generation_worker_dies_of_are_not_committed(checkpoints):
+    def kill_whatever_loads(updating):
+        while not updating.done():
+            for process in psutil.Process(cluster.process.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    if process.cmdline()[:1] == ["ray::WorkerHost.load"]:
+                        process.kill()
+
+    with served(checkpoints[0][0], "--context", 0) as cluster, ThreadPoolExecutor(1) as pool:
+        with Admin(cluster.grpc_address) as admin:
+            kill_whatever_loads(updating := pool.submit(admin.update_weights, checkpoints[2][0]))
+        assert "every generation worker died" in str(updating.exception())
+        cluster.expected = {"0": checkpoints[0][1]}
         assert_serves(cluster)
 
 

@@ -1,35 +1,22 @@
 """More requests than there is room for: who waits, who is refused, and what a slow client costs."""
 
 import asyncio
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 
 from baton import SamplingParams
-from baton.engine.models.cpu import CpuRunner
 from baton.errors import DeadlineError, OverloadedError
 from baton.outputs import collect
 from gen_worker.service import GenerationService
 from router import admission, reply
 from tests.support.clusters import in_process, run, wait_for
+from tests.support.faults import held_steps
 from tests.support.workloads import bits, generate_together, random_requests
 
 GUARANTEED = {"capacity_scheduler_policy": "guaranteed_no_evict"}
 SHORT = SamplingParams(max_tokens=4, ignore_eos=True, seed=0)
-
-
-@contextmanager
-def held_steps(monkeypatch):
-    """No step runs until the block ends."""
-    gate, forward = threading.Event(), CpuRunner.forward
-    monkeypatch.setattr(CpuRunner, "forward", lambda self, chunks: gate.wait() and forward(self, chunks))
-    try:
-        yield
-    finally:
-        gate.set()
 
 
 @pytest.fixture
@@ -151,3 +138,19 @@ def test_an_abort_before_any_token_finishes_every_choice_on_both_doors(narrow, m
     count = fields.get("n", 1)
     assert [(each.finish_reason, each.token_ids) for each in by_grpc.result().outputs] == [("abort", [])] * count
     assert [(each["finish_reason"], each["text"]) for each in by_http.result()["choices"]] == [("abort", "")] * count
+
+
+def test_a_request_that_outlasts_the_drain_gets_an_error(tiny, monkeypatch):
+    async def drain(router):
+        router.follow(replace(router.view, state="draining"))
+        await router.settle()
+
+    with (
+        in_process(tiny, router={"drain_timeout": 0}) as cluster,
+        ThreadPoolExecutor(1) as pool,
+        held_steps(monkeypatch),
+    ):
+        running = pool.submit(cluster.http.post, "/v1/completions", json={"prompt": "a"})
+        wait_for(lambda: cluster.total("running"))
+        run(drain(cluster.router))
+        assert (running.result().status_code, "shutting down" in running.result().text) == (503, True)

@@ -21,7 +21,7 @@ from ctx_worker.service import ContextService
 from gen_worker import service as generation_service
 from gen_worker.fetch import KvPull
 from tests.support.clusters import in_process, run, wait_for
-from tests.support.faults import num_recoveries, sever
+from tests.support.faults import held_steps, num_recoveries, sever
 from tests.support.workloads import bits, generate_together, random_prompt, random_requests
 
 PROMPT = random_prompt(random.Random(0), 50)
@@ -237,3 +237,20 @@ def test_every_log_line_names_its_request_and_holds_no_prompt(tiny, monkeypatch,
     lines = [each.getMessage() for each in caplog.records if each.name.startswith(("router", "baton"))]
     assert len(lines) == 3, "a failed transfer, a recovery and the outcome"
     assert all(line.startswith(f"request {output.request_id}: ") and "secret" not in line for line in lines)
+
+
+def test_a_request_that_a_draining_worker_could_not_finish_moves_and_uses_no_retry(tiny, baseline, monkeypatch):
+    async def drain_and_remove(router):
+        busy, idle = sorted(router.view.members, key=lambda each: len(cluster.stations[int(each.id[-1])]._calls))[::-1]
+        router.follow(replace(router.view, members=(replace(busy, draining=True), idle)))
+        await router.drain_worker(busy.id)
+        router.follow(replace(router.view, members=(idle,)))
+
+    router = {"max_retries": 0, "drain_timeout": 0}
+    with in_process(tiny, 0, 2, router) as cluster, ThreadPoolExecutor(1) as pool:
+        with held_steps(monkeypatch):
+            reply = pool.submit(cluster.client.generate, PROMPT, LONG)
+            wait_for(lambda: cluster.total("running"))
+            run(drain_and_remove(cluster.router))
+        assert num_recoveries(reply.result()) == 1
+    assert_unchanged(reply.result(), baseline, PROMPT, LONG)

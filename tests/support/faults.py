@@ -1,12 +1,15 @@
 """Faults to inject, and how to see that a request met one."""
 
 import itertools
+import threading
 import time
+from contextlib import contextmanager
 
 import grpc
 
 from baton import rpc, wire
 from baton.client import generate_request
+from baton.engine.models.cpu import CpuRunner
 from baton.outputs import collect
 from baton.trust import Trust
 from deploy.worker_server import serve_worker
@@ -54,3 +57,14 @@ def streamed(client, prompt, params, on_first=lambda: None, cancel_after=None):
             on_first()  # or the test would wait for ever, and not show the error
             raise
     return collect("", pieces), max(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+@contextmanager
+def held_steps(monkeypatch):
+    """No step runs until the block ends."""
+    gate, forward = threading.Event(), CpuRunner.forward
+    monkeypatch.setattr(CpuRunner, "forward", lambda self, chunks: gate.wait() and forward(self, chunks))
+    try:
+        yield
+    finally:
+        gate.set()
