@@ -81,7 +81,10 @@ class TensorReader:
         self.close()
         try:
             header = msgpack.unpackb(packed)
-            self._checksum, array = header.pop("checksum"), self._target(header["shape"])
+            shape = header["shape"]
+            if not (isinstance(shape, list) and len(shape) <= 8 and all(type(n) is int and n > 0 for n in shape)):
+                raise ValueError("its shape is no short list of sizes")
+            self._checksum, array = header.pop("checksum"), self._target(shape)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise TransferError(f"a tensor's header is malformed: {error!r}") from error
         if header != (expected := _describe(array, self._layout)):
