@@ -164,15 +164,16 @@ def test_an_llm_that_cannot_start_says_why(tmp_path):
 @pytest.mark.acceptance
 def test_an_llm_works_beside_a_ray_of_the_callers_and_ends_with_a_caller_that_is_killed(cluster):
     script = f"""
+import sys, baton, psutil
 from deploy.local_ray import local_ray
-with local_ray():
-    import ray, sys, baton, psutil
-    before = set(psutil.Process().children())
-    llm = baton.LLM({cluster.folder!r}, context=0, kv_blocks=64)
+with local_ray(), baton.LLM({cluster.folder!r}, context=0, kv_blocks=64) as llm:
+    import ray
     (reply,) = llm.generate("the", max_tokens=3, ignore_eos=True)
-    assert ray.get(ray.remote(lambda ids: len(ids)).remote(reply.outputs[0].token_ids)) == 3
-    (child,) = set(psutil.Process().children()) - before
-print(child.pid, len(llm.generate("the", max_tokens=3, ignore_eos=True)[0].outputs[0].token_ids), flush=True)
+    count = ray.get(ray.remote(num_cpus=0)(lambda ids: len(ids)).remote(reply.outputs[0].token_ids))
+before = set(psutil.Process().children())
+llm = baton.LLM({cluster.folder!r}, context=0, kv_blocks=64)
+(child,) = set(psutil.Process().children()) - before
+print(child.pid, count, flush=True)
 sys.stdin.read()
 """
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:

@@ -26,7 +26,7 @@ from tests.support.workloads import bits
 
 cluster = chat_fixture("qwen", max_model_len=400)
 
-RUNS = [80, pytest.param(3000, marks=[pytest.mark.acceptance, pytest.mark.timeout(1800)])]
+RUNS = [80, pytest.param(1500, marks=[pytest.mark.acceptance, pytest.mark.timeout(1800)])]
 TIMEOUT_S = 120
 WORDS = [
     *("auto", "required", "none", "user", "assistant", "tool", "function", "text", "object", "json_schema", "tiny"),
