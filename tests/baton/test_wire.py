@@ -1,6 +1,7 @@
 import random
 from dataclasses import fields
 
+import msgpack
 import numpy as np
 import pytest
 
@@ -37,6 +38,9 @@ def test_a_huge_reply_travels_in_small_messages():
     assert bits(collect("", [piece for each in messages for piece in reader.read(each)])) == bits(collect("", pieces))
 
 
+REPEATING_SHAPE = msgpack.packb({"checksum": 0, "shape": ["aa", 2**31, 2**31]})  # its product is a string
+
+
 def flip_a_bit(frames):
     frames[1].data = bytes([frames[1].data[0] ^ 1]) + frames[1].data[1:]
 
@@ -49,6 +53,7 @@ def flip_a_bit(frames):
         (lambda frames: frames.pop(0), "belong to no tensor"),
         (lambda frames: frames.append(frames[-1]), "belong to no tensor"),
         (lambda frames: setattr(frames[0], "header", b"\x01"), "malformed"),
+        (lambda frames: setattr(frames[0], "header", REPEATING_SHAPE), "malformed"),
         (lambda frames: setattr(frames[0], "header", next(to_frames(np.zeros(3, np.int32)))[0]), "expected a tensor"),
     ],
 )
