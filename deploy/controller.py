@@ -104,7 +104,7 @@ class Controller:
             new = self._workers.plan(missing[num_switched:], leaving=surplus[num_switched:])
             for slot, role in zip(surplus[:num_switched], missing, strict=False):
                 self._workers.relabel(slot, role)  # its open calls go on, since it serves both roles' services
-            await asyncio.gather(*(self._drain(slot) for slot in surplus[num_switched:]))
+            await self._drain(surplus[num_switched:])
             if new:
                 await self._workers.add(new)
             await self._routers.call_all("reach", self._view())
@@ -186,10 +186,12 @@ class Controller:
                 missing += [role] * (target - len(present))
         return surplus, missing
 
-    async def _drain(self, slot: Slot) -> None:
-        slot.draining = True
-        await self._routers.call_all("drain_worker", self._view(), slot.id)
-        self._workers.remove(slot)
+    async def _drain(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            slot.draining = True
+        await self._routers.call_all("drain_workers", self._view())
+        for slot in slots:
+            self._workers.remove(slot)
 
     def _view(self) -> View:
         members = tuple(slot.member() for slot in sorted(self._workers.slots, key=lambda slot: slot.role))

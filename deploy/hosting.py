@@ -46,7 +46,9 @@ class Deployment:
 def calm_garbage_collector() -> None:
     gc.collect()
     gc.freeze()  # or a full collection would walk every imported module in the middle of a stream
-    gc.set_threshold(20_000)  # by default, a step of many streams would start several collections
+    # By default, a step of many streams would start several collections. The older generations come sooner to make
+    # up for it, since every gRPC call leaves cycles.
+    gc.set_threshold(20_000, 1, 1)
 
 
 def start_logging() -> None:
@@ -119,9 +121,9 @@ class RouterHost(Host):
         self.follow(view)
         self._run(self._router.settle(abort))
 
-    def drain_worker(self, view: View, worker_id: str) -> None:
+    def drain_workers(self, view: View) -> None:
         self.follow(view)
-        self._run(self._router.drain_worker(worker_id))
+        self._run(self._router.drain_workers())
 
     def describe(self) -> dict[str, Any]:
         return self._run(self._router.describe())

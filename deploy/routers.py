@@ -78,7 +78,7 @@ class Routers:
             slot.process.end("the cluster is down")
 
     def _spawn(self, node: Node) -> Process:
-        actor = spawn(RouterHost, self._deployment, node_id=node.id, max_concurrency=256)  # a thread for each drain
+        actor = spawn(RouterHost, self._deployment, node_id=node.id, max_concurrency=8)
         return Process(actor, PATIENCE * self._config.worker_timeout)
 
     async def _start(self, slot: _Slot) -> None:

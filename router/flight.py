@@ -16,6 +16,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import grpc
+
 from baton import rpc, wire
 from baton.config import RouterConfig
 from baton.errors import BatonError, DeadlineError, StepError, TransferError, UnavailableError
@@ -190,7 +192,7 @@ class Flight:
 
     async def _await_handoff(self, call: Any) -> pb.Handoff:
         reader, self._accepted = wire.PieceReader(), bool(await call.initial_metadata())
-        async for message in call:
+        while (message := await call.read()) is not grpc.aio.EOF:  # an iterator left halfway waits for the collector
             self._stitcher.add(reader.read(message.output))
             if message.HasField("handoff"):
                 handoff: pb.Handoff = message.handoff

@@ -127,9 +127,9 @@ class Router:
         else:
             await until(lambda: not in_the_way())
 
-    async def drain_worker(self, worker_id: str) -> None:
-        """Wait for a draining worker's requests. Those that are too slow are recovered elsewhere once it has gone."""
-        workers = [worker for worker in self._workers.values() if worker.member.id == worker_id]
+    async def drain_workers(self) -> None:
+        """Wait for the draining workers' requests. Those that are too slow are recovered once their worker has gone."""
+        workers = [worker for worker in self._workers.values() if worker.member.draining]
         await until(
             lambda: not any(worker.calls or worker.reserved_sequences or worker.load for worker in workers),
             self._config.drain_timeout,

@@ -243,7 +243,7 @@ def test_a_request_that_a_draining_worker_could_not_finish_moves_and_uses_no_ret
     async def drain_and_remove(router):
         busy, idle = sorted(router.view.members, key=lambda each: len(cluster.stations[int(each.id[-1])]._calls))[::-1]
         router.follow(replace(router.view, members=(replace(busy, draining=True), idle)))
-        await router.drain_worker(busy.id)
+        await router.drain_workers()
         router.follow(replace(router.view, members=(idle,)))
 
     router = {"max_retries": 0, "drain_timeout": 0}
