@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -113,7 +113,10 @@ class Client(_Connected):
         self.close()
 
     def _news(self, request: WireRequest) -> Generator[RequestOutput, None, None]:
-        return (collect(request_id, pieces) for request_id, pieces in self._call(request) if pieces)
+        with closing(self._call(request)) as messages:  # some Pythons keep a closed generator's variables alive
+            for request_id, pieces in messages:
+                if pieces:
+                    yield collect(request_id, pieces)
 
     def _call(self, request: WireRequest) -> Generator[Received, None, None]:
         reader = wire.PieceReader()

@@ -12,7 +12,9 @@ SHORT = {"max_tokens": 3, "ignore_eos": True}
 
 def wait_until_the_router_knows(cluster):
     cluster.assert_idle()
-    wait_for(lambda: sum(len(worker.cached) for worker in cluster.router.workers) == cluster.total("blocks_cached"))
+    wait_for(
+        lambda: sum(len(worker.cached) for worker in cluster.router._workers.values()) == cluster.total("blocks_cached")
+    )
 
 
 @pytest.mark.parametrize("context", [0, 1])
