@@ -19,7 +19,7 @@ class AccessConfig:
         for name in ("api_key", "admin_key"):
             key = getattr(self, name)
             if key is not None and not (key and all("!" <= char <= "~" for char in key)):
-                raise OptionError(name, f"or BATON_{name.upper()} must be printable ASCII without spaces")
+                raise OptionError(name, f"must be printable ASCII without spaces, in BATON_{name.upper()} too")
         if self.api_key and self.api_key == self.admin_key:
             raise OptionError("admin_key", "must differ from --api-key")
         if (self.ssl_certfile is None) != (self.ssl_keyfile is None):

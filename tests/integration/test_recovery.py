@@ -1,10 +1,10 @@
 """A worker is lost at each boundary of a request, and the client cannot tell."""
 
 import asyncio
+import hashlib
 import itertools
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -208,7 +208,7 @@ def test_health_tells_a_stuck_step_from_a_long_one(tiny, monkeypatch, computing)
 
     def slow(self, chunks):
         while computing and not release.is_set():
-            time.perf_counter()
+            hashlib.sha256(bytes(2**20))  # like a kernel, it releases the GIL
         release.wait()
         return forward(self, chunks)
 

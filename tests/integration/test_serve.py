@@ -34,7 +34,11 @@ def alive(process):
         return False
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "ending",
+    [signal.SIGINT, *(pytest.param(each, marks=pytest.mark.acceptance) for each in (signal.SIGTERM, signal.SIGKILL))],
+    ids=lambda each: each.name,
+)
 def test_it_serves_from_an_unfriendly_folder_and_leaves_no_process(tiny_folder, tmp_path, ending):
     (tmp_path / "router.py").write_text("raise SystemExit('the wrong router')")
     (tmp_path / "protos").mkdir()
@@ -83,6 +87,7 @@ def test_a_missing_or_unsupported_model_is_one_clear_line(tmp_path):
     assert_one_line(baton("serve", tmp_path, *free), "'gpt2'")
 
 
+@pytest.mark.acceptance
 def test_a_failure_inside_a_worker_is_one_clear_line(tiny_folder, tmp_path):
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
     (folder / "model.safetensors").write_bytes(b"not weights")

@@ -28,6 +28,7 @@ REQUESTS = random_requests(seed=6, count=30)
 LONG = [5, 6], SamplingParams(n=64, max_tokens=500, ignore_eos=True, seed=0, logprobs=0, return_timeline=True)
 
 
+@pytest.mark.acceptance
 @pytest.mark.skipif(not can_isolate(), reason="needs ip, nsenter and the right to make namespaces")
 def test_three_nodes(tiny_folder, tmp_path):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a short path, for Ray's sockets
