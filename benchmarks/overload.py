@@ -58,14 +58,13 @@ async def measure(address: str, rate: float | None) -> Run:
 
 
 async def compare(address: str) -> None:
-    for _ in range(2):
-        peak = (await measure(address, None)).num_tokens / MEASURED_S
-        run = await measure(address, rate := 10 * peak / NUM_TOKENS)
-        served = run.num_tokens / MEASURED_S
-        refusal, second = (1000 * np.percentile(each, [50, 99]) for each in (run.refusals_s, run.second_tokens_s))
-        print(f"peak {peak:.0f} tok/s; at {rate:.0f} requests/s, {served:.0f} tok/s: {served / peak:.0%}")
-        print(f"  {len(run.refusals_s)} refusals in {refusal[0]:.1f} ms (p99 {refusal[1]:.1f})")
-        print(f"  second token after {second[0]:.0f} ms (p99 {second[1]:.0f})")
+    peak = (await measure(address, None)).num_tokens / MEASURED_S
+    run = await measure(address, rate := 10 * peak / NUM_TOKENS)
+    served = run.num_tokens / MEASURED_S
+    refusal, second = (1000 * np.percentile(each, [50, 99]) for each in (run.refusals_s, run.second_tokens_s))
+    print(f"peak {peak:.0f} tok/s; at {rate:.0f} requests/s, {served:.0f} tok/s: {served / peak:.0%}")
+    print(f"  {len(run.refusals_s)} refusals in {refusal[0]:.1f} ms (p99 {refusal[1]:.1f})")
+    print(f"  second token after {second[0]:.0f} ms (p99 {second[1]:.0f})")
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from tests.support.clusters import served, wait_for
 from tests.support.faults import num_recoveries, streamed
 from tests.support.workloads import bits, random_prompt, random_requests
 
-PER_ROUND = 25
+PER_ROUND = 50
 WORKER_TIMEOUT_S = 2
 # Each is a signal, whom it hits, and whether a frozen worker is thawed or left for the controller to replace.
 FAULTS = {
@@ -70,7 +70,7 @@ def play_round(cluster, rng, fault):
 
 
 @pytest.mark.timeout(3000)
-@pytest.mark.parametrize("num_rounds", [4, pytest.param(40, marks=pytest.mark.acceptance, id="long")])
+@pytest.mark.parametrize("num_rounds", [4, pytest.param(20, marks=pytest.mark.acceptance, id="long")])
 def test_faults_change_no_answer_and_leak_no_block(tiny_folder, baseline, num_rounds):
     rng, counts, pauses, played = random.Random(0), Counter(), Counter(), []
     shape = "--context", 2, "--generation", 2, "--kv-blocks", 2048, "--worker-timeout", WORKER_TIMEOUT_S
