@@ -67,7 +67,7 @@ def cause_of(error: ray.exceptions.RayError) -> BatonError:
     if isinstance(error, ray.exceptions.RayTaskError):
         logger.error("%s", error)  # with its traceback
         return BatonError(f"{type(cause).__name__}: {cause}")
-    return UnavailableError(f"its process is gone: {str(error).strip().splitlines()[-1]:.300}")
+    return UnavailableError(f"its process is gone: {str(error).strip().splitlines()[-1].partition(' Some common causes')[0]:.300}")
 
 
 class Process:

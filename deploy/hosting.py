@@ -71,6 +71,8 @@ class Host:
         if deployment.home:
             os.environ["HOME"] = deployment.home  # before anything that keeps a cache there is imported
         start_logging()
+        # On SIGTERM Ray winds Python down, while our threads would go on taking calls that they cannot serve.
+        threading._register_atexit(os._exit, 1)  # type: ignore[attr-defined]
         self._stage: Stage = "starting", 0, 1
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="baton-service", daemon=True).start()
