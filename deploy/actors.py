@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _RESERVE_TIMEOUT_S = 20
 _CHECK_S = 0.25
+_REST_S = 1  # between checks of a process that serves: each takes processor time from the model
 _LOADING_S = 60  # more patience while a process imports or loads, which can hold the GIL for long
 
 
@@ -67,7 +68,9 @@ def cause_of(error: ray.exceptions.RayError) -> BatonError:
     if isinstance(error, ray.exceptions.RayTaskError):
         logger.error("%s", error)  # with its traceback
         return BatonError(f"{type(cause).__name__}: {cause}")
-    return UnavailableError(f"its process is gone: {str(error).strip().splitlines()[-1].partition(' Some common causes')[0]:.300}")
+    return UnavailableError(
+        f"its process is gone: {str(error).strip().splitlines()[-1].partition(' Some common causes')[0]:.300}"
+    )
 
 
 class Process:
@@ -109,7 +112,7 @@ class Process:
         try:
             while True:
                 self.stage = await self._check()
-                await asyncio.sleep(_CHECK_S)
+                await asyncio.sleep(_REST_S if self.stage[0] == "ready" else _CHECK_S)
         except Exception as error:
             self.end(str(error))
 
