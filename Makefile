@@ -13,7 +13,7 @@ test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
 
 test-gpu: .venv/.dev
-	$(BIN)/pytest tests/gpu -rs $(ARGS)
+	$(BIN)/pytest tests/gpu -m "" -rs $(ARGS)
 
 chaos: .venv/.dev
 	$(BIN)/pytest -m acceptance -rP tests/integration/test_chaos.py $(ARGS)

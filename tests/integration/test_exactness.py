@@ -52,7 +52,8 @@ def test_split(tiny, expected, settings):
         assert (cluster.total("kv_bytes_shared") == 0) == (settings.get("kv_transport") == "grpc")
 
 
-@pytest.mark.parametrize("transport", ["grpc", pytest.param("auto", marks=pytest.mark.acceptance)])
+@pytest.mark.acceptance
+@pytest.mark.parametrize("transport", ["grpc", "auto"])
 def test_split_between_ray_actors(tiny_folder, expected, device, transport):
     flags = "--generation", 2, "--kv-transport", transport, "--max-local-prefill-length", 0, "--kv-blocks", 2048
     with served(tiny_folder, *flags, "--device", device) as cluster:
