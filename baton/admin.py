@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from baton import checks, rpc
+from baton.client import API_KEY_VARIABLE, DEFAULT_ADDRESS
 from baton.errors import InvalidRequestError
 from baton.tensors import weight_frames
 from baton.v1 import admin_pb2 as pb
@@ -21,9 +22,9 @@ class Admin:
     """Each call returns once the change is complete. The key's default is BATON_ADMIN_KEY, then BATON_API_KEY."""
 
     def __init__(
-        self, address: str = "127.0.0.1:8001", api_key: str | None = None, tls_ca: str | Path | None = None
+        self, address: str = DEFAULT_ADDRESS, api_key: str | None = None, tls_ca: str | Path | None = None
     ) -> None:
-        key = api_key or os.environ.get("BATON_ADMIN_KEY") or os.environ.get("BATON_API_KEY")
+        key = api_key or os.environ.get("BATON_ADMIN_KEY") or os.environ.get(API_KEY_VARIABLE)
         self._channel = rpc.client_channel(address, key, tls_ca)
         self._stub = AdminStub(self._channel)
 

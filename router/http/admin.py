@@ -1,6 +1,5 @@
 """The routes that change a cluster, under TensorRT-LLM's and vLLM's names."""
 
-import json
 from typing import Any
 
 import fastapi
@@ -10,6 +9,7 @@ from baton import checks
 from baton.errors import InvalidRequestError
 from baton.v1 import admin_pb2 as pb
 from router.admin import AdminService
+from router.http.parsing import load
 from router.http.replies import json_response, read_body
 
 _CHECKS: dict[str, checks.Check[Any]] = {
@@ -37,10 +37,7 @@ def routes(admin: AdminService) -> fastapi.APIRouter:
         method, kind = CALLS[request.scope["path"]]
         if request.query_params:
             raise InvalidRequestError("this route takes a JSON body, and no query")
-        try:
-            content = json.loads(await read_body(request) or "{}")
-        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise InvalidRequestError(f"the body is not JSON: {error}") from None
+        content = load(await read_body(request) or b"{}")
         given = checks.mapping("the request", content, kind.DESCRIPTOR.fields_by_name)
         message = kind(**{name: _CHECKS[name](name, value) for name, value in given.items()})
         if method == "UpdateWeights":
