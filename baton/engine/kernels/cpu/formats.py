@@ -13,7 +13,17 @@ from llvmlite import ir
 from numba.core import types
 
 from baton.engine.kernels.cpu.jit import F32, FEATURES, I8, I16, I32, I64, Array, call, emitted
-from baton.engine.kernels.cpu.tiles import LANES, LINE_BYTES, PANEL, REGISTER, STRIP, TILE_ROWS, Sums, loop
+from baton.engine.kernels.cpu.tiles import (
+    LANES,
+    LINE_BYTES,
+    PANEL,
+    REGISTER,
+    STRIP,
+    TERMS_PER_TURN,
+    TILE_ROWS,
+    Sums,
+    loop,
+)
 from baton.engine.kernels.cpu.vector import (
     FLOAT16,
     FLOATS,
@@ -86,10 +96,14 @@ class Format:
         return [read_floats(b, shift(b, pointer, at * self.weight_bytes), self.marker, LANES) for at in (0, LANES)]
 
     def multiply(self, tile: Tile, sums: Sums) -> None:
-        b = tile.b
-        with loop(b, tile.num_strips) as strip, loop(b, STRIP) as k:
-            pointers = tile.weights(strip, k, STRIP, PANEL * self.weight_bytes)
-            sums.add_products(tile.input(strip, b.mul(k, I64(4))), [w for p in pointers for w in self.widen(b, p)])
+        b, term_bytes = tile.b, PANEL * self.weight_bytes
+        num_terms = TERMS_PER_TURN if tile.num_panels == 1 else 1  # a wider tile waits for memory
+        with loop(b, tile.num_strips) as strip, loop(b, STRIP // num_terms) as step:
+            pointers = tile.weights(strip, step, STRIP // num_terms, num_terms * term_bytes)
+            inputs = tile.input(strip, b.mul(step, I64(4 * num_terms)))
+            for term in range(num_terms):
+                weights = [w for p in pointers for w in self.widen(b, shift(b, p, term * term_bytes))]
+                sums.add_products(shift(b, inputs, 4 * term), weights)
 
 
 class Float16(Format):

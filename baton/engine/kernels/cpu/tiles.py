@@ -18,6 +18,7 @@ LINE_BYTES = 64
 LANES = 16 if "avx512f" in FEATURES else 8
 PANEL = 2 * LANES  # the columns of the tallest tile
 TILE_ROWS = 12 if LANES == 16 else 6  # as many sums as the registers hold
+TERMS_PER_TURN = 1 if LANES == 16 else 4  # beside one term of so small a tile, counting and prefetching cost much
 REGISTER = ir.VectorType(F32, LANES)
 
 
