@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 
 from baton import checks, rpc
 from baton.client import API_KEY_VARIABLE, DEFAULT_ADDRESS
 from baton.errors import InvalidRequestError
-from baton.tensors import weight_frames
+from baton.members import MAX_VERSION_LENGTH
+from baton.tensors import bfloat16, weight_frames
 from baton.v1 import admin_pb2 as pb
 from baton.v1.admin_pb2_grpc import AdminStub
 
@@ -33,7 +33,7 @@ class Admin:
 
         Returns the new version. With `abort`, running requests end with their tokens so far.
         """
-        label = None if version is None else checks.text(128)("version", version)
+        label = None if version is None else checks.text(MAX_VERSION_LENGTH)("version", version)
         update, failures = pb.WeightUpdate(version=label, abort=checks.boolean("abort", abort)), []
         tensors: Iterable[tuple[str, Any]] = ()
         if isinstance(source, str | os.PathLike):
@@ -104,6 +104,6 @@ def _to_numpy(name: str, tensor: Any) -> np.ndarray:
 
     tensor = tensor.detach().cpu()
     array: np.ndarray = (
-        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+        tensor.view(torch.int16).numpy().view(bfloat16()) if tensor.dtype == torch.bfloat16 else tensor.numpy()
     )
     return array

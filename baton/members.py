@@ -10,6 +10,7 @@ ROLES: tuple[Role, ...] = ("context", "generation")
 ClusterState = Literal["serving", "paused", "asleep", "draining"]
 
 FIRST_VERSION = "0"  # of the weights that a cluster starts with
+MAX_VERSION_LENGTH = 128
 
 
 @dataclass(frozen=True)

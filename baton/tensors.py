@@ -16,6 +16,13 @@ FRAME_BYTES = 2**20
 ROW_MAJOR = "row-major"
 
 
+def bfloat16() -> Any:
+    """After this call NumPy knows the type by name too. Importing it takes a second, so it waits until it is needed."""
+    import ml_dtypes
+
+    return ml_dtypes.bfloat16
+
+
 def _bytes_of(array: np.ndarray) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 

@@ -17,7 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 
 from baton import rpc
 from baton.config import AccessConfig, ClusterConfig
-from baton.engine.backends import loader_of
+from baton.engine.backends import describe_model
 from baton.errors import BatonError, StartupError
 from baton.members import ROLES
 from baton.trust import Certificate, Trust
@@ -73,9 +73,8 @@ def prepare(config: ClusterConfig) -> Deployment:
     drafts = {each.draft_model for role in ROLES if (each := config.engine_of(role)).draft_model}
     if len(drafts) > 1:
         raise StartupError("the two roles name different draft models")
-    describe, with_weights = loader_of(engine).describe, engine.load_format != "dummy"
-    model = describe(config.model, with_weights)
-    draft = describe(drafts.pop(), with_weights) if drafts else None
+    model = describe_model(config.model, engine)
+    draft = describe_model(drafts.pop(), engine) if drafts else None
     intake, trust = IntakeSetup.read(config.intake, model), Trust.mint(config.access.cluster_tls)
     return Deployment(config, model, draft, intake, trust, certificate, f"/tmp/baton-{uuid.uuid4().hex}", None)
 

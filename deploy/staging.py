@@ -6,7 +6,6 @@ from collections.abc import AsyncIterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes
 import msgpack
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -16,10 +15,10 @@ from baton.engine.models.weights import EMBEDDING, HEAD, shapes
 from baton.errors import InvalidRequestError, TransferError
 from baton.members import FIRST_VERSION
 from baton.model import Architecture
-from baton.tensors import TensorReader
+from baton.tensors import TensorReader, bfloat16
 from baton.v1.admin_pb2 import WeightFrame
 
-_DTYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}
+_DTYPES = "bfloat16", "float16", "float32"
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ def files_in(folder: Path) -> tuple[str, ...]:
 
 
 def read_tensors(files: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:
+    bfloat16()  # safetensors asks NumPy for it by name
     for file in files:
         try:
             with safe_open(file, "numpy") as tensors:
@@ -73,7 +73,7 @@ class Staging:
         def allocate(shape: list[int]) -> np.ndarray:
             dtype = msgpack.unpackb(header)["dtype"]
             self._check(name, tuple(shape), dtype)
-            return np.empty(shape, _DTYPES[dtype])
+            return np.empty(shape, bfloat16() if dtype == "bfloat16" else dtype)
 
         reader = TensorReader(allocate)
         try:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from baton import rpc
 from baton.config import EngineConfig, Role
-from baton.engine.backends import loader_of
+from baton.engine.backends import describe_model, loader_of
 from baton.engine.cores import Seat
 from baton.engine.station import Station
 from baton.errors import BatonError, UnavailableError
@@ -61,7 +61,7 @@ class WorkerHost(Host):
 
         def local(model: ModelDescription) -> ModelDescription:
             found = all(map(os.path.exists, model.weight_files))
-            return model if found else loader_of(config).describe(model.name, True)
+            return model if found else describe_model(model.name, config)
 
         plan = self._deployment
         self._model, self._draft = local(plan.model), plan.draft and local(plan.draft)

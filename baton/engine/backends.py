@@ -8,13 +8,11 @@ from baton.engine.backend import Backend
 from baton.engine.cores import Seat
 from baton.model import ModelDescription, Progress
 
-_MODULES = {"native": "baton.engine.loading", "tensorrt_llm": "baton.engine.trtllm.loading"}
+_LOADERS = {"native": "baton.engine.loading", "tensorrt_llm": "baton.engine.trtllm.loading"}
+_DESCRIBERS = _LOADERS | {"native": "baton.hub"}  # so that the launcher imports no kernels
 
 
 class Loader(Protocol):
-    def describe(self, name: str, with_weights: bool) -> ModelDescription:
-        """Fetch the model if need be, and refuse what this backend would run wrongly."""
-
     def size_pool(
         self, config: EngineConfig, model: ModelDescription, draft: ModelDescription | None, num_workers: int
     ) -> EngineConfig:
@@ -38,4 +36,10 @@ class Loader(Protocol):
 
 
 def loader_of(config: EngineConfig) -> Loader:
-    return cast(Loader, importlib.import_module(_MODULES[config.backend]))
+    return cast(Loader, importlib.import_module(_LOADERS[config.backend]))
+
+
+def describe_model(name: str, config: EngineConfig) -> ModelDescription:
+    """Fetch the model if need be, and refuse what the backend would run wrongly."""
+    describe = importlib.import_module(_DESCRIBERS[config.backend]).describe
+    return cast(ModelDescription, describe(name, with_weights=config.load_format != "dummy"))

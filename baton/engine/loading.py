@@ -30,7 +30,6 @@ from baton.engine.shared_pool import SharedPool
 from baton.engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
 from baton.engine.transfer import HostMover
 from baton.errors import StartupError
-from baton.hub import describe as describe
 from baton.model import ModelDescription, Progress
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from baton.config import EngineConfig
-from baton.engine.backends import loader_of
+from baton.engine.backends import describe_model
 from tests.support.clusters import in_process
 from tests.support.gpus import on_gpus
 from tests.support.models import END_ID, load_reference, reference_logits, save_tiny_model
@@ -28,9 +28,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module", params=["native", "tensorrt_llm"])
 def start(request, folder):
     if request.param == "native":
-        return lambda beams: on_gpus(loader_of(EngineConfig()).describe(folder, True))
+        return lambda beams: on_gpus(describe_model(folder, EngineConfig()))
     pytest.importorskip("tensorrt_llm", reason="needs the tensorrt_llm package")
-    model = loader_of(EngineConfig(backend="tensorrt_llm")).describe(folder, True)
+    model = describe_model(folder, EngineConfig(backend="tensorrt_llm"))
     settings = {"backend": "tensorrt_llm", "kv_blocks": 512, "block_size": 32, "max_batch_size": 16}
     return lambda beams: in_process(model, backend_args={"max_beam_width": WIDTH} if beams else None, **settings)
 

@@ -100,8 +100,10 @@ def test_generate_without_a_server_is_one_clear_line():
         assert_one_line(baton("generate", "hi", "--address", f"127.0.0.1:{closed.getsockname()[1]}"), "baton serve")
 
 
-def test_the_client_imports_neither_torch_nor_ray():
-    code = "import sys, baton; assert not {'torch', 'ray', 'numba', 'fastapi', 'transformers'} & set(sys.modules)"
+@pytest.mark.parametrize(("module", "needed"), [("baton", set()), ("deploy.controller", {"ray"})])
+def test_the_client_and_the_controller_import_no_slow_package_that_they_do_not_need(module, needed):
+    slow = {"torch", "ray", "numba", "fastapi", "transformers", "ml_dtypes"} - needed
+    code = f"import sys, {module}; assert not {slow} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -2,13 +2,13 @@
 
 import math
 
-import ml_dtypes
 import numpy as np
 import xxhash
 from safetensors import SafetensorError, safe_open
 
 from baton.errors import StartupError
 from baton.model import Architecture, ModelDescription, Progress
+from baton.tensors import bfloat16
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 _MAX_RANDOM_VALUES = 2**22 - 3  # a larger tensor repeats them; a prime, so that its rows still differ
@@ -47,6 +47,7 @@ class Weights:
 
     def __init__(self, model: ModelDescription, progress: Progress) -> None:
         self._name, self._shapes, self._progress = model.name, shapes(model.architecture), progress
+        bfloat16()  # safetensors asks NumPy for it by name
         self._random = not model.weight_files
         self._files: dict[str, str] = {}
         self._digests: dict[str, bytes] = {}
@@ -91,4 +92,4 @@ class Weights:
         count = min(math.prod(shape), _MAX_RANDOM_VALUES)
         values = np.random.default_rng(list(name.encode())).standard_normal(count, np.float32)
         scaled: np.ndarray = 1 + values / 10 if len(shape) == 1 else values * (2 * shape[1] ** -0.5)
-        return np.resize(scaled.astype(ml_dtypes.bfloat16), shape)
+        return np.resize(scaled.astype(bfloat16()), shape)
