@@ -1,8 +1,11 @@
 """Ending a block of another task with an error, where a cancel would end the whole task without a cause."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Self
+
+from baton.errors import UnavailableError
 
 _POLL_S = 0.01
 
@@ -35,6 +38,34 @@ class Interruptible:
         except TimeoutError:
             assert self._error
             raise self._error from None
+
+
+class OpenCalls:
+    """The blocks that wait for one thing, and would hang if it went away."""
+
+    def __init__(self) -> None:
+        self._calls: dict[object, Interruptible] = {}  # a block can be in it more than once
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    @contextmanager
+    def including(self, call: Interruptible) -> Iterator[None]:
+        self._calls[key := object()] = call
+        try:
+            yield
+        finally:
+            del self._calls[key]
+
+    @asynccontextmanager
+    async def new(self) -> AsyncIterator[None]:
+        async with Interruptible() as call:
+            with self.including(call):
+                yield
+
+    def interrupt(self, reason: str) -> None:
+        for call in self._calls.values():
+            call.interrupt(UnavailableError(reason))
 
 
 async def until(condition: Callable[[], object], timeout_s: float | None = None) -> bool:

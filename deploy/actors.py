@@ -1,4 +1,4 @@
-"""What the controller asks of Ray: its nodes, placement groups, and actors that it can give up on."""
+"""What the controller asks of Ray: its nodes, placement groups and actors."""
 
 import asyncio
 import logging
@@ -9,15 +9,11 @@ from ray._private.state import available_resources_per_node  # the public way ne
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from baton.errors import BatonError, StartupError, UnavailableError
-from baton.interrupts import Interruptible
 from deploy.nodes import Node
 
 logger = logging.getLogger(__name__)
 
 _RESERVE_TIMEOUT_S = 20
-_CHECK_S = 0.25
-_REST_S = 1  # between checks of a process that serves: each takes processor time from the model
-_LOADING_S = 60  # more patience while a process imports or loads, which can hold the GIL for long
 
 
 def list_nodes() -> list[Node]:
@@ -55,6 +51,7 @@ def spawn(kind: type, *arguments: Any, node_id: str, group: Any = None, **option
     else:
         strategy = NodeAffinitySchedulingStrategy(node_id, soft=False)
     actor: Any = ray.remote(kind)
+    options["enable_task_events"] = False  # Ray would report and store every health check
     return actor.options(num_cpus=0, scheduling_strategy=strategy, **options).remote(*arguments)
 
 
@@ -71,58 +68,3 @@ def cause_of(error: ray.exceptions.RayError) -> BatonError:
     return UnavailableError(
         f"its process is gone: {str(error).strip().splitlines()[-1].partition(' Some common causes')[0]:.300}"
     )
-
-
-class Process:
-    """A watched actor. Once it is lost, its calls raise `UnavailableError`, even if Ray has yet to notice."""
-
-    def __init__(self, actor: Any, patience_s: float) -> None:
-        self._actor, self._patience_s = actor, patience_s
-        self._calls: set[Interruptible] = set()
-        self._loss: str | None = None
-        self.silent = False  # its node may be what is wrong
-        self.stage = "starting", 0, 1
-        self._watching = asyncio.create_task(self._watch())
-
-    async def call(self, method: str, *arguments: Any) -> Any:
-        if self._loss:
-            raise UnavailableError(self._loss)
-        async with Interruptible() as call:
-            self._calls.add(call)
-            try:
-                return await getattr(self._actor, method).remote(*arguments)
-            except ray.exceptions.RayError as error:
-                raise cause_of(error) from None
-            finally:
-                self._calls.remove(call)
-
-    async def lost(self) -> str:
-        await asyncio.wait([self._watching])
-        return self._loss or ""
-
-    def end(self, reason: str) -> None:
-        if self._loss is None:
-            self._loss = reason
-            self._watching.cancel()
-            ray.kill(self._actor)
-            for call in self._calls:
-                call.interrupt(UnavailableError(reason))
-
-    async def _watch(self) -> None:
-        try:
-            while True:
-                self.stage = await self._check()
-                await asyncio.sleep(_REST_S if self.stage[0] == "ready" else _CHECK_S)
-        except Exception as error:
-            self.end(str(error))
-
-    async def _check(self) -> Any:
-        """It counts ticks, so that a pause of the controller itself loses no process."""
-        checking = asyncio.ensure_future(self.call("check"))
-        checking.add_done_callback(lambda task: task.cancelled() or task.exception())
-        patience_s = self._patience_s + _LOADING_S * (self.stage[0] != "ready")
-        for _ in range(round(patience_s / _CHECK_S)):
-            if (await asyncio.wait([checking], timeout=_CHECK_S))[0]:
-                return checking.result()
-        self.silent = True
-        raise UnavailableError(f"it has been silent for {patience_s:g} s")

@@ -14,20 +14,20 @@ from typing import Any
 import ray
 
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
-from baton.members import FIRST_VERSION, ROLES, ClusterState, Role, View
+from baton.members import FIRST_VERSION, MAX_VERSION_LENGTH, ROLES, ClusterState, Role, View
 from deploy.actors import this_node
 from deploy.control_service import ControlService, serve_control
 from deploy.hosting import Deployment, Stage, start_logging
 from deploy.routers import Routers
 from deploy.staging import WeightSet
 from deploy.summary import Summary, WorkerSummary
+from deploy.supervision import all_or_first_error
 from deploy.worker_host import store_of
-from deploy.workforce import Slot, Workforce, all_or_first_error
+from deploy.workforce import Slot, Workforce
 
 logger = logging.getLogger(__name__)
 
 _MAX_WORKERS = 4096
-_MAX_VERSION_LENGTH = 128
 
 
 class Controller:
@@ -113,8 +113,8 @@ class Controller:
     async def check_update(self, version: str | None) -> None:
         if version in self._versions:
             raise InvalidRequestError(f"version {version!r} has been used, and a version names one set of weights")
-        if version is not None and not (0 < len(version) <= _MAX_VERSION_LENGTH and version.isprintable()):
-            raise InvalidRequestError(f"version must be 1 to {_MAX_VERSION_LENGTH} printable characters")
+        if version is not None and not (0 < len(version) <= MAX_VERSION_LENGTH and version.isprintable()):
+            raise InvalidRequestError(f"version must be 1 to {MAX_VERSION_LENGTH} printable characters")
         await self._workers.call_all("check_update", self._config.engine_of("generation"))
 
     async def update_weights(self, key: str, version: str | None, abort: bool) -> str:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton import rpc
-from baton.errors import StartupError, UnavailableError
+from baton.errors import StartupError
 from baton.members import Doors, View
-from deploy.actors import Process, list_nodes, spawn
+from deploy.actors import list_nodes, spawn
 from deploy.hosting import Deployment, RouterHost
 from deploy.nodes import Node
-from deploy.workforce import PATIENCE, all_or_first_error, keep_trying
+from deploy.supervision import Process, all_or_first_error, answers_of_the_living, keep_trying
 
 logger = logging.getLogger(__name__)
 
@@ -62,12 +62,7 @@ class Routers:
 
     async def call_all(self, method: str, *arguments: Any) -> list[Any]:
         """The answers of those that live. One that does not has no requests, and starts with the current view."""
-        calls = (slot.process.call(method, *arguments) for slot in self._slots if slot.up)
-        results = await asyncio.gather(*calls, return_exceptions=True)
-        for result in results:
-            if isinstance(result, BaseException) and not isinstance(result, UnavailableError):
-                raise result
-        return [result for result in results if not isinstance(result, BaseException)]
+        return await answers_of_the_living(slot.process.call(method, *arguments) for slot in self._slots if slot.up)
 
     async def stop(self) -> None:
         for keeper in self._keepers:
@@ -79,7 +74,7 @@ class Routers:
 
     def _spawn(self, node: Node) -> Process:
         actor = spawn(RouterHost, self._deployment, node_id=node.id, max_concurrency=8)
-        return Process(actor, PATIENCE * self._config.worker_timeout)
+        return Process(actor, self._config.worker_timeout)
 
     async def _start(self, slot: _Slot) -> None:
         pid, port, grpc_port = await slot.process.call("start", self._view(), self._max_model_len, *slot.ports)

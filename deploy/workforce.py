@@ -3,29 +3,26 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 
 from baton.config import EngineConfig
-from baton.errors import BatonError, InvalidRequestError, StartupError, UnavailableError
+from baton.errors import BatonError, InvalidRequestError, StartupError
 from baton.interrupts import until
 from baton.members import Member, Role
-from deploy.actors import Process, list_nodes, reserve_gpus, spawn
+from deploy.actors import list_nodes, reserve_gpus, spawn
 from deploy.hosting import Deployment
 from deploy.nodes import GPU_SHARE, Node, Want, place
 from deploy.staging import WeightSet
+from deploy.supervision import Process, all_or_first_error, answers_of_the_living, keep_trying
 from deploy.worker_host import Loaded, WorkerHost
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-PATIENCE = 3  # a process is replaced after this many times the silence that makes the routers avoid it
-_LONGEST_BACKOFF_S = 30
 
 
 @dataclass(eq=False)
@@ -60,25 +57,6 @@ class Slot:
         pid, address = (self.pid, self.address) if self.up else (0, "")
         batch_size = (self.engine or EngineConfig).max_batch_size
         return Member(self.id, self.role, pid, address, batch_size, self.draining, self.restarts)
-
-
-async def all_or_first_error(works: Iterable[Awaitable[T]]) -> list[T]:
-    tasks = [asyncio.ensure_future(work) for work in works]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-async def keep_trying(name: str, start: Callable[[], Awaitable[None]]) -> None:
-    for attempt in count():
-        try:
-            return await start()
-        except Exception as error:  # Ray's own too
-            pause_s = min(2 ** min(attempt, 10), _LONGEST_BACKOFF_S)
-            logger.error("%s did not start, and is tried again in %d s: %s", name, pause_s, error)
-            await asyncio.sleep(pause_s)
 
 
 class Workforce:
@@ -134,12 +112,12 @@ class Workforce:
         self._on_change()
 
     async def call_all(self, method: str, *arguments: Any) -> None:
-        await self._on_the_living(lambda slot: slot.call(method, *arguments))
+        await answers_of_the_living(slot.call(method, *arguments) for slot in self.slots if slot.up)
 
     async def sync(self) -> None:
         """Bring every worker to the wanted weights. One that dies meanwhile gets them when it restarts."""
         trying = [slot for slot in self.slots if slot.up and slot.role == "generation"]
-        await self._on_the_living(self._sync)
+        await answers_of_the_living(self._sync(slot) for slot in self.slots if slot.up)
         if self.wanted and trying and not any(slot.weights == self.wanted for slot in trying):
             await self._see_one_restart(trying)
         self.restart_strays()
@@ -163,13 +141,6 @@ class Workforce:
         for slot in self.slots:
             if slot.up and slot.process and slot.weights != self.wanted:
                 slot.process.end("it did not load its weights")
-
-    async def _on_the_living(self, work: Callable[[Slot], Awaitable[object]]) -> None:
-        """Waits for all of them, then raises the first failure that is not a death."""
-        results = await asyncio.gather(*(work(slot) for slot in self.slots if slot.up), return_exceptions=True)
-        for result in results:
-            if isinstance(result, BaseException) and not isinstance(result, UnavailableError):
-                raise result
 
     async def _sync(self, slot: Slot) -> None:
         async with slot.loading:
@@ -202,7 +173,7 @@ class Workforce:
             slot.group = await reserve_gpus(slot.node, slot.want.gpus)
         arguments = self._deployment, slot.node.id, slot.seat
         actor = spawn(WorkerHost, *arguments, node_id=slot.node.id, group=slot.group, max_concurrency=4)
-        slot.process, slot.weights = Process(actor, PATIENCE * self._config.router.worker_timeout), None
+        slot.process, slot.weights = Process(actor, self._config.router.worker_timeout), None
         slot.pid, slot.address = await slot.call("open", self._config.engine_of(slot.role), slot.node.ip, slot.port)
 
     async def _size(self, slot: Slot, new: Sequence[Slot]) -> None:

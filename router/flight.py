@@ -183,12 +183,11 @@ class Flight:
         message = decode if method == "decode" else pb.PrefillRequest(request=decode.request)
         if not worker.alive:  # it was lost while the prompt was being read
             raise UnavailableError(f"worker {worker.member.id} does not answer")
-        worker.calls.add(attempt)
-        try:
-            with rpc.open_call(getattr(worker, method)(message, timeout=timeout_s)) as call:
-                yield call
-        finally:
-            worker.calls.discard(attempt)
+        with (
+            worker.calls.including(attempt),
+            rpc.open_call(getattr(worker, method)(message, timeout=timeout_s)) as call,
+        ):
+            yield call
 
     async def _await_handoff(self, call: Any) -> pb.Handoff:
         reader, self._accepted = wire.PieceReader(), bool(await call.initial_metadata())

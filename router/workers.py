@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from baton import rpc
-from baton.errors import BatonError, UnavailableError
-from baton.interrupts import Interruptible, until
+from baton.errors import BatonError
+from baton.interrupts import OpenCalls, until
 from baton.members import Member
 from baton.trust import Trust
 from baton.v1 import workers_pb2 as pb
@@ -25,8 +25,8 @@ class Worker(Candidate):
     def __init__(self, member: Member, trust: Trust, timeout_s: float, on_change: Callable[[], None]) -> None:
         super().__init__(member.role, member.address.rpartition(":")[0])
         self.member, self._timeout_s, self._on_change = member, timeout_s, on_change
-        self.calls: set[Interruptible] = set()  # all that would hang if the worker fell silent
-        self._askings: set[Interruptible] = set()
+        self.calls = OpenCalls()  # of requests
+        self._askings = OpenCalls()
         self._channel = rpc.open_channel(member.address, trust)
         self._monitor = WorkerMonitorStub(self._channel)
         self.prefill = ContextWorkerStub(self._channel).Prefill
@@ -49,26 +49,17 @@ class Worker(Candidate):
         for task in self._tasks:
             task.cancel()
         self._interrupt("has left the cluster")
-        for asking in self._askings:
-            asking.interrupt(UnavailableError("the worker has left"))
+        self._askings.interrupt("the worker has left")
         await until(lambda: not (self.calls or self._askings))  # closing the channel would cancel their whole tasks
         await self._channel.close()
 
     async def status(self) -> dict[str, Any]:
         if self.alive or self._loaded_version is None:  # a silent worker is not worth waiting for
             with suppress(BatonError), rpc.raising_errors():
-                status = await self._ask_status()
+                async with self._askings.new():
+                    status = await self._monitor.GetStatus(pb.GetStatusRequest(), timeout=self._timeout_s)
                 return {"state": status.state} | _UNKNOWN | dict(sorted(status.figures.items()))
         return {"state": "unreachable"} | _UNKNOWN
-
-    async def _ask_status(self) -> pb.WorkerStatus:
-        async with Interruptible() as asking:
-            self._askings.add(asking)
-            try:
-                status: pb.WorkerStatus = await self._monitor.GetStatus(pb.GetStatusRequest(), timeout=self._timeout_s)
-                return status
-            finally:
-                self._askings.remove(asking)
 
     def _set_alive(self, alive: bool) -> None:
         self.alive = alive
@@ -79,8 +70,7 @@ class Worker(Candidate):
 
     def _interrupt(self, what: str) -> None:
         self._set_alive(False)
-        for call in self.calls:
-            call.interrupt(UnavailableError(f"worker {self.member.id} {what}"))
+        self.calls.interrupt(f"worker {self.member.id} {what}")
 
     async def _watch(self) -> None:
         while True:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from baton.engine.backend import Backend
 from baton.errors import BatonError, UnavailableError
-from baton.interrupts import Interruptible, until
+from baton.interrupts import OpenCalls, until
 from baton.members import FIRST_VERSION
 
 _UNLOADED = "the worker has no weights loaded"
@@ -20,7 +20,7 @@ class Station:
         self.weights_version = FIRST_VERSION
         self.failure: str | None = None  # only a new process mends one
         self.loaded = asyncio.Event()
-        self._calls: set[Interruptible] = set()
+        self._calls = OpenCalls()
 
     def install(self, backend: Backend, weights_version: str = FIRST_VERSION) -> None:
         backend.start()
@@ -35,8 +35,7 @@ class Station:
             return
         self.loaded.clear()
         self._watching.cancel()
-        for call in self._calls:
-            call.interrupt(UnavailableError(_UNLOADED))
+        self._calls.interrupt(_UNLOADED)
         await until(lambda: not self._calls and self._watching.done())
         del self._watching  # its traceback refers to the backend
         await asyncio.to_thread(backend.stop)
@@ -48,12 +47,8 @@ class Station:
             raise UnavailableError(self.failure or _UNLOADED)
         if weights_version not in ("", self.weights_version):
             raise UnavailableError(f"the worker has weights {self.weights_version!r}, not {weights_version!r}")
-        async with Interruptible() as call:
-            self._calls.add(call)
-            try:
-                yield self.backend
-            finally:
-                self._calls.remove(call)
+        async with self._calls.new():
+            yield self.backend
 
     async def _watch(self, backend: Backend) -> None:
         try:

@@ -7,6 +7,7 @@ from fastapi.responses import Response
 
 from baton import checks
 from baton.errors import InvalidRequestError
+from baton.members import MAX_VERSION_LENGTH
 from baton.v1 import admin_pb2 as pb
 from router.admin import AdminService
 from router.http.parsing import load
@@ -16,7 +17,7 @@ _CHECKS: dict[str, checks.Check[Any]] = {
     "context": checks.integer(0),
     "generation": checks.integer(0),
     "abort": checks.boolean,
-    "version": checks.text(128),
+    "version": checks.text(MAX_VERSION_LENGTH),
     "checkpoint": checks.text(4096),
 }
 # Each route's call, and the message that its body is.
