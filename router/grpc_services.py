@@ -7,21 +7,18 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from baton.v1 import inference_pb2 as pb
 from baton.v1.admin_pb2_grpc import add_AdminServicer_to_server
-from baton.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from router.admin import AdminService
-from router.grpc_api import InferenceService
+from router.grpc_api import SERVICE_NAME, InferenceService
 from router.service import Router
 
-SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _HEALTH_POLL_S = 0.25
 
 
 def add_services(server: grpc.aio.Server, router: Router, admin: AdminService) -> asyncio.Task[None]:
     """Returns the task that keeps the health service current."""
     checks = health.aio.HealthServicer()
-    add_InferenceServicer_to_server(InferenceService(router), server)
+    InferenceService(router).add_to(server)
     add_AdminServicer_to_server(admin, server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection(

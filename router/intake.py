@@ -22,6 +22,7 @@ from router.sampling_policy import Defaults, Profiles
 T = TypeVar("T")
 
 MAX_TOKENIZED = 2**20  # tokens of a text that is only tokenized or detokenized
+MAX_BRACKETS = 2**21  # an empty list is 2 bytes of JSON and 80 in memory
 
 SHORT = 4096  # characters, ids or bytes; more are handled off the event loop
 _LONG = 2**18
@@ -36,6 +37,11 @@ async def run_sized(size: int, work: Callable[..., T], *arguments: Any) -> T:
     return await asyncio.get_running_loop().run_in_executor(
         _LONG_WORK if size > _LONG else _ORDINARY_WORK, work, *arguments
     )
+
+
+def check_brackets(body: bytes) -> None:
+    if len(body) > MAX_BRACKETS and body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise InvalidRequestError(f"the request has more than {MAX_BRACKETS} opening brackets")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from baton.v1 import admin_pb2 as pb
 from router.admin import AdminService
 from router.http.parsing import load
 from router.http.replies import json_response, read_body
+from router.intake import run_sized
 
 _CHECKS: dict[str, checks.Check[Any]] = {
     "context": checks.integer(0),
@@ -38,7 +39,8 @@ def routes(admin: AdminService) -> fastapi.APIRouter:
         method, kind = CALLS[request.scope["path"]]
         if request.query_params:
             raise InvalidRequestError("this route takes a JSON body, and no query")
-        content = load(await read_body(request) or b"{}")
+        body = await read_body(request) or b"{}"
+        content = await run_sized(len(body), load, body)
         given = checks.mapping("the request", content, kind.DESCRIPTOR.fields_by_name)
         message = kind(**{name: _CHECKS[name](name, value) for name, value in given.items()})
         if method == "UpdateWeights":

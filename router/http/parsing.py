@@ -10,10 +10,17 @@ from baton.checks import Check, allowing, boolean, ignored, integer, one_of, rec
 from baton.errors import InvalidRequestError
 from baton.params import MAX_TOP_LOGPROBS, SamplingParams
 from baton.requests import MAX_PROMPT_LENGTH
-from router.intake import MAX_TOKENIZED
+from router.intake import MAX_TOKENIZED, check_brackets
 
 MAX_SEQUENCES = 1024  # prompts times choices
-MAX_BRACKETS = 2**21  # an empty list is 2 bytes of JSON and 80 in memory, and parsing holds up every stream
+MAX_STRINGS = 2**20  # no stream moves while a run of them is parsed
+# Python's parser keeps the GIL until it has finished, unless it calls Python on its way. That is slower.
+_PAUSING_BYTES = 2**18
+_PAUSES: dict[str, Any] = {
+    "parse_int": lambda digits: int(digits),
+    "parse_float": lambda digits: float(digits),
+    "object_hook": lambda value: value,
+}
 
 _ALIASES = {
     "bad_words": "bad",
@@ -109,10 +116,11 @@ class Call:
 
 
 def load(body: bytes) -> Any:
-    if len(body) > MAX_BRACKETS and body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
-        raise InvalidRequestError(f"the body has more than {MAX_BRACKETS} opening brackets")
+    check_brackets(body)
+    if len(body) > MAX_STRINGS and body.count(b'"') - body.count(b'\\"') > 2 * MAX_STRINGS:
+        raise InvalidRequestError(f"the body has more than {MAX_STRINGS} strings")
     try:
-        return json.loads(body)
+        return json.loads(body, **(_PAUSES if len(body) > _PAUSING_BYTES else {}))
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"the body is not JSON: {error}") from None
 

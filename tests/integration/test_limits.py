@@ -68,9 +68,10 @@ BODIES = {
     "messages": (CHAT, lambda: {"messages": HELLO * 40_960}, "4096"),
     "parts": (
         CHAT,
-        lambda: {"messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * 655_360}]},
-        "65536",
+        lambda: {"messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * 196_608}]},
+        "65536",  # ten times as many would be too many strings
     ),
+    "strings": (COMPLETIONS, lambda: {"prompt": "a", "stop": [""] * 10_000_000}, "strings"),
     "tools": (CHAT, lambda: {"messages": HELLO, "tools": [tool(f"t{i}") for i in range(5120)]}, "512"),
     "template variables": (CHAT, lambda: {"messages": HELLO, "chat_template_kwargs": {"a": "a" * 10 * MIB}}, "1048576"),
     "the context, by a chat": (
@@ -81,13 +82,14 @@ BODIES = {
     "ids to detokenize": ("/detokenize", lambda: {"tokens": [5] * 10 * MIB}, "1048576"),
     "text to tokenize": ("/tokenize", lambda: {"prompt": "a " * 5 * MIB}, "at once"),
 }
-SLOW = {
-    "a prompt's characters",
-    "text to tokenize",
-    "ids to detokenize",
-    "brackets",
-    "parts",
-}  # they run only under the cap
+# These run only under the cap.
+SLOW = {"a prompt's characters", "text to tokenize", "ids to detokenize", "brackets", "strings", "parts"}
+# Protobuf joins the lists of messages that are sent one after another, so each of these can be repeated as bytes.
+FLOODS = {
+    "messages": pb.ChatRequest(messages=[{}] * 1000),
+    "tool calls": pb.ChatRequest(messages=[{"tool_calls": [{}] * 1000}]),
+    "stop sequences": pb.ChatRequest(params={"stop_token_sequences": [{}] * 1000}),
+}
 
 
 def refuse_on_http(cluster, path, content, named):
@@ -107,6 +109,32 @@ def refuse_setting(cluster, name):
     with rpc.client_channel(cluster.grpc_address) as channel, pytest.raises(grpc.RpcError) as refusal:
         InferenceStub(channel).Generate(pb.GenerateRequest(params=params, **given))
     assert (refusal.value.code().name, named in refusal.value.details()) == ("INVALID_ARGUMENT", True)
+
+
+def refuse_bytes(cluster, data, named):
+    with rpc.client_channel(cluster.grpc_address) as channel, pytest.raises(grpc.RpcError) as refusal:
+        channel.unary_unary("/baton.v1.Inference/Chat")(data)
+    assert (refusal.value.code().name, named in refusal.value.details()) == ("INVALID_ARGUMENT", True)
+
+
+def refuse_flood(cluster, name):
+    data = FLOODS[name].SerializeToString()
+    refuse_bytes(cluster, data * (31 * MIB // len(data)), "524288 fields")
+
+
+@pytest.mark.parametrize("name", FLOODS)
+def test_a_message_of_millions_of_fields_is_refused(cluster, name):
+    refuse_flood(cluster, name)
+
+
+def test_brackets_count_in_the_json_that_a_message_carries(cluster):
+    call = {"function": {"name": "f", "arguments": json.dumps({"a": [[]] * 3_000_000})}}
+    message = pb.ChatRequest(messages=[{"role": "assistant", "tool_calls": [call] * 2}])
+    refuse_bytes(cluster, message.SerializeToString(), "2097152 opening brackets")
+
+
+def test_bytes_that_are_no_message_are_refused(cluster):
+    refuse_bytes(cluster, b'{"messages": []}', "not a baton.v1.ChatRequest")
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -150,6 +178,8 @@ def test_under_a_memory_cap_every_limit_is_a_refusal_and_nothing_restarts(tmp_pa
             refuse_setting(cluster, name)
         for path, make, named in BODIES.values():
             refuse_on_http(cluster, path, make(), named)
+        for name in FLOODS:
+            refuse_flood(cluster, name)
         refuse_on_http(cluster, CHAT, (b" " * MIB for _ in range(320)), "32 MiB")
         with pytest.raises(InvalidRequestError, match="larger than max"):
             cluster.client.generate("a" * 320 * MIB)

@@ -21,7 +21,6 @@ from baton.engine.backends import loader_of
 from baton.engine.station import Station
 from baton.members import View
 from baton.trust import Trust
-from baton.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from deploy.worker_server import serve_worker
 from router.grpc_api import InferenceService
 from router.intake import Intake, IntakeSetup
@@ -139,7 +138,7 @@ def in_process(
             return routing, f"127.0.0.1:{ports.http}", f"127.0.0.1:{ports.grpc}"
         stack.push_async_callback(routing.close)
         server, address = rpc.bind_server("127.0.0.1", 0)
-        add_InferenceServicer_to_server(InferenceService(routing), server)
+        InferenceService(routing).add_to(server)
         await server.start()
         stack.push_async_callback(server.stop, None)
         return routing, None, address

@@ -1,0 +1,79 @@
+import json
+import random
+import threading
+
+import pytest
+
+from baton import InvalidRequestError
+from baton.v1 import inference_pb2 as pb
+from router import grpc_parsing
+from router.http import parsing
+
+
+def num_fields(message):
+    """By protobuf's own reading of the message."""
+    total = 0
+    for field, value in message.ListFields():
+        if isinstance(value, bool | int | float | str):
+            total += 1
+        elif hasattr(value, "ListFields"):
+            total += 1 + num_fields(value)
+        elif hasattr(value, "items"):
+            total += 3 * len(value)
+        elif field.message_type:
+            total += sum(1 + num_fields(each) for each in value)
+        else:
+            total += len(value) if isinstance(value[0], str) else 1
+    return total
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_grpc_message_may_have_exactly_as_many_fields_as_the_limit(monkeypatch, seed):
+    rng = random.Random(seed)
+    call = {"id": "a", "function": {"name": "f", "arguments": '\n*"' * rng.randrange(1, 200)}}
+    turn = {"role": "assistant", "tool_calls": [call] * rng.randrange(9), "generation_log_probs": [-0.5] * 9}
+    params = {"seed": 2**64 - 1, "top_p": 0.5, "logit_bias": {7: 1}, "stop": ["", "a"], "bad_token_ids": [10] * 300}
+    message = pb.ChatRequest(messages=[turn, {}] * rng.randrange(1, 9), params=params)
+    monkeypatch.setattr(grpc_parsing, "MAX_FIELDS", num_fields(message))
+    assert grpc_parsing.load(pb.ChatRequest, message.SerializeToString()) == message
+    monkeypatch.setattr(grpc_parsing, "MAX_FIELDS", num_fields(message) - 1)
+    with pytest.raises(InvalidRequestError, match="fields"):
+        grpc_parsing.load(pb.ChatRequest, message.SerializeToString())
+
+
+def test_a_chat_with_the_most_tool_calls_fits_both_doors():
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    messages = [{"role": "assistant", "content": "", "tool_calls": [call] * 16}] * 4096
+    assert len(parsing.parse_chat(parsing.load(json.dumps({"messages": messages}).encode()))[1].messages) == 4096
+    assert (
+        len(grpc_parsing.load(pb.ChatRequest, pb.ChatRequest(messages=messages).SerializeToString()).messages) == 4096
+    )
+
+
+def test_any_bytes_are_a_message_or_a_refusal(monkeypatch):
+    monkeypatch.setattr(grpc_parsing, "MAX_FIELDS", 8)
+    rng, refusals = random.Random(0), 0
+    for data in (b"\xff" * 64, b"\xfa" + b"\xff" * 8 + b"\x01\x00", *(rng.randbytes(16) for _ in range(2000))):
+        try:
+            assert grpc_parsing.load(pb.ChatRequest, data) == pb.ChatRequest.FromString(data)
+        except InvalidRequestError:
+            refusals += 1
+    assert refusals > 1000
+
+
+@pytest.mark.parametrize("item", [12345, -0.125, {}], ids=repr)
+def test_other_threads_run_while_a_long_body_is_parsed(item):
+    content, found, turns = [item] * 2_000_000, [], 0
+    body = json.dumps(content).encode()
+    parser = threading.Thread(target=lambda: found.append(parsing.load(body)))
+    parser.start()
+    while parser.is_alive():
+        parser.join(0.0001)
+        turns += 1
+    assert found == [content]
+    assert turns > 5  # a parser that kept the GIL would allow one or two
+
+
+def test_quotes_in_a_text_are_no_strings():
+    content = {"prompt": '"' * 3 * parsing.MAX_STRINGS}
+    assert parsing.load(json.dumps(content).encode()) == content
