@@ -28,6 +28,7 @@ from baton.v1 import inference_pb2 as pb
 from baton.v1 import workers_pb2
 
 _ENUMS: dict[str, list[Any]] = {"early_stopping": [False, True, "never"], "logprobs_mode": ["raw", "processed"]}
+_SLICE = 2**16
 _TOKENS_PER_DELTA = 4096  # with 20 alternatives each, under 1 MiB
 
 
@@ -59,7 +60,12 @@ def _plain(value: Any) -> Any:
         return _given(value)
     if isinstance(value, Mapping):
         return dict(value)
-    return list(map(_given, value)) if isinstance(value[0], ProtoMessage) else value[:]
+    return list(map(_given, value)) if isinstance(value[0], ProtoMessage) else to_list(value)
+
+
+def to_list(values: Any) -> list[Any]:
+    """A repeated field, a slice at a time: one copy of millions would keep the GIL from the streams."""
+    return [each for start in range(0, len(values), _SLICE) for each in values[start : start + _SLICE]]
 
 
 def params_from_wire(message: pb.SamplingParams) -> SamplingParams:

@@ -25,7 +25,7 @@ Read = Callable[[Iterable[Piece]], list[Piece]]
 
 def _read_prompt(data: bytes) -> tuple[str | None, str | list[int], SamplingParams]:
     message = load(pb.GenerateRequest, data)
-    prompt = message.token_ids.ids[:] if message.HasField("token_ids") else message.text
+    prompt = wire.to_list(message.token_ids.ids) if message.HasField("token_ids") else message.text
     return message.model if message.HasField("model") else None, prompt, wire.params_from_wire(message.params)
 
 

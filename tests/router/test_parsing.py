@@ -1,6 +1,8 @@
 import json
 import random
+import sys
 import threading
+from functools import partial
 
 import pytest
 
@@ -62,7 +64,9 @@ def test_any_bytes_are_a_message_or_a_refusal(monkeypatch):
 
 
 @pytest.mark.parametrize("item", [12345, -0.125, {}], ids=repr)
-def test_other_threads_run_while_a_long_body_is_parsed(item):
+def test_other_threads_run_while_a_long_body_is_parsed(request, item):
+    request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-5)
     content, found, turns = [item] * 2_000_000, [], 0
     body = json.dumps(content).encode()
     parser = threading.Thread(target=lambda: found.append(parsing.load(body)))
@@ -71,7 +75,7 @@ def test_other_threads_run_while_a_long_body_is_parsed(item):
         parser.join(0.0001)
         turns += 1
     assert found == [content]
-    assert turns > 5  # a parser that kept the GIL would allow one or two
+    assert turns > 30  # a parser that kept the GIL would allow about five
 
 
 def test_quotes_in_a_text_are_no_strings():
