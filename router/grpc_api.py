@@ -39,7 +39,7 @@ class InferenceService:
     """Its calls take bytes, since gRPC would parse a request of any size on the event loop."""
 
     def __init__(self, router: Router) -> None:
-        self._router = router
+        self._router, self._intake = router, router.intake
 
     def add_to(self, server: grpc.aio.Server) -> None:
         unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
@@ -71,24 +71,26 @@ class InferenceService:
 
     @rpc.handler
     async def GetModelInfo(self, data: bytes, context: rpc.Context) -> pb.ModelInfo:
-        info = self._router.intake.info
+        info = self._intake.info
         return pb.ModelInfo(
             model=info.model, vocab_size=info.vocab_size, max_model_len=info.max_model_len, end_ids=sorted(info.end_ids)
         )
 
     async def _build(self, data: bytes, streaming: bool) -> tuple[Request, Read]:
-        intake, (model, prompt, params) = self._router.intake, await run_sized(len(data), _read_prompt, data)
-        intake.check_model(model)
-        return await intake.build(prompt, params, streaming), list
+        with self._intake.reading(len(data)):
+            model, prompt, params = await run_sized(len(data), _read_prompt, data)
+            self._intake.check_model(model)
+            return await self._intake.build(prompt, params, streaming), list
 
     async def _build_chat(self, data: bytes, streaming: bool) -> tuple[Request, Read]:
-        intake, (model, conversation, params) = self._router.intake, await run_sized(len(data), _read_chat, data)
-        intake.check_model(model)
-        chat = await intake.build_chat(conversation, params, streaming, len(data))
+        with self._intake.reading(len(data)):
+            model, conversation, params = await run_sized(len(data), _read_chat, data)
+            self._intake.check_model(model)
+            chat = await self._intake.build_chat(conversation, params, streaming, len(data))
         return chat.request, MessageReader(chat).read
 
     async def _whole(self, request: Request, read: Read, context: rpc.Context) -> pb.GenerateResponse:
-        info = self._router.intake.info
+        info = self._intake.info
         if 4 * info.vocab_size * request.num_logit_rows(info.max_model_len) > _MAX_UNARY_LOGIT_BYTES:
             raise InvalidRequestError("these logits may not fit one message: call GenerateStream or ChatStream")
         async with self._router.generate([request], context.time_remaining()) as reply:

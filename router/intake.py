@@ -1,14 +1,15 @@
 """From what a client sends to a request. Both front doors come through here."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from baton.chat import Chat
 from baton.config import IntakeConfig
-from baton.errors import InvalidRequestError, NotFoundError
+from baton.errors import InvalidRequestError, NotFoundError, OverloadedError
 from baton.model import ModelDescription
 from baton.params import SamplingParams
 from baton.requests import ContextLengthError, ModelInfo, Request, build_request, check_vocabulary, encode_prompt
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 MAX_TOKENIZED = 2**20  # tokens of a text that is only tokenized or detokenized
 MAX_BRACKETS = 2**21  # an empty list is 2 bytes of JSON and 80 in memory
+MAX_UNREAD_BYTES = 2**30  # of the long requests that wait for their turn to be parsed and tokenized
 
 SHORT = 4096  # characters, ids or bytes; more are handled off the event loop
 _LONG = 2**18
@@ -76,6 +78,18 @@ class Intake:
         self.tokenizer = Tokenizer(model.tokenizer_json)
         self._sampling = setup.sampling
         self._chats = setup.template and ChatBuilder(setup.template, self.info, self.tokenizer)
+        self._unread_bytes = 0
+
+    @contextmanager
+    def reading(self, num_bytes: int) -> Iterator[None]:
+        """Count a call from its arrival until it is built. Long ones arrive much faster than they are read."""
+        if num_bytes > _LONG and self._unread_bytes + num_bytes > MAX_UNREAD_BYTES:
+            raise OverloadedError(f"the router has {self._unread_bytes >> 20} MiB of requests that it has yet to read")
+        self._unread_bytes += num_bytes
+        try:
+            yield
+        finally:
+            self._unread_bytes -= num_bytes
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.info.model):

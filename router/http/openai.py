@@ -76,7 +76,9 @@ POSTS: dict[str, tuple[Handler, Check[Any]]] = {
 def _endpoint(router: Router, handle: Handler) -> Callable[[fastapi.Request], Awaitable[Response]]:
     async def endpoint(request: fastapi.Request) -> Response:
         try:
-            response = await handle(router, await read_body(request))
+            body = await read_body(request)
+            with router.intake.reading(len(body)):
+                response = await handle(router, body)
         except BatonError as error:
             response = error_response(error)
         given = request.headers.get("x-request-id", "")

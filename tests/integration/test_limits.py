@@ -3,13 +3,15 @@
 import json
 import re
 import resource
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import grpc
 import psutil
 import pytest
 
-from baton import InvalidRequestError, SamplingParams, rpc
+from baton import InvalidRequestError, OverloadedError, SamplingParams, rpc
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
 from router.intake import Intake, IntakeSetup
@@ -146,6 +148,27 @@ def test_a_setting_past_its_limit_is_refused_on_both_doors(cluster, name):
 def test_a_body_past_a_limit_is_refused(cluster, name):
     path, make, named = BODIES[name]
     refuse_on_http(cluster, path, make(), named)
+
+
+def test_long_requests_that_pile_up_unread_are_refused_and_short_ones_are_served(cluster, monkeypatch):
+    text, resume = "a " * (MIB // 2), threading.Event()
+    with ThreadPoolExecutor(1) as busy, ThreadPoolExecutor(3) as clients:
+        monkeypatch.setattr("router.intake.MAX_UNREAD_BYTES", 2.5 * MIB)
+        monkeypatch.setattr("router.intake._LONG_WORK", busy)
+        busy.submit(resume.wait)
+        try:
+            posts = [clients.submit(cluster.http.post, COMPLETIONS, json={"prompt": text}) for _ in range(3)]
+            (refused,), waiting = wait(posts, 60, "FIRST_COMPLETED")
+            assert (refused.result().status_code, refused.result().headers["retry-after"]) == (429, "1")
+            with pytest.raises(OverloadedError, match="2 MiB"):
+                cluster.client.generate(text)
+            with pytest.raises(OverloadedError):
+                cluster.client.chat([{"role": "user", "content": text}])
+            assert cluster.client.generate("a", max_tokens=1).usage.completion_tokens == 1
+        finally:
+            resume.set()
+        assert [each.result().json()["error"]["code"] for each in waiting] == ["context_length_exceeded"] * 2
+        refuse_on_http(cluster, COMPLETIONS, {"prompt": text}, "context length")
 
 
 def test_a_text_of_100000_tokens_is_taken_where_the_model_has_room(tiny):
