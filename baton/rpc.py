@@ -1,5 +1,6 @@
 """How Baton opens gRPC channels and servers, and how its errors cross them."""
 
+import asyncio
 import functools
 import hmac
 import logging
@@ -19,8 +20,10 @@ from baton.errors import (
     InvalidRequestError,
     OverloadedError,
     StartupError,
+    UnavailableError,
     from_grpc_status,
 )
+from baton.mailbox import Mailbox
 from baton.trust import PEER_NAME, Certificate, Trust
 
 logger = logging.getLogger(__name__)
@@ -30,6 +33,8 @@ Guard = Callable[[str, str], None]  # takes a call's method and its authorizatio
 
 _MAX_PUBLIC_MESSAGE_BYTES = 32 * 2**20
 _MAX_MEMBER_MESSAGE_BYTES = 2**30  # a recovery carries every known token of every choice
+
+_READERS: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
 _KEEPALIVE = [("grpc.keepalive_time_ms", 10_000), ("grpc.keepalive_timeout_ms", 20_000)]
 CHANNEL_OPTIONS = [
@@ -204,3 +209,26 @@ def open_call(call: Any) -> Iterator[Any]:
             yield call
     finally:
         call.cancel()
+
+
+def read_ahead(call: Any) -> Mailbox[Any]:
+    """An open call's messages, read by a task that nobody cancels. It ends when the call does.
+
+    gRPC never frees a message that arrives for a cancelled read (grpc/grpc#43360), nor the 64 KiB buffer around it.
+    """
+    messages: Mailbox[Any] = Mailbox()
+
+    async def read() -> None:
+        try:
+            with raising_errors():
+                while (message := await call.read()) is not grpc.aio.EOF:
+                    messages.put([message])
+            messages.close()
+        except asyncio.CancelledError:  # how gRPC says that this side has ended the call
+            messages.close(UnavailableError("the call was cancelled"))
+        except Exception as error:
+            messages.close(error)
+
+    _READERS.add(task := asyncio.create_task(read()))
+    task.add_done_callback(_READERS.discard)
+    return messages

@@ -158,14 +158,15 @@ class Flight:
             self._trace.begin("transfer" if plan.context else "decode" if known else "prefill", worker_id)
             call = decoding.enter_context(self._open(plan.generation, "decode", decode, attempt))
             self._accepted = bool(await call.initial_metadata())
-            async for message in call:
-                if message.kv_released:
-                    holding_kv.close()
-                    self._trace.begin("decode", worker_id)
-                if message.HasField("cached_tokens") and not known:
-                    stitcher.prompt_computed(message.cached_tokens)
-                    self._trace.begin("decode", worker_id)
-                self._emit(stitcher.add(reader.read(message.output)))
+            async for messages in rpc.read_ahead(call):
+                for message in messages:
+                    if message.kv_released:
+                        holding_kv.close()
+                        self._trace.begin("decode", worker_id)
+                    if message.HasField("cached_tokens") and not known:
+                        stitcher.prompt_computed(message.cached_tokens)
+                        self._trace.begin("decode", worker_id)
+                    self._emit(stitcher.add(reader.read(message.output)))
                 if self._strikes and stitcher.num_tokens > num_before and not self._request.params.use_beam_search:
                     self._strikes = 0
                     self._end_probation()

@@ -68,7 +68,7 @@ def test_memory_threads_and_files_stay_flat_over_20000_requests(tiny_folder):
     print("MiB, threads and files after each 2,000 requests:", *samples, sep="\n")
     for name in processes:
         growth = [last - warm for warm, last in zip(samples[1][name], samples[-1][name], strict=True)]
-        assert all(each <= most for each, most in zip(growth, (16, 4, 4), strict=True)), (name, growth)
+        assert all(each <= most for each, most in zip(growth, (8, 4, 4), strict=True)), (name, growth)
 
 
 @pytest.mark.acceptance
