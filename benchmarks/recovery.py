@@ -7,11 +7,10 @@ import time
 
 from baton import SamplingParams
 from benchmarks.common import new_prompts
+from tests.support.clusters import served, wait_for
 
 
 def main() -> None:
-    from tests.support.clusters import served, wait_for
-
     params = SamplingParams(max_tokens=48, ignore_eos=True, return_timeline=True)
     with served("--generation", 2) as cluster:
         prompt, ends = new_prompts().make(0, 64), []

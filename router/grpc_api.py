@@ -1,7 +1,8 @@
 """The gRPC front door."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -23,74 +24,42 @@ _MAX_UNARY_LOGIT_BYTES = 3 * 2**20  # clients refuse messages past 4 MiB by defa
 Read = Callable[[Iterable[Piece]], list[Piece]]
 
 
-def _read_prompt(data: bytes) -> tuple[str | None, str | list[int], SamplingParams]:
-    message = load(pb.GenerateRequest, data)
-    prompt = wire.to_list(message.token_ids.ids) if message.HasField("token_ids") else message.text
-    return message.model if message.HasField("model") else None, prompt, wire.params_from_wire(message.params)
+class _Unparsed(NamedTuple):
+    """What a call gets, since gRPC would parse a request of any size on the event loop."""
 
+    kind: type[pb.GenerateRequest | pb.ChatRequest]
+    data: bytes
 
-def _read_chat(data: bytes) -> tuple[str | None, Chat, SamplingParams]:
-    message = load(pb.ChatRequest, data)
-    model = message.model if message.HasField("model") else None
-    return model, wire.chat_from_wire(message), wire.params_from_wire(message.params)
+    def parse(self) -> tuple[str | None, str | list[int] | Chat, SamplingParams]:
+        """The model that it names, what to continue, and the settings."""
+        message = load(self.kind, self.data)
+        if isinstance(message, pb.ChatRequest):
+            source: str | list[int] | Chat = wire.chat_from_wire(message)
+        else:
+            source = wire.to_list(message.token_ids.ids) if message.HasField("token_ids") else message.text
+        return message.model if message.HasField("model") else None, source, wire.params_from_wire(message.params)
 
 
 class InferenceService:
-    """Its calls take bytes, since gRPC would parse a request of any size on the event loop."""
-
     def __init__(self, router: Router) -> None:
-        self._router, self._intake = router, router.intake
+        self._router = router
 
     def add_to(self, server: grpc.aio.Server) -> None:
         unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        prompt, chat = partial(_Unparsed, pb.GenerateRequest), partial(_Unparsed, pb.ChatRequest)
         write = pb.GenerateResponse.SerializeToString
         calls: dict[str, Any] = {
-            "Generate": unary(self.Generate, response_serializer=write),
-            "GenerateStream": stream(self.GenerateStream, response_serializer=write),
-            "Chat": unary(self.Chat, response_serializer=write),
-            "ChatStream": stream(self.ChatStream, response_serializer=write),
+            "Generate": unary(self.Generate, prompt, write),
+            "GenerateStream": stream(self.GenerateStream, prompt, write),
+            "Chat": unary(self.Generate, chat, write),
+            "ChatStream": stream(self.GenerateStream, chat, write),
             "GetModelInfo": unary(self.GetModelInfo, response_serializer=pb.ModelInfo.SerializeToString),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, calls)])
 
     @rpc.handler
-    async def Generate(self, data: bytes, context: rpc.Context) -> pb.GenerateResponse:
-        return await self._whole(*await self._build(data, streaming=False), context)
-
-    @rpc.handler
-    async def GenerateStream(self, data: bytes, context: rpc.Context) -> None:
-        await self._stream(*await self._build(data, streaming=True), context)
-
-    @rpc.handler
-    async def Chat(self, data: bytes, context: rpc.Context) -> pb.GenerateResponse:
-        return await self._whole(*await self._build_chat(data, streaming=False), context)
-
-    @rpc.handler
-    async def ChatStream(self, data: bytes, context: rpc.Context) -> None:
-        await self._stream(*await self._build_chat(data, streaming=True), context)
-
-    @rpc.handler
-    async def GetModelInfo(self, data: bytes, context: rpc.Context) -> pb.ModelInfo:
-        info = self._intake.info
-        return pb.ModelInfo(
-            model=info.model, vocab_size=info.vocab_size, max_model_len=info.max_model_len, end_ids=sorted(info.end_ids)
-        )
-
-    async def _build(self, data: bytes, streaming: bool) -> tuple[Request, Read]:
-        with self._intake.reading(len(data)):
-            model, prompt, params = await run_sized(len(data), _read_prompt, data)
-            self._intake.check_model(model)
-            return await self._intake.build(prompt, params, streaming), list
-
-    async def _build_chat(self, data: bytes, streaming: bool) -> tuple[Request, Read]:
-        with self._intake.reading(len(data)):
-            model, conversation, params = await run_sized(len(data), _read_chat, data)
-            self._intake.check_model(model)
-            chat = await self._intake.build_chat(conversation, params, streaming, len(data))
-        return chat.request, MessageReader(chat).read
-
-    async def _whole(self, request: Request, read: Read, context: rpc.Context) -> pb.GenerateResponse:
-        info = self._intake.info
+    async def Generate(self, message: _Unparsed, context: rpc.Context) -> pb.GenerateResponse:
+        (request, read), info = await self._build(message, streaming=False), self._router.intake.info
         if 4 * info.vocab_size * request.num_logit_rows(info.max_model_len) > _MAX_UNARY_LOGIT_BYTES:
             raise InvalidRequestError("these logits may not fit one message: call GenerateStream or ChatStream")
         async with self._router.generate([request], context.time_remaining()) as reply:
@@ -100,8 +69,27 @@ class InferenceService:
             whole.MergeFrom(part)
         return whole
 
-    async def _stream(self, request: Request, read: Read, context: rpc.Context) -> None:
+    @rpc.handler
+    async def GenerateStream(self, message: _Unparsed, context: rpc.Context) -> None:
+        request, read = await self._build(message, streaming=True)
         async with self._router.generate([request], context.time_remaining()) as reply:
             async for batch in reply:
                 for part in wire.pieces_to_wire(read(join_deltas(piece for _, piece in batch)), request.id):
                     await context.write(part)
+
+    @rpc.handler
+    async def GetModelInfo(self, data: bytes, context: rpc.Context) -> pb.ModelInfo:
+        info = self._router.intake.info
+        return pb.ModelInfo(
+            model=info.model, vocab_size=info.vocab_size, max_model_len=info.max_model_len, end_ids=sorted(info.end_ids)
+        )
+
+    async def _build(self, message: _Unparsed, streaming: bool) -> tuple[Request, Read]:
+        intake, size = self._router.intake, len(message.data)
+        with intake.reading(size):
+            model, source, params = await run_sized(size, message.parse)
+            intake.check_model(model)
+            if not isinstance(source, Chat):
+                return await intake.build(source, params, streaming), list
+            chat = await intake.build_chat(source, params, streaming, size)
+            return chat.request, MessageReader(chat).read
