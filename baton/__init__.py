@@ -7,6 +7,7 @@ from baton.errors import BatonError, InvalidRequestError, OverloadedError, Start
 from baton.llm import LLM
 from baton.outputs import CompletionOutput, RequestOutput, Usage
 from baton.params import GuidedDecoding, SamplingParams
+from baton.version import __version__ as __version__
 
 __all__ = [
     "LLM",

@@ -7,13 +7,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from baton import checks, rpc
 from baton.client import API_KEY_VARIABLE, DEFAULT_ADDRESS
 from baton.errors import InvalidRequestError
-from baton.members import MAX_VERSION_LENGTH
-from baton.tensors import bfloat16, weight_frames
+from baton.models.dtypes import bfloat16
+from baton.transport import rpc
+from baton.transport.members import MAX_VERSION_LENGTH
+from baton.transport.tensors import weight_frames
 from baton.v1 import admin_pb2 as pb
 from baton.v1.admin_pb2_grpc import AdminStub
+from baton.validation import checks
 
 WeightSource = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict, cast
 
-from baton import checks
-from baton.checks import Check, allowing, boolean, ignored, many, one_of, record, string_or, text
 from baton.errors import InvalidRequestError
 from baton.params import JSON_SCHEMA
-from baton.requests import MAX_PROMPT_LENGTH
+from baton.validation import checks
+from baton.validation.checks import Check, allowing, boolean, ignored, many, one_of, record, string_or, text
+from baton.validation.limits import MAX_PROMPT_LENGTH
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512

@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from baton import chat, rpc, wire
+from baton import chat
 from baton.chat import Chat
 from baton.errors import InvalidRequestError
-from baton.outputs import Piece, RequestOutput, collect
-from baton.params import FIELD_NAMES, SamplingParams
-from baton.requests import LOGITS_CHUNK_SIZE, ModelInfo, Prompt
+from baton.outputs import ModelInfo, Piece, RequestOutput, collect
+from baton.params import FIELD_NAMES, Prompt, SamplingParams
+from baton.requests.builder import LOGITS_CHUNK_SIZE
+from baton.transport import rpc, wire
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
 

@@ -7,7 +7,7 @@ trainer with a Ray of its own.
 import asyncio
 import functools
 import numbers
-import re
+import os
 import signal
 import subprocess
 import sys
@@ -23,18 +23,17 @@ import yaml
 
 from baton.admin import Admin, WeightSource
 from baton.client import AsyncClient, Messages
+from baton.concurrency.pacing import DEFAULT_CONCURRENCY, Pacer
 from baton.config import DEFAULT_MODEL
 from baton.errors import InvalidRequestError, StartupError
-from baton.outputs import RequestOutput
-from baton.pacing import DEFAULT_CONCURRENCY, Pacer
-from baton.params import SamplingParams
-from baton.requests import ModelInfo, Prompt
+from baton.outputs import ModelInfo, RequestOutput
+from baton.params import Prompt, SamplingParams
+from baton.transport.startup import read_report
 
 T = TypeVar("T")
 BatchParams = SamplingParams | Sequence[SamplingParams] | None
 
-_ADDRESS_LINE = re.compile(r"  (HTTP|gRPC) +(\S+)")
-_SERVE = sys.executable, "-P", "-m", "deploy", "serve", "--until-stdin-closes"
+_SERVE = sys.executable, "-P", "-m", "baton", "serve", "--until-stdin-closes"
 # In a config file these would be relative to the file, so they go as flags.
 _PATHS = "chat_template", "generation_config", "draft_model", "ssl_certfile", "ssl_keyfile"
 _STOP_TIMEOUT_S = 60
@@ -80,7 +79,7 @@ class LLM:
         if concurrency < 1:
             raise StartupError(f"concurrency must be at least 1, not {concurrency}")
         self._server = _Server(str(model), {"port": 0, "grpc_port": 0} | options)
-        self.http_url, self.grpc_address = self._server.addresses["HTTP"], self._server.addresses["gRPC"]
+        self.http_url, self.grpc_address = self._server.addresses
         self._pacer, api_key, tls_ca = Pacer(concurrency), options.get("api_key"), options.get("ssl_certfile")
         self._admin = Admin(self.grpc_address, options.get("admin_key") or api_key, tls_ca)
 
@@ -164,38 +163,33 @@ class _Server:
                 config.write_text(yaml.safe_dump(options, sort_keys=False))
             except yaml.YAMLError as error:
                 raise StartupError(f"an option is no plain number, text, list or dict: {error}") from None
-            command = [*_SERVE, *flags, "-c", str(config), "--", model]
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                errors="replace",
-                start_new_session=True,  # Ctrl-C in a notebook is for the running cell
-            )
-            self.pid, self.stop = process.pid, weakref.finalize(self, _stop, process)
-            output = cast(IO[str], process.stdout)
             try:
-                self.addresses = _await_addresses(output, config)
+                self.addresses = self._start([*flags, "-c", str(config), "--", model])
+            except StartupError as error:
+                raise StartupError(str(error).replace(str(config), "LLM's options")) from None
+
+    def _start(self, arguments: list[str]) -> tuple[str, str]:
+        ours, theirs = os.pipe()
+        with open(ours, "rb") as report:
+            with open(theirs, "wb"):  # once only the child has it, the child's death ends the report
+                process = subprocess.Popen(
+                    [*_SERVE, f"--report-fd={theirs}", *arguments],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    pass_fds=[theirs],
+                    text=True,
+                    errors="replace",
+                    start_new_session=True,  # Ctrl-C in a notebook is for the running cell
+                )
+            self.pid = process.pid
+            self.stop = weakref.finalize(self, _stop, process)
+            threading.Thread(target=_forward, args=[process.stdout], name="baton-llm-log", daemon=True).start()
+            try:
+                return read_report(report.readline())
             except BaseException:
                 self.stop()
                 raise
-        threading.Thread(target=_forward, args=[output], name="baton-llm-log", daemon=True).start()
-
-
-def _await_addresses(output: IO[str], config: Path) -> dict[str, str]:
-    addresses, last = {}, "baton serve ended without a word"
-    for line in output:
-        if match := _ADDRESS_LINE.match(line):
-            addresses[match[1]] = match[2]
-            if len(addresses) == 2:
-                return addresses
-        elif line.startswith("error: "):
-            last = line.removeprefix("error: ").strip().replace(str(config), "LLM's options")
-        else:
-            sys.stderr.write(line)
-    raise StartupError(last)
 
 
 def _forward(output: IO[str]) -> None:

@@ -14,6 +14,14 @@ TopLogprobs = dict[int, float]  # token id -> logprob, likeliest first
 LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
 
+@dataclass(frozen=True)
+class ModelInfo:
+    model: str
+    vocab_size: int
+    max_model_len: int
+    end_ids: frozenset[int]
+
+
 class FinishReason(Enum):
     END_ID = 1
     LENGTH = 2

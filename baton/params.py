@@ -7,9 +7,23 @@ from copy import copy
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from baton import checks
-from baton.checks import Check, allowing, boolean, integer, many, number, one_of, refuse, text, texts, token_ids
 from baton.errors import InvalidRequestError
+from baton.validation import checks
+from baton.validation.checks import (
+    Check,
+    allowing,
+    boolean,
+    integer,
+    many,
+    number,
+    one_of,
+    refuse,
+    text,
+    texts,
+    token_ids,
+)
+
+Prompt = str | Sequence[int]
 
 MAX_CHOICES = 128
 MAX_BEAMS = 32

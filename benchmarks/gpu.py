@@ -10,6 +10,7 @@ import math
 import multiprocessing
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -24,10 +25,10 @@ import torch
 from baton import SamplingParams
 from baton.config import EngineConfig
 from baton.engine import loading, torch_loading
-from baton.engine.models.weights import EMBEDDING, shapes
-from baton.engine.parallel.shard import rank_block_bytes
-from baton.requests import Request
-from gen_worker.verdict import judge
+from baton.gen_worker.verdict import judge
+from baton.models.sharding import rank_block_bytes
+from baton.models.weights import EMBEDDING, shapes
+from baton.requests.builder import Request
 from tests.support.gpus import LLAMA_8B, with_random_weights
 
 CONFIG = EngineConfig(device="cuda", compute_dtype="bfloat16", kv_blocks=8192, max_model_len=16_384)
@@ -78,7 +79,7 @@ async def serve(backend: Any, num_streams: int, length: int, **fields: Any) -> l
 async def measure_baton() -> tuple[list[float], list[float]]:
     """The seconds of a step in each of `DECODES`, and those to the first token of each of `PROMPTS`."""
     backend = loading.load_backend("generation", with_random_weights(LLAMA_8B), CONFIG)
-    backend.start()
+    backend.start(sys.exit)
 
     async def step_s(num_streams: int, length: int, fields: dict[str, Any]) -> float:
         max_tokens = STEPS + num_streams * length // CONFIG.token_budget  # early streams run while later ones are read

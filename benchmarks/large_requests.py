@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from baton import rpc
+from baton.transport import rpc
 from baton.v1 import inference_pb2 as pb
 from tests.support.clusters import served
 

@@ -10,15 +10,15 @@ from llvmlite import ir
 from numba.core import types
 
 from baton.config import DEFAULT_MODEL, EngineConfig
-from baton.engine.cores import Cores, available_cores
-from baton.engine.kernels.cpu.jit import I64, Array, emitted
-from baton.engine.kernels.cpu.tiles import LANES, LINE_BYTES, REGISTER, Sums, loop
-from baton.engine.kernels.cpu.vector import multiply_add, prefetch_line, read, shift
-from baton.engine.models.cpu import CpuRunner
-from baton.engine.models.cpu_packing import allocate
-from baton.engine.models.runner import Chunk
-from baton.engine.models.weights import EMBEDDING, Weights, shapes
-from baton.hub import describe
+from baton.engine.cpu.kernels.jit import I64, Array, emitted
+from baton.engine.cpu.kernels.tiles import LANES, LINE_BYTES, REGISTER, Sums, loop
+from baton.engine.cpu.kernels.vector import multiply_add, prefetch_line, read, shift
+from baton.engine.cpu.packing import allocate
+from baton.engine.cpu.runner import CpuRunner
+from baton.engine.runner import Chunk
+from baton.models.hub import describe
+from baton.models.weights import EMBEDDING, Weights, shapes
+from baton.worker.cores import Cores, available_cores
 from benchmarks.common import in_turns, seconds
 
 ROUNDS, CHAINS, PROMPT = 100_000_000, 12, 1024

@@ -17,14 +17,14 @@ WARM_S, MEASURED_S = 10, 30
 
 
 @dataclass
-class Run:
+class Outcome:
     start: float = field(default_factory=time.perf_counter)
     num_tokens: int = 0  # in the measured window
     refusals_s: list[float] = field(default_factory=list)
     second_tokens_s: list[float] = field(default_factory=list)
 
 
-async def ask(client: AsyncClient, prompt: list[int], run: Run) -> None:
+async def ask(client: AsyncClient, prompt: list[int], run: Outcome) -> None:
     times = [time.perf_counter()]
     try:
         async for news in client.stream(prompt, max_tokens=NUM_TOKENS, ignore_eos=True, temperature=0):
@@ -37,9 +37,9 @@ async def ask(client: AsyncClient, prompt: list[int], run: Run) -> None:
         run.refusals_s.append(time.perf_counter() - times[0])
 
 
-async def measure(address: str, rate: float | None) -> Run:
+async def measure(address: str, rate: float | None) -> Outcome:
     """Poisson arrivals at `rate`, or else as many clients as keep the batch and half the queue full."""
-    prompts, run, tasks = new_prompts(), Run(), []
+    prompts, run, tasks = new_prompts(), Outcome(), []
     numbers = iter(range(10**6))
 
     async def in_a_row() -> None:

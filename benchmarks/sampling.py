@@ -5,7 +5,7 @@ import torch
 
 from baton import SamplingParams
 from baton.bench.workloads import Workload, synthetic
-from baton.engine.sampling.cpu import CpuRoutines
+from baton.engine.cpu.routines import CpuRoutines
 from baton.engine.sampling.sampler import Draw, Sampler
 from benchmarks.common import bench, in_turns, new_prompts, seconds
 from tests.support.clusters import served

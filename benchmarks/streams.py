@@ -7,11 +7,10 @@ import psutil
 
 from baton.bench.workloads import Workload, synthetic
 from baton.config import EngineConfig
-from baton.engine.blocks import BlockPool
-from baton.engine.scheduler import Scheduler
-from baton.engine.sequence import Group, Sequence
+from baton.deploy.hosts.host import calm_garbage_collector
+from baton.engine.core.blocks import BlockPool
+from baton.engine.core.scheduler import Scheduler, Sequence, SequenceGroup
 from benchmarks.common import bench, in_turns, new_prompts, seconds
-from deploy.hosting import calm_garbage_collector
 from tests.support.clusters import served
 from tests.support.models import save_tiny_model
 
@@ -21,7 +20,7 @@ NUM_TOKENS = 400
 def scheduler_cost_s(num_sequences: int) -> float:
     scheduler = Scheduler(BlockPool(2**16), EngineConfig(max_num_tokens=2**16))
     for index in range(num_sequences):
-        scheduler.add(Group(index, [index, 1], [Sequence([index, 1, 2])]))
+        scheduler.add(SequenceGroup(index, [index, 1], [Sequence([index, 1, 2])]))
 
     def run() -> None:
         for _ in range(NUM_TOKENS):

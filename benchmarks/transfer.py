@@ -10,13 +10,14 @@ import grpc
 import numpy as np
 import uvloop
 
-from baton import SamplingParams, rpc, wire
-from baton.requests import Request
-from baton.tensors import FRAME_BYTES
+from baton import SamplingParams
+from baton.gen_worker.fetch import KvPull
+from baton.requests.builder import Request
+from baton.transport import rpc, wire
+from baton.transport.tensors import FRAME_BYTES
 from baton.v1 import workers_pb2 as pb
 from baton.v1.workers_pb2_grpc import ContextWorkerStub
 from benchmarks.common import new_prompts
-from gen_worker.fetch import KvPull
 
 NUM_BLOCKS = 128
 BLOCK_SHAPE = (1, 30, 3, 2, 1024)  # of the default model

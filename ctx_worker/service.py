@@ -11,16 +11,16 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 
-from baton import rpc, wire
-from baton.engine.backend import Backend, Handoff
-from baton.engine.station import Station
-from baton.engine.worker import accept
 from baton.errors import InvalidRequestError, NotFoundError
 from baton.outputs import Piece
-from baton.requests import Request, check_request
-from baton.tensors import FRAME_BYTES, to_frames
-from baton.trust import Trust
+from baton.requests.builder import Request, check_request
+from baton.transport import rpc, wire
+from baton.transport.tensors import FRAME_BYTES, to_frames
+from baton.transport.trust import Trust
 from baton.v1 import workers_pb2 as pb
+from baton.worker.backend import Backend, Handoff
+from baton.worker.holder import BackendHolder
+from baton.worker.monitor import accept
 
 
 @dataclass
@@ -31,13 +31,13 @@ class _Held:
 
 
 class ContextService:
-    def __init__(self, station: Station, address: str, trust: Trust) -> None:
-        self._station, self._address, self._trust = station, address, trust
+    def __init__(self, holder: BackendHolder, address: str, trust: Trust) -> None:
+        self._holder, self._address, self._trust = holder, address, trust
         self._held: dict[str, _Held] = {}
 
     @rpc.handler
     async def Prefill(self, message: pb.PrefillRequest, context: rpc.Context) -> None:
-        async with self._station.using(message.request.weights_version) as backend:
+        async with self._holder.using(message.request.weights_version) as backend:
             await accept(context)
             await self._prefill(backend, wire.request_from_wire(message.request), context)
 
@@ -64,7 +64,7 @@ class ContextService:
     @rpc.handler
     async def FetchKv(self, message: pb.FetchKvRequest, context: rpc.Context) -> None:
         # A handoff does not outlive its weights, so its id names their version.
-        async with self._station.using(""), self._holding(message.handoff_id) as handoff:
+        async with self._holder.using(""), self._holding(message.handoff_id) as handoff:
             if message.hold_only:
                 await context.write(pb.FetchKvResponse())
                 await _until_cancelled()

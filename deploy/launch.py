@@ -15,16 +15,14 @@ from typing import Any, NoReturn
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from baton import rpc
-from baton.config import AccessConfig, ClusterConfig
-from baton.engine.backends import describe_model
+from baton.config import ROLES, AccessConfig, ClusterConfig
+from baton.deploy.deployment import Deployment, Summary
+from baton.deploy.ray.local import local_ray
 from baton.errors import BatonError, StartupError
-from baton.members import ROLES
-from baton.trust import Certificate, Trust
-from deploy.hosting import Deployment
-from deploy.local_ray import local_ray
-from deploy.summary import Summary, banner
-from router.intake import IntakeSetup
+from baton.router.intake.intake import IntakeSetup
+from baton.transport import rpc
+from baton.transport.trust import Certificate, Trust
+from baton.worker.loaders import describe_model
 
 _POLL_S = 0.2
 
@@ -38,9 +36,6 @@ class Cluster:
     deployment: Deployment
     summary: Summary
     controller: Any
-
-    def describe(self) -> str:
-        return banner(self.deployment, self.summary)
 
     def wait(self) -> NoReturn:
         """Serve until a signal comes. After SIGTERM, running requests finish first, unless Ctrl-C follows."""
@@ -108,10 +103,10 @@ def start(deployment: Deployment, **options: Any) -> Cluster:
     """Start the controller on this node of the Ray cluster, and wait until it serves."""
     import ray
 
-    from deploy.actors import cause_of, spawn, this_node
-    from deploy.controller import Controller
+    from baton.deploy.ray.actors import cause_of, spawn, this_node
+    from baton.deploy.ray.runtime import ControllerActor
 
-    controller = spawn(Controller, deployment, node_id=this_node(), **options)
+    controller = spawn(ControllerActor, deployment, node_id=this_node(), **options)
     try:
         return Cluster(deployment, _follow(controller), controller)
     except BaseException as error:

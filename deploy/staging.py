@@ -11,11 +11,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from baton.engine.models.weights import EMBEDDING, HEAD, shapes
 from baton.errors import InvalidRequestError, TransferError
-from baton.members import FIRST_VERSION
-from baton.model import Architecture
-from baton.tensors import TensorReader, bfloat16
+from baton.models.description import Architecture
+from baton.models.dtypes import bfloat16, numpy_dtype
+from baton.models.weights import EMBEDDING, HEAD, shapes
+from baton.transport.members import FIRST_VERSION
+from baton.transport.tensors import TensorReader
 from baton.v1.admin_pb2 import WeightFrame
 
 _DTYPES = "bfloat16", "float16", "float32"
@@ -73,7 +74,7 @@ class Staging:
         def allocate(shape: list[int]) -> np.ndarray:
             dtype = msgpack.unpackb(header)["dtype"]
             self._check(name, tuple(shape), dtype)
-            return np.empty(shape, bfloat16() if dtype == "bfloat16" else dtype)
+            return np.empty(shape, numpy_dtype(dtype))
 
         reader = TensorReader(allocate)
         try:

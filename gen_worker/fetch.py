@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 
 import numpy as np
 
-from baton import rpc
 from baton.errors import ForbiddenError, PeerMismatchError, TransferError
-from baton.tensors import TensorReader
-from baton.trust import Trust
+from baton.transport import rpc
+from baton.transport.tensors import TensorReader
+from baton.transport.trust import Trust
 from baton.v1 import workers_pb2 as pb
 from baton.v1.workers_pb2_grpc import ContextWorkerStub
 

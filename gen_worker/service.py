@@ -5,17 +5,17 @@ the known tokens and replies with that verdict. Only if a sequence still lives d
 reserve blocks, fetch the KV that exists, compute the rest and decode.
 """
 
-from baton import rpc, wire
-from baton.engine.backend import Backend
-from baton.engine.station import Station
-from baton.engine.worker import accept
 from baton.errors import InvalidRequestError
+from baton.gen_worker.fetch import Peers
+from baton.gen_worker.verdict import judge
 from baton.outputs import Piece, join_deltas
-from baton.requests import check_request
-from baton.trust import Trust
+from baton.requests.builder import check_request
+from baton.transport import rpc, wire
+from baton.transport.trust import Trust
 from baton.v1 import workers_pb2 as pb
-from gen_worker.fetch import Peers
-from gen_worker.verdict import judge
+from baton.worker.backend import Backend
+from baton.worker.holder import BackendHolder
+from baton.worker.monitor import accept
 
 
 class _Replies:
@@ -35,12 +35,12 @@ class _Replies:
 
 
 class GenerationService:
-    def __init__(self, station: Station, trust: Trust) -> None:
-        self._station, self._peers = station, Peers(trust)
+    def __init__(self, holder: BackendHolder, trust: Trust) -> None:
+        self._holder, self._peers = holder, Peers(trust)
 
     @rpc.handler
     async def Decode(self, message: pb.DecodeRequest, context: rpc.Context) -> None:
-        async with self._station.using(message.request.weights_version) as backend:
+        async with self._holder.using(message.request.weights_version) as backend:
             await accept(context)
             await self._decode(backend, message, context)
 

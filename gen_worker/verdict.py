@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from baton.engine.search import Search, start_search
-from baton.engine.stopping import StopCriteria
 from baton.errors import InvalidRequestError
+from baton.models.tokenizer import Tokenizer
 from baton.outputs import ChoiceDelta, Sample
-from baton.requests import Request
-from baton.text import Tokenizer
+from baton.requests.builder import Request
+from baton.requests.search import Search, start_search
+from baton.requests.stopping import StopCriteria
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import ipaddress
 from enum import Enum, auto
 
-from baton import rpc
 from baton.config import AccessConfig
 from baton.errors import AuthenticationError, ForbiddenError
+from baton.transport import rpc
 
 
 class Level(Enum):

@@ -3,11 +3,11 @@
 from collections.abc import AsyncIterable, Iterable
 from typing import Any
 
-from baton import rpc
 from baton.errors import UnavailableError
+from baton.router.service import Router
+from baton.transport import rpc
 from baton.v1 import admin_pb2 as pb
 from baton.v1.admin_pb2_grpc import AdminStub
-from router.service import Router
 
 
 class AdminService:
@@ -47,5 +47,5 @@ class AdminService:
 
 def _worker_info(worker: dict[str, Any]) -> pb.WorkerInfo:
     fields = pb.WorkerInfo.DESCRIPTOR.fields_by_name
-    figures = {name: value for name, value in worker.items() if name not in fields and value is not None}
-    return pb.WorkerInfo(**{name: value for name, value in worker.items() if name in fields}, figures=figures)
+    stats = {name: value for name, value in worker.items() if name not in fields and value is not None}
+    return pb.WorkerInfo(**{name: value for name, value in worker.items() if name in fields}, figures=stats)

@@ -18,20 +18,20 @@ from typing import Any
 
 import grpc
 
-from baton import rpc, wire
+from baton.concurrency.interrupts import Interruptible
 from baton.config import RouterConfig
 from baton.errors import BatonError, DeadlineError, StepError, TransferError, UnavailableError
-from baton.interrupts import Interruptible
-from baton.members import View
 from baton.outputs import Piece, Sample
-from baton.requests import Request
+from baton.requests.builder import Request
+from baton.router.metrics import Metrics
+from baton.router.reply import Reply
+from baton.router.scheduling.admission import Admission, QueueOrder, Ticket
+from baton.router.scheduling.suspects import PROBATION_STRIKES, Suspects
+from baton.router.stitching import Stitcher
+from baton.router.workers import Worker
+from baton.transport import rpc, wire
+from baton.transport.members import View
 from baton.v1 import workers_pb2 as pb
-from router.admission import Admission, Rank, Ticket
-from router.metrics import Metrics
-from router.reply import Reply
-from router.stitching import Stitcher
-from router.suspects import PROBATION_STRIKES, Suspects
-from router.workers import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +55,11 @@ class Shared:
 
 
 class Flight:
+    """One request's task. It owns the request's ticket, its calls to workers and the reply so far.
+
+    The router calls `run` once, and may call `abort` meanwhile.
+    """
+
     def __init__(self, shared: Shared, request: Request, reply: Reply, index: int, arrival: int) -> None:
         self._shared, self._request, self._reply, self._index, self._arrival = shared, request, reply, index, arrival
         self._stitcher, self._trace, self._whole = Stitcher(request), shared.metrics.trace(request), Interruptible()
@@ -114,8 +119,8 @@ class Flight:
                 self._on_probation = await self._shared.suspects.probation.acquire()
                 stack.callback(self._end_probation)
                 self._shared.suspects.strikes_of(self._request)  # a copy may have gone first
-            rank = Rank(self._version is None, self._request.params.priority, self._arrival)
-            ticket = await admission.admit(self._request, rank, self._stitcher.longest)
+            order = QueueOrder(self._version is None, self._request.params.priority, self._arrival)
+            ticket = await admission.admit(self._request, order, self._stitcher.longest)
             stack.callback(admission.release, ticket)
             self.running = True
             if self._pin_version() != self._shared.view.weights_version:  # an update went on without this router
@@ -140,23 +145,23 @@ class Flight:
                 raise _AbortedError
 
     async def _call_workers(self, ticket: Ticket, known: list[Sample], attempt: Interruptible) -> bool:
-        plan, stitcher, reader = ticket.plan, self._stitcher, wire.PieceReader()
+        route, stitcher, reader = ticket.route, self._stitcher, wire.PieceReader()
         decode = pb.DecodeRequest(request=wire.request_to_wire(self._request))
         decode.request.weights_version = self._pin_version()
         decode.known_tokens.extend(map(wire.sample_to_wire, known))
         with ExitStack() as holding_kv, ExitStack() as decoding:
-            if plan.context:
-                self._trace.begin("prefill", plan.context.member.id)
-                call = holding_kv.enter_context(self._open(plan.context, "prefill", decode, attempt))
+            if route.context:
+                self._trace.begin("prefill", route.context.member.id)
+                call = holding_kv.enter_context(self._open(route.context, "prefill", decode, attempt))
                 handoff = await self._await_handoff(call)
                 self._shared.admission.release_context(ticket)
                 decode.known_tokens.extend(handoff.first_tokens)
                 decode.kv_source.CopyFrom(handoff.kv_source)
                 stitcher.prompt_computed(handoff.cached_tokens)
 
-            worker_id, num_before = plan.generation.member.id, stitcher.num_tokens
-            self._trace.begin("transfer" if plan.context else "decode" if known else "prefill", worker_id)
-            call = decoding.enter_context(self._open(plan.generation, "decode", decode, attempt))
+            worker_id, num_before = route.generation.member.id, stitcher.num_tokens
+            self._trace.begin("transfer" if route.context else "decode" if known else "prefill", worker_id)
+            call = decoding.enter_context(self._open(route.generation, "decode", decode, attempt))
             self._accepted = bool(await call.initial_metadata())
             async for messages in rpc.read_ahead(call):
                 for message in messages:

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from baton.mailbox import Mailbox
-from baton.members import FIRST_VERSION
+from baton.concurrency.mailbox import Mailbox
 from baton.outputs import ChoiceDelta, LogitRows, Piece
+from baton.transport.members import FIRST_VERSION
 
 MAX_BACKLOG_BYTES = 32 * 2**20
 _PIECE_BYTES, _NUMBER_BYTES = 400, 80  # about what Python takes for them

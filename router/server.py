@@ -9,14 +9,14 @@ from typing import Any
 
 import uvicorn
 
-from baton import rpc
 from baton.config import AccessConfig, RouterConfig
-from baton.trust import Certificate
-from router import grpc_services
-from router.access import Gatekeeper
-from router.admin import AdminService
-from router.http.app import make_app
-from router.service import Router
+from baton.router.access import Gatekeeper
+from baton.router.admin import AdminService
+from baton.router.grpc import services
+from baton.router.http.app import make_app
+from baton.router.service import Router
+from baton.transport import rpc
+from baton.transport.trust import Certificate
 
 _BACKLOG = 4096
 _GRACE_S = 1  # for the last bytes of replies that are complete
@@ -40,7 +40,7 @@ async def serving(
     gatekeeper, admin = Gatekeeper(access, config.host), AdminService(router, controller)
     with rpc.listen(config.host, config.port, _BACKLOG) as listener:
         grpc_server, address = rpc.bind_server(config.host, config.grpc_port, gatekeeper.check_grpc, certificate)
-        reporting = grpc_services.add_services(grpc_server, router, admin)
+        reporting = services.add_services(grpc_server, router, admin)
         await grpc_server.start()
         http_server = _http_server(make_app(router, admin, gatekeeper), certificate)
         http = asyncio.create_task(http_server.serve([listener]))

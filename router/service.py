@@ -11,31 +11,34 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from baton.concurrency.interrupts import until
+from baton.concurrency.tasks import BackgroundTasks
 from baton.config import RouterConfig
 from baton.errors import UnavailableError
-from baton.interrupts import until
-from baton.members import View
-from baton.requests import Request
-from baton.trust import Trust
-from router.admission import Admission
-from router.flight import Flight, Shared
-from router.intake import Intake
-from router.metrics import Metrics
-from router.reply import Reply as Reply
-from router.suspects import Suspects
-from router.workers import Worker, describe
+from baton.requests.builder import Request
+from baton.router.flight import Flight, Shared
+from baton.router.intake.intake import Intake
+from baton.router.metrics import Metrics
+from baton.router.reply import Reply
+from baton.router.scheduling.admission import Admission
+from baton.router.scheduling.suspects import Suspects
+from baton.router.workers import Worker, describe
+from baton.transport.members import View
+from baton.transport.trust import Trust
 
 _REFUSALS = {"asleep": "the cluster is asleep", "draining": "the cluster is shutting down"}
 
 
 class Router:
+    """Owns the links to the workers, the queue and every request's task. Call it only on the loop that serves."""
+
     def __init__(self, intake: Intake, view: View, config: RouterConfig, block_size: int, trust: Trust) -> None:
         self.intake, self.metrics = intake, Metrics(intake.info.model)
         self._config, self._trust = config, trust
         self._admission = Admission(config, block_size, intake.info.max_model_len)
         self._shared = Shared(config, self._admission, Suspects(config.max_retries), self.metrics, view)
         self._workers: dict[tuple[int, str], Worker] = {}  # by process and address; an id changes with the role
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = BackgroundTasks()
         self._flights: set[Flight] = set()
         self._arrivals = count()
         self._replies: set[Reply] = set()
@@ -94,8 +97,7 @@ class Router:
             worker.follow(member, view.weights_version)
             self._workers[key] = worker
         for worker in before.values():
-            self._closing.add(task := asyncio.create_task(worker.close()))
-            task.add_done_callback(self._closing.discard)
+            self._closing.spawn(worker.close())
         admission.workers, admission.num_routers = list(self._workers.values()), max(len(view.routers), 1)
         admission.paused = view.state == "paused"
         admission.dispatch()

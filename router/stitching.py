@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from baton.errors import BatonError
 from baton.outputs import ChoiceDelta, Finish, FinishReason, LogitRows, Piece, Sample, Usage
-from baton.requests import Request
+from baton.requests.builder import Request
 
 
 @dataclass(slots=True)

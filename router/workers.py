@@ -5,14 +5,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from baton import rpc
+from baton.concurrency.interrupts import OpenCalls, until
 from baton.errors import BatonError
-from baton.interrupts import OpenCalls, until
-from baton.members import Member
-from baton.trust import Trust
+from baton.router.scheduling.placement import Candidate
+from baton.transport import rpc
+from baton.transport.members import Member
+from baton.transport.trust import Trust
 from baton.v1 import workers_pb2 as pb
 from baton.v1.workers_pb2_grpc import ContextWorkerStub, GenerationWorkerStub, WorkerMonitorStub
-from router.placement import Candidate
 
 _RETRY_S = 0.05
 _TICK_S = 0.25

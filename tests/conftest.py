@@ -6,7 +6,7 @@ import torch
 if not torch.cuda.is_available():  # Triton reads this when it is first imported, which transformers may do
     os.environ["TRITON_INTERPRET"] = "1"
 
-from baton.hub import describe
+from baton.models.hub import describe
 from tests.support.clusters import in_process
 from tests.support.models import load_reference, save_tiny_model
 

@@ -1,18 +1,17 @@
 """A cluster's settings: frozen, and checked when they are made. Each `option` is a flag and a key in a file."""
 
 from baton.config.access import AccessConfig
-from baton.config.cluster import DEFAULT_MODEL, ClusterConfig, Role, RouterConfig
+from baton.config.cluster import DEFAULT_MODEL, ROLES, ClusterConfig, Role, RouterConfig
 from baton.config.engine import EngineConfig
 from baton.config.intake import IntakeConfig
-from baton.members import Member
 
 __all__ = [
     "DEFAULT_MODEL",
+    "ROLES",
     "AccessConfig",
     "ClusterConfig",
     "EngineConfig",
     "IntakeConfig",
-    "Member",
     "Role",
     "RouterConfig",
 ]

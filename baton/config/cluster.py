@@ -8,10 +8,11 @@ from baton.config.access import AccessConfig
 from baton.config.engine import EngineConfig
 from baton.config.intake import IntakeConfig
 from baton.config.options import OptionError, check_options, option
-from baton.members import ROLES
-from baton.members import Role as Role
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Role = Literal["context", "generation"]
+ROLES: tuple[Role, ...] = ("context", "generation")
 
 Routing = Literal["round_robin", "load_balancing", "kv_cache_aware"]
 CapacityPolicy = Literal["guaranteed_no_evict", "max_utilization"]

@@ -13,24 +13,24 @@ import psutil
 from filelock import FileLock
 
 from baton.config import EngineConfig, Role
-from baton.engine.cores import Cores, Seat, available_cores
+from baton.engine.backend import NativeBackend
+from baton.engine.core.engine import Engine
+from baton.engine.cpu.kernels.jit import CACHE_FOLDER
+from baton.engine.cpu.routines import CpuRoutines
+from baton.engine.cpu.runner import CpuRunner, block_bytes
 from baton.engine.devices import choose_device
-from baton.engine.engine import Engine
-from baton.engine.kernels.cpu.jit import CACHE_FOLDER
-from baton.engine.models.cpu import CpuRunner, block_bytes
-from baton.engine.models.runner import Chunk, Runner
-from baton.engine.models.weights import Weights
-from baton.engine.native import NativeBackend
-from baton.engine.parallel.shard import check_degree, rank_block_bytes
+from baton.engine.kv.cpu import CpuMover
+from baton.engine.kv.shared_pool import SharedPool
 from baton.engine.parts import Parts
-from baton.engine.sampling.cpu import CpuRoutines
+from baton.engine.runner import Chunk, Runner
 from baton.engine.sampling.routines import Edits, Routines, Strategy
 from baton.engine.sampling.sampler import Sampler
-from baton.engine.shared_pool import SharedPool
 from baton.engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
-from baton.engine.transfer import HostMover
 from baton.errors import StartupError
-from baton.model import ModelDescription, Progress
+from baton.models.description import ModelDescription, Progress
+from baton.models.sharding import check_degree, rank_block_bytes
+from baton.models.weights import Weights
+from baton.worker.cores import BusyFlag, Cores, available_cores
 
 
 def size_pool(
@@ -74,13 +74,13 @@ def load_backend(
     model: ModelDescription,
     config: EngineConfig,
     draft: ModelDescription | None = None,
-    seat: Seat | None = None,
+    busy_flag: BusyFlag | None = None,
     progress: Progress = lambda *_: None,
 ) -> NativeBackend:
     sized = config.kv_blocks and config.max_model_len
     config = _settle(config, model, draft) if sized else size_pool(config, model, draft)
     if _is_compiled(config):
-        parts = _load_compiled(role, model, config, draft, seat, progress)
+        parts = _load_compiled(role, model, config, draft, busy_flag, progress)
     else:
         from baton.engine import torch_loading
 
@@ -140,17 +140,17 @@ def _load_compiled(
     model: ModelDescription,
     config: EngineConfig,
     draft: ModelDescription | None,
-    seat: Seat | None,
+    busy_flag: BusyFlag | None,
     progress: Progress,
 ) -> Parts:
-    cores = Cores(config.threads) if config.threads else Cores(available_cores(), seat)
+    cores = Cores(config.threads) if config.threads else Cores(available_cores(), busy_flag)
     pool = None
     if role == "context" and config.kv_transport == "auto" and SharedPool.available:
         assert config.kv_blocks
         pool = SharedPool(config.kv_blocks * _block_bytes(config, model))
     runner = CpuRunner(model.architecture, Weights(model, progress), config, cores, pool.file if pool else -1)
     drafting = CpuRunner(draft.architecture, Weights(draft, progress), config, cores) if draft else None
-    return Parts(runner, drafting, CpuRoutines(model.architecture.vocab_size), HostMover(runner, config, pool))
+    return Parts(runner, drafting, CpuRoutines(model.architecture.vocab_size), CpuMover(runner, config, pool))
 
 
 def _compile(runners: list[Runner], routines: Routines, progress: Progress) -> None:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from baton.engine.models.runner import Runner
+from baton.engine.kv.mover import KvMover
+from baton.engine.runner import Runner
 from baton.engine.sampling.routines import Routines
-from baton.engine.transfer import KvMover
 
 
 class Parts(NamedTuple):

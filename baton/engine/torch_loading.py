@@ -7,19 +7,19 @@ import torch
 
 from baton.config import EngineConfig
 from baton.config.options import OptionError
-from baton.engine.gpu import sizing
-from baton.engine.gpu.mover import KV_LAYOUT, DeviceMover
-from baton.engine.models.cpu import CpuRunner
-from baton.engine.models.rank import Plan
-from baton.engine.models.ranks import TorchRunner
-from baton.engine.parallel.mover import RanksMover
+from baton.engine.cpu.routines import TensorRoutines
+from baton.engine.cpu.runner import CpuRunner
+from baton.engine.kv.cpu_ranks import CpuRanksMover
+from baton.engine.kv.gpu import KV_LAYOUT, GpuMover
+from baton.engine.kv.shared_pool import SharedPool
 from baton.engine.parts import Parts
-from baton.engine.sampling.cpu import TensorRoutines
-from baton.engine.shared_pool import SharedPool
+from baton.engine.torch.gpu import sizing
+from baton.engine.torch.rank import RunnerSpec
+from baton.engine.torch.runner import TorchRunner
 from baton.errors import StartupError
-from baton.model import ModelDescription, Progress
+from baton.models.description import ModelDescription, Progress
 
-CUDA_KERNELS, PLAIN_KERNELS = "baton.engine.kernels.cuda", "baton.engine.kernels.plain"
+CUDA_KERNELS, PLAIN_KERNELS = "baton.engine.torch.kernels.cuda", "baton.engine.torch.kernels.plain"
 
 
 def rank_devices(degree: int) -> tuple[str, ...]:
@@ -48,15 +48,17 @@ def load_on_gpus(
     model: ModelDescription, config: EngineConfig, draft: ModelDescription | None, progress: Progress
 ) -> Parts:
     devices = rank_devices(config.tensor_parallel_size)
-    from baton.engine.sampling.cuda import CudaRoutines  # only a torch with CUDA brings Triton
+    from baton.engine.torch.routines import CudaRoutines
 
     with ExitStack() as on_failure:
-        runner = TorchRunner(Plan(model, config, devices, CUDA_KERNELS), KV_LAYOUT, progress)
+        runner = TorchRunner(RunnerSpec(model, config, devices, CUDA_KERNELS), KV_LAYOUT, progress)
         on_failure.callback(runner.close)
-        routines, mover = CudaRoutines(model.architecture.vocab_size, torch.device(devices[0])), DeviceMover(runner)
+        routines, mover = CudaRoutines(model.architecture.vocab_size, torch.device(devices[0])), GpuMover(runner)
         runner.closing.callback(routines.close)
         runner.closing.callback(mover.close)
-        drafting = TorchRunner(Plan(draft, config, devices[:1], CUDA_KERNELS), KV_LAYOUT, progress) if draft else None
+        drafting = (
+            TorchRunner(RunnerSpec(draft, config, devices[:1], CUDA_KERNELS), KV_LAYOUT, progress) if draft else None
+        )
         on_failure.pop_all()
     return Parts(runner, drafting, routines, mover, runner.on_loss)
 
@@ -69,9 +71,9 @@ def load_on_cpu_ranks(
     kernels: str = PLAIN_KERNELS,
 ) -> Parts:
     def load(model: ModelDescription, degree: int) -> TorchRunner:
-        plan = Plan(model, replace(config, compute_dtype="float32"), ("cpu",) * degree, kernels)
-        pool = SharedPool(degree * plan.pool_bytes)
-        runner = TorchRunner(replace(plan, pool_file=pool.file), CpuRunner.kv_layout, progress)
+        spec = RunnerSpec(model, replace(config, compute_dtype="float32"), ("cpu",) * degree, kernels)
+        pool = SharedPool(degree * spec.pool_bytes)
+        runner = TorchRunner(replace(spec, pool_file=pool.file), CpuRunner.kv_layout, progress)
         runner.closing.callback(pool.close)
         return runner
 
@@ -83,4 +85,4 @@ def load_on_cpu_ranks(
         drafting = load(draft, 1) if draft else None
         on_failure.pop_all()
     routines = TensorRoutines(model.architecture.vocab_size)
-    return Parts(runner, drafting, routines, RanksMover(runner.plan), runner.on_loss)
+    return Parts(runner, drafting, routines, CpuRanksMover(runner.spec), runner.on_loss)

@@ -8,7 +8,7 @@ from typing import Any
 from baton.chat import Chat, NamedTool
 from baton.errors import InvalidRequestError
 from baton.params import GuidedDecoding
-from router.chat.forms import END_THINK, THINK, CallForm
+from baton.router.chat.forms import END_THINK, THINK, CallForm
 
 # As for any JSON schema: with free whitespace, a model can pad a value for ever.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -5,16 +5,18 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from baton import checks
 from baton.chat import Chat, Message
 from baton.errors import InvalidRequestError
+from baton.models.tokenizer import Tokenizer
+from baton.outputs import ModelInfo
 from baton.params import SamplingParams
-from baton.requests import MAX_PROMPT_LENGTH, ModelInfo, build_request, check_vocabulary, encode_prompt
-from baton.text import Tokenizer
-from router.chat.forms import END_THINK, QWEN, THINK, CallForm, form_of
-from router.chat.grammar import ReplyGrammar, Thinking
-from router.chat.reader import ChatRequest, Reading
-from router.chat.template import ChatTemplate, TemplateSource
+from baton.requests.builder import build_request, check_vocabulary, encode_prompt
+from baton.router.chat.forms import END_THINK, QWEN, THINK, CallForm, form_of
+from baton.router.chat.grammar import ReplyGrammar, Thinking
+from baton.router.chat.reader import ChatRequest, Reading
+from baton.router.chat.template import ChatTemplate, TemplateSource
+from baton.validation import checks
+from baton.validation.limits import MAX_PROMPT_LENGTH
 
 _TEMPLATE_KEYS = ("role", "content", "reasoning_content", "name", "tool_calls", "tool_call_id")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")

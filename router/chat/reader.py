@@ -7,9 +7,9 @@ from enum import Enum
 
 from baton.chat import FunctionCall, Message, ToolCall, join_messages
 from baton.outputs import LOWEST_LOGPROB, ChoiceDelta, FinishReason, Piece
-from baton.requests import Request
-from router.chat.forms import END_THINK, THINK, CallForm, read_calls
-from router.chat.grammar import Thinking
+from baton.requests.builder import Request
+from baton.router.chat.forms import END_THINK, THINK, CallForm, read_calls
+from baton.router.chat.grammar import Thinking
 
 _CALL_ID_LENGTH = 9  # Mistral's templates take no other
 

@@ -22,7 +22,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from baton.errors import InvalidRequestError, StartupError
-from baton.requests import MAX_PROMPT_LENGTH
+from baton.validation.limits import MAX_PROMPT_LENGTH
 
 MAX_STEPS = 1_000_000  # loop turns and calls
 

@@ -5,14 +5,14 @@ from typing import Any
 import fastapi
 from fastapi.responses import Response
 
-from baton import checks
 from baton.errors import InvalidRequestError
-from baton.members import MAX_VERSION_LENGTH
+from baton.router.admin import AdminService
+from baton.router.http.parsing import load
+from baton.router.http.replies import json_response, read_body
+from baton.router.intake.sizes import run_sized
+from baton.transport.members import MAX_VERSION_LENGTH
 from baton.v1 import admin_pb2 as pb
-from router.admin import AdminService
-from router.http.parsing import load
-from router.http.replies import json_response, read_body
-from router.intake import run_sized
+from baton.validation import checks
 
 _CHECKS: dict[str, checks.Check[Any]] = {
     "context": checks.integer(0),

@@ -5,12 +5,13 @@ from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
-from router.access import Gatekeeper
-from router.admin import AdminService
-from router.http import admin, openai, page
-from router.http.keys import KeyCheck
-from router.http.replies import error_body, error_response, json_response
-from router.service import Router
+from baton.router.access import Gatekeeper
+from baton.router.admin import AdminService
+from baton.router.http import admin, openai, page
+from baton.router.http.keys import KeyCheck
+from baton.router.http.replies import error_body, error_response, json_response
+from baton.router.service import Router
+from baton.version import __version__
 
 
 def make_app(router: Router, changes: AdminService, gatekeeper: Gatekeeper) -> fastapi.FastAPI:
@@ -36,6 +37,10 @@ def make_app(router: Router, changes: AdminService, gatekeeper: Gatekeeper) -> f
             draining = router.view.state == "draining"
             raise UnavailableError("the cluster is shutting down" if draining else "no generation worker is ready")
         return json_response({"status": "ok", "state": router.view.state})
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": __version__})
 
     @app.get("/cluster_info")
     async def cluster_info() -> Response:

@@ -4,9 +4,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.errors import AuthenticationError, BatonError, ForbiddenError
-from router.access import Gatekeeper, Level
-from router.http import admin
-from router.http.replies import error_response
+from baton.router.access import Gatekeeper, Level
+from baton.router.http import admin
+from baton.router.http.replies import error_response
 
 
 class KeyCheck:

@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 import fastapi
 from fastapi.responses import Response
 
-from baton.checks import Check
 from baton.errors import BatonError
-from router.http import parsing
-from router.http.openapi import describe_api
-from router.http.rendering import ChatRenderer, CompletionRenderer, token_name
-from router.http.replies import Json, error_response, json_response, read_body
-from router.http.sending import GeneratedResponse
-from router.intake import run_sized
-from router.service import Router
+from baton.router.http import parsing
+from baton.router.http.openapi import describe_api
+from baton.router.http.rendering import ChatRenderer, CompletionRenderer, token_name
+from baton.router.http.replies import Json, error_response, json_response, read_body
+from baton.router.http.sending import GeneratedResponse
+from baton.router.intake.sizes import run_sized
+from baton.router.service import Router
+from baton.validation.checks import Check
 
 T = TypeVar("T")
 Handler = Callable[[Router, bytes], Awaitable[Response]]

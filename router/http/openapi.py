@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from baton.checks import Schema
+from baton.validation.checks import Schema
 
 _STRING, _INTEGER, _NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from baton.errors import InvalidRequestError
+from baton.models.tokenizer import Tokenizer
 from baton.outputs import (
     LOWEST_LOGPROB,
     ChoiceDelta,
@@ -23,20 +24,19 @@ from baton.outputs import (
     Usage,
     join_deltas,
 )
-from baton.requests import Request
-from baton.text import Tokenizer
-from router.chat.reader import ChatRequest, MessageReader
-from router.http.parsing import Call
-from router.intake import Intake
+from baton.requests.builder import Request
+from baton.router.chat.reader import ChatRequest, MessageReader
+from baton.router.http.parsing import Call
+from baton.router.intake.intake import Intake
 
 Json = dict[str, Any]
-Batch = list[tuple[int, Piece]]  # each piece with the number of its prompt
+NumberedPieces = list[tuple[int, Piece]]  # each piece with the number of its prompt
 Scored = tuple[int, float | None, TopLogprobs]  # a token, its logprob and its rivals
 
 MAX_PROMPT_LOGPROBS = 2**22  # in one reply, where every choice repeats its prompt's
 
 
-def weight(batch: Batch) -> int:
+def weight(batch: NumberedPieces) -> int:
     """About how many values these pieces render to."""
     total = 0
     for _, piece in batch:
@@ -99,7 +99,7 @@ class Renderer(ABC):
             body["timeline"] = [asdict(span) for usage in self._usages for span in usage.timeline]
         return body
 
-    def choices(self, batch: Batch) -> list[Json]:
+    def choices(self, batch: NumberedPieces) -> list[Json]:
         """One entry for each choice that these pieces say something about."""
         by_prompt: dict[int, list[Piece]] = {}
         for number, piece in batch:

@@ -10,9 +10,10 @@ import fastapi
 from fastapi.responses import Response
 from starlette.requests import ClientDisconnect
 
-from baton.checks import FieldError
 from baton.errors import AuthenticationError, BatonError, InvalidRequestError, NotFoundError, OverloadedError
-from baton.requests import MAX_BODY_BYTES, ContextLengthError
+from baton.requests.builder import ContextLengthError
+from baton.validation.checks import FieldError
+from baton.validation.limits import MAX_BODY_BYTES
 
 Json = dict[str, Any]
 

@@ -7,10 +7,11 @@ from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from baton.errors import BatonError, UnavailableError
-from router.http.rendering import Batch, Renderer, weight
-from router.http.replies import Json, encode, encode_in_parts, error_body, error_response
-from router.intake import SHORT, run_sized
-from router.service import Reply, Router
+from baton.router.http.rendering import NumberedPieces, Renderer, weight
+from baton.router.http.replies import Json, encode, encode_in_parts, error_body, error_response
+from baton.router.intake.sizes import SHORT, run_sized
+from baton.router.reply import Reply
+from baton.router.service import Router
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _DONE = b"data: [DONE]\n\n"
@@ -57,7 +58,7 @@ class GeneratedResponse(Response):
         response.raw_headers += self.raw_headers
         await response(scope, receive, send)
 
-    async def _stream(self, batch: Batch | None, reply: Reply, send: Send) -> None:
+    async def _stream(self, batch: NumberedPieces | None, reply: Reply, send: Send) -> None:
         call = self._renderer.call
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + self.raw_headers})
         last = b""
@@ -72,10 +73,10 @@ class GeneratedResponse(Response):
             last = _event(_at_once(error_body(error)))
         await send({"type": "http.response.body", "body": last + _DONE})
 
-    def _whole(self, batch: Batch, versions: Sequence[str], write: Encode) -> bytes:
+    def _whole(self, batch: NumberedPieces, versions: Sequence[str], write: Encode) -> bytes:
         return write(self._renderer.envelope(self._renderer.choices(batch), versions, with_usage=True, last=True))
 
-    def _events(self, batch: Batch, versions: Sequence[str], write: Encode) -> bytes:
+    def _events(self, batch: NumberedPieces, versions: Sequence[str], write: Encode) -> bytes:
         renderer = self._renderer
         chunks = (
             renderer.envelope([each], versions, renderer.call.continuous_usage) for each in renderer.choices(batch)
@@ -83,6 +84,8 @@ class GeneratedResponse(Response):
         return b"".join(_event(write(chunk)) for chunk in chunks)
 
 
-async def _write(render: Callable[[Batch, Sequence[str], Encode], bytes], batch: Batch, reply: Reply) -> bytes:
+async def _write(
+    render: Callable[[NumberedPieces, Sequence[str], Encode], bytes], batch: NumberedPieces, reply: Reply
+) -> bytes:
     size = weight(batch)
     return await run_sized(size, render, batch, reply.weights_versions, _in_parts if size > SHORT else _at_once)

@@ -11,16 +11,16 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from baton.outputs import FinishLabel
-from baton.requests import Request
-from router.metrics.tracing import FAILURES, Histogram, Tally, Trace
+from baton.requests.builder import Request
+from baton.router.metrics.tracing import FAILURES, Histogram, Tally, Trace
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _LABELS = ["model_name", "role", "worker"]
 _STATES = "serving", "paused", "asleep", "draining"
 
-# A name that ends in _total is a counter. Each is the sum of the named figures of a worker.
-_FIGURES = {
+# A name that ends in _total is a counter. Each is the sum of the named stats of a worker.
+_WORKER_STATS = {
     "num_requests_running": ("Requests in the worker's batch.", "running"),
     "num_requests_waiting": ("Requests that wait for the worker's blocks or batch.", "waiting"),
     "kv_blocks": ("Blocks in the pool.", "blocks"),
@@ -105,12 +105,12 @@ def _of_router(model_name: str, info: dict[str, Any]) -> Iterator[Metric]:
 
 
 def _of_workers(model_name: str, info: dict[str, Any]) -> Iterator[Metric]:
-    """A figure that a worker did not report has no sample, which is not the same as zero."""
+    """A stat that a worker did not report has no sample, which is not the same as zero."""
     workers = [worker | {"up": worker.get("state") == "ready", "usage": _usage(worker)} for worker in info["workers"]]
-    for name, (text, figures) in _FIGURES.items():
+    for name, (text, stats) in _WORKER_STATS.items():
         family = _family(name, text, _LABELS)
         for worker in workers:
-            parts: list[Any] = [worker.get(figure) for figure in figures.split()]
+            parts: list[Any] = [worker.get(stat) for stat in stats.split()]
             if None not in parts:
                 family.add_metric([model_name, worker["role"], worker["id"]], sum(parts))
         yield family

@@ -3,10 +3,10 @@
 import pytest
 
 from baton import InvalidRequestError, SamplingParams
+from baton.gen_worker.verdict import judge
+from baton.models.tokenizer import Tokenizer
 from baton.outputs import Finish, FinishReason, Sample
-from baton.requests import Request
-from baton.text import Tokenizer
-from gen_worker.verdict import judge
+from baton.requests.builder import Request
 from tests.support.models import END_ID, byte_level_tokenizer
 
 TOKENIZER = Tokenizer(byte_level_tokenizer().to_str())

@@ -36,4 +36,4 @@ _drafting = _shared_cluster("drafting", speculation="ngram")
 def unpadded_blocks(monkeypatch):
     """A GPU's pool does not pad the tiny model's heads."""
     for module in ("test_handoff", "test_caching"):
-        monkeypatch.setattr(f"tests.integration.{module}.BLOCK_BYTES", 16 * 2 * 2 * 2 * 12 * 2)
+        monkeypatch.setattr(f"tests.integration.answers.{module}.BLOCK_BYTES", 16 * 2 * 2 * 2 * 12 * 2)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from baton.config import EngineConfig
-from baton.engine.backends import describe_model
+from baton.worker.loaders import describe_model
 from tests.support.clusters import in_process
 from tests.support.gpus import on_gpus
 from tests.support.models import END_ID, load_reference, reference_logits, save_tiny_model

@@ -8,7 +8,7 @@ import pytest
 
 from baton import SamplingParams
 from baton.admin import Admin
-from baton.hub import describe
+from baton.models.hub import describe
 from tests.support.clusters import in_process, served
 from tests.support.faults import num_recoveries, streamed
 from tests.support.models import save_tiny_model

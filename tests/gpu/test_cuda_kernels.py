@@ -1,4 +1,4 @@
-from tests.baton.engine import test_cuda_kernels
+from tests.baton.engine.torch import test_cuda_kernels
 from tests.support.gpus import reused
 
 globals().update(reused(test_cuda_kernels))

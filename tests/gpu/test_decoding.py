@@ -1,4 +1,4 @@
-from tests.integration import test_decoding
+from tests.integration.answers import test_decoding
 from tests.support.gpus import reused
 
 globals().update(reused(test_decoding))

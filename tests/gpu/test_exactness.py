@@ -1,4 +1,4 @@
-from tests.integration import test_exactness
+from tests.integration.answers import test_exactness
 from tests.support.gpus import reused
 
 globals().update(reused(test_exactness))

@@ -15,12 +15,13 @@ import torch
 from baton import SamplingParams
 from baton.config import EngineConfig
 from baton.engine import loading, torch_loading
-from baton.engine.gpu import mover, sizing
-from baton.engine.gpu.driver import DriverError
-from baton.engine.gpu.pinned import release_cached_memory
-from baton.engine.models.runner import Chunk
+from baton.engine.kv import gpu as mover
+from baton.engine.runner import Chunk
+from baton.engine.torch.gpu import sizing
+from baton.engine.torch.gpu.driver import DriverError
+from baton.engine.torch.gpu.pinned import release_cached_memory
 from baton.errors import StartupError
-from baton.hub import describe
+from baton.models.hub import describe
 from tests.support.clusters import run, wait_for
 from tests.support.gpus import LLAMA_8B, on_gpus, with_random_weights
 from tests.support.models import save_tiny_model
@@ -31,7 +32,7 @@ alone = pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs th
 
 
 async def stop(backend):
-    backend.start()
+    backend.start(pytest.fail)
     backend.stop()
 
 

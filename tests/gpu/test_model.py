@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from baton import SamplingParams
-from baton.engine.models.runner import Chunk
-from baton.hub import describe
+from baton.engine.runner import Chunk
+from baton.models.hub import describe
 from tests.support.gpus import LLAMA_8B, on_gpus, with_random_weights
 from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model
 from tests.support.runners import all_logits, check_same_bits_in_any_chunk_and_batch, relative_error, torch_runner
@@ -77,13 +77,13 @@ def test_a_row_has_the_same_bits_in_any_chunk_and_batch(shape, compute_dtype, kv
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_this_gpu_needs_no_slow_tile_to_be_exact(dtype):
-    from baton.engine.kernels.cuda.matmuls import tiles_agree
+    from baton.engine.torch.kernels.cuda.matmuls import tiles_agree
 
     assert tiles_agree(torch.device("cuda:0"), dtype)
 
 
 def test_a_decoding_step_is_one_replay_and_one_copy_to_the_host(tiny, monkeypatch):
-    from baton.engine.sampling import cuda
+    from baton.engine.torch import routines as cuda
 
     replays, copies, replay, download = [], [], torch.cuda.CUDAGraph.replay, cuda.download
 

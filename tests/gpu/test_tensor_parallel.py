@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from baton.engine import torch_loading
-from baton.engine.parallel.group import Group
-from tests.integration.test_tensor_parallel import REQUESTS, check_close
+from baton.engine.torch.group import RankGroup
+from tests.integration.answers.test_tensor_parallel import REQUESTS, check_close
 from tests.support.gpus import on_gpus
 from tests.support.runners import check_same_bits_in_any_chunk_and_batch, torch_runner
 
@@ -36,7 +36,7 @@ def test_two_ranks_give_a_row_the_same_bits_in_any_batch(tiny, placement):
 
 
 def test_a_graph_can_hold_a_gather_of_nccl(tmp_path):
-    group, part = Group(str(tmp_path / "store"), 0, ("cuda:0",)), torch.zeros(5, device="cuda:0")
+    group, part = RankGroup(str(tmp_path / "store"), 0, ("cuda:0",)), torch.zeros(5, device="cuda:0")
     group.gather(part)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):

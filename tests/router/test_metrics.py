@@ -6,8 +6,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton.errors import DeadlineError, InvalidRequestError, OverloadedError, UnavailableError
 from baton.outputs import ChoiceDelta, Finish, FinishReason, Span, Usage
 from baton.params import SamplingParams
-from baton.requests import Request
-from router.metrics import Metrics
+from baton.requests.builder import Request
+from baton.router.metrics import Metrics
 
 REQUEST = Request("id", [5] * 30, SamplingParams())
 WORKERS = [

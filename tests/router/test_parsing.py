@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 
 from baton import InvalidRequestError
+from baton.router.grpc import parsing as grpc_parsing
+from baton.router.http import parsing
 from baton.v1 import inference_pb2 as pb
-from router import grpc_parsing
-from router.http import parsing
 
 
 def num_fields(message):

@@ -2,8 +2,8 @@ import pytest
 
 from baton import BatonError, SamplingParams
 from baton.outputs import ChoiceDelta, Finish, FinishReason, PromptScores, Usage
-from baton.requests import Request
-from router.stitching import Stitcher
+from baton.requests.builder import Request
+from baton.router.stitching import Stitcher
 
 DONE = Finish(FinishReason.LENGTH)
 

@@ -10,10 +10,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from baton.engine.kernels import cuda
-from baton.engine.kernels.batch import Batch, pack
-from baton.engine.kernels.cuda import limits, sampling
-from baton.engine.kernels.interface import Heads
+from baton.engine.torch.kernels import cuda
+from baton.engine.torch.kernels.batch import Batch, pack
+from baton.engine.torch.kernels.cuda import limits, sampling
+from baton.engine.torch.kernels.interface import Heads
 
 
 class AbsentGpu:

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 
-from baton.hub import describe
+from baton.models.hub import describe
 from tests.support.clusters import in_process
 from tests.support.models import OTHER_END_ID, byte_level_tokenizer, save_tiny_model
 

@@ -15,18 +15,19 @@ from dataclasses import replace
 import httpx
 import uvloop
 
-from baton import Client, rpc
-from baton.config import EngineConfig, IntakeConfig, Member, RouterConfig
-from baton.engine.backends import loader_of
-from baton.engine.station import Station
-from baton.members import View
-from baton.trust import Trust
-from deploy.worker_server import serve_worker
-from router.grpc_api import InferenceService
-from router.intake import Intake, IntakeSetup
-from router.service import Router
+from baton import Client
+from baton.config import EngineConfig, IntakeConfig, RouterConfig
+from baton.deploy.hosts.worker import serve_worker
+from baton.router.grpc.inference import InferenceService
+from baton.router.intake.intake import Intake, IntakeSetup
+from baton.router.service import Router
+from baton.transport import rpc
+from baton.transport.members import Member, View
+from baton.transport.trust import Trust
+from baton.worker.holder import BackendHolder
+from baton.worker.loaders import loader_of
 
-BATON = [sys.executable, "-P", "-m", "deploy"]
+BATON = [sys.executable, "-P", "-m", "baton"]
 HAS_HTTP = importlib.util.find_spec("fastapi") is not None  # the GPU tests also run on hosts without it
 DEFAULT_ENGINE = {"device": "cpu", "kv_blocks": 512, "threads": 1}
 DEFAULT_ROUTER = {
@@ -116,15 +117,15 @@ def in_process(
     ]
     backends += [("generation", _load("generation", model, config, draft)) for _ in range(generation)]
     router_config = RouterConfig(**DEFAULT_ROUTER | (router or {}))
-    stack, servers, stations = AsyncExitStack(), [], []
+    stack, servers, holders = AsyncExitStack(), [], []
 
     async def start():
         members = []
         for index, (role, backend) in enumerate(backends):
-            stations.append(station := Station())
-            station.install(backend)
-            stack.push_async_callback(station.remove)
-            server, address = await serve_worker(station, trust)
+            holders.append(holder := BackendHolder())
+            holder.install(backend)
+            stack.push_async_callback(holder.remove)
+            server, address = await serve_worker(holder, trust)
             stack.push_async_callback(lambda index=index: servers[index].stop(None))  # a test may replace it
             servers.append(server)
             members.append(Member(f"{role}-{index}", role, os.getpid(), address, config.max_batch_size))
@@ -132,7 +133,7 @@ def in_process(
         routing = Router(front, View(tuple(members)), router_config, config.block_size, trust)
         assert await routing.reach(60) == []
         if HAS_HTTP:
-            from router.server import serving
+            from baton.router.server import serving
 
             ports = await stack.enter_async_context(serving(routing, router_config, *doors))
             return routing, f"127.0.0.1:{ports.http}", f"127.0.0.1:{ports.grpc}"
@@ -145,7 +146,7 @@ def in_process(
 
     routing, *addresses = run(start())
     cluster = Cluster(*addresses)
-    cluster.router, cluster.servers, cluster.stations = routing, servers, stations
+    cluster.router, cluster.servers, cluster.holders = routing, servers, holders
     cluster.backends = [backend for _, backend in backends]
     backends.clear()
     try:

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 import grpc
 
-from baton import rpc, wire
 from baton.client import generate_request
-from baton.engine.models.cpu import CpuRunner
+from baton.deploy.hosts.worker import serve_worker
+from baton.engine.cpu.runner import CpuRunner
 from baton.outputs import collect
-from baton.trust import Trust
-from deploy.worker_server import serve_worker
+from baton.transport import rpc, wire
+from baton.transport.trust import Trust
 
 
 def num_recoveries(output):
@@ -23,10 +23,10 @@ def num_recoveries(output):
 async def sever(cluster, role):
     """Close every socket of the in-process worker of this role that has a call, and let it listen again."""
     members = cluster.router.view.members
-    (index,) = [i for i, each in enumerate(members) if each.role == role and len(cluster.stations[i]._calls) > 1]
+    (index,) = [i for i, each in enumerate(members) if each.role == role and len(cluster.holders[i]._calls) > 1]
     await cluster.servers[index].stop(None)
     port = int(members[index].address.rpartition(":")[2])
-    cluster.servers[index], _ = await serve_worker(cluster.stations[index], Trust(), port=port)
+    cluster.servers[index], _ = await serve_worker(cluster.holders[index], Trust(), port=port)
 
 
 def status_of(channel, method):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from baton.engine import loading
-from baton.model import Architecture, ModelDescription
+from baton.models.description import Architecture, ModelDescription
 from tests.support import clusters
 from tests.support.models import byte_level_tokenizer
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from deploy.local_ray import confining_home
+from baton.deploy.ray.local import confining_home
 from tests.support.clusters import wait_for
 
 HEAD, NODES = "10.77.0.1", ["10.77.0.2", "10.77.0.3"]

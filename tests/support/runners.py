@@ -8,7 +8,7 @@ import numpy as np
 
 from baton.config import EngineConfig
 from baton.engine import torch_loading
-from baton.engine.models.runner import Chunk
+from baton.engine.runner import Chunk
 
 NUM_BLOCKS = 512
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from baton.engine.trtllm.loading import describe
+from baton.trtllm.loading import describe
 from tests.trtllm.support import STANDIN, assert_nothing_held, on_standin
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import grpc
 
-from baton import rpc, wire
 from baton.outputs import collect
-from baton.requests import Request
+from baton.requests.builder import Request
+from baton.transport import rpc, wire
 from baton.v1 import workers_pb2 as pb
 from baton.v1.workers_pb2_grpc import ContextWorkerStub, GenerationWorkerStub
 from tests.support.clusters import in_process, wait_for

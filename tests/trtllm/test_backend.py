@@ -8,8 +8,9 @@ from http.client import HTTPConnection
 import grpc
 import pytest
 
-from baton import InvalidRequestError, SamplingParams, UnavailableError, wire
+from baton import InvalidRequestError, SamplingParams, UnavailableError
 from baton.outputs import Sample
+from baton.transport import wire
 from tests.support.clusters import run, wait_for
 from tests.support.models import END_ID, OTHER_END_ID
 from tests.trtllm.support import PROMPT, assert_nothing_held, decode, held_blocks, on_standin, prefilled

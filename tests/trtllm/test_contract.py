@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from baton import InvalidRequestError, SamplingParams, wire
+from baton import InvalidRequestError, SamplingParams
 from baton.outputs import Sample
+from baton.transport import wire
 from tests.support.models import END_ID, MAX_POSITIONS, OTHER_END_ID, byte_level_tokenizer, reference_logits
 from tests.trtllm.support import PROMPT, decode, prefilled
 

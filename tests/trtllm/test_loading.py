@@ -9,8 +9,8 @@ import pytest
 from baton import InvalidRequestError
 from baton.config import EngineConfig
 from baton.config.file import load_config
-from baton.engine.trtllm.loading import check_update, describe, load_backend, size_pool
 from baton.errors import StartupError
+from baton.trtllm.loading import check_update, describe, load_backend, size_pool
 from tests.support.models import END_ID, MAX_POSITIONS, OTHER_END_ID, VOCAB_SIZE
 from tests.trtllm.support import CONFIG, on_standin
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from baton.engine.sampling.grammar import Grammar, GrammarCompiler
 from baton.engine.sampling.routines import Edits
-from baton.requests import Request
-from baton.text import Tokenizer
+from baton.models.tokenizer import Tokenizer
+from baton.requests.builder import Request
 
 
 def _ids(token_ids: Iterable[int]) -> np.ndarray:

@@ -9,7 +9,7 @@ import llguidance
 from llguidance import LLMatcher, LLTokenizer
 
 from baton.errors import InvalidRequestError
-from baton.model import ModelDescription
+from baton.models.description import ModelDescription
 from baton.params import GuidedDecoding
 
 # llguidance recurses once for each rule or $ref in a chain, which overflows a usual stack within the

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from baton.engine.models.runner import Rows
+from baton.engine.runner import Rows
 from baton.params import SamplingParams
 
 

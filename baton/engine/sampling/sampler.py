@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from baton.engine.models.runner import Rows
+from baton.engine.runner import Rows
 from baton.engine.sampling import rejection
 from baton.engine.sampling.random import Purpose, uniform
 from baton.engine.sampling.routines import Edits, Routines, Setting, Strategy

@@ -3,27 +3,27 @@
 from array import array
 from typing import NamedTuple, Protocol
 
-from baton.engine.models.runner import Chunk, Runner
+from baton.engine.core.scheduler import Sequence
+from baton.engine.runner import Chunk, Runner
 from baton.engine.sampling.rejection import Draft
 from baton.engine.sampling.sampler import Draw, Sampler
-from baton.engine.sequence import Sequence
 from baton.outputs import Sample
-from baton.requests import Request
+from baton.requests.builder import Request
 
 _NGRAM_SIZES = (4, 3, 2)
 _NGRAM_WINDOW = 8192  # tokens searched, so that the cost of a step does not grow with a long context
 _CATCH_UP_TOKENS = 128  # of prompts that the draft model reads in one step, so that streams go on meanwhile
 
 
-class Want(NamedTuple):
+class DraftRequest(NamedTuple):
     request: Request
     sequence: Sequence  # its blocks have room for the drafts
     length: int
 
 
 class Drafter(Protocol):
-    def propose(self, wants: list[Want]) -> list[list[Draft]]:
-        """For each want, at most `length` drafts."""
+    def propose(self, requests: list[DraftRequest]) -> list[list[Draft]]:
+        """For each request, at most `length` drafts."""
 
     def copy_block(self, source: int, target: int) -> None: ...
 
@@ -33,8 +33,10 @@ class Drafter(Protocol):
 class NgramDrafter:
     """Guesses that what followed the sequence's last few tokens before will follow them again."""
 
-    def propose(self, wants: list[Want]) -> list[list[Draft]]:
-        return [[Draft(each) for each in _continuation(want.sequence.token_ids, want.length)] for want in wants]
+    def propose(self, requests: list[DraftRequest]) -> list[list[Draft]]:
+        return [
+            [Draft(token_id) for token_id in _continuation(each.sequence.token_ids, each.length)] for each in requests
+        ]
 
     def copy_block(self, source: int, target: int) -> None:
         pass  # it keeps no KV
@@ -71,15 +73,15 @@ class ModelDrafter:
     def close(self) -> None:
         self._runner.close()
 
-    def propose(self, wants: list[Want]) -> list[list[Draft]]:
-        drafts: list[list[Draft]] = [[] for _ in wants]
-        chunks, active = self._catch_up(wants)
-        params = [want.request.params.unchecked(logprobs=None, best_of=None) for want in wants]
+    def propose(self, requests: list[DraftRequest]) -> list[list[Draft]]:
+        drafts: list[list[Draft]] = [[] for _ in requests]
+        chunks, active = self._catch_up(requests)
+        params = [each.request.params.unchecked(logprobs=None, best_of=None) for each in requests]
         while chunks:
             logits = self._runner.forward(chunks)
             draws = []
             for row, index in enumerate(active):
-                request, sequence, _ = wants[index]
+                request, sequence, _ = requests[index]
                 position = len(sequence.token_ids) + len(drafts[index]) - len(request.prompt_ids)
                 draws.append(Draw(row, params[index], sequence.choice, position))
             samples = self._sampler.sample(logits, draws) if draws else []
@@ -89,7 +91,7 @@ class ModelDrafter:
                     continue
                 keep = self._keep_distributions and not params[index].greedy
                 drafts[index].append(Draft(sample.token_id, self._sampler.distribution(slot) if keep else None))
-                _, sequence, count = wants[index]
+                _, sequence, count = requests[index]
                 if len(drafts[index]) < count:
                     chunks.append(Chunk([sample.token_id], sequence.num_drafted, sequence.block_ids, 1))
                     sequence.num_drafted += 1
@@ -97,10 +99,10 @@ class ModelDrafter:
         return drafts
 
     @staticmethod
-    def _catch_up(wants: list[Want]) -> tuple[list[Chunk], list[int]]:
-        """Chunks for the tokens that the draft model has not seen, and the wants that are then up to date."""
+    def _catch_up(requests: list[DraftRequest]) -> tuple[list[Chunk], list[int]]:
+        """Chunks for the tokens that the draft model has not seen, and the requests that are then up to date."""
         chunks, active, budget = [], [], _CATCH_UP_TOKENS
-        for index, (_, sequence, _) in enumerate(wants):
+        for index, (_, sequence, _) in enumerate(requests):
             start = sequence.num_drafted
             sequence.num_drafted = stop = min(len(sequence.token_ids), start + max(budget, 2))
             current = stop == len(sequence.token_ids)

@@ -6,8 +6,8 @@ from importlib.resources import files
 import fastapi
 from fastapi.responses import Response
 
-from router.metrics import CONTENT_TYPE
-from router.service import Router
+from baton.router.metrics import CONTENT_TYPE
+from baton.router.service import Router
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _FILES = {

@@ -1,0 +1,3 @@
+from baton.deploy.cli.app import app
+
+app(prog_name="baton")

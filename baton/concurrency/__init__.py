@@ -1,0 +1,1 @@
+"""The few things that Baton adds to asyncio."""

@@ -1,0 +1,39 @@
+"""Tells a stuck step from a long one: a long one uses the processor, in its thread or in a child that compiles."""
+
+import asyncio
+from contextlib import suppress
+
+import psutil
+
+from baton.engine.core.engine import Engine
+
+# It counts ticks and not time, so a process that was suspended is not stuck when it wakes.
+TICK_S = 1.0
+IDLE_TICKS = 20
+LONGEST_TICKS = 900  # a thread that waits for a hung GPU or rank spins, and so looks busy
+_BUSY_SHARE = 0.01
+
+
+async def until_stuck(engine: Engine) -> None:
+    watched: int | None = None
+    used_s: list[float] = []
+    while True:
+        await asyncio.sleep(TICK_S)
+        if engine.turn is None or engine.turn != watched:
+            watched, used_s = engine.turn, []
+            continue
+        used_s.append(_processor_seconds(engine.thread_id))
+        if len(used_s) >= LONGEST_TICKS:
+            return
+        if len(used_s) > IDLE_TICKS and abs(used_s[-1] - used_s[-1 - IDLE_TICKS]) < _BUSY_SHARE * IDLE_TICKS * TICK_S:
+            return
+
+
+def _processor_seconds(thread_id: int | None) -> float:
+    process = psutil.Process()
+    threads = [each for each in process.threads() if each.id == thread_id] or process.threads()  # macOS has no ids
+    total = sum(each.user_time + each.system_time for each in threads)
+    for child in process.children(recursive=True):
+        with suppress(psutil.Error):
+            total += sum(child.cpu_times()[:2])
+    return total

@@ -1,0 +1,241 @@
+"""The number formats of matmul: how weights are packed, how inputs are stored, and how a tile multiplies them.
+
+A matrix [N, K] is packed as groups of `GROUP` output features, each one run of memory and one task.
+A group is [strips, panels, k within the strip, `PANEL` features]. The dtype of the packed array
+tells the compiler its format.
+"""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+
+from baton.engine.cpu.kernels.jit import F32, FEATURES, I8, I16, I32, I64, Array, call, emitted
+from baton.engine.cpu.kernels.tiles import (
+    LANES,
+    LINE_BYTES,
+    PANEL,
+    REGISTER,
+    STRIP,
+    TERMS_PER_TURN,
+    TILE_ROWS,
+    Sums,
+    loop,
+)
+from baton.engine.cpu.kernels.vector import (
+    FLOAT16,
+    FLOATS,
+    WIDTH,
+    broadcast,
+    constant,
+    fold,
+    larger,
+    multiply_add,
+    narrow,
+    prefetch_line,
+    read,
+    read_floats,
+    shift,
+    write,
+)
+
+GROUP = 64
+WORDS = ir.VectorType(I32, LANES)
+
+
+@dataclass(frozen=True)
+class TileOperands:
+    """The operands of one register tile, as IR values."""
+
+    b: ir.IRBuilder
+    inputs: ir.Value  # the first row's address in the first strip
+    strip_bytes: ir.Value  # from one strip of inputs to the next
+    num_strips: ir.Value
+    group: ir.Value  # the address of the weights' first strip
+    first_panel: ir.Value
+    num_panels: int
+    num_rows: int
+    ahead: ir.Value  # where to prefetch from, as one run: memory serves that fastest
+    ahead_pace: ir.Value  # in 256ths of the pace at which the panels are read
+
+    def input(self, strip: ir.Value, offset_bytes: ir.Value) -> ir.Value:
+        return shift(self.b, self.inputs, self.b.add(self.b.mul(strip, self.strip_bytes), offset_bytes))
+
+    def weights(self, strip: ir.Value, step: ir.Value, num_steps: int, step_bytes: int) -> list[ir.Value]:
+        """Each panel's address at one of a strip's steps. Prefetches as it goes."""
+        b, panel_bytes, num_bytes = self.b, num_steps * step_bytes, self.num_panels * step_bytes
+        read_bytes = b.mul(b.add(b.mul(strip, I64(num_steps)), step), I64(num_bytes))
+        ahead = shift(b, self.ahead, b.lshr(b.mul(read_bytes, self.ahead_pace), I64(8)))
+        for line in range(0, num_bytes, LINE_BYTES):
+            prefetch_line(b, shift(b, ahead, line))
+        panel = b.add(b.mul(strip, I64(GROUP // PANEL)), self.first_panel)
+        first = shift(b, self.group, b.add(b.mul(panel, I64(panel_bytes)), b.mul(step, I64(step_bytes))))
+        return [shift(b, first, index * panel_bytes) for index in range(self.num_panels)]
+
+
+class Format:
+    """Float32 weights, and the base of every format that widens its weights to float32."""
+
+    marker = "float32"  # the dtype of the packed array
+    weight_bytes = 4
+    scale_bytes = 0  # for each feature, after its group
+    input_dtype, input_width = "float32", STRIP  # one row of one strip
+    tile_rows = TILE_ROWS
+    squeezable = False
+
+    def group_bytes(self, num_strips: int) -> int:
+        return GROUP * (num_strips * STRIP * self.weight_bytes + self.scale_bytes)
+
+    def pack(self, weight: np.ndarray) -> np.ndarray:
+        """[N, K] -> bytes [N / GROUP, group_bytes]."""
+        return _groups(weight.astype(np.float32, copy=False))
+
+    def widen(self, b: ir.IRBuilder, pointer: ir.Value) -> list[ir.Value]:
+        return [read_floats(b, shift(b, pointer, at * self.weight_bytes), self.marker, LANES) for at in (0, LANES)]
+
+    def multiply(self, tile: TileOperands, sums: Sums) -> None:
+        b, term_bytes = tile.b, PANEL * self.weight_bytes
+        num_terms = TERMS_PER_TURN if tile.num_panels == 1 else 1  # a wider tile waits for memory
+        with loop(b, tile.num_strips) as strip, loop(b, STRIP // num_terms) as step:
+            pointers = tile.weights(strip, step, STRIP // num_terms, num_terms * term_bytes)
+            inputs = tile.input(strip, b.mul(step, I64(4 * num_terms)))
+            for term in range(num_terms):
+                weights = [w for p in pointers for w in self.widen(b, shift(b, p, term * term_bytes))]
+                sums.add_products(shift(b, inputs, 4 * term), weights)
+
+
+class Float16(Format):
+    marker, weight_bytes = FLOAT16, 2
+
+    def pack(self, weight: np.ndarray) -> np.ndarray:
+        return _groups(weight.view(np.uint16))
+
+
+class BFloat16(Format):
+    """Features i and i + LANES share a word, so a shift and a mask widen them."""
+
+    marker, weight_bytes, squeezable = "uint32", 2, True
+
+    def pack(self, weight: np.ndarray) -> np.ndarray:
+        halves = weight.view(np.uint16).reshape(-1, 2, LANES, weight.shape[1])
+        words = halves[:, 0] | halves[:, 1].astype(np.uint32) << 16
+        return _groups(words.reshape(-1, weight.shape[1]), per_panel=LANES)
+
+    def widen(self, b: ir.IRBuilder, pointer: ir.Value) -> list[ir.Value]:
+        words = read(b, pointer, WORDS)
+        halves = b.shl(words, constant(I32, LANES, 16)), b.and_(words, constant(I32, LANES, -(1 << 16)))
+        return [b.bitcast(half, REGISTER) for half in halves]
+
+
+class BFloat16Dot(Format):
+    """Inputs are rounded to bfloat16 too, and one instruction adds two products to a float32 sum."""
+
+    marker, weight_bytes, input_dtype, squeezable = "int32", 2, "int16", True
+    available = {"avx512f", "avx512bf16"} <= FEATURES
+
+    def pack(self, weight: np.ndarray) -> np.ndarray:
+        return _groups(weight.astype(ml_dtypes.bfloat16, copy=False).view(np.uint32), per_strip=STRIP // 2)
+
+    def multiply(self, tile: TileOperands, sums: Sums) -> None:
+        b, name = tile.b, "llvm.x86.avx512bf16.dpbf16ps.512"
+        with loop(b, tile.num_strips) as strip, loop(b, STRIP // 2) as pair:
+            weights = _words(tile, strip, pair, STRIP // 2)
+            inputs = _input_words(tile, strip, b.mul(pair, I64(4)), 2 * STRIP)
+            sums.update(lambda row, vector, value: call(b, name, REGISTER, value, weights[vector], inputs[row]))
+
+
+class Int8(Format):
+    """Weights rounded to 8 bits, with one scale for each output feature."""
+
+    marker, weight_bytes, scale_bytes = "int8", 1, 4
+
+    def pack(self, weight: np.ndarray) -> np.ndarray:
+        floats = weight.astype(np.float32)
+        scales = np.abs(floats).max(axis=1, keepdims=True) / np.float32(127)
+        rounded = np.rint(floats / np.where(scales > 0, scales, 1)).astype(np.int8)
+        return np.concatenate([self._pack_rounded(rounded), scales.reshape(-1, GROUP).view(np.uint8)], axis=1)
+
+    def _pack_rounded(self, rounded: np.ndarray) -> np.ndarray:
+        return _groups(rounded)
+
+    def widen(self, b: ir.IRBuilder, pointer: ir.Value) -> list[ir.Value]:
+        return [b.sitofp(read(b, shift(b, pointer, at), ir.VectorType(I8, LANES)), REGISTER) for at in (0, LANES)]
+
+    def multiply(self, tile: TileOperands, sums: Sums) -> None:
+        b = tile.b
+        self._multiply_rounded(tile, sums)
+        first = b.add(b.mul(tile.num_strips, I64(STRIP * GROUP)), b.mul(tile.first_panel, I64(4 * PANEL)))
+        scales = shift(b, tile.group, first)
+        sums.update(lambda _, vector, value: b.fmul(value, read(b, shift(b, scales, 4 * LANES * vector), REGISTER)))
+
+    def _multiply_rounded(self, tile: TileOperands, sums: Sums) -> None:
+        super().multiply(tile, sums)
+
+
+class Int8Dot(Int8):
+    """Inputs are rounded to 8 bits too, a strip at a time, and one instruction adds four products.
+
+    It takes one unsigned operand, so weights are stored plus 128. A strip of inputs holds its 32
+    values, their scale, and the sum that takes the 128s out again.
+    """
+
+    marker, input_dtype, input_width = "uint8", "int8", STRIP + 8
+    tile_rows = TILE_ROWS // 2  # each sum needs an integer and a float register
+    available = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
+
+    def _pack_rounded(self, rounded: np.ndarray) -> np.ndarray:
+        return _groups((rounded.view(np.uint8) ^ 0x80).view(np.uint32), per_strip=STRIP // 4)
+
+    def _multiply_rounded(self, tile: TileOperands, sums: Sums) -> None:
+        b, dots = tile.b, Sums(tile.b, tile.num_rows, 2 * tile.num_panels, WORDS)
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
+        with loop(b, tile.num_strips) as strip:
+            offsets = _input_words(tile, strip, I64(STRIP + 4), self.input_width)
+            dots.update(lambda row, *_: offsets[row])
+            with loop(b, STRIP // 4) as quad:
+                weights = _words(tile, strip, quad, STRIP // 4)
+                inputs = _input_words(tile, strip, b.mul(quad, I64(4)), self.input_width)
+                dots.update(lambda row, vector, value: call(b, name, WORDS, value, weights[vector], inputs[row]))
+            scales = [b.bitcast(word, REGISTER) for word in _input_words(tile, strip, I64(STRIP), self.input_width)]
+            sums.update(lambda r, v, value: multiply_add(b, b.sitofp(dots.get(r, v), REGISTER), scales[r], value))
+
+
+FORMATS = {kind.marker: kind() for kind in (Format, Float16, BFloat16, BFloat16Dot, Int8, Int8Dot)}
+
+
+def _groups(matrix: np.ndarray, per_panel: int = PANEL, per_strip: int = STRIP) -> np.ndarray:
+    """Where an element holds several weights, a panel has fewer rows or a strip fewer columns."""
+    tiles = matrix.reshape(-1, GROUP // PANEL, per_panel, matrix.shape[1] // per_strip, per_strip)
+    return np.ascontiguousarray(tiles.transpose(0, 3, 1, 4, 2)).reshape(len(tiles), -1).view(np.uint8)
+
+
+def _words(tile: TileOperands, strip: ir.Value, step: ir.Value, num_steps: int) -> list[ir.Value]:
+    pointers = tile.weights(strip, step, num_steps, 4 * PANEL)
+    return [read(tile.b, shift(tile.b, pointer, 4 * at), WORDS) for pointer in pointers for at in (0, LANES)]
+
+
+def _input_words(tile: TileOperands, strip: ir.Value, offset_bytes: ir.Value, row_bytes: int) -> list[ir.Value]:
+    b, first = tile.b, tile.input(strip, offset_bytes)
+    return [broadcast(b, read(b, shift(b, first, row * row_bytes), I32), LANES) for row in range(tile.num_rows)]
+
+
+@emitted(types.void)
+def put_inputs(b: ir.IRBuilder, low: ir.Value, high: ir.Value, inputs: Array, strip: ir.Value, row: ir.Value) -> None:
+    """Store one row of one strip, in the form that the next matmul reads."""
+    first = inputs.at(strip, row)
+    if inputs.dtype != Int8Dot.input_dtype:
+        for at, half in ((0, low), (WIDTH, high)):
+            write(b, b.gep(first, [I64(at)]), narrow(b, half, inputs.dtype))
+        return
+    peak = fold(b, larger(b, *(call(b, "llvm.fabs.v16f32", FLOATS, half) for half in (low, high))), larger)
+    scale = b.fdiv(larger(b, peak, F32(1e-30)), F32(127))
+    inverse = broadcast(b, b.fdiv(F32(1), scale), WIDTH)
+    rounded = [call(b, "llvm.rint.v16f32", FLOATS, b.fmul(half, inverse)) for half in (low, high)]
+    for at, half in zip((0, WIDTH), rounded, strict=True):
+        write(b, shift(b, first, at), b.trunc(b.fptosi(half, ir.VectorType(I16, WIDTH)), ir.VectorType(I8, WIDTH)))
+    offset = b.fmul(fold(b, b.fadd(*rounded), ir.IRBuilder.fadd), F32(-128))
+    # Integers have no NaN, so the scale carries one on.
+    write(b, shift(b, first, STRIP), b.fadd(scale, b.fmul(offset, F32(0))))
+    write(b, shift(b, first, STRIP + 4), b.fptosi(offset, I32))

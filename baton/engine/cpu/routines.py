@@ -1,0 +1,90 @@
+"""The sampler's routines on a CPU: compiled kernels over preallocated buffers."""
+
+import numpy as np
+
+from baton.engine.cpu.kernels import sampling
+from baton.engine.cpu.kernels.formats import GROUP
+from baton.engine.cpu.packing import round_up
+from baton.engine.runner import Rows
+from baton.engine.sampling.routines import Edits, Setting, Strategy
+
+
+def _indices(values: list[int]) -> np.ndarray:
+    return np.array(values, np.int64)
+
+
+class CpuRoutines:
+    def __init__(self, vocab_size: int) -> None:
+        self._width = round_up(vocab_size, GROUP)
+        self._scratch = np.zeros((sampling.SCRATCH_ROWS, self._width + GROUP), np.float32)
+        self._counts = np.zeros(self._width, np.int64)
+        self._allocate(64)
+
+    def _allocate(self, num_slots: int) -> None:
+        self._work = np.empty((num_slots, self._width), np.float32)
+        self._token_ids = np.zeros(num_slots, np.int64)
+        self._peaks = np.zeros(num_slots, np.float32)
+
+    def reserve(self, num_slots: int) -> None:
+        if num_slots > len(self._work):
+            self._allocate(num_slots + 64)
+
+    def load(self, logits: np.ndarray, rows: list[int], slots: list[int]) -> None:
+        sampling.load_rows(logits, _indices(rows), self._work, _indices(slots))
+
+    def edit(self, slot: int, edits: Edits) -> None:
+        values = self._work[slot]
+        if edits.bias:
+            values[edits.bias[0]] += edits.bias[1]
+        if edits.penalties:
+            sampling.penalize(values, _indices(edits.token_ids), edits.num_prompt_tokens, edits.penalties, self._counts)
+        for banned in edits.banned:
+            values[banned] = -np.inf
+        if edits.allowed is not None:
+            sampling.mask(values, np.frombuffer(edits.allowed, np.uint8))
+
+    def draw(self, strategy: Strategy, slots: list[int], settings: list[Setting]) -> None:
+        if strategy is Strategy.GREEDY:
+            sampling.argmax(self._work, _indices(slots), self._token_ids, self._peaks)
+            return
+        both = strategy is Strategy.TOP_K_TOP_P
+        filters = both or strategy is Strategy.TOP_K, both or strategy is Strategy.TOP_P
+        out = self._token_ids, self._peaks, self._scratch
+        sampling.draw(self._work, _indices(slots), filters, np.array(settings, np.float64), out)
+
+    def log_softmax(self, slots: list[int]) -> None:
+        sampling.log_softmax(self._work, _indices(slots), self._peaks)
+
+    def token_ids(self, num_slots: int) -> list[int]:
+        token_ids: list[int] = self._token_ids[:num_slots].tolist()
+        return token_ids
+
+    def peaks(self, num_slots: int) -> list[float]:
+        peaks: list[float] = self._peaks[:num_slots].tolist()
+        return peaks
+
+    def values(self, slots: list[int], token_ids: list[int]) -> list[float]:
+        values: list[float] = self._work[slots, token_ids].tolist()
+        return values
+
+    def top(self, slots: list[int], count: int) -> tuple[np.ndarray, np.ndarray]:
+        ids, values = np.zeros((len(slots), count), np.int64), np.empty((len(slots), count), np.float32)
+        sampling.top(self._work, _indices(slots), ids, values)
+        return ids, values
+
+    def probabilities(self, slot: int) -> np.ndarray:
+        weights: np.ndarray = np.exp(self._work[slot] - self._work[slot].max(), dtype=np.float64)
+        weights /= weights.sum()
+        return weights
+
+
+class TensorRoutines(CpuRoutines):
+    """The same routines for the torch-level model, whose rows are not padded."""
+
+    def __init__(self, vocab_size: int) -> None:
+        super().__init__(vocab_size)
+        self._vocab_size = vocab_size
+
+    def load(self, logits: Rows, rows: list[int], slots: list[int]) -> None:
+        self._work[slots, : self._vocab_size] = logits.numpy()[rows, : self._vocab_size]
+        self._work[slots, self._vocab_size :] = -np.inf

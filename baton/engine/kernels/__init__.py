@@ -1,1 +1,0 @@
-"""Compute kernels, one package for each kind of device."""

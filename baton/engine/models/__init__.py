@@ -1,1 +1,0 @@
-"""Models: weights in, logits out."""

@@ -1,1 +1,0 @@
-"""Tensor parallelism. A worker is rank 0, and its other ranks are its child processes."""

@@ -1,0 +1,1 @@
+"""A model without torch: its description, its checkpoint and its tokenizer."""

@@ -1,0 +1,95 @@
+"""A model's tensors by name, from safetensors files or from a seed."""
+
+import math
+
+import numpy as np
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from baton.errors import StartupError
+from baton.models.description import Architecture, ModelDescription, Progress
+from baton.models.dtypes import bfloat16
+
+EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+_MAX_RANDOM_VALUES = 2**22 - 3  # a larger tensor repeats them; a prime, so that its rows still differ
+
+
+def layer_name(layer: int, part: str, kind: str = "weight") -> str:
+    return f"model.layers.{layer}.{part}.{kind}"
+
+
+def shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
+    hidden, inner = model.hidden_size, model.intermediate_size
+    queries, keys = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
+    parts = {
+        "input_layernorm": (hidden,),
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "post_attention_layernorm": (hidden,),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    if model.qk_norm:
+        parts |= {"self_attn.q_norm": (model.head_dim,), "self_attn.k_norm": (model.head_dim,)}
+    layers = {layer_name(layer, part): shape for layer in range(model.num_layers) for part, shape in parts.items()}
+    if model.qkv_bias:
+        biased = [f"self_attn.{part}_proj" for part in "qkv"]
+        layers |= {layer_name(i, part, "bias"): parts[part][:1] for i in range(model.num_layers) for part in biased}
+    head = {} if model.tied_embeddings else {HEAD: (model.vocab_size, hidden)}
+    return {EMBEDDING: (model.vocab_size, hidden), **layers, FINAL_NORM: (hidden,), **head}
+
+
+class Weights:
+    """Reads one tensor at a time, so that loading never holds two copies of the model."""
+
+    def __init__(self, model: ModelDescription, progress: Progress) -> None:
+        self._name, self._shapes, self._progress = model.name, shapes(model.architecture), progress
+        bfloat16()  # safetensors asks NumPy for it by name
+        self._random = not model.weight_files
+        self._files: dict[str, str] = {}
+        self._digests: dict[str, bytes] = {}
+        for file in model.weight_files:
+            try:
+                with safe_open(file, "numpy") as tensors:
+                    self._files |= dict.fromkeys(tensors.keys(), file)
+            except SafetensorError as error:
+                raise StartupError(f"cannot read {file}: {error}") from error
+
+    def read(self, name: str) -> np.ndarray:
+        tensor = self._make(name) if self._random else self._load(name)
+        self._digests[name] = xxhash.xxh3_128_digest(tensor.view(np.uint8).data)
+        self._progress("loading weights", len(self._digests), len(self._shapes))
+        return tensor
+
+    def is_float16(self) -> bool:
+        if EMBEDDING not in self._files:
+            return False
+        with safe_open(self._files[EMBEDDING], "numpy") as tensors:
+            return bool(tensors.get_slice(EMBEDDING).get_dtype() == "F16")
+
+    def fingerprint(self) -> str:
+        """A hash of every tensor that was read."""
+        return xxhash.xxh3_64_hexdigest(b"".join(self._digests[name] for name in sorted(self._digests)))
+
+    def _load(self, name: str) -> np.ndarray:
+        if name not in self._files:
+            raise StartupError(f"model {self._name!r} has no tensor {name}")
+        with safe_open(self._files[name], "numpy") as tensors:
+            view = tensors.get_slice(name)
+            dtype, shape = view.get_dtype(), tuple(view.get_shape())
+            if dtype not in ("BF16", "F16", "F32"):
+                raise StartupError(f"tensor {name} is {dtype}; only BF16, F16 and F32 are supported")
+            if shape != self._shapes[name]:
+                raise StartupError(f"tensor {name} has shape {shape}, but config.json implies {self._shapes[name]}")
+            tensor: np.ndarray = tensors.get_tensor(name)
+            return tensor
+
+    def _make(self, name: str) -> np.ndarray:
+        shape = self._shapes[name]
+        count = min(math.prod(shape), _MAX_RANDOM_VALUES)
+        values = np.random.default_rng(list(name.encode())).standard_normal(count, np.float32)
+        scaled: np.ndarray = 1 + values / 10 if len(shape) == 1 else values * (2 * shape[1] ** -0.5)
+        return np.resize(scaled.astype(bfloat16()), shape)

@@ -1,0 +1,46 @@
+"""What the controller tells the routers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from baton.config import Role
+
+# While paused, new requests wait. While asleep or draining, they are refused.
+ClusterState = Literal["serving", "paused", "asleep", "draining"]
+
+FIRST_VERSION = "0"  # of the weights that a cluster starts with
+MAX_VERSION_LENGTH = 128
+
+
+@dataclass(frozen=True)
+class Member:
+    """A worker. While it starts, it has no address."""
+
+    id: str
+    role: Role
+    pid: int
+    address: str
+    max_batch_size: int = 1024
+    draining: bool = False
+    restarts: int = 0
+
+
+@dataclass(frozen=True)
+class RouterEndpoint:
+    """A router, and the addresses of its two front doors."""
+
+    id: str
+    pid: int
+    http: str
+    grpc: str
+
+
+@dataclass(frozen=True)
+class View:
+    """All that a router needs, so one that restarts has nothing to catch up on."""
+
+    members: tuple[Member, ...]
+    routers: tuple[RouterEndpoint, ...] = ()
+    weights_version: str = FIRST_VERSION
+    state: ClusterState = "serving"
+    serial: int = 0  # a view that arrives after a later one is dropped

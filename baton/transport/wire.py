@@ -1,0 +1,243 @@
+"""Between Baton's values and its protobuf messages, which stop at each service's edge."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, fields, replace
+from typing import Any, cast
+
+from google.protobuf.message import Message as ProtoMessage
+
+from baton.chat import Chat, Message, NamedTool
+from baton.errors import InvalidRequestError
+from baton.outputs import (
+    ChoiceDelta,
+    Finish,
+    FinishReason,
+    LogitRows,
+    Piece,
+    PromptScores,
+    Sample,
+    Span,
+    TopLogprobs,
+    Usage,
+)
+from baton.params import SamplingParams
+from baton.requests.builder import Request
+from baton.transport.tensors import FRAME_BYTES, TensorReader, new_floats, to_frames
+from baton.v1 import inference_pb2 as pb
+from baton.v1 import workers_pb2
+from baton.validation.limits import MAX_LOGIT_BYTES
+
+_ENUMS: dict[str, list[Any]] = {"early_stopping": [False, True, "never"], "logprobs_mode": ["raw", "processed"]}
+_SLICE = 2**16
+_TOKENS_PER_DELTA = 4096  # with 20 alternatives each, under 1 MiB
+
+
+def params_to_wire(params: SamplingParams) -> pb.SamplingParams:
+    given: dict[str, Any] = {}
+    for each in fields(params):
+        name, value = each.name, getattr(params, each.name)
+        if not params.is_set(name):
+            continue
+        if name in _ENUMS:
+            value = _ENUMS[name].index(value)
+        elif name == "guided_decoding":
+            value = asdict(value)
+        elif name == "stop_token_sequences":
+            value = [pb.TokenIds(ids=ids) for ids in value]
+        given[name] = value
+    return pb.SamplingParams(**given)
+
+
+def _given(message: Any) -> dict[str, Any]:
+    """The fields that are set, as JSON would have them."""
+    return {field.name: _plain(value) for field, value in message.ListFields()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, ProtoMessage):
+        return _given(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(map(_given, value)) if isinstance(value[0], ProtoMessage) else to_list(value)
+
+
+def to_list(values: Any) -> list[Any]:
+    """A repeated field, a slice at a time: one copy of millions would keep the GIL from the streams."""
+    return [each for start in range(0, len(values), _SLICE) for each in values[start : start + _SLICE]]
+
+
+def params_from_wire(message: pb.SamplingParams) -> SamplingParams:
+    given = _given(message)
+    for name, values in _ENUMS.items():
+        if name in given:
+            if not 0 <= given[name] < len(values):
+                raise InvalidRequestError(f"{name} has no value {given[name]}")
+            given[name] = values[given[name]]
+    given["stop_token_sequences"] = [list(each.ids) for each in message.stop_token_sequences]
+    return SamplingParams(**given)
+
+
+def chat_to_wire(chat: Chat, params: SamplingParams) -> pb.ChatRequest:
+    given = {each.name: getattr(chat, each.name) for each in fields(chat)}
+    given["tools"] = [{"function": _function_to_wire(tool["function"])} for tool in chat.tools]
+    given["chat_template_kwargs"] = json.dumps(chat.chat_template_kwargs) if chat.chat_template_kwargs else None
+    if isinstance(chat.tool_choice, NamedTool):
+        given["tool_name"] = given.pop("tool_choice").name
+    return pb.ChatRequest(params=params_to_wire(params), **given)
+
+
+def _function_to_wire(function: dict[str, Any]) -> dict[str, Any]:
+    return function | {"parameters": json.dumps(function["parameters"]) if "parameters" in function else None}
+
+
+def chat_from_wire(message: pb.ChatRequest) -> Chat:
+    given = {name: value for name, value in _given(message).items() if name not in ("params", "model")}
+    if "tool_name" in given:
+        given["tool_choice"] = {"function": {"name": given.pop("tool_name")}}
+    return Chat.parse(given)
+
+
+def _message_from_wire(message: pb.ChatMessage) -> Message:
+    carried: dict[str, Any] = {"generation_token_ids": [], "generation_log_probs": []}  # protobuf drops empty lists
+    return cast(Message, (carried if message.prompt_token_ids else {}) | _given(message))
+
+
+def request_to_wire(request: Request) -> workers_pb2.WorkerRequest:
+    params = params_to_wire(request.params)
+    return workers_pb2.WorkerRequest(request_id=request.id, prompt_token_ids=request.prompt_ids, params=params)
+
+
+def request_from_wire(message: workers_pb2.WorkerRequest) -> Request:
+    return Request(message.request_id, list(message.prompt_token_ids), params_from_wire(message.params))
+
+
+def _top_to_wire(top: TopLogprobs) -> pb.TopLogprobs:
+    return pb.TopLogprobs(token_ids=top.keys(), logprobs=top.values())
+
+
+def _top_from_wire(message: pb.TopLogprobs) -> TopLogprobs:
+    return dict(zip(message.token_ids, message.logprobs, strict=False))
+
+
+def _optional(message: Any, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
+
+
+def sample_to_wire(sample: Sample) -> workers_pb2.Sample:
+    top = None if sample.top_logprobs is None else _top_to_wire(sample.top_logprobs)
+    return workers_pb2.Sample(
+        choice=sample.choice, token_id=sample.token_id, logprob=sample.logprob, top_logprobs=top, score=sample.score
+    )
+
+
+def sample_from_wire(message: workers_pb2.Sample) -> Sample:
+    top = _top_from_wire(message.top_logprobs) if message.HasField("top_logprobs") else None
+    return Sample(message.choice, message.token_id, _optional(message, "logprob"), top, _optional(message, "score"))
+
+
+def _finish_to_wire(finish: Finish) -> pb.Finish:
+    message = pb.Finish(reason=f"FINISH_REASON_{finish.reason.name}")
+    match finish.stop_reason:
+        case int(end_id):
+            message.end_id = end_id
+        case str(stop):
+            message.stop_string = stop
+        case tuple(ids):
+            message.stop_token_sequence.ids.extend(ids)
+    return message
+
+
+def _finish_from_wire(message: pb.Finish) -> Finish:
+    kind = message.WhichOneof("stop_reason")
+    value = getattr(message, kind) if kind else None
+    return Finish(FinishReason(message.reason), tuple(value.ids) if isinstance(value, pb.TokenIds) else value)
+
+
+def _split(delta: ChoiceDelta) -> Iterator[ChoiceDelta]:
+    """Parts of bounded size. The text goes with the last."""
+    for start in range(0, len(delta.token_ids), _TOKENS_PER_DELTA):
+        at = slice(start, start + _TOKENS_PER_DELTA)
+        lists = {name: getattr(delta, name)[at] for name in ("token_ids", "logprobs", "top_logprobs")}
+        last = at.stop >= len(delta.token_ids)
+        yield replace(delta if last else ChoiceDelta(delta.index, 0), position=delta.position + start, **lists)
+
+
+def _delta_to_wire(delta: ChoiceDelta) -> pb.ChoiceDelta:
+    message = pb.ChoiceDelta(index=delta.index, position=delta.position, token_ids=delta.token_ids, text=delta.text)
+    if delta.logprobs:
+        message.logprobs.extend(delta.logprobs)
+        message.top_logprobs.extend(map(_top_to_wire, delta.top_logprobs))
+    if delta.finish:
+        message.MergeFrom(pb.ChoiceDelta(finish=_finish_to_wire(delta.finish), score=delta.score))
+    if delta.message is not None:
+        message.message.CopyFrom(pb.ChatMessage(**cast(dict[str, Any], delta.message)))
+    return message
+
+
+def _parts(pieces: Iterable[Piece]) -> Iterator[tuple[str, Any]]:
+    """Messages of bounded size, each with the field of `GenerateResponse` that it belongs in."""
+    for piece in pieces:
+        if isinstance(piece, ChoiceDelta):
+            for delta in _split(piece) if len(piece.token_ids) > _TOKENS_PER_DELTA else (piece,):
+                yield "choices", _delta_to_wire(delta)
+        elif isinstance(piece, PromptScores):
+            top = map(_top_to_wire, piece.top_logprobs)
+            yield "prompt_scores", pb.PromptScores(position=piece.position, logprobs=piece.logprobs, top_logprobs=top)
+        elif isinstance(piece, LogitRows):
+            for header, data in to_frames(piece.rows):
+                frame = pb.TensorFrame(header=header, data=data)
+                yield "logits", pb.LogitsFrame(choice=piece.choice, position=piece.position, frame=frame)
+        else:
+            yield "usage", pb.Usage(**asdict(piece))
+
+
+def pieces_to_wire(pieces: Iterable[Piece], request_id: str = "") -> Iterator[pb.GenerateResponse]:
+    """As few messages as stay well below gRPC's 4 MiB."""
+    message, size = None, 0
+    for name, part in _parts(pieces):
+        if message is None:
+            message, size = pb.GenerateResponse(request_id=request_id), 0
+        if name == "usage":
+            message.usage.CopyFrom(part)
+        else:
+            getattr(message, name).append(part)
+        size += part.ByteSize()
+        if size >= FRAME_BYTES:
+            yield message
+            message = None
+    if message is not None:
+        yield message
+
+
+class PieceReader:
+    """Turns one stream's messages back into pieces."""
+
+    def __init__(self) -> None:
+        self._tensors = TensorReader(new_floats(MAX_LOGIT_BYTES))
+
+    def read(self, message: pb.GenerateResponse) -> list[Piece]:
+        pieces: list[Piece] = []
+        for scores in message.prompt_scores:
+            top = [_top_from_wire(each) for each in scores.top_logprobs]
+            pieces.append(PromptScores(scores.position, list(scores.logprobs), top))
+        for part in message.logits:
+            if (rows := self._tensors.add(part.frame)) is not None:
+                pieces.append(LogitRows(_optional(part, "choice"), part.position, rows))
+        for each in message.choices:
+            delta = ChoiceDelta(each.index, each.position, each.token_ids[:], each.text)
+            if each.logprobs:
+                delta.logprobs, delta.top_logprobs = each.logprobs[:], list(map(_top_from_wire, each.top_logprobs))
+            if each.HasField("finish"):
+                delta.finish, delta.score = _finish_from_wire(each.finish), _optional(each, "score")
+            if each.HasField("message"):
+                delta.message = _message_from_wire(each.message)
+            pieces.append(delta)
+        if message.HasField("usage"):
+            usage = message.usage
+            counts = usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens
+            timeline = tuple(Span(each.stage, each.worker, each.start_s, each.end_s) for each in usage.timeline)
+            pieces.append(Usage(*counts, usage.seed, usage.weights_version, timeline))
+        return pieces

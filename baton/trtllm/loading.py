@@ -1,0 +1,113 @@
+"""Build a worker's backend around `tensorrt_llm.LLM`, which fetches and loads the weights itself."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from baton.config import EngineConfig, Role
+from baton.errors import InvalidRequestError, StartupError
+from baton.models.description import Architecture, ModelDescription, Progress
+from baton.trtllm.arguments import given, llm_arguments
+from baton.trtllm.backend import TrtllmBackend
+from baton.trtllm.package import Package
+from baton.worker.cores import BusyFlag
+
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config")  # where multimodal models keep the text model's
+_POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
+
+
+def describe(name: str, with_weights: bool = True) -> ModelDescription:
+    """What Baton itself needs to know. Whether the architecture can be served is for TensorRT-LLM to say."""
+    folder = Path(name).expanduser()
+    local = folder.is_dir() or name.startswith((".", "/", "~"))
+    if local and not (folder / "config.json").is_file():
+        raise StartupError(f"model {name!r} is not a folder with a config.json")
+    try:
+        model = _describe(name, str(folder) if local else name)
+    except StartupError:
+        raise
+    except Exception as error:  # the hub and transformers raise many kinds for a bad name or file
+        raise StartupError(f"cannot load model {name!r}: {_one_line(error)}") from error
+    files = sorted(folder.absolute().glob("*.safetensors")) if local and with_weights else []
+    return replace(model, weight_files=tuple(map(str, files)))
+
+
+def _describe(name: str, source: str) -> ModelDescription:
+    from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
+    from transformers.utils import cached_file
+
+    whole, _ = PreTrainedConfig.get_config_dict(source)  # as plain values, so transformers need not know the model
+    config = whole | next((whole[key] for key in _TEXT_SECTIONS if isinstance(whole.get(key), dict)), {})
+    if not isinstance(vocab_size := config.get("vocab_size"), int):
+        raise StartupError(f"model {name!r} has no config.json with a vocab_size")
+    positions = next((config[key] for key in _POSITION_KEYS if config.get(key)), None)
+    cached_file(source, "tokenizer.json")  # raises if there is none, where transformers would make an empty tokenizer
+    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    listed = config.get("eos_token_id")
+    with suppress(OSError):  # the file is optional
+        listed = GenerationConfig.from_pretrained(source).eos_token_id
+    end_ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
+    return ModelDescription(
+        name=name,
+        architecture=Architecture(vocab_size, 0, 0, 0, 0, 0, 0, max_positions=positions),  # the layers are not ours
+        end_ids=frozenset(i for i in end_ids if i is not None and i < vocab_size),
+        tokenizer_json=tokenizer.backend_tokenizer.to_str(),
+        weight_files=(),
+    )
+
+
+def size_pool(
+    config: EngineConfig, model: ModelDescription, draft: ModelDescription | None = None, num_workers: int = 1
+) -> EngineConfig:
+    """Fill in `max_model_len`, and divide a shared GPU. TensorRT-LLM sizes the pool as it loads."""
+    cache = llm_arguments(config, "generation")["kv_cache_config"]
+    Package.load()
+    longest = config.max_model_len or given(config, "max_model_len")
+    if not longest and (longest := model.architecture.max_positions) and "max_tokens" in cache:
+        longest = min(longest, cache["max_tokens"])
+    if not longest:
+        raise StartupError(f"model {model.name!r} does not say how many positions it has: set --max-model-len")
+    if longest > cache.get("max_tokens", longest):
+        raise StartupError(f"a KV pool holds {cache['max_tokens']} tokens: lower --max-model-len or raise --kv-blocks")
+    if not config.kv_blocks and given(config, "free_gpu_memory_fraction") is None:
+        config = replace(config, free_gpu_memory_fraction=config.free_gpu_memory_fraction / num_workers)
+    return replace(config, max_model_len=longest)
+
+
+def load_backend(
+    role: Role,
+    model: ModelDescription,
+    config: EngineConfig,
+    draft: ModelDescription | None = None,
+    busy_flag: BusyFlag | None = None,
+    progress: Progress = lambda *_: None,
+) -> TrtllmBackend:
+    if not config.max_model_len:
+        config = size_pool(config, model)
+    arguments, package = llm_arguments(config, role), Package.load()
+    progress("starting TensorRT-LLM", 0, 1)
+    try:
+        nested: dict[str, Any] = {
+            "kv_cache_config": package.KvCacheConfig(**arguments["kv_cache_config"]),
+            "cache_transceiver_config": package.CacheTransceiverConfig(**arguments["cache_transceiver_config"]),
+        }
+        llm = package.LLM(model=_checkpoint(model), **arguments | nested)
+    except Exception as error:  # from pydantic, torch, MPI or its bindings
+        raise StartupError(f"TensorRT-LLM {package.version} did not start: {_one_line(error)}") from error
+    progress("starting TensorRT-LLM", 1, 1)
+    return TrtllmBackend(model, package, llm, arguments)
+
+
+def check_update() -> None:
+    raise InvalidRequestError("--backend tensorrt_llm cannot update weights: serve the new checkpoint instead")
+
+
+def _checkpoint(model: ModelDescription) -> str:
+    """A folder or a hub name. The weights' folder comes first, because a worker may run in another directory."""
+    folder = Path(model.weight_files[0]).parent if model.weight_files else Path(model.name).expanduser()
+    return str(folder.absolute()) if model.weight_files or folder.is_dir() else model.name
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())

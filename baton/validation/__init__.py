@@ -1,0 +1,1 @@
+"""Checks and limits on values from outside, whichever entry point they came through."""

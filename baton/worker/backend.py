@@ -1,0 +1,90 @@
+"""The seam between a worker's service and whatever computes its tokens."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from baton.concurrency.mailbox import Mailbox
+from baton.models.tokenizer import Tokenizer
+from baton.outputs import ModelInfo, Piece, Sample
+from baton.requests.builder import Request
+from baton.requests.search import Search
+
+CacheChange = tuple[bytes, bool]  # a block's hash, and whether it is cached now
+
+
+@dataclass(frozen=True)
+class KvOffer:
+    """A handoff's KV, as the backend lends it to the context worker's service."""
+
+    opaque: bytes  # for the backend that will decode
+    # What FetchKv serves; nothing if the backend moves KV itself. `read(first, stop)` yields each block in the
+    # host's memory, where it stays until the next is asked for.
+    num_blocks: int = 0
+    layout: str = ""
+    read: Callable[[int, int], AsyncGenerator[np.ndarray, None]] | None = None
+
+
+@dataclass(frozen=True)
+class Handoff:
+    first_tokens: list[Sample]
+    num_cached: int
+    kv: KvOffer
+
+
+class RemoteKv(Protocol):
+    """A handoff's KV, as the generation worker's service lends it to the backend."""
+
+    @property
+    def opaque(self) -> bytes: ...
+
+    async def fetch(self, first_block: int, targets: list[np.ndarray], layout: str) -> None:
+        """Fill `targets`, or raise a `BatonError`. Nothing writes to them after this ends."""
+
+    def held(self) -> AbstractAsyncContextManager[None]:
+        """Keep the blocks in place while they are read by other means. Raises if they were let go early."""
+
+
+class Replies(Protocol):
+    """Where a backend sends its results."""
+
+    async def send(self, pieces: list[Piece]) -> None: ...
+
+    async def release_kv(self) -> None:
+        """The KV source is no longer needed."""
+
+    def prompt_computed(self, num_cached: int) -> None: ...
+
+
+class Backend(Protocol):
+    info: ModelInfo
+    tokenizer: Tokenizer
+    identity: dict[str, str]  # what two workers must agree on to share KV
+
+    def start(self, on_failure: Callable[[str], None]) -> None:
+        """Call it on the event loop that will serve. There, `on_failure` hears why it can compute no more.
+
+        Its open calls may then hang, so whoever made them must end them.
+        """
+
+    def stop(self) -> None:
+        """Give back all memory, threads and processes. It blocks, and no call may still be open."""
+
+    def prefill(
+        self, request: Request, send: Callable[[list[Piece]], Awaitable[None]]
+    ) -> AbstractAsyncContextManager[Handoff]:
+        """Compute a prompt and its first tokens. Its blocks are held until the context is left."""
+
+    async def decode(self, request: Request, search: Search, kv: RemoteKv | None, replies: Replies) -> None:
+        """Carry a search with live sequences to its end. Cancelling frees all that it holds."""
+
+    def decline(self, request: Request, kv: RemoteKv) -> None:
+        """This handoff will not be decoded from. A backend whose KV is freed only by a pull collects it."""
+
+    def watch_cache(self) -> AbstractAsyncContextManager[Mailbox[CacheChange]]:
+        """Every cached block, then each change."""
+
+    def stats(self) -> dict[str, int]: ...

@@ -1,3 +1,0 @@
-from deploy.cli import app
-
-app(prog_name="baton")

@@ -1,0 +1,108 @@
+"""`baton generate --input`: a file of requests in, and their replies out in the same order.
+
+A row is the body of a completions or chat request, so it is checked by the code that checks those.
+"""
+
+import asyncio
+import json
+from collections import deque
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import asdict
+from typing import Any
+
+from baton.client import AsyncClient
+from baton.concurrency.pacing import Pacer
+from baton.errors import BatonError, InvalidRequestError
+from baton.outputs import LOWEST_LOGPROB, CompletionOutput, RequestOutput, TopLogprobs
+from baton.params import SamplingParams
+from baton.router.http.parsing import Call, parse_chat, parse_completion
+from baton.validation import checks
+
+Json = dict[str, Any]
+
+_LABELS = ("id", "custom_id")  # copied to the reply
+_WINDOW = 16  # rows under way or waiting for an earlier one, in multiples of the concurrency
+
+
+def numbered_rows(lines: Iterable[str]) -> Iterable[tuple[int, str]]:
+    stripped = (line.lstrip("\ufeff").strip() for line in lines)  # joined files have a byte-order mark each
+    return ((number, line) for number, line in enumerate(stripped, 1) if line)
+
+
+class BatchRunner:
+    def __init__(self, client: AsyncClient, model: str, defaults: Json, concurrency: int) -> None:
+        self._client, self._model, self._defaults = client, model, defaults
+        self._pacer, self._window = Pacer(concurrency), _WINDOW * concurrency
+
+    async def run(self, rows: Iterable[tuple[int, str]]) -> AsyncIterator[Json]:
+        """A reply for each row, or else its `line` and its `error`."""
+        running: deque[asyncio.Task[Json]] = deque()
+        try:
+            for number, row in rows:
+                running.append(asyncio.create_task(self._answer(number, row)))
+                while running and (running[0].done() or len(running) >= self._window):
+                    yield await running.popleft()
+            while running:
+                yield await running.popleft()
+        finally:
+            for task in running:
+                task.cancel()
+
+    async def _answer(self, number: int, row: str) -> Json:
+        labels: Json = {}
+        try:
+            body = _load(row)
+            labels = {name: body.pop(name) for name in _LABELS if name in body}
+            if "max_completion_tokens" in body:
+                body.setdefault("max_tokens", body["max_completion_tokens"])  # or the flag's would disagree with it
+            return labels | await self._pacer.run(lambda: self._send(self._defaults | body))
+        except BatonError as error:
+            return labels | {"line": number, "error": str(error)}
+
+    async def _send(self, body: Json) -> Json:
+        if "messages" in body:
+            call, chat = parse_chat(body)
+            return _reply(await self._client.chat(chat, self._settings(call)), call)
+        call, prompts = parse_completion(body)
+        if len(prompts) > 1:
+            raise InvalidRequestError("prompt must be one prompt: give each a row of its own")
+        return _reply(await self._client.generate(prompts[0], self._settings(call)), call)
+
+    def _settings(self, call: Call) -> SamplingParams:
+        params = call.params
+        if call.model not in (None, self._model):
+            raise checks.refuse("model", repr(self._model), call.model)
+        if call.stream or call.prompt_only or params.return_generation_logits or params.return_context_logits:
+            raise InvalidRequestError("a row cannot ask for a stream, for logits or for a max_tokens of 0")
+        return params
+
+
+def _load(row: str) -> Json:
+    try:
+        row.encode()
+        content = json.loads(row)
+    except UnicodeEncodeError:
+        raise InvalidRequestError("the row is not UTF-8: save the file in that encoding") from None
+    except json.JSONDecodeError as error:
+        raise InvalidRequestError(f"the row is not JSON: {error.msg} at column {error.pos + 1}") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"the row is not JSON: {error}") from None
+    return {"prompt": content} if isinstance(content, str) else checks.mapping("the row", content)
+
+
+def _scores(prefix: str, logprobs: list[float], tops: list[TopLogprobs]) -> Json:
+    given = {"logprobs": [max(each, LOWEST_LOGPROB) for each in logprobs], "top_logprobs": tops}
+    return {prefix + name: values for name, values in given.items() if values}
+
+
+def _choice(output: CompletionOutput, call: Call) -> Json:
+    choice: Json = {"message": output.message} if output.message else {"text": output.text}
+    choice |= {"finish_reason": output.finish_reason} | _scores("", output.logprobs, output.top_logprobs)
+    return choice | {"token_ids": output.token_ids} if call.return_token_ids else choice
+
+
+def _reply(reply: RequestOutput, call: Call) -> Json:
+    assert reply.usage
+    usage = {name: value for name, value in asdict(reply.usage).items() if name != "cached_tokens" and value != ()}
+    choices = [_choice(each, call) for each in reply.outputs]
+    return {"choices": choices, "usage": usage} | _scores("prompt_", reply.prompt_logprobs, reply.prompt_top_logprobs)

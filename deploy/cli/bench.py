@@ -1,0 +1,106 @@
+"""`baton bench` and `baton plot`."""
+
+import asyncio
+import json
+import secrets
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+from typer import Argument, Option
+
+from baton.bench import workloads
+from baton.deploy.cli.reporting import one_line_errors
+from baton.errors import InvalidRequestError
+from baton.validation import checks
+
+_SHAPE = (
+    "num_prompts",
+    "concurrency",
+    "request_rate",
+    "input_len",
+    "output_len",
+    "trace",
+    "time_scale",
+    "length_scale",
+)
+
+
+def _load(text: str, **bounds: Any) -> Any:
+    return Option(help=text, rich_help_panel="Load", **bounds)
+
+
+def bench(
+    url: Annotated[str, Option(help="An OpenAI-compatible server, or grpc://HOST:PORT.")] = "http://127.0.0.1:8000",
+    model: Annotated[str | None, Option(help="By default, the first that the server lists.")] = None,
+    extra_body: Annotated[str, Option(help="A JSON object of settings for every request.")] = "{}",
+    workload: Annotated[workloads.Preset | None, _load("A ready-made load.")] = None,
+    num_prompts: Annotated[int | None, _load("By default 32, or the whole trace.", min=1)] = None,
+    concurrency: Annotated[int | None, _load("Open at once: by default 16, or any with arrivals.", min=1)] = None,
+    request_rate: Annotated[float | None, _load("Poisson arrivals, per second.", min=1e-6)] = None,
+    input_len: Annotated[int | None, _load("Tokens in a prompt; by default 128.", min=1)] = None,
+    output_len: Annotated[int | None, _load("Tokens in a reply; by default 128.", min=1)] = None,
+    trace: Annotated[Path | None, _load("Replay a trace in Mooncake's JSONL format.")] = None,
+    time_scale: Annotated[float | None, _load("Multiplies the trace's times.", min=0)] = None,
+    length_scale: Annotated[float | None, _load("Multiplies the trace's lengths.", min=1e-6)] = None,
+    max_token_id: Annotated[int, _load("The highest id in a prompt.", min=1)] = 19_999,
+    seed: Annotated[int | None, _load("By default prompts are new, so no earlier run has cached them.")] = None,
+    first_token_limit_ms: Annotated[float, Option(help="For goodput.", min=0)] = 2000,
+    per_token_limit_ms: Annotated[float, Option(help="For goodput: a request's mean.", min=0)] = 50,
+    label: Annotated[str | None, Option(help="The run's name in a plot.")] = None,
+    json_file: Annotated[Path | None, Option("--json", help="Save the figures and every request's times.")] = None,
+) -> None:
+    """Measure a server's latency, throughput and goodput."""
+    shape = {name: value for name, value in dict(locals()).items() if name in _SHAPE and value is not None}
+    from baton.bench import report, run
+
+    with one_line_errors():
+        try:
+            extra = checks.mapping("--extra-body", json.loads(extra_body))
+        except json.JSONDecodeError as error:
+            raise InvalidRequestError(f"--extra-body is not JSON: {error}") from None
+        if json_file and not json_file.parent.is_dir():
+            raise InvalidRequestError(f"--json: there is no folder {json_file.parent}")
+        load = _workload(
+            workload, shape, workloads.Prompts(secrets.randbits(32) if seed is None else seed, max_token_id)
+        )
+        console = Console(stderr=True)
+        with Progress(console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal) as bar:
+            task = bar.add_task("requests", total=len(load.items))
+            records = asyncio.run(run.play(load, url, model, extra, lambda: bar.advance(task)))
+        summary = report.summarize(label or url, records, report.Limits(first_token_limit_ms, per_token_limit_ms))
+        typer.echo(report.as_text(summary))
+        if json_file:
+            json_file.write_text(json.dumps(summary), encoding="utf-8")
+    raise typer.Exit(1 if summary["errors"] else 0)
+
+
+def _workload(preset: workloads.Preset | None, shape: dict[str, Any], prompts: workloads.Prompts) -> workloads.Workload:
+    """Each kind of load takes its options out of `shape`; one that is left over would have been ignored."""
+    if preset:
+        load, kind = workloads.preset(preset, prompts), "with --workload"
+    elif "trace" in shape:
+        scales = shape.pop("time_scale", 1), shape.pop("length_scale", 1)
+        items = workloads.read_trace(shape.pop("trace"), prompts, *scales, shape.pop("num_prompts", None))
+        load, kind = workloads.Workload(items, shape.pop("concurrency", None)), "with --trace"
+    else:
+        rate, lengths = shape.pop("request_rate", None), (shape.pop("input_len", 128), shape.pop("output_len", 128))
+        items = workloads.synthetic(prompts, shape.pop("num_prompts", 32), *lengths, rate=rate)
+        load, kind = workloads.Workload(items, shape.pop("concurrency", None if rate else 16)), "without --trace"
+    if shape:
+        raise InvalidRequestError(f"--{next(iter(shape)).replace('_', '-')} has no effect {kind}")
+    return load
+
+
+def plot(
+    runs: Annotated[list[Path], Argument(help="Files from `baton bench --json`.")],
+    output: Annotated[Path, Option("--output", "-o", help="A .png, .svg or .pdf file.")] = Path("bench.png"),
+) -> None:
+    """Draw several runs of `baton bench` side by side."""
+    from baton.bench import plot as plotting
+
+    with one_line_errors():
+        plotting.plot([plotting.read_report(path) for path in runs], output)
+    typer.echo(f"wrote {output}")

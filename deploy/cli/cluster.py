@@ -1,0 +1,165 @@
+"""The commands that start and manage clusters."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from typer import Argument, Option
+
+from baton.admin import Admin
+from baton.client import Client
+from baton.config import DEFAULT_MODEL, ClusterConfig
+from baton.config.file import load_config
+from baton.deploy.cli.flags import with_config_flags
+from baton.deploy.cli.reporting import one_line_errors
+from baton.deploy.ray.remote import deployment_names, find_controller, joined
+from baton.errors import InvalidRequestError, StartupError
+from baton.transport.startup import StartReport
+
+_Model = Annotated[str | None, Argument(help="A hub name, or a folder with safetensors.", show_default=DEFAULT_MODEL)]
+_File = Annotated[Path | None, Option("--config", "-c", help="A YAML file of settings, which flags override.")]
+_Address = Annotated[str | None, Option(help="Ray's head, as HOST:PORT.", show_default="RAY_ADDRESS, or auto")]
+_Name = Annotated[str | None, Option(help="The deployment, if there are several.")]
+_Router = Annotated[str | None, Option(help="Go through a router's gRPC address, and not through Ray.")]
+_Authority = Annotated[Path | None, Option(help="With --router: the certificate authority to trust.")]
+
+
+def _config(file: Path | None, model: str | None, flags: dict[str, Any]) -> ClusterConfig:
+    """A key in the environment counts only where neither a flag nor the file has one."""
+    config = load_config(file, flags | ({} if model is None else {"model": model}))
+    keys: dict[str, Any] = {
+        name: getattr(config.access, name) or os.environ.get(f"BATON_{name.upper()}") or None
+        for name in ("api_key", "admin_key")
+    }
+    return replace(config, access=replace(config.access, **keys))
+
+
+def _ray_address(address: str | None) -> str:
+    return address or os.environ.get("RAY_ADDRESS") or "auto"
+
+
+@with_config_flags
+def serve(
+    flags: dict[str, Any],
+    model: _Model = None,
+    file: _File = None,
+    prompt: Annotated[str | None, Option(help="Stream an answer to this once the cluster is up.")] = None,
+    until_stdin_closes: Annotated[bool, Option("--until-stdin-closes", hidden=True)] = False,
+    report_fd: Annotated[int | None, Option(hidden=True)] = None,
+) -> None:
+    """Start a cluster on this machine, and serve until Ctrl-C."""
+    with one_line_errors(), suppress(KeyboardInterrupt), StartReport(report_fd) as report:
+        config = _config(file, model, flags)
+        if "name" in flags:
+            raise StartupError("--name is for `baton up`, where deployments share a Ray cluster")
+        if prompt is not None and config.access.ssl_certfile:
+            raise StartupError("--prompt cannot be used with --ssl-certfile: use `baton generate`")
+        from baton.deploy.cli.banner import banner, sample_settings, urls_of
+        from baton.deploy.launch import launch
+
+        with launch(config, until_stdin_closes) as cluster:
+            typer.echo(banner(cluster.deployment, cluster.summary))
+            report.serving(*urls_of(cluster.deployment, cluster.summary.routers[0]))
+            if prompt is not None:
+                typer.echo()
+                with Client(cluster.summary.routers[0].grpc, config.access.api_key) as client:
+                    for news in client.stream(prompt, echo=True, **sample_settings(cluster.deployment, 64)):
+                        typer.echo("".join(output.text for output in news.outputs), nl=False)
+                typer.echo("\n\nStill serving. Ctrl-C stops it.")
+            cluster.wait()
+
+
+@with_config_flags
+def up(flags: dict[str, Any], model: _Model = None, file: _File = None, address: _Address = None) -> None:
+    """Deploy on a Ray cluster, and return once it serves. Run it on one of that cluster's nodes."""
+    with one_line_errors():
+        config = _config(file, model, flags)
+        from baton.deploy.cli.banner import banner
+        from baton.deploy.launch import catch_signals, prepare, start
+
+        with joined(_ray_address(address)):
+            if config.name in deployment_names():
+                raise StartupError(f"{config.name!r} is deployed already: run `baton down`, or choose another --name")
+            catch_signals()
+            cluster = start(prepare(config), name=config.name, lifetime="detached")
+            typer.echo(banner(cluster.deployment, cluster.summary))
+
+
+def _ask(
+    address: str | None, name: str | None, router: str | None, tls_ca: Path | None, counts: tuple[Any, Any] | None
+) -> Any:
+    """Scale to `counts`, if any. Returns the cluster's status."""
+    if router is not None:
+        if address is not None or name is not None:
+            raise InvalidRequestError("--router leads to one cluster, so it takes no --address or --name")
+        with Admin(router, tls_ca=tls_ca) as admin:
+            if counts:
+                admin.scale(*counts)
+            return admin.status()
+    if tls_ca is not None:
+        raise InvalidRequestError("--tls-ca needs --router")
+    with joined(_ray_address(address)):
+        import ray
+
+        controller = find_controller(name)
+        if counts:
+            ray.get(controller.scale.remote(*counts))
+        return ray.get(controller.status.remote())
+
+
+def _print_status(info: dict[str, Any]) -> None:
+    from baton.deploy.cli.banner import status_lines
+
+    for line in status_lines(info):
+        Console(highlight=False, emoji=False, width=200).print(line)
+
+
+def status(
+    address: _Address = None,
+    name: _Name = None,
+    router: _Router = None,
+    tls_ca: _Authority = None,
+    as_json: Annotated[bool, Option("--json", help="Print what /cluster_info gives.")] = False,
+) -> None:
+    """List a cluster's routers and workers."""
+    with one_line_errors():
+        info = _ask(address, name, router, tls_ca, None)
+    if as_json:
+        typer.echo(json.dumps(info, indent=2))
+    else:
+        _print_status(info)
+
+
+def scale(
+    context: Annotated[int | None, Option(help="Context workers.")] = None,
+    generation: Annotated[int | None, Option(help="Generation workers.")] = None,
+    address: _Address = None,
+    name: _Name = None,
+    router: _Router = None,
+    tls_ca: _Authority = None,
+) -> None:
+    """Add, drain or switch workers while the cluster serves."""
+    with one_line_errors():
+        _print_status(_ask(address, name, router, tls_ca, (context, generation)))
+
+
+def down(address: _Address = None, name: _Name = None) -> None:
+    """Let running requests finish, and remove a deployment. Ray itself keeps running."""
+    with one_line_errors(), joined(_ray_address(address)):
+        import ray
+
+        controller = find_controller(name)
+        try:
+            ray.get(controller.stop.remote())
+        finally:
+            ray.kill(controller)
+    typer.echo("Baton is down.")
+
+
+COMMANDS: list[Callable[..., None]] = [serve, up, status, scale, down]

@@ -1,0 +1,106 @@
+"""The controller's routers. One that dies starts again on its ports, with the current view."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from baton.deploy.control.nodes import Node
+from baton.deploy.control.runtime import Runtime
+from baton.deploy.control.supervision import WatchedActor, all_or_first_error, answers_of_the_living, keep_trying
+from baton.deploy.deployment import Deployment
+from baton.deploy.hosts.router import RouterHost
+from baton.errors import StartupError
+from baton.transport import rpc
+from baton.transport.members import RouterEndpoint, View
+
+logger = logging.getLogger(__name__)
+
+_EVERY_ADDRESS = ("0.0.0.0", "::")
+
+
+@dataclass(eq=False)
+class _RouterSlot:
+    id: str
+    node: Node
+    ports: tuple[int, int]
+    process: WatchedActor
+    endpoint: RouterEndpoint | None = None
+    up: bool = False
+
+
+class RouterSet:
+    """Owns the routers' processes. Only the controller calls it."""
+
+    def __init__(
+        self, deployment: Deployment, runtime: Runtime, view: Callable[[], View], on_change: Callable[[], object]
+    ) -> None:
+        self._deployment, self._config = deployment, deployment.config.router
+        self._runtime = runtime
+        self._view, self._on_change = view, on_change
+        self._slots: list[_RouterSlot] = []
+        self._keepers: list[asyncio.Task[None]] = []
+        self._max_model_len = 0
+
+    @property
+    def endpoints(self) -> tuple[RouterEndpoint, ...]:
+        return tuple(slot.endpoint for slot in self._slots if slot.endpoint)
+
+    async def prepare(self) -> None:
+        """The first goes beside the controller. Others spread only if the host is an address that every node has."""
+        nodes = sorted(self._runtime.nodes(), key=lambda node: node.id != self._deployment.controller_node)
+        nodes = nodes if self._config.host in _EVERY_ADDRESS else nodes[:1]
+        port, grpc_port = self._config.port, self._config.grpc_port
+        for index in range(self._deployment.config.routers):
+            node, shift = nodes[index % len(nodes)], 2 * (index // len(nodes))
+            ports = port and port + shift, grpc_port and grpc_port + shift
+            self._slots.append(_RouterSlot(f"router-{index}", node, ports, self._spawn(node)))
+        await all_or_first_error(slot.process.call("prepare") for slot in self._slots)
+
+    async def start(self, max_model_len: int) -> None:
+        self._max_model_len = max_model_len
+        await all_or_first_error(self._start(slot) for slot in self._slots)
+        for missing in await self.call_all("reach", self._view()):
+            if missing:
+                raise StartupError(f"a router gets no answer from the worker at {missing[0]}")
+        self._keepers = [asyncio.create_task(self._keep(slot)) for slot in self._slots]
+
+    async def call_all(self, method: str, *arguments: Any) -> list[Any]:
+        """The answers of those that live. One that does not has no requests, and starts with the current view."""
+        return await answers_of_the_living(slot.process.call(method, *arguments) for slot in self._slots if slot.up)
+
+    async def stop(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        await self.call_all("stop")
+        for slot in self._slots:
+            slot.up = False
+            slot.process.end("the cluster is down")
+
+    def _spawn(self, node: Node) -> WatchedActor:
+        actor = self._runtime.spawn(RouterHost, self._deployment, node_id=node.id, max_concurrency=8)
+        return WatchedActor(actor, self._config.worker_timeout)
+
+    async def _start(self, slot: _RouterSlot) -> None:
+        pid, port, grpc_port = await slot.process.call("start", self._view(), self._max_model_len, *slot.ports)
+        host = slot.node.ip if self._config.host in _EVERY_ADDRESS else self._config.host
+        http, grpc = rpc.join_address(host, port), rpc.join_address(host, grpc_port)
+        slot.ports, slot.endpoint, slot.up = (port, grpc_port), RouterEndpoint(slot.id, pid, http, grpc), True
+        self._on_change()
+
+    async def _keep(self, slot: _RouterSlot) -> None:
+        async def restart() -> None:
+            # A node that comes back has its address, but a new id.
+            slot.node = next((node for node in self._runtime.nodes() if node.ip == slot.node.ip), slot.node)
+            slot.process = self._spawn(slot.node)
+            try:
+                await self._start(slot)
+            except Exception:
+                slot.process.end("it did not start")
+                raise
+
+        while True:
+            reason, slot.up = await slot.process.lost(), False
+            logger.warning("%s is restarted: %s", slot.id, reason)
+            await keep_trying(slot.id, restart)

@@ -1,0 +1,61 @@
+"""What every process that runs a service has: an event loop, a log and an answer to the controller's checks."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import uvloop
+
+from baton.deploy.deployment import Deployment
+
+T = TypeVar("T")
+Stage = tuple[str, int, int]  # what a process is doing, parts done, parts in all
+
+READY: Stage = "ready", 1, 1
+
+
+def calm_garbage_collector() -> None:
+    gc.collect()
+    gc.freeze()  # or a full collection would walk every imported module in the middle of a stream
+    # By default, a step of many streams would start several collections. The older generations come sooner to make
+    # up for it, since every gRPC call leaves cycles.
+    gc.set_threshold(20_000, 1, 1)
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger = logging.getLogger("baton")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+
+
+class Host:
+    """Its service has an event loop of its own, so Ray's threads can block.
+
+    No method may be a coroutine: Ray would then run all of them in one thread, and `check` would wait for a load.
+    """
+
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        if deployment.home:
+            os.environ["HOME"] = deployment.home  # before anything that keeps a cache there is imported
+        start_logging()
+        # On SIGTERM Ray winds Python down, while our threads would go on taking calls that they cannot serve.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._stage: Stage = "starting", 0, 1
+        self._loop = uvloop.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="baton-service", daemon=True).start()
+
+    def check(self) -> Stage:
+        """It answers only if the service's loop does."""
+        return self._run(asyncio.sleep(0, self._stage))
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()

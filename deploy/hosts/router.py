@@ -1,0 +1,65 @@
+"""A router's process."""
+
+import os
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import Any
+
+from baton.deploy.hosts.host import READY, Host, calm_garbage_collector
+from baton.router.intake.intake import Intake
+from baton.transport import rpc
+from baton.transport.members import View
+
+_REACH_TIMEOUT_S = 10
+
+
+class RouterHost(Host):
+    def prepare(self) -> None:
+        """Do the slow part of starting while the workers load."""
+        import baton.router.server  # noqa: F401
+
+    def start(self, view: View, max_model_len: int, port: int, grpc_port: int) -> tuple[int, int, int]:
+        """Returns its process id and its ports."""
+        from baton.router.server import serving
+        from baton.router.service import Router
+
+        deployment = self._deployment
+        config = deployment.config
+        intake, self._open = Intake(deployment.intake, deployment.model, max_model_len), AsyncExitStack()
+
+        async def serve() -> tuple[int, int, int]:
+            self._router = Router(
+                intake, view, config.router, config.engine_of("generation").block_size, deployment.trust
+            )
+            controller = rpc.open_channel(deployment.controller_address, deployment.trust)
+            listening = replace(config.router, port=port, grpc_port=grpc_port)
+            ports = await self._open.enter_async_context(
+                serving(self._router, listening, config.access, deployment.certificate, controller)
+            )
+            return os.getpid(), ports.http, ports.grpc
+
+        started = self._run(serve())
+        calm_garbage_collector()
+        self._stage = READY
+        return started
+
+    def follow(self, view: View) -> None:
+        self._loop.call_soon_threadsafe(self._router.follow, view)
+
+    def reach(self, view: View) -> list[str]:
+        self.follow(view)
+        return self._run(self._router.reach(_REACH_TIMEOUT_S))
+
+    def settle(self, view: View, abort: bool) -> None:
+        self.follow(view)
+        self._run(self._router.settle(abort))
+
+    def drain_workers(self, view: View) -> None:
+        self.follow(view)
+        self._run(self._router.drain_workers())
+
+    def describe(self) -> dict[str, Any]:
+        return self._run(self._router.describe())
+
+    def stop(self) -> None:
+        self._run(self._open.aclose())

@@ -1,0 +1,1 @@
+"""All that Baton asks of Ray."""

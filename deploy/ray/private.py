@@ -1,0 +1,37 @@
+"""Every private name of Ray's that Baton uses. A test says so when a release of Ray drops one.
+
+Each is imported when it is called for, since Ray must be confined before it is imported.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+
+def free_resources_by_node() -> dict[str, dict[str, float]]:
+    """The public way needs Ray's dashboard."""
+    from ray._private.state import available_resources_per_node
+
+    return dict(available_resources_per_node())
+
+
+def keep_files_in(folder: str) -> dict[str, Any]:
+    """The argument of `ray.init` for it."""
+    return {"_temp_dir": folder}
+
+
+@contextmanager
+def own_sessions() -> Iterator[None]:
+    """Ray has no option for it. In our process group, a SIGTERM to the group would end Ray under the drain."""
+    import ray._private.services
+
+    services: Any = ray._private.services
+    usual = services.ConsolePopen
+    if sys.platform == "linux":  # elsewhere, Ray needs the group to end its processes when ours is killed
+        services.ConsolePopen = partial(usual, start_new_session=True)
+    try:
+        yield
+    finally:
+        services.ConsolePopen = usual

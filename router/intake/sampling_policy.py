@@ -1,0 +1,104 @@
+"""What the server does with the sampling settings that a request left open: defaults, or pinned profiles."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from baton.errors import InvalidRequestError, StartupError
+from baton.params import CHECKS, SERVER_DEFAULTS, SamplingParams
+from baton.requests.builder import check_vocabulary
+from baton.validation import checks
+
+PINNED = ("temperature", "top_p", "top_k", "stop_token_ids")
+
+_OFF = {"top_p": 1.0, "top_k": 0, "stop_token_ids": ()}  # what null means in a profile
+_NOT_FOR_BEAMS = ("temperature", "top_k", "top_p", "min_p")
+_FROM_FILE = {name: name for name in SERVER_DEFAULTS} | {"max_new_tokens": "max_tokens"}
+_NO_SAMPLING = {"do_sample", "transformers_version", "use_cache", "output_attentions", "output_hidden_states"}
+
+Values = dict[str, Any]
+
+
+def _normal(name: str, value: Any) -> Any:
+    """One spelling for values that mean the same."""
+    return max(value, 0) if name == "top_k" else tuple(sorted(set(value))) if name == "stop_token_ids" else value
+
+
+def _spell(values: Values) -> str:
+    return ", ".join(f"{name} {list(each) if isinstance(each, tuple) else each}" for name, each in values.items())
+
+
+@dataclass(frozen=True)
+class Defaults:
+    values: Values = field(default_factory=dict)
+    unused: tuple[str, ...] = ()  # keys of the file that Baton has no default for
+
+    @classmethod
+    def parse(cls, content: Any, source: str) -> "Defaults":
+        """From a generation_config.json."""
+        try:
+            given = checks.mapping("its content", content)
+            values = {name: CHECKS[name](key, given[key]) for key, name in _FROM_FILE.items() if key in given}
+            if not checks.boolean("do_sample", given.get("do_sample", True)):
+                values["temperature"] = 0.0
+        except InvalidRequestError as error:
+            raise StartupError(f"{source}: {error}") from None
+        others = [key for key in given if key not in _FROM_FILE and key not in _NO_SAMPLING]
+        return cls(values, tuple(key for key in others if not key.startswith("_") and not key.endswith("token_id")))
+
+    def apply(self, params: SamplingParams) -> SamplingParams:
+        own = {
+            name: each for name, each in self.values.items() if not (params.use_beam_search and name in _NOT_FOR_BEAMS)
+        }
+        if "max_tokens" in own:
+            own["max_tokens"] = max(own["max_tokens"], params.min_tokens)
+        defaults = SERVER_DEFAULTS | own
+        return params.unchecked(**{name: each for name, each in defaults.items() if not params.is_set(name)})
+
+    def describe(self) -> list[str]:
+        unused = [f"not taken from the generation config: {', '.join(self.unused)}"] if self.unused else []
+        return [f"sampling defaults  {_spell(SERVER_DEFAULTS | self.values)}", *unused]
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """A request takes the first profile that agrees with all that it set itself."""
+
+    by_name: dict[str, Values]
+
+    @classmethod
+    def parse(cls, content: Any, vocab_size: int) -> "Profiles":
+        try:
+            if not isinstance(content, Mapping) or not content:
+                raise checks.refuse("sampling_profiles", "one or more named profiles", content)
+            return cls(
+                {str(key): _profile(f"sampling_profiles.{key}", each, vocab_size) for key, each in content.items()}
+            )
+        except InvalidRequestError as error:
+            raise StartupError(str(error)) from None
+
+    def apply(self, params: SamplingParams) -> SamplingParams:
+        if params.use_beam_search:
+            raise InvalidRequestError("use_beam_search matches no sampling profile, because beams are not sampled")
+        given = {name: _normal(name, getattr(params, name)) for name in PINNED if params.is_set(name)}
+        for profile in self.by_name.values():
+            if given.items() <= profile.items():
+                return Defaults().apply(params).unchecked(**profile)
+        known = "; ".join(f"{name} has {_spell(profile)}" for name, profile in self.by_name.items())
+        raise InvalidRequestError(f"a request with {_spell(given)} matches no sampling profile: {known}")
+
+    def describe(self) -> list[str]:
+        return [f"sampling profile {name}  {_spell(profile)}" for name, profile in self.by_name.items()]
+
+
+def _profile(name: str, content: Any, vocab_size: int) -> Values:
+    if not isinstance(content, Mapping):
+        raise checks.refuse(name, f"an object with {', '.join(PINNED)}", content)
+    if unknown := [key for key in content if key not in PINNED]:
+        raise InvalidRequestError(f"{name} has the unknown key {unknown[0]!r}; a profile has {', '.join(PINNED)}")
+    if missing := [key for key in PINNED if key not in content]:
+        raise InvalidRequestError(f"{name} lacks {', '.join(missing)}; a profile never defaults, so write null for off")
+    given = _OFF | checks.mapping(name, content)
+    profile = {key: _normal(key, CHECKS[key](f"{name}.{key}", given.get(key))) for key in PINNED}
+    check_vocabulary(f"{name}.stop_token_ids", profile["stop_token_ids"], vocab_size)
+    return profile

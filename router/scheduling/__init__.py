@@ -1,0 +1,1 @@
+"""When a request runs and where. It calls no worker."""

@@ -1,0 +1,168 @@
+"""The router's queue. A request leaves it once a generation worker has room for its reply.
+
+So the wait comes before the first token, and a stream that has begun does not stall for blocks.
+"""
+
+import asyncio
+from bisect import insort
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+from baton.config import RouterConfig
+from baton.errors import BatonError, OverloadedError, UnavailableError
+from baton.requests.builder import Request
+from baton.router.scheduling.placement import Placement, Route
+from baton.router.workers import Worker
+
+# Without max_tokens, a reply keeps room for this many more. All that is left of the context would be most of a pool.
+HEADROOM_TOKENS = 512
+
+
+class QueueOrder(NamedTuple):
+    """The lowest goes first."""
+
+    new: bool  # false for a recovery, which is neither refused nor paused
+    priority: int
+    arrival: int
+
+
+@dataclass(eq=False)
+class Ticket:
+    """What a request has reserved on its generation worker."""
+
+    request: Request
+    route: Route[Worker]
+    num_blocks: int
+
+
+@dataclass(eq=False)
+class _Waiter:
+    order: QueueOrder
+    request: Request
+    num_known: int
+    admitted: asyncio.Future[Ticket]
+
+
+class Admission:
+    """Owns the queue, and what this router has reserved on each worker. Flights call it, on the router's loop."""
+
+    def __init__(self, config: RouterConfig, block_size: int, max_model_len: int) -> None:
+        self._config, self._block_size, self._max_model_len = config, block_size, max_model_len
+        self._placement = Placement(config, block_size)
+        self._queue: list[_Waiter] = []
+        self._outage: asyncio.TimerHandle | None = None
+        # Call `dispatch` after a change to these.
+        self.workers: list[Worker] = []
+        self.num_routers = 1  # each hands out its share of every worker
+        self.paused = False
+
+    @property
+    def num_queued(self) -> int:
+        return len(self._queue)
+
+    async def admit(self, request: Request, order: QueueOrder, num_known: int) -> Ticket:
+        """`num_known` is the length of the reply so far. The ticket must be released."""
+        waiter = _Waiter(order, request, num_known, asyncio.get_running_loop().create_future())
+        insort(self._queue, waiter, key=attrgetter("order"))
+        self.dispatch()
+        if len(self._queue) > self._config.max_queued_requests:
+            self._refuse_one()
+        try:
+            return await waiter.admitted
+        except asyncio.CancelledError:
+            if waiter in self._queue:
+                self._queue.remove(waiter)
+                self.dispatch()
+            elif not waiter.admitted.cancelled() and not waiter.admitted.exception():
+                self.release(waiter.admitted.result())
+            raise
+
+    def extend(self, ticket: Ticket, num_known: int) -> None:
+        """Keep the headroom of a reply that has grown."""
+        num_blocks = self._blocks_for(ticket.request, num_known)
+        ticket.route.generation.reserved_blocks += num_blocks - ticket.num_blocks
+        ticket.num_blocks = num_blocks
+
+    def release(self, ticket: Ticket) -> None:
+        self.release_context(ticket)
+        self._book(ticket, -1)
+        self.dispatch()
+
+    @staticmethod
+    def release_context(ticket: Ticket) -> None:
+        if context := ticket.route.context:
+            context.load -= ticket.route.context_cost
+            ticket.route.context_cost = 0
+
+    def dispatch(self) -> None:
+        """Admit from the head of the queue. Nobody overtakes, so a large request is not starved by small ones."""
+        while self._queue and not (self.paused and self._queue[0].order.new):
+            waiter = self._queue[0]
+            if not waiter.admitted.cancelled():
+                if (ticket := self._reserve(waiter)) is None:
+                    break
+                waiter.admitted.set_result(ticket)
+            del self._queue[0]
+        held = self.paused and all(waiter.order.new for waiter in self._queue[:1])
+        if not self._queue or held or any(each.ready and each.role == "generation" for each in self.workers):
+            if self._outage:
+                self._outage.cancel()
+            self._outage = None
+        elif self._outage is None:
+            self._outage = asyncio.get_running_loop().call_later(self._config.restart_timeout, self._give_up)
+
+    def _reserve(self, waiter: _Waiter) -> Ticket | None:
+        request, num_blocks = waiter.request, self._blocks_for(waiter.request, waiter.num_known)
+        roomy = [each for each in self.workers if self._has_room(each, request.params.width, num_blocks)]
+        if not roomy:
+            return None
+        # A reply that has begun is recomputed where it goes on.
+        contexts = [each for each in self.workers if each.role == "context" and not waiter.num_known]
+        ticket = Ticket(request, self._placement.route(request, contexts + roomy), num_blocks)
+        if ticket.route.context:
+            ticket.route.context.load += ticket.route.context_cost
+        self._book(ticket, 1)
+        return ticket
+
+    def _has_room(self, worker: Worker, num_sequences: int, num_blocks: int) -> bool:
+        if not worker.ready or worker.role != "generation":
+            return False
+        if not worker.reserved_sequences:  # the worker itself copes with a request that is larger than its pool
+            return True
+        if (worker.reserved_sequences + num_sequences) * self.num_routers > worker.member.max_batch_size:
+            return False
+        if self._config.capacity_scheduler_policy == "max_utilization" or worker.num_blocks is None:
+            return True
+        return (worker.reserved_blocks + num_blocks) * self.num_routers <= worker.num_blocks
+
+    def _blocks_for(self, request: Request, num_known: int) -> int:
+        num_new = request.max_new_tokens(self._max_model_len)
+        if request.params.max_tokens is None:
+            num_new = min(num_new, num_known + HEADROOM_TOKENS)
+        num_shared, num_own = divmod(len(request.prompt_ids), self._block_size)
+        # One more for each sequence: the spare that a worker's scheduler keeps.
+        return num_shared + request.params.width * (-(-(num_own + num_new) // self._block_size) + 1)
+
+    @staticmethod
+    def _book(ticket: Ticket, sign: int) -> None:
+        worker = ticket.route.generation
+        worker.load += sign * ticket.route.generation_cost
+        worker.reserved_blocks += sign * ticket.num_blocks
+        worker.reserved_sequences += sign * ticket.request.params.width
+
+    def _refuse_one(self) -> None:
+        """The last in line goes, so a full queue still takes a request of higher priority."""
+        if self._queue[-1].order.new:
+            limit = self._config.max_queued_requests
+            _fail(self._queue.pop(), OverloadedError(f"the cluster is overloaded, and its queue of {limit} is full"))
+
+    def _give_up(self) -> None:
+        waiters, self._queue, self._outage = self._queue, [], None
+        for waiter in waiters:
+            _fail(waiter, UnavailableError(f"no generation worker came up in {self._config.restart_timeout:g} s"))
+
+
+def _fail(waiter: _Waiter, error: BatonError) -> None:
+    if not waiter.admitted.cancelled():
+        waiter.admitted.set_exception(error)

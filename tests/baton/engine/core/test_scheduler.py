@@ -1,0 +1,192 @@
+"""The real scheduler, stepped over a pretend pool whose slots hold the tokens that led up to them."""
+
+import random
+
+import pytest
+
+from baton.config import EngineConfig
+from baton.engine.core.blocks import BlockPool
+from baton.engine.core.scheduler import Scheduler, Sequence, SequenceGroup, State
+
+SIZE = 16
+
+
+class Simulation:
+    def __init__(self, num_blocks, **settings):
+        self.scheduler = Scheduler(BlockPool(num_blocks), EngineConfig(**settings))
+        self.slots = {}
+        self.lengths = {}  # at which each job's sequences finish
+        self.computed = {}  # tokens, by job
+        self.finished = []
+        self.rng = random.Random(0)
+
+    def add(self, prompt, new_tokens, width=1, lockstep=False, remote=False, salt=None):
+        job_id = len(self.lengths)
+        self.lengths[job_id], self.computed[job_id] = len(prompt) + new_tokens, 0
+        sequences = [Sequence([*prompt, choice], choice) for choice in range(width)]
+        group = SequenceGroup(
+            job_id, prompt, sequences if remote or width > 1 else [], 1, lockstep, remote, cache_salt=salt
+        )
+        self.scheduler.add(group)
+        return group
+
+    def write(self, sequence, start, stop):
+        for at in range(start, stop):
+            self.slots[sequence.block_ids[at // SIZE], at % SIZE] = hash(tuple(sequence.token_ids[: at + 1]))
+
+    def arrive(self, group, ok=True):
+        if ok:
+            self.write(group.trunk, group.trunk.num_computed, len(group.prompt_ids))
+        self.scheduler.fetched(group, ok)
+
+    def step(self):
+        step = self.scheduler.schedule()
+        for source, target in step.copies:
+            self.slots.update({(target, at): self.slots.get((source, at)) for at in range(SIZE)})
+        for work in step.works:
+            for sequence, stop in work.pieces:
+                self.write(sequence, sequence.num_computed, stop)
+                self.computed[work.group.job_id] += stop - sequence.num_computed
+        for work in step.works:
+            for sequence, stop in work.pieces:
+                found = [self.slots.get((sequence.block_ids[at // SIZE], at % SIZE)) for at in range(stop)]
+                assert found == [hash(tuple(sequence.token_ids[: at + 1])) for at in range(stop)]
+                self.scheduler.advance(work.group, sequence, stop)
+            self.update(work)
+        return step
+
+    def update(self, work):
+        group, scheduler = work.group, self.scheduler
+        if group.trunk and not group.trunk.gap:
+            group.sequences = group.sequences or [Sequence([*group.prompt_ids, 0])]
+            scheduler.fork(group)
+        elif work.samples and len(group.sequences[0].token_ids) >= self.lengths[group.job_id] - 1:
+            scheduler.remove(group)
+            self.finished.append(group.job_id)
+        elif work.samples and group.lockstep:
+            width = len(group.sequences)
+            scheduler.branch(group, [(self.rng.randrange(width), self.rng.randrange(3)) for _ in range(width)])
+        elif work.samples:
+            group.sequences[0].token_ids.append(self.rng.randrange(3))
+
+    def drain(self):
+        for _ in range(10_000):
+            if not self.step().works:
+                break
+        assert (self.scheduler.running, self.scheduler.waiting, self.scheduler.pool.num_in_use) == ([], [], 0)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_mix_reads_only_its_own_kv_and_drains(seed):
+    rng = random.Random(seed)
+    run = Simulation(13, max_num_tokens=rng.choice([1, 7, 64]), enable_prefix_caching=seed % 3 > 0)
+    stems = [[rng.randrange(9) for _ in range(40)] for _ in range(3)]
+    for _ in range(400):
+        if rng.random() < 0.15:
+            prompt = rng.choice(stems)[: rng.choice([1, 16, 17, 32, 40])]
+            run.add(prompt, rng.choice([2, 20, 36]), rng.choice([1, 3]), rng.random() < 0.3, rng.random() < 0.5)
+        groups = run.scheduler.running + run.scheduler.waiting
+        if groups and rng.random() < 0.02:
+            run.scheduler.remove(rng.choice(groups))
+        for group in list(run.scheduler.running):
+            if group.state is State.FETCHING and rng.random() < 0.3:
+                run.arrive(group, ok=rng.random() < 0.8)
+        run.step()
+    while run.scheduler.running or run.scheduler.waiting:
+        for group in [each for each in run.scheduler.running if each.state is State.FETCHING]:
+            run.arrive(group)
+        step = run.step()
+        assert step.works or step.fetches, "stuck"
+    assert run.scheduler.pool.num_in_use == 0
+    assert run.scheduler.num_preemptions > 0
+
+
+def test_the_oldest_is_never_preempted_and_the_preempted_go_before_new_requests():
+    run = Simulation(6, enable_prefix_caching=False)
+    for _ in range(3):
+        run.add([5] * 20, 70)
+    while not run.scheduler.num_preemptions:
+        run.step()
+    run.add([6], 70)
+    run.drain()
+    assert run.finished == [0, 1, 2, 3]
+    assert run.computed[0] == 89 < run.computed[2]
+
+
+def test_blocks_in_transfer_are_not_preempted():
+    run = Simulation(5)
+    run.add([5] * 15, 60)
+    run.step()
+    fetching = run.add([6] * 20, 5, remote=True)
+    while run.step().works:
+        pass
+    assert (fetching.state, run.scheduler.num_preemptions, run.finished) == (State.FETCHING, 0, [])
+    run.arrive(fetching)
+    run.drain()
+
+
+def test_choices_that_are_yet_to_come_count_towards_the_batch_size():
+    scheduler = Scheduler(BlockPool(100), EngineConfig(max_batch_size=8))
+    for job_id in range(3):
+        scheduler.add(SequenceGroup(job_id, [job_id], [], width=4))
+    assert len(scheduler.schedule().works) == 2
+
+
+def test_a_short_prompt_does_not_wait_behind_a_long_one():
+    run = Simulation(100, max_num_tokens=32)
+    run.add([1] * 1000, 2)
+    run.step()
+    run.add([2] * 10, 2)
+    run.step()
+    assert run.computed[1] == 10
+
+
+def test_short_prompts_do_not_starve_a_long_one():
+    run = Simulation(500, max_num_tokens=32, enable_prefix_caching=False)
+    run.add([1] * 160, 2)
+    for _ in range(10):
+        run.add([2] * 20, 2)
+        run.add([3] * 20, 2)
+        run.step()
+    assert run.computed[0] == 160
+
+
+def test_prompts_that_arrive_together_compute_most_of_a_shared_prefix_once():
+    run = Simulation(100, max_num_tokens=32)
+    for last in range(4):
+        run.add([1] * 160 + [last], 2)
+    run.drain()
+    assert sum(run.computed.values()) < 160 + 4 * 2 + 1
+
+
+@pytest.mark.parametrize(("length", "salt", "cached"), [(48, None, 32), (49, None, 48), (49, "other", 0)])
+def test_a_repeated_prompt_is_cached_but_for_its_last_token(length, salt, cached):
+    run = Simulation(100)
+    run.add([1] * length, 2)
+    run.drain()
+    run.add([1] * length, 2, salt=salt)
+    run.drain()
+    assert run.computed[1] == length + 1 - cached
+
+
+def test_the_least_recently_used_blocks_go_first_and_ends_before_starts():
+    pool = BlockPool(4)
+    held = {}
+    for name in (b"a", b"b"):
+        held[name] = [pool.allocate(), pool.allocate()]
+        for index, block_id in enumerate(held[name]):
+            pool.cache(block_id, name * (index + 1))
+        pool.release(held[name])
+    pool.hold(pool.find([b"a", b"aa"]))
+    pool.release(held[b"a"])
+    pool.take_changes()
+    assert [pool.allocate() for _ in range(3)] == [held[b"b"][1], held[b"b"][0], held[b"a"][1]]
+    assert pool.take_changes() == {b"bb": False, b"b": False, b"aa": False}
+    assert pool.find([b"a", b"aa"]) == held[b"a"][:1]
+
+
+def test_a_prompt_of_higher_priority_is_read_before_an_older_and_shorter_one():
+    scheduler = Scheduler(BlockPool(64), EngineConfig(max_num_tokens=32))
+    scheduler.add(SequenceGroup(0, [1] * 40, []))
+    scheduler.add(urgent := SequenceGroup(1, [2] * 90, [], priority=-1))
+    assert [(work.group, work.pieces[0][1]) for work in scheduler.schedule().works] == [(urgent, 32)]

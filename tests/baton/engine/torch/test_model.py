@@ -1,0 +1,74 @@
+"""The torch-level model on its plain kernels: against transformers, against itself, and over several ranks."""
+
+import random
+from unittest.mock import MagicMock, Mock
+
+import numpy as np
+import pytest
+import torch
+
+from baton.engine.torch.rank import Rank, RunnerSpec
+from baton.models.hub import describe
+from baton.models.sharding import Shard, overlaps
+from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model
+from tests.support.runners import all_logits, check_same_bits_in_any_chunk_and_batch, torch_runner
+from tests.support.workloads import random_prompt
+
+TOKENS = random_prompt(random.Random(0), 150)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_transformers(tmp_path, family):
+    folder = save_tiny_model(tmp_path, **FAMILIES[family])
+    with torch_runner(describe(folder), kv_dtype="float32") as runner:
+        ours = all_logits(runner, TOKENS)
+    np.testing.assert_allclose(ours, reference_logits(load_reference(folder), TOKENS), atol=1e-3)
+
+
+def test_four_ranks_match_transformers_and_give_a_row_the_same_bits_in_any_batch(tmp_path):
+    """Two ranks share each KV head, and neither the MLP nor the vocabulary divides by four."""
+    folder = save_tiny_model(tmp_path, num_attention_heads=8, intermediate_size=101, **FAMILIES["qwen2.5-sliding"])
+    with torch_runner(describe(folder), kv_dtype="float32", tensor_parallel_size=4) as runner:
+        assert len(runner.children.processes) == 3
+        ours = all_logits(runner, TOKENS)
+        np.testing.assert_allclose(ours, reference_logits(load_reference(folder), TOKENS), atol=1e-3)
+        row_counts = check_same_bits_in_any_chunk_and_batch(runner, TOKENS, [1, 1, 2, 5, 30], [0, 0, 1, 20])
+    assert min(row_counts) == 1 and max(row_counts) > 40
+
+
+def test_steps_that_are_padded_for_a_graph_give_the_same_bits(tiny, monkeypatch):
+    """The stand-in for a graph repeats the last call on the same buffers, as a real one does."""
+    calls, replays, compute = [], [], Rank._compute
+
+    class Graph(Mock):
+        def capture_end(self):
+            self.call = calls[-1]
+
+        def replay(self):
+            replays.append(self.call[2].num_rows)
+            compute(*self.call)
+
+    monkeypatch.setattr(Rank, "_compute", lambda *arguments: calls.append(arguments) or compute(*arguments))
+    monkeypatch.setattr(RunnerSpec, "graph_rows", (1, 4, 32))
+    for name in ("graph_pool_handle", "Stream", "stream", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    with torch_runner(tiny) as runner:
+        row_counts = check_same_bits_in_any_chunk_and_batch(runner, TOKENS, [1, 1, 2, 5, 30], [0, 0, 1, 9])
+    assert replays == [min(size for size in (1, 4, 32) if size >= count) for count in row_counts if count <= 32]
+    assert set(replays) == {1, 4, 32}
+
+
+@pytest.mark.parametrize("num_heads", [1, 2, 8, 12])
+def test_every_rank_finds_each_of_its_kv_heads_once_at_any_other_degree(num_heads):
+    degrees = [degree for degree in range(1, 25) if num_heads % degree == 0 or degree % num_heads == 0]
+    heads = list(range(num_heads))
+    for theirs in degrees:
+        sources = [heads[Shard(rank, theirs).of(num_heads)] for rank in range(theirs)]
+        for shard in (Shard(rank, ours) for ours in degrees for rank in range(ours)):
+            found = []
+            for rank, there, here, count in overlaps(num_heads, shard, theirs):
+                assert here == len(found)
+                found += sources[rank][there : there + count]
+            share, first = max(num_heads // shard.degree, 1), shard.rank * num_heads // shard.degree
+            assert found == heads[first : first + share]

@@ -1,0 +1,113 @@
+"""One answer, bit for bit, however a request is served. Counters show that each way was really taken."""
+
+import pytest
+
+from baton import SamplingParams
+from baton.ctx_worker import service as context_service
+from baton.models.hub import describe
+from baton.transport import tensors
+from tests.support.clusters import in_process, served
+from tests.support.models import save_tiny_model
+from tests.support.workloads import bits, generate_together, random_requests
+
+LONG = {"max_tokens": 90, "ignore_eos": True, "seed": 0, "logprobs": 0, "return_generation_logits": True}
+REQUESTS = [
+    ([5, 6], SamplingParams(n=8, repetition_penalty=1.2, **LONG)),  # its own choices overfill a small pool
+    *(([7, first], SamplingParams(n=3, use_beam_search=True, **LONG)) for first in range(3)),
+    *random_requests(seed=1, count=96),
+]
+
+
+@pytest.fixture(scope="module")
+def expected(baseline_cluster):
+    """Each request alone, unsplit and uncached, on one thread."""
+    return [bits(baseline_cluster.client.generate(*request)) for request in REQUESTS]
+
+
+def check_answers(cluster, expected):
+    for index, output in enumerate(generate_together(cluster.client, REQUESTS)):
+        same = bits(output) == expected[index]
+        assert same, f"another answer for {REQUESTS[index]}"
+    cluster.assert_idle()
+
+
+def check_split(cluster, expected):
+    check_answers(cluster, expected)
+    assert cluster.total("kv_bytes_received", "generation") > 0
+    assert cluster.total("prompt_tokens_computed", "generation") == 0, "generation computed prompt tokens"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"kv_transport": "grpc", "max_num_tokens": 7, "threads": 2},
+        {"kv_transport": "grpc", "block_size": 32, "context": 2, "generation": 2, "enable_prefix_caching": False},
+        {"max_num_tokens": 512, "threads": 3, "on_context": {"kv_blocks": 12, "threads": 1}},
+        {"max_batch_size": 3, "max_num_tokens": 1},
+    ],
+    ids=str,
+)
+def test_split(tiny, expected, settings):
+    with in_process(tiny, kv_blocks=2048, **settings) as cluster:
+        check_split(cluster, expected)
+        assert (cluster.total("kv_bytes_shared") == 0) == (settings.get("kv_transport") == "grpc")
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("transport", ["grpc", "auto"])
+def test_split_between_ray_actors(tiny_folder, expected, device, transport):
+    flags = "--generation", 2, "--kv-transport", transport, "--max-local-prefill-length", 0, "--kv-blocks", 2048
+    with served(tiny_folder, *flags, "--device", device) as cluster:
+        check_split(cluster, expected)
+        assert (cluster.total("kv_bytes_shared") == 0) == (transport == "grpc")
+        assert len({worker["pid"] for worker in cluster.workers()}) == 3
+        assert all(worker["tokens_generated"] for worker in cluster.workers("generation"))
+
+
+def test_unsplit_in_a_batch(tiny, expected):
+    with in_process(tiny, context=0, max_num_tokens=24, threads=2) as cluster:
+        check_answers(cluster, expected)
+        assert cluster.total("tokens_generated") > 3 * cluster.total("steps")
+
+
+@pytest.mark.parametrize("settings", [{}, {"context": 0}, {"enable_prefix_caching": False}], ids=str)
+def test_preempted(tiny, expected, settings):
+    with in_process(tiny, kv_blocks=20, max_num_tokens=20, **settings) as cluster:
+        check_answers(cluster, expected)
+        assert cluster.total("preemptions", "generation") > 0
+
+
+def test_cached(tiny, expected):
+    with in_process(tiny, kv_blocks=2048, router={"max_local_prefill_length": 16}) as cluster:
+        check_answers(cluster, expected)
+        check_answers(cluster, expected)
+        assert all(worker["prompt_tokens_cached"] for worker in cluster.workers())
+
+
+@pytest.mark.parametrize(("speculation", "kv_blocks"), [("ngram", 512), ("draft", 512), ("draft", 20)])
+def test_speculated(tiny, expected, tmp_path, speculation, kv_blocks):
+    # The same seed and a little less scale make a draft model that is often right, but not always.
+    draft = describe(save_tiny_model(tmp_path, initializer_range=0.23)) if speculation == "draft" else None
+    settings = {"speculation": speculation, "draft_model": draft and draft.name, "draft": draft}
+    with in_process(tiny, kv_blocks=kv_blocks, max_batch_size=5, **settings) as cluster:
+        check_answers(cluster, expected)
+        assert 0 < cluster.total("drafts_accepted") < cluster.total("drafts_proposed")
+
+
+def test_the_check_fails_if_kv_is_altered_before_its_checksum(tiny, expected, monkeypatch):
+    monkeypatch.setattr(context_service, "to_frames", lambda block, layout: tensors.to_frames(block * 1.002, layout))
+    with in_process(tiny, kv_transport="grpc") as cluster, pytest.raises(AssertionError, match="another answer"):
+        check_split(cluster, expected)
+
+
+def test_kv_altered_after_its_checksum_is_recomputed_and_the_counters_tell(tiny, expected, monkeypatch):
+    def damaged(block, layout):
+        return [
+            (header, data[::-1] if block.flat[0] > 0 else data) for header, data in tensors.to_frames(block, layout)
+        ]
+
+    monkeypatch.setattr(context_service, "to_frames", damaged)
+    with in_process(tiny, kv_transport="grpc") as cluster:
+        with pytest.raises(AssertionError, match="generation computed prompt tokens"):
+            check_split(cluster, expected)
+        assert cluster.total("failed_transfers") > 0

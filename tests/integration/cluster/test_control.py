@@ -1,0 +1,340 @@
+"""One cluster under Ray is resized, updated, put to sleep and hurt, mostly while it serves."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from baton import BatonError, Client, InvalidRequestError, SamplingParams, UnavailableError
+from baton.admin import Admin
+from baton.models.hub import describe
+from baton.transport import rpc
+from baton.transport.tensors import weight_frames
+from baton.v1 import admin_pb2 as pb
+from baton.v1.admin_pb2_grpc import AdminStub
+from tests.support.clusters import BATON, in_process, served, wait_for
+from tests.support.faults import status_of
+from tests.support.models import REAL_MODEL, save_tiny_model
+from tests.support.workloads import bits, random_requests
+
+REQUESTS = random_requests(seed=5, count=24)
+ENDLESS = SamplingParams(n=48, max_tokens=500, ignore_eos=True, seed=0)
+NORM, HEAD = "model.norm.weight", "lm_head.weight"
+
+
+def answers(folder):
+    """Of a fresh cluster on a checkpoint."""
+    with in_process(describe(folder), context=0) as fresh:
+        return [bits(fresh.client.generate(*request)) for request in REQUESTS]
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    dtypes = [torch.bfloat16, torch.bfloat16, torch.float32]
+    folders = [
+        save_tiny_model(
+            tmp_path_factory.mktemp("weights"), seed, dtype, "60KB" if seed == 1 else "1GB", tie_word_embeddings=True
+        )
+        for seed, dtype in enumerate(dtypes)
+    ]
+    return [(folder, answers(folder)) for folder in folders]
+
+
+@pytest.fixture(scope="module")
+def running(checkpoints, tmp_path_factory):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    config = tmp_path_factory.mktemp("config") / "cluster.yaml"
+    config.write_text(f"routers: 2\ncluster_tls: true\ncontext_servers:\n  urls: [localhost:{port}]\n")
+    with served(checkpoints[0][0], "-c", config, "--kv-blocks", 8192, start_new_session=True) as cluster:
+        assert cluster.workers("context")[0]["address"] == f"127.0.0.1:{port}"
+        cluster.admin, cluster.expected = Admin(cluster.grpc_address), {"0": checkpoints[0][1]}
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running):
+    yield running
+    wait_for(lambda: {worker["state"] for worker in running.workers()} == {"ready"})
+    running.assert_idle()
+    assert_serves(running)
+
+
+def assert_serves(cluster):
+    version = cluster.info()["weights_version"]
+    outputs = [cluster.client.generate(*request) for request in REQUESTS[:6]]
+    assert {output.usage.weights_version for output in outputs} == {version}
+    assert [bits(output) for output in outputs] == cluster.expected[version][:6]
+
+
+@contextmanager
+def under_load(cluster):
+    """Clients on every router. Yields a function that waits for more replies. Each must be right for its version."""
+    stop, outputs = threading.Event(), []
+
+    def keep_asking(address, index):
+        with Client(address) as client:
+            while not stop.is_set():
+                index = (index + 1) % len(REQUESTS)
+                outputs.append((index, client.generate(*REQUESTS[index])))
+
+    def some_more():
+        goal = len(outputs) + 24
+        wait_for(lambda: len(outputs) >= goal or any(each.done() for each in clients))
+        return {output.usage.weights_version for _, output in outputs}
+
+    addresses = [router["grpc"] for router in cluster.info()["routers"]]
+    with ThreadPoolExecutor(2) as pool:
+        clients = [pool.submit(keep_asking, address, 12 * index) for index, address in enumerate(addresses)]
+        try:
+            some_more()
+            yield some_more
+            some_more()
+        finally:
+            stop.set()
+    for client in clients:
+        client.result()
+    for index, output in outputs:
+        assert bits(output) == cluster.expected[output.usage.weights_version][index]
+
+
+def tensors_of(checkpoints):
+    return load_file(f"{checkpoints[2][0]}/model.safetensors")
+
+
+def test_resizing_under_load_changes_no_answer_and_fails_no_request(cluster):
+    def scale(context, generation):
+        cluster.admin.scale(context, generation)
+        workers = cluster.workers()
+        assert [each["role"] for each in workers] == ["context"] * context + ["generation"] * generation
+        assert {(each["state"], each["restarts"]) for each in workers} == {("ready", 0)}
+        return {each["pid"]: each for each in workers}
+
+    with under_load(cluster):
+        before = scale(2, 2)
+        wait_for(lambda: all(each["steps"] for each in cluster.workers()))
+        after = scale(1, 3)
+        assert after.keys() == before.keys()
+        (switched,) = [pid for pid in after if after[pid]["role"] != before[pid]["role"]]
+        assert after[switched]["prompt_tokens_computed"] > 0, "its engine was loaded again"
+        wait_for(lambda: all(each["tokens_generated"] for each in cluster.workers("generation")))
+        gone = after.keys() - scale(1, 1).keys()
+    wait_for(lambda: not any(map(psutil.pid_exists, gone)))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({}, "needs a number"),
+        ({"generation": 0}, "generation must be from 1"),
+        ({"context": 100}, "too many workers"),
+        ({"context": "2"}, "context must be an integer"),
+        ({"contexts": 2}, "contexts"),
+    ],
+)
+def test_a_bad_size_is_refused(cluster, body, message):
+    reply = cluster.http.post("/scale", json=body)
+    assert (reply.status_code, message in reply.text, len(cluster.workers())) == (400, True, 2)
+
+
+def test_each_reply_under_updates_equals_a_fresh_cluster_on_its_version(cluster, checkpoints):
+    cluster.expected |= {"1": checkpoints[1][1], "étape 2": checkpoints[2][1]}
+    tensors = tensors_of(checkpoints)
+    with under_load(cluster) as some_more:
+        assert cluster.http.post("/update_weights", json={"checkpoint": checkpoints[1][0]}).json() == {
+            "weights_version": "1"
+        }
+        some_more()
+        cluster.admin.update_weights(tensors | {HEAD: tensors["model.embed_tokens.weight"]}, "étape 2")
+        assert some_more() == {"0", "1", "étape 2"}
+    assert cluster.complete("the", max_tokens=1)["weights_version"] == "étape 2"
+
+
+def test_a_truncated_or_misshapen_update_changes_nothing(cluster, checkpoints, tmp_path):
+    good, before = tensors_of(checkpoints), cluster.info()["weights_version"]
+    save_file(good, cut := tmp_path / "cut.safetensors")
+    cut.write_bytes(cut.read_bytes()[:-100])
+    for source, message in [
+        (list(good.items())[:-1], "lacks 1 of"),
+        (good | {NORM: good[NORM][:-1]}, r"has shape \(71,\), but the model's has \(72,\)"),
+        (good | {NORM: good[NORM].double()}, "is 'float64'"),
+        (good | {NORM: good[NORM] * torch.nan}, "not finite"),
+        (good | {HEAD: good["model.embed_tokens.weight"] + 1}, "but they differ"),
+        ({f"module.{name}": each for name, each in good.items()}, "no tensor 'module.model"),
+        ([*good.items(), (NORM, good[NORM])], "given twice"),
+        (good | {"late": [1.0]}, "late must be a torch tensor"),
+        (cut, "cannot read"),
+        (tmp_path / "nothing", "no safetensors"),
+    ]:
+        with pytest.raises(InvalidRequestError, match=message):
+            cluster.admin.update_weights(source)
+    with pytest.raises(InvalidRequestError, match="has been used"):
+        cluster.admin.update_weights(good, "0")
+    with pytest.raises(InvalidRequestError, match="version must be a string"):
+        cluster.admin.update_weights(good, 12)
+
+    frames = [frame for name, each in good.items() for frame in weight_frames(name, each.numpy())]
+    for damage, message in [(lambda data: data[:-4], "missing its last frame"), (lambda data: data[::-1], "checksum")]:
+        parts = [pb.UpdateWeightsRequest(update={}), *(pb.UpdateWeightsRequest(tensor=frame) for frame in frames)]
+        parts[-1].tensor.frame.data = damage(parts[-1].tensor.frame.data)
+        with pytest.raises(InvalidRequestError, match=message), rpc.raising_errors():
+            AdminStub(rpc.client_channel(cluster.grpc_address)).UpdateWeights(iter(parts))
+    assert cluster.info()["weights_version"] == before
+
+
+@pytest.mark.parametrize("abort", [False, True])
+def test_running_requests_finish_on_the_old_weights_or_abort(cluster, checkpoints, abort):
+    old, new = cluster.info()["weights_version"], f"abort-{abort}"
+    cluster.expected[new] = checkpoints[2][1]
+    whole = cluster.client.generate([5, 6], ENDLESS)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(cluster.client.generate, [5, 6], ENDLESS)
+        wait_for(lambda: cluster.total("running", "generation"))
+        cluster.admin.update_weights(checkpoints[2][0], new, abort)
+        output = reply.result()
+    assert output.usage.weights_version == old
+    for ours, theirs in zip(output.outputs, whole.outputs, strict=True):
+        assert ours.token_ids == theirs.token_ids[: len(ours.token_ids)]
+        assert (ours.finish_reason, 0 < len(ours.token_ids) < 500) == (("abort", True) if abort else ("length", False))
+
+
+def test_a_worker_killed_mid_update_leaves_one_version_serving(cluster, checkpoints):
+    cluster.expected["survivor"] = checkpoints[1][1]
+    with ThreadPoolExecutor(2) as pool:
+        reply = pool.submit(cluster.client.generate, [5, 6], ENDLESS)  # it keeps the update waiting
+        wait_for(lambda: cluster.total("running", "generation"))
+        victim = cluster.workers("context")[0]
+        updating = pool.submit(cluster.admin.update_weights, checkpoints[1][0], "survivor")
+        wait_for(lambda: cluster.info()["state"] == "paused")
+        os.kill(victim["pid"], signal.SIGKILL)
+        assert (updating.result(), reply.result().usage.completion_tokens) == ("survivor", 48 * 500)
+    assert_serves(cluster)
+    wait_for(lambda: [(each["state"], each["restarts"]) for each in cluster.workers("context")] == [("ready", 1)])
+    wait_for(lambda: assert_serves(cluster) or cluster.total("steps", "context"))
+
+
+def test_a_load_that_fails_takes_every_worker_back_to_the_old_weights(cluster, checkpoints):
+    maps = psutil.Process(cluster.workers("generation")[0]["pid"]).memory_maps()
+    (flags,) = {Path(each.path) for each in maps if "/busy-" in each.path}
+    before, hidden = cluster.info()["weights_version"], flags.rename(flags.with_name("hidden"))
+    with pytest.raises(BatonError, match="FileNotFoundError"):
+        cluster.admin.update_weights(checkpoints[2][0])
+    hidden.replace(flags)
+    assert cluster.info()["weights_version"] == before
+
+
+def test_sleep_update_wake(cluster, checkpoints):
+    cluster.expected["dreamt"] = checkpoints[0][1]
+    assert cluster.http.post("/release_memory").status_code == 200
+    assert {each["state"] for each in cluster.admin.status()["workers"]} == {"asleep"}
+    assert cluster.http.get("/health").json() == {"status": "ok", "state": "asleep"}
+    with pytest.raises(UnavailableError, match="asleep"):
+        cluster.client.generate([5])
+    cluster.admin.wake()
+    assert_serves(cluster)
+    cluster.admin.sleep()
+    cluster.admin.update_weights(checkpoints[0][0], "dreamt")
+    assert cluster.info()["state"] == "asleep"
+    cluster.admin.wake()
+    assert (cluster.info()["weights_version"], cluster.total("blocks_cached")) == ("dreamt", 0)
+
+
+def test_a_router_restarts_on_its_ports_and_strands_nothing(cluster):
+    first, second = cluster.info()["routers"]
+    stream = cluster.client.stream([5, 6], ENDLESS)
+    next(stream)
+    os.kill(first["pid"], signal.SIGKILL)
+    with pytest.raises(UnavailableError):
+        list(stream)
+    with Admin(second["grpc"]) as other:
+        wait_for(lambda: not any(each["blocks_in_use"] for each in other.status()["workers"]))
+        wait_for(lambda: other.status()["routers"][0]["pid"] != first["pid"])
+    assert cluster.info()["routers"][0] | {"pid": 0} == first | {"pid": 0}
+    wait_for(lambda: status_of(rpc.client_channel(first["grpc"]), "/baton.v1.Inference/GetModelInfo") == "OK")
+    cluster.client = Client(first["grpc"])
+
+
+def test_status_and_scale_work_through_a_router(cluster):
+    printed = subprocess.check_output([*BATON, "status", "--router", cluster.grpc_address, "--json"])
+    assert [each["pid"] for each in json.loads(printed)["workers"]] == [each["pid"] for each in cluster.workers()]
+    table = subprocess.check_output([*BATON, "scale", "--context", "0", "--router", cluster.grpc_address], text=True)
+    assert ("generation-0" in table, "context-" in table) == (True, False)
+
+
+def test_sigterm_drains(running):
+    """It ends the cluster, so it comes last."""
+    stream = running.client.stream([5, 6], ENDLESS)
+    next(stream)
+    frozen = psutil.Process(running.workers("generation")[0]["pid"])
+    frozen.suspend()  # so that the request is still running
+    os.killpg(running.process.pid, signal.SIGTERM)  # as `timeout` does
+    wait_for(lambda: running.http.get("/health").status_code == 503)
+    refusal = running.http.post("/v1/completions", json={"prompt": "the"})
+    frozen.resume()
+    assert (refusal.status_code, "shutting down" in refusal.text) == (503, True)
+    assert list(stream)[-1].usage.completion_tokens == 48 * 500
+    assert running.process.wait() == 0
+
+
+@pytest.mark.acceptance
+def test_weights_that_changed_on_disk_are_not_served_under_the_old_version(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints[0][0], tmp_path / "model")
+    with served(folder, "--context", 0) as cluster, Admin(cluster.grpc_address) as admin:
+        admin.sleep()
+        shutil.copy(f"{checkpoints[2][0]}/model.safetensors", folder)
+        with pytest.raises(BatonError, match="not the weights that the cluster started with"):
+            admin.wake()
+        cluster.expected = {admin.update_weights(folder): checkpoints[2][1]}
+        admin.wake()
+        assert_serves(cluster)
+
+
+@pytest.mark.acceptance
+def test_weights_that_every_generation_worker_dies_of_are_not_committed(checkpoints):
+    def kill_whatever_loads(updating):
+        while not updating.done():
+            for process in psutil.Process(cluster.process.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    if process.cmdline()[:1] == ["ray::WorkerHost.load"]:
+                        process.kill()
+
+    with served(checkpoints[0][0], "--context", 0) as cluster, ThreadPoolExecutor(1) as pool:
+        with Admin(cluster.grpc_address) as admin:
+            kill_whatever_loads(updating := pool.submit(admin.update_weights, checkpoints[2][0]))
+        assert "every generation worker died" in str(updating.exception())
+        cluster.expected = {"0": checkpoints[0][1]}
+        assert_serves(cluster)
+
+
+@pytest.mark.acceptance
+def test_a_load_that_outlasts_the_worker_timeout_loses_no_worker(tiny_folder, tmp_path):
+    """With an empty cache, the kernels compile."""
+    with served(tiny_folder, "--worker-timeout", 1, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}) as cluster:
+        assert (cluster.total("restarts"), cluster.complete("the", max_tokens=1)["object"]) == (0, "text_completion")
+
+
+@pytest.mark.acceptance
+def test_sleep_gives_the_memory_back():
+    def megabytes():
+        return sum(psutil.Process(each["pid"]).memory_full_info().pss for each in cluster.workers()) >> 20
+
+    with served(REAL_MODEL) as cluster, Admin(cluster.grpc_address) as admin:
+        request = list(range(2000)), SamplingParams(max_tokens=8, seed=0)
+        before, awake = bits(cluster.client.generate(*request)), megabytes()
+        admin.sleep()
+        asleep = megabytes()
+        admin.wake()
+        assert bits(cluster.client.generate(*request)) == before
+    print(f"the workers took {awake} MiB awake and {asleep} MiB asleep")
+    assert awake - asleep > 2 * 135 * 1.5  # two copies of 135 million weights, at 12 bits

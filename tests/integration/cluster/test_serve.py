@@ -1,0 +1,149 @@
+"""The `baton` command, with Ray."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.clusters import BATON, served, wait_for
+
+
+def baton(*arguments):
+    return subprocess.run([*BATON, *map(str, arguments)], capture_output=True, text=True, check=False)
+
+
+def assert_one_line(result, named):
+    errors = [line for line in result.stderr.splitlines() if not re.match(r"(context|generation)-\d+: ", line)]
+    assert (result.returncode, len(errors)) == (1, 1), result.stderr
+    assert named in errors[0]
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [signal.SIGINT, *(pytest.param(each, marks=pytest.mark.acceptance) for each in (signal.SIGTERM, signal.SIGKILL))],
+    ids=lambda each: each.name,
+)
+def test_it_serves_from_an_unfriendly_folder_and_leaves_no_process(tiny_folder, tmp_path, ending):
+    (tmp_path / "router.py").write_text("raise SystemExit('the wrong router')")
+    (tmp_path / "protos").mkdir()
+    shutil.copytree(tiny_folder, tmp_path / "my model")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        nowhere = f"127.0.0.1:{closed.getsockname()[1]}"
+        env = {name: value for name, value in os.environ.items() if name.lower() != "no_proxy"}
+        env |= {"RAY_ADDRESS": nowhere, "http_proxy": f"http://{nowhere}", "https_proxy": f"http://{nowhere}"}
+        with served("my model", "--kv-blocks", 9, cwd=tmp_path, env=env, start_new_session=True) as cluster:
+            assert "max model length  144 tokens" in cluster.printed
+            expected = cluster.complete("The capital of France is", max_tokens=16, temperature=0)["choices"][0]["text"]
+            words = ["generate", "The capital of France is", "--max-tokens=16", "--temperature=0"]
+            said = subprocess.check_output([*BATON, *words, "--address", cluster.grpc_address], env=env)
+            assert said.decode() == expected + "\n"
+            if shutil.which("curl"):
+                pasted = subprocess.check_output(shlex.split(cluster.printed.splitlines()[-1]), env=env)
+                assert b'"completion_tokens":' in pasted
+
+            family = psutil.Process(cluster.process.pid).children(recursive=True)
+            workers = {psutil.Process(worker["pid"]) for worker in cluster.workers()}
+            assert workers < set(family)
+            (os.killpg if ending == signal.SIGINT else os.kill)(cluster.process.pid, ending)  # as Ctrl-C does
+            if ending == signal.SIGKILL:
+                wait_for(lambda: not any(map(alive, workers)))
+                for process in filter(alive, family):  # Ray's own agents would take a minute to give up
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+            else:
+                assert cluster.process.wait() == 0
+                assert not any(map(alive, family))
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_busy_port_is_one_clear_line(tiny_folder, flag):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as busy:
+        port = busy.getsockname()[1]
+        result = baton("serve", tiny_folder, "--port", 0, "--grpc-port", 0, flag, port)
+    assert_one_line(result, f"127.0.0.1:{port}: Address already in use")
+
+
+def test_a_missing_or_unsupported_model_is_one_clear_line(tmp_path):
+    free = ["--port", 0, "--grpc-port", 0]
+    assert_one_line(baton("serve", tmp_path / "nothing", *free), "neither a folder")
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    assert_one_line(baton("serve", tmp_path, *free), "'gpt2'")
+
+
+@pytest.mark.acceptance
+def test_a_failure_inside_a_worker_is_one_clear_line(tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    (folder / "model.safetensors").write_bytes(b"not weights")
+    assert_one_line(baton("serve", folder, "--port", 0, "--grpc-port", 0), "cannot read")
+
+
+def test_generate_without_a_server_is_one_clear_line():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert_one_line(baton("generate", "hi", "--address", f"127.0.0.1:{closed.getsockname()[1]}"), "baton serve")
+
+
+@pytest.mark.parametrize(("module", "needed"), [("baton", set()), ("baton.deploy.ray.runtime", {"ray"})])
+def test_the_client_and_the_controller_import_no_slow_package_that_they_do_not_need(module, needed):
+    slow = {"torch", "ray", "numba", "fastapi", "transformers", "ml_dtypes"} - needed
+    code = f"import sys, {module}; assert not {slow} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def can_isolate():
+    tools = all(map(shutil.which, ["unshare", "ip", "strace"]))
+    return tools and subprocess.run(["unshare", "--net", "true"], capture_output=True, check=False).returncode == 0
+
+
+_ISOLATED = """
+import sys
+from tests.support.clusters import served
+with served(sys.argv[1]) as cluster:
+    assert cluster.complete("the", max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
+"""
+
+
+@pytest.mark.skipif(not can_isolate(), reason="needs strace, ip and the right to make a network namespace")
+def test_with_only_loopback_it_serves_and_tries_no_other_address(tiny_folder, tmp_path):
+    trace = tmp_path / "trace"
+    tracing = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind,sendto", "-o", trace]
+    isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    subprocess.run([*isolated, *tracing, sys.executable, "-c", _ISOLATED, tiny_folder], check=True)
+    addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text(errors="replace")))
+    assert {"127.0.0.1"} <= addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+@pytest.mark.acceptance
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_serves_outside_the_checkout(tmp_path, source):
+    root, scripts = Path(__file__).parents[3], tmp_path / "env" / "bin"
+    subprocess.run([sys.executable, "-m", "venv", scripts.parent], check=True)
+    package = f"git+file://{root}"
+    if source == "wheel":
+        subprocess.run([scripts / "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, package], check=True)
+        (package,) = tmp_path.glob("*.whl")
+    subprocess.run([scripts / "pip", "install", "--quiet", "-c", root / "constraints.txt", package], check=True)
+    (tmp_path / "router.py").write_text("raise SystemExit('the wrong router')")
+    (tmp_path / "protos").mkdir()
+    with served(command=[scripts / "baton"], cwd=tmp_path) as cluster:
+        assert (
+            "Paris" in cluster.complete("The capital of France is", max_tokens=4, temperature=0)["choices"][0]["text"]
+        )

@@ -1,0 +1,65 @@
+import pytest
+
+from baton import SamplingParams, UnavailableError
+from baton.config import RouterConfig
+from baton.requests.builder import Request
+from baton.requests.hashing import extend_hashes
+from baton.router.scheduling.placement import Candidate, Placement
+
+PROMPT = list(range(400))
+
+
+def worker(role, cached_tokens=0, host="a", load=0, ready=True):
+    return Candidate(role, host, ready, load, set(extend_hashes([], PROMPT[:cached_tokens], 16, None)))
+
+
+def routes(workers, count=1, fields=None, **config):
+    placement = Placement(RouterConfig(**config), 16)
+    return [placement.route(Request("id", PROMPT, SamplingParams(**fields or {})), workers) for _ in range(count)]
+
+
+def test_round_robin_takes_turns_whatever_the_load():
+    contexts = [worker("context", load=1000), worker("context")]
+    assert [
+        route.context for route in routes([*contexts, worker("generation")], 4, routing="round_robin")
+    ] == contexts * 2
+
+
+def test_load_balancing_takes_the_least_loaded_whatever_is_cached():
+    workers = [worker("context", 384, load=1), worker("context"), worker("generation"), worker("generation", load=1)]
+    assert {(route.context, route.generation) for route in routes(workers, 3, routing="load_balancing")} == {
+        (*workers[1:3],)
+    }
+
+
+@pytest.mark.parametrize(("load", "chosen"), [(300, 1), (340, 0)])
+def test_a_cached_prefix_is_worth_a_queue_of_the_same_length(load, chosen):
+    workers = [worker("context"), worker("context", 320, load=load), worker("generation")]
+    assert {route.context for route in routes(workers, 2)} == {workers[chosen]}
+
+
+def test_a_pair_on_one_host_is_preferred():
+    workers = [worker("context", host="b"), worker("generation", host="a"), worker("generation", host="b")]
+    assert {route.generation for route in routes(workers, 2)} == {workers[2]}
+
+
+@pytest.mark.parametrize(
+    ("cached", "limit", "fields", "local"),
+    [
+        (352, 48, {}, True),
+        (352, 47, {}, False),
+        (400, 0, {}, False),
+        (192, 1000, {}, False),
+        (352, 48, {"prompt_logprobs": 0}, False),
+        (352, 48, {"cache_salt": "mine"}, False),
+    ],
+)
+def test_a_mostly_cached_prompt_skips_the_context_worker(cached, limit, fields, local):
+    (route,) = routes([worker("context"), worker("generation", cached)], fields=fields, max_local_prefill_length=limit)
+    assert (route.context is None) == local
+
+
+def test_workers_that_are_down_get_nothing():
+    assert routes([worker("context", ready=False), worker("generation")])[0].context is None
+    with pytest.raises(UnavailableError):
+        routes([worker("context"), worker("generation", ready=False)])
