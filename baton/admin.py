@@ -36,7 +36,8 @@ class Admin:
         Returns the new version. With `abort`, running requests end with their tokens so far.
         """
         label = None if version is None else checks.text(MAX_VERSION_LENGTH)("version", version)
-        update, failures = pb.WeightUpdate(version=label, abort=checks.boolean("abort", abort)), []
+        update = pb.WeightUpdate(version=label, abort=checks.boolean("abort", abort))
+        failures = []
         tensors: Iterable[tuple[str, Any]] = ()
         if isinstance(source, str | os.PathLike):
             update.checkpoint = str(Path(source).expanduser().absolute())

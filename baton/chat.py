@@ -180,8 +180,10 @@ class Chat:
         return cls(**_chat_fields("", given))
 
     def __post_init__(self) -> None:
-        names, last = [tool["function"]["name"] for tool in self.tools], self.messages[-1]
-        choice, continues = self.tool_choice, self.continue_final_message
+        names = [tool["function"]["name"] for tool in self.tools]
+        last = self.messages[-1]
+        choice = self.tool_choice
+        continues = self.continue_final_message
         rules = (
             (len(set(names)) < len(names), "tools has two functions of one name"),
             (choice == "required" and not names, "tool_choice needs tools"),

@@ -4,31 +4,41 @@
 class BatonError(Exception):
     """Something failed inside the cluster."""
 
-    grpc_status, http_status, openai_type = "INTERNAL", 500, "server_error"
+    grpc_status = "INTERNAL"
+    http_status = 500
+    openai_type = "server_error"
 
 
 class InvalidRequestError(BatonError, ValueError):
     """The request cannot be served as it is written."""
 
-    grpc_status, http_status, openai_type = "INVALID_ARGUMENT", 400, "invalid_request_error"
+    grpc_status = "INVALID_ARGUMENT"
+    http_status = 400
+    openai_type = "invalid_request_error"
 
 
 class NotFoundError(BatonError):
     """The request names a model or a handoff that is not here."""
 
-    grpc_status, http_status, openai_type = "NOT_FOUND", 404, "invalid_request_error"
+    grpc_status = "NOT_FOUND"
+    http_status = 404
+    openai_type = "invalid_request_error"
 
 
 class UnavailableError(BatonError):
     """No server or worker could be reached."""
 
-    grpc_status, http_status, openai_type = "UNAVAILABLE", 503, "server_error"
+    grpc_status = "UNAVAILABLE"
+    http_status = 503
+    openai_type = "server_error"
 
 
 class OverloadedError(BatonError):
     """The queue is full. The same request can succeed after `retry_after_s`."""
 
-    grpc_status, http_status, openai_type = "RESOURCE_EXHAUSTED", 429, "rate_limit_error"
+    grpc_status = "RESOURCE_EXHAUSTED"
+    http_status = 429
+    openai_type = "rate_limit_error"
 
     def __init__(self, message: str, retry_after_s: float = 1) -> None:
         super().__init__(message)
@@ -38,37 +48,49 @@ class OverloadedError(BatonError):
 class DeadlineError(BatonError):
     """The request's time ran out."""
 
-    grpc_status, http_status, openai_type = "DEADLINE_EXCEEDED", 408, "timeout_error"
+    grpc_status = "DEADLINE_EXCEEDED"
+    http_status = 408
+    openai_type = "timeout_error"
 
 
 class AuthenticationError(BatonError):
     """The call has no key, or a wrong one."""
 
-    grpc_status, http_status, openai_type = "UNAUTHENTICATED", 401, "authentication_error"
+    grpc_status = "UNAUTHENTICATED"
+    http_status = 401
+    openai_type = "authentication_error"
 
 
 class ForbiddenError(BatonError):
     """No key would allow this call."""
 
-    grpc_status, http_status, openai_type = "PERMISSION_DENIED", 403, "permission_error"
+    grpc_status = "PERMISSION_DENIED"
+    http_status = 403
+    openai_type = "permission_error"
 
 
 class PeerMismatchError(BatonError):
     """Two workers cannot share KV."""
 
-    grpc_status, http_status, openai_type = "FAILED_PRECONDITION", 500, "server_error"
+    grpc_status = "FAILED_PRECONDITION"
+    http_status = 500
+    openai_type = "server_error"
 
 
 class TransferError(BatonError):
     """A tensor arrived short or damaged."""
 
-    grpc_status, http_status, openai_type = "DATA_LOSS", 500, "server_error"
+    grpc_status = "DATA_LOSS"
+    http_status = 500
+    openai_type = "server_error"
 
 
 class StepError(BatonError):
     """A worker's step failed, perhaps because of another request in it."""
 
-    grpc_status, http_status, openai_type = "ABORTED", 500, "server_error"
+    grpc_status = "ABORTED"
+    http_status = 500
+    openai_type = "server_error"
 
 
 class StartupError(BatonError):

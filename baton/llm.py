@@ -80,7 +80,9 @@ class LLM:
             raise StartupError(f"concurrency must be at least 1, not {concurrency}")
         self._server = _Server(str(model), {"port": 0, "grpc_port": 0} | options)
         self.http_url, self.grpc_address = self._server.addresses
-        self._pacer, api_key, tls_ca = Pacer(concurrency), options.get("api_key"), options.get("ssl_certfile")
+        self._pacer = Pacer(concurrency)
+        api_key = options.get("api_key")
+        tls_ca = options.get("ssl_certfile")
         self._admin = Admin(self.grpc_address, options.get("admin_key") or api_key, tls_ca)
 
         async def connect() -> AsyncClient:

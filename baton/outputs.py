@@ -126,7 +126,8 @@ def join_deltas(pieces: Iterable[Piece]) -> list[Piece]:
         whole.text += piece.text
         whole.logprobs += piece.logprobs
         whole.top_logprobs += piece.top_logprobs
-        whole.finish, whole.score = piece.finish, piece.score
+        whole.finish = piece.finish
+        whole.score = piece.score
         if piece.message is not None:
             whole.message = join_messages(whole.message or {}, piece.message)
     return joined

@@ -32,10 +32,13 @@ from baton.requests.builder import Request
 from tests.support.gpus import LLAMA_8B, with_random_weights
 
 CONFIG = EngineConfig(device="cuda", compute_dtype="bfloat16", kv_blocks=8192, max_model_len=16_384)
-GREEDY, NUCLEUS = {"temperature": 0}, {"temperature": 0.8, "top_p": 0.9}
+GREEDY = {"temperature": 0}
+NUCLEUS = {"temperature": 0.8, "top_p": 0.9}
 DECODES = [(1, 512, GREEDY), (1, 512, NUCLEUS), (1, 8192, GREEDY), (16, 512, GREEDY), (128, 512, GREEDY)]
 PROMPTS = [128, 2048, 8192]
-STEPS, ROUNDS, HANDOFF_BLOCKS = 48, 3, 128
+STEPS = 48
+ROUNDS = 3
+HANDOFF_BLOCKS = 128
 WEIGHT_BYTES = 2 * sum(math.prod(shape) for name, shape in shapes(LLAMA_8B).items() if name != EMBEDDING)
 BLOCK_BYTES = rank_block_bytes(LLAMA_8B, CONFIG, 1)
 
@@ -149,7 +152,8 @@ def lend_blocks(connection: Connection) -> None:
 async def measure_handoff(connection: Connection) -> tuple[float, float]:
     """The seconds to copy scattered blocks from another process's pool: the first time, which maps it, and later."""
     parts = load_pool()
-    kv, times = SimpleNamespace(opaque=connection.recv(), held=nullcontext), []
+    kv = SimpleNamespace(opaque=connection.recv(), held=nullcontext)
+    times = []
     for _ in range(10):
         start = time.perf_counter()
         await parts.mover.receive(kv, 0, list(range(HANDOFF_BLOCKS)))
@@ -163,7 +167,8 @@ def main() -> None:
     print(
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}: a copy moves {limit / 1e12:.2f} TB/s", flush=True
     )
-    (our_steps, our_firsts), (their_steps, their_firsts) = asyncio.run(measure_baton()), measure_transformers()
+    (our_steps, our_firsts) = asyncio.run(measure_baton())
+    (their_steps, their_firsts) = measure_transformers()
     for (count, length, fields), ours, theirs in zip(DECODES, our_steps, their_steps, strict=True):
         moved = WEIGHT_BYTES + count * (length + STEPS / 2) / CONFIG.block_size * BLOCK_BYTES
         print(

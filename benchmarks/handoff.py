@@ -22,7 +22,8 @@ def second_token(cluster: Any) -> tuple[float, float]:
 def follow_up(cluster: Any) -> float:
     """How many times sooner the first token of a second turn of 32 tokens comes."""
     prompts = new_prompts()
-    chat, turn = prompts.make("chat", 1968), prompts.make("turn", 32)
+    chat = prompts.make("chat", 1968)
+    turn = prompts.make("turn", 32)
     answer = cluster.client.generate(chat, max_tokens=32, ignore_eos=True).outputs[0].token_ids
     again = Workload([Item(0, chat + answer + turn, 1)])
     return (

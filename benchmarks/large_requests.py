@@ -39,10 +39,13 @@ def messages() -> dict[str, tuple[str, bytes]]:
 def longest_gap_s(cluster: Any, send: Callable[[], object]) -> float:
     with closing(cluster.client.stream("Once upon a time", ignore_eos=True)) as stream, ThreadPoolExecutor(1) as pool:
         next(stream)
-        sending, last, longest_s = pool.submit(send), time.perf_counter(), 0.0
+        sending = pool.submit(send)
+        last = time.perf_counter()
+        longest_s = 0.0
         while not sending.done():
             next(stream)
-            longest_s, last = max(longest_s, time.perf_counter() - last), time.perf_counter()
+            longest_s = max(longest_s, time.perf_counter() - last)
+            last = time.perf_counter()
         with suppress(grpc.RpcError):  # its refusal
             sending.result()
     return longest_s

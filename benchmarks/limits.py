@@ -21,12 +21,15 @@ from baton.models.weights import EMBEDDING, Weights, shapes
 from baton.worker.cores import Cores, available_cores
 from benchmarks.common import in_turns, seconds
 
-ROUNDS, CHAINS, PROMPT = 100_000_000, 12, 1024
+ROUNDS = 100_000_000
+CHAINS = 12
+PROMPT = 1024
 
 
 @emitted(types.void)
 def _multiply(b: ir.IRBuilder, values: Array) -> None:
-    sums, x = Sums(b, CHAINS, 1), read(b, values.at(), REGISTER)
+    sums = Sums(b, CHAINS, 1)
+    x = read(b, values.at(), REGISTER)
     sums.load(values.at(), LANES)
     with loop(b, ROUNDS):
         sums.update(lambda row, vector, value: multiply_add(b, x, x, value))
@@ -56,15 +59,18 @@ def read_all(values: np.ndarray) -> np.ndarray:
 
 
 def main() -> None:
-    model, cores = describe(DEFAULT_MODEL), available_cores()
-    size, config = model.architecture, EngineConfig(kv_blocks=64, max_model_len=PROMPT)
+    model = describe(DEFAULT_MODEL)
+    cores = available_cores()
+    size = model.architecture
+    config = EngineConfig(kv_blocks=64, max_model_len=PROMPT)
     runner = CpuRunner(size, Weights(model, lambda *_: None), config, Cores(cores))
     counts = {name: int(np.prod(shape)) for name, shape in shapes(size).items()}
     layers = sum(counts.values()) - counts[EMBEDDING]
     flops = 2 * layers * PROMPT + 2 * size.num_layers * size.num_heads * size.head_dim * PROMPT**2
     memory = allocate((2 * sum(counts.values()),), np.uint8)  # as large as the weights in 16 bits
     memory[:] = np.frombuffer(os.urandom(len(memory)), np.uint8) & 0x3F | 1
-    blocks, pool = list(range(64)), ThreadPoolExecutor(cores)
+    blocks = list(range(64))
+    pool = ThreadPoolExecutor(cores)
 
     def prefill() -> None:
         for start in range(0, PROMPT, config.token_budget):
@@ -76,7 +82,8 @@ def main() -> None:
 
     zeros = [np.zeros(CHAINS * LANES, np.float32) for _ in range(cores)]
     peak_s, prefill_s = in_turns(7, partial(on_all_cores, multiply, zeros), partial(seconds, prefill))
-    peak, reached = 2 * cores * ROUNDS * CHAINS * LANES / peak_s / 1e9, flops / prefill_s / 1e9
+    peak = 2 * cores * ROUNDS * CHAINS * LANES / peak_s / 1e9
+    reached = flops / prefill_s / 1e9
     print(f"prefill: {reached:.0f} of {peak:.0f} GFLOP/s, {reached / peak:.0%}")
     step = partial(runner.forward, [Chunk([5], 192, blocks, 1)])
     read_s, step_s = in_turns(

@@ -12,8 +12,11 @@ from baton import AsyncClient
 from baton.errors import OverloadedError
 from benchmarks.common import new_prompts
 
-BATCH, QUEUE, NUM_TOKENS = 16, 32, 128
-WARM_S, MEASURED_S = 10, 30
+BATCH = 16
+QUEUE = 32
+NUM_TOKENS = 128
+WARM_S = 10
+MEASURED_S = 30
 
 
 @dataclass
@@ -39,7 +42,9 @@ async def ask(client: AsyncClient, prompt: list[int], run: Outcome) -> None:
 
 async def measure(address: str, rate: float | None) -> Outcome:
     """Poisson arrivals at `rate`, or else as many clients as keep the batch and half the queue full."""
-    prompts, run, tasks = new_prompts(), Outcome(), []
+    prompts = new_prompts()
+    run = Outcome()
+    tasks = []
     numbers = iter(range(10**6))
 
     async def in_a_row() -> None:

@@ -13,7 +13,8 @@ from tests.support.clusters import served, wait_for
 def main() -> None:
     params = SamplingParams(max_tokens=48, ignore_eos=True, return_timeline=True)
     with served("--generation", 2) as cluster:
-        prompt, ends = new_prompts().make(0, 64), []
+        prompt = new_prompts().make(0, 64)
+        ends = []
         for news in cluster.client.stream(prompt, params):  # noqa: B007
             ends.append(time.perf_counter())
             if len(ends) == 8:

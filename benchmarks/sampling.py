@@ -29,7 +29,8 @@ def torch_row(row: torch.Tensor, params: SamplingParams) -> torch.Tensor:
 def main() -> None:
     logits = 3 * np.random.default_rng(0).standard_normal((64, VOCAB_SIZE), np.float32)
     draws = [Draw(row, SamplingParams(seed=row, **STRATEGIES[row % 5]), 0, 0) for row in range(64)]
-    sampler, rows = Sampler(CpuRoutines(VOCAB_SIZE)), torch.from_numpy(logits)
+    sampler = Sampler(CpuRoutines(VOCAB_SIZE))
+    rows = torch.from_numpy(logits)
     ours, theirs = in_turns(
         21,
         lambda: seconds(lambda: sampler.sample(logits, draws)),

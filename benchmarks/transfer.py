@@ -42,7 +42,8 @@ def serve_bare(addresses: Any, num_bytes: int) -> None:
 
 
 async def compare(context_address: str, bare_address: str, pool: np.ndarray) -> None:
-    stub, bare = ContextWorkerStub(rpc.open_channel(context_address)), rpc.open_channel(bare_address)
+    stub = ContextWorkerStub(rpc.open_channel(context_address))
+    bare = rpc.open_channel(bare_address)
     request = Request("", new_prompts().make(0, 16 * NUM_BLOCKS), SamplingParams(seed=0))
     prefill = stub.Prefill(pb.PrefillRequest(request=wire.request_to_wire(request)))
     source = (await prefill.read()).handoff.kv_source
@@ -61,7 +62,8 @@ async def compare(context_address: str, bare_address: str, pool: np.ndarray) -> 
 def main() -> None:
     from tests.support.clusters import served
 
-    spawn, pool = multiprocessing.get_context("spawn"), np.ones((NUM_BLOCKS, *BLOCK_SHAPE), np.float16)
+    spawn = multiprocessing.get_context("spawn")
+    pool = np.ones((NUM_BLOCKS, *BLOCK_SHAPE), np.float16)
     addresses = spawn.Queue()
     spawn.Process(target=serve_bare, args=(addresses, pool.nbytes), daemon=True).start()
     with served("--kv-transport", "grpc") as cluster, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:

@@ -32,7 +32,9 @@ class _Held:
 
 class ContextService:
     def __init__(self, holder: BackendHolder, address: str, trust: Trust) -> None:
-        self._holder, self._address, self._trust = holder, address, trust
+        self._holder = holder
+        self._address = address
+        self._trust = trust
         self._held: dict[str, _Held] = {}
 
     @rpc.handler
@@ -48,7 +50,8 @@ class ContextService:
             for output in wire.pieces_to_wire(pieces):
                 await context.write(pb.PrefillResponse(output=output))
 
-        handoff_id, release = uuid.uuid4().hex, AsyncExitStack()
+        handoff_id = uuid.uuid4().hex
+        release = AsyncExitStack()
         handoff = await release.enter_async_context(backend.prefill(request, send))
         self._held[handoff_id] = _Held(handoff, release)
         async with self._holding(handoff_id):
@@ -71,13 +74,15 @@ class ContextService:
             first, stop = message.first_block, message.first_block + message.num_blocks
             if not (handoff.kv.read and 0 <= first <= stop <= handoff.kv.num_blocks):
                 raise InvalidRequestError(f"blocks {first} to {stop} are not among the {handoff.kv.num_blocks} held")
-            reply, size = pb.FetchKvResponse(), 0
+            reply = pb.FetchKvResponse()
+            size = 0
             async with aclosing(handoff.kv.read(first, stop)) as blocks:
                 async for block in blocks:
                     for header, data in to_frames(block, handoff.kv.layout):
                         if size + len(data) > FRAME_BYTES:
                             await context.write(reply)
-                            reply, size = pb.FetchKvResponse(), 0
+                            reply = pb.FetchKvResponse()
+                            size = 0
                         reply.frames.add(header=header, data=data)
                         size += len(data)
             await context.write(reply)

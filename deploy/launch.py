@@ -64,13 +64,15 @@ def prepare(config: ClusterConfig) -> Deployment:
     """Everything that can be refused without Ray."""
     for port in (config.router.port, config.router.grpc_port):
         rpc.listen(config.router.host, port).close()
-    certificate, engine = _read_certificate(config.access), config.engine_of("generation")
+    certificate = _read_certificate(config.access)
+    engine = config.engine_of("generation")
     drafts = {each.draft_model for role in ROLES if (each := config.engine_of(role)).draft_model}
     if len(drafts) > 1:
         raise StartupError("the two roles name different draft models")
     model = describe_model(config.model, engine)
     draft = describe_model(drafts.pop(), engine) if drafts else None
-    intake, trust = IntakeSetup.read(config.intake, model), Trust.mint(config.access.cluster_tls)
+    intake = IntakeSetup.read(config.intake, model)
+    trust = Trust.mint(config.access.cluster_tls)
     return Deployment(config, model, draft, intake, trust, certificate, f"/tmp/baton-{uuid.uuid4().hex}", None)
 
 
@@ -138,7 +140,8 @@ def _follow(controller: Any) -> Summary:
     """Start the cluster, with a bar for each stage of each worker."""
     import ray
 
-    console, starting = Console(stderr=True), controller.start.remote()
+    console = Console(stderr=True)
+    starting = controller.start.remote()
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     bars: dict[str, tuple[str, TaskID]] = {}
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:

@@ -47,7 +47,8 @@ class Staging:
     """Fills `folder` with a file for each tensor. Whoever made it removes the folder if it is not wanted."""
 
     def __init__(self, folder: Path, architecture: Architecture) -> None:
-        self._folder, self._shapes = folder, shapes(architecture)
+        self._folder = folder
+        self._shapes = shapes(architecture)
         self._same = {HEAD: EMBEDDING} if architecture.tied_embeddings else {}
         self._given: set[str] = set()
         folder.mkdir(parents=True)
@@ -69,7 +70,8 @@ class Staging:
         self._check_complete()
 
     async def add_frames(self, frames: AsyncIterable[WeightFrame]) -> None:
-        name, header = "", b""
+        name = ""
+        header = b""
 
         def allocate(shape: list[int]) -> np.ndarray:
             dtype = msgpack.unpackb(header)["dtype"]
@@ -81,7 +83,8 @@ class Staging:
             async for part in frames:
                 if part.frame.header:
                     reader.close()
-                    name, header = part.name, part.frame.header
+                    name = part.name
+                    header = part.frame.header
                 if (tensor := reader.add(part.frame)) is not None:
                     await asyncio.to_thread(self._add, name, tensor)
             reader.close()

@@ -15,7 +15,9 @@ import baton
 
 TRAINING_TOPICS = ["rivers", "bread", "the moon", "chess", "bees", "trains", "volcanoes", "jazz"]
 VALIDATION_TOPICS = ["glaciers", "coffee", "owls", "bridges", "deserts", "pianos", "tides", "forests"]
-QUESTIONS_PER_STEP, GROUP_SIZE, MAX_TOKENS = 2, 8, 32
+QUESTIONS_PER_STEP = 2
+GROUP_SIZE = 8
+MAX_TOKENS = 32
 
 # The trainer's logprobs are those of the plain softmax, so a rollout may come from nothing else.
 PROFILES = {
@@ -49,11 +51,9 @@ def learn_from(model: transformers.PreTrainedModel, group: list[baton.Completion
     def padded(key: str) -> torch.Tensor:
         return torch.nn.utils.rnn.pad_sequence([torch.tensor(each.message[key]) for each in group], batch_first=True)
 
-    prompts, answers, sampled = (
-        padded("prompt_token_ids"),
-        padded("generation_token_ids"),
-        padded("generation_log_probs"),
-    )
+    prompts = padded("prompt_token_ids")
+    answers = padded("generation_token_ids")
+    sampled = padded("generation_log_probs")
     mask = torch.arange(answers.shape[1]) < torch.tensor([[len(each.token_ids)] for each in group])
     logits = model(torch.cat([prompts, answers[:, :-1]], 1), logits_to_keep=answers.shape[1]).logits
     logprobs = logits.log_softmax(-1).gather(-1, answers[..., None])[..., 0]  # [group, tokens]

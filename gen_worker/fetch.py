@@ -16,7 +16,9 @@ from baton.v1.workers_pb2_grpc import ContextWorkerStub
 
 class KvPull:
     def __init__(self, stub: ContextWorkerStub, source: pb.KvSource) -> None:
-        self._stub, self._handoff_id, self.opaque = stub, source.handoff_id, source.opaque
+        self._stub = stub
+        self._handoff_id = source.handoff_id
+        self.opaque = source.opaque
 
     async def fetch(self, first_block: int, targets: list[np.ndarray], layout: str) -> None:
         remaining = iter(targets)

@@ -36,7 +36,8 @@ class _Replies:
 
 class GenerationService:
     def __init__(self, holder: BackendHolder, trust: Trust) -> None:
-        self._holder, self._peers = holder, Peers(trust)
+        self._holder = holder
+        self._peers = Peers(trust)
 
     @rpc.handler
     async def Decode(self, message: pb.DecodeRequest, context: rpc.Context) -> None:
@@ -45,7 +46,8 @@ class GenerationService:
             await self._decode(backend, message, context)
 
     async def _decode(self, backend: Backend, message: pb.DecodeRequest, context: rpc.Context) -> None:
-        request, info = wire.request_from_wire(message.request), backend.info
+        request = wire.request_from_wire(message.request)
+        info = backend.info
         check_request(request, info)
         known = [wire.sample_from_wire(sample) for sample in message.known_tokens]
         if not all(0 <= sample.token_id < info.vocab_size for sample in known):
@@ -54,7 +56,8 @@ class GenerationService:
         if kv and not known:
             raise InvalidRequestError("a KV source needs the first tokens that came with it")
 
-        replies, decoding = _Replies(context), False
+        replies = _Replies(context)
+        decoding = False
         try:
             verdict = judge(request, known, info.end_ids, info.max_model_len, backend.tokenizer)
             await replies.send([*verdict.deltas])

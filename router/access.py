@@ -23,7 +23,9 @@ def is_loopback(host: str) -> bool:
 
 class Gatekeeper:
     def __init__(self, config: AccessConfig, host: str) -> None:
-        self._api_key, self._admin_key, self._local = config.api_key, config.admin_key, is_loopback(host)
+        self._api_key = config.api_key
+        self._admin_key = config.admin_key
+        self._local = is_loopback(host)
 
     def check(self, level: Level, authorization: str) -> None:
         if level is Level.OPEN or rpc.shows_key(authorization, self._admin_key):

@@ -13,7 +13,8 @@ from baton.v1.admin_pb2_grpc import AdminStub
 class AdminService:
     def __init__(self, router: Router, controller: Any) -> None:
         """`controller` is a channel, or None for a router with a fixed list of workers."""
-        self._router, self._stub = router, controller and AdminStub(controller)
+        self._router = router
+        self._stub = controller and AdminStub(controller)
 
     async def forward(self, method: str, request: Any) -> pb.ChangeResponse:
         if self._stub is None:

@@ -61,8 +61,14 @@ class Flight:
     """
 
     def __init__(self, shared: Shared, request: Request, reply: Reply, index: int, arrival: int) -> None:
-        self._shared, self._request, self._reply, self._index, self._arrival = shared, request, reply, index, arrival
-        self._stitcher, self._trace, self._whole = Stitcher(request), shared.metrics.trace(request), Interruptible()
+        self._shared = shared
+        self._request = request
+        self._reply = reply
+        self._index = index
+        self._arrival = arrival
+        self._stitcher = Stitcher(request)
+        self._trace = shared.metrics.trace(request)
+        self._whole = Interruptible()
         self._deadline: float | None = None
         self._version: str | None = None
         self._strikes = self._losses = 0
@@ -113,7 +119,8 @@ class Flight:
         """Returns whether the reply is complete."""
         self._trace.begin("queue")
         await self._wait_for_client()
-        known, admission = self._stitcher.rewind(), self._shared.admission
+        known = self._stitcher.rewind()
+        admission = self._shared.admission
         with ExitStack() as stack:
             if self._strikes >= PROBATION_STRIKES:
                 self._on_probation = await self._shared.suspects.probation.acquire()
@@ -136,16 +143,20 @@ class Flight:
         """A request whose client is behind holds nothing on any worker, and no update waits for it."""
         if self._reply.caught_up.is_set():
             return
-        self.running, self.suspended = False, True
+        self.running = False
+        self.suspended = True
         await self._reply.caught_up.wait()
-        self.suspended, view = False, self._shared.view
+        self.suspended = False
+        view = self._shared.view
         if self._version is not None:
             self.running = True
             if view.state in ("paused", "asleep") or view.weights_version != self._version:
                 raise _AbortedError
 
     async def _call_workers(self, ticket: Ticket, known: list[Sample], attempt: Interruptible) -> bool:
-        route, stitcher, reader = ticket.route, self._stitcher, wire.PieceReader()
+        route = ticket.route
+        stitcher = self._stitcher
+        reader = wire.PieceReader()
         decode = pb.DecodeRequest(request=wire.request_to_wire(self._request))
         decode.request.weights_version = self._pin_version()
         decode.known_tokens.extend(map(wire.sample_to_wire, known))
@@ -159,7 +170,8 @@ class Flight:
                 decode.kv_source.CopyFrom(handoff.kv_source)
                 stitcher.prompt_computed(handoff.cached_tokens)
 
-            worker_id, num_before = route.generation.member.id, stitcher.num_tokens
+            worker_id = route.generation.member.id
+            num_before = stitcher.num_tokens
             self._trace.begin("transfer" if route.context else "decode" if known else "prefill", worker_id)
             call = decoding.enter_context(self._open(route.generation, "decode", decode, attempt))
             self._accepted = bool(await call.initial_metadata())
@@ -184,7 +196,9 @@ class Flight:
 
     @contextmanager
     def _open(self, worker: Worker, method: str, decode: pb.DecodeRequest, attempt: Interruptible) -> Iterator[Any]:
-        self._worker, self._accepted, self._opened_at = worker, False, time.monotonic()
+        self._worker = worker
+        self._accepted = False
+        self._opened_at = time.monotonic()
         timeout_s = self._deadline and max(self._deadline - asyncio.get_running_loop().time(), 0)
         message = decode if method == "decode" else pb.PrefillRequest(request=decode.request)
         if not worker.alive:  # it was lost while the prompt was being read
@@ -196,7 +210,8 @@ class Flight:
             yield call
 
     async def _await_handoff(self, call: Any) -> pb.Handoff:
-        reader, self._accepted = wire.PieceReader(), bool(await call.initial_metadata())
+        reader = wire.PieceReader()
+        self._accepted = bool(await call.initial_metadata())
         while (message := await call.read()) is not grpc.aio.EOF:  # an iterator left halfway waits for the collector
             self._stitcher.add(reader.read(message.output))
             if message.HasField("handoff"):

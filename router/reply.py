@@ -7,7 +7,9 @@ from baton.outputs import ChoiceDelta, LogitRows, Piece
 from baton.transport.members import FIRST_VERSION
 
 MAX_BACKLOG_BYTES = 32 * 2**20
-_PIECE_BYTES, _NUMBER_BYTES = 400, 80  # about what Python takes for them
+# About what Python takes for them:
+_PIECE_BYTES = 400
+_NUMBER_BYTES = 80
 
 
 class Reply(Mailbox[tuple[int, Piece]]):

@@ -37,7 +37,8 @@ async def serving(
     controller: Any = None,
 ) -> AsyncIterator[Ports]:
     """Serve until the context is left. `controller` is a channel to it."""
-    gatekeeper, admin = Gatekeeper(access, config.host), AdminService(router, controller)
+    gatekeeper = Gatekeeper(access, config.host)
+    admin = AdminService(router, controller)
     with rpc.listen(config.host, config.port, _BACKLOG) as listener:
         grpc_server, address = rpc.bind_server(config.host, config.grpc_port, gatekeeper.check_grpc, certificate)
         reporting = services.add_services(grpc_server, router, admin)

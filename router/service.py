@@ -33,8 +33,10 @@ class Router:
     """Owns the links to the workers, the queue and every request's task. Call it only on the loop that serves."""
 
     def __init__(self, intake: Intake, view: View, config: RouterConfig, block_size: int, trust: Trust) -> None:
-        self.intake, self.metrics = intake, Metrics(intake.info.model)
-        self._config, self._trust = config, trust
+        self.intake = intake
+        self.metrics = Metrics(intake.info.model)
+        self._config = config
+        self._trust = trust
         self._admission = Admission(config, block_size, intake.info.max_model_len)
         self._shared = Shared(config, self._admission, Suspects(config.max_retries), self.metrics, view)
         self._workers: dict[tuple[int, str], Worker] = {}  # by process and address; an id changes with the role
@@ -58,7 +60,8 @@ class Router:
     @asynccontextmanager
     async def generate(self, requests: Sequence[Request], timeout_s: float | None = None) -> AsyncIterator[Reply]:
         """Serve requests as one reply. Leaving the context cancels what still runs."""
-        reply, unfinished = Reply(len(requests)), len(requests)
+        reply = Reply(len(requests))
+        unfinished = len(requests)
 
         def ended(flight: Flight, task: asyncio.Task[None]) -> None:
             nonlocal unfinished
@@ -86,9 +89,11 @@ class Router:
     def follow(self, view: View) -> None:
         if view.serial < self.view.serial:
             return
-        self._shared.view, admission = view, self._admission
+        self._shared.view = view
+        admission = self._admission
         admission.paused = True  # until the workers are in order
-        before, self._workers = self._workers, {}
+        before = self._workers
+        self._workers = {}
         for member in (each for each in view.members if each.address):
             key = member.pid, member.address
             worker = before.pop(key, None) or Worker(
@@ -98,7 +103,8 @@ class Router:
             self._workers[key] = worker
         for worker in before.values():
             self._closing.spawn(worker.close())
-        admission.workers, admission.num_routers = list(self._workers.values()), max(len(view.routers), 1)
+        admission.workers = list(self._workers.values())
+        admission.num_routers = max(len(view.routers), 1)
         admission.paused = view.state == "paused"
         admission.dispatch()
 
@@ -139,7 +145,8 @@ class Router:
 
     async def describe(self) -> dict[str, Any]:
         """The body of /cluster_info."""
-        view, workers = self.view, list(self._workers.values())
+        view = self.view
+        workers = list(self._workers.values())
         found = await asyncio.gather(*(worker.status() for worker in workers))
         statuses = {worker.member.id: status for worker, status in zip(workers, found, strict=True)}
         return {

@@ -28,7 +28,8 @@ class Stitcher:
     """Nothing leaves before the first token, so that a refusal by either worker is still a clean error."""
 
     def __init__(self, request: Request) -> None:
-        self._request, self._params = request, request.params
+        self._request = request
+        self._params = request.params
         self.is_ranked = self._params.picks_best or self._params.use_beam_search  # known only at the end
         self._start_over()
 
@@ -54,7 +55,8 @@ class Stitcher:
                 self._held.append(piece)
         if not self.num_tokens or self.is_ranked:
             return []
-        ready, self._held = self._held, []
+        ready = self._held
+        self._held = []
         return ready
 
     def rewind(self) -> list[Sample]:
@@ -79,11 +81,13 @@ class Stitcher:
         for index in range(self._params.n if self._params.use_beam_search else self._params.width):
             if (choice := self._choice(index)).score is None:
                 choice.score = sum(choice.logprobs)
-                finish, score = Finish(FinishReason.ABORT), choice.score if choice.logprobs else None
+                finish = Finish(FinishReason.ABORT)
+                score = choice.score if choice.logprobs else None
                 self._held.append(ChoiceDelta(index, len(choice.token_ids), finish=finish, score=score))
         if self.is_ranked:
             return []
-        ready, self._held = self._held, []
+        ready = self._held
+        self._held = []
         return ready
 
     def finish(self) -> tuple[list[Piece], Usage]:
@@ -105,11 +109,13 @@ class Stitcher:
 
     def _follow(self, delta: ChoiceDelta) -> None:
         choice = self._choice(delta.index)
-        num_known, stop = len(choice.token_ids), delta.position + len(delta.token_ids)
+        num_known = len(choice.token_ids)
+        stop = delta.position + len(delta.token_ids)
         if delta.position != choice.at_token or (choice.score is not None and stop > num_known):
             raise BatonError(f"choice {delta.index} got a token out of turn, at position {delta.position}")
         num_old_chars = choice.num_chars - choice.at_char
-        choice.at_token, choice.at_char = stop, choice.at_char + len(delta.text)
+        choice.at_token = stop
+        choice.at_char = choice.at_char + len(delta.text)
         if num_old := num_known - delta.position:
             if delta.token_ids[:num_old] != choice.token_ids[delta.position : stop].tolist():
                 raise BatonError(f"choice {delta.index} cannot be recovered: the new worker drew other tokens")
@@ -123,7 +129,8 @@ class Stitcher:
         choice.token_ids.extend(delta.token_ids)
         choice.logprobs.extend(delta.logprobs)
         choice.num_chars += len(delta.text)
-        self.num_tokens, self.longest = self.num_tokens + len(delta.token_ids), max(self.longest, stop)
+        self.num_tokens = self.num_tokens + len(delta.token_ids)
+        self.longest = max(self.longest, stop)
         if delta.position == 0:
             delta.text = self._request.echo + delta.text
         if delta.finish:

@@ -24,7 +24,9 @@ class Worker(Candidate):
 
     def __init__(self, member: Member, trust: Trust, timeout_s: float, on_change: Callable[[], None]) -> None:
         super().__init__(member.role, member.address.rpartition(":")[0])
-        self.member, self._timeout_s, self._on_change = member, timeout_s, on_change
+        self.member = member
+        self._timeout_s = timeout_s
+        self._on_change = on_change
         self.calls = OpenCalls()  # of requests
         self._askings = OpenCalls()
         self._channel = rpc.open_channel(member.address, trust)
@@ -38,7 +40,9 @@ class Worker(Candidate):
         self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._count_silence())]
 
     def follow(self, member: Member, weights_version: str) -> None:
-        self.member, self.role, self._wanted_version = member, member.role, weights_version
+        self.member = member
+        self.role = member.role
+        self._wanted_version = weights_version
         self._set_alive(self.alive)
 
     def doubt(self) -> None:
@@ -78,7 +82,8 @@ class Worker(Candidate):
             with suppress(BatonError), rpc.open_call(watch) as call:
                 async for changes in call:
                     if changes.weights_version:
-                        self._loaded_version, self.num_blocks = changes.weights_version, changes.num_blocks or None
+                        self._loaded_version = changes.weights_version
+                        self.num_blocks = changes.num_blocks or None
                     self.cached.update(changes.stored)
                     self.cached.difference_update(changes.evicted)
                     self._silent_s = 0

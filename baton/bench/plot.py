@@ -38,7 +38,8 @@ def plot(reports: list[dict[str, Any]], output: Path) -> None:
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(10, 6), layout="constrained")
         axes: Any = figure.subplot_mosaic("ggg;012", height_ratios=[2.4, 1])
-        colors, labels = [f"C{index}" for index in range(len(reports))], [report["label"] for report in reports]
+        colors = [f"C{index}" for index in range(len(reports))]
+        labels = [report["label"] for report in reports]
         for report, color in zip(reports, colors, strict=True):
             longest = max(report["records"], key=lambda record: len(record["arrivals_s"]))
             times = longest["sent_s"] + np.array(longest["arrivals_s"])

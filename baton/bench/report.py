@@ -68,7 +68,8 @@ def summarize(label: str, records: list[Record], limits: Limits) -> dict[str, An
 
 
 def as_text(report: dict[str, Any]) -> str:
-    limits, num_failed = report["limits"], sum(report["errors"].values())
+    limits = report["limits"]
+    num_failed = sum(report["errors"].values())
     lines = [
         f"{report['label']}: {report['requests']} requests in {report['duration_s']:.1f} s, {num_failed} failed",
         f"throughput  {report['output_tok_s']:.1f} output tok/s, {report['input_tok_s']:.1f} input tok/s, "

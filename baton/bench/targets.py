@@ -61,7 +61,8 @@ async def _grpc(address: str, model: str | None, extra: dict[str, Any]) -> Async
 
         async def send(item: Item, record: Record) -> None:
             request = generate_request(item.prompt_ids, SamplingParams(**_settings(item, extra)))
-            request.model, sent = model or served, time.perf_counter()
+            request.model = model or served
+            sent = time.perf_counter()
             with rpc.open_call(stub.GenerateStream(request)) as call:
                 async for message in call:
                     if message.choices:

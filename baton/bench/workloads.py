@@ -40,7 +40,9 @@ class Prompts:
 
 def synthetic(prompts: Prompts, count: int, input_len: int, output_len: int, rate: float | None = None) -> list[Item]:
     """All at once or, with a rate, as Poisson arrivals."""
-    rng, now_s, items = random.Random(prompts.seed), 0.0, []
+    rng = random.Random(prompts.seed)
+    now_s = 0.0
+    items = []
     for index in range(count):
         items.append(Item(now_s, prompts.make((index, input_len), input_len), output_len))
         now_s += rng.expovariate(rate) if rate else 0

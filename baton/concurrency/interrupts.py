@@ -31,7 +31,8 @@ class Interruptible:
         return self
 
     async def __aexit__(self, *exception: Any) -> None:
-        timeout, self._timeout = self._timeout, None
+        timeout = self._timeout
+        self._timeout = None
         assert timeout
         try:
             await timeout.__aexit__(*exception)

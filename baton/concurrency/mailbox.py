@@ -24,7 +24,8 @@ class Mailbox(Generic[T]):
     def close(self, error: BaseException | None = None) -> None:
         """The reader gets what is left, and then the error, if any."""
         if not self._closed:
-            self._closed, self._error = True, error
+            self._closed = True
+            self._error = error
             self.put(())
 
     def __aiter__(self) -> "Mailbox[T]":
@@ -36,5 +37,6 @@ class Mailbox(Generic[T]):
                 raise self._error or StopAsyncIteration
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
-        items, self._items = self._items, []
+        items = self._items
+        self._items = []
         return items

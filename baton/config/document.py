@@ -14,7 +14,8 @@ from typing import Any, Literal, Union, get_args, get_origin
 import yaml
 
 _BOOLEANS = yaml.SafeLoader.bool_values
-_NO_BREAK, _PLAIN_SPACES = "\N{NO-BREAK SPACE}", "this has a no-break space: use plain spaces"
+_NO_BREAK = "\N{NO-BREAK SPACE}"
+_PLAIN_SPACES = "this has a no-break space: use plain spaces"
 _CURLY_QUOTES = tuple("“”„‘’«")
 
 
@@ -65,7 +66,8 @@ class Entry:
 
     def read(self, kind: Any, folder: Path) -> Any:
         """The value as `kind`. A path is relative to `folder`."""
-        origin, parts = get_origin(kind), get_args(kind)
+        origin = get_origin(kind)
+        parts = get_args(kind)
         if origin in (Union, UnionType):
             if self.is_empty and self.node.value and NoneType in parts:  # `null`; a blank key must not turn access off
                 return None
@@ -126,7 +128,8 @@ def read_document(content: bytes) -> list[Entry]:
 
 
 def _explain(error: yaml.MarkedYAMLError) -> Mistake:
-    context, problem = error.context or "", error.problem or ""
+    context = error.context or ""
+    problem = error.problem or ""
     # An open quote or a missing colon is noticed lines later.
     mark = (error.context_mark if context.startswith("while scanning") else None) or error.problem_mark
     line = mark.line + 1 if mark else 1

@@ -46,7 +46,8 @@ class _Settings:
     """An engine's option is kept under its role, and any other under None."""
 
     def __init__(self, folder: Path, flags: dict[str, Any]) -> None:
-        self._folder, self._flags = folder, flags
+        self._folder = folder
+        self._flags = flags
         self._values: dict[Role | None, dict[str, Any]] = {role: {} for role in (None, *_ROLES)}
         self._entries: dict[tuple[Role | None, str], Entry] = {}
         self._mistakes: list[Mistake] = []
@@ -124,7 +125,8 @@ class _Settings:
             refines = first.names == (name,) and entry.names[1:] == ("kv_cache_config", "free_gpu_memory_fraction")
             if not refines:
                 raise entry.mistake(f"disagrees with {first.key} on line {first.line}")
-        self._values[role][name], self._entries[role, name] = value, entry
+        self._values[role][name] = value
+        self._entries[role, name] = entry
 
     def _pass_on(self, role: Role, entry: Entry, path: tuple[str, ...], value: Any) -> None:
         """Put an argument for TensorRT-LLM into `backend_args`."""

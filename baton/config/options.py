@@ -12,7 +12,8 @@ class OptionError(StartupError):
 
     def __init__(self, name: str, problem: str) -> None:
         super().__init__(name, problem)
-        self.name, self.problem = name, problem
+        self.name = name
+        self.problem = problem
 
     def __str__(self) -> str:
         return f"--{self.name.replace('_', '-')} {self.problem}"
@@ -26,7 +27,9 @@ def option(default: Any, panel: str, text: str, minimum: float | None = None, fl
 def check_options(config: Any) -> None:
     kinds = get_type_hints(type(config))
     for each in fields(config):
-        value, kind, minimum = getattr(config, each.name), kinds[each.name], each.metadata.get("minimum")
+        value = getattr(config, each.name)
+        kind = kinds[each.name]
+        minimum = each.metadata.get("minimum")
         for part in (kind, *get_args(kind)) if value is not None else ():
             if get_origin(part) is Literal and value not in get_args(part):
                 raise OptionError(each.name, f"must be one of {', '.join(get_args(part))}, not {value!r}")

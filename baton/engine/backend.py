@@ -45,7 +45,9 @@ class NativeBackend:
             "block_size": str(config.block_size),
             "kv_layout": engine.runner.kv_layout,
         }
-        self._config, self._engine, self._mover = config, engine, mover
+        self._config = config
+        self._engine = engine
+        self._mover = mover
         self._grammars = GrammarCompiler(model)
         self._job_ids = itertools.count()
         self._counters = Counter(kv_bytes_received=0, kv_bytes_shared=0, failed_transfers=0)
@@ -54,7 +56,8 @@ class NativeBackend:
         self._compilers = ThreadPoolExecutor(2, "baton-grammar")  # of their own, so that no KV copy waits for one
 
     def start(self, on_failure: Callable[[str], None]) -> None:
-        loop, self._batcher = asyncio.get_running_loop(), EventBatcher()
+        loop = asyncio.get_running_loop()
+        self._batcher = EventBatcher()
         post = loop.call_soon_threadsafe
         crashed = partial(post, on_failure, "the worker's engine has crashed")
         threading.stack_size(STACK_BYTES)  # for the engine's thread and those that compile grammars
@@ -117,7 +120,8 @@ class NativeBackend:
         """Beams advance together, so all of them must fit. One sequence always does."""
         if not request.params.use_beam_search:
             return
-        size, num_prompt = self._config.block_size, len(request.prompt_ids)
+        size = self._config.block_size
+        num_prompt = len(request.prompt_ids)
         longest = num_prompt + request.max_new_tokens(self.info.max_model_len) - 1
         needed = num_prompt // size + request.params.width * (self._config.blocks_for(longest) - num_prompt // size)
         if needed > (self._config.kv_blocks or 0):

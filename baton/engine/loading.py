@@ -37,15 +37,18 @@ def size_pool(
     config: EngineConfig, model: ModelDescription, draft: ModelDescription | None = None, num_workers: int = 1
 ) -> EngineConfig:
     """Settle the device, `kv_blocks` and `max_model_len`, for one of `num_workers` that share its memory."""
-    config, positions = _settle(config, model, draft), model.architecture.max_positions
+    config = _settle(config, model, draft)
+    positions = model.architecture.max_positions
     if config.max_model_len and positions and config.max_model_len > positions:
         raise StartupError(f"--max-model-len is {config.max_model_len}, but the model has {positions} positions")
     if config.device == "cuda":
         from baton.engine import torch_loading
 
-        affordable, share = torch_loading.blocks_that_fit(config, model, draft, num_workers), "free-gpu-memory"
+        affordable = torch_loading.blocks_that_fit(config, model, draft, num_workers)
+        share = "free-gpu-memory"
     else:
-        affordable, share = _blocks_that_fit(config, model, draft, num_workers), "kv-memory"
+        affordable = _blocks_that_fit(config, model, draft, num_workers)
+        share = "kv-memory"
     longest = config.max_model_len or positions
     if longest:  # more than a full batch can use would only be cache
         affordable = min(affordable, config.max_batch_size * config.blocks_for(longest))
@@ -106,7 +109,8 @@ def load_backend(
 
 
 def _settle(config: EngineConfig, model: ModelDescription, draft: ModelDescription | None) -> EngineConfig:
-    config, architecture = choose_device(config), model.architecture
+    config = choose_device(config)
+    architecture = model.architecture
     check_degree(architecture, config.tensor_parallel_size)
     if draft and (size := draft.architecture.vocab_size) != architecture.vocab_size:
         raise StartupError(f"the draft model has {size} tokens, but the model has {architecture.vocab_size}")

@@ -19,7 +19,8 @@ from baton.engine.torch.runner import TorchRunner
 from baton.errors import StartupError
 from baton.models.description import ModelDescription, Progress
 
-CUDA_KERNELS, PLAIN_KERNELS = "baton.engine.torch.kernels.cuda", "baton.engine.torch.kernels.plain"
+CUDA_KERNELS = "baton.engine.torch.kernels.cuda"
+PLAIN_KERNELS = "baton.engine.torch.kernels.plain"
 
 
 def rank_devices(degree: int) -> tuple[str, ...]:
@@ -27,7 +28,8 @@ def rank_devices(degree: int) -> tuple[str, ...]:
     if not torch.cuda.is_available():
         cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
         raise StartupError(f"torch {torch.__version__} {cause}; --device cpu runs without one")
-    first, count = torch.cuda.current_device(), torch.cuda.device_count()
+    first = torch.cuda.current_device()
+    count = torch.cuda.device_count()
     if first + degree > count:
         raise OptionError("tensor_parallel_size", f"is {degree}, but the worker has {count - first} GPUs")
     for gpu in range(first, first + degree):
@@ -53,7 +55,8 @@ def load_on_gpus(
     with ExitStack() as on_failure:
         runner = TorchRunner(RunnerSpec(model, config, devices, CUDA_KERNELS), KV_LAYOUT, progress)
         on_failure.callback(runner.close)
-        routines, mover = CudaRoutines(model.architecture.vocab_size, torch.device(devices[0])), GpuMover(runner)
+        routines = CudaRoutines(model.architecture.vocab_size, torch.device(devices[0]))
+        mover = GpuMover(runner)
         runner.closing.callback(routines.close)
         runner.closing.callback(mover.close)
         drafting = (

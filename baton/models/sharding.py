@@ -22,7 +22,8 @@ class Shard:
 
 
 def check_degree(model: Architecture, degree: int) -> None:
-    heads, kv_heads = model.num_heads, model.num_kv_heads
+    heads = model.num_heads
+    kv_heads = model.num_kv_heads
     fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
     if degree not in fitting:
         problem = f"is {degree}, but {heads} heads and {kv_heads} KV heads allow only {', '.join(map(str, fitting))}"
@@ -40,7 +41,8 @@ def overlaps(num_kv_heads: int, target: Shard, source_degree: int) -> list[tuple
     Each entry is (source rank, first head there, first head here, heads).
     """
     wanted = target.of(num_kv_heads)
-    found, head = [], wanted.start
+    found = []
+    head = wanted.start
     for rank in range(source_degree):
         held = Shard(rank, source_degree).of(num_kv_heads)
         if (count := min(held.stop, wanted.stop) - head) > 0:

@@ -75,13 +75,15 @@ class TextStream:
         data = self._half_character + self.tokenizer.token_bytes(token_id)
         text, used = codecs.utf_8_decode(data, "replace", False)
         seen = len(self._unsent)
-        self._half_character, self._unsent = data[used:], self._unsent + text
+        self._half_character = data[used:]
+        self._unsent = self._unsent + text
         if not (may_stop and self.stops):
             return None
         found = [(self._unsent.find(stop, max(seen - len(stop) + 1, 0)), stop) for stop in self.stops]
         start, stop = min((match for match in found if match[0] >= 0), default=(0, None))
         if stop is not None:
-            self._half_character, self._unsent = b"", self._unsent[: start + len(stop) * self.include_stop]
+            self._half_character = b""
+            self._unsent = self._unsent[: start + len(stop) * self.include_stop]
         return stop
 
     def take(self, final: bool) -> str:

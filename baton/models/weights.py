@@ -10,7 +10,9 @@ from baton.errors import StartupError
 from baton.models.description import Architecture, ModelDescription, Progress
 from baton.models.dtypes import bfloat16
 
-EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+FINAL_NORM = "model.norm.weight"
+HEAD = "lm_head.weight"
 _MAX_RANDOM_VALUES = 2**22 - 3  # a larger tensor repeats them; a prime, so that its rows still differ
 
 
@@ -19,7 +21,8 @@ def layer_name(layer: int, part: str, kind: str = "weight") -> str:
 
 
 def shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
-    hidden, inner = model.hidden_size, model.intermediate_size
+    hidden = model.hidden_size
+    inner = model.intermediate_size
     queries, keys = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
     parts = {
         "input_layernorm": (hidden,),
@@ -46,7 +49,9 @@ class Weights:
     """Reads one tensor at a time, so that loading never holds two copies of the model."""
 
     def __init__(self, model: ModelDescription, progress: Progress) -> None:
-        self._name, self._shapes, self._progress = model.name, shapes(model.architecture), progress
+        self._name = model.name
+        self._shapes = shapes(model.architecture)
+        self._progress = progress
         bfloat16()  # safetensors asks NumPy for it by name
         self._random = not model.weight_files
         self._files: dict[str, str] = {}
@@ -79,7 +84,8 @@ class Weights:
             raise StartupError(f"model {self._name!r} has no tensor {name}")
         with safe_open(self._files[name], "numpy") as tensors:
             view = tensors.get_slice(name)
-            dtype, shape = view.get_dtype(), tuple(view.get_shape())
+            dtype = view.get_dtype()
+            shape = tuple(view.get_shape())
             if dtype not in ("BF16", "F16", "F32"):
                 raise StartupError(f"tensor {name} is {dtype}; only BF16, F16 and F32 are supported")
             if shape != self._shapes[name]:

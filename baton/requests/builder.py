@@ -92,7 +92,8 @@ def check_vocabulary(name: str, ids: Collection[int], vocab_size: int) -> None:
 
 
 def check_request(request: Request, info: ModelInfo) -> None:
-    params, num_tokens = request.params, len(request.prompt_ids)
+    params = request.params
+    num_tokens = len(request.prompt_ids)
     if not num_tokens:
         raise InvalidRequestError("prompt is empty")
     if num_tokens >= info.max_model_len:

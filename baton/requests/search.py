@@ -73,7 +73,8 @@ class BeamSearch:
     """Beam search as transformers defines it. It has deltas only once it is over."""
 
     def __init__(self, params: SamplingParams, criteria: StopCriteria, text: TextStream) -> None:
-        self._params, self._criteria = params, criteria
+        self._params = params
+        self._criteria = criteria
         self.live = [Beam(0, text)]
         self.finished: list[Beam] = []  # best first; their scores include the length penalty
         self.started = False
@@ -81,7 +82,9 @@ class BeamSearch:
     def advance(self, candidates: list[Sample]) -> list[ChoiceDelta]:
         """Take one step's candidates, best first."""
         self.started = True
-        parents, self.live, width = self.live, [], self._params.width
+        parents = self.live
+        self.live = []
+        width = self._params.width
         for rank, candidate in enumerate(candidates):
             if len(self.live) == width:
                 break
@@ -95,7 +98,8 @@ class BeamSearch:
         self.finished = sorted(self.finished, key=lambda beam: -beam.score)[:width]
         if self.live and self._can_improve():
             return []
-        self.live, self.finished = [], self.finished[: self._params.n]
+        self.live = []
+        self.finished = self.finished[: self._params.n]
         return [
             replace(delta, index=index, score=beam.score if delta.finish else None)
             for index, beam in enumerate(self.finished)
@@ -103,7 +107,8 @@ class BeamSearch:
         ]
 
     def _can_improve(self) -> bool:
-        params, best = self._params, self.live[0]
+        params = self._params
+        best = self.live[0]
         if len(self.finished) < params.width:
             return True
         if params.early_stopping is True:

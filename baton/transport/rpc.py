@@ -73,7 +73,8 @@ class _KeyedChannel:
     """Every call shows the key. An interceptor would do that too, but slows each message of a stream."""
 
     def __init__(self, channel: Any, key: str) -> None:
-        self._channel, self._metadata = channel, (("authorization", f"Bearer {key}"),)
+        self._channel = channel
+        self._metadata = (("authorization", f"Bearer {key}"),)
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._channel, name)
@@ -179,7 +180,8 @@ def handler(method: Callable[[Any, Any, Context], Awaitable[Any]]) -> Callable[.
         except Exception as error:
             if not context.done() and not isinstance(error, grpc.aio.BaseError):  # else the caller has left
                 # Without the error's own text, which could quote a prompt.
-                name, trace = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+                name = type(error).__name__
+                trace = "".join(traceback.format_tb(error.__traceback__))
                 request_id = getattr(getattr(request, "request", None), "request_id", "without an id")
                 logger.error("request %s: %s raised %s\n%s", request_id, method.__name__, name, trace)
             await _refuse(BatonError(f"{method.__name__} failed: {error!r}"), request, context)

@@ -51,7 +51,8 @@ class TensorReader:
     """Writes a series of tensors into the arrays that `target(shape)` provides, and checks each."""
 
     def __init__(self, target: Callable[[list[int]], np.ndarray], layout: str = ROW_MAJOR) -> None:
-        self._target, self._layout = target, layout
+        self._target = target
+        self._layout = layout
         self._array: np.ndarray | None = None
         self._filled = 0
         self._checksum = 0
@@ -60,7 +61,8 @@ class TensorReader:
         """Returns the tensor that this frame completes, if any."""
         if frame.header:
             self._begin(frame.header)
-        array, data = self._array, frame.data
+        array = self._array
+        data = frame.data
         if array is None or self._filled + len(data) > array.nbytes:
             raise TransferError("a frame's bytes belong to no tensor")
         memory = _bytes_of(array)
@@ -84,9 +86,11 @@ class TensorReader:
             shape = header["shape"]
             if not (isinstance(shape, list) and len(shape) <= 8 and all(type(n) is int and n > 0 for n in shape)):
                 raise ValueError("its shape is no short list of sizes")
-            self._checksum, array = header.pop("checksum"), self._target(shape)
+            self._checksum = header.pop("checksum")
+            array = self._target(shape)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise TransferError(f"a tensor's header is malformed: {error!r}") from error
         if header != (expected := _describe(array, self._layout)):
             raise TransferError(f"expected a tensor {expected}, and got {header}")
-        self._array, self._filled = array, 0
+        self._array = array
+        self._filled = 0

@@ -37,7 +37,8 @@ def _self_signed() -> Certificate:
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
 
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    key = ec.generate_private_key(ec.SECP256R1())
+    now = datetime.datetime.now(datetime.UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, PEER_NAME)])
     start, end = now - datetime.timedelta(days=1), now + datetime.timedelta(days=3650)  # it ends with the cluster
     builder = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), start, end)

@@ -36,7 +36,8 @@ _TOKENS_PER_DELTA = 4096  # with 20 alternatives each, under 1 MiB
 def params_to_wire(params: SamplingParams) -> pb.SamplingParams:
     given: dict[str, Any] = {}
     for each in fields(params):
-        name, value = each.name, getattr(params, each.name)
+        name = each.name
+        value = getattr(params, each.name)
         if not params.is_set(name):
             continue
         if name in _ENUMS:
@@ -196,10 +197,12 @@ def _parts(pieces: Iterable[Piece]) -> Iterator[tuple[str, Any]]:
 
 def pieces_to_wire(pieces: Iterable[Piece], request_id: str = "") -> Iterator[pb.GenerateResponse]:
     """As few messages as stay well below gRPC's 4 MiB."""
-    message, size = None, 0
+    message = None
+    size = 0
     for name, part in _parts(pieces):
         if message is None:
-            message, size = pb.GenerateResponse(request_id=request_id), 0
+            message = pb.GenerateResponse(request_id=request_id)
+            size = 0
         if name == "usage":
             message.usage.CopyFrom(part)
         else:
@@ -229,9 +232,11 @@ class PieceReader:
         for each in message.choices:
             delta = ChoiceDelta(each.index, each.position, each.token_ids[:], each.text)
             if each.logprobs:
-                delta.logprobs, delta.top_logprobs = each.logprobs[:], list(map(_top_from_wire, each.top_logprobs))
+                delta.logprobs = each.logprobs[:]
+                delta.top_logprobs = list(map(_top_from_wire, each.top_logprobs))
             if each.HasField("finish"):
-                delta.finish, delta.score = _finish_from_wire(each.finish), _optional(each, "score")
+                delta.finish = _finish_from_wire(each.finish)
+                delta.score = _optional(each, "score")
             if each.HasField("message"):
                 delta.message = _message_from_wire(each.message)
             pieces.append(delta)

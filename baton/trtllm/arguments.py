@@ -61,7 +61,8 @@ def llm_arguments(config: EngineConfig, role: Role) -> dict[str, Any]:
     transceiver = {"backend": "DEFAULT", "kv_transfer_timeout_ms": KV_TRANSFER_TIMEOUT_MS}
     arguments["cache_transceiver_config"] = transceiver | _section(arguments, "cache_transceiver_config")
     for option, (*sections, key) in _PLACES.items():
-        value, untouched = getattr(config, option), getattr(config, option) == getattr(EngineConfig, option)
+        value = getattr(config, option)
+        untouched = getattr(config, option) == getattr(EngineConfig, option)
         if value is None or (untouched and option in _OWN_DEFAULTS):
             continue
         if option == "kv_blocks":

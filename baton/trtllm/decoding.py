@@ -37,8 +37,12 @@ class Decoding:
         self, request: Request, tickets: dict[int, Any], replies: Replies, executor: Executor, settings: Settings
     ) -> None:
         """It takes from `tickets` those that it pulls."""
-        self._request, self._params, self._tickets, self._replies = request, request.params, tickets, replies
-        self._executor, self._settings = executor, settings
+        self._request = request
+        self._params = request.params
+        self._tickets = tickets
+        self._replies = replies
+        self._executor = executor
+        self._settings = settings
         self._criteria = settings.criteria(request)
         self._pieces: Mailbox[Piece | None] = Mailbox()  # None says that every transfer is over
         self._awaited: set[int] = set()  # the choices whose KV has yet to arrive
@@ -129,7 +133,8 @@ class Decoding:
             return run.result
 
     def _run(self, choice: int, known: list[int], ticket: Any) -> AbstractContextManager[Run]:
-        request, scoring = self._request, not self._prompt_scored.is_set()
+        request = self._request
+        scoring = not self._prompt_scored.is_set()
         sampling = self._settings.build(request, choice, 1 if ticket else len(known), ticket is not None, scoring)
         token_ids = request.prompt_ids + ([] if ticket else known)
         # Streamed beams would keep the logprobs of the beams that they replaced.

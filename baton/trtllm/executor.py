@@ -38,7 +38,8 @@ class Run:
 
 class Executor:
     def __init__(self, package: Package, llm: Any, arguments: dict[str, Any]) -> None:
-        self._package, self._llm = package, llm
+        self._package = package
+        self._llm = llm
         self._block_size: int = arguments["kv_cache_config"]["tokens_per_block"]
         self._transfer_timeout_s: float = arguments["cache_transceiver_config"]["kv_transfer_timeout_ms"] / 1000
         self._runs: set[Run] = set()
@@ -88,7 +89,8 @@ class Executor:
         except StopAsyncIteration:
             return False
         except Exception as error:
-            pulling, run.failed = run.pulling, True
+            pulling = run.pulling
+            run.failed = True
             ours = self._translate(error, refused=False)
             if pulling and isinstance(ours, StepError):
                 self._counters["failed_transfers"] += 1

@@ -85,7 +85,8 @@ def load_backend(
 ) -> TrtllmBackend:
     if not config.max_model_len:
         config = size_pool(config, model)
-    arguments, package = llm_arguments(config, role), Package.load()
+    arguments = llm_arguments(config, role)
+    package = Package.load()
     progress("starting TensorRT-LLM", 0, 1)
     try:
         nested: dict[str, Any] = {

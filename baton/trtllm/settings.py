@@ -38,13 +38,15 @@ _REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 class Settings:
     def __init__(self, package: Package, info: ModelInfo, arguments: dict[str, Any]) -> None:
-        self._package, self._info = package, info
+        self._package = package
+        self._info = info
         self._beam_width: int = arguments.get("max_beam_width") or 1
         self._has_grammars = arguments["guided_decoding_backend"] is not None
         self._has_flat_logprobs = "logprobs_simple_format" in field_names(package.SamplingParams)
 
     def check(self, params: SamplingParams) -> None:
-        beams, width = params.use_beam_search, self._beam_width
+        beams = params.use_beam_search
+        width = self._beam_width
         if (params.width if beams else 1) != width:
             served = f"only use_beam_search with {width} beams" if width > 1 else "no use_beam_search"
             raise InvalidRequestError(f"TensorRT-LLM runs with max_beam_width {width}, so it serves {served}")
@@ -67,7 +69,8 @@ class Settings:
 
     def build(self, request: Request, choice: int, num_known: int, repeats: bool, scores_prompt: bool) -> Any:
         """For one sequence, or all beams, with `num_known` tokens so far. If it `repeats` them, they count."""
-        params, criteria = request.params, self.criteria(request)
+        params = request.params
+        criteria = self.criteria(request)
         num_skipped = 0 if repeats else num_known
         # TensorRT-LLM holds back only its one end_id. So all are banned in a request that stops at min_tokens.
         too_short = num_known < params.min_tokens

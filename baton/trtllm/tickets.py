@@ -18,7 +18,8 @@ _NOT_SENT = {"request_type", "first_gen_logits"}  # the context worker sends the
 
 class Tickets:
     def __init__(self, package: Package) -> None:
-        self._package, self._fields = package, field_names(package.DisaggregatedParams)
+        self._package = package
+        self._fields = field_names(package.DisaggregatedParams)
 
     def blank(self) -> Any:
         """What asks a context engine for a ticket."""

@@ -165,7 +165,8 @@ def json_object(max_length: int) -> Check[dict[str, Any]]:
 
 
 def _depth(value: Any) -> int:
-    level, depth = [value], 0
+    level = [value]
+    depth = 0
     while level := [each for each in level if isinstance(each, dict | list | tuple)]:
         level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
         depth += 1

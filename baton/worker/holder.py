@@ -24,12 +24,14 @@ class BackendHolder:
 
     def install(self, backend: Backend, weights_version: str = FIRST_VERSION) -> None:
         backend.start(self._fail)
-        self.backend, self.weights_version = backend, weights_version
+        self.backend = backend
+        self.weights_version = weights_version
         self.loaded.set()
 
     async def remove(self) -> None:
         """End every call, and stop the backend."""
-        backend, self.backend = self.backend, None
+        backend = self.backend
+        self.backend = None
         if backend is None:
             return
         self.loaded.clear()

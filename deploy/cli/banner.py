@@ -28,7 +28,8 @@ def banner(deployment: Deployment, summary: Summary) -> str:
         http_url, grpc_address = urls_of(deployment, router)
         lines += [f"  HTTP     {http_url}", f"  gRPC     {grpc_address}"]
     for worker in summary.workers:
-        member, engine = worker.member, worker.engine
+        member = worker.member
+        engine = worker.engine
         ranks = f"{engine.tensor_parallel_size} ranks on " * (engine.tensor_parallel_size > 1)
         pool = f", {worker.num_blocks} KV blocks of {engine.block_size} tokens" if worker.num_blocks else ""
         lines.append(f"  {member.id}  pid {member.pid} at {member.address}, {ranks}{worker.processor}{pool}")

@@ -31,8 +31,11 @@ def numbered_rows(lines: Iterable[str]) -> Iterable[tuple[int, str]]:
 
 class BatchRunner:
     def __init__(self, client: AsyncClient, model: str, defaults: Json, concurrency: int) -> None:
-        self._client, self._model, self._defaults = client, model, defaults
-        self._pacer, self._window = Pacer(concurrency), _WINDOW * concurrency
+        self._client = client
+        self._model = model
+        self._defaults = defaults
+        self._pacer = Pacer(concurrency)
+        self._window = _WINDOW * concurrency
 
     async def run(self, rows: Iterable[tuple[int, str]]) -> AsyncIterator[Json]:
         """A reply for each row, or else its `line` and its `error`."""

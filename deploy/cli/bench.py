@@ -80,15 +80,19 @@ def bench(
 def _workload(preset: workloads.Preset | None, shape: dict[str, Any], prompts: workloads.Prompts) -> workloads.Workload:
     """Each kind of load takes its options out of `shape`; one that is left over would have been ignored."""
     if preset:
-        load, kind = workloads.preset(preset, prompts), "with --workload"
+        load = workloads.preset(preset, prompts)
+        kind = "with --workload"
     elif "trace" in shape:
         scales = shape.pop("time_scale", 1), shape.pop("length_scale", 1)
         items = workloads.read_trace(shape.pop("trace"), prompts, *scales, shape.pop("num_prompts", None))
-        load, kind = workloads.Workload(items, shape.pop("concurrency", None)), "with --trace"
+        load = workloads.Workload(items, shape.pop("concurrency", None))
+        kind = "with --trace"
     else:
-        rate, lengths = shape.pop("request_rate", None), (shape.pop("input_len", 128), shape.pop("output_len", 128))
+        rate = shape.pop("request_rate", None)
+        lengths = (shape.pop("input_len", 128), shape.pop("output_len", 128))
         items = workloads.synthetic(prompts, shape.pop("num_prompts", 32), *lengths, rate=rate)
-        load, kind = workloads.Workload(items, shape.pop("concurrency", None if rate else 16)), "without --trace"
+        load = workloads.Workload(items, shape.pop("concurrency", None if rate else 16))
+        kind = "without --trace"
     if shape:
         raise InvalidRequestError(f"--{next(iter(shape)).replace('_', '-')} has no effect {kind}")
     return load

@@ -78,7 +78,8 @@ def generate(
     ignore_eos: bool | None = None,
 ) -> None:
     """Stream a completion from a running server, or answer a file of requests."""
-    flags, server = dict(locals()), (address, api_key, tls_ca)
+    flags = dict(locals())
+    server = (address, api_key, tls_ca)
     with one_line_errors():
         settings = _settings(flags)
         if (prompt is None) == (input_file is None):
@@ -160,7 +161,8 @@ def chat(
     """Talk to a running server. Ctrl-C stops an answer, /reset forgets the conversation, and Ctrl-D leaves."""
     flags = dict(locals())
     with one_line_errors(), Client(address, api_key, tls_ca) as client:
-        settings, start = _settings(flags), [Message(role="system", content=system)] if system else []
+        settings = _settings(flags)
+        start = [Message(role="system", content=system)] if system else []
         with _reaching(address):
             model = client.model_info().model
         interactive = message is None and sys.stdin.isatty()
@@ -190,7 +192,8 @@ def _typed_lines() -> Iterable[str]:
 
 
 def _answer(client: Client, messages: list[Message], settings: dict[str, Any]) -> Message:
-    content, thinking = "", False
+    content = ""
+    thinking = False
     with closing(client.stream_chat(messages, **settings)) as stream:
         for news in (output.message for each in stream for output in each.outputs):
             if thoughts := news.get("reasoning_content"):

@@ -33,7 +33,8 @@ class Controller:
     """Owns the workers, the routers, the cluster's state and its staged weights. A change holds `_changing`."""
 
     def __init__(self, deployment: Deployment, runtime: Runtime) -> None:
-        self._config, self._store = deployment.config, deployment.store
+        self._config = deployment.config
+        self._store = deployment.store
         self._store.parent.mkdir(0o700, exist_ok=True)
         service = ControlService(self, self._store, deployment.model.architecture)
         node_id, ip = runtime.this_node()
@@ -41,7 +42,8 @@ class Controller:
         deployment = replace(deployment, controller_address=address, controller_node=node_id)
         self._workers = WorkerSet(deployment, runtime, self._publish)
         self._routers = RouterSet(deployment, runtime, self._view, self._publish)
-        self._weights, self._versions = WeightSet(), {FIRST_VERSION}
+        self._weights = WeightSet()
+        self._versions = {FIRST_VERSION}
         self._state: ClusterState = "serving"
         self._closing = False
         self._serials = count(1)
@@ -50,7 +52,8 @@ class Controller:
 
     async def start(self) -> Summary:
         await self._server.start()
-        config, order = self._config, ROLES[::-1]  # the first workers get the cores left over
+        config = self._config
+        order = ROLES[::-1]  # the first workers get the cores left over
         roles = [role for role in order for _ in range(config.count_of(role))]
         urls = [url for role in order for url in config.urls_of(role) or [None] * config.count_of(role)]
         async with self._changing:

@@ -29,7 +29,8 @@ class Demand:
 
 def place(demands: Sequence[Demand], nodes: Sequence[Node], avoid: str | None = None) -> list[Node]:
     """Books each worker on a node. The widest go first, since the narrow ones fit the gaps."""
-    needed, free = sum(demand.gpus for demand in demands), sum(node.free_gpus for node in nodes)
+    needed = sum(demand.gpus for demand in demands)
+    free = sum(node.free_gpus for node in nodes)
     inventory = ", ".join(f"{node.free_gpus:g} of {node.gpus:g} on {node.ip}" for node in nodes if node.gpus) or "none"
     if needed > free + 1e-6:
         raise InvalidRequestError(

@@ -36,9 +36,11 @@ class RouterSet:
     def __init__(
         self, deployment: Deployment, runtime: Runtime, view: Callable[[], View], on_change: Callable[[], object]
     ) -> None:
-        self._deployment, self._config = deployment, deployment.config.router
+        self._deployment = deployment
+        self._config = deployment.config.router
         self._runtime = runtime
-        self._view, self._on_change = view, on_change
+        self._view = view
+        self._on_change = on_change
         self._slots: list[_RouterSlot] = []
         self._keepers: list[asyncio.Task[None]] = []
         self._max_model_len = 0
@@ -53,7 +55,8 @@ class RouterSet:
         nodes = nodes if self._config.host in _EVERY_ADDRESS else nodes[:1]
         port, grpc_port = self._config.port, self._config.grpc_port
         for index in range(self._deployment.config.routers):
-            node, shift = nodes[index % len(nodes)], 2 * (index // len(nodes))
+            node = nodes[index % len(nodes)]
+            shift = 2 * (index // len(nodes))
             ports = port and port + shift, grpc_port and grpc_port + shift
             self._slots.append(_RouterSlot(f"router-{index}", node, ports, self._spawn(node)))
         await all_or_first_error(slot.process.call("prepare") for slot in self._slots)
@@ -86,7 +89,9 @@ class RouterSet:
         pid, port, grpc_port = await slot.process.call("start", self._view(), self._max_model_len, *slot.ports)
         host = slot.node.ip if self._config.host in _EVERY_ADDRESS else self._config.host
         http, grpc = rpc.join_address(host, port), rpc.join_address(host, grpc_port)
-        slot.ports, slot.endpoint, slot.up = (port, grpc_port), RouterEndpoint(slot.id, pid, http, grpc), True
+        slot.ports = (port, grpc_port)
+        slot.endpoint = RouterEndpoint(slot.id, pid, http, grpc)
+        slot.up = True
         self._on_change()
 
     async def _keep(self, slot: _RouterSlot) -> None:
@@ -101,6 +106,7 @@ class RouterSet:
                 raise
 
         while True:
-            reason, slot.up = await slot.process.lost(), False
+            reason = await slot.process.lost()
+            slot.up = False
             logger.warning("%s is restarted: %s", slot.id, reason)
             await keep_trying(slot.id, restart)

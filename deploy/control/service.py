@@ -34,7 +34,9 @@ class Changes(Protocol):
 
 class ControlService:
     def __init__(self, changes: Changes, store: Path, architecture: Architecture) -> None:
-        self._changes, self._store, self._architecture = changes, store, architecture
+        self._changes = changes
+        self._store = store
+        self._architecture = architecture
 
     @rpc.handler
     async def GetCluster(self, request: pb.GetClusterRequest, context: rpc.Context) -> pb.Cluster:
@@ -57,7 +59,8 @@ class ControlService:
     async def UpdateWeights(
         self, stream: AsyncIterator[pb.UpdateWeightsRequest], context: rpc.Context
     ) -> pb.ChangeResponse:
-        key, parts = uuid.uuid4().hex, aiter(stream)
+        key = uuid.uuid4().hex
+        parts = aiter(stream)
         try:
             first = await anext(parts, pb.UpdateWeightsRequest())
             if not first.HasField("update"):

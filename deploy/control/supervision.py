@@ -25,7 +25,8 @@ class WatchedActor:
     """Once it is lost, its calls raise `UnavailableError`, even if the runtime has yet to notice."""
 
     def __init__(self, actor: Actor, worker_timeout_s: float) -> None:
-        self._actor, self._patience_s = actor, _PATIENCE * worker_timeout_s
+        self._actor = actor
+        self._patience_s = _PATIENCE * worker_timeout_s
         self._calls = OpenCalls()
         self._loss: str | None = None
         self.silent = False  # its node may be what is wrong

@@ -62,7 +62,9 @@ class WorkerSet:
 
     def __init__(self, deployment: Deployment, runtime: Runtime, on_change: Callable[[], object]) -> None:
         self._runtime = runtime
-        self._deployment, self._config, self._on_change = deployment, deployment.config, on_change
+        self._deployment = deployment
+        self._config = deployment.config
+        self._on_change = on_change
         self.slots: list[WorkerSlot] = []
         self.wanted: WeightSet | None = WeightSet()  # None while asleep; call `sync` after a change
         self.max_model_len: int | None = None  # the least of the first workers'; an answer may not depend on which
@@ -72,7 +74,8 @@ class WorkerSet:
         self, roles: Sequence[Role], leaving: Sequence[WorkerSlot] = (), urls: Sequence[str | None] = ()
     ) -> list[WorkerSlot]:
         """Find nodes for new workers, or raise. It starts nothing."""
-        nodes, slots = self._nodes(leaving), []
+        nodes = self._nodes(leaving)
+        slots = []
         addresses = [url.rpartition(":") if url else None for url in urls or [None] * len(roles)]
         demands = [
             Demand(role, self._gpus_for(role, nodes), self._ip_of(address[0], nodes) if address else None)
@@ -103,7 +106,8 @@ class WorkerSet:
     def relabel(self, slot: WorkerSlot, role: Role) -> None:
         taken = {each.id for each in self.slots}
         slot.id = next(name for index in count() if (name := f"{role}-{index}") not in taken)
-        slot.role, slot.demand = role, replace(slot.demand, role=role)
+        slot.role = role
+        slot.demand = replace(slot.demand, role=role)
 
     def remove(self, slot: WorkerSlot) -> None:
         self.slots = [each for each in self.slots if each is not slot]
@@ -178,7 +182,8 @@ class WorkerSet:
         actor = self._runtime.spawn(
             WorkerHost, *arguments, node_id=slot.node.id, reservation=slot.reservation, max_concurrency=4
         )
-        slot.process, slot.weights = WatchedActor(actor, self._config.router.worker_timeout), None
+        slot.process = WatchedActor(actor, self._config.router.worker_timeout)
+        slot.weights = None
         slot.pid, slot.address = await slot.call("open", self._config.engine_of(slot.role), slot.node.ip, slot.port)
 
     async def _size(self, slot: WorkerSlot, new: Sequence[WorkerSlot]) -> None:
@@ -196,7 +201,8 @@ class WorkerSet:
     async def _keep(self, slot: WorkerSlot) -> None:
         while True:
             assert slot.process
-            reason, slot.up = await slot.process.lost(), False
+            reason = await slot.process.lost()
+            slot.up = False
             self._on_change()
             if slot.draining:
                 return
@@ -211,7 +217,9 @@ class WorkerSet:
             (node,) = place([slot.demand], nodes, avoid=slot.node.id)
             if node.id != slot.node.id:
                 self._release_gpus(slot)
-                slot.node, slot.local_index, slot.engine = node, None, None
+                slot.node = node
+                slot.local_index = None
+                slot.engine = None
         try:
             await self._spawn(slot)
             if slot.engine is None:
@@ -234,7 +242,8 @@ class WorkerSet:
         return nodes
 
     def _gpus_for(self, role: Role, nodes: Sequence[Node]) -> float:
-        engine, total = self._config.engine_of(role), sum(node.gpus for node in nodes)
+        engine = self._config.engine_of(role)
+        total = sum(node.gpus for node in nodes)
         if engine.device == "cpu" or (engine.device == "auto" and not total):
             return 0
         return GPU_SHARE if total == engine.tensor_parallel_size == 1 else engine.tensor_parallel_size

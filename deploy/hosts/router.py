@@ -25,7 +25,8 @@ class RouterHost(Host):
 
         deployment = self._deployment
         config = deployment.config
-        intake, self._open = Intake(deployment.intake, deployment.model, max_model_len), AsyncExitStack()
+        intake = Intake(deployment.intake, deployment.model, max_model_len)
+        self._open = AsyncExitStack()
 
         async def serve() -> tuple[int, int, int]:
             self._router = Router(

@@ -57,7 +57,8 @@ async def serve_worker(
 class WorkerHost(Host):
     def __init__(self, deployment: Deployment, node_id: str, local_index: int) -> None:
         super().__init__(deployment)
-        self._holder, self._key = BackendHolder(), ""
+        self._holder = BackendHolder()
+        self._key = ""
         self._beside_controller = node_id == deployment.controller_node
         Path(deployment.folder).mkdir(0o700, exist_ok=True)
         self._busy_flag = BusyFlag.take(Path(deployment.folder) / f"busy-{node_id[:16]}", local_index)
@@ -77,7 +78,8 @@ class WorkerHost(Host):
             return model if found else describe_model(model.name, config)
 
         deployment = self._deployment
-        self._model, self._draft = local(deployment.model), deployment.draft and local(deployment.draft)
+        self._model = local(deployment.model)
+        self._draft = deployment.draft and local(deployment.draft)
         self._server, address = self._run(serve_worker(self._holder, deployment.trust, host, port))
         return os.getpid(), address
 
@@ -118,7 +120,8 @@ class WorkerHost(Host):
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         calm_garbage_collector()
         self._run(install())
-        self._key, self._stage = weights.key, READY
+        self._key = weights.key
+        self._stage = READY
         self._drop_copies(keep={weights.key})
         return Loaded(backend.identity.get("weights", ""), _processor(), backend.stats().get("blocks"))
 

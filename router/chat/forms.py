@@ -8,7 +8,8 @@ from typing import NoReturn
 
 from baton.chat import FUNCTION_NAME, FunctionCall
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def _end(pattern: re.Pattern[str], text: str, start: int) -> int:
 
 def _members(text: str) -> dict[str, str]:
     """The values of a valid JSON object, each as it was written."""
-    members, at = {}, _end(_SPACE, text, 1)
+    members = {}
+    at = _end(_SPACE, text, 1)
     while text[at] != "}":
         key, at = _DECODER.raw_decode(text, at)
         start = _end(_SPACE, text, at)
@@ -79,7 +81,8 @@ def _call_at(text: str, start: int) -> tuple[FunctionCall, int] | None:
         members = _members(text[start:end])
     except (ValueError, RecursionError):
         return None
-    name, arguments = content.get("name"), members.get("arguments") or members.get("parameters", "{}")
+    name = content.get("name")
+    arguments = members.get("arguments") or members.get("parameters", "{}")
     if not isinstance(name, str) or not FUNCTION_NAME.fullmatch(name) or not arguments.startswith("{"):
         return None
     return {"name": name, "arguments": arguments}, end
@@ -88,9 +91,11 @@ def _call_at(text: str, start: int) -> tuple[FunctionCall, int] | None:
 def read_calls(text: str, form: CallForm, names: Collection[str]) -> tuple[list[FunctionCall], str]:
     """The calls in a text that starts with one, and the text that is no call."""
     calls: list[FunctionCall] = []
-    others, at = [], 0
+    others = []
+    at = 0
     while (opened := text.find(form.opener, at)) >= 0:
-        found, end = [], opened + len(form.opener)
+        found = []
+        end = opened + len(form.opener)
         while call := _call_at(text, _end(_PUNCTUATION, text, end)):
             if not form.opener and call[0]["name"] not in names:
                 break  # with no marker to go by, it may be an answer in JSON

@@ -39,7 +39,8 @@ class ReplyGrammar:
     ) -> GuidedDecoding | None:
         """`form` is None if no tool may be called. Returns `given` itself where it needs no change."""
         schema = given and ({"type": "object"} if given.json_object else given.json and json.loads(str(given.json)))
-        is_json, forced = isinstance(schema, dict), chat.tool_choice != "auto"
+        is_json = isinstance(schema, dict)
+        forced = chat.tool_choice != "auto"
         if form and given and not is_json:
             raise InvalidRequestError("with tools, guided_decoding must be JSON, or tool_choice must be none")
         rules: list[str] = []
@@ -89,7 +90,8 @@ class ReplyGrammar:
         functions: Sequence[dict[str, Any]] = [tool["function"] for tool in chat.tools]
         several = chat.parallel_tool_calls and bool(form.opener)
         if isinstance(chat.tool_choice, NamedTool):
-            functions, several = [each for each in functions if each["name"] == chat.tool_choice.name], False
+            functions = [each for each in functions if each["name"] == chat.tool_choice.name]
+            several = False
         calls = []
         for function in functions:
             head = json.dumps(f'{{"name": "{function["name"]}", "{form.arguments_key}": ')

@@ -28,7 +28,8 @@ Turn = dict[str, Any]  # a message as a template reads it
 
 class ChatBuilder:
     def __init__(self, source: TemplateSource, info: ModelInfo, tokenizer: Tokenizer) -> None:
-        self._info, self._tokenizer = info, tokenizer
+        self._info = info
+        self._tokenizer = tokenizer
         self._default = ChatTemplate(source.default, source.special_tokens)
         self._tool_use = ChatTemplate(source.tool_use, source.special_tokens) if source.tool_use else self._default
         self._form = form_of(self._tool_use.source) if "tools" in self._tool_use.variables else QWEN
@@ -66,7 +67,8 @@ class ChatBuilder:
         carrier = next((at for at, each in enumerate(messages) if "prompt_token_ids" in each), None)
         known: list[int] = []
         # A mark in the text shows where a message ends, whatever the template puts around it.
-        start_mark, end_mark = uuid.uuid4().hex, uuid.uuid4().hex
+        start_mark = uuid.uuid4().hex
+        end_mark = uuid.uuid4().hex
         if carrier is not None:
             known = messages[carrier]["prompt_token_ids"] + messages[carrier]["generation_token_ids"]
             check_vocabulary(f"the ids of messages[{carrier}]", known, info.vocab_size)
@@ -166,7 +168,8 @@ def _turn(message: Message, knows_developer: bool) -> Turn:
 
 def _parsed_call(call: dict[str, Any]) -> dict[str, Any]:
     """Templates expect the arguments as an object. What is no JSON stays the text that some model wrote."""
-    name, arguments = call["function"]["name"], call["function"].get("arguments") or "{}"
+    name = call["function"]["name"]
+    arguments = call["function"].get("arguments") or "{}"
     try:
         arguments = checks.json_object(MAX_PROMPT_LENGTH)("arguments", arguments)
     except InvalidRequestError:

@@ -45,7 +45,8 @@ class TextReader:
     """One choice's text. Calls come whole and at the end, because until then they may prove to be text."""
 
     def __init__(self, reading: Reading) -> None:
-        self._reading, self._state = reading, _FIRST_STATE[reading.thinking]
+        self._reading = reading
+        self._state = _FIRST_STATE[reading.thinking]
         self._held = ""
         self._trims = reading.thinking is Thinking.STARTED  # whitespace after a marker is layout
         self.calls: list[FunctionCall] = []
@@ -64,7 +65,8 @@ class TextReader:
         return thoughts, content
 
     def _take(self, end: int, skip: int = 0) -> str:
-        taken, self._held = self._held[:end], self._held[end + skip :]
+        taken = self._held[:end]
+        self._held = self._held[end + skip :]
         return taken
 
     def _trim(self) -> None:
@@ -75,20 +77,24 @@ class TextReader:
     def _read_start(self, final: bool) -> None:
         start = self._held.lstrip()
         if start.startswith(THINK):
-            self._state, self._held, self._trims = _State.THOUGHTS, start.removeprefix(THINK), True
+            self._state = _State.THOUGHTS
+            self._held = start.removeprefix(THINK)
+            self._trims = True
         elif final or not THINK.startswith(start):
             self._state = _State.ANSWER_START
 
     def _read_thoughts(self, final: bool) -> str:
         self._trim()
         if (end := self._held.find(END_THINK)) >= 0:
-            self._state, self._trims = _State.ANSWER_START, True
+            self._state = _State.ANSWER_START
+            self._trims = True
             return self._take(end, len(END_THINK)).rstrip()
         return self._take(len(self._held) if final else _cut_before(END_THINK, self._held))
 
     def _read_answer_start(self, final: bool) -> None:
         self._trim()
-        form, start = self._reading.form, self._held.lstrip()
+        form = self._reading.form
+        start = self._held.lstrip()
         if start or final or not (form or self._trims):
             self._state = _State.CALLS if form and not form.opener and start.startswith("{") else _State.ANSWER
 
@@ -127,10 +133,13 @@ class MessageReader:
         return [self._read(piece) if isinstance(piece, ChoiceDelta) else piece for piece in pieces]
 
     def _read(self, delta: ChoiceDelta) -> ChoiceDelta:
-        chat, text, message = self._chat, delta.text, Message()
+        chat = self._chat
+        text = delta.text
+        message = Message()
         if delta.index not in self._choices:
             self._choices[delta.index] = TextReader(chat.reading), [], []
-            text, message = text.removeprefix(chat.request.echo), Message(role="assistant", content=chat.request.echo)
+            text = text.removeprefix(chat.request.echo)
+            message = Message(role="assistant", content=chat.request.echo)
         reader, token_ids, logprobs = self._choices[delta.index]
         for token_id in delta.token_ids if chat.hidden else ():
             text = text.replace(chat.hidden.get(token_id, ""), "", 1)
@@ -148,7 +157,8 @@ class MessageReader:
             logprobs += (max(each, LOWEST_LOGPROB) for each in delta.logprobs)
             if finish:
                 message["prompt_token_ids"] = chat.request.prompt_ids
-                message["generation_token_ids"], message["generation_log_probs"] = token_ids, logprobs
+                message["generation_token_ids"] = token_ids
+                message["generation_log_probs"] = logprobs
         return replace(delta, finish=finish, message=message)
 
     def _call(self, choice: int, number: int, function: FunctionCall) -> ToolCall:

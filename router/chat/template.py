@@ -108,7 +108,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        self.source, self._special_tokens = source, special_tokens
+        self.source = source
+        self._special_tokens = special_tokens
         sandbox = _Sandbox()
         try:
             tree = sandbox.parse(source)
@@ -124,7 +125,8 @@ class ChatTemplate:
 
     def render(self, variables: dict[str, Any]) -> str:
         _steps.set(count())
-        parts, length = [], 0
+        parts = []
+        length = 0
         try:
             for part in self._template.generate(self._special_tokens | variables):
                 parts.append(part)

@@ -45,8 +45,10 @@ class InferenceService:
         self._router = router
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
-        prompt, chat = partial(_Unparsed, pb.GenerateRequest), partial(_Unparsed, pb.ChatRequest)
+        unary = grpc.unary_unary_rpc_method_handler
+        stream = grpc.unary_stream_rpc_method_handler
+        prompt = partial(_Unparsed, pb.GenerateRequest)
+        chat = partial(_Unparsed, pb.ChatRequest)
         write = pb.GenerateResponse.SerializeToString
         calls: dict[str, Any] = {
             "Generate": unary(self.Generate, prompt, write),
@@ -59,7 +61,8 @@ class InferenceService:
 
     @rpc.handler
     async def Generate(self, message: _Unparsed, context: rpc.Context) -> pb.GenerateResponse:
-        (request, read), info = await self._build(message, streaming=False), self._router.intake.info
+        (request, read) = await self._build(message, streaming=False)
+        info = self._router.intake.info
         if 4 * info.vocab_size * request.num_logit_rows(info.max_model_len) > _MAX_UNARY_LOGIT_BYTES:
             raise InvalidRequestError("these logits may not fit one message: call GenerateStream or ChatStream")
         async with self._router.generate([request], context.time_remaining()) as reply:
@@ -85,7 +88,8 @@ class InferenceService:
         )
 
     async def _build(self, message: _Unparsed, streaming: bool) -> tuple[Request, Read]:
-        intake, size = self._router.intake, len(message.data)
+        intake = self._router.intake
+        size = len(message.data)
         with intake.reading(size):
             model, source, params = await run_sized(size, message.parse)
             intake.check_model(model)

@@ -13,7 +13,9 @@ M = TypeVar("M", bound=Message)
 
 MAX_FIELDS = 2**19  # a chat with all the tool calls that it may have needs two thirds of this
 
-_VARINT, _SIZED = 0, 2  # wire types
+# Wire types:
+_VARINT = 0
+_SIZED = 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
 

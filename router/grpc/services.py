@@ -28,7 +28,8 @@ def add_services(server: grpc.aio.Server, router: Router, admin: AdminService) -
 
 
 async def _report_health(checks: Any, router: Router) -> None:
-    statuses, reported = health_pb2.HealthCheckResponse, None
+    statuses = health_pb2.HealthCheckResponse
+    reported = None
     while True:
         if router.healthy != reported:
             reported = router.healthy

@@ -11,12 +11,14 @@ from baton.router.http.replies import error_response
 
 class KeyCheck:
     def __init__(self, app: ASGIApp, gatekeeper: Gatekeeper, open_paths: set[str]) -> None:
-        self._app, self._gatekeeper = app, gatekeeper
+        self._app = app
+        self._gatekeeper = gatekeeper
         self._levels = dict.fromkeys(open_paths, Level.OPEN) | dict.fromkeys(admin.CALLS, Level.ADMIN)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A route's pattern also matches its path with a line feed after it.
-        level, headers = self._levels.get(scope["path"].rstrip("\n"), Level.USER), Headers(scope=scope)
+        level = self._levels.get(scope["path"].rstrip("\n"), Level.USER)
+        headers = Headers(scope=scope)
         try:
             if level is Level.ADMIN and "origin" in headers:  # any site could have a browser post to loopback
                 raise ForbiddenError("a web page may not change the cluster")

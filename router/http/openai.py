@@ -31,7 +31,8 @@ async def _parse(parse: Callable[[Any], T], body: bytes) -> T:
 
 async def completions(router: Router, body: bytes) -> Response:
     """Continue one or more prompts."""
-    intake, (call, prompts) = router.intake, await _parse(parsing.parse_completion, body)
+    intake = router.intake
+    (call, prompts) = await _parse(parsing.parse_completion, body)
     intake.check_model(call.model)
     requests = [await intake.build(prompt, call.params, call.stream) for prompt in prompts]
     return GeneratedResponse(router, CompletionRenderer(call, requests, intake))
@@ -39,7 +40,8 @@ async def completions(router: Router, body: bytes) -> Response:
 
 async def chat(router: Router, body: bytes) -> Response:
     """Answer a conversation."""
-    intake, (call, conversation) = router.intake, await _parse(parsing.parse_chat, body)
+    intake = router.intake
+    (call, conversation) = await _parse(parsing.parse_chat, body)
     intake.check_model(call.model)
     request = await intake.build_chat(conversation, call.params, call.stream, len(body))
     return GeneratedResponse(router, ChatRenderer(call, request, intake))
@@ -47,7 +49,8 @@ async def chat(router: Router, body: bytes) -> Response:
 
 async def tokenize(router: Router, body: bytes) -> Response:
     """Give the token ids of a prompt or a conversation."""
-    intake, (given, source) = router.intake, await _parse(parsing.parse_tokenize, body)
+    intake = router.intake
+    (given, source) = await _parse(parsing.parse_tokenize, body)
     intake.check_model(given.get("model"))
     token_ids = await intake.tokenize(source, given.get("add_special_tokens"), len(body))
     reply: Json = {"count": len(token_ids), "max_model_len": intake.info.max_model_len, "tokens": token_ids}
@@ -90,7 +93,8 @@ def _endpoint(router: Router, handle: Handler) -> Callable[[fastapi.Request], Aw
 
 
 def routes(router: Router) -> fastapi.APIRouter:
-    app, started = fastapi.APIRouter(), int(time.time())
+    app = fastapi.APIRouter()
+    started = int(time.time())
     for path, (handle, _) in POSTS.items():
         app.add_api_route(path, _endpoint(router, handle), methods=["POST"])
 

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 from baton.validation.checks import Schema
 
-_STRING, _INTEGER, _NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
+_STRING = {"type": "string"}
+_INTEGER = {"type": "integer"}
+_NULL = {"type": "null"}
 
 
 def _object(**required: Schema) -> Schema:

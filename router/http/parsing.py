@@ -133,7 +133,8 @@ def parse_completion(content: Any) -> tuple[Call, list[Any]]:
         if not given.get("echo") or given.get("return_generation_logits"):
             raise checks.FieldError("max_tokens may be 0 only with echo, and without generation logits", "max_tokens")
         given["max_tokens"] = 1
-    call, prompts = _call(given, prompt_only), given["prompt"]
+    call = _call(given, prompt_only)
+    prompts = given["prompt"]
     if len(prompts) * call.params.width > MAX_SEQUENCES:
         raise InvalidRequestError(f"the number of prompts times n or best_of must be at most {MAX_SEQUENCES}")
     return call, prompts
@@ -166,7 +167,8 @@ def _call(given: dict[str, Any], prompt_only: bool = False) -> Call:
     for alias, name in _ALIASES.items():
         if alias in given and fields.setdefault(name, given[alias]) != given[alias]:
             raise checks.FieldError(f"{alias} and {name} disagree", alias)
-    stream, options = given.get("stream", False), given.get("stream_options", {})
+    stream = given.get("stream", False)
+    options = given.get("stream_options", {})
     if any(options.values()) and not stream:
         raise checks.FieldError("stream_options needs stream", "stream_options")
     return Call(

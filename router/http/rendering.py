@@ -68,12 +68,15 @@ class Renderer(ABC):
     """Renders one reply, whole or a chunk at a time."""
 
     def __init__(self, call: Call, requests: Sequence[Request], intake: Intake, prefix: str, kind: str) -> None:
-        self.call, self.requests, self._tokenizer = call, requests, intake.tokenizer
+        self.call = call
+        self.requests = requests
+        self._tokenizer = intake.tokenizer
         self.id = f"{prefix}-{requests[0].id}"
         self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": intake.info.model}
         self._prompt_scores: list[list[PromptScores]] = [[] for _ in requests]
         self._usages: list[Usage] = []
-        self._num_prompt, self._num_generated = sum(len(request.prompt_ids) for request in requests), 0
+        self._num_prompt = sum(len(request.prompt_ids) for request in requests)
+        self._num_generated = 0
         params = requests[0].params
         if params.prompt_logprobs is not None:
             num_logprobs = self._num_prompt * params.n * (1 + max(params.prompt_logprobs, params.logprobs or 0))
@@ -125,7 +128,8 @@ class Renderer(ABC):
         return [choices[index] for index in sorted(choices)]
 
     def _choice(self, number: int, delta: ChoiceDelta) -> Json:
-        request, first = self.requests[number], delta.position == 0 and bool(delta.token_ids or delta.finish)
+        request = self.requests[number]
+        first = delta.position == 0 and bool(delta.token_ids or delta.finish)
         self._num_generated += len(delta.token_ids)
         choice: Json = {"index": number * request.params.n + delta.index, "logprobs": None, "finish_reason": None}
         self._fill(choice, number, delta, first)
@@ -176,14 +180,16 @@ class CompletionRenderer(Renderer):
     def _prepare(self, number: int, pieces: list[Piece]) -> list[Piece]:
         if not self.call.prompt_only:
             return pieces
-        echo, finish = self.requests[number].echo, Finish(FinishReason.LENGTH)
+        echo = self.requests[number].echo
+        finish = Finish(FinishReason.LENGTH)
         return [
             ChoiceDelta(each.index, 0, text=echo, finish=finish) if isinstance(each, ChoiceDelta) else each
             for each in pieces
         ]
 
     def _fill(self, choice: Json, number: int, delta: ChoiceDelta, first: bool) -> None:
-        choice["text"], params = delta.text, self.call.params
+        choice["text"] = delta.text
+        params = self.call.params
         if params.logprobs is None:
             return
         echoed = list(self._prompt(number)) if first and params.echo else []

@@ -36,7 +36,8 @@ class GeneratedResponse(Response):
 
     def __init__(self, router: Router, renderer: Renderer) -> None:
         super().__init__()
-        self._router, self._renderer = router, renderer
+        self._router = router
+        self._renderer = renderer
         self.raw_headers = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

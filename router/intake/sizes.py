@@ -14,7 +14,8 @@ MAX_BRACKETS = 2**21  # an empty list is 2 bytes of JSON and 80 in memory
 SHORT = 4096  # characters, ids or bytes; more are handled off the event loop
 LONG = 2**18
 # Tokenizing a long text takes much memory, so few run at once, and ordinary prompts never wait behind them.
-_ORDINARY_WORK, _LONG_WORK = ThreadPoolExecutor(4, "intake"), ThreadPoolExecutor(2, "intake-long")
+_ORDINARY_WORK = ThreadPoolExecutor(4, "intake")
+_LONG_WORK = ThreadPoolExecutor(2, "intake-long")
 
 
 async def run_sized(size: int, work: Callable[..., T], *arguments: Any) -> T:

@@ -41,7 +41,10 @@ _WORKER_STATS = {
 }
 
 # The roles are those whose series exist from the start, at zero, so that a rate includes the first request.
-_ANY, _ROUTER, _CONTEXT, _GENERATION = ("router", "context", "generation"), ("router",), ("context",), ("generation",)
+_ANY = ("router", "context", "generation")
+_ROUTER = ("router",)
+_CONTEXT = ("context",)
+_GENERATION = ("generation",)
 _HISTOGRAMS: dict[str, tuple[str, tuple[str, ...], Callable[[Tally], Histogram]]] = {
     "time_to_first_token_seconds": ("Until the first token was sent.", _GENERATION, lambda t: t.first_token),
     "inter_token_latency_seconds": ("Between two sends of a choice's tokens.", _GENERATION, lambda t: t.between_tokens),
@@ -62,7 +65,8 @@ _COUNTERS: dict[str, tuple[str, tuple[str, ...], Callable[[Tally], int]]] = {
 
 class Metrics:
     def __init__(self, model_name: str, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._model_name, self._clock = model_name, clock
+        self._model_name = model_name
+        self._clock = clock
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)  # by worker; the router's own is under ""
         self._roles = {"": "router"}  # a worker that has left keeps its series, or its last requests would be lost
 
@@ -117,7 +121,8 @@ def _of_workers(model_name: str, info: dict[str, Any]) -> Iterator[Metric]:
 
 
 def _usage(worker: dict[str, Any]) -> float | None:
-    in_use, blocks = worker.get("blocks_in_use"), worker.get("blocks")
+    in_use = worker.get("blocks_in_use")
+    blocks = worker.get("blocks")
     return in_use / blocks if blocks and in_use is not None else None
 
 

@@ -26,7 +26,9 @@ FAILURES: dict[str, type[BaseException]] = {  # the first that fits
 
 class Histogram:
     def __init__(self, bounds: tuple[float, ...] = SECONDS) -> None:
-        self.bounds, self.counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
 
     def observe(self, value: float) -> None:
         self.counts[bisect_left(self.bounds, value)] += 1
@@ -54,10 +56,14 @@ class Trace:
     """It starts in the queue. Whatever happens is counted for the worker whose span is open."""
 
     def __init__(self, tallies: defaultdict[str, Tally], num_prompt_tokens: int, clock: Callable[[], float]) -> None:
-        self._tallies, self._num_prompt_tokens, self._clock = tallies, num_prompt_tokens, clock
+        self._tallies = tallies
+        self._num_prompt_tokens = num_prompt_tokens
+        self._clock = clock
         self._taken_at = clock()
         self._ended: list[Span] = []
-        self._stage, self._worker, self._start_s = "queue", "", 0.0
+        self._stage = "queue"
+        self._worker = ""
+        self._start_s = 0.0
         self._tally = tallies[""]
         self._sent_at: dict[int, float] = {}  # by choice
         self._finishes: list[str] = []
@@ -67,12 +73,16 @@ class Trace:
         """End the open span and open the next, unless that is the same one."""
         if (stage, worker) != (self._stage, self._worker):
             self._ended.append(span := self._end_span())
-            self._stage, self._worker, self._start_s = stage, worker, span.end_s
+            self._stage = stage
+            self._worker = worker
+            self._start_s = span.end_s
             self._tally = self._tallies[worker]
 
     def emitted(self, pieces: Iterable[Piece]) -> None:
         """Tokens of one choice that are sent together make one gap, as the client sees it."""
-        now, tally, sent_at = self._clock(), self._tally, self._sent_at
+        now = self._clock()
+        tally = self._tally
+        sent_at = self._sent_at
         for piece in pieces:
             if type(piece) is not ChoiceDelta:
                 continue
@@ -97,7 +107,8 @@ class Trace:
         return *self._ended, self._open_span()
 
     def close(self, error: BaseException | None) -> None:
-        tally, last = self._tally, self._end_span()
+        tally = self._tally
+        last = self._end_span()
         if error is not None:
             tally.failures[next(reason for reason, kind in FAILURES.items() if isinstance(error, kind))] += 1
             return

@@ -48,7 +48,9 @@ class Admission:
     """Owns the queue, and what this router has reserved on each worker. Flights call it, on the router's loop."""
 
     def __init__(self, config: RouterConfig, block_size: int, max_model_len: int) -> None:
-        self._config, self._block_size, self._max_model_len = config, block_size, max_model_len
+        self._config = config
+        self._block_size = block_size
+        self._max_model_len = max_model_len
         self._placement = Placement(config, block_size)
         self._queue: list[_Waiter] = []
         self._outage: asyncio.TimerHandle | None = None
@@ -113,7 +115,8 @@ class Admission:
             self._outage = asyncio.get_running_loop().call_later(self._config.restart_timeout, self._give_up)
 
     def _reserve(self, waiter: _Waiter) -> Ticket | None:
-        request, num_blocks = waiter.request, self._blocks_for(waiter.request, waiter.num_known)
+        request = waiter.request
+        num_blocks = self._blocks_for(waiter.request, waiter.num_known)
         roomy = [each for each in self.workers if self._has_room(each, request.params.width, num_blocks)]
         if not roomy:
             return None
@@ -158,7 +161,9 @@ class Admission:
             _fail(self._queue.pop(), OverloadedError(f"the cluster is overloaded, and its queue of {limit} is full"))
 
     def _give_up(self) -> None:
-        waiters, self._queue, self._outage = self._queue, [], None
+        waiters = self._queue
+        self._queue = []
+        self._outage = None
         for waiter in waiters:
             _fail(waiter, UnavailableError(f"no generation worker came up in {self._config.restart_timeout:g} s"))
 

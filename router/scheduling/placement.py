@@ -41,11 +41,13 @@ class Route(Generic[W]):
 
 class Placement:
     def __init__(self, config: RouterConfig, block_size: int) -> None:
-        self._config, self._block_size = config, block_size
+        self._config = config
+        self._block_size = block_size
         self._turns = {"context": count(), "generation": count()}
 
     def route(self, request: Request, workers: Sequence[W]) -> Route[W]:
-        params, num_tokens = request.params, len(request.prompt_ids)
+        params = request.params
+        num_tokens = len(request.prompt_ids)
         reusable = [] if params.scores_prompt else request.prompt_ids[:-1]
         hashes = extend_hashes([], reusable, self._block_size, params.cache_salt)
         missing = {

@@ -67,7 +67,8 @@ def test_rays_checks_refuse_a_misspelt_key(tmp_path):
 
 
 def test_the_manifest_fits_the_image_and_the_config_for_two_nodes():
-    spec, router = MANIFEST["spec"], load_config(DEPLOY / "configs/two-nodes.yaml", {}).router
+    spec = MANIFEST["spec"]
+    router = load_config(DEPLOY / "configs/two-nodes.yaml", {}).router
     groups = [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
     pods = [group["template"]["spec"]["containers"][0] for group in groups for _ in range(group.get("replicas", 1))]
     assert sum(pod["resources"]["limits"]["nvidia.com/gpu"] for pod in pods) == gpus_needed("two-nodes")

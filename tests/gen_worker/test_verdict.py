@@ -11,7 +11,8 @@ from tests.support.models import END_ID, byte_level_tokenizer
 
 TOKENIZER = Tokenizer(byte_level_tokenizer().to_str())
 A, B, C = (TOKENIZER.encode(letter)[0] for letter in "abc")
-LENGTH, ENDED = Finish(FinishReason.LENGTH), Finish(FinishReason.END_ID, END_ID)
+LENGTH = Finish(FinishReason.LENGTH)
+ENDED = Finish(FinishReason.END_ID, END_ID)
 
 
 def verdict(first_tokens, max_model_len=100, **fields):

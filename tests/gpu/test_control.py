@@ -21,7 +21,8 @@ def test_a_killed_worker_changes_no_bit_and_an_update_in_sleep_equals_a_fresh_cl
     pytest.importorskip("ray")
     pytest.importorskip("fastapi")
     with served(tiny_folder, "--device", "cuda", "--context", 0, "--kv-blocks", 512) as cluster:
-        expected, pid = bits(cluster.client.generate([5, 6], LONG)), cluster.workers()[0]["pid"]
+        expected = bits(cluster.client.generate([5, 6], LONG))
+        pid = cluster.workers()[0]["pid"]
         timed = replace(LONG, return_timeline=True)
         output, _ = streamed(cluster.client, [5, 6], timed, on_first=lambda: os.kill(pid, signal.SIGKILL))
         assert (bits(output) == expected, num_recoveries(output)) == (True, 1)

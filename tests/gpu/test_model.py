@@ -51,7 +51,8 @@ def test_16_bits_are_no_further_from_float32_than_in_transformers(tmp_path, dtyp
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).cuda()
         return model(torch.tensor([TOKENS]).cuda()).logits[0].float().cpu().numpy()
 
-    expected, theirs = logits_in(torch.float32), logits_in(getattr(torch, dtype))
+    expected = logits_in(torch.float32)
+    theirs = logits_in(getattr(torch, dtype))
     with torch_runner(describe(folder), device="cuda", compute_dtype=dtype) as runner:
         assert 0 < relative_error(all_logits(runner, TOKENS), expected) < relative_error(theirs, expected)
 
@@ -70,7 +71,8 @@ def test_a_row_has_the_same_bits_in_any_chunk_and_batch(shape, compute_dtype, kv
     """The steps use every tile of the matmul, both ways of merging attention, and graphs as well as plain launches."""
     model = with_random_weights(replace(SHAPES[shape], vocab_size=16_000))
     with torch_runner(model, device="cuda", compute_dtype=compute_dtype, kv_dtype=kv_dtype) as runner:
-        chunk_sizes, batch_sizes = [1, 1, 1, 1, 2, 7, 20, 90], [0, 0, 0, 3, 12, 30, 60, 120, 250, 380]
+        chunk_sizes = [1, 1, 1, 1, 2, 7, 20, 90]
+        batch_sizes = [0, 0, 0, 3, 12, 30, 60, 120, 250, 380]
         row_counts = check_same_bits_in_any_chunk_and_batch(runner, TOKENS, chunk_sizes, batch_sizes)
     assert np.histogram(row_counts, [1, 2, 17, 33, 65, 129, 257, 513, 9999])[0].all()
 
@@ -85,7 +87,10 @@ def test_this_gpu_needs_no_slow_tile_to_be_exact(dtype):
 def test_a_decoding_step_is_one_replay_and_one_copy_to_the_host(tiny, monkeypatch):
     from baton.engine.torch import routines as cuda
 
-    replays, copies, replay, download = [], [], torch.cuda.CUDAGraph.replay, cuda.download
+    replays = []
+    copies = []
+    replay = torch.cuda.CUDAGraph.replay
+    download = cuda.download
 
     def waiting(tensor):
         copies.append(tensor.shape)

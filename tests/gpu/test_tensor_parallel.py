@@ -36,7 +36,8 @@ def test_two_ranks_give_a_row_the_same_bits_in_any_batch(tiny, placement):
 
 
 def test_a_graph_can_hold_a_gather_of_nccl(tmp_path):
-    group, part = RankGroup(str(tmp_path / "store"), 0, ("cuda:0",)), torch.zeros(5, device="cuda:0")
+    group = RankGroup(str(tmp_path / "store"), 0, ("cuda:0",))
+    part = torch.zeros(5, device="cuda:0")
     group.gather(part)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):

@@ -54,7 +54,8 @@ def test_a_chat_with_the_most_tool_calls_fits_both_doors():
 
 def test_any_bytes_are_a_message_or_a_refusal(monkeypatch):
     monkeypatch.setattr(grpc_parsing, "MAX_FIELDS", 8)
-    rng, refusals = random.Random(0), 0
+    rng = random.Random(0)
+    refusals = 0
     for data in (b"\xff" * 64, b"\xfa" + b"\xff" * 8 + b"\x01\x00", *(rng.randbytes(16) for _ in range(2000))):
         try:
             assert grpc_parsing.load(pb.ChatRequest, data) == pb.ChatRequest.FromString(data)
@@ -67,7 +68,9 @@ def test_any_bytes_are_a_message_or_a_refusal(monkeypatch):
 def test_other_threads_run_while_a_long_body_is_parsed(request, item):
     request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
     sys.setswitchinterval(1e-5)
-    content, found, turns = [item] * 2_000_000, [], 0
+    content = [item] * 2_000_000
+    found = []
+    turns = 0
     body = json.dumps(content).encode()
     parser = threading.Thread(target=lambda: found.append(parsing.load(body)))
     parser.start()

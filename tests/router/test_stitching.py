@@ -13,7 +13,9 @@ def stitcher(**fields):
 
 
 def test_nothing_leaves_before_the_first_token():
-    reply, scores, first = stitcher(), PromptScores(1, [-1.0], []), ChoiceDelta(0, 0, [5], finish=DONE)
+    reply = stitcher()
+    scores = PromptScores(1, [-1.0], [])
+    first = ChoiceDelta(0, 0, [5], finish=DONE)
     reply.prompt_computed(0)
     assert (reply.add([scores]), reply.add([first]), reply.finish()) == ([], [scores, first], ([], Usage(3, 1, 0, 9)))
 

@@ -29,8 +29,10 @@ def call_every_kernel(dtype=torch.bfloat16):
     for num_rows in (1, 512):
         cuda.matmul(empty(num_rows, 4096), empty(4096, 4096))
         cuda.gated_matmul(empty(num_rows, 4096), empty(28672, 4096))
-    floats, (packed, sizes) = empty(1, 128256, dtype=torch.float32), pack([], 16, 4, 1)
-    batch, cache = Batch.view(torch.from_numpy(packed), sizes, 8192), empty(1, 8, 2, 16, 128, dtype=torch.float16)
+    floats = empty(1, 128256, dtype=torch.float32)
+    (packed, sizes) = pack([], 16, 4, 1)
+    batch = Batch.view(torch.from_numpy(packed), sizes, 8192)
+    cache = empty(1, 8, 2, 16, 128, dtype=torch.float16)
     cuda.add_and_norm(floats, empty(2, 1, 4096), floats, 1e-5)
     queries = cuda.rotate_and_cache(empty(1, 6144), Heads(floats, floats, 1e-5, floats), cache, batch)
     cuda.attend(queries, cache, batch, 4096, empty(1, 32, 128))
@@ -41,7 +43,8 @@ def call_every_kernel(dtype=torch.bfloat16):
 
 
 def compile_for(capability, shared_bytes, calls=call_every_kernel):
-    compiled, run = [], triton.JITFunction.run
+    compiled = []
+    run = triton.JITFunction.run
     triton.runtime.driver.set_active(AbsentGpu(capability))
     limits.shared_bytes = lambda _: shared_bytes
     triton.JITFunction.run = lambda *given, **named: compiled.append(run(*given, **named | {"warmup": True}))

@@ -82,7 +82,8 @@ def chatting(folder, **settings):
     with in_process(describe(folder), intake=intake, **settings) as cluster:
         options = {"base_url": f"{cluster.http.base_url}/v1", "api_key": "none", "max_retries": 0}
         with openai.OpenAI(**options, http_client=openai.DefaultHttpxClient(trust_env=False)) as cluster.openai:
-            cluster.openai_options, cluster.folder = options, folder
+            cluster.openai_options = options
+            cluster.folder = folder
             cluster.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
             yield cluster
 

@@ -68,7 +68,8 @@ class Cluster:
     @contextmanager
     def counting(self, role=None):
         """Yields a dict that is filled with how much each figure grew."""
-        before, growth = self.workers(role), {}
+        before = self.workers(role)
+        growth = {}
         yield growth
         for old, new in zip(before, self.workers(role), strict=True):
             for name, value in new.items():
@@ -109,7 +110,8 @@ def in_process(
 ):
     """`on_context` holds engine settings, or a `model`, for the context workers alone. `doors` goes to `serving`."""
     defaults = DEFAULT_ENGINE if engine.get("backend", "native") == "native" else {}
-    config, on_context = EngineConfig(**defaults | engine), dict(on_context or {})
+    config = EngineConfig(**defaults | engine)
+    on_context = dict(on_context or {})
     context_model = on_context.pop("model", model)
     setup = IntakeSetup.read(IntakeConfig(**intake or {}), model)
     backends = [
@@ -117,7 +119,9 @@ def in_process(
     ]
     backends += [("generation", _load("generation", model, config, draft)) for _ in range(generation)]
     router_config = RouterConfig(**DEFAULT_ROUTER | (router or {}))
-    stack, servers, holders = AsyncExitStack(), [], []
+    stack = AsyncExitStack()
+    servers = []
+    holders = []
 
     async def start():
         members = []
@@ -146,7 +150,9 @@ def in_process(
 
     routing, *addresses = run(start())
     cluster = Cluster(*addresses)
-    cluster.router, cluster.servers, cluster.holders = routing, servers, holders
+    cluster.router = routing
+    cluster.servers = servers
+    cluster.holders = holders
     cluster.backends = [backend for _, backend in backends]
     backends.clear()
     try:
@@ -177,7 +183,8 @@ def served(*arguments, command=BATON, **options):
                 assert line, f"baton serve ended with {process.wait()} after {printed!r}"
                 printed += line
             cluster = Cluster(re.search(r"HTTP +http://(\S+)", printed)[1], re.search(r"gRPC +(\S+)", printed)[1])
-            cluster.process, cluster.printed = process, printed
+            cluster.process = process
+            cluster.printed = printed
             yield cluster
             cluster.close()
         finally:

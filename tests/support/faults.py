@@ -43,7 +43,9 @@ def status_of(channel, method):
 
 def streamed(client, prompt, params, on_first=lambda: None, cancel_after=None):
     """A whole reply from its stream, or None if it was cancelled; and its longest wait for a message."""
-    pieces, reader, times = [], wire.PieceReader(), [time.monotonic()]
+    pieces = []
+    reader = wire.PieceReader()
+    times = [time.monotonic()]
     with rpc.open_call(client._stub.GenerateStream(generate_request(prompt, params))) as call:
         try:
             for message in call:
@@ -62,7 +64,8 @@ def streamed(client, prompt, params, on_first=lambda: None, cancel_after=None):
 @contextmanager
 def held_steps(monkeypatch):
     """No step runs until the block ends."""
-    gate, forward = threading.Event(), CpuRunner.forward
+    gate = threading.Event()
+    forward = CpuRunner.forward
     monkeypatch.setattr(CpuRunner, "forward", lambda self, chunks: gate.wait() and forward(self, chunks))
     try:
         yield

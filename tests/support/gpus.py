@@ -25,7 +25,8 @@ def on_gpus(model, on_context=None, **settings):
     on_context = dict(on_context or {}) | {"threads": None}
     degree = settings.get("tensor_parallel_size", 1)
     first = on_context.get("tensor_parallel_size", degree)
-    apart, load = first + degree <= torch.cuda.device_count(), loading.load_backend
+    apart = first + degree <= torch.cuda.device_count()
+    load = loading.load_backend
 
     def load_apart(role, *arguments):
         with torch.cuda.device(first if apart and role == "generation" else 0):

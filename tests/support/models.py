@@ -5,7 +5,8 @@ import torch
 import transformers
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-END_ID, OTHER_END_ID = 1, 2
+END_ID = 1
+OTHER_END_ID = 2
 VOCAB_SIZE = 333  # more than the tokenizer has, and no multiple of a vector
 MAX_POSITIONS = 512
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from baton.deploy.ray.local import confining_home
 from tests.support.clusters import wait_for
 
-HEAD, NODES = "10.77.0.1", ["10.77.0.2", "10.77.0.3"]
+HEAD = "10.77.0.1"
+NODES = ["10.77.0.2", "10.77.0.3"]
 ADDRESS = f"{HEAD}:6379"
 # When its first process ends, so does every process in it.
 ISOLATED = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]

@@ -38,11 +38,15 @@ def relative_error(ours, expected):
 
 def check_same_bits_in_any_chunk_and_batch(runner, token_ids, chunk_sizes, batch_sizes):
     """Returns the number of rows in each step that it tried."""
-    rng, expected, row_counts = random.Random(1), all_logits(runner, token_ids), []
+    rng = random.Random(1)
+    expected = all_logits(runner, token_ids)
+    row_counts = []
     assert np.isfinite(expected).all()
     runner.rank.pool.fill_(np.nan)  # what an earlier request may have left
-    blocks, start = rng.sample(range(NUM_BLOCKS), NUM_BLOCKS), 0
-    own, spare = blocks[: NUM_BLOCKS // 4], blocks[NUM_BLOCKS // 4 :]
+    blocks = rng.sample(range(NUM_BLOCKS), NUM_BLOCKS)
+    start = 0
+    own = blocks[: NUM_BLOCKS // 4]
+    spare = blocks[NUM_BLOCKS // 4 :]
     while start < len(token_ids):
         stop = min(start + rng.choice(chunk_sizes), len(token_ids))
         num_outputs = rng.randint(0 if stop - start > 1 else 1, stop - start)

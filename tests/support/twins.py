@@ -7,7 +7,9 @@ from baton.engine.sampling.routines import Strategy
 
 class TorchRoutines:
     def __init__(self):
-        self._rows, self._token_ids, self._peaks = {}, {}, {}
+        self._rows = {}
+        self._token_ids = {}
+        self._peaks = {}
 
     def reserve(self, num_slots):
         pass
@@ -52,7 +54,8 @@ class TorchRoutines:
 
     def log_softmax(self, slots):
         for slot in slots:
-            self._peaks[slot], self._rows[slot] = self._rows[slot].max().item(), self._rows[slot].log_softmax(0)
+            self._peaks[slot] = self._rows[slot].max().item()
+            self._rows[slot] = self._rows[slot].log_softmax(0)
 
     def token_ids(self, num_slots):
         return [self._token_ids[slot] for slot in range(num_slots)]

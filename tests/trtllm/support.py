@@ -61,6 +61,7 @@ def decode(cluster, params, known_tokens=(), kv_source=None):
     """The outputs, and how often the worker said that it was done with the KV source."""
     with _channel(cluster, "generation") as channel:
         request = pb.DecodeRequest(request=_request(params), known_tokens=known_tokens, kv_source=kv_source)
-        messages, reader = list(GenerationWorkerStub(channel).Decode(request)), wire.PieceReader()
+        messages = list(GenerationWorkerStub(channel).Decode(request))
+        reader = wire.PieceReader()
     pieces = [piece for message in messages for piece in reader.read(message.output)]
     return collect("", pieces).outputs, sum(message.kv_released for message in messages)

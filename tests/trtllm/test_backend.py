@@ -107,7 +107,8 @@ def test_a_cancel_while_decoding_aborts(trtllm):
 
 def test_a_cancel_during_the_prefill_aborts(trtllm):
     trtllm.engines[0].probe.no_steps.set()
-    body, url = json.dumps({"prompt": PROMPT}), trtllm.http.base_url
+    body = json.dumps({"prompt": PROMPT})
+    url = trtllm.http.base_url
     with closing(HTTPConnection(url.host, url.port)) as connection:
         connection.request("POST", "/v1/completions", body)
         wait_for(lambda: calls(trtllm))
@@ -197,7 +198,8 @@ def test_what_it_cannot_do_is_refused_by_name_before_it_is_asked(request, name, 
 
 
 def test_a_step_that_fails_is_resumed_from_the_tokens_so_far(trtllm, monkeypatch):
-    wanted, engine = trtllm.client.generate(PROMPT, GREEDY).outputs, trtllm.engines[1]
+    wanted = trtllm.client.generate(PROMPT, GREEDY).outputs
+    engine = trtllm.engines[1]
 
     def fail_once(token_ids):
         if len(token_ids) == len(PROMPT) + 3:

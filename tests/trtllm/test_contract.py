@@ -79,7 +79,8 @@ def test_a_handoff_carries_the_first_token_and_its_kv_is_pulled_and_released(spl
     ids=str,
 )
 def test_the_first_token_can_end_a_request(cluster, fields, finish_reason):
-    reply, count = cluster.client.generate(PROMPT, seed=0, **fields), fields.get("n", 1)
+    reply = cluster.client.generate(PROMPT, seed=0, **fields)
+    count = fields.get("n", 1)
     assert [(len(each.token_ids), each.finish_reason) for each in reply.outputs] == [(1, finish_reason)] * count
     assert reply.usage.completion_tokens == count
 

@@ -24,7 +24,8 @@ def test_it_hands_off_recovers_sleeps_and_refuses_an_update(tiny_folder):
         wanted = cluster.client.generate(PROMPT, GREEDY).outputs[0].token_ids
         assert cluster.total("handoffs_received") == 1
 
-        pid, stream = cluster.workers("generation")[0]["pid"], cluster.client.stream(PROMPT, GREEDY)
+        pid = cluster.workers("generation")[0]["pid"]
+        stream = cluster.client.stream(PROMPT, GREEDY)
         news = [next(stream) for _ in range(3)]
         os.kill(pid, signal.SIGKILL)
         assert [i for part in [*news, *stream] for each in part.outputs for i in each.token_ids] == wanted

@@ -36,7 +36,8 @@ class BlockPool:
         if self._empty:
             block_id = self._empty.pop()
         elif self.num_touched < self.num_blocks:
-            block_id, self.num_touched = self.num_touched, self.num_touched + 1
+            block_id = self.num_touched
+            self.num_touched = self.num_touched + 1
         else:
             block_id, _ = self._evictable.popitem(last=False)
             block_hash = self._hashes.pop(block_id)
@@ -64,7 +65,8 @@ class BlockPool:
     def cache(self, block_id: int, block_hash: bytes) -> None:
         """Make a full block findable. It is never written again."""
         if block_hash not in self._by_hash:
-            self._by_hash[block_hash], self._hashes[block_id] = block_id, block_hash
+            self._by_hash[block_hash] = block_id
+            self._hashes[block_id] = block_hash
             self._changes[block_hash] = True
 
     def find(self, hashes: Sequence[bytes]) -> list[int]:
@@ -78,5 +80,6 @@ class BlockPool:
 
     def take_changes(self) -> dict[bytes, bool]:
         """For each hash that came or went since the last call, whether it is cached now."""
-        changes, self._changes = self._changes, {}
+        changes = self._changes
+        self._changes = {}
         return changes

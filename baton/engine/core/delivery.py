@@ -28,7 +28,8 @@ class EventBatcher:
             self._flush()
 
     def _flush(self) -> None:
-        held, self._held = self._held, {}
+        held = self._held
+        self._held = {}
         for job, news in held.items():
             job.receive(news)
         pause_s = len(held) * _PAUSE_PER_MESSAGE_S

@@ -37,7 +37,8 @@ class Engine:
 
     def __init__(self, runner: Runner, sampler: Sampler, drafter: Drafter | None, config: EngineConfig) -> None:
         assert config.kv_blocks
-        self.runner, self._drafter = runner, drafter
+        self.runner = runner
+        self._drafter = drafter
         self._scheduler = Scheduler(BlockPool(config.kv_blocks), config)
         self._jobs = Jobs(self._scheduler)
         self._stepper = Stepper(
@@ -90,7 +91,8 @@ class Engine:
         self._commands.put(fail)
 
     def stats(self) -> dict[str, int]:
-        scheduler, pool = self._scheduler, self._scheduler.pool
+        scheduler = self._scheduler
+        pool = self._scheduler.pool
         return {
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),

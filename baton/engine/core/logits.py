@@ -12,7 +12,10 @@ class LogitsBuffer:
     """Holds up to `chunk_size` steps of `width` rows each."""
 
     def __init__(self, runner: Runner, chunk_size: int, width: int, counters: Counter[str]) -> None:
-        self._runner, self._chunk_size, self._width, self._counters = runner, chunk_size, width, counters
+        self._runner = runner
+        self._chunk_size = chunk_size
+        self._width = width
+        self._counters = counters
         self._rows = runner.new_rows(chunk_size * width)
         self.num_pending = 0
 
@@ -29,6 +32,7 @@ class LogitsBuffer:
 
     def flush(self) -> np.ndarray:
         """The pending steps, as [steps, width, vocabulary], in one copy."""
-        num_steps, self.num_pending = self.num_pending, 0
+        num_steps = self.num_pending
+        self.num_pending = 0
         self._counters["logits_copies"] += 1
         return self._runner.to_host(self._rows[: num_steps * self._width]).reshape(num_steps, self._width, -1)

@@ -103,7 +103,9 @@ class Scheduler:
     """
 
     def __init__(self, pool: BlockPool, config: EngineConfig) -> None:
-        self.pool, self._config, self._block_size = pool, config, config.block_size
+        self.pool = pool
+        self._config = config
+        self._block_size = config.block_size
         self.waiting: list[SequenceGroup] = []  # oldest first
         self.running: list[SequenceGroup] = []  # oldest first, fetching ones too
         self._groups: dict[int, list[SequenceGroup]] = {}  # by job
@@ -118,7 +120,8 @@ class Scheduler:
 
     def schedule(self) -> Schedule:
         schedule = Schedule()
-        ready, starved = [], False
+        ready = []
+        starved = False
         for group in self.running:  # preemption removes only groups further on
             if group.state is State.FETCHING:
                 continue
@@ -167,13 +170,15 @@ class Scheduler:
 
     def fork(self, group: SequenceGroup) -> None:
         """Give a computed trunk's blocks to the group's sequences."""
-        trunk, group.trunk = group.trunk, None
+        trunk = group.trunk
+        group.trunk = None
         assert trunk
         for sequence in group.sequences:
             self._inherit(sequence, trunk)
         self._free(trunk)
         if not group.lockstep:
-            others, group.sequences = group.sequences[1:], group.sequences[:1]
+            others = group.sequences[1:]
+            group.sequences = group.sequences[:1]
             for sequence in others:
                 sibling = replace(group, sequences=[sequence])
                 self._groups[group.job_id].append(sibling)
@@ -181,7 +186,8 @@ class Scheduler:
 
     def branch(self, group: SequenceGroup, children: list[tuple[int, int]]) -> None:
         """Replace a group's beams with `children`: each a parent's index and one more token."""
-        parents, group.sequences = group.sequences, []
+        parents = group.sequences
+        group.sequences = []
         for index, (parent, token_id) in enumerate(children):
             group.sequences.append(Sequence([*parents[parent].token_ids, token_id], index))
             self._inherit(group.sequences[-1], parents[parent])
@@ -209,22 +215,29 @@ class Scheduler:
             del self._groups[group.job_id]
 
     def _inherit(self, child: Sequence, parent: Sequence) -> None:
-        child.num_computed, child.num_drafted = parent.num_computed, parent.num_drafted
-        child.block_ids, child.hashes = parent.block_ids.copy(), parent.hashes.copy()
+        child.num_computed = parent.num_computed
+        child.num_drafted = parent.num_drafted
+        child.block_ids = parent.block_ids.copy()
+        child.hashes = parent.hashes.copy()
         self.pool.hold(child.block_ids)
 
     def _free(self, sequence: Sequence) -> None:
         self.pool.release(sequence.block_ids)
-        sequence.block_ids, sequence.num_computed, sequence.num_drafted = [], 0, 0
+        sequence.block_ids = []
+        sequence.num_computed = 0
+        sequence.num_drafted = 0
 
     def _grow(self, group: SequenceGroup, schedule: Schedule) -> bool:
         """Give each sequence blocks of its own for the tokens that it has yet to write."""
-        pool, size = self.pool, self._block_size
+        pool = self.pool
+        size = self._block_size
         for sequence in group.sequences:
-            blocks, index = sequence.block_ids, sequence.num_computed // size
+            blocks = sequence.block_ids
+            index = sequence.num_computed // size
             while index < len(blocks) and pool.num_holders(blocks[index]) > 1:
                 if pool.num_free:
-                    shared, blocks[index] = blocks[index], pool.allocate()
+                    shared = blocks[index]
+                    blocks[index] = pool.allocate()
                     schedule.copies.append((shared, blocks[index]))
                     pool.release([shared])
                 elif not self._preempt_for(group):
@@ -243,7 +256,8 @@ class Scheduler:
         self.running.remove(victim)
         for sequence in victim.active:
             self._free(sequence)
-        victim.state, victim.trunk = State.WAITING, None
+        victim.state = State.WAITING
+        victim.trunk = None
         insort(self.waiting, victim, key=_order)
         self.num_preemptions += 1
         return True
@@ -261,7 +275,8 @@ class Scheduler:
             if not self._reserve(group, num_spare):
                 break
             insort(self.running, self.waiting.pop(0), key=_order)
-            num_running, num_spare = num_running + num_sequences, num_spare + len(group.sequences)
+            num_running = num_running + num_sequences
+            num_spare = num_spare + len(group.sequences)
             group.state = State.FETCHING if group.remote else State.RUNNING
             if group.remote:
                 group.remote = False  # after a preemption, the source is gone
@@ -301,7 +316,8 @@ class Scheduler:
 
     def _find_cached(self, group: SequenceGroup) -> list[int]:
         """Cached blocks that continue what the trunk has computed."""
-        trunk, size = group.trunk, self._block_size
+        trunk = group.trunk
+        size = self._block_size
         assert trunk
         if not (group.reuse and self._config.enable_prefix_caching):
             return []
@@ -333,7 +349,8 @@ class Scheduler:
         budget -= grants[oldest]
         for group in sorted(groups, key=lambda group: (group.priority, gaps[group] - grants[group])):
             more = min(gaps[group] - grants[group], budget)
-            grants[group], budget = grants[group] + more, budget - more
+            grants[group] = grants[group] + more
+            budget = budget - more
         return [self._cut(group, grant, gaps[group]) for group, grant in grants.items() if grant or not gaps[group]]
 
     @staticmethod

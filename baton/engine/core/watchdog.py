@@ -20,7 +20,8 @@ async def until_stuck(engine: Engine) -> None:
     while True:
         await asyncio.sleep(TICK_S)
         if engine.turn is None or engine.turn != watched:
-            watched, used_s = engine.turn, []
+            watched = engine.turn
+            used_s = []
             continue
         used_s.append(_processor_seconds(engine.thread_id))
         if len(used_s) >= LONGEST_TICKS:

@@ -80,7 +80,9 @@ def choose_format(stored: np.dtype, config: EngineConfig) -> formats.Format:
 
 class PackedModel:
     def __init__(self, model: Architecture, weights: Weights, config: EngineConfig) -> None:
-        self._model, self._source, self.sizes = model, weights, PaddedSizes.of(model)
+        self._model = model
+        self._source = weights
+        self.sizes = PaddedSizes.of(model)
         self.embedding = weights.read(EMBEDDING)
         self.format = choose_format(self.embedding.dtype, config)
         self._squeezed = config.squeeze_weights and self.format.squeezable
@@ -101,7 +103,8 @@ class PackedModel:
         return self._pad_heads(np.concatenate(vectors, dtype=np.float32)[:, None]).reshape(len(layers), -1)
 
     def _plan(self) -> np.ndarray:
-        sizes, num_layers = self.sizes, self._model.num_layers
+        sizes = self.sizes
+        num_layers = self._model.num_layers
         shapes = {
             step.QKV: (sizes.qkv, sizes.hidden),
             step.ADD_ATTENTION: (sizes.hidden, sizes.attention),
@@ -121,7 +124,8 @@ class PackedModel:
         phases["window"][phases["kind"] == step.ATTEND] = [self._model.window(i) for i in range(num_layers)]
         for kind, (features, depth) in shapes.items():
             these = phases["kind"] == kind
-            phases["num_groups"][these], phases["num_strips"][these] = features // formats.GROUP, depth // STRIP
+            phases["num_groups"][these] = features // formats.GROUP
+            phases["num_strips"][these] = depth // STRIP
             num_bytes = self.format.group_bytes(depth // STRIP)
             phases["group_bytes"][these] = squeezed_bytes(num_bytes) if self._squeezed else num_bytes
         phases["offset"][1:] = np.cumsum(phases["num_groups"] * phases["group_bytes"])[:-1]
@@ -132,7 +136,8 @@ class PackedModel:
     def _pack(self) -> Matrices:
         matmuls = self.phases[self.phases["kind"] >= step.QKV]
         memory = allocate((int((matmuls["num_groups"] * matmuls["group_bytes"]).sum()),), np.uint8)
-        patches, num_patches = [np.zeros(0, np.int64)], 0
+        patches = [np.zeros(0, np.int64)]
+        num_patches = 0
         for offset, matrix in zip(matmuls["offset"], self._matrices(), strict=True):
             for row in range(0, len(matrix), _PACK_ROWS):
                 groups = self.format.pack(matrix[row : row + _PACK_ROWS])

@@ -68,7 +68,8 @@ class CpuRoutines:
         return values
 
     def top(self, slots: list[int], count: int) -> tuple[np.ndarray, np.ndarray]:
-        ids, values = np.zeros((len(slots), count), np.int64), np.empty((len(slots), count), np.float32)
+        ids = np.zeros((len(slots), count), np.int64)
+        values = np.empty((len(slots), count), np.float32)
         sampling.top(self._work, _indices(slots), ids, values)
         return ids, values
 

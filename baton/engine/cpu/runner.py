@@ -85,7 +85,8 @@ class CpuRunner:
         token_ids, batch = self._arrange(chunks)
         if len(token_ids) > len(self._buffers.hidden):
             self._buffers = self._new_buffers(2 * len(token_ids))
-        buffers, cores = self._buffers, self._cores
+        buffers = self._buffers
+        cores = self._cores
         buffers.hidden[: len(token_ids), : self._model.hidden_size] = self._packed.embedding[token_ids]
         buffers.hidden[: len(token_ids), self._model.hidden_size :] = 0  # a NaN may have passed through
 
@@ -115,7 +116,8 @@ class CpuRunner:
         block_id = max(self._num_warm, first_unused)
         if block_id >= min(first_unused + _WARM_BYTES // self._blocks[0].nbytes, len(self._blocks)):
             return False
-        self._blocks[block_id], self._num_warm = 0, block_id + 1
+        self._blocks[block_id] = 0
+        self._num_warm = block_id + 1
         return True
 
     def copy_block(self, source: int, target: int) -> None:
@@ -158,7 +160,8 @@ class CpuRunner:
         return token_ids, step.StepRows(np.array(positions), np.array(tables), pages, np.array(spans), *counts[0])
 
     def _new_buffers(self, num_rows: int) -> step.Buffers:
-        sizes, form = self._packed.sizes, self._packed.format
+        sizes = self._packed.sizes
+        form = self._packed.format
         num_rows |= 1  # an odd stride spreads the strips over the cache's sets
 
         def strips(depth: int) -> np.ndarray:

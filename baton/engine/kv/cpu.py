@@ -14,7 +14,9 @@ from baton.worker.backend import KvOffer, RemoteKv
 
 class CpuMover:
     def __init__(self, runner: CpuRunner, config: EngineConfig, pool: SharedPool | None) -> None:
-        self._runner, self._config, self._pool = runner, config, pool
+        self._runner = runner
+        self._config = config
+        self._pool = pool
 
     def offer(self, block_ids: list[int]) -> KvOffer:
         async def read(first: int, stop: int) -> AsyncGenerator[np.ndarray, None]:

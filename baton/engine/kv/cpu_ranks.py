@@ -21,10 +21,13 @@ from baton.worker.backend import KvOffer, RemoteKv
 
 class CpuRanksMover:
     def __init__(self, spec: RunnerSpec) -> None:
-        model, self._config, degree = spec.model.architecture, spec.config, len(spec.devices)
+        model = spec.model.architecture
+        self._config = spec.config
+        degree = len(spec.devices)
         self._pools = spec.host_pools().view(torch.uint8).numpy().view(numpy_dtype(spec.config.kv_dtype))
         self._heads = [Shard(rank, degree).of(model.num_kv_heads) for rank in range(degree)]
-        self._shape, self._half = block_shape(model, spec.config), model.head_dim // 2
+        self._shape = block_shape(model, spec.config)
+        self._half = model.head_dim // 2
 
     def offer(self, block_ids: list[int]) -> KvOffer:
         async def read(first: int, stop: int) -> AsyncGenerator[np.ndarray, None]:

@@ -56,12 +56,15 @@ class _Lane(NamedTuple):
 
 class GpuMover:
     def __init__(self, runner: TorchRunner) -> None:
-        spec, self._handles = runner.spec, runner.pool_handles()
-        self._num_heads, self._dtype = spec.model.architecture.num_kv_heads, numpy_dtype(spec.config.kv_dtype)
+        spec = runner.spec
+        self._handles = runner.pool_handles()
+        self._num_heads = spec.model.architecture.num_kv_heads
+        self._dtype = numpy_dtype(spec.config.kv_dtype)
         self._head_shape = spec.pool_shape[2:]
         self._head_bytes = math.prod(self._head_shape) * self._dtype.itemsize
         self._direct = spec.config.kv_transport == "auto"
-        self._host, self._id = _HOST.read_text(), uuid.uuid4().hex
+        self._host = _HOST.read_text()
+        self._id = uuid.uuid4().hex
         self._ranks: list[Mapping] = []
         self._lanes: list[_Lane] = []
         for rank, (device, handle) in enumerate(zip(spec.devices, self._handles, strict=True)):
@@ -128,11 +131,14 @@ class GpuMover:
         return [self._copies(lane, {0: staged.ctypes.data}, 1, pairs) for lane in self._lanes]
 
     def _pull(self, source: _Source, first_block: int, block_ids: list[int]) -> None:
-        theirs, degree = source.block_ids[first_block:][: len(block_ids)], len(source.handles)
+        theirs = source.block_ids[first_block:][: len(block_ids)]
+        degree = len(source.handles)
         if len(theirs) != len(block_ids):
             raise TransferError("the KV source has fewer blocks than the prompt")
         block_bytes = Shard(0, degree).count(self._num_heads) * self._head_bytes
-        neighbour, copies, in_use = _in_this_process.get(source.pool_id), [], []
+        neighbour = _in_this_process.get(source.pool_id)
+        copies = []
+        in_use = []
         for lane in self._lanes:
             addresses = {}
             for rank, *_ in overlaps(self._num_heads, lane.shard, degree):
@@ -149,11 +155,9 @@ class GpuMover:
 
     def _copies(self, lane: _Lane, sources: dict[int, int], degree: int, pairs: list[tuple[int, int]]) -> list[Copy]:
         """What brings a lane its heads of each (source, target) block, from the pools at `sources`, by rank."""
-        ours, theirs, size = (
-            lane.shard.count(self._num_heads),
-            Shard(0, degree).count(self._num_heads),
-            self._head_bytes,
-        )
+        ours = lane.shard.count(self._num_heads)
+        theirs = Shard(0, degree).count(self._num_heads)
+        size = self._head_bytes
         return _joined(
             (
                 lane.address + (target * ours + here) * size,

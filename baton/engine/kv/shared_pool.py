@@ -31,7 +31,8 @@ class SharedPool:
 
 class PoolReader:
     def __init__(self, path: str, block_ids: list[int]) -> None:
-        self._path, self._block_ids = path, block_ids
+        self._path = path
+        self._block_ids = block_ids
 
     @classmethod
     def find(cls, description: bytes) -> "PoolReader | None":

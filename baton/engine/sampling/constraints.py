@@ -32,7 +32,8 @@ class Constraints:
     def of(
         cls, request: Request, end_ids: frozenset[int], tokenizer: Tokenizer, grammars: GrammarCompiler
     ) -> "Constraints | None":
-        params, bias = request.params, request.params.logit_bias
+        params = request.params
+        bias = request.params.logit_bias
         penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
         penalized = penalties != (1, 0, 0)
         if not (bias or penalized or params.bad or params.bad_token_ids or params.min_tokens or params.guided_decoding):

@@ -29,7 +29,8 @@ class Grammar:
     """One sequence's place in a grammar."""
 
     def __init__(self, matcher: LLMatcher, num_consumed: int = 0) -> None:
-        self._matcher, self._num_consumed = matcher, num_consumed
+        self._matcher = matcher
+        self._num_consumed = num_consumed
 
     def fork(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy(), self._num_consumed)

@@ -56,7 +56,8 @@ class Sampler:
         self._load(logits, [draw.row for draw in draws])
         groups: dict[Strategy, tuple[list[int], list[Setting]]] = {}
         for slot, draw in enumerate(draws):
-            params, strategy = draw.params, Strategy.of(draw.params)
+            params = draw.params
+            strategy = Strategy.of(draw.params)
             if draw.edits:
                 routines.edit(slot, draw.edits)
             slots, settings = groups.setdefault(strategy, ([], []))
@@ -68,7 +69,8 @@ class Sampler:
 
         results: list[Sample | BatonError] = []
         scored: dict[int, Sample] = {}
-        token_ids, peaks = routines.token_ids(len(draws)), routines.peaks(len(draws))
+        token_ids = routines.token_ids(len(draws))
+        peaks = routines.peaks(len(draws))
         for slot, draw in enumerate(draws):
             sample = Sample(draw.choice, token_ids[slot])
             results.append(_fault(peaks[slot]) or sample)
@@ -109,7 +111,9 @@ class Sampler:
 
         Finding none is an error unless the search `may_end`.
         """
-        routines, params, rows = self._routines, beams[0].params, [beam.row for beam in beams]
+        routines = self._routines
+        params = beams[0].params
+        rows = [beam.row for beam in beams]
         slots = self._load(logits, rows)
         routines.log_softmax(slots)
         _raise_faults(routines.peaks(len(slots)))
@@ -146,4 +150,5 @@ class Sampler:
                 tops[slot] = [pair for pair in zip(*row, strict=True) if pair[1] > -math.inf]
         for slot, sample, count, logprob in zip(slots, samples, counts, logprobs, strict=True):
             top: TopLogprobs | None = dict(tops[slot][:count]) if count else None
-            sample.logprob, sample.top_logprobs = logprob, top
+            sample.logprob = logprob
+            sample.top_logprobs = top

@@ -65,7 +65,9 @@ class ModelDrafter:
     """
 
     def __init__(self, runner: Runner, sampler: Sampler, keep_distributions: bool) -> None:
-        self._runner, self._sampler, self._keep_distributions = runner, sampler, keep_distributions
+        self._runner = runner
+        self._sampler = sampler
+        self._keep_distributions = keep_distributions
 
     def copy_block(self, source: int, target: int) -> None:
         self._runner.copy_block(source, target)
@@ -85,7 +87,9 @@ class ModelDrafter:
                 position = len(sequence.token_ids) + len(drafts[index]) - len(request.prompt_ids)
                 draws.append(Draw(row, params[index], sequence.choice, position))
             samples = self._sampler.sample(logits, draws) if draws else []
-            chunks, drawing, active = [], active, []
+            chunks = []
+            drawing = active
+            active = []
             for slot, (index, sample) in enumerate(zip(drawing, samples, strict=True)):
                 if not isinstance(sample, Sample):
                     continue
@@ -101,7 +105,9 @@ class ModelDrafter:
     @staticmethod
     def _catch_up(requests: list[DraftRequest]) -> tuple[list[Chunk], list[int]]:
         """Chunks for the tokens that the draft model has not seen, and the requests that are then up to date."""
-        chunks, active, budget = [], [], _CATCH_UP_TOKENS
+        chunks = []
+        active = []
+        budget = _CATCH_UP_TOKENS
         for index, (_, sequence, _) in enumerate(requests):
             start = sequence.num_drafted
             sequence.num_drafted = stop = min(len(sequence.token_ids), start + max(budget, 2))

@@ -23,4 +23,5 @@ class Pace:
         if num_accepted:
             self._next_pause //= 2
         else:
-            self._pause, self._next_pause = self._next_pause, min(2 * self._next_pause + 1, _LONGEST_PAUSE)
+            self._pause = self._next_pause
+            self._next_pause = min(2 * self._next_pause + 1, _LONGEST_PAUSE)

@@ -36,7 +36,10 @@ class Decoder:
         self, model: Architecture, weights: Weights, shard: Shard, kernels: Kernels, like: Tensor, max_positions: int
     ) -> None:
         """Matrices take the device and dtype of `like`. Vectors are float32."""
-        self._model, self._shard, self._kernels, self._like = model, shard, kernels, like
+        self._model = model
+        self._shard = shard
+        self._kernels = kernels
+        self._like = like
         angles = torch.from_numpy(rotary_table(model, max_positions)).to(like.device)
         self._embedding = self._place(weights.read(EMBEDDING))
         self._layers = [self._load_layer(weights, layer, angles) for layer in range(model.num_layers)]
@@ -52,11 +55,13 @@ class Decoder:
 
     def forward(self, batch: Batch, pool: Tensor, gather: Gather, logits: Tensor) -> None:
         """`pool` is [blocks, KV heads, layers, (K, V), block size, head_dim]."""
-        kernels, eps = self._kernels, self._model.norm_eps
+        kernels = self._kernels
+        eps = self._model.norm_eps
         parts = self._embedding.index_select(0, batch.token_ids)[None]
         hidden = torch.zeros_like(parts[0], dtype=torch.float32)
         for index, layer in enumerate(self._layers):
-            inputs, cache = kernels.add_and_norm(hidden, parts, layer.attention_norm, eps), pool[:, :, index]
+            inputs = kernels.add_and_norm(hidden, parts, layer.attention_norm, eps)
+            cache = pool[:, :, index]
             queries = kernels.rotate_and_cache(kernels.matmul(inputs, layer.qkv), layer.heads, cache, batch)
             attended = torch.empty_like(queries, dtype=inputs.dtype)
             kernels.attend(queries, cache, batch, self._model.window(index), attended)
@@ -76,7 +81,9 @@ class Decoder:
         def read(part: str, *index: slice, kind: str = "weight") -> Tensor:
             return self._place(weights.read(layer_name(layer, part, kind))[index])
 
-        model, shard, whole = self._model, self._shard, slice(None)
+        model = self._model
+        shard = self._shard
+        whole = slice(None)
         queries, keys = shard.of(model.num_heads, model.head_dim), shard.of(model.num_kv_heads, model.head_dim)
         projections = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
         bias = torch.cat([read(*each, kind="bias") for each in projections.items()]) if model.qkv_bias else None

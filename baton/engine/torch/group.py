@@ -20,7 +20,8 @@ class RankGroup:
 
     def __init__(self, store_path: str, rank: int, devices: tuple[str, ...]) -> None:
         backends: Any = dist
-        store, self._degree = backends.FileStore(store_path, len(devices)), len(devices)
+        store = backends.FileStore(store_path, len(devices))
+        self._degree = len(devices)
         store.set_timeout(_MEETING)
         if uses_nccl(devices):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # ranks are always on one machine

@@ -46,7 +46,8 @@ class RunnerSpec:
     @property
     def pool_shape(self) -> tuple[int, ...]:
         """Of one rank. A block's heads lie one after another, so re-slicing it copies whole runs of memory."""
-        model, config = self.model.architecture, self.config
+        model = self.model.architecture
+        config = self.config
         assert config.kv_blocks
         num_kv_heads = Shard(0, len(self.devices)).count(model.num_kv_heads)
         return config.kv_blocks, num_kv_heads, model.num_layers, 2, config.block_size, model.head_dim
@@ -63,7 +64,9 @@ class RunnerSpec:
 
 class Rank:
     def __init__(self, spec: RunnerSpec, rank: int, progress: Progress = lambda *_: None) -> None:
-        self._spec, self._rank, self.device = spec, rank, torch.device(spec.devices[rank])
+        self._spec = spec
+        self._rank = rank
+        self.device = torch.device(spec.devices[rank])
         self.group: RankGroup | None = None
         self._graphs: dict[BatchShape, torch.cuda.CUDAGraph] = {}
         assert spec.config.max_model_len
@@ -73,7 +76,8 @@ class Rank:
         self._bind()
         kernels: Any = importlib.import_module(spec.kernels)
         like = torch.empty(0, dtype=getattr(torch, spec.config.compute_dtype), device=self.device)
-        weights, shard = Weights(spec.model, progress), Shard(rank, len(spec.devices))
+        weights = Weights(spec.model, progress)
+        shard = Shard(rank, len(spec.devices))
         try:
             self.decoder = Decoder(spec.model.architecture, weights, shard, kernels, like, self._max_positions)
             self.pool = self._allocate_pool() if spec.on_gpu else spec.host_pools()[rank]
@@ -95,7 +99,8 @@ class Rank:
         length = max_packed_length(counts[-1], self._spec.config.blocks_for(self._max_positions))
         self._packed = torch.empty(length, dtype=torch.int32, device=self.device)
         self._logits = self.decoder.new_logits(counts[-1])
-        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        memory = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream()
         for done, num_rows in enumerate(reversed(counts)):  # the smaller ones reuse the memory of the largest
             progress("compiling kernels", done, len(counts))
             padding, shape = pack([], 1, 1, num_rows)

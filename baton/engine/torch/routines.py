@@ -14,7 +14,8 @@ from baton.engine.torch.kernels.cuda import sampling
 
 class CudaRoutines:
     def __init__(self, vocab_size: int, device: torch.device) -> None:
-        self._vocab_size, self._device = vocab_size, device
+        self._vocab_size = vocab_size
+        self._device = device
         self._edits: dict[int, Edits] = {}  # all slots' edits are made together, when the slots are next read
         self._fetched: np.ndarray | None = None
         self._allocate(0)
@@ -101,7 +102,9 @@ class CudaRoutines:
     def _apply_edits(self) -> None:
         if not self._edits:
             return
-        edits, self._edits, flat = self._edits, {}, self._work.view(-1)
+        edits = self._edits
+        self._edits = {}
+        flat = self._work.view(-1)
         rows = [(slot * self._vocab_size, each) for slot, each in edits.items()]
         if biases := [(start + each.bias[0], each.bias[1]) for start, each in rows if each.bias]:
             at, amounts = self._upload_columns(biases)

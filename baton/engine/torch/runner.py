@@ -21,10 +21,12 @@ from baton.models.sharding import Shard
 
 class TorchRunner:
     def __init__(self, spec: RunnerSpec, kv_layout: str, progress: Progress) -> None:
-        self.spec, self.kv_layout = spec, kv_layout
+        self.spec = spec
+        self.kv_layout = kv_layout
         self.children: Children | None = None
         self.closing = ExitStack()  # also for whatever else holds memory on the device
-        model, shard = spec.model.architecture, Shard(0, len(spec.devices))
+        model = spec.model.architecture
+        shard = Shard(0, len(spec.devices))
         self._sharing = shard.count(model.num_heads) // shard.count(model.num_kv_heads)
         if spec.on_gpu:
             self.closing.callback(release_cached_memory)
@@ -74,7 +76,8 @@ class TorchRunner:
         self.closing.close()
 
     def _load(self, progress: Progress) -> None:
-        spec, others = self.spec, range(1, len(self.spec.devices))
+        spec = self.spec
+        others = range(1, len(self.spec.devices))
         if others:
             self.children = Children(len(others), [] if spec.on_gpu else [spec.pool_file])
             self.closing.callback(self.children.close)

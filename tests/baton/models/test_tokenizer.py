@@ -54,7 +54,8 @@ def test_held_text_is_sent_at_the_end(tokenizer):
 
 @pytest.mark.parametrize("include", [False, True])
 def test_text_is_cut_where_a_search_of_the_whole_finds_the_stop(tokenizer, include):
-    rng, text = random.Random(1), "the quick brown fox é😀 jumps over the other forest"
+    rng = random.Random(1)
+    text = "the quick brown fox é😀 jumps over the other forest"
     for _ in range(200):
         start = rng.randrange(len(text))
         stop = text[start : start + rng.randrange(1, 9)]
@@ -64,7 +65,8 @@ def test_text_is_cut_where_a_search_of_the_whole_finds_the_stop(tokenizer, inclu
 
 def test_a_sentencepiece_token_keeps_its_leading_space_and_its_bytes():
     vocab = {"▁Hello": 0, "▁world": 1, "<0xC3>": 2, "<0xA9>": 3}
-    library, decoders = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True)), tokenizers.decoders
+    library = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [], byte_fallback=True))
+    decoders = tokenizers.decoders
     library.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )

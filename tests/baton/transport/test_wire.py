@@ -27,14 +27,16 @@ def test_settings_survive_the_wire():
 
 
 def test_a_huge_reply_travels_in_small_messages():
-    count, top = 30_000, dict.fromkeys(range(100000, 100020), -1.5)
+    count = 30_000
+    top = dict.fromkeys(range(100000, 100020), -1.5)
     finish = Finish(FinishReason.STOP_WORDS, (3, 4))
     pieces = [
         LogitRows(None, 0, np.random.default_rng(0).random((40, 50_000), np.float32)),
         ChoiceDelta(0, 0, list(range(count)), "text", [-0.5] * count, [top] * count, finish, -2.0),
         Usage(1, count, 0, 0),
     ]
-    messages, reader = list(wire.pieces_to_wire(pieces)), wire.PieceReader()
+    messages = list(wire.pieces_to_wire(pieces))
+    reader = wire.PieceReader()
     assert max(message.ByteSize() for message in messages) < 2.1 * 2**20
     assert bits(collect("", [piece for each in messages for piece in reader.read(each)])) == bits(collect("", pieces))
 

@@ -202,7 +202,8 @@ def test_logits_are_equal_for_every_chunk_size(baseline, drafting, fields):
 )
 def test_logits_move_to_the_host_once_a_chunk(split, monkeypatch, streamed, fields, copies):
     kind = type(split.backends[0]._engine.runner)
-    seen, to_host = [], kind.to_host
+    seen = []
+    to_host = kind.to_host
     monkeypatch.setattr(kind, "to_host", lambda runner, rows: seen.append(len(rows)) or to_host(runner, rows))
     call = split.client.stream if streamed else lambda *prompt, **settings: [split.client.generate(*prompt, **settings)]
     list(call(PROMPT, max_tokens=21, ignore_eos=True, return_generation_logits=True, **fields))
@@ -276,7 +277,9 @@ def test_the_longest_chain_that_a_grammar_can_hold_overflows_no_stack(split, gui
 
 
 def test_compiling_a_grammar_stalls_no_other_stream(split, monkeypatch):
-    compiling, gate, compile_grammar = threading.Event(), threading.Event(), GrammarCompiler.compile
+    compiling = threading.Event()
+    gate = threading.Event()
+    compile_grammar = GrammarCompiler.compile
 
     def slowly(*arguments):
         compiling.set()

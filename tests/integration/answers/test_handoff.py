@@ -112,7 +112,8 @@ def test_decode_replays_known_tokens_and_goes_on_as_if_it_had_drawn_them(split):
         Sample(each.index, i) for each, count in zip(expected, [9, 0, 14], strict=True) for i in each.token_ids[:count]
     ]
     request = pb.DecodeRequest(request=worker_request(params), known_tokens=map(wire.sample_to_wire, known))
-    reader, call = wire.PieceReader(), stub(GenerationWorkerStub, split, "generation").Decode(request)
+    reader = wire.PieceReader()
+    call = stub(GenerationWorkerStub, split, "generation").Decode(request)
     assert collect("", [piece for message in call for piece in reader.read(message.output)]).outputs == expected
 
 
@@ -154,7 +155,8 @@ def test_a_router_that_dies_strands_no_handoff(split):
 @pytest.fixture
 def stalled(monkeypatch):
     """Transfers over gRPC wait until this event is set."""
-    gate, fetch = threading.Event(), KvPull.fetch
+    gate = threading.Event()
+    fetch = KvPull.fetch
 
     async def slow_fetch(*arguments):
         while not gate.is_set():

@@ -106,7 +106,8 @@ def record(**properties):
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+STRING = {"type": "string"}
+INTEGER = {"type": "integer"}
 SCHEMAS = {
     "a person": record(name=STRING, age=INTEGER | {"minimum": 0, "maximum": 120}),
     "a review's sentiment": record(sentiment={"enum": ["positive", "neutral", "negative"]}, sure={"type": "boolean"}),
@@ -154,7 +155,8 @@ def test_a_draft_model_changes_no_answer():
 
 @pytest.mark.acceptance
 def test_narrow_arithmetic_keeps_perplexity_within_one_percent(tokenizer):
-    model, texts = describe(REAL_MODEL), [CODE, *topics.values()][:8]
+    model = describe(REAL_MODEL)
+    texts = [CODE, *topics.values()][:8]
 
     def perplexity(**settings):
         with in_process(model, context=0, kv_blocks=160, threads=2, **settings) as cluster:

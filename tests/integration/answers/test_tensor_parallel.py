@@ -89,7 +89,9 @@ def test_the_triton_kernels_generate_through_a_handoff(tiny, precise, monkeypatc
 @pytest.mark.parametrize("when", ["idle", "in a step"])
 def test_when_a_rank_dies_its_worker_fails_as_a_whole(tiny, monkeypatch, when):
     with in_process(tiny, context=0, tensor_parallel_size=2) as cluster:
-        (backend,), stepping, step = cluster.backends, threading.Event(), Rank.step
+        (backend,) = cluster.backends
+        stepping = threading.Event()
+        step = Rank.step
         (rank,) = ranks_of(backend)
         if when == "in a step":
             monkeypatch.setattr(Rank, "step", lambda *arguments: stepping.set() or step(*arguments))
@@ -120,7 +122,8 @@ sys.stdin.read()
 
 def start_worker(model, device, degree):
     """Returns its process, and whether it has imported torch."""
-    command, hidden = [sys.executable, "-c", _WORKER, device, str(degree)], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-c", _WORKER, device, str(degree)]
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=hidden)
     worker.stdin.write(pickle.dumps(model))
     worker.stdin.flush()
@@ -184,7 +187,8 @@ def test_under_ray_a_worker_whose_rank_dies_is_restarted_with_new_ranks(tiny_fol
         return [each for each in psutil.Process(worker["pid"]).children() if children.__name__ in each.cmdline()]
 
     with served(tiny_folder, "--device", "cpu", "--tensor-parallel-size", 2, "--kv-blocks", 64) as cluster:
-        expected, (before,) = bits(cluster.client.generate(*REQUESTS[0])), cluster.workers("generation")
+        expected = bits(cluster.client.generate(*REQUESTS[0]))
+        (before,) = cluster.workers("generation")
         assert before["kv_bytes_received"] > 0
         (rank,) = ranks(before)
         worker = psutil.Process(before["pid"])

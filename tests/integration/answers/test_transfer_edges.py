@@ -47,7 +47,9 @@ def test_all_of_a_prompt_one_token_longer_than_a_chunk_arrives(tiny, baseline, t
 
 
 def test_a_transfer_that_loses_its_last_frame_is_never_decoded_from_or_cached(tiny, baseline, monkeypatch):
-    prompt, frames, sent = random_prompt(random.Random(0), 48), context_service.to_frames, []
+    prompt = random_prompt(random.Random(0), 48)
+    frames = context_service.to_frames
+    sent = []
 
     def all_but_the_last(block, layout):
         ((header, data),) = frames(block, layout)

@@ -149,7 +149,8 @@ def test_a_key_that_could_not_work_is_refused_at_start(keys):
 
 
 def test_tls_on_both_doors_and_mutual_tls_inside(tiny, tmp_path):
-    authority, trust = trustme.CA(), Trust.mint(tls=True)
+    authority = trustme.CA()
+    trust = Trust.mint(tls=True)
     issued = authority.issue_cert("127.0.0.1")
     authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
     certificate = Certificate(issued.cert_chain_pems[0].bytes(), issued.private_key_pem.bytes())
@@ -166,7 +167,9 @@ def test_tls_on_both_doors_and_mutual_tls_inside(tiny, tmp_path):
         with pytest.raises(UnavailableError):
             cluster.client.model_info()
 
-        address, ours, theirs = cluster.workers()[0]["address"], trust.certificate, Trust.mint(tls=True).certificate
+        address = cluster.workers()[0]["address"]
+        ours = trust.certificate
+        theirs = Trust.mint(tls=True).certificate
         for chain, key in [(None, None), (theirs.chain, theirs.key)]:  # with the secret, but not our certificate
             channel = grpc.secure_channel(
                 address,

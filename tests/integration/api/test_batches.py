@@ -94,7 +94,9 @@ def test_the_input_is_never_overwritten(cluster, tmp_path):
 
 
 def test_the_pacer_bounds_its_calls_and_retries_only_an_overload():
-    open_calls, peak, refusals = 0, 0, 0
+    open_calls = 0
+    peak = 0
+    refusals = 0
 
     async def call(number):
         nonlocal open_calls, peak, refusals

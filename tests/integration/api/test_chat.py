@@ -71,7 +71,8 @@ def both_ways(cluster, **fields):
 def test_the_prompt_is_the_one_that_transformers_makes(request, family):
     cluster = request.getfixturevalue(family)
     as_objects = json.loads(json.dumps(CALLED))
-    as_objects[1]["content"], as_objects[1]["tool_calls"][0]["function"]["arguments"] = "", {"city": "Zürich"}
+    as_objects[1]["content"] = ""
+    as_objects[1]["tool_calls"][0]["function"]["arguments"] = {"city": "Zürich"}
     expected = expected_ids(cluster, as_objects, tools=TOOLS)
     assert prompt_ids(cluster, CALLED, tools=TOOLS) == expected
     assert cluster.http.post("/tokenize", json={"messages": CALLED, "tools": TOOLS}).json()["tokens"] == expected
@@ -191,7 +192,8 @@ def test_parse_gives_objects_for_a_response_format_and_for_a_tool(plain):
 
 @pytest.mark.parametrize("family", ["plain", "qwen", "llama", "mistral"])
 def test_a_model_of_random_weights_makes_a_required_or_named_call(request, family):
-    cluster, fields = request.getfixturevalue(family), {"tools": TOOLS, "n": 4, "temperature": 3, **NO_THINKING}
+    cluster = request.getfixturevalue(family)
+    fields = {"tools": TOOLS, "n": 4, "temperature": 3, **NO_THINKING}
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
     required = both_ways(cluster, tool_choice="required", **fields)
     single = both_ways(cluster, tool_choice="required", parallel_tool_calls=False, **fields)
@@ -398,7 +400,8 @@ def test_a_model_without_a_template_says_which_flag_gives_one(split):
 @pytest.mark.parametrize("ending", [[], [END_ID], [OTHER_END_ID]], ids=str)
 def test_a_turn_that_carries_ids_is_kept_and_closed_once(request, family, ending):
     cluster = request.getfixturevalue(family)
-    earlier, letters = expected_ids(cluster, HELLO), cluster.tokenizer.convert_tokens_to_ids(list("the"))
+    earlier = expected_ids(cluster, HELLO)
+    letters = cluster.tokenizer.convert_tokens_to_ids(list("the"))
     turn = {
         "role": "assistant",
         "content": "the",

@@ -47,10 +47,8 @@ def test_every_entry_point_gives_the_same_answer_streamed_or_not(split, prompt, 
     assert bits(collect("", wire.PieceReader().read(unary))) == bits(expected)
 
     fields = asdict(params) | {"return_token_ids": True}
-    whole, chunks = (
-        split.complete(prompt, **fields),
-        stream(split, prompt, stream_options={"include_usage": True}, **fields),
-    )
+    whole = split.complete(prompt, **fields)
+    chunks = stream(split, prompt, stream_options={"include_usage": True}, **fields)
     assert whole["usage"] == chunks[-1]["usage"]
     assert whole["usage"]["completion_tokens"] == expected.usage.completion_tokens
     assert [chunk for chunk in chunks if "usage" in chunk or not chunk["choices"]] == chunks[-1:]

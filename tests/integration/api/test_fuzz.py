@@ -77,7 +77,8 @@ def places(value):
 @st.composite
 def bodies(draw, path):
     """A good request with a few things changed, so that most get past the first check."""
-    body, known = dict(draw(st.sampled_from(GOOD_BODIES[path]))), list(POSTS[path][1].schema["properties"])
+    body = dict(draw(st.sampled_from(GOOD_BODIES[path])))
+    known = list(POSTS[path][1].schema["properties"])
     if "max_tokens" in known:
         body |= {"max_tokens": 3, "stream": draw(st.booleans())}
         for name in draw(st.lists(st.sampled_from(list(VALUES)), max_size=4)):
@@ -122,7 +123,8 @@ def unharmed(cluster):
 @pytest.mark.parametrize("path", POSTS)
 def test_http_answers_or_refuses_any_body(cluster, unharmed, path, count):
     described = cluster.http.get("/openapi.json").json()["paths"][path]["post"]["requestBody"]["content"]
-    validator, statuses = jsonschema.Draft202012Validator(described["application/json"]["schema"]), []
+    validator = jsonschema.Draft202012Validator(described["application/json"]["schema"])
+    statuses = []
 
     @examples(count)
     @given(bodies(path))
@@ -144,7 +146,8 @@ def test_http_answers_or_refuses_any_body(cluster, unharmed, path, count):
 def test_grpc_answers_or_refuses_any_message(cluster, unharmed, method, count):
     kind = pb.GenerateRequest if method == "Generate" else pb.ChatRequest
     start = {"text": "the"} if method == "Generate" else {"messages": HELLO}
-    codes, refusals = [], {"INVALID_ARGUMENT", "NOT_FOUND", "DEADLINE_EXCEEDED"}
+    codes = []
+    refusals = {"INVALID_ARGUMENT", "NOT_FOUND", "DEADLINE_EXCEEDED"}
     with rpc.client_channel(cluster.grpc_address) as channel:
         call = channel.unary_stream(f"/baton.v1.Inference/{method}")
 

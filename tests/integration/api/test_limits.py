@@ -22,7 +22,9 @@ from tests.support.workloads import bits
 
 cluster = chat_fixture("qwen", max_model_len=2048)
 
-COMPLETIONS, CHAT, MIB = "/v1/completions", "/v1/chat/completions", 2**20
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+MIB = 2**20
 CAP_BYTES = 2**30  # more than a process has when it is idle
 
 
@@ -152,7 +154,8 @@ def test_a_body_past_a_limit_is_refused(cluster, name):
 
 
 def test_long_requests_that_pile_up_unread_are_refused_and_short_ones_are_served(cluster, monkeypatch):
-    text, resume = "a " * (MIB // 2), threading.Event()
+    text = "a " * (MIB // 2)
+    resume = threading.Event()
     with ThreadPoolExecutor(1) as busy, ThreadPoolExecutor(3) as clients:
         monkeypatch.setattr("baton.router.intake.intake.MAX_UNREAD_BYTES", 2.5 * MIB)
         monkeypatch.setattr("baton.router.intake.sizes._LONG_WORK", busy)
@@ -193,7 +196,8 @@ def test_under_a_memory_cap_every_limit_is_a_refusal_and_nothing_restarts(tmp_pa
         def processes():
             return [psutil.Process(each["pid"]) for part in ("routers", "workers") for each in cluster.info()[part]]
 
-        expected, before = bits(cluster.client.chat(HELLO, seed=0, max_tokens=9)), processes()
+        expected = bits(cluster.client.chat(HELLO, seed=0, max_tokens=9))
+        before = processes()
         peaks = [status(each, "VmHWM") for each in before]
         for process in before:
             process.rlimit(resource.RLIMIT_DATA, (status(process, "VmData") + CAP_BYTES,) * 2)

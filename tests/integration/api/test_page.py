@@ -37,7 +37,9 @@ def cluster(tiny):
 def opened(browser, cluster, **options):
     """The page must raise nothing, break no rule of its policy, and call only its own router."""
     with browser.new_page(**options) as page:
-        problems, urls, home = [], [], str(cluster.http.base_url)
+        problems = []
+        urls = []
+        home = str(cluster.http.base_url)
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("console", lambda message: problems.append(message.text))
         page.on("request", lambda request: urls.append(request.url))

@@ -42,7 +42,8 @@ def play_round(cluster, rng, fault):
     """Returns each request with its reply, or None if it was cancelled, and its longest pause."""
     number, role, count, thaw = FAULTS[fault]
     victims = [worker["pid"] for worker in rng.sample(cluster.workers(role), count)]
-    requests, flowing = mixed_requests(rng), threading.Semaphore(0)
+    requests = mixed_requests(rng)
+    flowing = threading.Semaphore(0)
     patience = [rng.choice([1, 3]) if rng.random() < 0.1 else None for _ in requests]
     with ThreadPoolExecutor(PER_ROUND) as pool:
 
@@ -72,7 +73,10 @@ def play_round(cluster, rng, fault):
 @pytest.mark.timeout(3000)
 @pytest.mark.parametrize("num_rounds", [4, pytest.param(20, marks=pytest.mark.acceptance, id="long")])
 def test_faults_change_no_answer_and_leak_no_block(tiny_folder, baseline, num_rounds):
-    rng, counts, pauses, played = random.Random(0), Counter(), Counter(), []
+    rng = random.Random(0)
+    counts = Counter()
+    pauses = Counter()
+    played = []
     shape = "--context", 2, "--generation", 2, "--kv-blocks", 2048, "--worker-timeout", WORKER_TIMEOUT_S
     with served(tiny_folder, *shape, "--speculation", "ngram") as cluster:
         for index in range(num_rounds):

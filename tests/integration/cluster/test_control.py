@@ -30,7 +30,8 @@ from tests.support.workloads import bits, random_requests
 
 REQUESTS = random_requests(seed=5, count=24)
 ENDLESS = SamplingParams(n=48, max_tokens=500, ignore_eos=True, seed=0)
-NORM, HEAD = "model.norm.weight", "lm_head.weight"
+NORM = "model.norm.weight"
+HEAD = "lm_head.weight"
 
 
 def answers(folder):
@@ -59,7 +60,8 @@ def running(checkpoints, tmp_path_factory):
     config.write_text(f"routers: 2\ncluster_tls: true\ncontext_servers:\n  urls: [localhost:{port}]\n")
     with served(checkpoints[0][0], "-c", config, "--kv-blocks", 8192, start_new_session=True) as cluster:
         assert cluster.workers("context")[0]["address"] == f"127.0.0.1:{port}"
-        cluster.admin, cluster.expected = Admin(cluster.grpc_address), {"0": checkpoints[0][1]}
+        cluster.admin = Admin(cluster.grpc_address)
+        cluster.expected = {"0": checkpoints[0][1]}
         yield cluster
 
 
@@ -81,7 +83,8 @@ def assert_serves(cluster):
 @contextmanager
 def under_load(cluster):
     """Clients on every router. Yields a function that waits for more replies. Each must be right for its version."""
-    stop, outputs = threading.Event(), []
+    stop = threading.Event()
+    outputs = []
 
     def keep_asking(address, index):
         with Client(address) as client:
@@ -162,7 +165,8 @@ def test_each_reply_under_updates_equals_a_fresh_cluster_on_its_version(cluster,
 
 
 def test_a_truncated_or_misshapen_update_changes_nothing(cluster, checkpoints, tmp_path):
-    good, before = tensors_of(checkpoints), cluster.info()["weights_version"]
+    good = tensors_of(checkpoints)
+    before = cluster.info()["weights_version"]
     save_file(good, cut := tmp_path / "cut.safetensors")
     cut.write_bytes(cut.read_bytes()[:-100])
     for source, message in [
@@ -227,7 +231,8 @@ def test_a_worker_killed_mid_update_leaves_one_version_serving(cluster, checkpoi
 def test_a_load_that_fails_takes_every_worker_back_to_the_old_weights(cluster, checkpoints):
     maps = psutil.Process(cluster.workers("generation")[0]["pid"]).memory_maps()
     (flags,) = {Path(each.path) for each in maps if "/busy-" in each.path}
-    before, hidden = cluster.info()["weights_version"], flags.rename(flags.with_name("hidden"))
+    before = cluster.info()["weights_version"]
+    hidden = flags.rename(flags.with_name("hidden"))
     with pytest.raises(BatonError, match="FileNotFoundError"):
         cluster.admin.update_weights(checkpoints[2][0])
     hidden.replace(flags)
@@ -331,7 +336,8 @@ def test_sleep_gives_the_memory_back():
 
     with served(REAL_MODEL) as cluster, Admin(cluster.grpc_address) as admin:
         request = list(range(2000)), SamplingParams(max_tokens=8, seed=0)
-        before, awake = bits(cluster.client.generate(*request)), megabytes()
+        before = bits(cluster.client.generate(*request))
+        awake = megabytes()
         admin.sleep()
         asleep = megabytes()
         admin.wake()

@@ -26,10 +26,8 @@ def processes_of(cluster):
 
 
 def test_a_block_of_5_mib_transfers(tmp_path):
-    model, params = (
-        describe(save_tiny_model(tmp_path)),
-        SamplingParams(max_tokens=8, seed=0, logprobs=0, ignore_eos=True),
-    )
+    model = describe(save_tiny_model(tmp_path))
+    params = SamplingParams(max_tokens=8, seed=0, logprobs=0, ignore_eos=True)
     settings = {"block_size": 5120, "kv_dtype": "float32", "kv_blocks": 3}
     with in_process(model, kv_transport="grpc", **settings) as split, in_process(model, 0, **settings) as whole:
         assert bits(split.client.generate([5] * 300, params)) == bits(whole.client.generate([5] * 300, params))
@@ -58,7 +56,8 @@ def test_memory_threads_and_files_stay_flat_over_20000_requests(tiny_folder):
             await asyncio.gather(*(one(i, *request) for i, request in enumerate(random_requests(seed, 2000))))
 
     with served(tiny_folder, "--kv-blocks", 1024) as cluster:
-        processes, samples = processes_of(cluster), []
+        processes = processes_of(cluster)
+        samples = []
         for seed in range(10):
             run(play(seed))
             cluster.assert_idle()
@@ -74,7 +73,8 @@ def test_memory_threads_and_files_stay_flat_over_20000_requests(tiny_folder):
 @pytest.mark.acceptance
 @pytest.mark.timeout(1800)
 def test_a_prompt_of_100000_tokens_with_logprobs_takes_bounded_memory_and_stalls_no_stream(tmp_path):
-    folder, done = save_tiny_model(tmp_path, max_position_embeddings=2**17), threading.Event()
+    folder = save_tiny_model(tmp_path, max_position_embeddings=2**17)
+    done = threading.Event()
     text = "".join(random.Random(0).choices("0123456789", k=100_000))  # a token each
 
     def chat():
@@ -87,7 +87,8 @@ def test_a_prompt_of_100000_tokens_with_logprobs_takes_bounded_memory_and_stalls
         return gaps
 
     with served(folder, "--kv-blocks", 9000) as cluster, ThreadPoolExecutor(1) as pool:
-        processes, prompt = processes_of(cluster), random_prompt(random.Random(0), 100)
+        processes = processes_of(cluster)
+        prompt = random_prompt(random.Random(0), 100)
         peaks = dict(before := {name: each.memory_info().rss for name, each in processes.items()})
         cluster.http.timeout = 1500
         chatting = pool.submit(chat)

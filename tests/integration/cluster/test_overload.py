@@ -76,7 +76,8 @@ def test_a_full_queue_refuses_with_a_hint_and_a_higher_priority_goes_first(narro
 
 
 def test_a_deadline_ends_a_request_in_the_queue_and_reaches_a_worker(narrow, monkeypatch):
-    remaining, decode = [], GenerationService._decode
+    remaining = []
+    decode = GenerationService._decode
     monkeypatch.setattr(
         GenerationService, "_decode", lambda *given: remaining.append(given[3].time_remaining()) or decode(*given)
     )
@@ -113,7 +114,8 @@ def test_a_client_that_falls_behind_holds_no_worker_and_no_update_and_loses_noth
             return collect("", [piece async for batch in pieces for _, piece in batch])
 
     with in_process(tiny) as cluster:
-        output, expected = run(read_late(cluster.router)), baseline.client.generate([5, 6], params)
+        output = run(read_late(cluster.router))
+        expected = baseline.client.generate([5, 6], params)
     if not updated:
         assert bits(output) == bits(expected)
         return

@@ -54,7 +54,9 @@ def assert_unchanged(output, baseline, prompt, params):
 
 def inject(monkeypatch, cluster, boundary):
     """The worker that first reaches the boundary loses its sockets there. Returns the list of times that it did."""
-    hits, decode, send = [], NativeBackend.decode, Replies.send
+    hits = []
+    decode = NativeBackend.decode
+    send = Replies.send
 
     async def strike(role):
         if not hits:
@@ -113,7 +115,8 @@ def inject(monkeypatch, cluster, boundary):
 def test_a_worker_lost_at_a_boundary_changes_nothing(spare, baseline, monkeypatch, boundary, params):
     assert run(spare.router.reach(60)) == []
     with monkeypatch.context() as patch:
-        hits, failed_before = inject(patch, spare, boundary), spare.total("failed_transfers")
+        hits = inject(patch, spare, boundary)
+        failed_before = spare.total("failed_transfers")
         output = spare.client.generate(PROMPT, params)
     assert len(hits) == 1
     if boundary == "context mid-transfer":  # the generation worker makes up for it alone
@@ -124,8 +127,11 @@ def test_a_worker_lost_at_a_boundary_changes_nothing(spare, baseline, monkeypatc
 
 
 def test_a_cut_after_any_piece_of_any_request_changes_nothing(spare, baseline, monkeypatch):
-    rng, send, requests = random.Random(0), Replies.send, random_requests(seed=4, count=120)
-    decode, cuts = generation_service.GenerationService._decode, {}
+    rng = random.Random(0)
+    send = Replies.send
+    requests = random_requests(seed=4, count=120)
+    decode = generation_service.GenerationService._decode
+    cuts = {}
 
     async def plan_a_cut(self, backend, message, context):
         left = cuts.setdefault(message.request.request_id, [rng.randrange(20), rng.randrange(40)])
@@ -151,7 +157,8 @@ def test_a_cut_after_any_piece_of_any_request_changes_nothing(spare, baseline, m
 
 
 def test_decoding_that_fails_for_good_after_three_tokens_is_an_error(spare, monkeypatch):
-    send, received = Replies.send, []
+    send = Replies.send
+    received = []
 
     async def send_three(self, pieces):
         await send(self, [piece for piece in pieces if piece.position < 3])
@@ -167,7 +174,8 @@ def test_decoding_that_fails_for_good_after_three_tokens_is_an_error(spare, monk
 
 
 def test_a_request_that_kills_workers_is_found_out_and_refused_when_sent_again(tiny, baseline, monkeypatch):
-    poison, add = [13] * 13, Scheduler.add
+    poison = [13] * 13
+    add = Scheduler.add
     innocents = [([5, seed + 3], replace(LONG, max_tokens=400)) for seed in range(12)]
     monkeypatch.setattr(Scheduler, "add", lambda self, group: 1 / 0 if group.prompt_ids == poison else add(self, group))
     with in_process(tiny, context=0, generation=4) as cluster, ThreadPoolExecutor(1) as pool:
@@ -185,7 +193,8 @@ def test_a_request_that_kills_workers_is_found_out_and_refused_when_sent_again(t
 
 
 def test_a_step_that_one_request_breaks_does_not_fail_its_neighbours(tiny, baseline, monkeypatch):
-    forward, params = CpuRunner.forward, replace(LONG, max_tokens=500)
+    forward = CpuRunner.forward
+    params = replace(LONG, max_tokens=500)
 
     def choke(self, chunks):
         return 1 / 0 if any(chunk.token_ids == [13] * 13 for chunk in chunks) else forward(self, chunks)
@@ -203,7 +212,9 @@ def test_a_step_that_one_request_breaks_does_not_fail_its_neighbours(tiny, basel
 
 @pytest.mark.parametrize("computing", [False, True], ids=["stuck", "long"])
 def test_health_tells_a_stuck_step_from_a_long_one(tiny, monkeypatch, computing):
-    release, forward, looks = threading.Event(), CpuRunner.forward, itertools.count()
+    release = threading.Event()
+    forward = CpuRunner.forward
+    looks = itertools.count()
     seconds = watchdog._processor_seconds
 
     def slow(self, chunks):

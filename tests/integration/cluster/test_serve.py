@@ -134,7 +134,8 @@ def test_with_only_loopback_it_serves_and_tries_no_other_address(tiny_folder, tm
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_package_serves_outside_the_checkout(tmp_path, source):
-    root, scripts = Path(__file__).parents[3], tmp_path / "env" / "bin"
+    root = Path(__file__).parents[3]
+    scripts = tmp_path / "env" / "bin"
     subprocess.run([sys.executable, "-m", "venv", scripts.parent], check=True)
     package = f"git+file://{root}"
     if source == "wheel":

@@ -17,8 +17,10 @@ READINGS = {
     "mistral": Reading(Thinking.NO, MISTRAL, NAMES),
     "plain": Reading(),
 }
-F, G = '{"name": "f", "arguments": {"a": 1.0}}', '{"arguments": {"s": "</tool_call>}"}, "name": "g"}'
-F_CALL, G_CALL = ("f", '{"a": 1.0}'), ("g", '{"s": "</tool_call>}"}')
+F = '{"name": "f", "arguments": {"a": 1.0}}'
+G = '{"arguments": {"s": "</tool_call>}"}, "name": "g"}'
+F_CALL = ("f", '{"a": 1.0}')
+G_CALL = ("g", '{"s": "</tool_call>}"}')
 
 
 def read(reading, parts):

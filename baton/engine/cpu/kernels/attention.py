@@ -31,7 +31,8 @@ from baton.engine.cpu.kernels.vector import (
 )
 
 PAGE = WIDTH
-KEYS, VALUES = 0, 1
+KEYS = 0
+VALUES = 1
 PAGES_AHEAD = 3 * STRIP // PAGE  # how far past its last page a sequence's table may be read, to no effect
 _RUN = 4 * STRIP  # positions whose values stay in the first-level cache while every row adds them
 
@@ -47,7 +48,8 @@ def _score(
 ) -> None:
     """Score `PANEL` positions for some rows, and prefetch the keys and values two strips on."""
     row, num_rows = rows
-    first_page, strip = b.udiv(position, I64(PAGE)), b.udiv(position, I64(STRIP))
+    first_page = b.udiv(position, I64(PAGE))
+    strip = b.udiv(position, I64(STRIP))
     indices = [b.add(first_page, I64(p)) for p in range(PANEL // PAGE)]
     keys = [_page(b, head, index, KEYS) for index in indices]
     aheads = [_page(b, head, b.add(index, I64(2 * STRIP // PAGE)), KEYS) for index in indices]
@@ -67,7 +69,8 @@ def _add_values(
     b: ir.IRBuilder, head: list[Any], scores: Array, outputs: Array, rows: list[ir.Value], span: list[ir.Value]
 ) -> None:
     """Add the weighted values of some positions to `PANEL` dimensions of some rows' outputs."""
-    (row, num_rows), (start, stop, dim) = rows, span
+    (row, num_rows) = rows
+    (start, stop, dim) = span
     head_dim = b.mul(outputs.size(0), I64(STRIP))
     first = outputs.at(b.udiv(dim, I64(STRIP)), row, b.urem(dim, I64(STRIP)))
     end_page = b.udiv(b.add(stop, I64(PAGE - 1)), I64(PAGE))
@@ -75,7 +78,8 @@ def _add_values(
         sums = Sums(b, height, 2)
         sums.load(first, STRIP)
         with loop(b, end_page, b.udiv(start, I64(PAGE))) as index:
-            base, values = b.mul(index, I64(PAGE)), b.gep(_page(b, head, index, VALUES), [dim])
+            base = b.mul(index, I64(PAGE))
+            values = b.gep(_page(b, head, index, VALUES), [dim])
             weights = scores.at(b.udiv(base, I64(STRIP)), row, b.urem(base, I64(STRIP)))
             low, high = b.sub(start, base), b.sub(stop, base)
             low = b.select(b.icmp_signed(">", low, I64(0)), low, I64(0))
@@ -96,7 +100,8 @@ def _exponentiate(scores: np.ndarray, row: int, start: int, length: int) -> floa
     peaks = splat(-np.inf)
     for strip in range(first, last + 1):
         peaks = maximum(maximum(load(scores, strip, row, 0), load(scores, strip, row, WIDTH)), peaks)
-    peak, sums = splat(largest(peaks)), splat(0.0)
+    peak = splat(largest(peaks))
+    sums = splat(0.0)
     for strip in range(first, last + 1):
         low, high = exp(load(scores, strip, row, 0) - peak), exp(load(scores, strip, row, WIDTH) - peak)
         store(low, scores, strip, row, 0)
@@ -112,8 +117,10 @@ def attend(head: Any, qkv: np.ndarray, span: Any, window: int, sharing: int, scr
     `head` is (cache, pages, the sequence's offset in pages, layer, KV head), and `sharing` query
     heads share it. Row `token * sharing + i` of the scratch arrays belongs to the i-th of them.
     """
-    (first_row, num_tokens, position), (queries, scores, outputs, sums) = span, scratch
-    num_parts, num_rows = len(queries), num_tokens * sharing
+    (first_row, num_tokens, position) = span
+    (queries, scores, outputs, sums) = scratch
+    num_parts = len(queries)
+    num_rows = num_tokens * sharing
     for row in range(num_rows):
         first_part = (head[4] * sharing + row % sharing) * num_parts
         for part in range(num_parts):
@@ -140,7 +147,8 @@ def attend(head: Any, qkv: np.ndarray, span: Any, window: int, sharing: int, scr
         start = stop
 
     for row in range(num_rows):
-        first_part, divisor = (head[4] * sharing + row % sharing) * num_parts, splat(sums[row])
+        first_part = (head[4] * sharing + row % sharing) * num_parts
+        divisor = splat(sums[row])
         for part in range(num_parts):
             low, high = load(outputs, part, row, 0) / divisor, load(outputs, part, row, WIDTH) / divisor
             put_inputs(low, high, out, first_part + part, first_row + row // sharing)
@@ -155,12 +163,15 @@ def rotate_and_cache(
     `angles` is [positions, (cos, sin), head_dim / 2], and `where` is (cache, page, layer).
     """
     cache, page, layer = where
-    half, num_kv_heads, slot = angles.shape[2], cache.shape[2], position % PAGE
+    half = angles.shape[2]
+    num_kv_heads = cache.shape[2]
+    slot = position % PAGE
     for index in range(num_heads + num_kv_heads):
         for dim in range(0, half, WIDTH):
             at = 2 * half * index + dim
             cos, sin = load(angles, position, 0, dim), load(angles, position, 1, dim)
-            x, y = load(qkv, row, at), load(qkv, row, at + half)
+            x = load(qkv, row, at)
+            y = load(qkv, row, at + half)
             x, y = x * cos - y * sin, y * cos + x * sin
             if index < num_heads:
                 store(x * splat(scale), qkv, row, at)

@@ -65,7 +65,9 @@ class TileOperands:
 
     def weights(self, strip: ir.Value, step: ir.Value, num_steps: int, step_bytes: int) -> list[ir.Value]:
         """Each panel's address at one of a strip's steps. Prefetches as it goes."""
-        b, panel_bytes, num_bytes = self.b, num_steps * step_bytes, self.num_panels * step_bytes
+        b = self.b
+        panel_bytes = num_steps * step_bytes
+        num_bytes = self.num_panels * step_bytes
         read_bytes = b.mul(b.add(b.mul(strip, I64(num_steps)), step), I64(num_bytes))
         ahead = shift(b, self.ahead, b.lshr(b.mul(read_bytes, self.ahead_pace), I64(8)))
         for line in range(0, num_bytes, LINE_BYTES):
@@ -81,7 +83,8 @@ class Format:
     marker = "float32"  # the dtype of the packed array
     weight_bytes = 4
     scale_bytes = 0  # for each feature, after its group
-    input_dtype, input_width = "float32", STRIP  # one row of one strip
+    input_dtype = "float32"
+    input_width = STRIP  # one row of one strip
     tile_rows = TILE_ROWS
     squeezable = False
 
@@ -96,7 +99,8 @@ class Format:
         return [read_floats(b, shift(b, pointer, at * self.weight_bytes), self.marker, LANES) for at in (0, LANES)]
 
     def multiply(self, tile: TileOperands, sums: Sums) -> None:
-        b, term_bytes = tile.b, PANEL * self.weight_bytes
+        b = tile.b
+        term_bytes = PANEL * self.weight_bytes
         num_terms = TERMS_PER_TURN if tile.num_panels == 1 else 1  # a wider tile waits for memory
         with loop(b, tile.num_strips) as strip, loop(b, STRIP // num_terms) as step:
             pointers = tile.weights(strip, step, STRIP // num_terms, num_terms * term_bytes)
@@ -107,7 +111,8 @@ class Format:
 
 
 class Float16(Format):
-    marker, weight_bytes = FLOAT16, 2
+    marker = FLOAT16
+    weight_bytes = 2
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
         return _groups(weight.view(np.uint16))
@@ -116,7 +121,9 @@ class Float16(Format):
 class BFloat16(Format):
     """Features i and i + LANES share a word, so a shift and a mask widen them."""
 
-    marker, weight_bytes, squeezable = "uint32", 2, True
+    marker = "uint32"
+    weight_bytes = 2
+    squeezable = True
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
         halves = weight.view(np.uint16).reshape(-1, 2, LANES, weight.shape[1])
@@ -132,14 +139,18 @@ class BFloat16(Format):
 class BFloat16Dot(Format):
     """Inputs are rounded to bfloat16 too, and one instruction adds two products to a float32 sum."""
 
-    marker, weight_bytes, input_dtype, squeezable = "int32", 2, "int16", True
+    marker = "int32"
+    weight_bytes = 2
+    input_dtype = "int16"
+    squeezable = True
     available = {"avx512f", "avx512bf16"} <= FEATURES
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
         return _groups(weight.astype(ml_dtypes.bfloat16, copy=False).view(np.uint32), per_strip=STRIP // 2)
 
     def multiply(self, tile: TileOperands, sums: Sums) -> None:
-        b, name = tile.b, "llvm.x86.avx512bf16.dpbf16ps.512"
+        b = tile.b
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
         with loop(b, tile.num_strips) as strip, loop(b, STRIP // 2) as pair:
             weights = _words(tile, strip, pair, STRIP // 2)
             inputs = _input_words(tile, strip, b.mul(pair, I64(4)), 2 * STRIP)
@@ -149,7 +160,9 @@ class BFloat16Dot(Format):
 class Int8(Format):
     """Weights rounded to 8 bits, with one scale for each output feature."""
 
-    marker, weight_bytes, scale_bytes = "int8", 1, 4
+    marker = "int8"
+    weight_bytes = 1
+    scale_bytes = 4
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
         floats = weight.astype(np.float32)
@@ -181,7 +194,9 @@ class Int8Dot(Int8):
     values, their scale, and the sum that takes the 128s out again.
     """
 
-    marker, input_dtype, input_width = "uint8", "int8", STRIP + 8
+    marker = "uint8"
+    input_dtype = "int8"
+    input_width = STRIP + 8
     tile_rows = TILE_ROWS // 2  # each sum needs an integer and a float register
     available = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
 
@@ -189,7 +204,8 @@ class Int8Dot(Int8):
         return _groups((rounded.view(np.uint8) ^ 0x80).view(np.uint32), per_strip=STRIP // 4)
 
     def _multiply_rounded(self, tile: TileOperands, sums: Sums) -> None:
-        b, dots = tile.b, Sums(tile.b, tile.num_rows, 2 * tile.num_panels, WORDS)
+        b = tile.b
+        dots = Sums(tile.b, tile.num_rows, 2 * tile.num_panels, WORDS)
         name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
         with loop(b, tile.num_strips) as strip:
             offsets = _input_words(tile, strip, I64(STRIP + 4), self.input_width)
@@ -217,7 +233,8 @@ def _words(tile: TileOperands, strip: ir.Value, step: ir.Value, num_steps: int) 
 
 
 def _input_words(tile: TileOperands, strip: ir.Value, offset_bytes: ir.Value, row_bytes: int) -> list[ir.Value]:
-    b, first = tile.b, tile.input(strip, offset_bytes)
+    b = tile.b
+    first = tile.input(strip, offset_bytes)
     return [broadcast(b, read(b, shift(b, first, row * row_bytes), I32), LANES) for row in range(tile.num_rows)]
 
 

@@ -54,7 +54,8 @@ def inlined(function: Callable[..., Any]) -> Compiled:
 
 def entry(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
-    shared, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
+    shared = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(CACHE_FOLDER)
     try:
         return numba.njit(cache=True, **_OPTIONS)(function)
     finally:

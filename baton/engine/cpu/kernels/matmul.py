@@ -35,10 +35,14 @@ def _num_panels(form: Format, height: int) -> int:
 @emitted(types.int64)
 def _tile(b: ir.IRBuilder, left: list[Any], right: list[Any], ahead: list[Any], result: list[Any]) -> ir.Value:
     """Add the product of some rows and as many panels as fit beside them. Returns how many that is."""
-    (inputs, strip, num_strips, row, num_rows), (weights, offset, panel), (out, out_row) = left, right, result
-    form, first = FORMATS[weights.dtype], inputs.at(strip, row)
+    (inputs, strip, num_strips, row, num_rows) = left
+    (weights, offset, panel) = right
+    (out, out_row) = result
+    form = FORMATS[weights.dtype]
+    first = inputs.at(strip, row)
     strip_bytes = b.mul(inputs.size(1), I64(form.input_width * np.dtype(form.input_dtype).itemsize))
-    group, target = shift(b, weights.at(), offset), out.at(out_row, b.mul(panel, I64(PANEL)))
+    group = shift(b, weights.at(), offset)
+    target = out.at(out_row, b.mul(panel, I64(PANEL)))
     prefetch = shift(b, ahead[0].at(), ahead[1]), ahead[2]
     for height in each_height(b, num_rows, form.tile_rows):
         count = _num_panels(form, height)
@@ -60,8 +64,12 @@ def multiply_group(
 
     The weights at byte `ahead` are prefetched meanwhile, at an even pace over all the tiles.
     """
-    (first_row, num_rows), (out, expanded), (packed, patches) = rows, scratch, matrices
-    offset, num_strips, squeezed = phase.offset + group * phase.group_bytes, phase.num_strips, len(patches) > 0
+    (first_row, num_rows) = rows
+    (out, expanded) = scratch
+    (packed, patches) = matrices
+    offset = phase.offset + group * phase.group_bytes
+    num_strips = phase.num_strips
+    squeezed = len(patches) > 0
     for row in range(num_rows):
         for at in range(0, GROUP, WIDTH):
             store(splat(0.0), out, row, at)
@@ -70,17 +78,21 @@ def multiply_group(
     pace = ((192 if squeezed else 256) + num_shares - 1) // num_shares
     panel_share = phase.group_bytes / (num_strips * num_shares * (GROUP // PANEL))  # bytes, for one strip
     weights, start_byte, chunk = (expanded, 0, _EXPANDED_STRIPS) if squeezed else (packed, offset, num_strips)
-    patch, fetched = first_patch(packed, offset), 0.0
+    patch = first_patch(packed, offset)
+    fetched = 0.0
     for strip in range(0, num_strips, chunk):
-        count, start = min(chunk, num_strips - strip), 0
+        count = min(chunk, num_strips - strip)
+        start = 0
         if squeezed:
             span = (strip * _STRIP_BYTES, count * _STRIP_BYTES, ahead + int(fetched), pace)
             patch = expand(packed, offset, span, patches, patch, expanded)
             fetched += GROUP // PANEL * count * panel_share
         for index in range(num_passes):
-            stop, panel = num_rows * (index + 1) // num_passes, 0
+            stop = num_rows * (index + 1) // num_passes
+            panel = 0
             while panel < GROUP // PANEL:
                 left = (inputs, strip, count, first_row + start, stop - start)
                 taken = _tile(left, (weights, start_byte, panel), (packed, ahead + int(fetched), pace), (out, start))
-                panel, fetched = panel + taken, fetched + taken * count * panel_share
+                panel = panel + taken
+                fetched = fetched + taken * count * panel_share
             start = stop

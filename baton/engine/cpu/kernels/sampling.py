@@ -40,7 +40,8 @@ def _float_from_bits(b: ir.IRBuilder, bits: ir.Value) -> ir.Value:
 def _peak(values: np.ndarray) -> float:
     """The largest value; NaN if any is NaN or +inf."""
     zero = splat(0.0)
-    peaks, poison = splat(-np.inf), zero
+    peaks = splat(-np.inf)
+    poison = zero
     for at in range(0, len(values), 2 * WIDTH):
         low, high = load(values, at), load(values, at + WIDTH)
         peaks = maximum(maximum(low, high), peaks)
@@ -63,7 +64,9 @@ def _mass(values: np.ndarray, weights: np.ndarray, start: int, stop: int, floor:
 @kernel
 def _threshold(values: np.ndarray, scratch: np.ndarray, target: float) -> Any:
     """The highest floor that keeps a mass of `target`. Values are at most 0."""
-    weights, kept_values, kept_weights = scratch[_WEIGHTS], scratch[_KEPT_VALUES], scratch[_KEPT_WEIGHTS]
+    weights = scratch[_WEIGHTS]
+    kept_values = scratch[_KEPT_VALUES]
+    kept_weights = scratch[_KEPT_WEIGHTS]
     depth = 1.0
     while depth < 1e38 and _mass(values, weights, 0, len(values), -depth) < target:
         depth *= 1.5 if depth < 64 else 1e4
@@ -71,7 +74,8 @@ def _threshold(values: np.ndarray, scratch: np.ndarray, target: float) -> Any:
     for at in range(0, len(values), WIDTH):
         if any_above(load(values, at), -2e-6 - depth * 1.000001):
             for index in range(at, at + WIDTH):
-                kept_values[count], kept_weights[count] = values[index], weights[index]
+                kept_values[count] = values[index]
+                kept_weights[count] = weights[index]
                 count += values[index] >= np.float32(-depth)
     for index in range(count, (count + GROUP - 1) // GROUP * GROUP):
         kept_values[index] = -np.inf
@@ -89,7 +93,8 @@ def _threshold(values: np.ndarray, scratch: np.ndarray, target: float) -> Any:
 def _pick(values: np.ndarray, weights: np.ndarray, uniform: float) -> int:
     """The token at which the running sum of the kept weights passes `uniform` of the whole."""
     lowest = -_float_from_bits(_LARGEST_FLOAT_BITS)
-    rest, chosen = uniform * _mass(values, weights, 0, len(values), lowest), 0
+    rest = uniform * _mass(values, weights, 0, len(values), lowest)
+    chosen = 0
     for group in range(0, len(values), GROUP):
         mass = _mass(values, weights, group, group + GROUP, lowest)
         if mass > 0:
@@ -102,7 +107,8 @@ def _pick(values: np.ndarray, weights: np.ndarray, uniform: float) -> int:
     token_id = chosen
     for index in range(chosen, chosen + GROUP):
         if values[index] >= lowest and weights[index] > 0 and rest >= 0:
-            token_id, rest = index, rest - weights[index]
+            token_id = index
+            rest = rest - weights[index]
     return token_id
 
 
@@ -134,10 +140,12 @@ def draw(work: np.ndarray, slots: np.ndarray, filters: tuple[bool, bool], settin
     `settings` is [slots, (temperature, min_p, top_k, top_p, uniform)], and `filters` says whether
     top-k and top-p apply. `out` is (token ids, peaks, scratch).
     """
-    (by_count, by_mass), (token_ids, peaks, scratch) = filters, out
+    (by_count, by_mass) = filters
+    (token_ids, peaks, scratch) = out
     weights = scratch[_WEIGHTS]
     for index in range(len(slots)):
-        slot, setting = slots[index], settings[index]
+        slot = slots[index]
+        setting = settings[index]
         values = work[slot]
         peak = peaks[slot] = _peak(values)
         if not np.isfinite(peak):
@@ -180,7 +188,9 @@ def top(work: np.ndarray, slots: np.ndarray, top_ids: np.ndarray, top_values: np
     """Each slot's largest values, ties to the lowest id. Places that no token fills stay -inf."""
     last = top_ids.shape[1] - 1
     for index in range(len(slots)):
-        values, ids, best = work[slots[index]], top_ids[index], top_values[index]
+        values = work[slots[index]]
+        ids = top_ids[index]
+        best = top_values[index]
         best[:] = -np.inf
         for at in range(0, len(values), WIDTH):
             if any_above(load(values, at), best[last]):
@@ -188,9 +198,11 @@ def top(work: np.ndarray, slots: np.ndarray, top_ids: np.ndarray, top_values: np
                     if values[token_id] > best[last]:
                         place = last
                         while place and best[place - 1] < values[token_id]:
-                            ids[place], best[place] = ids[place - 1], best[place - 1]
+                            ids[place] = ids[place - 1]
+                            best[place] = best[place - 1]
                             place -= 1
-                        ids[place], best[place] = token_id, values[token_id]
+                        ids[place] = token_id
+                        best[place] = values[token_id]
 
 
 @entry
@@ -201,7 +213,8 @@ def penalize(values: np.ndarray, token_ids: np.ndarray, num_prompt: int, penalti
         counts[token_ids[index]] = (counts[token_ids[index]] | 1) + 2 * (index >= num_prompt)
     for token_id in token_ids:
         if counts[token_id]:
-            value, count = values[token_id], counts[token_id] // 2
+            value = values[token_id]
+            count = counts[token_id] // 2
             value = value / np.float32(repetition) if value > 0 else value * np.float32(repetition)
             values[token_id] = value - np.float32(frequency * count + presence * (count > 0))
             counts[token_id] = 0

@@ -19,7 +19,9 @@ from baton.engine.cpu.kernels.vector import broadcast, constant, prefetch_line, 
 
 HEADER_BYTES = LINE_BYTES
 _WORDS = LINE_BYTES // 2
-_SIGN, _MAGNITUDE, _MANTISSA_BITS = 0x8000, 0x7FF, 7
+_SIGN = 0x8000
+_MAGNITUDE = 0x7FF
+_MANTISSA_BITS = 7
 _BELOW_MEDIAN = 11  # of the 16 powers of two
 # Where the fourth weight's bits lie: (vector, how far they are shifted left, which bits of the weight).
 _FOURTH = ((0, 11, 0xF), (1, 7, 0xF0), (2, 3, 0x700), (2, -1, _SIGN))
@@ -68,8 +70,10 @@ def expand(
 
     `span` is (start, size, ahead, pace), the last two as for a tile.
     """
-    (start, size, ahead, pace), header = span, shift(b, weights.at(), group)
-    base, vector = broadcast(b, read(b, header, I16), _WORDS), ir.VectorType(I16, _WORDS)
+    (start, size, ahead, pace) = span
+    header = shift(b, weights.at(), group)
+    base = broadcast(b, read(b, header, I16), _WORDS)
+    vector = ir.VectorType(I16, _WORDS)
     source = shift(b, header, b.add(b.mul(b.udiv(start, I64(4)), I64(3)), I64(HEADER_BYTES)))
 
     def words(value: int) -> ir.Value:
@@ -77,7 +81,8 @@ def expand(
 
     with loop(b, b.udiv(size, I64(4 * LINE_BYTES))) as run:
         first = shift(b, source, b.mul(run, I64(3 * LINE_BYTES)))
-        codes, fourth = [read(b, shift(b, first, index * LINE_BYTES), vector) for index in range(3)], words(0)
+        codes = [read(b, shift(b, first, index * LINE_BYTES), vector) for index in range(3)]
+        fourth = words(0)
         for index, left, bits in _FOURTH:
             moved = b.lshr(codes[index], words(left)) if left > 0 else b.shl(codes[index], words(-left))
             fourth = b.or_(fourth, b.and_(moved, words(bits)))
@@ -86,7 +91,8 @@ def expand(
             prefetch_line(b, shift(b, shift(b, weights.at(), lead), line * LINE_BYTES))
         target = shift(b, out.at(), b.mul(run, I64(4 * LINE_BYTES)))
         for index, code in enumerate([*codes, fourth]):
-            kept, zero = b.and_(code, words(_SIGN | _MAGNITUDE)), b.and_(code, words(_MAGNITUDE))
+            kept = b.and_(code, words(_SIGN | _MAGNITUDE))
+            zero = b.and_(code, words(_MAGNITUDE))
             value = b.select(b.icmp_unsigned("==", zero, words(0)), kept, b.add(kept, base))
             write(b, shift(b, target, index * LINE_BYTES), value)
 

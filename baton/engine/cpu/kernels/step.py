@@ -110,7 +110,9 @@ def _adjust_heads(qkv: np.ndarray, row: int, model: Model, layer: int) -> None:
         store(load(qkv, row, at) + load(model.biases, layer, at), qkv, row, at)
     size = model.head_norms.shape[1] // 2
     for head in range(model.num_heads + model.cache.shape[2] if size else 0):
-        first, gains, squares = head * size, size * (head >= model.num_heads), splat(0.0)
+        first = head * size
+        gains = size * (head >= model.num_heads)
+        squares = splat(0.0)
         for at in range(first, first + size, WIDTH):
             squares += load(qkv, row, at) * load(qkv, row, at)
         scale = splat(1 / np.sqrt(total(squares) / model.head_dim + model.norm_eps))
@@ -124,14 +126,16 @@ def _deliver(kind: int, product: np.ndarray, first_row: int, num_rows: int, grou
     for index in range(num_rows):
         row = first_row + index
         if kind == GATE:  # a group is a strip of gates, then their strip of ups
-            zero, one = splat(0.0), splat(1.0)
+            zero = splat(0.0)
+            one = splat(1.0)
             low, high = load(product, index, 0), load(product, index, WIDTH)
             low = low / (one + exp(zero - low)) * load(product, index, STRIP)
             high = high / (one + exp(zero - high)) * load(product, index, STRIP + WIDTH)
             put_inputs(low, high, to.gated, group, row)
             continue
         for at in range(0, GROUP, WIDTH):
-            value, column = load(product, index, at), group * GROUP + at
+            value = load(product, index, at)
+            column = group * GROUP + at
             if kind == QKV:
                 store(value, to.qkv, row, column)
             elif kind == LOGITS:
@@ -155,7 +159,9 @@ def _count(phase: Any, batch: StepRows, num_kv_heads: int) -> tuple[int, int]:
 @entry
 def run_step(model: Model, batch: StepRows, buffers: Buffers, team: Team, scratch: Scratch, thread: int) -> None:
     """Work on the step as `thread`. It is complete when thread 0 returns."""
-    num_threads, num_kv_heads, num_before = len(team.taken), model.cache.shape[2], 0
+    num_threads = len(team.taken)
+    num_kv_heads = model.cache.shape[2]
+    num_before = 0
     fetched = fetch_stop = 0  # in the weights of this thread's next matmul tasks
     for number in range(len(model.phases)):
         phase = model.phases[number]
@@ -179,9 +185,11 @@ def run_step(model: Model, batch: StepRows, buffers: Buffers, team: Team, scratc
                     ahead = ahead if task + 1 < stop else next_phase_offset
                     _run_matmul(phase, model, buffers, scratch, task, size, ahead)
                 elif phase.kind == ATTEND:
-                    row, num_rows = batch.spans[task % size, 0], batch.spans[task % size, 1]
+                    row = batch.spans[task % size, 0]
+                    num_rows = batch.spans[task % size, 1]
                     head = (model.cache, batch.pages, batch.tables[row], phase.index, task // size)
-                    sharing, span = model.num_heads // num_kv_heads, (row, num_rows, batch.positions[row])
+                    sharing = model.num_heads // num_kv_heads
+                    span = (row, num_rows, batch.positions[row])
                     attend(head, buffers.qkv, span, phase.window, sharing, scratch.attention, buffers.inputs)
                 else:
                     _run_rows(phase, model, batch, buffers, task * _ROWS_PER_TASK, size)
@@ -190,14 +198,17 @@ def run_step(model: Model, batch: StepRows, buffers: Buffers, team: Team, scratc
             fetch_add(num_done, team.done, 0)
         num_before += num_tasks
         if phase.kind >= QKV:
-            fetched, fetch_stop = next_phase_offset + phase.group_bytes, next_phase_offset + _FETCH_AHEAD_BYTES
+            fetched = next_phase_offset + phase.group_bytes
+            fetch_stop = next_phase_offset + _FETCH_AHEAD_BYTES
     if thread == 0:
         wait_until(team.done, num_before, model.matrices.packed, 0, 0)
 
 
 @inlined
 def _run_matmul(phase: Any, model: Model, buffers: Buffers, scratch: Scratch, task: int, size: int, ahead: int) -> None:
-    num_blocks, block, group = (size + ROW_BLOCK - 1) // ROW_BLOCK, task // phase.num_groups, task % phase.num_groups
+    num_blocks = (size + ROW_BLOCK - 1) // ROW_BLOCK
+    block = task // phase.num_groups
+    group = task % phase.num_groups
     row = size * block // num_blocks
     num_rows = size * (block + 1) // num_blocks - row
     inputs = buffers.gated if phase.kind == ADD_MLP else buffers.inputs

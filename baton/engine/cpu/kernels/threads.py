@@ -60,7 +60,8 @@ def wait_until(counter: np.ndarray, target: int, weights: np.ndarray, start: int
 
 def fair_share(busy: np.ndarray, worker: int, num_cores: int) -> int:
     """The threads that `worker` may run now: the busy workers of a machine divide its cores evenly."""
-    num_busy, rank = 1, 0
+    num_busy = 1
+    rank = 0
     for other in range(len(busy)):
         if other != worker and busy[other]:
             num_busy += 1

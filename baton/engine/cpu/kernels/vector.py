@@ -15,7 +15,8 @@ WIDTH = 16
 FLOATS = ir.VectorType(F32, WIDTH)
 
 # Numba has no 16-bit floats, so arrays of them are viewed as integers.
-FLOAT16, BFLOAT16 = "uint16", "int16"
+FLOAT16 = "uint16"
+BFLOAT16 = "int16"
 
 
 class _VectorType(types.Type):
@@ -73,7 +74,8 @@ def narrow(b: ir.IRBuilder, floats: ir.Value, dtype: str) -> ir.Value:
     if dtype == FLOAT16:
         return b.bitcast(b.fptrunc(floats, ir.VectorType(ir.HalfType(), WIDTH)), shorts)
     if dtype == BFLOAT16:
-        bits, sixteen = b.bitcast(floats, ir.VectorType(I32, WIDTH)), constant(I32, WIDTH, 16)
+        bits = b.bitcast(floats, ir.VectorType(I32, WIDTH))
+        sixteen = constant(I32, WIDTH, 16)
         odd = b.and_(b.lshr(bits, sixteen), constant(I32, WIDTH, 1))
         rounded = b.trunc(b.lshr(b.add(bits, b.add(odd, constant(I32, WIDTH, 0x7FFF))), sixteen), shorts)
         return b.select(b.fcmp_unordered("uno", floats, floats), constant(I16, WIDTH, 0x7FC0), rounded)
@@ -111,7 +113,8 @@ def store(b: ir.IRBuilder, value: ir.Value, array: Array, *index: ir.Value) -> N
 @emitted(types.void)
 def store_column(b: ir.IRBuilder, value: ir.Value, array: Array, *index: ir.Value) -> None:
     """Store the lanes `WIDTH` elements apart."""
-    narrowed, first = narrow(b, value, array.dtype), array.at(*index)
+    narrowed = narrow(b, value, array.dtype)
+    first = array.at(*index)
     for lane in range(WIDTH):
         write(b, b.gep(first, [I64(lane * WIDTH)]), b.extract_element(narrowed, I32(lane)))
 

@@ -37,7 +37,8 @@ def _call(name: str, *arguments: object) -> None:
 @cache
 def _context(gpu: int) -> c_void_p:
     """The context that torch uses too."""
-    device, context = ctypes.c_int(), c_void_p()
+    device = ctypes.c_int()
+    context = c_void_p()
     _call("cuDeviceGet", byref(device), gpu)
     _call("cuDevicePrimaryCtxRetain", byref(context), device)
     return context
@@ -61,7 +62,8 @@ class DeviceMemory:
     """An allocation of its own, outside torch's cache. It is freed with this object, which a tensor of it keeps."""
 
     def __init__(self, gpu: int, num_bytes: int) -> None:
-        address, handle = c_uint64(), _Handle()
+        address = c_uint64()
+        handle = _Handle()
         self.handle: bytes | None = None  # some systems, such as WSL, cannot share memory
         with _on(gpu):
             _call("cuMemAlloc_v2", byref(address), c_size_t(-(-num_bytes // _PAGE_BYTES) * _PAGE_BYTES))
@@ -81,12 +83,14 @@ class Mapping:
     """Another process's `DeviceMemory`, as a GPU of this process sees it. That memory lives while this object does."""
 
     def __init__(self, gpu: int, handle: bytes) -> None:
-        address, size = c_uint64(), c_size_t()
+        address = c_uint64()
+        size = c_size_t()
         with _on(gpu):
             _call("cuIpcOpenMemHandle_v2", byref(address), _Handle.from_buffer_copy(handle), _LAZY_PEER_ACCESS)
             weakref.finalize(self, _release, gpu, "cuIpcCloseMemHandle", address.value).atexit = False
             _call("cuMemGetAddressRange_v2", None, byref(size), address)
-        self.address, self.num_bytes = address.value, size.value
+        self.address = address.value
+        self.num_bytes = size.value
 
 
 def start_copies(gpu: int, stream: int, copies: Iterable[Copy]) -> None:

@@ -21,7 +21,8 @@ def download(tensor: Tensor, stream: torch.cuda.Stream | None = None) -> np.ndar
     """Wait for a tensor, and copy it on `stream`. Pinned memory is scarce, so do not keep the result."""
     if not tensor.is_cuda:
         return tensor.numpy()
-    host, computing = torch.empty_like(tensor, device="cpu", pin_memory=True), torch.cuda.current_stream(tensor.device)
+    host = torch.empty_like(tensor, device="cpu", pin_memory=True)
+    computing = torch.cuda.current_stream(tensor.device)
     if stream is not None:
         stream.wait_stream(computing)
     with torch.cuda.stream(stream):

@@ -19,7 +19,8 @@ _SAMPLER_BYTES = 32  # for each logit of a slot, while the likeliest tokens are 
 
 def rank_bytes(model: Architecture, config: EngineConfig, degree: int) -> int:
     """All that a rank needs but its pool."""
-    width, weights = 4 if config.compute_dtype == "float32" else 2, 0
+    width = 4 if config.compute_dtype == "float32" else 2
+    weights = 0
     for name, shape in shapes(model).items():
         num_parts = min(degree, model.num_kv_heads) if "k_proj" in name or "v_proj" in name else degree
         weights += math.prod(shape) * width // (1 if name == EMBEDDING else num_parts)

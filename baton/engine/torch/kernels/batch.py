@@ -31,7 +31,8 @@ class Batch(NamedTuple):
 
     @classmethod
     def view(cls, packed: torch.Tensor, shape: BatchShape, max_positions: int) -> "Batch":
-        sections, start = [], 0
+        sections = []
+        start = 0
         for length in _lengths(shape):
             sections.append(packed[start : start + length])
             start += _aligned(length)
@@ -44,7 +45,8 @@ def pack(chunks: list[Chunk], block_size: int, sharing: int, padded_rows: int | 
     token_ids, positions, slots, outputs, spans, tables = (array("i") for _ in range(6))
     span_tokens = max(ATTENTION_ROWS // sharing, 1)
     for tokens, start, block_ids, num_outputs in chunks:
-        row, stop = len(token_ids), start + len(tokens)
+        row = len(token_ids)
+        stop = start + len(tokens)
         token_ids.fromlist(tokens)
         positions.extend(range(start, stop))
         slots.fromlist([block_ids[at // block_size] * block_size + at % block_size for at in range(start, stop)])

@@ -22,7 +22,8 @@ class Simulation:
 
     def add(self, prompt, new_tokens, width=1, lockstep=False, remote=False, salt=None):
         job_id = len(self.lengths)
-        self.lengths[job_id], self.computed[job_id] = len(prompt) + new_tokens, 0
+        self.lengths[job_id] = len(prompt) + new_tokens
+        self.computed[job_id] = 0
         sequences = [Sequence([*prompt, choice], choice) for choice in range(width)]
         group = SequenceGroup(
             job_id, prompt, sequences if remote or width > 1 else [], 1, lockstep, remote, cache_salt=salt
@@ -56,7 +57,8 @@ class Simulation:
         return step
 
     def update(self, work):
-        group, scheduler = work.group, self.scheduler
+        group = work.group
+        scheduler = self.scheduler
         if group.trunk and not group.trunk.gap:
             group.sequences = group.sequences or [Sequence([*group.prompt_ids, 0])]
             scheduler.fork(group)

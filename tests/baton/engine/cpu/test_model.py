@@ -64,7 +64,8 @@ NARROW = [{}, {"kv_dtype": "bfloat16"}, BFLOAT16, {"quantization": "int8"}]
 
 @pytest.mark.parametrize("settings", NARROW, ids=str)
 def test_narrow_formats_stay_close(tiny, reference, settings):
-    ours, expected = all_logits(make_runner(tiny, **settings)), reference_logits(reference, TOKENS)
+    ours = all_logits(make_runner(tiny, **settings))
+    expected = reference_logits(reference, TOKENS)
     assert 0 < np.linalg.norm(ours - expected) / np.linalg.norm(expected) < (0.08 if settings else 0.003)
 
 
@@ -79,12 +80,14 @@ def test_a_row_has_the_same_bits_past_a_sliding_window(tmp_path, family):
 
 
 def check_same_bits(model, **settings):
-    rng, expected = random.Random(1), all_logits(make_runner(model, **settings))
+    rng = random.Random(1)
+    expected = all_logits(make_runner(model, **settings))
     for threads, block_size in [(1, 16), (2, 48), (3, 16)]:
         runner = make_runner(model, Cores(threads), block_size=block_size, max_num_tokens=8, **settings)
         for block_id in range(128):
             runner.block(block_id)[:] = np.nan  # what an earlier request may have left
-        blocks, start = rng.sample(range(128), 128), 0
+        blocks = rng.sample(range(128), 128)
+        start = 0
         while start < len(TOKENS):
             stop = min(start + rng.choice([1, 1, 1, 2, 5, 13, 40]), len(TOKENS))
             num_outputs = rng.randrange(stop - start + 1)
@@ -114,7 +117,8 @@ def test_squeezing_loses_no_bfloat16_value():
             patch = squeeze.expand(packed, offset, (start, 4096, 0, 0), patches, patch, out[start // 2 :])
         return out
 
-    rng, every = np.random.default_rng(0), np.arange(2**16, dtype=np.uint16)
+    rng = np.random.default_rng(0)
+    every = np.arange(2**16, dtype=np.uint16)
     usual = rng.normal(size=2**16).astype(ml_dtypes.bfloat16).view(np.uint16)
     groups = np.stack([every, usual * (every % 3 == 0), every * 0, rng.permutation(every), every | 0x7F00, usual])
     packed, patches = squeeze.squeeze(groups.view(np.uint8), 0)
@@ -127,7 +131,9 @@ def test_squeezing_loses_no_bfloat16_value():
 
 def test_taking_cores_back_in_the_middle_of_steps_changes_nothing(tiny, tmp_path):
     ours, theirs = (Cores(4, BusyFlag.take(tmp_path / "busy", index)) for index in range(2))
-    runner, expected, done = make_runner(tiny, ours), all_logits(make_runner(tiny)), threading.Event()
+    runner = make_runner(tiny, ours)
+    expected = all_logits(make_runner(tiny))
+    done = threading.Event()
 
     def come_and_go():
         while not done.wait(0.0002):
@@ -160,7 +166,8 @@ def test_avx2_tiles_give_the_bits_of_avx512(tiny, tmp_path):
     target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+sse2"}
     saved = tmp_path / "logits.npy"
     subprocess.run([sys.executable, "-c", _OTHER_TARGET, tiny.name, saved], env=os.environ | target, check=True)
-    (exact, rounded), expected = np.load(saved), all_logits(make_runner(tiny))
+    (exact, rounded) = np.load(saved)
+    expected = all_logits(make_runner(tiny))
     assert exact.shape == (len(TOKENS), VOCAB_SIZE)
     np.testing.assert_array_equal(exact, expected)
     assert 0 < np.linalg.norm(rounded - expected) / np.linalg.norm(expected) < 0.08

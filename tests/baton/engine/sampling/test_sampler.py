@@ -41,7 +41,8 @@ def filtered(row, params):
 
 def follows(token_ids, probabilities):
     """Pearson's test, with a bound that a right sampler passes all but about once in 100,000."""
-    counts, expected = np.bincount(token_ids, minlength=len(probabilities)), len(token_ids) * probabilities
+    counts = np.bincount(token_ids, minlength=len(probabilities))
+    expected = len(token_ids) * probabilities
     possible = expected > 0
     freedom = possible.sum() - 1
     statistic = ((counts - expected)[possible] ** 2 / expected[possible]).sum()
@@ -74,13 +75,15 @@ def check_a_mixed_batch(sample, num_rows):
 @pytest.mark.parametrize("spread", [0.05, 3, 30])
 def test_filters_keep_what_transformers_keeps(options, spread):
     row = np.random.default_rng(1).normal(size=5000).astype(np.float32) * spread
-    params, ours = SamplingParams(seed=0, **options), Sampler(CpuRoutines(5000))
+    params = SamplingParams(seed=0, **options)
+    ours = Sampler(CpuRoutines(5000))
     ours.sample(padded(row), [Draw(0, params, 0, 0)])
     np.testing.assert_allclose(ours.distribution(0)[:5000], filtered(row, params), rtol=1e-4, atol=1e-30)
 
 
 def test_penalties_follow_their_formulas():
-    params, ours = SamplingParams(seed=0), Sampler(CpuRoutines(5))
+    params = SamplingParams(seed=0)
+    ours = Sampler(CpuRoutines(5))
     edits = Edits(None, (2.0, 0.5, 0.25), [0, 1, 1, 2, 2, 2, 3], 2, [], None)
     ours.sample(padded([2, -1, 4, 1, 1]), [Draw(0, params, 0, 0, edits)])
     expected = np.exp([2 / 2, -1 * 2 - 0.5 - 0.25, 4 / 2 - 0.5 - 0.75, 1 / 2 - 0.5 - 0.25, 1])
@@ -138,7 +141,8 @@ def test_draws_follow_the_distribution_unless_biased(options, monkeypatch):
 
 @pytest.mark.parametrize("certain", [False, True])
 def test_rejection_sampling_keeps_the_distribution_unless_biased(certain, monkeypatch):
-    params, rng = SamplingParams(seed=6, top_p=0.9), np.random.default_rng(3)
+    params = SamplingParams(seed=6, top_p=0.9)
+    rng = np.random.default_rng(3)
     proposal = np.pad(rng.dirichlet(np.ones(90)), (0, 38))
     drafts = [rejection.Draft(int(token_id), proposal) for token_id in rng.choice(128, 20_000, p=proposal)]
     if certain:

@@ -22,7 +22,8 @@ def test_ngram_drafts_continue_an_earlier_match(token_ids, drafts):
 
 
 def test_drafting_backs_off_when_it_fails_and_grows_when_it_pays():
-    pace, wasted = Pace(), 0
+    pace = Pace()
+    wasted = 0
     for _ in range(500):
         if count := pace.wanted():
             pace.record(count, 0, max_length=7)

@@ -38,7 +38,9 @@ def test_four_ranks_match_transformers_and_give_a_row_the_same_bits_in_any_batch
 
 def test_steps_that_are_padded_for_a_graph_give_the_same_bits(tiny, monkeypatch):
     """The stand-in for a graph repeats the last call on the same buffers, as a real one does."""
-    calls, replays, compute = [], [], Rank._compute
+    calls = []
+    replays = []
+    compute = Rank._compute
 
     class Graph(Mock):
         def capture_end(self):
@@ -70,5 +72,6 @@ def test_every_rank_finds_each_of_its_kv_heads_once_at_any_other_degree(num_head
             for rank, there, here, count in overlaps(num_heads, shard, theirs):
                 assert here == len(found)
                 found += sources[rank][there : there + count]
-            share, first = max(num_heads // shard.degree, 1), shard.rank * num_heads // shard.degree
+            share = max(num_heads // shard.degree, 1)
+            first = shard.rank * num_heads // shard.degree
             assert found == heads[first : first + share]

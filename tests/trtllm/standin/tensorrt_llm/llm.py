@@ -55,14 +55,17 @@ class LLM:
     def __init__(self, model, tokenizer=None, **kwargs):
         unknown = kwargs.keys() - LlmArgs.__dataclass_fields__.keys()
         require(not unknown, f"LLM got invalid argument: {', '.join(unknown)}")
-        self.args, self.probe = LlmArgs(**kwargs), Probe()
+        self.args = LlmArgs(**kwargs)
+        self.probe = Probe()
         self.args.kv_cache_config = self.args.kv_cache_config or KvCacheConfig()
         self._model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         self.vocab_size = self._model.config.vocab_size
         self.args.max_seq_len = self.args.max_seq_len or self._model.config.max_position_embeddings
-        self._folder, self._ids = tempfile.TemporaryDirectory(prefix="trtllm-standin-"), itertools.count(1)
-        self._cached, self._tasks = set(), set()
+        self._folder = tempfile.TemporaryDirectory(prefix="trtllm-standin-")
+        self._ids = itertools.count(1)
+        self._cached = set()
+        self._tasks = set()
         ENGINES.append(self)
 
     def generate_async(
@@ -125,7 +128,8 @@ class LLM:
         return params
 
     def _validate(self, call):
-        args, params = self.args, call.params
+        args = self.args
+        params = call.params
         if (width := params.best_of if params.use_beam_search else 1) != args.max_beam_width:
             raise RequestError(f"Request beam width {width} is not equal to max_beam_width {args.max_beam_width}")
         if params.best_of > 1 and not params.use_beam_search:
@@ -159,7 +163,8 @@ class LLM:
     async def _generate(self, call, params, respond):
         pulls = call.kind == "generation_only"
         first = await self._pull(call) if pulls else None
-        sampler, response = Sampler(self, call.prompt, params, first), {} if pulls else self._read_prompt(call)
+        sampler = Sampler(self, call.prompt, params, first)
+        response = {} if pulls else self._read_prompt(call)
         if first and call.streaming:
             respond({"outputs": self._outputs(call, first)})
         while not sampler.done:
@@ -188,11 +193,13 @@ class LLM:
         return {"cached_tokens": num_cached, "context_logits": logits}
 
     def _outputs(self, call, sequences):
-        params, outputs = call.params, []
+        params = call.params
+        outputs = []
         for index, each in enumerate(sequences[: params.n]):
             output = CompletionOutput(index, token_ids=each.token_ids, finish_reason=each.finish_reason)
             if params.logprobs is not None:
-                output.logprobs, output.cumulative_logprob = each.logprobs, each.score
+                output.logprobs = each.logprobs
+                output.cumulative_logprob = each.score
             if params.return_generation_logits and each.rows:
                 output.generation_logits = torch.stack(each.rows[-1:] if call.streaming else each.rows)
             if params.return_perf_metrics:
@@ -205,7 +212,8 @@ class LLM:
     def _hand_off(self, call, outputs):
         if all(output.finish_reason != "length" for output in outputs):
             return
-        request_id, tokens = next(self._ids), [output.token_ids[0] for output in outputs]
+        request_id = next(self._ids)
+        tokens = [output.token_ids[0] for output in outputs]
         file = Path(self._folder.name) / str(request_id)
         ticket = replace(call.disaggregated, first_gen_tokens=tokens, ctx_request_id=request_id)
         ticket.opaque_state = os.fsencode(file)

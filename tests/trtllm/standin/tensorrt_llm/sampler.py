@@ -27,7 +27,9 @@ def logprob_entry(logprobs, token_id, count):
 
 class Sampler:
     def __init__(self, llm, prompt, params, first_tokens):
-        self._llm, self._prompt, self._params = llm, prompt, params
+        self._llm = llm
+        self._prompt = prompt
+        self._params = params
         self._random = torch.Generator().manual_seed(params.seed or 0)
         self._end_id = None if params.ignore_eos or params.end_id == -1 else params.end_id
         self._bad = [[i] for i in params.bad_token_ids or []]
@@ -49,7 +51,8 @@ class Sampler:
         self.sequences = sorted(candidates, key=lambda each: -each.score)[: self._params.best_of]
 
     def _children(self, parent):
-        params, row = self._params, self._llm.logits(self._prompt + parent.token_ids)[-1]
+        params = self._params
+        row = self._llm.logits(self._prompt + parent.token_ids)[-1]
         edited = self._edit(row.clone(), parent.token_ids)
         if params.use_beam_search or params.greedy:
             token_ids = edited.topk(params.best_of).indices.tolist()
@@ -73,10 +76,12 @@ class Sampler:
             yield child
 
     def _edit(self, row, generated):
-        params, whole = self._params, self._prompt + generated
+        params = self._params
+        whole = self._prompt + generated
         if params.embedding_bias is not None:
             row += params.embedding_bias
-        seen, penalty = list(set(whole)), params.repetition_penalty or 1
+        seen = list(set(whole))
+        penalty = params.repetition_penalty or 1
         row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
         if params.presence_penalty or params.frequency_penalty:
             for token_id, count in Counter(whole[min(params.prompt_ignore_length or 0, len(self._prompt)) :]).items():
@@ -104,7 +109,8 @@ class Sampler:
         return row
 
     def _compile(self, guide):
-        llm, kind = self._llm, llguidance.LLMatcher
+        llm = self._llm
+        kind = llguidance.LLMatcher
         tokenizer = llguidance.LLTokenizer(llm.tokenizer.backend_tokenizer.to_str(), llm.vocab_size, self._end_id)
         if guide.regex or guide.grammar:
             source = kind.grammar_from_regex(guide.regex) if guide.regex else kind.grammar_from_lark(guide.grammar)

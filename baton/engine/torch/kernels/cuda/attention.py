@@ -20,7 +20,8 @@ from baton.engine.torch.kernels.cuda import limits
 
 SEGMENT = 512
 MAX_SPREAD_ROWS = 32
-_TILE_BYTES, _NUM_STAGES = 2**14, 3  # of keys
+_TILE_BYTES = 2**14  # of keys
+_NUM_STAGES = 3
 _SPREAD_PROGRAMS = 1024  # about as many as a spread step is given
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that two of them differ by 0
 
@@ -126,12 +127,14 @@ def _merge_segments(
 
 
 def attend(queries: Tensor, cache: Tensor, batch: Batch, window: int, out: Tensor) -> None:
-    (num_rows, num_heads, head_dim), (_, num_kv_heads, _, block_size, _) = queries.shape, cache.shape
+    (num_rows, num_heads, head_dim) = queries.shape
+    (_, num_kv_heads, _, block_size, _) = cache.shape
     num_segments = -(-batch.max_positions // SEGMENT) if num_rows <= MAX_SPREAD_ROWS else 0
     spread = max(min(num_segments, _SPREAD_PROGRAMS // (num_kv_heads * len(batch.spans))), 1)
     parts = queries.new_empty((num_rows, num_heads, num_segments, head_dim), dtype=torch.float32)
     stats = parts.new_empty((num_rows, num_heads, num_segments, 2))
-    sharing, padded = num_heads // num_kv_heads, max(triton.next_power_of_2(head_dim), 16)
+    sharing = num_heads // num_kv_heads
+    padded = max(triton.next_power_of_2(head_dim), 16)
     tile = min(max(_TILE_BYTES // (padded * cache.element_size()), 16), 64)
     shape = {"HEAD_DIM": head_dim, "PADDED": padded, "SEGMENT": SEGMENT, "enable_fp_fusion": False}
     _attend[(num_kv_heads, len(batch.spans), spread)](

@@ -33,7 +33,8 @@ def _add_and_norm(
 
 def add_and_norm(hidden: Tensor, parts: Tensor, gains: Tensor, eps: float) -> Tensor:
     num_ranks, num_rows, size = parts.shape
-    out, padded = torch.empty_like(parts[0]), triton.next_power_of_2(size)
+    out = torch.empty_like(parts[0])
+    padded = triton.next_power_of_2(size)
     _add_and_norm[(num_rows,)](
         hidden, parts, gains, out, eps, size, padded, num_ranks, num_warps=min(max(padded // 512, 1), 16)
     )

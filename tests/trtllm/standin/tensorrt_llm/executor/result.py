@@ -32,8 +32,11 @@ class RequestOutput:
 
     def __init__(self, count, on_abort):
         self.outputs = [CompletionOutput(index) for index in range(count)]
-        self.context_logits, self.cached_tokens, self.finished = None, 0, False
-        self._responses, self._on_abort = asyncio.Queue(), on_abort
+        self.context_logits = None
+        self.cached_tokens = 0
+        self.finished = False
+        self._responses = asyncio.Queue()
+        self._on_abort = on_abort
 
     def abort(self):
         self._on_abort()
