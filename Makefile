@@ -4,10 +4,18 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 # An old compiler, so that the stubs suit the oldest protobuf and grpcio that Baton supports.
 PROTOC_VERSION := 1.62.3
 
-.PHONY: run test test-gpu chaos acceptance lint protos check-protos
+# A host that has torch already can run `gpu-report` with its own Python, and nothing installed.
+GPU_PYTHON ?= $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
+GPU_PYTHON_VERSION ?= 3.12
+OUT ?= build/gpu-report
+
+.PHONY: run check test test-gpu gpu-report gpu-wheels chaos acceptance lint protos check-protos
 
 run: .venv/.base
 	exec $(BIN)/baton serve --prompt "The capital of France is" $(ARGS)
+
+check: lint
+	$(BIN)/pytest -q -m "not slow and not acceptance" tests/baton tests/deploy tests/gen_worker tests/router $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
@@ -15,8 +23,20 @@ test: .venv/.dev
 test-gpu: .venv/.dev
 	$(BIN)/pytest tests/gpu -m "" -rs $(ARGS)
 
+gpu-report:
+	$(if $(wildcard build/gpu-wheels/*.whl),$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --upgrade \
+		--target build/gpu-site build/gpu-wheels/*.whl)
+	PYTHONPATH=build/gpu-site:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu.report --out $(OUT) $(PARTS)
+
+# What images with torch usually lack, to take along to a host without a network.
+gpu-wheels: | $(BIN)/pip
+	rm -rf build/gpu-wheels
+	$(BIN)/pip download --quiet --constraint constraints.txt --no-deps --only-binary :all: --dest build/gpu-wheels \
+		--python-version $(GPU_PYTHON_VERSION) $(foreach glibc,17 28 31 34,--platform manylinux_2_$(glibc)_x86_64) \
+		llguidance xxhash
+
 chaos: .venv/.dev
-	$(BIN)/pytest -m acceptance -rP tests/integration/test_chaos.py $(ARGS)
+	$(BIN)/pytest -m acceptance -rP tests/integration/cluster/test_chaos.py $(ARGS)
 
 acceptance: .venv/.dev
 	$(BIN)/pytest -m acceptance -rP $(ARGS)

@@ -16,7 +16,7 @@ RUN pip install torch "ray[default]" boto3
 COPY . /opt/baton
 RUN pip install /opt/baton && rm -rf /opt/baton/build
 
-# Not the source folder, whose packages would hide the installed ones.
+# Not the source folder, whose package would hide the installed one.
 WORKDIR /root
 # Models and compiled kernels are kept in /root/.cache: mount it to keep them.
 EXPOSE 8000 8001

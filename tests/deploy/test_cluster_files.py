@@ -79,6 +79,7 @@ def test_the_manifest_fits_the_image_and_the_config_for_two_nodes():
 def test_the_image_gets_all_that_the_package_is_built_from():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     packages = {name.partition(".")[0] for name in project["tool"]["setuptools"]["packages"]["find"]["include"]}
+    packages |= {link.resolve().name for link in (ROOT / "baton").iterdir() if link.is_symlink()}
     let_in = set(re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
     assert let_in == packages | {"pyproject.toml", "constraints.txt", project["project"]["readme"]}
 

@@ -8,7 +8,6 @@ import torch.distributed as dist
 
 
 def empty_pinned_cache() -> None:
-    """Only a torch with CUDA has it."""
     torch._C._host_emptyCache()
 
 

@@ -1,4 +1,7 @@
-"""One cluster under Ray is resized, updated, put to sleep and hurt, mostly while it serves."""
+"""One cluster under Ray is resized, updated, put to sleep and hurt, mostly while it serves.
+
+Each test leaves it serving with one worker of each role, and assumes no more than that.
+"""
 
 import json
 import os
@@ -58,7 +61,7 @@ def running(checkpoints, tmp_path_factory):
         port = free.getsockname()[1]
     config = tmp_path_factory.mktemp("config") / "cluster.yaml"
     config.write_text(f"routers: 2\ncluster_tls: true\ncontext_servers:\n  urls: [localhost:{port}]\n")
-    with served(checkpoints[0][0], "-c", config, "--kv-blocks", 8192, start_new_session=True) as cluster:
+    with served(checkpoints[0][0], "-c", config, "--kv-blocks", 8192) as cluster:
         assert cluster.workers("context")[0]["address"] == f"127.0.0.1:{port}"
         cluster.admin = Admin(cluster.grpc_address)
         cluster.expected = {"0": checkpoints[0][1]}
@@ -121,9 +124,10 @@ def test_resizing_under_load_changes_no_answer_and_fails_no_request(cluster):
         cluster.admin.scale(context, generation)
         workers = cluster.workers()
         assert [each["role"] for each in workers] == ["context"] * context + ["generation"] * generation
-        assert {(each["state"], each["restarts"]) for each in workers} == {("ready", 0)}
+        assert all((each["state"], each["restarts"]) == ("ready", restarts.get(each["pid"], 0)) for each in workers)
         return {each["pid"]: each for each in workers}
 
+    restarts = {each["pid"]: each["restarts"] for each in cluster.workers()}
     with under_load(cluster):
         before = scale(2, 2)
         wait_for(lambda: all(each["steps"] for each in cluster.workers()))
@@ -152,15 +156,17 @@ def test_a_bad_size_is_refused(cluster, body, message):
 
 
 def test_each_reply_under_updates_equals_a_fresh_cluster_on_its_version(cluster, checkpoints):
-    cluster.expected |= {"1": checkpoints[1][1], "étape 2": checkpoints[2][1]}
+    first = cluster.info()["weights_version"]
+    numbered = str(len(cluster.expected))  # the next number: every version so far is in there
+    cluster.expected |= {numbered: checkpoints[1][1], "étape 2": checkpoints[2][1]}
     tensors = tensors_of(checkpoints)
     with under_load(cluster) as some_more:
         assert cluster.http.post("/update_weights", json={"checkpoint": checkpoints[1][0]}).json() == {
-            "weights_version": "1"
+            "weights_version": numbered
         }
         some_more()
         cluster.admin.update_weights(tensors | {HEAD: tensors["model.embed_tokens.weight"]}, "étape 2")
-        assert some_more() == {"0", "1", "étape 2"}
+        assert some_more() == {first, numbered, "étape 2"}
     assert cluster.complete("the", max_tokens=1)["weights_version"] == "étape 2"
 
 
@@ -224,7 +230,8 @@ def test_a_worker_killed_mid_update_leaves_one_version_serving(cluster, checkpoi
         os.kill(victim["pid"], signal.SIGKILL)
         assert (updating.result(), reply.result().usage.completion_tokens) == ("survivor", 48 * 500)
     assert_serves(cluster)
-    wait_for(lambda: [(each["state"], each["restarts"]) for each in cluster.workers("context")] == [("ready", 1)])
+    restarted = [("ready", victim["restarts"] + 1)]
+    wait_for(lambda: [(each["state"], each["restarts"]) for each in cluster.workers("context")] == restarted)
     wait_for(lambda: assert_serves(cluster) or cluster.total("steps", "context"))
 
 
@@ -275,21 +282,22 @@ def test_status_and_scale_work_through_a_router(cluster):
     assert [each["pid"] for each in json.loads(printed)["workers"]] == [each["pid"] for each in cluster.workers()]
     table = subprocess.check_output([*BATON, "scale", "--context", "0", "--router", cluster.grpc_address], text=True)
     assert ("generation-0" in table, "context-" in table) == (True, False)
+    cluster.admin.scale(context=1)
 
 
-def test_sigterm_drains(running):
-    """It ends the cluster, so it comes last."""
-    stream = running.client.stream([5, 6], ENDLESS)
-    next(stream)
-    frozen = psutil.Process(running.workers("generation")[0]["pid"])
-    frozen.suspend()  # so that the request is still running
-    os.killpg(running.process.pid, signal.SIGTERM)  # as `timeout` does
-    wait_for(lambda: running.http.get("/health").status_code == 503)
-    refusal = running.http.post("/v1/completions", json={"prompt": "the"})
-    frozen.resume()
-    assert (refusal.status_code, "shutting down" in refusal.text) == (503, True)
-    assert list(stream)[-1].usage.completion_tokens == 48 * 500
-    assert running.process.wait() == 0
+def test_sigterm_drains(tiny_folder):
+    with served(tiny_folder, "--context", 0, "--kv-blocks", 8192, start_new_session=True) as cluster:
+        stream = cluster.client.stream([5, 6], ENDLESS)
+        next(stream)
+        frozen = psutil.Process(cluster.workers("generation")[0]["pid"])
+        frozen.suspend()  # so that the request is still running
+        os.killpg(cluster.process.pid, signal.SIGTERM)  # as `timeout` does
+        wait_for(lambda: cluster.http.get("/health").status_code == 503)
+        refusal = cluster.http.post("/v1/completions", json={"prompt": "the"})
+        frozen.resume()
+        assert (refusal.status_code, "shutting down" in refusal.text) == (503, True)
+        assert list(stream)[-1].usage.completion_tokens == 48 * 500
+        assert cluster.process.wait() == 0
 
 
 @pytest.mark.acceptance

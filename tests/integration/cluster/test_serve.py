@@ -9,11 +9,13 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
 import psutil
 import pytest
 
+from baton import __version__
 from tests.support.clusters import BATON, served, wait_for
 
 
@@ -25,6 +27,14 @@ def assert_one_line(result, named):
     errors = [line for line in result.stderr.splitlines() if not re.match(r"(context|generation)-\d+: ", line)]
     assert (result.returncode, len(errors)) == (1, 1), result.stderr
     assert named in errors[0]
+
+
+def unfriendly(folder):
+    """It has modules of its own that are named as Baton's folders are."""
+    (folder / "protos").mkdir(parents=True)
+    for name in ("router", "deploy", "ctx_worker", "gen_worker"):
+        (folder / f"{name}.py").write_text(f"raise SystemExit('the wrong {name}')")
+    return folder
 
 
 def alive(process):
@@ -40,16 +50,17 @@ def alive(process):
     ids=lambda each: each.name,
 )
 def test_it_serves_from_an_unfriendly_folder_and_leaves_no_process(tiny_folder, tmp_path, ending):
-    (tmp_path / "router.py").write_text("raise SystemExit('the wrong router')")
-    (tmp_path / "protos").mkdir()
+    unfriendly(tmp_path)
     shutil.copytree(tiny_folder, tmp_path / "my model")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         nowhere = f"127.0.0.1:{closed.getsockname()[1]}"
         env = {name: value for name, value in os.environ.items() if name.lower() != "no_proxy"}
         env |= {"RAY_ADDRESS": nowhere, "http_proxy": f"http://{nowhere}", "https_proxy": f"http://{nowhere}"}
+        env["PYTHONPATH"] = str(tmp_path)
         with served("my model", "--kv-blocks", 9, cwd=tmp_path, env=env, start_new_session=True) as cluster:
             assert "max model length  144 tokens" in cluster.printed
+            assert cluster.http.get("/version").json() == {"version": metadata.version("baton")}
             expected = cluster.complete("The capital of France is", max_tokens=16, temperature=0)["choices"][0]["text"]
             words = ["generate", "The capital of France is", "--max-tokens=16", "--temperature=0"]
             said = subprocess.check_output([*BATON, *words, "--address", cluster.grpc_address], env=env)
@@ -92,6 +103,10 @@ def test_a_failure_inside_a_worker_is_one_clear_line(tiny_folder, tmp_path):
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
     (folder / "model.safetensors").write_bytes(b"not weights")
     assert_one_line(baton("serve", folder, "--port", 0, "--grpc-port", 0), "cannot read")
+
+
+def test_the_version_is_the_packages():
+    assert baton("--version").stdout == f"baton {metadata.version('baton')}\n" == f"baton {__version__}\n"
 
 
 def test_generate_without_a_server_is_one_clear_line():
@@ -142,9 +157,14 @@ def test_an_installed_package_serves_outside_the_checkout(tmp_path, source):
         subprocess.run([scripts / "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, package], check=True)
         (package,) = tmp_path.glob("*.whl")
     subprocess.run([scripts / "pip", "install", "--quiet", "-c", root / "constraints.txt", package], check=True)
-    (tmp_path / "router.py").write_text("raise SystemExit('the wrong router')")
-    (tmp_path / "protos").mkdir()
-    with served(command=[scripts / "baton"], cwd=tmp_path) as cluster:
-        assert (
-            "Paris" in cluster.complete("The capital of France is", max_tokens=4, temperature=0)["choices"][0]["text"]
-        )
+    work = unfriendly(tmp_path / "work")
+    options = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(work)}}
+    assert subprocess.check_output([scripts / "baton", "--version"], **options).decode() == f"baton {__version__}\n"
+    (installed,) = scripts.parent.glob("lib/*/site-packages/baton")
+    (record,) = installed.parent.glob("baton-*.dist-info/RECORD")
+    names = {line.partition("/")[0] for line in record.read_text().splitlines()}
+    assert names == {"..", "baton", record.parent.name}
+    for pattern in ("protos/**/*.proto", "deploy/configs/*", "deploy/grafana/*", "router/http/page/static/*"):
+        assert {each.name for each in installed.glob(pattern)} == {each.name for each in root.glob(pattern)} != set()
+    with served("--prompt", "The capital of France is", command=[scripts / "baton"], **options) as cluster:
+        assert "Paris" in next(line for line in cluster.process.stdout if line.strip())

@@ -51,7 +51,7 @@ def worker(whole, degree, transport="auto"):
     assert pools[0].shape == spec.pool_shape
     handles = [msgpack.packb([pool.data_ptr(), pool.nbytes]) for pool in pools]
     runner = SimpleNamespace(spec=spec, pool_handles=lambda: handles, rank=SimpleNamespace(pool=pools[0]))
-    return mover.DeviceMover(runner), pools
+    return mover.GpuMover(runner), pools
 
 
 def hand_off(source, target, block_ids=THEIRS):

@@ -1,0 +1,34 @@
+"""`make gpu-report`, as far as it goes without a GPU."""
+
+from itertools import chain
+from pathlib import Path
+
+import pytest
+
+from benchmarks.gpu import kernels, report
+from tests.support.runners import torch_runner
+
+
+def test_every_file_of_gpu_tests_is_in_one_part():
+    files = (Path(__file__).parents[1] / "gpu").glob("test_*.py")
+    assert sorted(chain(*report.TESTS.values())) == sorted(file.stem.removeprefix("test_") for file in files)
+
+
+@pytest.mark.parametrize(
+    ("ending", "limit_s", "outcome"),
+    [("pass", 60, "passed"), ("exit(3)", 60, "failed"), ("time.sleep(600)", 2, "timed out")],
+)
+def test_a_part_leaves_its_log_however_it_ends(tmp_path, ending, limit_s, outcome):
+    log = tmp_path / "part.log"
+    assert report.run_part(["-c", f"import time; print('so far'); {ending}"], log, limit_s) == outcome
+    assert log.read_text() == "so far\n"
+
+
+def test_the_profile_lists_a_steps_kernels(tiny):
+    with torch_runner(tiny) as runner:
+        head, *rows = kernels.times_by_kernel(runner, num_streams=2, num_known=20, num_new=1)
+    times = [float(row.split()[0]) for row in rows]
+    assert head.startswith("2 x 1 tokens after 20")
+    assert times == sorted(times, reverse=True)
+    assert len(times) == kernels.SHOWN
+    assert times[0] > 0

@@ -1,0 +1,258 @@
+"""The real controller, over a pretend runtime whose processes only remember what they were told."""
+
+import asyncio
+from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
+
+import pytest
+
+from baton import BatonError, InvalidRequestError, StartupError, UnavailableError
+from baton.config import ClusterConfig, EngineConfig
+from baton.deploy.control import controller
+from baton.deploy.control.nodes import Node
+from baton.deploy.deployment import Deployment
+from baton.deploy.hosts.host import READY
+from baton.deploy.hosts.worker import Loaded, WorkerHost
+from baton.transport.trust import Trust
+from tests.support.loops import in_a_loop
+
+
+class Process:
+    """A worker or a router."""
+
+    def __init__(self, runtime, pid, node_id):
+        self.runtime = runtime
+        self.pid = pid
+        self.node_id = node_id
+        self.alive = True
+        self.frozen = False
+        self.version = None
+        self.num_loads = 0
+        self.views = []
+
+    def kill(self):
+        self.alive = False
+
+    async def call(self, method, *arguments):
+        await (asyncio.Event().wait() if self.frozen else asyncio.sleep(0.001))
+        if not self.alive:
+            raise UnavailableError("its process is gone")
+        match method, arguments:
+            case "check", _:
+                return READY
+            case "open", _:
+                return self.pid, f"{self.node_id}:{self.pid}"
+            case "size", (config, _):
+                return replace(config, kv_blocks=8, max_model_len=128)
+            case "load", (_, _, weights):
+                self.runtime.on_load(self, weights.version)
+                self.version = weights.version
+                self.num_loads += 1
+                return Loaded("fingerprint", "processor", 8)
+            case "unload", _:
+                self.version = None
+            case "start", (view, _, port, grpc_port):
+                self.views.append(view)
+                return self.pid, port, grpc_port
+            case "follow" | "reach" | "settle" | "drain_workers", (view, *_):
+                self.views.append(view)
+        return []
+
+
+class Runtime:
+    def __init__(self, num_nodes, gpus):
+        self._nodes = [(f"node-{index}", f"10.0.0.{index}", 4, gpus, gpus) for index in range(num_nodes)]
+        self._pids = count(1)
+        self.workers = []
+        self.routers = []
+        self.reservations = []
+        self.on_load = lambda worker, version: None
+
+    def nodes(self):
+        return [Node(*each) for each in self._nodes]
+
+    def this_node(self):
+        return self._nodes[0][:2]
+
+    async def reserve_gpus(self, node, gpus):
+        self.reservations.append(reservation := object())
+        return reservation
+
+    def release_gpus(self, reservation):
+        self.reservations.remove(reservation)
+
+    def spawn(self, kind, *arguments, node_id, max_concurrency, reservation=None):
+        process = Process(self, next(self._pids), node_id)
+        (self.workers if kind is WorkerHost else self.routers).append(process)
+        return process
+
+    @property
+    def living(self):
+        return [worker for worker in self.workers if worker.alive]
+
+    @property
+    def view(self):
+        """What the newest router follows."""
+        return max(self.routers[-1].views, key=lambda view: view.serial)
+
+    @property
+    def members(self):
+        return [(member.id, member.restarts) for member in self.view.members if member.address]
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    monkeypatch.setattr(controller, "serve_control", lambda *_: (AsyncMock(), "nowhere:1"))
+
+    async def start(num_nodes=1, gpus=0, **settings):
+        model = SimpleNamespace(name="tiny", architecture=None)
+        deployment = Deployment(ClusterConfig(**settings), model, None, None, Trust(), None, str(tmp_path), None)
+        runtime = Runtime(num_nodes, gpus)
+        control = controller.Controller(deployment, runtime)
+        await control.start()
+        return control, runtime
+
+    return start
+
+
+def failing(only=None):
+    def on_load(worker, version):
+        if only in (None, version):
+            raise StartupError("out of memory")
+
+    return on_load
+
+
+@in_a_loop
+async def test_a_worker_that_dies_comes_back_with_the_current_weights(start):
+    control, runtime = await start()
+    await control.update_weights("key", "step-1", abort=False)
+    runtime.workers[0].kill()
+    await asyncio.sleep(5)
+    assert [worker.version for worker in runtime.living] == ["step-1", "step-1"]
+    assert runtime.members == [("context-0", 0), ("generation-0", 1)]
+
+
+@in_a_loop
+async def test_a_silent_worker_is_replaced_on_another_node_after_three_timeouts(start):
+    _, runtime = await start(num_nodes=2, context=0)
+    await asyncio.sleep(1)
+    (frozen,) = runtime.workers
+    frozen.frozen = True
+    await asyncio.sleep(14)
+    assert runtime.living == [frozen]
+    await asyncio.sleep(3)
+    (replacement,) = runtime.living
+    assert replacement.node_id != frozen.node_id
+
+
+@in_a_loop
+async def test_a_restart_that_fails_is_tried_again_less_and_less_often(start):
+    _, runtime = await start(context=0)
+    runtime.on_load = failing()
+    runtime.workers[0].kill()
+    await asyncio.sleep(20)
+    assert (len(runtime.workers), runtime.members) == (1 + 5, [])  # after pauses of 1, 2, 4 and 8 s
+    runtime.on_load = failing(only="other")
+    await asyncio.sleep(30)
+    assert runtime.members == [("generation-0", 1)]
+
+
+@in_a_loop
+async def test_a_router_that_dies_starts_on_its_ports_with_the_current_view(start):
+    control, runtime = await start()
+    await control.sleep(abort=False)
+    (before,) = runtime.view.routers
+    runtime.routers[0].kill()
+    await asyncio.sleep(5)
+    assert runtime.routers[1].views[0].state == "asleep"
+    assert runtime.view.routers == (replace(before, pid=runtime.routers[1].pid),)
+
+
+@pytest.mark.parametrize(("context_engine", "num_started"), [(None, 0), (EngineConfig(max_num_tokens=7), 1)])
+@in_a_loop
+async def test_a_surplus_worker_switches_roles_only_if_both_have_one_engine(start, context_engine, num_started):
+    control, runtime = await start(context=2, context_engine=context_engine)
+    await control.scale(context=1, generation=2)
+    assert [name for name, _ in runtime.members] == ["context-0", "generation-0", "generation-1"]
+    assert (len(runtime.workers), [each.num_loads for each in runtime.living]) == (3 + num_started, [1, 1, 1])
+
+
+@in_a_loop
+async def test_a_surplus_worker_drains_before_it_leaves_and_frees_its_gpus(start):
+    control, runtime = await start(gpus=4, generation=2)
+    await control.scale(context=None, generation=1)
+    draining = {member.id for view in runtime.routers[0].views for member in view.members if member.draining}
+    assert (draining, len(runtime.living), len(runtime.reservations)) == ({"generation-1"}, 2, 2)
+
+
+@pytest.mark.parametrize(("generation", "message"), [(3, "out of memory"), (4, "too few GPUs")])
+@in_a_loop
+async def test_scaling_adds_all_of_its_workers_or_none(start, generation, message):
+    control, runtime = await start(gpus=4)
+    before = runtime.living
+    runtime.on_load = failing()
+    with pytest.raises(BatonError, match=message):
+        await control.scale(context=None, generation=generation)
+    assert (runtime.living, len(runtime.reservations)) == (before, 2)
+
+
+@in_a_loop
+async def test_an_update_pauses_the_routers_while_the_workers_load(start):
+    control, runtime = await start()
+    seen = []
+    runtime.on_load = lambda *_: seen.append((runtime.view.state, runtime.view.weights_version))
+    assert await control.update_weights("key", None, abort=False) == "1"
+    assert seen == [("paused", "0")] * 2
+    assert (runtime.view.state, runtime.view.weights_version) == ("serving", "1")
+    with pytest.raises(InvalidRequestError, match="has been used"):
+        await control.update_weights("other", "1", abort=False)
+
+
+@in_a_loop
+async def test_weights_that_one_worker_cannot_load_take_all_back(start):
+    control, runtime = await start()
+    runtime.on_load = lambda worker, version: worker is runtime.workers[1] and failing("bad")(worker, version)
+    with pytest.raises(StartupError, match="out of memory"):
+        await control.update_weights("key", "bad", abort=False)
+    assert [worker.version for worker in runtime.workers] == ["0", "0"]
+    assert (runtime.view.state, runtime.view.weights_version) == ("serving", "0")
+
+
+@in_a_loop
+async def test_weights_that_kill_every_generation_worker_are_not_committed(start):
+    control, runtime = await start(context=0)
+
+    def die(worker, version):
+        if version == "poison":
+            worker.kill()
+            raise UnavailableError("its process is gone")
+
+    runtime.on_load = die
+    with pytest.raises(BatonError, match="every generation worker died"):
+        await control.update_weights("key", "poison", abort=False)
+    await asyncio.sleep(5)
+    assert ([worker.version for worker in runtime.living], runtime.view.weights_version) == (["0"], "0")
+
+
+@in_a_loop
+async def test_an_update_in_sleep_is_loaded_on_waking(start):
+    control, runtime = await start()
+    await control.sleep(abort=False)
+    await control.update_weights("key", "dreamt", abort=False)
+    assert ([worker.version for worker in runtime.workers], runtime.view.state) == ([None, None], "asleep")
+    with pytest.raises(InvalidRequestError, match="wake it before scaling"):
+        await control.scale(context=2, generation=None)
+    assert await control.wake() == "dreamt"
+    assert ([worker.version for worker in runtime.workers], runtime.view.state) == (["dreamt"] * 2, "serving")
+
+
+@in_a_loop
+async def test_stopping_drains_and_leaves_no_process_reservation_or_file(start, tmp_path):
+    control, runtime = await start(gpus=2)
+    await control.stop()
+    await asyncio.sleep(60)
+    assert (runtime.view.state, runtime.routers[0].alive) == ("draining", False)
+    assert (runtime.living, runtime.reservations, tmp_path.exists()) == ([], [], False)

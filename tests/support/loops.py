@@ -1,0 +1,35 @@
+"""Tests that are coroutines, on a loop whose clock jumps to the next timer, so that no timeout is waited for."""
+
+import asyncio
+import functools
+import selectors
+
+
+class _Jumping(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "every task waits, and nothing will wake one"
+        self.now += timeout
+        return super().select(0)
+
+
+def _new_loop():
+    selector = _Jumping()
+    loop = asyncio.SelectorEventLoop(selector)
+    loop.time = lambda: selector.now
+    return loop
+
+
+def in_a_loop(test):
+    @functools.wraps(test)
+    def run(*arguments, **fixtures):
+        with asyncio.Runner(loop_factory=_new_loop) as runner:
+            runner.run(test(*arguments, **fixtures))
+
+    return run
+
+
+async def settled():
+    """Every other task has gone as far as it can without time passing."""
+    await asyncio.sleep(1e-6)
