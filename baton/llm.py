@@ -37,6 +37,7 @@ _SERVE = sys.executable, "-P", "-m", "baton", "serve", "--until-stdin-closes"
 # In a config file these would be relative to the file, so they go as flags.
 _PATHS = "chat_template", "generation_config", "draft_model", "ssl_certfile", "ssl_keyfile"
 _STOP_TIMEOUT_S = 60
+_LAST_WORDS_S = 2  # for the rest of a failed child's output, which may be the only word of why
 
 
 @functools.cache
@@ -186,11 +187,13 @@ class _Server:
                 )
             self.pid = process.pid
             self.stop = weakref.finalize(self, _stop, process)
-            threading.Thread(target=_forward, args=[process.stdout], name="baton-llm-log", daemon=True).start()
+            forwarding = threading.Thread(target=_forward, args=[process.stdout], name="baton-llm-log", daemon=True)
+            forwarding.start()
             try:
                 return read_report(report.readline())
             except BaseException:
                 self.stop()
+                forwarding.join(_LAST_WORDS_S)
                 raise
 
 

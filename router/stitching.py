@@ -115,7 +115,7 @@ class Stitcher:
             raise BatonError(f"choice {delta.index} got a token out of turn, at position {delta.position}")
         num_old_chars = choice.num_chars - choice.at_char
         choice.at_token = stop
-        choice.at_char = choice.at_char + len(delta.text)
+        choice.at_char += len(delta.text)
         if num_old := num_known - delta.position:
             if delta.token_ids[:num_old] != choice.token_ids[delta.position : stop].tolist():
                 raise BatonError(f"choice {delta.index} cannot be recovered: the new worker drew other tokens")
@@ -129,7 +129,7 @@ class Stitcher:
         choice.token_ids.extend(delta.token_ids)
         choice.logprobs.extend(delta.logprobs)
         choice.num_chars += len(delta.text)
-        self.num_tokens = self.num_tokens + len(delta.token_ids)
+        self.num_tokens += len(delta.token_ids)
         self.longest = max(self.longest, stop)
         if delta.position == 0:
             delta.text = self._request.echo + delta.text

@@ -76,7 +76,7 @@ class TextStream:
         text, used = codecs.utf_8_decode(data, "replace", False)
         seen = len(self._unsent)
         self._half_character = data[used:]
-        self._unsent = self._unsent + text
+        self._unsent += text
         if not (may_stop and self.stops):
             return None
         found = [(self._unsent.find(stop, max(seen - len(stop) + 1, 0)), stop) for stop in self.stops]

@@ -167,8 +167,8 @@ def main() -> None:
     print(
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}: a copy moves {limit / 1e12:.2f} TB/s", flush=True
     )
-    (our_steps, our_firsts) = asyncio.run(measure_baton())
-    (their_steps, their_firsts) = measure_transformers()
+    our_steps, our_firsts = asyncio.run(measure_baton())
+    their_steps, their_firsts = measure_transformers()
     for (count, length, fields), ours, theirs in zip(DECODES, our_steps, their_steps, strict=True):
         moved = WEIGHT_BYTES + count * (length + STEPS / 2) / CONFIG.block_size * BLOCK_BYTES
         print(

@@ -49,6 +49,7 @@ class Host:
             os.environ["HOME"] = deployment.home  # before anything that keeps a cache there is imported
         start_logging()
         # On SIGTERM Ray winds Python down, while our threads would go on taking calls that they cannot serve.
+        # Ray runs a constructor in the main thread, the only one that may set this.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._stage: Stage = "starting", 0, 1
         self._loop = uvloop.new_event_loop()

@@ -1,1 +1,1 @@
-"""All that Baton asks of Ray."""
+"""Starting Ray, joining it, and running the controller's processes on it."""

@@ -56,7 +56,7 @@ def local_ray() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="baton-", dir=os.environ.get("RAY_TMPDIR", "/tmp")) as folder:
         others = set(psutil.Process().children(recursive=True))
         try:
-            # Ray puts the working directory on its workers' import path, where a router.py would hide ours.
+            # Ray puts the working directory on its workers' import path, where a user's module could hide a library.
             with _environment(**confining_home(Path(folder))), chdir(folder), private.own_sessions():
                 ray.init(
                     address="local",

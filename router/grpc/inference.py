@@ -61,7 +61,7 @@ class InferenceService:
 
     @rpc.handler
     async def Generate(self, message: _Unparsed, context: rpc.Context) -> pb.GenerateResponse:
-        (request, read) = await self._build(message, streaming=False)
+        request, read = await self._build(message, streaming=False)
         info = self._router.intake.info
         if 4 * info.vocab_size * request.num_logit_rows(info.max_model_len) > _MAX_UNARY_LOGIT_BYTES:
             raise InvalidRequestError("these logits may not fit one message: call GenerateStream or ChatStream")

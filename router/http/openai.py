@@ -32,7 +32,7 @@ async def _parse(parse: Callable[[Any], T], body: bytes) -> T:
 async def completions(router: Router, body: bytes) -> Response:
     """Continue one or more prompts."""
     intake = router.intake
-    (call, prompts) = await _parse(parsing.parse_completion, body)
+    call, prompts = await _parse(parsing.parse_completion, body)
     intake.check_model(call.model)
     requests = [await intake.build(prompt, call.params, call.stream) for prompt in prompts]
     return GeneratedResponse(router, CompletionRenderer(call, requests, intake))
@@ -41,7 +41,7 @@ async def completions(router: Router, body: bytes) -> Response:
 async def chat(router: Router, body: bytes) -> Response:
     """Answer a conversation."""
     intake = router.intake
-    (call, conversation) = await _parse(parsing.parse_chat, body)
+    call, conversation = await _parse(parsing.parse_chat, body)
     intake.check_model(call.model)
     request = await intake.build_chat(conversation, call.params, call.stream, len(body))
     return GeneratedResponse(router, ChatRenderer(call, request, intake))
@@ -50,7 +50,7 @@ async def chat(router: Router, body: bytes) -> Response:
 async def tokenize(router: Router, body: bytes) -> Response:
     """Give the token ids of a prompt or a conversation."""
     intake = router.intake
-    (given, source) = await _parse(parsing.parse_tokenize, body)
+    given, source = await _parse(parsing.parse_tokenize, body)
     intake.check_model(given.get("model"))
     token_ids = await intake.tokenize(source, given.get("add_special_tokens"), len(body))
     reply: Json = {"count": len(token_ids), "max_model_len": intake.info.max_model_len, "tokens": token_ids}

@@ -30,7 +30,7 @@ def call_every_kernel(dtype=torch.bfloat16):
         cuda.matmul(empty(num_rows, 4096), empty(4096, 4096))
         cuda.gated_matmul(empty(num_rows, 4096), empty(28672, 4096))
     floats = empty(1, 128256, dtype=torch.float32)
-    (packed, sizes) = pack([], 16, 4, 1)
+    packed, sizes = pack([], 16, 4, 1)
     batch = Batch.view(torch.from_numpy(packed), sizes, 8192)
     cache = empty(1, 8, 2, 16, 128, dtype=torch.float16)
     cuda.add_and_norm(floats, empty(2, 1, 4096), floats, 1e-5)

@@ -104,11 +104,11 @@ def in_process(
     draft=None,
     on_context=None,
     intake=None,
-    doors=(),
+    access=(),
     trust=Trust(),
     **engine,
 ):
-    """`on_context` holds engine settings, or a `model`, for the context workers alone. `doors` goes to `serving`."""
+    """`on_context` holds engine settings, or a `model`, for the context workers alone. `access` goes to `serving`."""
     defaults = DEFAULT_ENGINE if engine.get("backend", "native") == "native" else {}
     config = EngineConfig(**defaults | engine)
     on_context = dict(on_context or {})
@@ -139,7 +139,7 @@ def in_process(
         if HAS_HTTP:
             from baton.router.server import serving
 
-            ports = await stack.enter_async_context(serving(routing, router_config, *doors))
+            ports = await stack.enter_async_context(serving(routing, router_config, *access))
             return routing, f"127.0.0.1:{ports.http}", f"127.0.0.1:{ports.grpc}"
         stack.push_async_callback(routing.close)
         server, address = rpc.bind_server("127.0.0.1", 0)

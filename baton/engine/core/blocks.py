@@ -37,7 +37,7 @@ class BlockPool:
             block_id = self._empty.pop()
         elif self.num_touched < self.num_blocks:
             block_id = self.num_touched
-            self.num_touched = self.num_touched + 1
+            self.num_touched += 1
         else:
             block_id, _ = self._evictable.popitem(last=False)
             block_hash = self._hashes.pop(block_id)

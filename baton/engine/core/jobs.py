@@ -71,7 +71,7 @@ class Job:
         return self.forks.get(choice)
 
     def live_sequences(self) -> list[Sequence]:
-        """None before the first token."""
+        """Empty before the first token."""
         if not (self.search and self.search.started):
             return []
         return [Sequence(self.request.prompt_ids + choice.token_ids, choice.index) for choice in self.search.live]

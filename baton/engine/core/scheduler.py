@@ -275,8 +275,8 @@ class Scheduler:
             if not self._reserve(group, num_spare):
                 break
             insort(self.running, self.waiting.pop(0), key=_order)
-            num_running = num_running + num_sequences
-            num_spare = num_spare + len(group.sequences)
+            num_running += num_sequences
+            num_spare += len(group.sequences)
             group.state = State.FETCHING if group.remote else State.RUNNING
             if group.remote:
                 group.remote = False  # after a preemption, the source is gone
@@ -349,8 +349,8 @@ class Scheduler:
         budget -= grants[oldest]
         for group in sorted(groups, key=lambda group: (group.priority, gaps[group] - grants[group])):
             more = min(gaps[group] - grants[group], budget)
-            grants[group] = grants[group] + more
-            budget = budget - more
+            grants[group] += more
+            budget -= more
         return [self._cut(group, grant, gaps[group]) for group, grant in grants.items() if grant or not gaps[group]]
 
     @staticmethod

@@ -48,7 +48,7 @@ class Step:
 
 
 class Stepper:
-    """Owns no request's state: it moves the jobs and the scheduler on, and counts what it did."""
+    """Owns the sampler and the counters of work done. It moves the engine's jobs and scheduler on, in its thread."""
 
     def __init__(
         self,

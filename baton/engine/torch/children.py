@@ -31,8 +31,8 @@ class Children:
         self._closing = False
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         for _ in range(count):
-            (calls, their_calls) = Pipe()
-            (lifeline, their_lifeline) = Pipe()
+            calls, their_calls = Pipe()
+            lifeline, their_lifeline = Pipe()
             with their_calls, their_lifeline:
                 ends = their_calls.fileno(), their_lifeline.fileno()
                 command = [sys.executable, "-P", "-m", __name__, self.folder, *map(str, ends)]

@@ -78,6 +78,7 @@ def test_figures_follow_from_the_times():
     assert (report["errors"], report["cached_tokens"]) == ({"refused": 1}, 4)
 
 
+@pytest.mark.slow
 def test_bench_measures_both_front_doors_and_plot_compares_them(split, tmp_path):
     (tmp_path / "trace.jsonl").write_text(TRACE)
     loads = {

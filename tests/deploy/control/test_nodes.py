@@ -11,9 +11,9 @@ def nodes(*gpus, cpus=8):
 
 
 def test_two_nodes_are_filled_and_each_gets_both_roles():
-    wants = [Demand("context", 2)] * 4 + [Demand("generation", 4)] * 2
-    found = place(wants, cluster := nodes(0, 8, 8))
-    assert Counter((want.role, node.ip) for want, node in zip(wants, found, strict=True)) == {
+    demands = [Demand("context", 2)] * 4 + [Demand("generation", 4)] * 2
+    found = place(demands, cluster := nodes(0, 8, 8))
+    assert Counter((demand.role, node.ip) for demand, node in zip(demands, found, strict=True)) == {
         ("context", "10.0.0.1"): 2,
         ("context", "10.0.0.2"): 2,
         ("generation", "10.0.0.1"): 1,
@@ -36,7 +36,7 @@ def test_a_node_that_fell_silent_is_the_last_resort():
 
 
 @pytest.mark.parametrize(
-    ("wants", "message"),
+    ("demands", "message"),
     [
         (
             [Demand("context", 4)] * 5,
@@ -48,6 +48,6 @@ def test_a_node_that_fell_silent_is_the_last_resort():
         ([Demand("context")] * 129, "2 nodes take 64 each"),
     ],
 )
-def test_a_cluster_that_is_too_small_is_refused_with_the_numbers(wants, message):
+def test_a_cluster_that_is_too_small_is_refused_with_the_numbers(demands, message):
     with pytest.raises(InvalidRequestError, match=message):
-        place(wants, nodes(8, 8))
+        place(demands, nodes(8, 8))

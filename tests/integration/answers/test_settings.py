@@ -64,7 +64,7 @@ VALUES = {
 @contextmanager
 def entry_points(cluster, monkeypatch):
     """Each as a function of the settings. `LLM` gets this cluster as its child, to keep the sampler in sight."""
-    child = SimpleNamespace(addresses={"HTTP": "", "gRPC": cluster.grpc_address}, stop=lambda: None)
+    child = SimpleNamespace(addresses=("", cluster.grpc_address), stop=lambda: None)
     monkeypatch.setattr("baton.llm._Server", lambda *_: child)
 
     def post(path, body):

@@ -33,7 +33,7 @@ WRONG = ["", "for-user", "for-userss", "FOR-USERS"]
 
 @pytest.fixture(scope="module")
 def guarded(tiny):
-    with in_process(tiny, doors=[KEYS], trust=TRUST, kv_transport="grpc") as cluster:
+    with in_process(tiny, access=[KEYS], trust=TRUST, kv_transport="grpc") as cluster:
         yield cluster
 
 
@@ -154,7 +154,7 @@ def test_tls_on_both_doors_and_mutual_tls_inside(tiny, tmp_path):
     issued = authority.issue_cert("127.0.0.1")
     authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
     certificate = Certificate(issued.cert_chain_pems[0].bytes(), issued.private_key_pem.bytes())
-    with in_process(tiny, doors=[AccessConfig(), certificate], trust=trust, kv_transport="grpc") as cluster:
+    with in_process(tiny, access=[AccessConfig(), certificate], trust=trust, kv_transport="grpc") as cluster:
         with Client(cluster.grpc_address, tls_ca=ca) as client:
             text = client.generate([5] * 40, max_tokens=4, temperature=0).outputs[0].text
         assert cluster.total("kv_bytes_received")

@@ -117,7 +117,7 @@ def test_percentiles_and_rates_are_of_what_happened_between_two_readings(browser
 
 def test_the_page_asks_for_the_key_and_says_when_the_router_is_gone(browser, tiny):
     with ExitStack() as running:
-        cluster = running.enter_context(in_process(tiny, context=0, doors=[AccessConfig(api_key="open-sesame")]))
+        cluster = running.enter_context(in_process(tiny, context=0, access=[AccessConfig(api_key="open-sesame")]))
         assert cluster.http.get("/metrics").status_code == 401
         with opened(browser, cluster) as page:
             for key, trouble in ("wrong", "The router refused that key."), (" open-sesame ", ""):

@@ -22,7 +22,7 @@ KEY = "open-sesame"
 
 @pytest.fixture(scope="module")
 def cluster(tiny):
-    with in_process(tiny, intake={"served_model_name": "tiny"}, doors=[AccessConfig(api_key=KEY)]) as cluster:
+    with in_process(tiny, intake={"served_model_name": "tiny"}, access=[AccessConfig(api_key=KEY)]) as cluster:
         cluster.http.headers["authorization"] = f"Bearer {KEY}"
         yield cluster
 

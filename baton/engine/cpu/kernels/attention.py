@@ -69,8 +69,8 @@ def _add_values(
     b: ir.IRBuilder, head: list[Any], scores: Array, outputs: Array, rows: list[ir.Value], span: list[ir.Value]
 ) -> None:
     """Add the weighted values of some positions to `PANEL` dimensions of some rows' outputs."""
-    (row, num_rows) = rows
-    (start, stop, dim) = span
+    row, num_rows = rows
+    start, stop, dim = span
     head_dim = b.mul(outputs.size(0), I64(STRIP))
     first = outputs.at(b.udiv(dim, I64(STRIP)), row, b.urem(dim, I64(STRIP)))
     end_page = b.udiv(b.add(stop, I64(PAGE - 1)), I64(PAGE))
@@ -117,8 +117,8 @@ def attend(head: Any, qkv: np.ndarray, span: Any, window: int, sharing: int, scr
     `head` is (cache, pages, the sequence's offset in pages, layer, KV head), and `sharing` query
     heads share it. Row `token * sharing + i` of the scratch arrays belongs to the i-th of them.
     """
-    (first_row, num_tokens, position) = span
-    (queries, scores, outputs, sums) = scratch
+    first_row, num_tokens, position = span
+    queries, scores, outputs, sums = scratch
     num_parts = len(queries)
     num_rows = num_tokens * sharing
     for row in range(num_rows):

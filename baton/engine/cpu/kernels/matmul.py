@@ -35,9 +35,9 @@ def _num_panels(form: Format, height: int) -> int:
 @emitted(types.int64)
 def _tile(b: ir.IRBuilder, left: list[Any], right: list[Any], ahead: list[Any], result: list[Any]) -> ir.Value:
     """Add the product of some rows and as many panels as fit beside them. Returns how many that is."""
-    (inputs, strip, num_strips, row, num_rows) = left
-    (weights, offset, panel) = right
-    (out, out_row) = result
+    inputs, strip, num_strips, row, num_rows = left
+    weights, offset, panel = right
+    out, out_row = result
     form = FORMATS[weights.dtype]
     first = inputs.at(strip, row)
     strip_bytes = b.mul(inputs.size(1), I64(form.input_width * np.dtype(form.input_dtype).itemsize))
@@ -64,9 +64,9 @@ def multiply_group(
 
     The weights at byte `ahead` are prefetched meanwhile, at an even pace over all the tiles.
     """
-    (first_row, num_rows) = rows
-    (out, expanded) = scratch
-    (packed, patches) = matrices
+    first_row, num_rows = rows
+    out, expanded = scratch
+    packed, patches = matrices
     offset = phase.offset + group * phase.group_bytes
     num_strips = phase.num_strips
     squeezed = len(patches) > 0
@@ -93,6 +93,6 @@ def multiply_group(
             while panel < GROUP // PANEL:
                 left = (inputs, strip, count, first_row + start, stop - start)
                 taken = _tile(left, (weights, start_byte, panel), (packed, ahead + int(fetched), pace), (out, start))
-                panel = panel + taken
+                panel += taken
                 fetched = fetched + taken * count * panel_share
             start = stop

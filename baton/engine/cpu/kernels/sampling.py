@@ -140,8 +140,8 @@ def draw(work: np.ndarray, slots: np.ndarray, filters: tuple[bool, bool], settin
     `settings` is [slots, (temperature, min_p, top_k, top_p, uniform)], and `filters` says whether
     top-k and top-p apply. `out` is (token ids, peaks, scratch).
     """
-    (by_count, by_mass) = filters
-    (token_ids, peaks, scratch) = out
+    by_count, by_mass = filters
+    token_ids, peaks, scratch = out
     weights = scratch[_WEIGHTS]
     for index in range(len(slots)):
         slot = slots[index]

@@ -70,7 +70,7 @@ def expand(
 
     `span` is (start, size, ahead, pace), the last two as for a tile.
     """
-    (start, size, ahead, pace) = span
+    start, size, ahead, pace = span
     header = shift(b, weights.at(), group)
     base = broadcast(b, read(b, header, I16), _WORDS)
     vector = ir.VectorType(I16, _WORDS)

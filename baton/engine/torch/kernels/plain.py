@@ -66,6 +66,6 @@ def _norm(vectors: Tensor, gains: Tensor, eps: float) -> Tensor:
 
 
 def _rotate(vectors: Tensor, angles: Tensor) -> Tensor:
-    (x, y) = vectors.chunk(2, -1)
-    (cos, sin) = angles
+    x, y = vectors.chunk(2, -1)
+    cos, sin = angles
     return torch.cat([x * cos - y * sin, y * cos + x * sin], -1)

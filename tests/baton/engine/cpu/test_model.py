@@ -62,6 +62,7 @@ def test_logits_match_transformers(tmp_path, variant):
 NARROW = [{}, {"kv_dtype": "bfloat16"}, BFLOAT16, {"quantization": "int8"}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", NARROW, ids=str)
 def test_narrow_formats_stay_close(tiny, reference, settings):
     ours = all_logits(make_runner(tiny, **settings))
@@ -161,12 +162,13 @@ numpy.save(sys.argv[2], [all_logits(make_runner(describe(sys.argv[1]), quantizat
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("avx512f" not in FEATURES, reason="the other tests already ran on 8-lane tiles")
 def test_avx2_tiles_give_the_bits_of_avx512(tiny, tmp_path):
     target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+sse2"}
     saved = tmp_path / "logits.npy"
     subprocess.run([sys.executable, "-c", _OTHER_TARGET, tiny.name, saved], env=os.environ | target, check=True)
-    (exact, rounded) = np.load(saved)
+    exact, rounded = np.load(saved)
     expected = all_logits(make_runner(tiny))
     assert exact.shape == (len(TOKENS), VOCAB_SIZE)
     np.testing.assert_array_equal(exact, expected)

@@ -73,8 +73,8 @@ def random_pool(seed):
 @pytest.mark.parametrize(("context", "generation"), [(1, 1), (2, 1), (1, 4), (4, 2), (8, 2), (2, 8)])
 def test_each_rank_gets_its_heads_and_no_other_block_changes(context, generation, way, monkeypatch):
     theirs, ours = random_pool(0), random_pool(1)
-    (source, _kept) = worker(theirs, context)
-    (target, pools) = worker(ours, generation, "grpc" if way == "grpc" else "auto")
+    source, _kept = worker(theirs, context)
+    target, pools = worker(ours, generation, "grpc" if way == "grpc" else "auto")
     if way == "unmappable":
         monkeypatch.setattr(mover, "Mapping", Mock(side_effect=DriverError("no peer access")))
     received = hand_off(source, target)
@@ -85,7 +85,7 @@ def test_each_rank_gets_its_heads_and_no_other_block_changes(context, generation
 
 @pytest.mark.parametrize("block_ids", [THEIRS[:-1], [*THEIRS[:-1], 10], [*THEIRS[:-1], -1]], ids=str)
 def test_a_source_with_too_few_blocks_or_one_outside_its_pool_is_refused(block_ids):
-    (source, _theirs) = worker(random_pool(0), 1)
-    (target, _ours) = worker(random_pool(1), 1)
+    source, _theirs = worker(random_pool(0), 1)
+    target, _ours = worker(random_pool(1), 1)
     with pytest.raises(TransferError):
         hand_off(source, target, block_ids)

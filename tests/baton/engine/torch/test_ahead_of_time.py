@@ -12,6 +12,7 @@ import baton.engine.torch.kernels
 pytest.importorskip("triton")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "shared_bytes"),
     [(80, 166_912), (90, 232_448), pytest.param(89, 101_376, marks=pytest.mark.acceptance)],

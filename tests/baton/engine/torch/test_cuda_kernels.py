@@ -55,6 +55,7 @@ def test_add_and_norm(dtype, num_ranks, size):
     assert torch.equal(hidden, twin_hidden)
 
 
+@pytest.mark.slow
 @each_dtype
 @pytest.mark.parametrize("shape", [(1, 200, 72), (17, 64, 512), (130, 70, 100), (1100, 260, 16)], ids=str)
 def test_matmuls(dtype, shape):
@@ -82,6 +83,7 @@ def test_rotate_and_cache(dtype, head_dim, biased, normed):
     assert_close(pool, twin_pool)
 
 
+@pytest.mark.slow
 @each_dtype
 @pytest.mark.parametrize(("head_dim", "sharing", "block_size"), [(12, 3, 48), (128, 7, 16)])
 @pytest.mark.parametrize("window", [2**30, 100])
@@ -123,7 +125,7 @@ def test_a_mixed_batch_is_sampled_as_by_the_twin():
 @pytest.mark.parametrize("options", STRATEGIES, ids=str)
 def test_filters_keep_what_transformers_keeps_in_a_row_of_several_passes(options):
     row = np.random.default_rng(1).normal(size=9000).astype(np.float32) * 3
-    (sampler, rows) = sampler_of(row[None])
+    sampler, rows = sampler_of(row[None])
     params = SamplingParams(seed=0, **options)
     draws = [Draw(0, params, 0, position) for position in range(50 if DEVICE.type == "cuda" else 2)]
     assert sampler.sample(rows, draws) == Sampler(TorchRoutines()).sample(row[None], draws)
@@ -136,7 +138,7 @@ def test_a_bad_row_fails_alone_and_ties_go_to_the_lowest_id(temperature):
     logits[0, :2] = [1, np.nan]
     logits[1, 8000] = np.inf
     logits[3, [4100, 8196, 8999]] = [0.0, -0.0, 0.0]
-    (sampler, rows) = sampler_of(logits)
+    sampler, rows = sampler_of(logits)
     params = SamplingParams(seed=0, temperature=temperature, logprobs=5)
     nan, infinite, empty, good = sampler.sample(rows, [Draw(row, params, 0, 0) for row in range(4)])
     assert (type(nan), type(infinite), type(empty)) == (BatonError, BatonError, InvalidRequestError)

@@ -25,6 +25,7 @@ def test_logits_match_transformers(tmp_path, family):
     np.testing.assert_allclose(ours, reference_logits(load_reference(folder), TOKENS), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_four_ranks_match_transformers_and_give_a_row_the_same_bits_in_any_batch(tmp_path):
     """Two ranks share each KV head, and neither the MLP nor the vocabulary divides by four."""
     folder = save_tiny_model(tmp_path, num_attention_heads=8, intermediate_size=101, **FAMILIES["qwen2.5-sliding"])

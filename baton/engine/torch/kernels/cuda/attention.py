@@ -127,8 +127,8 @@ def _merge_segments(
 
 
 def attend(queries: Tensor, cache: Tensor, batch: Batch, window: int, out: Tensor) -> None:
-    (num_rows, num_heads, head_dim) = queries.shape
-    (_, num_kv_heads, _, block_size, _) = cache.shape
+    num_rows, num_heads, head_dim = queries.shape
+    _, num_kv_heads, _, block_size, _ = cache.shape
     num_segments = -(-batch.max_positions // SEGMENT) if num_rows <= MAX_SPREAD_ROWS else 0
     spread = max(min(num_segments, _SPREAD_PROGRAMS // (num_kv_heads * len(batch.spans))), 1)
     parts = queries.new_empty((num_rows, num_heads, num_segments, head_dim), dtype=torch.float32)

@@ -115,7 +115,7 @@ def tiles_agree(device: torch.device, dtype: torch.dtype) -> bool:
 
 def _launch(inputs: Tensor, weight: Tensor, out: Tensor, tile: Tile, gated: bool = False) -> Tensor:
     num_rows = len(inputs)
-    (num_features, depth) = weight.shape
+    num_features, depth = weight.shape
     stage_bytes = (tile.rows + tile.features) * tile.depth * inputs.element_size()
     _matmul[(-(-num_rows // tile.rows) * -(-num_features // tile.features),)](
         inputs,
