@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, TypedDict, cast
 
 from baton.errors import InvalidRequestError
@@ -63,7 +64,9 @@ def _function_name(name: str, value: Any) -> str:
     return value
 
 
-_text_part = record({"type": one_of("text"), "text": _any_text, "cache_control": ignored}, ("type", "text"))
+# Clients send a reply's message back whole, with whatever they have added to it.
+_resent = partial(record, drops_unknown=True)
+_text_part = _resent({"type": one_of("text"), "text": _any_text}, ("type", "text"))
 
 
 @allowing(**_text_part.schema)
@@ -72,16 +75,15 @@ def _part(name: str, value: Any) -> str:
     return str(_text_part(name, value)["text"])
 
 
-_call = record(
+_call = _resent(
     {
         "id": _label,
         "type": one_of("function"),
-        "function": record({"name": _label, "arguments": _any_text, "parsed_arguments": ignored}, ("name",)),
-        "index": ignored,
+        "function": _resent({"name": _label, "arguments": _any_text}, ("name",)),
     },
     ("function",),
 )
-_message_fields = record(
+_message_fields = _resent(
     {
         "role": one_of("system", "developer", "user", "assistant", "tool"),
         "content": string_or(_any_text, many(_part, MAX_PARTS)),
@@ -92,16 +94,25 @@ _message_fields = record(
         "tool_call_id": _label,
         "prompt_token_ids": _ids,
         "generation_token_ids": _ids,
-        # Clients send a reply's message back whole.
-        **dict.fromkeys(("generation_log_probs", "annotations", "parsed", "cache_control"), ignored),
     },
     ("role",),
 )
+# Other servers give these keys a meaning, so dropping one would change the answer.
+_UNSUPPORTED = {
+    "function_call": "use tool_calls",
+    "audio": "send text",
+    "images": "send text",
+    "prefix": "use continue_final_message",
+    "partial": "use continue_final_message",
+}
 
 
 @allowing(**_message_fields.schema)
 def _message(name: str, value: Any) -> Message:
     message = {key: item for key, item in _message_fields(name, value).items() if item != () or key == "content"}
+    for key, advice in _UNSUPPORTED.items():
+        if value.get(key):
+            raise InvalidRequestError(f"{name}.{key} is not supported: {advice}")
     if isinstance(message.get("content"), tuple):
         message["content"] = "\n".join(message["content"])
     if "reasoning" in message:
@@ -145,12 +156,38 @@ _function = record(
 )
 _tool = record({"type": one_of("function"), "function": _function, "cache_control": ignored}, ("function",))
 _named = record({"type": one_of("function"), "function": record({"name": _function_name}, ("name",))}, ("function",))
-_named_tool = Check(lambda name, value: NamedTool(_named(name, value)["function"]["name"]), _named.schema)
+_allowed = record(
+    {
+        "type": one_of("allowed_tools"),
+        "allowed_tools": record(
+            {"mode": one_of("auto", "required"), "tools": many(_named, MAX_TOOLS, 1)}, ("mode", "tools")
+        ),
+    },
+    ("type", "allowed_tools"),
+)
+
+
+@dataclass(frozen=True)
+class _AllowedTools:
+    """OpenAI's way to give both `tool_choice` and `allowed_tools`."""
+
+    mode: str
+    names: tuple[str, ...]
+
+
+@allowing(anyOf=[_named.schema, _allowed.schema])
+def _chosen_tools(name: str, value: Any) -> NamedTool | _AllowedTools:
+    if checks.mapping(name, value).get("type") != "allowed_tools":
+        return NamedTool(_named(name, value)["function"]["name"])
+    allowed = _allowed(name, value)["allowed_tools"]
+    return _AllowedTools(allowed["mode"], tuple(each["function"]["name"] for each in allowed["tools"]))
+
 
 CHECKS: dict[str, Check[Any]] = {
     "messages": _conversation,
     "tools": many(_tool, MAX_TOOLS),
-    "tool_choice": string_or(one_of("auto", "none", "required"), _named_tool),
+    "tool_choice": string_or(one_of("auto", "none", "required"), _chosen_tools),
+    "allowed_tools": many(_function_name, MAX_TOOLS, 1),
     "parallel_tool_calls": boolean,
     "chat_template_kwargs": checks.json_object(MAX_TEMPLATE_KWARGS_LENGTH),
     "reasoning_effort": text(32),
@@ -174,10 +211,25 @@ class Chat:
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     return_token_ids: bool = False
+    allowed_tools: Sequence[str] = ()
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Chat":
-        return cls(**_chat_fields("", given))
+        return cls.of_checked(_chat_fields("", given))
+
+    @classmethod
+    def of_checked(cls, fields: dict[str, Any]) -> "Chat":
+        """From values that have passed `CHECKS`."""
+        if isinstance(choice := fields.get("tool_choice"), _AllowedTools):
+            if "allowed_tools" in fields:
+                raise InvalidRequestError("allowed_tools is given twice")
+            fields = fields | {"tool_choice": choice.mode, "allowed_tools": choice.names}
+        return cls(**fields)
+
+    @property
+    def callable_functions(self) -> list[dict[str, Any]]:
+        names = [self.tool_choice.name] if isinstance(self.tool_choice, NamedTool) else self.allowed_tools
+        return [tool["function"] for tool in self.tools if not names or tool["function"]["name"] in names]
 
     def __post_init__(self) -> None:
         names = [tool["function"]["name"] for tool in self.tools]
@@ -188,6 +240,8 @@ class Chat:
             (len(set(names)) < len(names), "tools has two functions of one name"),
             (choice == "required" and not names, "tool_choice needs tools"),
             (isinstance(choice, NamedTool) and choice.name not in names, "tool_choice names no function in tools"),
+            (not set(self.allowed_tools) <= set(names), "allowed_tools names a function that is not in tools"),
+            (isinstance(choice, NamedTool) and self.allowed_tools, "a named tool_choice leaves no allowed_tools"),
             (continues and self.add_generation_prompt, "continue_final_message and add_generation_prompt disagree"),
             (continues and "tool_calls" in last, "continue_final_message cannot continue tool calls"),
             (

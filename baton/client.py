@@ -15,7 +15,7 @@ from baton.params import FIELD_NAMES, Prompt, SamplingParams
 from baton.requests.builder import LOGITS_CHUNK_SIZE
 from baton.transport import rpc, wire
 from baton.v1 import inference_pb2 as pb
-from baton.v1.inference_pb2_grpc import InferenceStub
+from baton.v1.inference_pb2_grpc import BatchStub, InferenceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
 API_KEY_VARIABLE = "BATON_API_KEY"
@@ -36,7 +36,7 @@ def generate_request(prompt: Prompt, params: SamplingParams) -> pb.GenerateReque
 
 def _settings(params: SamplingParams | None, fields: dict[str, Any], whole: bool) -> SamplingParams:
     if unknown := fields.keys() - FIELD_NAMES:
-        raise InvalidRequestError(f"there is no setting {min(unknown)!r}")
+        raise InvalidRequestError(f"there is no setting {', '.join(map(repr, sorted(unknown)))}")
     params = replace(params or SamplingParams(), **fields)
     if whole and params.return_generation_logits and params.logits_chunk_size is None:
         return replace(params, logits_chunk_size=LOGITS_CHUNK_SIZE)
@@ -60,7 +60,14 @@ def _whole(messages: list[Received]) -> RequestOutput:
 
 
 def _model_info(info: pb.ModelInfo) -> ModelInfo:
-    return ModelInfo(info.model, info.vocab_size, info.max_model_len, frozenset(info.end_ids))
+    return ModelInfo(
+        model=info.model,
+        vocab_size=info.vocab_size,
+        max_model_len=info.max_model_len,
+        end_ids=frozenset(info.end_ids),
+        weights_version=info.weights_version,
+        weights_digest=info.weights_digest,
+    )
 
 
 class _Connected:
@@ -151,6 +158,12 @@ class AsyncClient(_Connected):
     async def model_info(self) -> ModelInfo:
         with rpc.raising_errors():
             return _model_info(await self._stub.GetModelInfo(pb.GetModelInfoRequest()))
+
+    async def answer_row(self, url: str, body: bytes) -> tuple[int, bytes]:
+        """The HTTP status and body for a row of a batch file."""
+        with rpc.open_call(BatchStub(self._channel).Answer(pb.BatchRow(url=url, body=body))) as call:
+            parts = [part async for part in call]
+        return parts[0].status_code, b"".join(part.body for part in parts)
 
     async def close(self) -> None:
         await self._channel.close()

@@ -17,6 +17,18 @@ class InvalidRequestError(BatonError, ValueError):
     openai_type = "invalid_request_error"
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt leaves no room for a reply."""
+
+    WORDS = "prompt is too long"  # every message has them, since LiteLLM and LangChain look for them
+
+
+class EncodingError(InvalidRequestError):
+    """The body is compressed."""
+
+    http_status = 415
+
+
 class NotFoundError(BatonError):
     """The request names a model or a handoff that is not here."""
 
@@ -102,4 +114,6 @@ _BY_GRPC_STATUS |= {"CANCELLED": UnavailableError, "UNKNOWN": UnavailableError} 
 
 
 def from_grpc_status(status: str, message: str) -> BatonError:
+    if status == InvalidRequestError.grpc_status and ContextLengthError.WORDS in message:
+        return ContextLengthError(message)
     return _BY_GRPC_STATUS.get(status, BatonError)(message)

@@ -20,6 +20,9 @@ class ModelInfo:
     vocab_size: int
     max_model_len: int
     end_ids: frozenset[int]
+    # These change while the model stays the same.
+    weights_version: str = field(default="", compare=False)
+    weights_digest: str = field(default="", compare=False)  # of the weights and the arithmetic, if a worker can tell
 
 
 class FinishReason(Enum):
@@ -73,6 +76,16 @@ class ChoiceDelta:
     score: float | None = None
     message: Message | None = None  # in a chat, what these tokens add to the assistant's message
 
+    def extend(self, later: "ChoiceDelta") -> None:
+        self.token_ids += later.token_ids
+        self.text += later.text
+        self.logprobs += later.logprobs
+        self.top_logprobs += later.top_logprobs
+        self.finish = later.finish
+        self.score = later.score
+        if later.message is not None:
+            self.message = join_messages(self.message or {}, later.message)
+
 
 @dataclass(frozen=True)
 class PromptScores:
@@ -122,14 +135,7 @@ def join_deltas(pieces: Iterable[Piece]) -> list[Piece]:
         if (whole := choices.get(piece.index)) is None:
             whole = choices[piece.index] = ChoiceDelta(piece.index, piece.position)
             joined.append(whole)
-        whole.token_ids += piece.token_ids
-        whole.text += piece.text
-        whole.logprobs += piece.logprobs
-        whole.top_logprobs += piece.top_logprobs
-        whole.finish = piece.finish
-        whole.score = piece.score
-        if piece.message is not None:
-            whole.message = join_messages(whole.message or {}, piece.message)
+        whole.extend(piece)
     return joined
 
 

@@ -78,25 +78,29 @@ def _schema(name: str, value: Any) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class GuidedDecoding:
-    """What the text must match. Set exactly one field."""
+    """What the text must match. Set exactly one field before `strict`."""
 
     json: str | dict[str, Any] | None = _checked(None, _schema)
     json_object: bool = _checked(False, boolean)
     regex: str | None = _checked(None, text(MAX_GRAMMAR_LENGTH))
     choice: Sequence[str] = _checked((), many(text(4096), 4096))
     grammar: str | None = _checked(None, text(MAX_GRAMMAR_LENGTH))
+    strict: bool = _checked(True, boolean)  # if not, what cannot be enforced of `json` is skipped
 
     def __post_init__(self) -> None:
         _clean(self, "guided_decoding.")
-        if sum(bool(getattr(self, each.name)) for each in fields(self)) != 1:
+        if sum(map(bool, (self.json, self.json_object, self.regex, self.choice, self.grammar))) != 1:
             raise InvalidRequestError("guided_decoding needs exactly one of json, json_object, regex, choice, grammar")
+        if not (self.strict or self.json):
+            raise InvalidRequestError("guided_decoding.strict can be false only with json")
         if sum(map(len, self.choice)) > MAX_GRAMMAR_LENGTH:
             raise InvalidRequestError(f"guided_decoding.choice may have {MAX_GRAMMAR_LENGTH} characters in all")
         if str(self.json or self.grammar).count('"$ref"') + len(_RULE.findall(self.grammar or "")) > MAX_GRAMMAR_RULES:
             raise InvalidRequestError(f"guided_decoding may have at most {MAX_GRAMMAR_RULES} rules or $refs")
 
 
-_guide_fields = checks.record(_checks_of(GuidedDecoding))
+GUIDE_CHECKS = _checks_of(GuidedDecoding)
+_guide_fields = checks.record(GUIDE_CHECKS)
 
 
 @allowing(**_guide_fields.schema)
@@ -121,6 +125,15 @@ def _biases(name: str, value: Any) -> dict[int, float] | None:
         token_id = _token_id(f"a key of {name}", int(key) if spelled else key)
         biases[token_id] = _bias(f"{name}[{token_id}]", bias)
     return biases or None
+
+
+_stop_texts = texts(64, 1024, 0)
+
+
+@allowing(**_stop_texts.schema)
+def _stops(name: str, value: Any) -> tuple[str, ...]:
+    """Clients send an empty string for none."""
+    return tuple(filter(None, _stop_texts(name, value)))
 
 
 @allowing(**_any_64_bits.schema)
@@ -149,9 +162,10 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = _checked(None, _biases)
     bad: Sequence[str] = _checked((), texts(1024, 64))
     bad_token_ids: Sequence[int] = _checked((), token_ids(65_536))
+    allowed_token_ids: Sequence[int] | None = _checked(None, token_ids(2**19, 1))
     guided_decoding: GuidedDecoding | None = _checked(None, _guide)
 
-    stop: Sequence[str] = _checked((), texts(64, 1024))
+    stop: Sequence[str] = _checked((), _stops)
     stop_token_ids: Sequence[int] = _checked((), token_ids(64))
     stop_token_sequences: Sequence[Sequence[int]] = _checked((), many(token_ids(256, 1), 64))
     include_stop_str_in_output: bool = _checked(False, boolean)
@@ -172,6 +186,7 @@ class SamplingParams:
     add_special_tokens: bool | None = _checked(None, boolean)
     skip_special_tokens: bool = _checked(True, boolean)
     cache_salt: str | None = _checked(None, text(1024))
+    truncate_prompt_tokens: int | None = _checked(None, integer(-1))
 
     priority: int = _checked(0, integer(-1000, 1000))
     timeout: float | None = _checked(None, number(0.001, 86_400))
@@ -181,6 +196,7 @@ class SamplingParams:
         _clean(self)
         rules = (
             (self.min_tokens > (self.max_tokens or checks.MAX_INT), "min_tokens must not exceed max_tokens"),
+            (self.truncate_prompt_tokens == 0, "truncate_prompt_tokens must be at least 1, or -1 for what fits"),
             (self.width < self.n, "best_of must be at least n"),
             (self.use_beam_search and self.width > MAX_BEAMS, f"n and best_of must be at most {MAX_BEAMS} for beams"),
             (self.use_beam_search and self.temperature not in (0, 1), "temperature has no effect on beam search"),

@@ -18,7 +18,8 @@ from baton.engine.cpu.runner import CpuRunner
 from baton.engine.runner import Chunk
 from baton.models.hub import describe
 from baton.models.weights import EMBEDDING, Weights, shapes
-from baton.worker.cores import Cores, available_cores
+from baton.worker.cores import Cores
+from baton.worker.resources import available_cores
 from benchmarks.common import in_turns, seconds
 
 ROUNDS = 100_000_000

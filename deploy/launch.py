@@ -28,7 +28,7 @@ _POLL_S = 0.2
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM came."""
+    """SIGTERM or SIGHUP came."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _read_certificate(access: AccessConfig) -> Certificate | None:
 
 @contextmanager
 def launch(config: ClusterConfig, until_stdin_closes: bool = False) -> Iterator[Cluster]:
-    """Run a cluster on this machine. SIGINT and SIGTERM both raise `KeyboardInterrupt`, once."""
+    """Run a cluster on this machine. SIGINT, SIGTERM and SIGHUP all raise `KeyboardInterrupt`, once."""
     catch_signals()
     if until_stdin_closes:
         threading.Thread(target=_follow_stdin, daemon=True).start()
@@ -119,14 +119,16 @@ def start(deployment: Deployment, **options: Any) -> Cluster:
 
 
 def _interrupt(number: int, frame: object) -> None:
-    for each in (signal.SIGINT, signal.SIGTERM):
+    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(each, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
-    raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
+    raise KeyboardInterrupt if number == signal.SIGINT else Terminated
 
 
 def catch_signals() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, _interrupt)
 
 
 def _follow_stdin() -> None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import math
+import shutil
 from collections.abc import AsyncIterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +34,11 @@ def files_in(folder: Path) -> tuple[str, ...]:
     return tuple(str(path) for path in sorted(folder.glob("*.safetensors")))
 
 
+async def remove_folder(folder: Path) -> None:
+    """Gigabytes can take seconds."""
+    await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+
 def read_tensors(files: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:
     bfloat16()  # safetensors asks NumPy for it by name
     for file in files:
@@ -46,7 +53,9 @@ def read_tensors(files: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:
 class Staging:
     """Fills `folder` with a file for each tensor. Whoever made it removes the folder if it is not wanted."""
 
-    def __init__(self, folder: Path, architecture: Architecture) -> None:
+    def __init__(self, folder: Path, architecture: Architecture, largest: float = math.inf) -> None:
+        """`largest` is what the workers' dtype holds."""
+        self._largest = largest
         self._folder = folder
         self._shapes = shapes(architecture)
         self._same = {HEAD: EMBEDDING} if architecture.tied_embeddings else {}
@@ -111,11 +120,17 @@ class Staging:
             return
         if not np.isfinite(tensor).all():
             raise InvalidRequestError(f"tensor {name} has values that are not finite")
+        if self._largest < math.inf and tensor.ndim > 1 and float(np.abs(tensor).max()) > self._largest:
+            raise InvalidRequestError(
+                f"tensor {name} has values past {self._largest:g}, the most that the workers hold"
+            )
         self._given.add(name)
         path = self._folder / f"{stored}.safetensors"
         if not path.exists():
             save_file({stored: tensor}, path)
-        elif not all(np.array_equal(tensor, twin) for _, twin in read_tensors((str(path),))):
+        elif not all(
+            np.array_equal(tensor.astype(np.float32), twin.astype(np.float32)) for _, twin in read_tensors((str(path),))
+        ):
             raise InvalidRequestError(f"the model ties {HEAD} to {EMBEDDING}, but they differ")
 
     def _check_complete(self) -> None:

@@ -1,17 +1,23 @@
 """Pulling a handoff's blocks straight from its context worker."""
 
+import asyncio
 import hmac
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from baton.concurrency.tasks import BackgroundTasks
 from baton.errors import ForbiddenError, PeerMismatchError, TransferError
 from baton.transport import rpc
 from baton.transport.tensors import TensorReader
 from baton.transport.trust import Trust
 from baton.v1 import workers_pb2 as pb
 from baton.v1.workers_pb2_grpc import ContextWorkerStub
+
+IDLE_S = 30  # a channel is closed after this long, since its worker may have left
 
 
 class KvPull:
@@ -49,20 +55,43 @@ class KvPull:
                 await again.read()
 
 
+@dataclass
+class _Peer:
+    channel: Any
+    stub: ContextWorkerStub
+    num_calls: int = 0
+    closing: asyncio.TimerHandle | None = None
+
+
 class Peers:
-    """One channel to each context worker that has been fetched from."""
+    """Owns a channel to each context worker that has lately been fetched from."""
 
     def __init__(self, trust: Trust) -> None:
         self._trust = trust
-        self._stubs: dict[str, ContextWorkerStub] = {}
+        self._peers: dict[str, _Peer] = {}
+        self._closing = BackgroundTasks()
 
-    def open(self, source: pb.KvSource, identity: dict[str, str]) -> KvPull:
+    @contextmanager
+    def open(self, source: pb.KvSource, identity: dict[str, str]) -> Iterator[KvPull]:
         signature = self._trust.sign(source.address.encode(), source.handoff_id.encode(), source.opaque)
         if not hmac.compare_digest(signature, source.signature):
             raise ForbiddenError("the KV source was not made by a member of this cluster")
         for name, ours in identity.items():
             if (theirs := source.identity.get(name)) != ours:
                 raise PeerMismatchError(f"the workers differ in {name}: context has {theirs}, generation has {ours}")
-        if source.address not in self._stubs:
-            self._stubs[source.address] = ContextWorkerStub(rpc.open_channel(source.address, self._trust))
-        return KvPull(self._stubs[source.address], source)
+        if (address := source.address) not in self._peers:
+            channel = rpc.open_channel(address, self._trust)
+            self._peers[address] = _Peer(channel, ContextWorkerStub(channel))
+        peer = self._peers[address]
+        if peer.closing:
+            peer.closing.cancel()
+        peer.num_calls += 1
+        try:
+            yield KvPull(peer.stub, source)
+        finally:
+            peer.num_calls -= 1
+            if not peer.num_calls:
+                peer.closing = asyncio.get_running_loop().call_later(IDLE_S, self._close, address)
+
+    def _close(self, address: str) -> None:
+        self._closing.spawn(self._peers.pop(address).channel.close())

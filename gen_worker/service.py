@@ -5,10 +5,16 @@ the known tokens and replies with that verdict. Only if a sequence still lives d
 reserve blocks, fetch the KV that exists, compute the rest and decode.
 """
 
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from itertools import islice
+
 from baton.errors import InvalidRequestError
 from baton.gen_worker.fetch import Peers
-from baton.gen_worker.verdict import judge
-from baton.outputs import Piece, join_deltas
+from baton.gen_worker.verdict import judge, replay
+from baton.outputs import ChoiceDelta, Piece, join_deltas
 from baton.requests.builder import check_request
 from baton.transport import rpc, wire
 from baton.transport.trust import Trust
@@ -16,6 +22,9 @@ from baton.v1 import workers_pb2 as pb
 from baton.worker.backend import Backend
 from baton.worker.holder import BackendHolder
 from baton.worker.monitor import accept
+
+_REPLAYING = ThreadPoolExecutor(1, "replay")
+_SLICES_PER_TURN = 8
 
 
 class _Replies:
@@ -52,17 +61,26 @@ class GenerationService:
         known = [wire.sample_from_wire(sample) for sample in message.known_tokens]
         if not all(0 <= sample.token_id < info.vocab_size for sample in known):
             raise InvalidRequestError("a known token is outside the vocabulary")
-        kv = self._peers.open(message.kv_source, backend.identity) if message.HasField("kv_source") else None
-        if kv and not known:
+        if message.HasField("kv_source") and not known:
             raise InvalidRequestError("a KV source needs the first tokens that came with it")
-
+        pull = self._peers.open(message.kv_source, backend.identity) if message.HasField("kv_source") else nullcontext()
         replies = _Replies(context)
         decoding = False
-        try:
-            verdict = judge(request, known, info.end_ids, info.max_model_len, backend.tokenizer)
-            await replies.send([*verdict.deltas])
-            if decoding := bool(verdict.search.live):
-                await backend.decode(request, verdict.search, kv, replies)
-        finally:
-            if kv and not decoding:
-                backend.decline(request, kv)
+        with pull as kv:
+            try:
+                verdict = judge(request, known, info.end_ids, info.max_model_len, backend.tokenizer)
+                await replies.send([*verdict.deltas])
+                if message.known_choices:
+                    await _send_off_the_loop(replay(verdict.search, message.known_choices, info.vocab_size), replies)
+                if decoding := bool(verdict.search.live):
+                    await backend.decode(request, verdict.search, kv, replies)
+            finally:
+                if kv and not decoding:
+                    backend.decline(request, kv)
+
+
+async def _send_off_the_loop(deltas: Iterator[ChoiceDelta], replies: _Replies) -> None:
+    """Recoveries take turns in one thread, so neither heartbeats nor other streams wait for a long one."""
+    loop = asyncio.get_running_loop()
+    while some := await loop.run_in_executor(_REPLAYING, list, islice(deltas, _SLICES_PER_TURN)):
+        await replies.send([*some])

@@ -26,6 +26,7 @@ class Gatekeeper:
         self._api_key = config.api_key
         self._admin_key = config.admin_key
         self._local = is_loopback(host)
+        self.allowed_origins = config.origins
 
     def check(self, level: Level, authorization: str) -> None:
         if level is Level.OPEN or rpc.shows_key(authorization, self._admin_key):
@@ -36,6 +37,11 @@ class Gatekeeper:
             raise ForbiddenError("calls that change the cluster are off, because it has no --admin-key")
         if self._api_key and not rpc.shows_key(authorization, self._api_key):
             raise AuthenticationError("this call needs the API key, as `Authorization: Bearer KEY`")
+
+    def allows(self, origin: str, authorization: str) -> bool:
+        """Whether a web page of this origin is welcome. One that has a key was given it."""
+        has_key = any(rpc.shows_key(authorization, key) for key in (self._api_key, self._admin_key))
+        return has_key or "*" in self.allowed_origins or origin in self.allowed_origins
 
     def check_grpc(self, method: str, authorization: str) -> None:
         service, _, name = method.lstrip("/").partition("/")

@@ -21,13 +21,14 @@ import grpc
 from baton.concurrency.interrupts import Interruptible
 from baton.config import RouterConfig
 from baton.errors import BatonError, DeadlineError, StepError, TransferError, UnavailableError
-from baton.outputs import Piece, Sample
+from baton.outputs import Piece
 from baton.requests.builder import Request
+from baton.router.intake.sizes import run_sized
 from baton.router.metrics import Metrics
 from baton.router.reply import Reply
 from baton.router.scheduling.admission import Admission, QueueOrder, Ticket
 from baton.router.scheduling.suspects import PROBATION_STRIKES, Suspects
-from baton.router.stitching import Stitcher
+from baton.router.stitching import KnownTokens, Stitcher
 from baton.router.workers import Worker
 from baton.transport import rpc, wire
 from baton.transport.members import View
@@ -74,6 +75,7 @@ class Flight:
         self._strikes = self._losses = 0
         self._on_probation = False
         self._worker: Worker | None = None  # the one that the attempt is waiting for
+        self._lender: Worker | None = None  # the context worker, from its handoff until the KV has arrived
         self._accepted = False  # whether that worker has seen the request
         self._opened_at = 0.0
         self.running = False  # admitted, so it needs its weights to stay
@@ -94,8 +96,12 @@ class Flight:
             self._trace.close(failure)
             if self._shared.config.enable_log_requests:
                 outcome = type(failure).__name__ if failure else "done"
-                counts = len(self._request.prompt_ids), self._stitcher.num_tokens, self._trace.spans()[-1].end_s
-                logger.info("request %s: %s, %d + %d tokens in %.3f s", self._request.id, outcome, *counts)
+                counts = len(self._request.prompt_ids), self._stitcher.num_tokens
+                logger.info("%s: %s, %d + %d tokens %s", self._name, outcome, *counts, self._trace.describe())
+
+    @property
+    def _name(self) -> str:
+        return f"request {self._request.id} (x-request-id {self._reply.call_id!r})"
 
     async def _complete(self, timeout_s: float | None) -> None:
         timeout_s = min((each for each in (timeout_s, self._request.params.timeout) if each is not None), default=None)
@@ -153,13 +159,14 @@ class Flight:
             if view.state in ("paused", "asleep") or view.weights_version != self._version:
                 raise _AbortedError
 
-    async def _call_workers(self, ticket: Ticket, known: list[Sample], attempt: Interruptible) -> bool:
+    async def _call_workers(self, ticket: Ticket, known: list[KnownTokens], attempt: Interruptible) -> bool:
         route = ticket.route
         stitcher = self._stitcher
         reader = wire.PieceReader()
-        decode = pb.DecodeRequest(request=wire.request_to_wire(self._request))
-        decode.request.weights_version = self._pin_version()
-        decode.known_tokens.extend(map(wire.sample_to_wire, known))
+        version = self._pin_version()
+        id_lists = [self._request.params.allowed_token_ids or (), *(each.token_ids for each in known)]
+        decode = await run_sized(sum(map(len, id_lists)), _decode_request, self._request, known)
+        decode.request.weights_version = version
         with ExitStack() as holding_kv, ExitStack() as decoding:
             if route.context:
                 self._trace.begin("prefill", route.context.member.id)
@@ -169,6 +176,7 @@ class Flight:
                 decode.known_tokens.extend(handoff.first_tokens)
                 decode.kv_source.CopyFrom(handoff.kv_source)
                 stitcher.prompt_computed(handoff.cached_tokens)
+                self._lender = route.context
 
             worker_id = route.generation.member.id
             num_before = stitcher.num_tokens
@@ -178,6 +186,7 @@ class Flight:
             async for messages in rpc.read_ahead(call):
                 for message in messages:
                     if message.kv_released:
+                        self._lender = None
                         holding_kv.close()
                         self._trace.begin("decode", worker_id)
                     if message.HasField("cached_tokens") and not known:
@@ -221,12 +230,16 @@ class Flight:
 
     def _count_loss(self, error: BatonError) -> None:
         """Raises if the request should not be tried again."""
-        assert self._worker
+        lender = self._lender
+        self._lender = None
+        # A generation worker that waits for a silent peer's KV is not at fault.
+        worker = lender if lender and not lender.alive and self._worker and self._worker.alive else self._worker
+        assert worker
         if isinstance(error, UnavailableError):
-            self._worker.doubt()
+            worker.doubt()
         if self._request.params.use_beam_search and time.monotonic() - self._opened_at > _BEAM_PROGRESS_S:
             self._strikes = 0
-        if not self._worker.member.draining:  # else it was meant to leave
+        if not worker.member.draining:  # else it was meant to leave
             self._strikes += self._accepted
             self._losses += 1
         max_retries = self._shared.config.max_retries
@@ -234,10 +247,10 @@ class Flight:
             if self._accepted:
                 strikes = self._strikes if self._strikes > max_retries else self._losses
                 self._shared.suspects.remember(self._request, strikes)
-            logger.error("request %s: given up after %d attempts: %s", self._request.id, self._losses, error)
+            logger.error("%s: given up after %d attempts: %s", self._name, self._losses, error)
             raise type(error)(f"the request was given up after {self._losses} attempts: {error}") from None
-        logger.warning("request %s: resuming after a fault on %s: %s", self._request.id, self._worker.member.id, error)
-        self._trace.recovered()
+        logger.warning("%s: resuming after a fault on %s: %s", self._name, worker.member.id, error)
+        self._trace.recovered(worker.member.id)
 
     def _end_probation(self) -> None:
         if self._on_probation:
@@ -253,3 +266,8 @@ class Flight:
         if pieces:
             self._trace.emitted(pieces)
             self._reply.add(self._index, pieces)
+
+
+def _decode_request(request: Request, known: list[KnownTokens]) -> pb.DecodeRequest:
+    choices = (pb.KnownChoice(index=index, token_ids=ids, logprobs=logprobs) for index, ids, logprobs in known)
+    return pb.DecodeRequest(request=wire.request_to_wire(request), known_choices=choices)

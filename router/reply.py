@@ -15,8 +15,9 @@ _NUMBER_BYTES = 80
 class Reply(Mailbox[tuple[int, Piece]]):
     """Pieces, each with the index of its request."""
 
-    def __init__(self, num_requests: int) -> None:
+    def __init__(self, num_requests: int, call_id: str = "") -> None:
         super().__init__()
+        self.call_id = call_id  # its x-request-id
         self.weights_versions = [FIRST_VERSION] * num_requests  # each is final before its request's first piece
         self.caught_up = asyncio.Event()  # clear while the reader is so far behind that the requests should wait
         self.caught_up.set()

@@ -10,13 +10,17 @@ from typing import Any
 import uvicorn
 
 from baton.config import AccessConfig, RouterConfig
+from baton.errors import BatonError
 from baton.router.access import Gatekeeper
 from baton.router.admin import AdminService
 from baton.router.grpc import services
 from baton.router.http.app import make_app
+from baton.router.http.batch import BatchService
+from baton.router.http.receiving import ImpatientProtocol
 from baton.router.service import Router
 from baton.transport import rpc
 from baton.transport.trust import Certificate
+from baton.v1.inference_pb2_grpc import add_BatchServicer_to_server
 
 _BACKLOG = 4096
 _GRACE_S = 1  # for the last bytes of replies that are complete
@@ -39,9 +43,18 @@ async def serving(
     """Serve until the context is left. `controller` is a channel to it."""
     gatekeeper = Gatekeeper(access, config.host)
     admin = AdminService(router, controller)
+
+    def check_grpc(method: str, authorization: str) -> None:
+        try:
+            gatekeeper.check_grpc(method, authorization)
+        except BatonError as error:
+            router.refused(error, call_id="")
+            raise
+
     with rpc.listen(config.host, config.port, _BACKLOG) as listener:
-        grpc_server, address = rpc.bind_server(config.host, config.grpc_port, gatekeeper.check_grpc, certificate)
+        grpc_server, address = rpc.bind_server(config.host, config.grpc_port, check_grpc, certificate)
         reporting = services.add_services(grpc_server, router, admin)
+        add_BatchServicer_to_server(BatchService(router), grpc_server)
         await grpc_server.start()
         http_server = _http_server(make_app(router, admin, gatekeeper), certificate)
         http = asyncio.create_task(http_server.serve([listener]))
@@ -56,7 +69,13 @@ async def serving(
 
 def _http_server(app: Any, certificate: Certificate | None) -> uvicorn.Server:
     options = uvicorn.Config(
-        app, log_level="warning", lifespan="off", ws="none", backlog=_BACKLOG, timeout_graceful_shutdown=_GRACE_S
+        app,
+        http=ImpatientProtocol,
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        backlog=_BACKLOG,
+        timeout_graceful_shutdown=_GRACE_S,
     )
     if certificate:
         with tempfile.NamedTemporaryFile(buffering=0) as file:  # Python's ssl reads keys only from files

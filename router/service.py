@@ -4,6 +4,9 @@
 """
 
 import asyncio
+import logging
+import re
+import uuid
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict
@@ -14,7 +17,7 @@ from typing import Any
 from baton.concurrency.interrupts import until
 from baton.concurrency.tasks import BackgroundTasks
 from baton.config import RouterConfig
-from baton.errors import UnavailableError
+from baton.errors import BatonError, UnavailableError
 from baton.requests.builder import Request
 from baton.router.flight import Flight, Shared
 from baton.router.intake.intake import Intake
@@ -25,8 +28,17 @@ from baton.router.scheduling.suspects import Suspects
 from baton.router.workers import Worker, describe
 from baton.transport.members import View
 from baton.transport.trust import Trust
+from baton.validation.checks import FieldError
 
+logger = logging.getLogger(__name__)
+
+_CALL_ID = re.compile(r"[ -~]{1,256}")
 _REFUSALS = {"asleep": "the cluster is asleep", "draining": "the cluster is shutting down"}
+
+
+def call_id_of(given: object) -> str:
+    """A client's x-request-id if it is short plain text, or else a new one."""
+    return given if isinstance(given, str) and _CALL_ID.fullmatch(given) else uuid.uuid4().hex
 
 
 class Router:
@@ -44,6 +56,7 @@ class Router:
         self._flights: set[Flight] = set()
         self._arrivals = count()
         self._replies: set[Reply] = set()
+        self._last_digest: dict[str, str] = {}  # by version
         self.follow(view)
 
     @property
@@ -58,9 +71,11 @@ class Router:
         return self.view.state != "draining"
 
     @asynccontextmanager
-    async def generate(self, requests: Sequence[Request], timeout_s: float | None = None) -> AsyncIterator[Reply]:
-        """Serve requests as one reply. Leaving the context cancels what still runs."""
-        reply = Reply(len(requests))
+    async def generate(
+        self, requests: Sequence[Request], timeout_s: float | None = None, call_id: str = ""
+    ) -> AsyncIterator[Reply]:
+        """Serve requests as one reply. Leaving the context cancels what still runs. `call_id` is for the log."""
+        reply = Reply(len(requests), call_id)
         unfinished = len(requests)
 
         def ended(flight: Flight, task: asyncio.Task[None]) -> None:
@@ -72,7 +87,8 @@ class Router:
                 reply.close(error)
 
         if refusal := _REFUSALS.get(self.view.state):
-            reply.close(UnavailableError(refusal))
+            reply.close(error := UnavailableError(refusal))
+            self.refused(error, call_id)
         tasks = []
         for index, request in enumerate(() if refusal else requests):
             self._flights.add(flight := Flight(self._shared, request, reply, index, next(self._arrivals)))
@@ -85,6 +101,24 @@ class Router:
             self._replies.remove(reply)
             for task in tasks:
                 task.cancel()
+
+    def refused(self, error: BatonError, call_id: str) -> None:
+        """Note a call that ends before it is queued. Not with the error's text, which could quote a prompt."""
+        self.metrics.refusals[error.http_status] += 1
+        if self._config.enable_log_requests:
+            field = f" in {error.field!a:.100}" if isinstance(error, FieldError) and error.field else ""
+            logger.info(
+                "x-request-id %r: refused with %d, %s%s", call_id, error.http_status, type(error).__name__, field
+            )
+
+    @property
+    def weights_digest(self) -> str:
+        """It stays the same while the workers restart."""
+        serving = (each for each in self._workers.values() if each.ready and each.role == "generation")
+        version = self.view.weights_version
+        if digest := min((each.weights_digest for each in serving), default=""):
+            self._last_digest = {version: digest}
+        return self._last_digest.get(version, "")
 
     def follow(self, view: View) -> None:
         if view.serial < self.view.serial:
@@ -104,7 +138,7 @@ class Router:
         for worker in before.values():
             self._closing.spawn(worker.close())
         admission.workers = list(self._workers.values())
-        admission.num_routers = max(len(view.routers), 1)
+        admission.num_routers = max(view.num_living_routers, 1)
         admission.paused = view.state == "paused"
         admission.dispatch()
 

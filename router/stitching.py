@@ -6,10 +6,17 @@ dropped here, after a check that the new worker agrees with it.
 
 from array import array
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from baton.errors import BatonError
-from baton.outputs import ChoiceDelta, Finish, FinishReason, LogitRows, Piece, Sample, Usage
+from baton.outputs import ChoiceDelta, Finish, FinishReason, LogitRows, Piece, Usage
 from baton.requests.builder import Request
+
+
+class KnownTokens(NamedTuple):
+    choice: int
+    token_ids: "array[int]"
+    logprobs: "array[float]"  # one for each token, or none
 
 
 @dataclass(slots=True)
@@ -19,6 +26,7 @@ class _Choice:
     num_chars: int = 0
     num_rows: int = 0  # of logits
     score: float | None = None  # set once it has finished
+    held: ChoiceDelta | None = None  # of a ranked choice: its deltas so far, as one
     # How far the current worker has come:
     at_token: int = 0
     at_char: int = 0
@@ -59,7 +67,7 @@ class Stitcher:
         self._held = []
         return ready
 
-    def rewind(self) -> list[Sample]:
+    def rewind(self) -> list[KnownTokens]:
         """Get ready for another worker. Returns the tokens that it should go on from."""
         if self._params.use_beam_search or not self.num_tokens:
             self._start_over()
@@ -69,10 +77,8 @@ class Stitcher:
             count = len(choice.token_ids)
             if self._params.return_generation_logits:  # rows travel in chunks, and the last died with its worker
                 count = min(count, choice.num_rows)
-            known += [
-                Sample(index, choice.token_ids[at], choice.logprobs[at] if choice.logprobs else None)
-                for at in range(count)
-            ]
+            if count:
+                known.append(KnownTokens(index, choice.token_ids[:count], choice.logprobs[:count]))
         return known
 
     def abort(self) -> list[Piece]:
@@ -135,6 +141,11 @@ class Stitcher:
             delta.text = self._request.echo + delta.text
         if delta.finish:
             choice.score = delta.score or 0.0
+        if choice.held:
+            choice.held.extend(delta)
+            return
+        if self.is_ranked:
+            choice.held = delta
         self._held.append(delta)
 
     def _follow_rows(self, piece: LogitRows, choice: _Choice) -> None:

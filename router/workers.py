@@ -35,6 +35,7 @@ class Worker(Candidate):
         self.decode = GenerationWorkerStub(self._channel).Decode
         self._loaded_version: str | None = None
         self._wanted_version = ""
+        self.weights_digest = ""
         self.alive = False
         self._silent_s = 0.0
         self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._count_silence())]
@@ -83,6 +84,7 @@ class Worker(Candidate):
                 async for changes in call:
                     if changes.weights_version:
                         self._loaded_version = changes.weights_version
+                        self.weights_digest = changes.weights_digest
                         self.num_blocks = changes.num_blocks or None
                     self.cached.update(changes.stored)
                     self.cached.difference_update(changes.evicted)

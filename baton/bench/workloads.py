@@ -67,6 +67,8 @@ def read_trace(path: Path, prompts: Prompts, time_scale: float, length_scale: fl
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError:
         raise InvalidRequestError(f"{path} is not UTF-8 text") from None
+    if "".join(lines).lstrip().startswith("["):
+        raise InvalidRequestError(f"{path} is one JSON array, not JSONL: write each request on a line of its own")
     rows = []
     for number, line in enumerate(lines, 1):
         try:

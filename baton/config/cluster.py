@@ -15,6 +15,7 @@ Role = Literal["context", "generation"]
 ROLES: tuple[Role, ...] = ("context", "generation")
 
 Routing = Literal["round_robin", "load_balancing", "kv_cache_aware"]
+LogLevel = Literal["debug", "info", "warning", "error"]
 CapacityPolicy = Literal["guaranteed_no_evict", "max_utilization"]
 
 # Each role would make other bits of the same request, or could not read the other's KV.
@@ -72,6 +73,7 @@ class ClusterConfig:
     router: RouterConfig = RouterConfig()
     intake: IntakeConfig = IntakeConfig()
     access: AccessConfig = AccessConfig()
+    log_level: LogLevel = option("info", "Cluster", "The least that is logged.")
 
     def __post_init__(self) -> None:
         check_options(self)

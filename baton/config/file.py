@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from baton.config import keys
+from baton.config import keys, vllm
 from baton.config.cluster import ClusterConfig, Role, RouterConfig
 from baton.config.document import Entry, Mistake, read_document
 from baton.config.options import OptionError
@@ -101,6 +101,8 @@ class _Settings:
                 self._set(None, name, entry)
             elif native and key in keys.NATIVE_FIXED:
                 self._check_fixed(entry, keys.NATIVE_FIXED[key])
+            elif native and key in vllm.ADVICE:
+                raise entry.mistake(f"is vLLM's: {vllm.ADVICE[key]}")
             elif native or key.partition(".")[0] in keys.NOT_FOR_ENGINES or _is_slip(key):
                 raise entry.mistake(f"is not a key of Baton's; the nearest is {_nearest(key)}")
             else:

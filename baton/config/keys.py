@@ -3,6 +3,7 @@
 from dataclasses import fields, is_dataclass
 from typing import Any, get_type_hints
 
+from baton.config import vllm
 from baton.config.cluster import ClusterConfig, Role
 
 SECTIONS: dict[str, Any] = {name: kind for name, kind in get_type_hints(ClusterConfig).items() if is_dataclass(kind)}
@@ -40,6 +41,7 @@ RENAMED_VALUES = {
     ("backend", "pytorch"): "native",
     ("load_format", "auto"): "safetensors",
     ("speculation", "drafttarget"): "draft",
+    **vllm.RENAMED_VALUES,
 }
 
 # The next two hold for Baton's own engine. With --backend tensorrt_llm, these keys go to it as they are.
@@ -48,6 +50,7 @@ NATIVE_RENAMED = {
     "speculative_config.max_draft_len": "max_draft_len",
     "speculative_config.speculative_model": "draft_model",
     "speculative_config.speculative_model_dir": "draft_model",
+    **vllm.RENAMED,
 }
 # Each is accepted with the one value that says what the engine does anyway.
 NATIVE_FIXED: dict[str, bool | int | str] = {
@@ -58,6 +61,7 @@ NATIVE_FIXED: dict[str, bool | int | str] = {
     "enable_autotuner": False,
     "enable_chunked_prefill": True,
     "print_iter_log": False,
+    **dict.fromkeys(vllm.ALWAYS_ON, True),
     "trust_remote_code": False,
     "cache_transceiver_config.backend": "DEFAULT",
     "cache_transceiver_config.enable_cache_transceiver": True,

@@ -30,6 +30,8 @@ from baton.worker.backend import CacheChange, Handoff, RemoteKv, Replies
 
 logger = logging.getLogger(__name__)
 
+_QUICKLY_SORTED = 4096  # tokens
+
 
 class NativeBackend:
     """Owns an engine, its KV mover and its grammar compiler. Each call is one job, which ends when the call does."""
@@ -136,7 +138,9 @@ class NativeBackend:
     ) -> AsyncIterator[tuple[Job, Mailbox[Event]]]:
         criteria = StopCriteria.of(request, self.info.end_ids, self.info.max_model_len)
         build = partial(Constraints.of, request, criteria.end_ids, self.tokenizer, self._grammars)
-        slow = request.params.guided_decoding or request.params.bad
+        params = request.params
+        sorts_much = params.repetition_penalty != 1 and len(request.prompt_ids) > _QUICKLY_SORTED
+        slow = params.guided_decoding or params.bad or params.allowed_token_ids or sorts_much
         constraints = await asyncio.wrap_future(self._compilers.submit(build)) if slow else build()
         mailbox: Mailbox[Event] = Mailbox()
         job = Job(

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import psutil
 from filelock import FileLock
 
 from baton.config import EngineConfig, Role
@@ -30,7 +29,8 @@ from baton.errors import StartupError
 from baton.models.description import ModelDescription, Progress
 from baton.models.sharding import check_degree, rank_block_bytes
 from baton.models.weights import Weights
-from baton.worker.cores import BusyFlag, Cores, available_cores
+from baton.worker import resources
+from baton.worker.cores import BusyFlag, Cores
 
 
 def size_pool(
@@ -83,7 +83,7 @@ def load_backend(
     sized = config.kv_blocks and config.max_model_len
     config = _settle(config, model, draft) if sized else size_pool(config, model, draft)
     if _is_compiled(config):
-        parts = _load_compiled(role, model, config, draft, busy_flag, progress)
+        parts = _load_compiled(model, config, draft, busy_flag, progress)
     else:
         from baton.engine import torch_loading
 
@@ -133,23 +133,24 @@ def _blocks_that_fit(
     config: EngineConfig, model: ModelDescription, draft: ModelDescription | None, num_workers: int
 ) -> int:
     all_bytes = num_workers * sum(_block_bytes(config, each) for each in (model, draft) if each)
-    memory = psutil.virtual_memory()
+    memory = resources.memory()
     if config.kv_blocks and config.kv_blocks * all_bytes > memory.total:
-        raise StartupError(f"--kv-blocks {config.kv_blocks} needs more than this machine's {memory.total / 1e9:.1f} GB")
+        raise StartupError(
+            f"--kv-blocks {config.kv_blocks} needs more than the {memory.total / 1e9:.1f} GB that there are"
+        )
     return int(config.kv_memory_fraction * memory.available / all_bytes)
 
 
 def _load_compiled(
-    role: Role,
     model: ModelDescription,
     config: EngineConfig,
     draft: ModelDescription | None,
     busy_flag: BusyFlag | None,
     progress: Progress,
 ) -> Parts:
-    cores = Cores(config.threads) if config.threads else Cores(available_cores(), busy_flag)
+    cores = Cores(config.threads) if config.threads else Cores(resources.available_cores(), busy_flag)
     pool = None
-    if role == "context" and config.kv_transport == "auto" and SharedPool.available:
+    if config.kv_transport == "auto" and SharedPool.available:  # in either role, since that can change
         assert config.kv_blocks
         pool = SharedPool(config.kv_blocks * _block_bytes(config, model))
     runner = CpuRunner(model.architecture, Weights(model, progress), config, cores, pool.file if pool else -1)
@@ -166,7 +167,7 @@ def _compile(runners: list[Runner], routines: Routines, progress: Progress) -> N
     calls: list[Callable[[], object]] = [
         *(partial(runner.forward, [Chunk([0], 0, [0], 1)]) for runner in runners),
         partial(routines.load, logits, [0], [0]),
-        partial(routines.edit, 0, Edits(bias, (1.0, 0.0, 0.0), [0], 0, [bias[0]], b"\xff")),
+        partial(routines.edit, 0, Edits(bias, (1.0, 0.0, 0.0), (bias[0], bias[0]), [bias[0]], b"\xff")),
         partial(routines.draw, Strategy.GREEDY, [0], []),
         partial(routines.draw, Strategy.TEMPERATURE, [0], [(1, 0, 0, 1, 0)]),
         partial(routines.log_softmax, [0]),

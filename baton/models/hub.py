@@ -1,6 +1,9 @@
 """Describe a model from a hub name or a folder. Only the launcher needs this, and with it transformers."""
 
 import json
+import logging
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +12,11 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from baton.errors import StartupError
 from baton.models.description import Architecture, ModelDescription, RopeScaling
+from baton.models.weights import HEAD, has_a_head_of_its_own
 
+logger = logging.getLogger(__name__)
+
+_GGUF_NAME = re.compile(r"[.-]gguf(:\w+)?$", re.IGNORECASE)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 _FAMILIES = {
     "llama": "LlamaForCausalLM",
@@ -31,31 +38,62 @@ def describe(name: str, with_weights: bool = True) -> ModelDescription:
 
 
 def _describe(name: str, with_weights: bool) -> ModelDescription:
+    refuse_other_formats(name)
     config_file = _find(name, "config.json")
     if config_file is None:
+        if _find(name, "adapter_config.json"):
+            raise StartupError(f"model {name!r} is a LoRA adapter: merge it into its base model, and serve that")
         raise StartupError(f"model {name!r} is neither a folder with a config.json nor a model on a reachable hub")
     model_type = _read_json(config_file).get("model_type")
     if model_type not in _FAMILIES:
         raise StartupError(f"model {name!r} has model_type {model_type!r}; Baton supports {', '.join(_FAMILIES)}")
 
-    from transformers import AutoConfig, AutoTokenizer  # slow, so it comes after the quick refusals
+    from transformers import AutoConfig  # slow, so it comes after the quick refusals
 
     config = AutoConfig.from_pretrained(config_file.parent)
     architecture = _architecture(name, model_type, config)
     tokenizer_files = {file: _find(name, file) for file in _TOKENIZER_FILES}
     if tokenizer_files["tokenizer.json"] is None:
         raise StartupError(f"model {name!r} has no tokenizer.json")
-    tokenizer = AutoTokenizer.from_pretrained(config_file.parent)
+    tokenizer = load_tokenizer(str(config_file.parent))
     generation_file = _find(name, "generation_config.json")
     listed = _read_json(generation_file).get("eos_token_id") if generation_file else config.eos_token_id
-    end_ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
+    weight_files = _weight_files(name) if with_weights else ()
+    if architecture.tied_embeddings and has_a_head_of_its_own(weight_files):
+        logger.warning("model %r says that it ties its embeddings, but its %s differs, and so is used", name, HEAD)
+        architecture = replace(architecture, tied_embeddings=False)
     return ModelDescription(
         name=name,
         architecture=architecture,
-        end_ids=frozenset(i for i in end_ids if i is not None and i < architecture.vocab_size),
+        end_ids=end_ids_of(tokenizer, listed, config.eos_token_id, architecture.vocab_size),
         tokenizer_json=tokenizer.backend_tokenizer.to_str(),
-        weight_files=_weight_files(name) if with_weights else (),
+        weight_files=weight_files,
     )
+
+
+def load_tokenizer(source: str) -> Any:
+    """The one in tokenizer.json. `AutoTokenizer` would rebuild it as the class that the config names."""
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast.from_pretrained(source)
+
+
+def end_ids_of(tokenizer: Any, listed: Any, of_config: Any, vocab_size: int) -> frozenset[int]:
+    """The tokenizer's and those `listed`, or else config.json's. A file gives one, several or none."""
+
+    def valid(ids: Any) -> frozenset[int]:
+        return frozenset(i for i in (ids if isinstance(ids, list) else [ids]) if i is not None and i < vocab_size)
+
+    return valid(tokenizer.eos_token_id) | valid(listed) or valid(of_config)
+
+
+def refuse_other_formats(name: str) -> None:
+    path = Path(name).expanduser()
+    in_folder = path.is_dir() and any(path.glob("*.[gG][gG][uU][fF]")) and not any(path.glob("*.safetensors"))
+    if in_folder or (not path.is_dir() and _GGUF_NAME.search(name)):
+        raise StartupError(f"model {name!r} is in GGUF, which Baton does not read: serve its original in safetensors")
+    if path.is_file():
+        raise StartupError(f"model {name!r} is one file: name the folder that has it, with config.json beside it")
 
 
 def _architecture(name: str, model_type: str, config: Any) -> Architecture:
@@ -104,6 +142,8 @@ def _weight_files(name: str) -> tuple[str, ...]:
         return (str(single),)
     index = _find(name, "model.safetensors.index.json")
     if index is None:
+        if any(Path(name).expanduser().glob("pytorch_model*.bin")):
+            raise StartupError(f"model {name!r} has its weights in pickles, which Baton never loads: save safetensors")
         raise StartupError(f"model {name!r} has no model.safetensors and no index of shards")
     shards = {shard: _find(name, shard) for shard in sorted(set(_read_json(index)["weight_map"].values()))}
     if missing := [shard for shard, path in shards.items() if path is None]:

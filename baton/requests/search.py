@@ -7,10 +7,12 @@ generation worker runs it on a handoff before the engine hears of the request.
 from copy import copy
 from dataclasses import dataclass, field, replace
 
-from baton.models.tokenizer import TextStream, Tokenizer
+from baton.models.tokenizer import Tokenizer
 from baton.outputs import ChoiceDelta, Finish, Sample
 from baton.params import SamplingParams
+from baton.requests.builder import Request
 from baton.requests.stopping import StopCriteria
+from baton.requests.text import TextStream
 
 
 @dataclass
@@ -34,6 +36,27 @@ class Choice:
             delta.top_logprobs.append(sample.top_logprobs)
         return delta
 
+    def replay(self, token_ids: list[int], logprobs: list[float], criteria: StopCriteria) -> ChoiceDelta:
+        """As `accept` on each token, up to one that finishes the choice."""
+        position = len(self.token_ids)
+        for token_id in token_ids:
+            self.token_ids.append(token_id)
+            if finish := criteria.judge(self.token_ids, self.text):
+                self.finish = finish
+                break
+        logprobs = logprobs[: len(self.token_ids) - position]
+        for logprob in logprobs:  # `sum` rounds otherwise from Python 3.12 on
+            self.score += logprob
+        return ChoiceDelta(
+            self.index,
+            position,
+            token_ids=self.token_ids[position:],
+            text=self.text.take(final=self.finish is not None),
+            logprobs=logprobs,
+            finish=self.finish,
+            score=self.score if self.finish and logprobs else None,
+        )
+
 
 @dataclass
 class Beam(Choice):
@@ -50,7 +73,7 @@ class Beam(Choice):
 
 class Choices:
     def __init__(self, params: SamplingParams, criteria: StopCriteria, text: TextStream) -> None:
-        self._criteria = criteria
+        self.criteria = criteria
         self.choices = [Choice(index, copy(text)) for index in range(params.width)]
 
     @property
@@ -65,7 +88,7 @@ class Choices:
         deltas = []
         for sample in samples:
             if (choice := self.choices[sample.choice]).finish is None:
-                deltas.append(choice.accept(sample, self._criteria))
+                deltas.append(choice.accept(sample, self.criteria))
         return deltas
 
 
@@ -124,8 +147,15 @@ class BeamSearch:
 Search = Choices | BeamSearch
 
 
-def start_search(params: SamplingParams, criteria: StopCriteria, tokenizer: Tokenizer) -> Search:
-    text = TextStream(tokenizer, params.stop, params.include_stop_str_in_output, params.skip_special_tokens)
+def start_search(request: Request, criteria: StopCriteria, tokenizer: Tokenizer) -> Search:
+    params = request.params
+    text = TextStream(
+        tokenizer,
+        stops=params.stop,
+        include_stop=params.include_stop_str_in_output,
+        skip_special=params.skip_special_tokens,
+        asides=request.asides,
+    )
     return (BeamSearch if params.use_beam_search else Choices)(params, criteria, text)
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from baton.models.tokenizer import TextStream
 from baton.outputs import Finish, FinishReason
 from baton.requests.builder import Request
+from baton.requests.text import TextStream
 
 
 @dataclass(frozen=True)

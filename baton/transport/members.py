@@ -44,3 +44,4 @@ class View:
     weights_version: str = FIRST_VERSION
     state: ClusterState = "serving"
     serial: int = 0  # a view that arrives after a later one is dropped
+    num_living_routers: int = 1  # they divide every worker

@@ -23,6 +23,7 @@ from baton.outputs import (
 )
 from baton.params import SamplingParams
 from baton.requests.builder import Request
+from baton.requests.text import Aside
 from baton.transport.tensors import FRAME_BYTES, TensorReader, new_floats, to_frames
 from baton.v1 import inference_pb2 as pb
 from baton.v1 import workers_pb2
@@ -108,11 +109,22 @@ def _message_from_wire(message: pb.ChatMessage) -> Message:
 
 def request_to_wire(request: Request) -> workers_pb2.WorkerRequest:
     params = params_to_wire(request.params)
-    return workers_pb2.WorkerRequest(request_id=request.id, prompt_token_ids=request.prompt_ids, params=params)
+    asides = [
+        workers_pb2.Aside(opener=opener, closer=closer, leading=leading) for opener, closer, leading in request.asides
+    ]
+    return workers_pb2.WorkerRequest(
+        request_id=request.id, prompt_token_ids=request.prompt_ids, params=params, asides=asides, begun=request.begun
+    )
 
 
 def request_from_wire(message: workers_pb2.WorkerRequest) -> Request:
-    return Request(message.request_id, list(message.prompt_token_ids), params_from_wire(message.params))
+    return Request(
+        id=message.request_id,
+        prompt_ids=list(message.prompt_token_ids),
+        params=params_from_wire(message.params),
+        asides=tuple(Aside(each.opener, each.closer, each.leading) for each in message.asides),
+        begun=message.begun,
+    )
 
 
 def _top_to_wire(top: TopLogprobs) -> pb.TopLogprobs:

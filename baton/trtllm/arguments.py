@@ -96,3 +96,5 @@ def _check(config: EngineConfig) -> None:
     for option in ("max_model_len", "block_size", "kv_blocks"):  # Baton computes with these before `LLM` checks them
         if (value := given(config, option)) is not None and not (type(value) is int and value > 0):
             raise OptionError("backend_args", f"needs a positive integer as {'.'.join(_PLACES[option])}, not {value!r}")
+    if (block_size := given(config, "block_size") or config.block_size).bit_count() != 1:
+        raise OptionError("block_size", f"must be a power of two with --backend tensorrt_llm, not {block_size}")

@@ -33,7 +33,9 @@ _HEALTH_POLL_S = 0.5
 
 
 class TrtllmBackend:
-    def __init__(self, model: ModelDescription, package: Package, llm: Any, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, model: ModelDescription, executor: Executor, package: Package, arguments: dict[str, Any]
+    ) -> None:
         self.info = ModelInfo(model.name, model.architecture.vocab_size, arguments["max_seq_len"], model.end_ids)
         self.tokenizer = Tokenizer(model.tokenizer_json)
         self.identity = {
@@ -42,7 +44,7 @@ class TrtllmBackend:
             "kv_dtype": str(arguments["kv_cache_config"].get("dtype", "auto")),
             "block_size": str(arguments["kv_cache_config"]["tokens_per_block"]),
         }
-        self._executor = Executor(package, llm, arguments)
+        self._executor = executor
         self._settings = Settings(package, self.info, arguments)
         self._tickets = Tickets(package)
 
@@ -58,7 +60,7 @@ class TrtllmBackend:
     @asynccontextmanager
     async def prefill(self, request: Request, send: Callable[[list[Piece]], Awaitable[None]]) -> AsyncIterator[Handoff]:
         params = request.params
-        self._settings.check(params)
+        await self._settings.prepare(request)
         with ExitStack() as open_runs:
             runs = []
             for choice in range(1 if params.use_beam_search else params.width):
@@ -93,7 +95,7 @@ class TrtllmBackend:
         live = {0} if request.params.use_beam_search else {each.index for each in search.live}
         self._collect(request, {choice: tickets.pop(choice) for choice in tickets.keys() - live})
         try:
-            self._settings.check(request.params)
+            await self._settings.prepare(request)
             await Decoding(request, tickets, replies, self._executor, self._settings).carry(search, self.tokenizer)
         finally:
             self._collect(request, tickets)

@@ -9,14 +9,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
+
 from baton.concurrency.tasks import BackgroundTasks
-from baton.errors import BatonError, InvalidRequestError, StepError, TransferError, UnavailableError
+from baton.errors import BatonError, ContextLengthError, InvalidRequestError, StepError, TransferError, UnavailableError
 from baton.trtllm.package import Package
+from baton.trtllm.processes import await_exit
 
 logger = logging.getLogger(__name__)
 
 CRASHED = "the worker's TensorRT-LLM engine has crashed"
-_TOO_LONG = re.compile("max_seq_len|max_num_tokens|max_input_len|prompt length", re.IGNORECASE)
+_TOO_LONG = re.compile("max_seq_len|max_num_tokens|max_input_len|prompt length|maximum context length", re.IGNORECASE)
 _BAD_REQUEST = re.compile("guided decoding error|not supported|does not support", re.IGNORECASE)
 
 
@@ -37,7 +40,8 @@ class Run:
 
 
 class Executor:
-    def __init__(self, package: Package, llm: Any, arguments: dict[str, Any]) -> None:
+    def __init__(self, package: Package, llm: Any, arguments: dict[str, Any], ranks: set[psutil.Process]) -> None:
+        self._ranks = ranks
         self._package = package
         self._llm = llm
         self._block_size: int = arguments["kv_cache_config"]["tokens_per_block"]
@@ -62,6 +66,7 @@ class Executor:
         for task in self.tasks:
             task.get_loop().call_soon_threadsafe(task.cancel)
         self._llm.shutdown()
+        await_exit(self._ranks)
 
     @contextmanager
     def run(self, token_ids: list[int], sampling: Any, ticket: Any, salt: str | None, streaming: bool) -> Iterator[Run]:
@@ -123,7 +128,7 @@ class Executor:
             logger.error("%s: %s", CRASHED, message)
             return UnavailableError(CRASHED)
         if _TOO_LONG.search(message):
-            return InvalidRequestError(f"context length exceeded: {message}")
+            return ContextLengthError(f"context length exceeded: the prompt is too long: {message}")
         if refused or _BAD_REQUEST.search(message):
             return InvalidRequestError(f"TensorRT-LLM refused the request: {message}")
         return StepError(f"TensorRT-LLM failed: {message}")

@@ -1,5 +1,6 @@
 """Build a worker's backend around `tensorrt_llm.LLM`, which fetches and loads the weights itself."""
 
+import logging
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,10 +9,15 @@ from typing import Any
 from baton.config import EngineConfig, Role
 from baton.errors import InvalidRequestError, StartupError
 from baton.models.description import Architecture, ModelDescription, Progress
+from baton.models.hub import end_ids_of, load_tokenizer, refuse_other_formats
 from baton.trtllm.arguments import given, llm_arguments
 from baton.trtllm.backend import TrtllmBackend
+from baton.trtllm.executor import Executor
 from baton.trtllm.package import Package
+from baton.trtllm.processes import start_watched
 from baton.worker.cores import BusyFlag
+
+logger = logging.getLogger(__name__)
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")  # where multimodal models keep the text model's
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
@@ -19,6 +25,7 @@ _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length
 
 def describe(name: str, with_weights: bool = True) -> ModelDescription:
     """What Baton itself needs to know. Whether the architecture can be served is for TensorRT-LLM to say."""
+    refuse_other_formats(name)
     folder = Path(name).expanduser()
     local = folder.is_dir() or name.startswith((".", "/", "~"))
     if local and not (folder / "config.json").is_file():
@@ -34,7 +41,7 @@ def describe(name: str, with_weights: bool = True) -> ModelDescription:
 
 
 def _describe(name: str, source: str) -> ModelDescription:
-    from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
+    from transformers import GenerationConfig, PreTrainedConfig
     from transformers.utils import cached_file
 
     whole, _ = PreTrainedConfig.get_config_dict(source)  # as plain values, so transformers need not know the model
@@ -43,15 +50,14 @@ def _describe(name: str, source: str) -> ModelDescription:
         raise StartupError(f"model {name!r} has no config.json with a vocab_size")
     positions = next((config[key] for key in _POSITION_KEYS if config.get(key)), None)
     cached_file(source, "tokenizer.json")  # raises if there is none, where transformers would make an empty tokenizer
-    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    tokenizer = load_tokenizer(source)
     listed = config.get("eos_token_id")
     with suppress(OSError):  # the file is optional
         listed = GenerationConfig.from_pretrained(source).eos_token_id
-    end_ids = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
     return ModelDescription(
         name=name,
         architecture=Architecture(vocab_size, 0, 0, 0, 0, 0, 0, max_positions=positions),  # the layers are not ours
-        end_ids=frozenset(i for i in end_ids if i is not None and i < vocab_size),
+        end_ids=end_ids_of(tokenizer, listed, config.get("eos_token_id"), vocab_size),
         tokenizer_json=tokenizer.backend_tokenizer.to_str(),
         weight_files=(),
     )
@@ -93,11 +99,26 @@ def load_backend(
             "kv_cache_config": package.KvCacheConfig(**arguments["kv_cache_config"]),
             "cache_transceiver_config": package.CacheTransceiverConfig(**arguments["cache_transceiver_config"]),
         }
-        llm = package.LLM(model=_checkpoint(model), **arguments | nested)
+        checkpoint = _checkpoint(model)
+        own = {"model": checkpoint, "tokenizer": load_tokenizer(checkpoint)}  # it would use AutoTokenizer
+        llm, ranks = start_watched(lambda: package.LLM(**own | arguments | nested))
     except Exception as error:  # from pydantic, torch, MPI or its bindings
         raise StartupError(f"TensorRT-LLM {package.version} did not start: {_one_line(error)}") from error
     progress("starting TensorRT-LLM", 1, 1)
-    return TrtllmBackend(model, package, llm, arguments)
+    if (longest := _longest_sequence(llm, arguments)) < arguments["max_seq_len"]:
+        logger.warning("TensorRT-LLM's KV pool holds sequences of %d tokens, not %d", longest, arguments["max_seq_len"])
+    return TrtllmBackend(model, Executor(package, llm, arguments, ranks), package, arguments | {"max_seq_len": longest})
+
+
+def _longest_sequence(llm: Any, arguments: dict[str, Any]) -> int:
+    """Its ranks lower `max_seq_len` to what their pool holds, and leave `llm.args` as it was."""
+    capacity = llm.get_kv_cache_capacity() if hasattr(llm, "get_kv_cache_capacity") else {}  # older releases lack it
+    if not capacity:  # also if its ranks were slow to answer
+        logger.warning("TensorRT-LLM did not say what its KV pool holds, so it may refuse prompts that Baton takes")
+        return int(arguments["max_seq_len"])
+    width = arguments.get("max_beam_width") or 1
+    num_blocks = capacity["maxNumBlocks"] // width - (width > 1)  # beams keep a block to spare
+    return int(min(arguments["max_seq_len"], num_blocks * capacity["tokensPerBlock"]))
 
 
 def check_update() -> None:

@@ -1,5 +1,8 @@
 """The installed TensorRT-LLM: the names that Baton uses from it, and what its release can do."""
 
+import hashlib
+import os
+import socket
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -24,6 +27,9 @@ class Package:
 
     @classmethod
     def load(cls) -> "Package":
+        os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")  # or it reports to NVIDIA
+        # Open MPI 5 cannot spawn under a long host name. Each node needs a name of its own.
+        os.environ.setdefault("PMIX_HOSTNAME", "n-" + hashlib.sha256(socket.gethostname().encode()).hexdigest()[:12])
         try:
             import tensorrt_llm
             from tensorrt_llm import llmapi

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from baton.errors import BatonError
-from baton.models.tokenizer import TextStream, Tokenizer
+from baton.models.tokenizer import Tokenizer
 from baton.outputs import ChoiceDelta, LogitRows, Piece, PromptScores, Sample, TopLogprobs
 from baton.params import SamplingParams
 from baton.requests.search import Choice
 from baton.requests.stopping import StopCriteria
+from baton.requests.text import TextStream
 
 
 def samples_of(output: Any, first: int, choice: int, params: SamplingParams) -> list[Sample]:

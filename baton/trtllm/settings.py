@@ -1,8 +1,12 @@
 """From a request's settings to TensorRT-LLM's, and the refusal of those that it would not honour."""
 
+import asyncio
 import hashlib
 import re
+from functools import lru_cache
 from typing import Any
+
+from llguidance.gbnf_to_lark import any_to_lark
 
 from baton.errors import InvalidRequestError
 from baton.outputs import ModelInfo
@@ -13,6 +17,7 @@ from baton.trtllm.package import RELEASE, Package, field_names
 
 _DEFAULTS = SamplingParams()
 _NO_END_ID = -1
+_NUM_PREPARED = 32
 _NOT_WITH_BEAMS = (
     "stop",
     "stop_token_sequences",
@@ -42,9 +47,11 @@ class Settings:
         self._info = info
         self._beam_width: int = arguments.get("max_beam_width") or 1
         self._has_grammars = arguments["guided_decoding_backend"] is not None
+        self._takes_lark = arguments["guided_decoding_backend"] == "llguidance"
         self._has_flat_logprobs = "logprobs_simple_format" in field_names(package.SamplingParams)
 
-    def check(self, params: SamplingParams) -> None:
+    def _check(self, request: Request) -> None:
+        params = request.params
         beams = params.use_beam_search
         width = self._beam_width
         if (params.width if beams else 1) != width:
@@ -56,6 +63,7 @@ class Settings:
         rules = (
             (beams and params.logprobs, "logprobs above 0 with use_beam_search"),
             (params.early_stopping == "never", 'early_stopping "never"'),
+            (request.begun_must_fit, "guided_decoding of a final message that has begun its JSON"),
             (params.bad and params.ignore_eos, "bad with ignore_eos"),
             (params.guided_decoding and params.min_tokens, "min_tokens with guided_decoding"),
             (params.guided_decoding and not self._has_grammars, "guided_decoding without a guided_decoding_backend"),
@@ -63,6 +71,15 @@ class Settings:
         refused += [what for broken, what in rules if broken]
         if refused:
             raise InvalidRequestError(f"the TensorRT-LLM backend does not support {refused[0]}")
+
+    async def prepare(self, request: Request) -> None:
+        """Check it, and do off the event loop the slow work that `build` would otherwise do for each choice."""
+        self._check(request)
+        params = request.params
+        if params.guided_decoding and params.guided_decoding.grammar and self._takes_lark:
+            await asyncio.to_thread(_as_lark, params.guided_decoding.grammar)
+        if params.allowed_token_ids:
+            await asyncio.to_thread(_bias_for_only, params.allowed_token_ids, self._info.vocab_size)
 
     def criteria(self, request: Request) -> StopCriteria:
         return StopCriteria.of(request, self._info.end_ids, self._info.max_model_len)
@@ -134,19 +151,41 @@ class Settings:
         return results
 
     def _bias(self, params: SamplingParams) -> Any:
-        if not params.logit_bias:
+        if not (params.logit_bias or params.allowed_token_ids):
             return None
         import torch
 
-        bias = torch.zeros(self._info.vocab_size, dtype=torch.float32)
-        bias[list(params.logit_bias)] = torch.tensor(list(params.logit_bias.values()), dtype=torch.float32)
+        if params.allowed_token_ids:
+            bias = _bias_for_only(params.allowed_token_ids, self._info.vocab_size).clone()
+        else:
+            bias = torch.zeros(self._info.vocab_size, dtype=torch.float32)
+        if params.logit_bias:
+            bias[list(params.logit_bias)] += torch.tensor(list(params.logit_bias.values()), dtype=torch.float32)
         return bias
 
     def _guide(self, guide: GuidedDecoding) -> Any:
+        grammar = _as_lark(guide.grammar) if guide.grammar and self._takes_lark else guide.grammar
         choices = "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", each) for each in guide.choice)
         return self._package.GuidedDecodingParams(
-            json=guide.json, json_object=guide.json_object, regex=guide.regex or choices or None, grammar=guide.grammar
+            json=guide.json, json_object=guide.json_object, regex=guide.regex or choices or None, grammar=grammar
         )
+
+
+@lru_cache(_NUM_PREPARED)
+def _as_lark(grammar: str) -> str:
+    try:
+        return any_to_lark(grammar)
+    except Exception as error:  # its parser has no error class of its own
+        raise InvalidRequestError(f"guided_decoding.grammar is neither Lark nor GBNF: {error}") from None
+
+
+@lru_cache(_NUM_PREPARED)
+def _bias_for_only(token_ids: tuple[int, ...], vocab_size: int) -> Any:
+    import torch
+
+    bias = torch.full([vocab_size], -torch.inf, dtype=torch.float32)
+    bias[list(token_ids)] = 0
+    return bias
 
 
 def _changed(params: SamplingParams, names: tuple[str, ...]) -> list[str]:

@@ -199,3 +199,68 @@ class Inference(object):
             baton_dot_v1_dot_inference__pb2.ModelInfo.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+
+class BatchStub(object):
+    """The rows of a batch file in OpenAI's format are HTTP requests.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Answer = channel.unary_stream(
+                '/baton.v1.Batch/Answer',
+                request_serializer=baton_dot_v1_dot_inference__pb2.BatchRow.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_inference__pb2.BatchReply.FromString,
+                )
+
+
+class BatchServicer(object):
+    """The rows of a batch file in OpenAI's format are HTTP requests.
+    """
+
+    def Answer(self, request, context):
+        """The reply that the row would get over HTTP, in parts. A full queue is RESOURCE_EXHAUSTED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_BatchServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Answer': grpc.unary_stream_rpc_method_handler(
+                    servicer.Answer,
+                    request_deserializer=baton_dot_v1_dot_inference__pb2.BatchRow.FromString,
+                    response_serializer=baton_dot_v1_dot_inference__pb2.BatchReply.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'baton.v1.Batch', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Batch(object):
+    """The rows of a batch file in OpenAI's format are HTTP requests.
+    """
+
+    @staticmethod
+    def Answer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/baton.v1.Batch/Answer',
+            baton_dot_v1_dot_inference__pb2.BatchRow.SerializeToString,
+            baton_dot_v1_dot_inference__pb2.BatchReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

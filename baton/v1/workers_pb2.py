@@ -16,7 +16,7 @@ from baton.v1 import admin_pb2 as baton_dot_v1_dot_admin__pb2
 from baton.v1 import inference_pb2 as baton_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/workers.proto\x12\x08\x62\x61ton.v1\x1a\x14\x62\x61ton/v1/admin.proto\x1a\x18\x62\x61ton/v1/inference.proto\"\"\n\x13\x46\x65tchWeightsRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\"\x80\x01\n\rWorkerRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12(\n\x06params\x18\x03 \x01(\x0b\x32\x18.baton.v1.SamplingParams\x12\x17\n\x0fweights_version\x18\x04 \x01(\t\":\n\x0ePrefillRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.baton.v1.WorkerRequest\"a\n\x0fPrefillResponse\x12*\n\x06output\x18\x01 \x01(\x0b\x32\x1a.baton.v1.GenerateResponse\x12\"\n\x07handoff\x18\x02 \x01(\x0b\x32\x11.baton.v1.Handoff\"o\n\x07Handoff\x12&\n\x0c\x66irst_tokens\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\x12%\n\tkv_source\x18\x02 \x01(\x0b\x32\x12.baton.v1.KvSource\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\x97\x01\n\x06Sample\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\x05\x12\x10\n\x08token_id\x18\x02 \x01(\x05\x12\x14\n\x07logprob\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12+\n\x0ctop_logprobs\x18\x04 \x01(\x0b\x32\x15.baton.v1.TopLogprobs\x12\x12\n\x05score\x18\x05 \x01(\x01H\x01\x88\x01\x01\x42\n\n\x08_logprobB\x08\n\x06_score\"\xb7\x01\n\x08KvSource\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x12\n\nhandoff_id\x18\x02 \x01(\t\x12\x32\n\x08identity\x18\x03 \x03(\x0b\x32 .baton.v1.KvSource.IdentityEntry\x12\x0e\n\x06opaque\x18\x04 \x01(\x0c\x12\x11\n\tsignature\x18\x05 \x01(\x0c\x1a/\n\rIdentityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"`\n\x0e\x46\x65tchKvRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\x05\x12\x12\n\nnum_blocks\x18\x03 \x01(\x05\x12\x11\n\thold_only\x18\x04 \x01(\x08\"8\n\x0f\x46\x65tchKvResponse\x12%\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x15.baton.v1.TensorFrame\"\x88\x01\n\rDecodeRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.baton.v1.WorkerRequest\x12&\n\x0cknown_tokens\x18\x02 \x03(\x0b\x32\x10.baton.v1.Sample\x12%\n\tkv_source\x18\x03 \x01(\x0b\x32\x12.baton.v1.KvSource\"\x7f\n\x0e\x44\x65\x63odeResponse\x12*\n\x06output\x18\x01 \x01(\x0b\x32\x1a.baton.v1.GenerateResponse\x12\x13\n\x0bkv_released\x18\x02 \x01(\x08\x12\x1a\n\rcached_tokens\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x10\n\x0e_cached_tokens\"\x12\n\x10GetStatusRequest\"\x83\x01\n\x0cWorkerStatus\x12\x34\n\x07\x66igures\x18\x01 \x03(\x0b\x32#.baton.v1.WorkerStatus.FiguresEntry\x12\r\n\x05state\x18\x02 \x01(\t\x1a.\n\x0c\x46iguresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x13\n\x11WatchCacheRequest\"p\n\x0c\x43\x61\x63heChanges\x12\x0e\n\x06stored\x18\x01 \x03(\x0c\x12\x0f\n\x07\x65victed\x18\x02 \x03(\x0c\x12\x17\n\x0fweights_version\x18\x03 \x01(\t\x12\x17\n\nnum_blocks\x18\x04 \x01(\x05H\x00\x88\x01\x01\x42\r\n\x0b_num_blocks2\x93\x01\n\rContextWorker\x12@\n\x07Prefill\x12\x18.baton.v1.PrefillRequest\x1a\x19.baton.v1.PrefillResponse0\x01\x12@\n\x07\x46\x65tchKv\x12\x18.baton.v1.FetchKvRequest\x1a\x19.baton.v1.FetchKvResponse0\x01\x32Q\n\x10GenerationWorker\x12=\n\x06\x44\x65\x63ode\x12\x17.baton.v1.DecodeRequest\x1a\x18.baton.v1.DecodeResponse0\x01\x32\x95\x01\n\rWorkerMonitor\x12?\n\tGetStatus\x12\x1a.baton.v1.GetStatusRequest\x1a\x16.baton.v1.WorkerStatus\x12\x43\n\nWatchCache\x12\x1b.baton.v1.WatchCacheRequest\x1a\x16.baton.v1.CacheChanges0\x01\x32U\n\x0bWeightStore\x12\x46\n\x0c\x46\x65tchWeights\x12\x1d.baton.v1.FetchWeightsRequest\x1a\x15.baton.v1.WeightFrame0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/workers.proto\x12\x08\x62\x61ton.v1\x1a\x14\x62\x61ton/v1/admin.proto\x1a\x18\x62\x61ton/v1/inference.proto\"\"\n\x13\x46\x65tchWeightsRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\"\xb0\x01\n\rWorkerRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12(\n\x06params\x18\x03 \x01(\x0b\x32\x18.baton.v1.SamplingParams\x12\x17\n\x0fweights_version\x18\x04 \x01(\t\x12\x1f\n\x06\x61sides\x18\x05 \x03(\x0b\x32\x0f.baton.v1.Aside\x12\r\n\x05\x62\x65gun\x18\x06 \x01(\t\"8\n\x05\x41side\x12\x0e\n\x06opener\x18\x01 \x01(\t\x12\x0e\n\x06\x63loser\x18\x02 \x01(\t\x12\x0f\n\x07leading\x18\x03 \x01(\x08\":\n\x0ePrefillRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.baton.v1.WorkerRequest\"a\n\x0fPrefillResponse\x12*\n\x06output\x18\x01 \x01(\x0b\x32\x1a.baton.v1.GenerateResponse\x12\"\n\x07handoff\x18\x02 \x01(\x0b\x32\x11.baton.v1.Handoff\"o\n\x07Handoff\x12&\n\x0c\x66irst_tokens\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\x12%\n\tkv_source\x18\x02 \x01(\x0b\x32\x12.baton.v1.KvSource\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\x97\x01\n\x06Sample\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\x05\x12\x10\n\x08token_id\x18\x02 \x01(\x05\x12\x14\n\x07logprob\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12+\n\x0ctop_logprobs\x18\x04 \x01(\x0b\x32\x15.baton.v1.TopLogprobs\x12\x12\n\x05score\x18\x05 \x01(\x01H\x01\x88\x01\x01\x42\n\n\x08_logprobB\x08\n\x06_score\"\xb7\x01\n\x08KvSource\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x12\n\nhandoff_id\x18\x02 \x01(\t\x12\x32\n\x08identity\x18\x03 \x03(\x0b\x32 .baton.v1.KvSource.IdentityEntry\x12\x0e\n\x06opaque\x18\x04 \x01(\x0c\x12\x11\n\tsignature\x18\x05 \x01(\x0c\x1a/\n\rIdentityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"`\n\x0e\x46\x65tchKvRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\x05\x12\x12\n\nnum_blocks\x18\x03 \x01(\x05\x12\x11\n\thold_only\x18\x04 \x01(\x08\"8\n\x0f\x46\x65tchKvResponse\x12%\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x15.baton.v1.TensorFrame\"\xb6\x01\n\rDecodeRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.baton.v1.WorkerRequest\x12&\n\x0cknown_tokens\x18\x02 \x03(\x0b\x32\x10.baton.v1.Sample\x12%\n\tkv_source\x18\x03 \x01(\x0b\x32\x12.baton.v1.KvSource\x12,\n\rknown_choices\x18\x04 \x03(\x0b\x32\x15.baton.v1.KnownChoice\"A\n\x0bKnownChoice\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\"\x7f\n\x0e\x44\x65\x63odeResponse\x12*\n\x06output\x18\x01 \x01(\x0b\x32\x1a.baton.v1.GenerateResponse\x12\x13\n\x0bkv_released\x18\x02 \x01(\x08\x12\x1a\n\rcached_tokens\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x10\n\x0e_cached_tokens\"\x12\n\x10GetStatusRequest\"\x83\x01\n\x0cWorkerStatus\x12\x34\n\x07\x66igures\x18\x01 \x03(\x0b\x32#.baton.v1.WorkerStatus.FiguresEntry\x12\r\n\x05state\x18\x02 \x01(\t\x1a.\n\x0c\x46iguresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x13\n\x11WatchCacheRequest\"\x88\x01\n\x0c\x43\x61\x63heChanges\x12\x0e\n\x06stored\x18\x01 \x03(\x0c\x12\x0f\n\x07\x65victed\x18\x02 \x03(\x0c\x12\x17\n\x0fweights_version\x18\x03 \x01(\t\x12\x17\n\nnum_blocks\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x16\n\x0eweights_digest\x18\x05 \x01(\tB\r\n\x0b_num_blocks2\x93\x01\n\rContextWorker\x12@\n\x07Prefill\x12\x18.baton.v1.PrefillRequest\x1a\x19.baton.v1.PrefillResponse0\x01\x12@\n\x07\x46\x65tchKv\x12\x18.baton.v1.FetchKvRequest\x1a\x19.baton.v1.FetchKvResponse0\x01\x32Q\n\x10GenerationWorker\x12=\n\x06\x44\x65\x63ode\x12\x17.baton.v1.DecodeRequest\x1a\x18.baton.v1.DecodeResponse0\x01\x32\x95\x01\n\rWorkerMonitor\x12?\n\tGetStatus\x12\x1a.baton.v1.GetStatusRequest\x1a\x16.baton.v1.WorkerStatus\x12\x43\n\nWatchCache\x12\x1b.baton.v1.WatchCacheRequest\x1a\x16.baton.v1.CacheChanges0\x01\x32U\n\x0bWeightStore\x12\x46\n\x0c\x46\x65tchWeights\x12\x1d.baton.v1.FetchWeightsRequest\x1a\x15.baton.v1.WeightFrame0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -30,43 +30,47 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_FETCHWEIGHTSREQUEST']._serialized_start=84
   _globals['_FETCHWEIGHTSREQUEST']._serialized_end=118
   _globals['_WORKERREQUEST']._serialized_start=121
-  _globals['_WORKERREQUEST']._serialized_end=249
-  _globals['_PREFILLREQUEST']._serialized_start=251
-  _globals['_PREFILLREQUEST']._serialized_end=309
-  _globals['_PREFILLRESPONSE']._serialized_start=311
-  _globals['_PREFILLRESPONSE']._serialized_end=408
-  _globals['_HANDOFF']._serialized_start=410
-  _globals['_HANDOFF']._serialized_end=521
-  _globals['_SAMPLE']._serialized_start=524
-  _globals['_SAMPLE']._serialized_end=675
-  _globals['_KVSOURCE']._serialized_start=678
-  _globals['_KVSOURCE']._serialized_end=861
-  _globals['_KVSOURCE_IDENTITYENTRY']._serialized_start=814
-  _globals['_KVSOURCE_IDENTITYENTRY']._serialized_end=861
-  _globals['_FETCHKVREQUEST']._serialized_start=863
-  _globals['_FETCHKVREQUEST']._serialized_end=959
-  _globals['_FETCHKVRESPONSE']._serialized_start=961
-  _globals['_FETCHKVRESPONSE']._serialized_end=1017
-  _globals['_DECODEREQUEST']._serialized_start=1020
-  _globals['_DECODEREQUEST']._serialized_end=1156
-  _globals['_DECODERESPONSE']._serialized_start=1158
-  _globals['_DECODERESPONSE']._serialized_end=1285
-  _globals['_GETSTATUSREQUEST']._serialized_start=1287
-  _globals['_GETSTATUSREQUEST']._serialized_end=1305
-  _globals['_WORKERSTATUS']._serialized_start=1308
-  _globals['_WORKERSTATUS']._serialized_end=1439
-  _globals['_WORKERSTATUS_FIGURESENTRY']._serialized_start=1393
-  _globals['_WORKERSTATUS_FIGURESENTRY']._serialized_end=1439
-  _globals['_WATCHCACHEREQUEST']._serialized_start=1441
-  _globals['_WATCHCACHEREQUEST']._serialized_end=1460
-  _globals['_CACHECHANGES']._serialized_start=1462
-  _globals['_CACHECHANGES']._serialized_end=1574
-  _globals['_CONTEXTWORKER']._serialized_start=1577
-  _globals['_CONTEXTWORKER']._serialized_end=1724
-  _globals['_GENERATIONWORKER']._serialized_start=1726
-  _globals['_GENERATIONWORKER']._serialized_end=1807
-  _globals['_WORKERMONITOR']._serialized_start=1810
-  _globals['_WORKERMONITOR']._serialized_end=1959
-  _globals['_WEIGHTSTORE']._serialized_start=1961
-  _globals['_WEIGHTSTORE']._serialized_end=2046
+  _globals['_WORKERREQUEST']._serialized_end=297
+  _globals['_ASIDE']._serialized_start=299
+  _globals['_ASIDE']._serialized_end=355
+  _globals['_PREFILLREQUEST']._serialized_start=357
+  _globals['_PREFILLREQUEST']._serialized_end=415
+  _globals['_PREFILLRESPONSE']._serialized_start=417
+  _globals['_PREFILLRESPONSE']._serialized_end=514
+  _globals['_HANDOFF']._serialized_start=516
+  _globals['_HANDOFF']._serialized_end=627
+  _globals['_SAMPLE']._serialized_start=630
+  _globals['_SAMPLE']._serialized_end=781
+  _globals['_KVSOURCE']._serialized_start=784
+  _globals['_KVSOURCE']._serialized_end=967
+  _globals['_KVSOURCE_IDENTITYENTRY']._serialized_start=920
+  _globals['_KVSOURCE_IDENTITYENTRY']._serialized_end=967
+  _globals['_FETCHKVREQUEST']._serialized_start=969
+  _globals['_FETCHKVREQUEST']._serialized_end=1065
+  _globals['_FETCHKVRESPONSE']._serialized_start=1067
+  _globals['_FETCHKVRESPONSE']._serialized_end=1123
+  _globals['_DECODEREQUEST']._serialized_start=1126
+  _globals['_DECODEREQUEST']._serialized_end=1308
+  _globals['_KNOWNCHOICE']._serialized_start=1310
+  _globals['_KNOWNCHOICE']._serialized_end=1375
+  _globals['_DECODERESPONSE']._serialized_start=1377
+  _globals['_DECODERESPONSE']._serialized_end=1504
+  _globals['_GETSTATUSREQUEST']._serialized_start=1506
+  _globals['_GETSTATUSREQUEST']._serialized_end=1524
+  _globals['_WORKERSTATUS']._serialized_start=1527
+  _globals['_WORKERSTATUS']._serialized_end=1658
+  _globals['_WORKERSTATUS_FIGURESENTRY']._serialized_start=1612
+  _globals['_WORKERSTATUS_FIGURESENTRY']._serialized_end=1658
+  _globals['_WATCHCACHEREQUEST']._serialized_start=1660
+  _globals['_WATCHCACHEREQUEST']._serialized_end=1679
+  _globals['_CACHECHANGES']._serialized_start=1682
+  _globals['_CACHECHANGES']._serialized_end=1818
+  _globals['_CONTEXTWORKER']._serialized_start=1821
+  _globals['_CONTEXTWORKER']._serialized_end=1968
+  _globals['_GENERATIONWORKER']._serialized_start=1970
+  _globals['_GENERATIONWORKER']._serialized_end=2051
+  _globals['_WORKERMONITOR']._serialized_start=2054
+  _globals['_WORKERMONITOR']._serialized_end=2203
+  _globals['_WEIGHTSTORE']._serialized_start=2205
+  _globals['_WEIGHTSTORE']._serialized_end=2290
 # @@protoc_insertion_point(module_scope)

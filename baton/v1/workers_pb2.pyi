@@ -14,16 +14,30 @@ class FetchWeightsRequest(_message.Message):
     def __init__(self, key: _Optional[str] = ...) -> None: ...
 
 class WorkerRequest(_message.Message):
-    __slots__ = ("request_id", "prompt_token_ids", "params", "weights_version")
+    __slots__ = ("request_id", "prompt_token_ids", "params", "weights_version", "asides", "begun")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ASIDES_FIELD_NUMBER: _ClassVar[int]
+    BEGUN_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     params: _inference_pb2.SamplingParams
     weights_version: str
-    def __init__(self, request_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[_inference_pb2.SamplingParams, _Mapping]] = ..., weights_version: _Optional[str] = ...) -> None: ...
+    asides: _containers.RepeatedCompositeFieldContainer[Aside]
+    begun: str
+    def __init__(self, request_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[_inference_pb2.SamplingParams, _Mapping]] = ..., weights_version: _Optional[str] = ..., asides: _Optional[_Iterable[_Union[Aside, _Mapping]]] = ..., begun: _Optional[str] = ...) -> None: ...
+
+class Aside(_message.Message):
+    __slots__ = ("opener", "closer", "leading")
+    OPENER_FIELD_NUMBER: _ClassVar[int]
+    CLOSER_FIELD_NUMBER: _ClassVar[int]
+    LEADING_FIELD_NUMBER: _ClassVar[int]
+    opener: str
+    closer: str
+    leading: bool
+    def __init__(self, opener: _Optional[str] = ..., closer: _Optional[str] = ..., leading: bool = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
     __slots__ = ("request",)
@@ -103,14 +117,26 @@ class FetchKvResponse(_message.Message):
     def __init__(self, frames: _Optional[_Iterable[_Union[_inference_pb2.TensorFrame, _Mapping]]] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
-    __slots__ = ("request", "known_tokens", "kv_source")
+    __slots__ = ("request", "known_tokens", "kv_source", "known_choices")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     KNOWN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_CHOICES_FIELD_NUMBER: _ClassVar[int]
     request: WorkerRequest
     known_tokens: _containers.RepeatedCompositeFieldContainer[Sample]
     kv_source: KvSource
-    def __init__(self, request: _Optional[_Union[WorkerRequest, _Mapping]] = ..., known_tokens: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., kv_source: _Optional[_Union[KvSource, _Mapping]] = ...) -> None: ...
+    known_choices: _containers.RepeatedCompositeFieldContainer[KnownChoice]
+    def __init__(self, request: _Optional[_Union[WorkerRequest, _Mapping]] = ..., known_tokens: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., kv_source: _Optional[_Union[KvSource, _Mapping]] = ..., known_choices: _Optional[_Iterable[_Union[KnownChoice, _Mapping]]] = ...) -> None: ...
+
+class KnownChoice(_message.Message):
+    __slots__ = ("index", "token_ids", "logprobs")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class DecodeResponse(_message.Message):
     __slots__ = ("output", "kv_released", "cached_tokens")
@@ -146,13 +172,15 @@ class WatchCacheRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class CacheChanges(_message.Message):
-    __slots__ = ("stored", "evicted", "weights_version", "num_blocks")
+    __slots__ = ("stored", "evicted", "weights_version", "num_blocks", "weights_digest")
     STORED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     stored: _containers.RepeatedScalarFieldContainer[bytes]
     evicted: _containers.RepeatedScalarFieldContainer[bytes]
     weights_version: str
     num_blocks: int
-    def __init__(self, stored: _Optional[_Iterable[bytes]] = ..., evicted: _Optional[_Iterable[bytes]] = ..., weights_version: _Optional[str] = ..., num_blocks: _Optional[int] = ...) -> None: ...
+    weights_digest: str
+    def __init__(self, stored: _Optional[_Iterable[bytes]] = ..., evicted: _Optional[_Iterable[bytes]] = ..., weights_version: _Optional[str] = ..., num_blocks: _Optional[int] = ..., weights_digest: _Optional[str] = ...) -> None: ...

@@ -14,6 +14,7 @@ Schema = dict[str, Any]
 
 MAX_INT = 2**31 - 1
 MAX_DEPTH = 100  # of free-form JSON; llguidance stops at 128
+_MOST_NAMED = 32  # unknown fields in one message
 
 
 @dataclass(frozen=True)
@@ -132,9 +133,9 @@ def string_or(string: Check[Any], other: Check[Any]) -> Check[Any]:
     return check
 
 
-def texts(max_count: int, max_length: int) -> Check[tuple[str, ...]]:
+def texts(max_count: int, max_length: int, min_length: int = 1) -> Check[tuple[str, ...]]:
     """A list of strings, or one string alone."""
-    one = text(max_length)
+    one = text(max_length, min_length)
     return string_or(Check(lambda name, value: (one(name, value),), one.schema), many(one, max_count))
 
 
@@ -179,24 +180,30 @@ def mapping(name: str, value: Any, known: Any = None) -> dict[str, Any]:
         raise refuse(name, "an object", value)
     given = {key: item for key, item in value.items() if item is not None}
     if known is not None and (unknown := [key for key in given if key not in known]):
-        shown = ascii(unknown[0])[:100]
-        raise FieldError(f"{name} has an unknown or unsupported field: {shown}", shown.strip("'"))
+        shown = [ascii(key)[:100] for key in unknown[:_MOST_NAMED]]
+        what = (
+            "an unknown or unsupported field" if len(unknown) == 1 else f"{len(unknown)} unknown or unsupported fields"
+        )
+        raise FieldError(f"{name} has {what}: {', '.join(shown)}", shown[0].strip("'"))
     return given
 
 
-def record(fields: Mapping[str, Check[Any]], required: Collection[str] = ()) -> Check[dict[str, Any]]:
+def record(
+    fields: Mapping[str, Check[Any]], required: Collection[str] = (), drops_unknown: bool = False
+) -> Check[dict[str, Any]]:
     """An object with these fields. One without a name is a request itself. Ignored fields are left out."""
     null = {"type": "null"}
     properties = {
         key: each.schema if key in required else {"anyOf": [each.schema, null]} for key, each in fields.items()
     }
 
-    @allowing(type="object", properties=properties, required=list(required), additionalProperties=null)
+    @allowing(type="object", properties=properties, required=list(required), additionalProperties=drops_unknown or null)
     def check(name: str, value: Any) -> dict[str, Any]:
-        given = mapping(name or "the request", value, fields)
+        given = mapping(name or "the request", value, None if drops_unknown else fields)
         if missing := [key for key in required if key not in given]:
             raise FieldError(f"{name or 'the request'} needs {missing[0]}", f"{name}.{missing[0]}".lstrip("."))
-        clean = {key: fields[key](f"{name}.{key}" if name else key, item) for key, item in given.items()}
+        known = {key: item for key, item in given.items() if key in fields} if drops_unknown else given
+        clean = {key: fields[key](f"{name}.{key}" if name else key, item) for key, item in known.items()}
         return {key: item for key, item in clean.items() if item is not None}
 
     return check

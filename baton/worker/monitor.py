@@ -30,7 +30,9 @@ class Monitor:
         await self._holder.loaded.wait()
         async with self._holder.using("") as backend, backend.watch_cache() as mailbox:
             num_blocks = backend.stats().get("blocks")
-            await context.write(pb.CacheChanges(weights_version=self._holder.weights_version, num_blocks=num_blocks))
+            version = self._holder.weights_version
+            digest = backend.identity.get("weights")
+            await context.write(pb.CacheChanges(weights_version=version, weights_digest=digest, num_blocks=num_blocks))
             while True:
                 try:
                     async with asyncio.timeout(_HEARTBEAT_S):

@@ -5,12 +5,14 @@ from typing import Annotated
 import typer
 
 from baton.deploy.cli import bench, client, cluster
+from baton.deploy.cli.command import Command, StartCommand
 from baton.version import __version__
 
 app = typer.Typer(
     help="Serve language models with the same answer however a request is split, batched or cached.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
 
@@ -30,7 +32,7 @@ def _options(
     """The options that come before a command."""
 
 
-for command in cluster.COMMANDS + client.COMMANDS:
-    app.command()(command)
-app.command()(bench.bench)
-app.command()(bench.plot)
+for command in (cluster.serve, cluster.up):
+    app.command(cls=StartCommand)(command)
+for other in (cluster.status, cluster.scale, cluster.down, client.generate, client.chat, bench.bench, bench.plot):
+    app.command(cls=Command)(other)

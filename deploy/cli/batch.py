@@ -1,6 +1,7 @@
 """`baton generate --input`: a file of requests in, and their replies out in the same order.
 
 A row is the body of a completions or chat request, so it is checked by the code that checks those.
+Or it is in OpenAI's batch format, and so is its reply.
 """
 
 import asyncio
@@ -8,7 +9,7 @@ import json
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from baton.client import AsyncClient
 from baton.concurrency.pacing import Pacer
@@ -21,12 +22,27 @@ from baton.validation import checks
 Json = dict[str, Any]
 
 _LABELS = ("id", "custom_id")  # copied to the reply
+_OPENAI_ROW = checks.record(
+    {
+        "custom_id": checks.ignored,
+        "method": checks.one_of("POST", "post"),
+        "url": checks.one_of("/v1/completions", "/v1/chat/completions"),
+        "body": checks.Check(checks.mapping, {}),
+    },
+    ("url", "body"),
+)
 _WINDOW = 16  # rows under way or waiting for an earlier one, in multiples of the concurrency
 
 
 def numbered_rows(lines: Iterable[str]) -> Iterable[tuple[int, str]]:
     stripped = (line.lstrip("\ufeff").strip() for line in lines)  # joined files have a byte-order mark each
     return ((number, line) for number, line in enumerate(stripped, 1) if line)
+
+
+class Answer(NamedTuple):
+    reply: Json
+    complaint: str | None = None  # if the row failed
+    transient: bool = False  # whether another try could succeed
 
 
 class BatchRunner:
@@ -37,9 +53,8 @@ class BatchRunner:
         self._pacer = Pacer(concurrency)
         self._window = _WINDOW * concurrency
 
-    async def run(self, rows: Iterable[tuple[int, str]]) -> AsyncIterator[Json]:
-        """A reply for each row, or else its `line` and its `error`."""
-        running: deque[asyncio.Task[Json]] = deque()
+    async def run(self, rows: Iterable[tuple[int, str]]) -> AsyncIterator[Answer]:
+        running: deque[asyncio.Task[Answer]] = deque()
         try:
             for number, row in rows:
                 running.append(asyncio.create_task(self._answer(number, row)))
@@ -51,16 +66,34 @@ class BatchRunner:
             for task in running:
                 task.cancel()
 
-    async def _answer(self, number: int, row: str) -> Json:
+    async def _answer(self, number: int, row: str) -> Answer:
         labels: Json = {}
         try:
             body = _load(row)
+            if "body" in body or "url" in body:
+                return await self._answer_as_openai(number, body)
             labels = {name: body.pop(name) for name in _LABELS if name in body}
-            if "max_completion_tokens" in body:
-                body.setdefault("max_tokens", body["max_completion_tokens"])  # or the flag's would disagree with it
-            return labels | await self._pacer.run(lambda: self._send(self._defaults | body))
+            return Answer(labels | await self._pacer.run(lambda: self._send(self._with_defaults(body))))
         except BatonError as error:
-            return labels | {"line": number, "error": str(error)}
+            return _failed(labels | {"line": number, "error": str(error)}, number, error)
+
+    async def _answer_as_openai(self, number: int, row: Json) -> Answer:
+        reply: Json = {"id": f"batch_req_{number}", "custom_id": row.get("custom_id"), "response": None, "error": None}
+        try:
+            given = _OPENAI_ROW("the row", row)
+            body = json.dumps(self._with_defaults(given["body"]), ensure_ascii=False).encode(errors="backslashreplace")
+            status, content = await self._pacer.run(lambda: self._client.answer_row(given["url"], body))
+        except BatonError as error:
+            return _failed(reply | {"error": {"code": error.openai_type, "message": str(error)}}, number, error)
+        answer = json.loads(content)
+        reply["response"] = {"status_code": status, "request_id": answer.get("id", ""), "body": answer}
+        if status == 200:
+            return Answer(reply)
+        return Answer(reply, f"line {number}: {answer['error']['message']}", transient=status >= 500)
+
+    def _with_defaults(self, body: Json) -> Json:
+        own = {"max_tokens"} if "max_completion_tokens" in body else set()  # or the flag's would disagree with it
+        return {name: value for name, value in self._defaults.items() if name not in own} | body
 
     async def _send(self, body: Json) -> Json:
         if "messages" in body:
@@ -78,6 +111,14 @@ class BatchRunner:
         if call.stream or call.prompt_only or params.return_generation_logits or params.return_context_logits:
             raise InvalidRequestError("a row cannot ask for a stream, for logits or for a max_tokens of 0")
         return params
+
+
+def _failed(reply: Json, number: int, error: BatonError) -> Answer:
+    return Answer(reply, f"line {number}: {error}", transient=error.http_status >= 500)
+
+
+def has_failed(reply: Json) -> bool:
+    return bool(reply.get("error")) or (reply.get("response") or {}).get("status_code", 200) != 200
 
 
 def _load(row: str) -> Json:

@@ -1,13 +1,12 @@
 """The commands that talk to a running server as its clients."""
 
 import asyncio
-import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -97,42 +96,52 @@ def generate(
 
 def _answer_file(server: Server, source: Path, target: Path | None, settings: dict[str, Any], concurrency: int) -> None:
     from baton.deploy.cli.batch import BatchRunner, numbered_rows
+    from baton.deploy.cli.resuming import ReplyFile, line_of
 
     with source.open(encoding="utf-8", errors="surrogateescape") as lines:  # a bad byte spoils only its row
         rows = list(numbered_rows(lines))
     if not rows:
         raise InvalidRequestError(f"{source} has no rows")
-    if rows[0][1] == "[":
+    if rows[0][1] == "[" or re.match(r'\[\s*[{"]', rows[0][1]):
         raise InvalidRequestError(f"{source} is one JSON array, not JSONL: write each request on a line of its own")
     if target and target.exists() and target.samefile(source):
         raise InvalidRequestError("--output would overwrite --input")
 
-    async def answer() -> int:
-        num_failed = 0
-        async with AsyncClient(*server) as client:
-            with _reaching(server[0]):
-                batch = BatchRunner(client, (await client.model_info()).model, settings, concurrency)
-            with ExitStack() as stack:
-                replies: IO[bytes] = stack.enter_context(target.open("wb")) if target else sys.stdout.buffer
-                report = stack.enter_context(_progress(len(rows), draw=bool(target) or not sys.stdout.isatty()))
-                async for reply in batch.run(rows):
-                    replies.write(json.dumps(reply, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
-                    replies.flush()
-                    num_failed += "error" in reply
-                    report(f"{source}, line {reply['line']}: {reply['error']}" if "error" in reply else None)
+    async def answer(client: AsyncClient, stack: ExitStack) -> int:
+        with _reaching(server[0]):
+            info = await client.model_info()
+        run = rows, settings, info.model, info.max_model_len, info.weights_version, info.weights_digest
+        file = stack.enter_context(ReplyFile(target, run)) if target else None
+        num_done, num_failed = (file.num_rows, file.num_failed) if file else (0, 0)
+        if num_done:
+            typer.echo(f"resuming after {num_done} of {len(rows)} rows", err=True)
+        report = stack.enter_context(_progress(num_done, len(rows), draw=bool(target) or not sys.stdout.isatty()))
+        async for each in BatchRunner(client, info.model, settings, concurrency).run(rows[num_done:]):
+            if file:
+                file.write(each)
+            else:
+                sys.stdout.buffer.write(line_of(each))
+                sys.stdout.buffer.flush()
+            num_failed += each.complaint is not None
+            report(each.complaint and f"{source}, {each.complaint}")
         return num_failed
 
-    if num_failed := asyncio.run(answer()):
+    async def connected() -> int:
+        async with AsyncClient(*server) as client:
+            with ExitStack() as stack:
+                return await answer(client, stack)
+
+    if num_failed := asyncio.run(connected()):
         raise BatonError(f"{num_failed} of {len(rows)} rows failed")
 
 
 @contextmanager
-def _progress(total: int, draw: bool) -> Iterator[Callable[[str | None], None]]:
+def _progress(num_done: int, total: int, draw: bool) -> Iterator[Callable[[str | None], None]]:
     """Yields a function that counts a row, and prints its complaint."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=console, disable=not (draw and console.is_terminal), redirect_stdout=False) as bar:
-        task = bar.add_task("rows", total=total)
+        task = bar.add_task("rows", total=total, completed=num_done)
 
         def report(complaint: str | None) -> None:
             bar.advance(task)
@@ -205,6 +214,3 @@ def _answer(client: Client, messages: list[Message], settings: dict[str, Any]) -
             content += news["content"]
     _show("\n")
     return Message(role="assistant", content=content)
-
-
-COMMANDS: list[Callable[..., None]] = [generate, chat]

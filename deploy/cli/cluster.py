@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -160,6 +159,3 @@ def down(address: _Address = None, name: _Name = None) -> None:
         finally:
             ray.kill(controller)
     typer.echo("Baton is down.")
-
-
-COMMANDS: list[Callable[..., None]] = [serve, up, status, scale, down]

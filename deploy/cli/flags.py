@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import Field, fields
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, get_origin, get_type_hints
 
 from typer import Option
 
@@ -15,7 +15,9 @@ SECTIONS = ClusterConfig, RouterConfig, IntakeConfig, EngineConfig, AccessConfig
 
 def _parameter(field: Field[Any], kind: Any) -> inspect.Parameter:
     # Every default is None, so that a flag which was left out does not override the config file.
-    shown = False if field.default is None else str(field.default)
+    shown = False if field.default in (None, ()) else str(field.default)
+    if get_origin(kind) is tuple:  # the flag can be repeated
+        kind = list[str]
     option = Option(help=field.metadata["help"], rich_help_panel=field.metadata["panel"], show_default=shown)
     return inspect.Parameter(
         field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
@@ -34,7 +36,8 @@ def with_config_flags(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         given = {each.name: arguments.pop(each.name) for each in added}
-        command(flags={name: value for name, value in given.items() if value is not None}, **arguments)
+        flags = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+        command(flags={name: value for name, value in flags.items() if value is not None}, **arguments)
 
     parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "flags"] + added
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -5,7 +5,8 @@ It carries no request. It tells the routers of each change as a whole `View`, an
 
 import asyncio
 import logging
-import shutil
+import math
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -20,13 +21,14 @@ from baton.deploy.control.supervision import all_or_first_error
 from baton.deploy.control.workers import WorkerSet, WorkerSlot
 from baton.deploy.deployment import Deployment, Summary, WorkerSummary
 from baton.deploy.hosts.host import Stage
-from baton.deploy.staging import WeightSet
+from baton.deploy.staging import WeightSet, remove_folder
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.transport.members import FIRST_VERSION, MAX_VERSION_LENGTH, ClusterState, View
 
 logger = logging.getLogger(__name__)
 
 _MAX_WORKERS = 4096
+_FLOAT16_MAX = 65504.0
 
 
 class Controller:
@@ -57,16 +59,16 @@ class Controller:
         roles = [role for role in order for _ in range(config.count_of(role))]
         urls = [url for role in order for url in config.urls_of(role) or [None] * config.count_of(role)]
         async with self._changing:
-            slots = self._workers.plan(roles, urls=urls)
+            slots = await self._workers.plan(roles, urls=urls)
             await all_or_first_error([self._workers.add(slots), self._routers.prepare()])
-            assert self._workers.max_model_len
-            await self._routers.start(self._workers.max_model_len)
+            longest = min(slot.loaded.max_model_len for slot in slots if slot.loaded)
+            await self._routers.start(longest)
         workers = [
             WorkerSummary(slot.member(), slot.engine, slot.loaded.processor, slot.loaded.num_blocks)
             for slot in sorted(slots, key=lambda slot: slot.role)
             if slot.engine and slot.loaded
         ]
-        return Summary(self._routers.endpoints, workers, self._workers.max_model_len)
+        return Summary(self._routers.endpoints, workers, longest)
 
     async def stages(self) -> dict[str, Stage]:
         return {slot.id: slot.process.stage for slot in self._workers.slots if slot.process}
@@ -82,6 +84,7 @@ class Controller:
 
     async def stop(self) -> None:
         """Let running requests finish, then end every other process."""
+        logger.info("the cluster is draining, and then stops")
         self._closing = True
         await self._routers.call_all("settle", self._view(), False)
         await self._routers.stop()
@@ -89,10 +92,10 @@ class Controller:
             await asyncio.wait_for(self._workers.call_all("clean_up"), 5)
         for slot in list(self._workers.slots):
             self._workers.remove(slot)
-        shutil.rmtree(self._store.parent, ignore_errors=True)
+        await remove_folder(self._store.parent)
 
     async def scale(self, context: int | None, generation: int | None) -> str:
-        """Switch roles where both have the same engine, drain the other surplus workers, and start the missing."""
+        """Switch roles where both have the same engine, and replace the other surplus workers by the missing."""
         targets: dict[Role, int | None] = {"context": context, "generation": generation}
         if context is None and generation is None:
             raise InvalidRequestError("scaling needs a number of context or generation workers")
@@ -105,14 +108,23 @@ class Controller:
             surplus, missing = self._difference(targets)
             alike = self._config.engine_of("context") == self._config.engine_of("generation")
             num_switched = min(len(surplus), len(missing)) * alike
-            new = self._workers.plan(missing[num_switched:], leaving=surplus[num_switched:])
+            logger.info("scaling from %s", self._describe_size())
+            try:
+                await self._replace(surplus[num_switched:], missing[num_switched:])
+            except BatonError as error:
+                logger.error("scaling failed, and the cluster has %s: %s", self._describe_size(), error)
+                raise
             for slot, role in zip(surplus[:num_switched], missing, strict=False):
+                before = slot.id
                 self._workers.relabel(slot, role)  # its open calls go on, since it serves both roles' services
-            await self._drain(surplus[num_switched:])
-            if new:
-                await self._workers.add(new)
+                logger.info("worker %s is now %s", before, slot.id)
             await self._routers.call_all("reach", self._view())
+            logger.info("scaled to %s", self._describe_size())
             return self._weights.version
+
+    def largest_weight(self) -> float:
+        narrow = any(slot.engine and slot.engine.compute_dtype == "float16" for slot in self._workers.slots)
+        return _FLOAT16_MAX if narrow else math.inf
 
     async def check_update(self, version: str | None) -> None:
         if version in self._versions:
@@ -128,16 +140,20 @@ class Controller:
             old, new = self._weights, WeightSet(version or next(n for n in numbers if n not in self._versions), key)
             try:
                 await self.check_update(new.version)
+                logger.info("updating the weights from version %r to %r", old.version, new.version)
                 await self._workers.call_all("stage", new)
                 if self._state != "asleep":
                     await self._switch(new, abort)
                 self._weights = new
                 self._versions.add(new.version)
                 logger.info("the weights are now version %r", new.version)
+            except BatonError as error:
+                logger.error("the update failed, and the weights are still version %r: %s", old.version, error)
+                raise
             finally:
-                if unused := (old if self._weights == new else new).key:
-                    shutil.rmtree(self._store / unused, ignore_errors=True)
                 await self._enter("asleep" if self._state == "asleep" else "serving")
+                if unused := (old if self._weights == new else new).key:
+                    await remove_folder(self._store / unused)
             return new.version
 
     async def sleep(self, abort: bool) -> str:
@@ -145,6 +161,7 @@ class Controller:
             await self._enter("asleep", abort)
             self._workers.wanted = None
             await self._workers.sync()
+            logger.info("the cluster is asleep")
             return self._weights.version
 
     async def wake(self) -> str:
@@ -152,6 +169,7 @@ class Controller:
             if self._state == "asleep":
                 await self._load(self._weights, otherwise=None)
                 await self._enter("serving")
+                logger.info("the cluster is awake")
             return self._weights.version
 
     async def _switch(self, new: WeightSet, abort: bool) -> None:
@@ -190,17 +208,52 @@ class Controller:
                 missing += [role] * (target - len(present))
         return surplus, missing
 
+    def _describe_size(self) -> str:
+        counts = Counter(slot.role for slot in self._workers.slots)
+        return " and ".join(f"{counts[role]} {role}" for role in ROLES) + " workers"
+
+    async def _replace(self, leaving: list[WorkerSlot], roles: list[Role]) -> None:
+        """The new workers start first, unless they need the others' GPUs. If one cannot, the cluster is as it was."""
+        new = await self._workers.plan(roles, leaving)
+        if not self._workers.need_room(new, leaving):
+            await self._workers.add(new)
+            await self._routers.call_all("reach", self._view())
+            await self._drain(leaving)
+            return
+        await self._drain(leaving)
+        try:
+            await self._workers.add(new)
+        except Exception:
+            await self._bring_back(leaving)
+            raise
+
+    async def _bring_back(self, left: list[WorkerSlot]) -> None:
+        try:
+            await self._workers.add([WorkerSlot("", each.role, each.demand, each.port, each.node) for each in left])
+        except Exception as error:  # the caller is to hear of the first one
+            logger.error("the workers that had left for the new ones did not start again: %s", error)
+        await self._routers.call_all("reach", self._view())
+
     async def _drain(self, slots: list[WorkerSlot]) -> None:
         for slot in slots:
+            logger.info("worker %s is draining", slot.id)
             slot.draining = True
         await self._routers.call_all("drain_workers", self._view())
         for slot in slots:
             self._workers.remove(slot)
+            logger.info("worker %s has left", slot.id)
 
     def _view(self) -> View:
         members = tuple(slot.member() for slot in sorted(self._workers.slots, key=lambda slot: slot.role))
         state = "draining" if self._closing else self._state
-        return View(members, self._routers.endpoints, self._weights.version, state, next(self._serials))
+        return View(
+            members=members,
+            routers=self._routers.endpoints,
+            weights_version=self._weights.version,
+            state=state,
+            serial=next(self._serials),
+            num_living_routers=self._routers.num_living,
+        )
 
     def _publish(self) -> None:
         self._pushes.spawn(self._routers.call_all("follow", self._view()))

@@ -49,6 +49,10 @@ class RouterSet:
     def endpoints(self) -> tuple[RouterEndpoint, ...]:
         return tuple(slot.endpoint for slot in self._slots if slot.endpoint)
 
+    @property
+    def num_living(self) -> int:
+        return sum(slot.up for slot in self._slots)
+
     async def prepare(self) -> None:
         """The first goes beside the controller. Others spread only if the host is an address that every node has."""
         nodes = sorted(self._runtime.nodes(), key=lambda node: node.id != self._deployment.controller_node)
@@ -108,5 +112,6 @@ class RouterSet:
         while True:
             reason = await slot.process.lost()
             slot.up = False
+            self._on_change()
             logger.warning("%s is restarted: %s", slot.id, reason)
             await keep_trying(slot.id, restart)

@@ -1,8 +1,8 @@
 """The controller's gRPC services: changes that routers pass on, and staged weights for workers on other machines."""
 
 import asyncio
+import logging
 import re
-import shutil
 import uuid
 from collections.abc import AsyncIterator, Awaitable
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Protocol
 
 import grpc
 
-from baton.deploy.staging import Staging, files_in, read_tensors
+from baton.deploy.staging import Staging, files_in, read_tensors, remove_folder
 from baton.errors import InvalidRequestError, NotFoundError
 from baton.models.description import Architecture
 from baton.transport import rpc
@@ -21,11 +21,14 @@ from baton.v1.admin_pb2_grpc import add_AdminServicer_to_server
 from baton.v1.workers_pb2 import FetchWeightsRequest
 from baton.v1.workers_pb2_grpc import add_WeightStoreServicer_to_server
 
+logger = logging.getLogger(__name__)
+
 
 class Changes(Protocol):
     """Each change returns the version of the weights after it."""
 
     async def scale(self, context: int | None, generation: int | None) -> str: ...
+    def largest_weight(self) -> float: ...
     async def check_update(self, version: str | None) -> None: ...
     async def update_weights(self, key: str, version: str | None, abort: bool) -> str: ...
     async def sleep(self, abort: bool) -> str: ...
@@ -67,10 +70,12 @@ class ControlService:
                 raise InvalidRequestError("the first message must have `update`")
             version = first.update.version if first.update.HasField("version") else None
             await self._changes.check_update(version)
-            await self._receive(Staging(self._store / key, self._architecture), first.update, parts)
+            staging = Staging(self._store / key, self._architecture, self._changes.largest_weight())
+            await self._receive(staging, first.update, parts)
         except BaseException as error:
-            shutil.rmtree(self._store / key, ignore_errors=True)
+            await remove_folder(self._store / key)
             if isinstance(error, Exception):
+                logger.warning("an update was refused: %s", error)
                 async for _ in parts:  # a caller that is still writing would get a broken stream, and not the reason
                     pass
             raise

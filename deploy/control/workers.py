@@ -19,6 +19,7 @@ from baton.deploy.hosts.worker import Loaded, WorkerHost
 from baton.deploy.staging import WeightSet
 from baton.errors import BatonError, InvalidRequestError, StartupError
 from baton.transport.members import Member
+from baton.worker.cores import MAX_WORKERS_PER_NODE
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ class WorkerSet:
         self.max_model_len: int | None = None  # the least of the first workers'; an answer may not depend on which
         self._fingerprints: dict[tuple[str, int], str] = {}  # of the first weights, by processor and degree
 
-    def plan(
+    async def plan(
         self, roles: Sequence[Role], leaving: Sequence[WorkerSlot] = (), urls: Sequence[str | None] = ()
     ) -> list[WorkerSlot]:
         """Find nodes for new workers, or raise. It starts nothing."""
@@ -78,15 +79,28 @@ class WorkerSet:
         slots = []
         addresses = [url.rpartition(":") if url else None for url in urls or [None] * len(roles)]
         demands = [
-            Demand(role, self._gpus_for(role, nodes), self._ip_of(address[0], nodes) if address else None)
+            Demand(role, self._gpus_for(role, nodes), await self._ip_of(address[0], nodes) if address else None)
             for role, address in zip(roles, addresses, strict=True)
         ]
         for demand, node, address in zip(demands, place(demands, nodes), addresses, strict=True):
             slots.append(WorkerSlot("", demand.role, demand, int(address[2]) if address else 0, node))
         return slots
 
+    def need_room(self, new: Sequence[WorkerSlot], leaving: Sequence[WorkerSlot]) -> bool:
+        """Whether planned workers can start only once the `leaving` ones have gone."""
+        for node in self._nodes(()):
+            arriving = [slot for slot in new if slot.node.id == node.id]
+            gpus = sum(slot.demand.gpus for slot in arriving)
+            shares = 0 < gpus < 1  # a shared GPU's memory is all taken, whatever Ray has booked
+            full = shares or gpus > node.free_gpus or len(node.roles) + len(arriving) > MAX_WORKERS_PER_NODE
+            if full and any(slot.node.id == node.id for slot in leaving):
+                return True
+        return False
+
     async def add(self, slots: list[WorkerSlot]) -> None:
         """Start planned workers: all of them or none."""
+        if not slots:
+            return
         for slot in slots:
             self.relabel(slot, slot.role)
             self.slots.append(slot)
@@ -203,11 +217,11 @@ class WorkerSet:
             assert slot.process
             reason = await slot.process.lost()
             slot.up = False
+            slot.restarts += not slot.draining
             self._on_change()
             if slot.draining:
                 return
             logger.warning("worker %s is restarted: %s", slot.id, reason)
-            slot.restarts += 1
             await keep_trying(f"worker {slot.id}", lambda: self._restart(slot))
 
     async def _restart(self, slot: WorkerSlot) -> None:
@@ -248,9 +262,9 @@ class WorkerSet:
             return 0
         return GPU_SHARE if total == engine.tensor_parallel_size == 1 else engine.tensor_parallel_size
 
-    def _ip_of(self, host: str, nodes: Sequence[Node]) -> str:
+    async def _ip_of(self, host: str, nodes: Sequence[Node]) -> str:
         try:
-            ip = socket.gethostbyname(host)
+            ip = await asyncio.to_thread(socket.gethostbyname, host)
         except (OSError, UnicodeError) as error:
             raise InvalidRequestError(f"cannot find the worker's host {host!r}: {error}") from None
         ours = next(node.ip for node in nodes if node.id == self._deployment.controller_node)

@@ -28,13 +28,13 @@ def calm_garbage_collector() -> None:
     gc.set_threshold(20_000, 1, 1)
 
 
-def start_logging() -> None:
+def start_logging(level: str) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logger = logging.getLogger("baton")
     logger.handlers = [handler]
     logger.propagate = False
-    logger.setLevel(logging.INFO)
+    logger.setLevel(level.upper())
 
 
 class Host:
@@ -47,7 +47,7 @@ class Host:
         self._deployment = deployment
         if deployment.home:
             os.environ["HOME"] = deployment.home  # before anything that keeps a cache there is imported
-        start_logging()
+        start_logging(deployment.config.log_level)
         # On SIGTERM Ray winds Python down, while our threads would go on taking calls that they cannot serve.
         # Ray runs a constructor in the main thread, the only one that may set this.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -40,6 +40,7 @@ class Loaded:
     fingerprint: str  # of the weights
     processor: str
     num_blocks: int | None
+    max_model_len: int  # a backend may find, as it loads, that less fits than it was sized for
 
 
 async def serve_worker(
@@ -123,7 +124,9 @@ class WorkerHost(Host):
         self._key = weights.key
         self._stage = READY
         self._drop_copies(keep={weights.key})
-        return Loaded(backend.identity.get("weights", ""), _processor(), backend.stats().get("blocks"))
+        return Loaded(
+            backend.identity.get("weights", ""), _processor(), backend.stats().get("blocks"), backend.info.max_model_len
+        )
 
     def unload(self) -> None:
         if self._holder.backend is None:

@@ -5,7 +5,6 @@ import os
 import secrets
 import site
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from baton.deploy.ray import private
+from baton.deploy.ray.folders import private_folder
 
 _EXIT_TIMEOUT_S = 5
 _OBJECT_STORE_BYTES = 80 * 2**20  # about Ray's least: no request passes through it
@@ -48,25 +48,26 @@ def local_ray() -> Iterator[Path]:
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     os.environ.update(RAY_worker_niceness="0")  # by default, any busy program would starve the workers
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or it would hide lines that differ only in their numbers
     os.environ.setdefault("RAY_COLOR_PREFIX", str(int(sys.stderr.isatty())))
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # or Ray would keep one in that home
     import ray
 
     # Ray's sockets live in here, and a socket's path must be short.
-    with tempfile.TemporaryDirectory(prefix="baton-", dir=os.environ.get("RAY_TMPDIR", "/tmp")) as folder:
+    with private_folder(Path(os.environ.get("RAY_TMPDIR", "/tmp"))) as folder:
         others = set(psutil.Process().children(recursive=True))
         try:
             # Ray puts the working directory on its workers' import path, where a user's module could hide a library.
-            with _environment(**confining_home(Path(folder))), chdir(folder), private.own_sessions():
+            with _environment(**confining_home(folder)), chdir(folder), private.own_sessions():
                 ray.init(
                     address="local",
                     num_cpus=0,  # Baton divides the cores itself, and Ray would start an idle process for each
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
                     logging_level=logging.ERROR,
-                    **private.keep_files_in(folder),
+                    **private.keep_files_in(str(folder)),
                 )
-            yield Path(folder)
+            yield folder
         finally:
             started = [process for process in psutil.Process().children(recursive=True) if process not in others]
             ray.shutdown()

@@ -70,5 +70,5 @@ class ControllerActor(Controller):
     """The controller in a process of its own."""
 
     def __init__(self, deployment: Deployment) -> None:
-        start_logging()
+        start_logging(deployment.config.log_level)
         super().__init__(deployment, RayRuntime())

@@ -1,7 +1,8 @@
 """The grammar of a chat reply: thoughts if the model has them, and then an answer or tool calls."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
@@ -9,9 +10,16 @@ from baton.chat import Chat, NamedTool
 from baton.errors import InvalidRequestError
 from baton.params import GuidedDecoding
 from baton.router.chat.forms import END_THINK, THINK, CallForm
+from baton.router.chat.schemas import close_objects, relax
 
 # As for any JSON schema: with free whitespace, a model can pad a value for ever.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_FREE_STYLE = {"whitespace_flexible": True, "item_separator": ",", "key_separator": ":"}
+# A fence or a sentence may come before JSON, and a bracket may start a label.
+_LINE_OF_JSON = re.compile(r'^[ \t]*+(?=\{|\[\s*+(?:["{\[\]\dtfn-]|\Z))', re.MULTILINE)
+_OBJECT_IN_A_LINE = re.compile(r'\s(?=\{\s*+(?:"|\Z))')
+_STRING = re.compile(r'"(?:[^"\\]|\\.?)*+(?:"|\Z)', re.DOTALL)
+_OTHER_SPACING = re.compile(r"[,:][^ ]|[^,:] |[\t\r\n]")
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _ANYTHING = "/(?s:.*)/"
 
@@ -24,10 +32,39 @@ class Thinking(Enum):
     STARTED = 3
 
 
-def _json(schema: dict[str, Any], lenient: bool = False) -> str:
+def _styled(schema: dict[str, Any], style: dict[str, Any]) -> dict[str, Any]:
+    """The schema's own options win."""
     own = schema.get("x-guidance", {})
-    style = (_STYLE | {"lenient": lenient} | own) if isinstance(own, dict) else own
-    return "%json " + json.dumps(schema | {"x-guidance": style}, ensure_ascii=False)
+    return schema | {"x-guidance": style | own if isinstance(own, dict) else own}
+
+
+def _json(schema: dict[str, Any]) -> str:
+    return "%json " + json.dumps(_styled(schema, _STYLE), ensure_ascii=False)
+
+
+def _schema_of(guide: GuidedDecoding | None) -> dict[str, Any] | None:
+    if guide and guide.json:
+        return dict(json.loads(str(guide.json)))
+    return {"type": "object"} if guide and guide.json_object else None
+
+
+def _begun_json(text: str) -> str:
+    if start := _LINE_OF_JSON.search(text):
+        return text[start.end() :]
+    value = text[start.end() :] if (start := _OBJECT_IN_A_LINE.search(text)) else ""
+    bare = _STRING.sub("", value)
+    return value if bare.count("{") > bare.count("}") else ""
+
+
+def continuing(guide: GuidedDecoding | None, begun: str) -> tuple[GuidedDecoding | None, str]:
+    """The guide for an answer that has begun, and the part of that start which is the guide's to judge."""
+    if (schema := _schema_of(guide)) is None:
+        return guide, begun
+    if not (value := _begun_json(begun)):
+        return guide, "" if begun.startswith("[") else begun
+    if _OTHER_SPACING.search(_STRING.sub('""', value)):
+        guide = GuidedDecoding(json=_styled(schema, _FREE_STYLE))
+    return guide, value
 
 
 class ReplyGrammar:
@@ -38,14 +75,15 @@ class ReplyGrammar:
         self, chat: Chat, form: CallForm | None, thinking: Thinking, given: GuidedDecoding | None
     ) -> GuidedDecoding | None:
         """`form` is None if no tool may be called. Returns `given` itself where it needs no change."""
-        schema = given and ({"type": "object"} if given.json_object else given.json and json.loads(str(given.json)))
+        schema = _schema_of(given)
         is_json = isinstance(schema, dict)
         forced = chat.tool_choice != "auto"
         if form and given and not is_json:
             raise InvalidRequestError("with tools, guided_decoding must be JSON, or tool_choice must be none")
         rules: list[str] = []
         answers = [_json(schema)] if isinstance(schema, dict) else []
-        if form and (forced or is_json or any(tool["function"].get("strict") for tool in chat.tools)):
+        strict = any(tool["function"].get("strict") for tool in chat.tools)
+        if form and (forced or is_json or strict or chat.allowed_tools):
             rules += self._call_rules(chat, form)
             if forced:
                 answers = ["calls"]
@@ -87,18 +125,15 @@ class ReplyGrammar:
         return f"TEXT | {self._text_until('lead', form.opener, rules)} opened"
 
     def _call_rules(self, chat: Chat, form: CallForm) -> list[str]:
-        functions: Sequence[dict[str, Any]] = [tool["function"] for tool in chat.tools]
-        several = chat.parallel_tool_calls and bool(form.opener)
-        if isinstance(chat.tool_choice, NamedTool):
-            functions = [each for each in functions if each["name"] == chat.tool_choice.name]
-            several = False
+        several = chat.parallel_tool_calls and bool(form.opener) and not isinstance(chat.tool_choice, NamedTool)
         calls = []
-        for function in functions:
+        for function in chat.callable_functions:
             head = json.dumps(f'{{"name": "{function["name"]}", "{form.arguments_key}": ')
             schema = {"type": "object"} | (function.get("parameters") or _NO_ARGUMENTS)
             if schema["type"] != "object":
                 raise InvalidRequestError(f"the parameters of the tool {function['name']} must have the type object")
-            calls.append(f'{head} {_json(schema, lenient=not function.get("strict"))} "}}"')
+            schema = close_objects(schema)
+            calls.append(f'{head} {_json(schema if function.get("strict") else relax(schema))} "}}"')
         opener, before, after, closer = map(self._marker, (form.opener, form.before, form.after, form.closer))
         if form.between:
             before = f'" "? {before}'  # SentencePiece models put a space after the opener

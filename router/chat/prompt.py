@@ -1,8 +1,8 @@
 """From a conversation to a request: its prompt, its grammar, and how its reply is to be read."""
 
-import json
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from baton.chat import Chat, Message
@@ -12,18 +12,16 @@ from baton.outputs import ModelInfo
 from baton.params import SamplingParams
 from baton.requests.builder import build_request, check_vocabulary, encode_prompt
 from baton.router.chat.forms import END_THINK, QWEN, THINK, CallForm, form_of
-from baton.router.chat.grammar import ReplyGrammar, Thinking
+from baton.router.chat.grammar import ReplyGrammar, Thinking, continuing
 from baton.router.chat.reader import ChatRequest, Reading
 from baton.router.chat.template import ChatTemplate, TemplateSource
+from baton.router.chat.turns import TurnWriter
 from baton.validation import checks
-from baton.validation.limits import MAX_PROMPT_LENGTH
 
-_TEMPLATE_KEYS = ("role", "content", "reasoning_content", "name", "tool_calls", "tool_call_id")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _TAIL_TOKENS = 16  # enough of a prompt's end to see an empty pair of think markers
-_TOOL_INSTRUCTIONS = "You can call these functions:\n{tools}\n\nTo call one, write:\n{example}"
-
-Turn = dict[str, Any]  # a message as a template reads it
 
 
 class ChatBuilder:
@@ -33,13 +31,18 @@ class ChatBuilder:
         self._default = ChatTemplate(source.default, source.special_tokens)
         self._tool_use = ChatTemplate(source.tool_use, source.special_tokens) if source.tool_use else self._default
         self._form = form_of(self._tool_use.source) if "tools" in self._tool_use.variables else QWEN
+        self._writers = {each: TurnWriter(each) for each in {self._default, self._tool_use}}
         self._grammar = ReplyGrammar(tokenizer.added_ids)
         self._specials = {i: text for text, i in tokenizer.added_ids.items() if i in tokenizer.special_ids}
 
     def build(self, chat: Chat, params: SamplingParams, streaming: bool) -> ChatRequest:
         form = self._call_form(chat)
-        prompt_ids = self.prompt_ids(chat, bool(params.add_special_tokens), self._info)
-        thinking = self._thinking(chat, prompt_ids)
+        prompt_ids = self.prompt_ids(chat, bool(params.add_special_tokens), must_fit=not params.truncate_prompt_tokens)
+        thinking, begun = self._progress(chat, prompt_ids)
+        if form and chat.tool_choice != "auto":
+            begun = ""  # a forced call comes after whatever has been said
+        given, begun = continuing(params.guided_decoding, begun if params.guided_decoding else "")
+        params = params.unchecked(guided_decoding=given)
         guide = self._grammar.guide(chat, form, thinking, params.guided_decoding)
         if guide and guide is params.guided_decoding:
             thinking = Thinking.NO  # this grammar holds from the first token
@@ -57,11 +60,11 @@ class ChatBuilder:
             hidden = {i: text for i, text in self._specials.items() if text not in markers}
         names = frozenset(tool["function"]["name"] for tool in chat.tools)
         request = build_request(prompt_ids, params, self._info, self._tokenizer, streaming)
-        return ChatRequest(
-            request, Reading(thinking, form, names, chat.parallel_tool_calls), chat.return_token_ids, hidden
-        )
+        reading = Reading(thinking, form, names, chat.parallel_tool_calls)
+        request = replace(request, asides=reading.asides if params.stop else (), begun=begun)
+        return ChatRequest(request, reading, chat.return_token_ids, hidden)
 
-    def prompt_ids(self, chat: Chat, add_special_tokens: bool, info: ModelInfo) -> list[int]:
+    def prompt_ids(self, chat: Chat, add_special_tokens: bool, must_fit: bool) -> list[int]:
         """A turn that carries its ids is not rendered again, and neither is anything before it."""
         messages = list(chat.messages)
         carrier = next((at for at, each in enumerate(messages) if "prompt_token_ids" in each), None)
@@ -71,17 +74,19 @@ class ChatBuilder:
         end_mark = uuid.uuid4().hex
         if carrier is not None:
             known = messages[carrier]["prompt_token_ids"] + messages[carrier]["generation_token_ids"]
-            check_vocabulary(f"the ids of messages[{carrier}]", known, info.vocab_size)
+            check_vocabulary(f"the ids of messages[{carrier}]", known, self._info.vocab_size)
             messages[carrier] = Message(role="assistant", content=start_mark)
         if chat.continue_final_message:
-            messages[-1] = messages[-1] | Message(content=messages[-1].get("content", "") + end_mark)
+            messages[-1] = messages[-1] | Message(content=f"{messages[-1].get('content', '')}{end_mark} ")
         text = self._render(chat, messages)
-        for mark, used, side in ((start_mark, known, 2), (end_mark, chat.continue_final_message, 0)):
-            if used and text.count(mark) != 1:
-                raise InvalidRequestError("the chat template drops or repeats the message that the prompt must keep")
-            text = text.partition(mark)[side] if used else text
-        checks.text(MAX_PROMPT_LENGTH, 0)("the rendered prompt", text)
-        token_ids = encode_prompt(text, False, info, self._tokenizer)
+        if (known and text.count(start_mark) != 1) or (chat.continue_final_message and end_mark not in text):
+            raise InvalidRequestError("the chat template drops or repeats the message that the prompt must keep")
+        if known:
+            text = text.partition(start_mark)[2]
+        if chat.continue_final_message:
+            text, _, after = text.rpartition(end_mark)
+            text = text if after.startswith(" ") else text.rstrip()  # the template trims its messages
+        token_ids = encode_prompt(text, False, self._info, self._tokenizer, must_fit)
         if known:
             return known + self._after_end(known[-1], token_ids)
         start = self._tokenizer.encode("")[:1] if add_special_tokens else []
@@ -111,84 +116,61 @@ class ChatBuilder:
             )
         return self._form or QWEN
 
-    def _thinking(self, chat: Chat, prompt_ids: list[int]) -> Thinking:
+    def _progress(self, chat: Chat, prompt_ids: list[int]) -> tuple[Thinking, str]:
+        """Where the prompt leaves the model, and the start of the answer if the prompt has one."""
+        tail = self._tokenizer.decode(prompt_ids[-_TAIL_TOKENS:])
+        said = self._said(chat, tail)
         if END_THINK not in self._template(chat).source:
-            return Thinking.NO
-        tail = self._tokenizer.decode(prompt_ids[-_TAIL_TOKENS:]).rstrip()
-        if tail.endswith(THINK):
-            return Thinking.STARTED
-        return Thinking.NO if tail.endswith(END_THINK) or chat.continue_final_message else Thinking.MAY_START
+            return Thinking.NO, said
+        if tail.rstrip().endswith(THINK) or self._is_mid_thought(chat, said):
+            return Thinking.STARTED, ""
+        if tail.rstrip().endswith(END_THINK) or chat.continue_final_message:
+            return Thinking.NO, said.rpartition(END_THINK)[2].lstrip() if END_THINK in said else said
+        return Thinking.MAY_START, ""
+
+    def _said(self, chat: Chat, tail: str) -> str:
+        """The assistant's turn so far, if the reply continues it."""
+        last = chat.messages[-1]
+        if not chat.continue_final_message or last["role"] != "assistant":
+            return ""
+        if "generation_token_ids" in last:
+            return b"".join(map(self._tokenizer.token_bytes, last["generation_token_ids"])).decode(errors="ignore")
+        content = last.get("content", "")
+        return content if tail[-1:] == content[-1:] else content.rstrip()
+
+    def _is_mid_thought(self, chat: Chat, said: str) -> bool:
+        earlier = chat.messages[-1].get("prompt_token_ids", []) if chat.continue_final_message else []
+        opened = self._tokenizer.decode(earlier[-_TAIL_TOKENS:]).rstrip().endswith(THINK)
+        return (opened or said.lstrip().startswith(THINK)) and END_THINK not in said
 
     def _render(self, chat: Chat, messages: Sequence[Message]) -> str:
         template = self._template(chat)
-        turns = [_turn(each, knows_developer="developer" in template.source) for each in messages]
-        tools = [_tool(each["function"]) for each in chat.tools]
-        if "tools" not in template.variables and "tool_calls" not in template.source:
-            turns = [_with_calls_as_text(each) for each in turns]
-        if tools and "tools" not in template.variables:
-            turns = _with_tools_as_text(turns, tools)
-        opens_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
-        own = {"messages": turns, "tools": tools or None, "add_generation_prompt": opens_turn}
+        own = self._writers[template].variables(messages, [tool["function"] for tool in chat.tools])
+        own["add_generation_prompt"] = chat.add_generation_prompt is not False and not chat.continue_final_message
         return template.render({"documents": None} | _variables(chat, template) | own)
 
 
 def _variables(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
     variables = dict(chat.chat_template_kwargs)
+    switch = next((name for name in _THINKING_SWITCHES if name in template.variables), None)
     if (effort := chat.reasoning_effort) is not None:
         if "reasoning_effort" in template.variables:
             variables["reasoning_effort"] = effort
         elif effort == "none":
             variables["enable_thinking"] = False
-        else:
-            raise checks.refuse("reasoning_effort", "'none' with this chat template, which has no levels", effort)
-    if END_THINK not in template.source and variables.get("enable_thinking") is False:
-        variables = {
-            key: each for key, each in variables.items() if key != "enable_thinking" or key in template.variables
-        }
+        elif effort not in _LEVELS:
+            raise checks.refuse("reasoning_effort", f"one of none, {', '.join(_LEVELS)}", effort)
+        elif switch and "enable_thinking" not in variables:
+            variables.setdefault(switch, True)
+    if switch != "enable_thinking" and isinstance(variables.get("enable_thinking"), bool):
+        wanted = variables.pop("enable_thinking")
+        thinks = END_THINK in template.source
+        if switch:
+            variables[switch] = wanted
+        elif wanted != thinks:
+            how = "always" if thinks else "never"
+            raise InvalidRequestError(f"enable_thinking and reasoning_effort cannot change a model that {how} thinks")
     if unread := [key for key in variables if key not in template.variables or key in _OWN_VARIABLES]:
-        raise InvalidRequestError(f"chat_template_kwargs has {unread[0]!a:.100}, which the chat template does not take")
+        named = ", ".join(f"{key!a:.100}" for key in unread[:32])
+        raise InvalidRequestError(f"chat_template_kwargs has {named}, which the chat template does not take")
     return variables
-
-
-def _tool(function: dict[str, Any]) -> dict[str, Any]:
-    """With its keys in one order, so that the prompt is the same from every client."""
-    keys = ("name", "description", "parameters")
-    return {"type": "function", "function": {key: function[key] for key in keys if key in function}}
-
-
-def _turn(message: Message, knows_developer: bool) -> Turn:
-    given: Turn = {"content": "", **message}
-    turn = {key: given[key] for key in _TEMPLATE_KEYS if key in given}
-    if turn["role"] == "developer" and not knows_developer:
-        turn["role"] = "system"
-    if "tool_calls" in turn:
-        turn["tool_calls"] = [_parsed_call(each) for each in turn["tool_calls"]]
-    return turn
-
-
-def _parsed_call(call: dict[str, Any]) -> dict[str, Any]:
-    """Templates expect the arguments as an object. What is no JSON stays the text that some model wrote."""
-    name = call["function"]["name"]
-    arguments = call["function"].get("arguments") or "{}"
-    try:
-        arguments = checks.json_object(MAX_PROMPT_LENGTH)("arguments", arguments)
-    except InvalidRequestError:
-        arguments = str(arguments)
-    return {"id": call.get("id", ""), "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _with_tools_as_text(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
-    """For a template that knows no tools, and would drop them."""
-    listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in tools)
-    instructions = _TOOL_INSTRUCTIONS.format(tools=listed, example=QWEN.spell("NAME", "{...}"))
-    if turns[0]["role"] != "system":
-        return [{"role": "system", "content": instructions}, *turns]
-    return [turns[0] | {"content": f"{turns[0]['content']}\n\n{instructions}"}, *turns[1:]]
-
-
-def _with_calls_as_text(turn: Turn) -> Turn:
-    if turn["role"] == "tool":
-        return {"role": "user", "content": f"The function returned: {turn['content']}"}
-    functions = (each["function"] for each in turn.get("tool_calls", ()))
-    calls = [QWEN.spell(each["name"], json.dumps(each["arguments"], ensure_ascii=False)) for each in functions]
-    return turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))}

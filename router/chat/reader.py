@@ -8,6 +8,7 @@ from enum import Enum
 from baton.chat import FunctionCall, Message, ToolCall, join_messages
 from baton.outputs import LOWEST_LOGPROB, ChoiceDelta, FinishReason, Piece
 from baton.requests.builder import Request
+from baton.requests.text import Aside, start_of_piece
 from baton.router.chat.forms import END_THINK, THINK, CallForm, read_calls
 from baton.router.chat.grammar import Thinking
 
@@ -23,6 +24,21 @@ class Reading:
     tool_names: frozenset[str] = frozenset()
     parallel_calls: bool = True
 
+    @property
+    def asides(self) -> tuple[Aside, ...]:
+        """The same for a worker, which matches the stop strings."""
+        asides = []
+        if self.thinking is not Thinking.NO:
+            asides.append(Aside(THINK if self.thinking is Thinking.MAY_START else "", END_THINK, leading=True))
+        if self.form and self.form.opener:
+            asides.append(Aside(self.form.opener, self.form.closer))
+        elif self.form:  # with no marker, a call is known by how it starts
+            starts = [("type", "function"), *(("name", name) for name in sorted(self.tool_names))]
+            asides += [
+                Aside(f'{{"{key}":{gap}"{value}"', "", leading=True) for key, value in starts for gap in ("", " ")
+            ]
+        return tuple(asides)
+
 
 class _State(Enum):
     START = 1
@@ -37,8 +53,7 @@ _FIRST_STATE = {Thinking.NO: _State.ANSWER_START, Thinking.MAY_START: _State.STA
 
 def _cut_before(marker: str, text: str) -> int:
     """Where the stretch starts that may yet turn out to be whitespace and then the marker."""
-    starts = range(max(len(text) - len(marker) + 1, 0), len(text))
-    return len(text[: next((at for at in starts if marker.startswith(text[at:])), len(text))].rstrip())
+    return len(text[: start_of_piece(text, [marker])].rstrip())
 
 
 class TextReader:
@@ -51,8 +66,15 @@ class TextReader:
         self._trims = reading.thinking is Thinking.STARTED  # whitespace after a marker is layout
         self.calls: list[FunctionCall] = []
 
-    def add(self, text: str, final: bool) -> tuple[str, str]:
-        """Returns the new thoughts and the new content."""
+    def add(self, text: str, final: bool, cut_short: bool = False) -> tuple[str, str]:
+        """Returns the new thoughts and the new content. A text that was `cut_short` may end inside a marker."""
+        if cut_short:
+            thoughts, content = self.add(text, final=False)
+            self._held = self._held[: start_of_piece(self._held, self._next_markers())]
+            last_thoughts, last_content = self.add("", final=True)
+            if self._state is _State.CALLS and self._is_only_markup(last_content):
+                last_content = ""
+            return thoughts + last_thoughts, content + last_content
         self._held += text
         if self._state is _State.START:
             self._read_start(final)
@@ -63,6 +85,18 @@ class TextReader:
         if self._state is _State.CALLS and final:
             content += self._read_calls()
         return thoughts, content
+
+    def _is_only_markup(self, text: str) -> bool:
+        assert self._reading.form
+        return not text.replace(self._reading.form.opener, "").strip(" \n[],;")
+
+    def _next_markers(self) -> list[str]:
+        form = self._reading.form
+        if self._state is _State.THOUGHTS:
+            return [END_THINK]
+        markers = [form.opener] if form else []
+        markers += [form.closer] if form and self._state is _State.CALLS else []
+        return [*markers, THINK] if self._state is _State.START else markers
 
     def _take(self, end: int, skip: int = 0) -> str:
         taken = self._held[:end]
@@ -143,7 +177,8 @@ class MessageReader:
         reader, token_ids, logprobs = self._choices[delta.index]
         for token_id in delta.token_ids if chat.hidden else ():
             text = text.replace(chat.hidden.get(token_id, ""), "", 1)
-        thoughts, content = reader.add(text, final=delta.finish is not None)
+        cut_short = delta.finish is not None and delta.finish.label != "stop"
+        thoughts, content = reader.add(text, final=delta.finish is not None, cut_short=cut_short)
         message = join_messages(message, Message(content=content))
         if thoughts:
             message["reasoning_content"] = thoughts

@@ -131,7 +131,7 @@ class ChatTemplate:
             for part in self._template.generate(self._special_tokens | variables):
                 parts.append(part)
                 if (length := length + len(part)) > MAX_PROMPT_LENGTH:
-                    raise SecurityError(f"the prompt has more than {MAX_PROMPT_LENGTH} characters")
+                    raise SecurityError(f"the prompt is too long: it has more than {MAX_PROMPT_LENGTH} characters")
         except Exception as error:  # it is a program, and a conversation that it did not expect can raise anything
             reason = str(error)[:500].encode(errors="backslashreplace").decode()
             raise InvalidRequestError(f"the chat template refused these messages: {reason}") from None

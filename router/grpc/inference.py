@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import grpc
 
 from baton.chat import Chat
-from baton.errors import InvalidRequestError
+from baton.errors import BatonError, InvalidRequestError
 from baton.outputs import Piece, join_deltas
 from baton.params import SamplingParams
 from baton.requests.builder import Request
 from baton.router.chat.reader import MessageReader
 from baton.router.grpc.parsing import load
-from baton.router.intake.sizes import run_sized
-from baton.router.service import Router
+from baton.router.intake.sizes import run_sized, weight
+from baton.router.service import Router, call_id_of
 from baton.transport import rpc, wire
 from baton.v1 import inference_pb2 as pb
 
@@ -40,6 +40,10 @@ class _Unparsed(NamedTuple):
         return message.model if message.HasField("model") else None, source, wire.params_from_wire(message.params)
 
 
+def call_id_in(context: rpc.Context) -> str:
+    return call_id_of(next((value for key, value in context.invocation_metadata() if key == "x-request-id"), None))
+
+
 class InferenceService:
     def __init__(self, router: Router) -> None:
         self._router = router
@@ -61,21 +65,24 @@ class InferenceService:
 
     @rpc.handler
     async def Generate(self, message: _Unparsed, context: rpc.Context) -> pb.GenerateResponse:
-        request, read = await self._build(message, streaming=False)
-        info = self._router.intake.info
-        if 4 * info.vocab_size * request.num_logit_rows(info.max_model_len) > _MAX_UNARY_LOGIT_BYTES:
-            raise InvalidRequestError("these logits may not fit one message: call GenerateStream or ChatStream")
-        async with self._router.generate([request], context.time_remaining()) as reply:
+        call_id = call_id_in(context)
+        request, read = await self._build(message, call_id, streaming=False)
+        async with self._router.generate([request], context.time_remaining(), call_id) as reply:
             pieces = [piece async for batch in reply for _, piece in batch]
-        whole = pb.GenerateResponse()
-        for part in wire.pieces_to_wire(read(join_deltas(pieces)), request.id):
-            whole.MergeFrom(part)
-        return whole
+
+        def as_one_message() -> pb.GenerateResponse:
+            whole = pb.GenerateResponse()
+            for part in wire.pieces_to_wire(read(join_deltas(pieces)), request.id):
+                whole.MergeFrom(part)
+            return whole
+
+        return await run_sized(weight(pieces), as_one_message)
 
     @rpc.handler
     async def GenerateStream(self, message: _Unparsed, context: rpc.Context) -> None:
-        request, read = await self._build(message, streaming=True)
-        async with self._router.generate([request], context.time_remaining()) as reply:
+        call_id = call_id_in(context)
+        request, read = await self._build(message, call_id, streaming=True)
+        async with self._router.generate([request], context.time_remaining(), call_id) as reply:
             async for batch in reply:
                 for part in wire.pieces_to_wire(read(join_deltas(piece for _, piece in batch)), request.id):
                     await context.write(part)
@@ -84,16 +91,37 @@ class InferenceService:
     async def GetModelInfo(self, data: bytes, context: rpc.Context) -> pb.ModelInfo:
         info = self._router.intake.info
         return pb.ModelInfo(
-            model=info.model, vocab_size=info.vocab_size, max_model_len=info.max_model_len, end_ids=sorted(info.end_ids)
+            model=info.model,
+            vocab_size=info.vocab_size,
+            max_model_len=info.max_model_len,
+            end_ids=sorted(info.end_ids),
+            weights_version=self._router.view.weights_version,
+            weights_digest=self._router.weights_digest,
         )
 
-    async def _build(self, message: _Unparsed, streaming: bool) -> tuple[Request, Read]:
+    async def _build(self, message: _Unparsed, call_id: str, streaming: bool) -> tuple[Request, Read]:
+        info = self._router.intake.info
+        try:
+            with self._router.intake.unread.counting() as count:
+                count(len(message.data))
+                request, read = await self._read(message, streaming)
+            if (
+                not streaming
+                and 4 * info.vocab_size * request.num_logit_rows(info.max_model_len) > _MAX_UNARY_LOGIT_BYTES
+            ):
+                raise InvalidRequestError("these logits may not fit one message: call GenerateStream or ChatStream")
+        except BatonError as error:
+            self._router.refused(error, call_id)
+            raise
+        return request, read
+
+    async def _read(self, message: _Unparsed, streaming: bool) -> tuple[Request, Read]:
         intake = self._router.intake
         size = len(message.data)
-        with intake.reading(size):
-            model, source, params = await run_sized(size, message.parse)
-            intake.check_model(model)
-            if not isinstance(source, Chat):
-                return await intake.build(source, params, streaming), list
-            chat = await intake.build_chat(source, params, streaming, size)
-            return chat.request, MessageReader(chat).read
+        model, source, params = await run_sized(size, message.parse)
+        intake.check_model(model)
+        if not isinstance(source, Chat):
+            (request,) = await intake.build([source], params, streaming)
+            return request, list
+        chat = await intake.build_chat(source, params, streaming, size)
+        return chat.request, MessageReader(chat).read

@@ -22,7 +22,7 @@ def add_services(server: grpc.aio.Server, router: Router, admin: AdminService) -
     add_AdminServicer_to_server(admin, server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection(
-        [SERVICE_NAME, "baton.v1.Admin", health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        [SERVICE_NAME, "baton.v1.Batch", "baton.v1.Admin", health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
     return asyncio.create_task(_report_health(checks, router))
 

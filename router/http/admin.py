@@ -8,8 +8,9 @@ from fastapi.responses import Response
 from baton.errors import InvalidRequestError
 from baton.router.admin import AdminService
 from baton.router.http.parsing import load
-from baton.router.http.replies import json_response, read_body
-from baton.router.intake.sizes import run_sized
+from baton.router.http.receiving import read_body
+from baton.router.http.replies import json_response
+from baton.router.intake.sizes import UnreadBytes, run_sized
 from baton.transport.members import MAX_VERSION_LENGTH
 from baton.v1 import admin_pb2 as pb
 from baton.validation import checks
@@ -32,19 +33,22 @@ CALLS: dict[str, tuple[str, Any]] = {
 }
 
 
-def routes(admin: AdminService) -> fastapi.APIRouter:
+async def _parse(kind: Any, body: bytes) -> Any:
+    given = checks.mapping("the request", await run_sized(len(body), load, body), kind.DESCRIPTOR.fields_by_name)
+    return kind(**{name: _CHECKS[name](name, value) for name, value in given.items()})
+
+
+def routes(admin: AdminService, unread: UnreadBytes) -> fastapi.APIRouter:
     app = fastapi.APIRouter()
 
     async def change(request: fastapi.Request) -> Response:
         method, kind = CALLS[request.scope["path"]]
         if request.query_params:
             raise InvalidRequestError("this route takes a JSON body, and no query")
-        body = await read_body(request) or b"{}"
-        content = await run_sized(len(body), load, body)
-        given = checks.mapping("the request", content, kind.DESCRIPTOR.fields_by_name)
-        message = kind(**{name: _CHECKS[name](name, value) for name, value in given.items()})
+        with unread.counting() as count:
+            message = await _parse(kind, await read_body(request, count) or b"{}")
         if method == "UpdateWeights":
-            if "checkpoint" not in given:
+            if not message.HasField("checkpoint"):
                 raise InvalidRequestError("checkpoint is missing; tensors can be sent only over gRPC")
             message = iter([pb.UpdateWeightsRequest(update=message)])
         return json_response({"weights_version": (await admin.forward(method, message)).weights_version})

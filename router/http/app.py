@@ -2,16 +2,35 @@
 
 import fastapi
 from fastapi.responses import JSONResponse, Response
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.router.access import Gatekeeper
 from baton.router.admin import AdminService
 from baton.router.http import admin, openai, page
-from baton.router.http.keys import KeyCheck
+from baton.router.http.guard import Guard, foreign
 from baton.router.http.replies import error_body, error_response, json_response
 from baton.router.service import Router
 from baton.version import __version__
+
+
+class _Cors(CORSMiddleware):
+    def __init__(self, app: ASGIApp, origins: tuple[str, ...]) -> None:
+        super().__init__(
+            app,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
+
+    def preflight_response(self, request_headers: Headers) -> Response:
+        if self.is_allowed_origin(origin := request_headers["origin"]):
+            return super().preflight_response(request_headers)
+        return error_response(foreign(origin))
 
 
 def make_app(router: Router, changes: AdminService, gatekeeper: Gatekeeper) -> fastapi.FastAPI:
@@ -19,6 +38,8 @@ def make_app(router: Router, changes: AdminService, gatekeeper: Gatekeeper) -> f
 
     @app.exception_handler(BatonError)
     async def refuse(request: fastapi.Request, error: BatonError) -> Response:
+        if request.method == "POST":
+            router.refused(error, request.scope["call_id"])
         return error_response(error)
 
     @app.exception_handler(HTTPException)
@@ -27,9 +48,10 @@ def make_app(router: Router, changes: AdminService, gatekeeper: Gatekeeper) -> f
         return JSONResponse(body, error.status_code, error.headers)
 
     app.include_router(openai.routes(router))
-    app.include_router(admin.routes(changes))
+    app.include_router(admin.routes(changes, router.intake.unread))
     app.include_router(page.routes(router))
-    app.add_middleware(KeyCheck, gatekeeper=gatekeeper, open_paths={"/health", *page.OPEN_PATHS})
+    app.add_middleware(Guard, router=router, gatekeeper=gatekeeper, open_paths={"/health", *page.OPEN_PATHS})
+    app.add_middleware(_Cors, origins=gatekeeper.allowed_origins)
 
     @app.get("/health")
     async def health() -> Response:

@@ -1,19 +1,17 @@
 """OpenAI's routes, and vLLM's for the tokenizer."""
 
-import re
 import time
-import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import fastapi
 from fastapi.responses import Response
 
-from baton.errors import BatonError
 from baton.router.http import parsing
 from baton.router.http.openapi import describe_api
+from baton.router.http.receiving import read_body
 from baton.router.http.rendering import ChatRenderer, CompletionRenderer, token_name
-from baton.router.http.replies import Json, error_response, json_response, read_body
+from baton.router.http.replies import Json, json_response
 from baton.router.http.sending import GeneratedResponse
 from baton.router.intake.sizes import run_sized
 from baton.router.service import Router
@@ -22,23 +20,21 @@ from baton.validation.checks import Check
 T = TypeVar("T")
 Handler = Callable[[Router, bytes], Awaitable[Response]]
 
-_REQUEST_ID = re.compile(r"[ -~]{1,256}")
-
 
 async def _parse(parse: Callable[[Any], T], body: bytes) -> T:
     return await run_sized(len(body), lambda: parse(parsing.load(body)))
 
 
-async def completions(router: Router, body: bytes) -> Response:
+async def completions(router: Router, body: bytes) -> GeneratedResponse:
     """Continue one or more prompts."""
     intake = router.intake
     call, prompts = await _parse(parsing.parse_completion, body)
     intake.check_model(call.model)
-    requests = [await intake.build(prompt, call.params, call.stream) for prompt in prompts]
+    requests = await intake.build(prompts, call.params, call.stream)
     return GeneratedResponse(router, CompletionRenderer(call, requests, intake))
 
 
-async def chat(router: Router, body: bytes) -> Response:
+async def chat(router: Router, body: bytes) -> GeneratedResponse:
     """Answer a conversation."""
     intake = router.intake
     call, conversation = await _parse(parsing.parse_chat, body)
@@ -78,16 +74,8 @@ POSTS: dict[str, tuple[Handler, Check[Any]]] = {
 
 def _endpoint(router: Router, handle: Handler) -> Callable[[fastapi.Request], Awaitable[Response]]:
     async def endpoint(request: fastapi.Request) -> Response:
-        try:
-            body = await read_body(request)
-            with router.intake.reading(len(body)):
-                response = await handle(router, body)
-        except BatonError as error:
-            response = error_response(error)
-        given = request.headers.get("x-request-id", "")
-        request_id = given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
-        response.raw_headers.append((b"x-request-id", request_id.encode()))
-        return response
+        with router.intake.unread.counting() as count:
+            return await handle(router, await read_body(request, count))
 
     return endpoint
 
@@ -101,7 +89,8 @@ def routes(router: Router) -> fastapi.APIRouter:
     def model() -> Json:
         info = router.intake.info
         return {"id": info.model, "object": "model", "created": started, "owned_by": "baton"} | {
-            "max_model_len": info.max_model_len
+            "max_model_len": info.max_model_len,
+            "has_chat_template": router.intake.has_chat_template,
         }
 
     @app.get("/v1/models")

@@ -8,7 +8,7 @@ from baton import chat, params
 from baton.chat import Chat
 from baton.errors import InvalidRequestError
 from baton.params import MAX_TOP_LOGPROBS, SamplingParams
-from baton.router.intake.intake import MAX_TOKENIZED
+from baton.requests.builder import MAX_TOKENIZED
 from baton.router.intake.sizes import check_brackets
 from baton.validation import checks
 from baton.validation.checks import Check, allowing, boolean, ignored, integer, one_of, record, text
@@ -24,13 +24,20 @@ _PAUSES: dict[str, Any] = {
     "object_hook": lambda value: value,
 }
 
+_GUIDES = "json", "regex", "choice", "grammar"
 _ALIASES = {
     "bad_words": "bad",
     "max_completion_tokens": "max_tokens",
     "structured_outputs": "guided_decoding",
     "response_format": "guided_decoding",
+    **{f"guided_{kind}": "guided_decoding" for kind in _GUIDES},
 }
 _NO_EFFECT = (
+    "prediction",
+    "verbosity",
+    "prompt_cache_options",
+    "request_id",
+    "guided_decoding_backend",
     "user",
     "metadata",
     "store",
@@ -57,8 +64,15 @@ def _response_format(name: str, value: Any) -> params.GuidedDecoding | None:
     if (form["type"] == "json_schema") != ("json_schema" in form):
         raise InvalidRequestError(f"{name}.json_schema and the type json_schema go together")
     if form["type"] == "json_schema":
-        return params.GuidedDecoding(json=form["json_schema"]["schema"])
+        given = form["json_schema"]
+        return params.GuidedDecoding(json=given["schema"], strict=given.get("strict", False))
     return params.GuidedDecoding(json_object=True) if form["type"] == "json_object" else None
+
+
+def _guided(kind: str) -> Check[params.GuidedDecoding]:
+    """vLLM's older fields, such as guided_json."""
+    check = params.GUIDE_CHECKS[kind]
+    return Check(lambda name, value: params.GuidedDecoding(**{kind: check(name, value)}), check.schema)
 
 
 _text = text(MAX_PROMPT_LENGTH)
@@ -78,6 +92,7 @@ _SHARED: dict[str, Check[Any]] = {
     **{alias: params.CHECKS[name] for alias, name in _ALIASES.items()},
     **dict.fromkeys(_NO_EFFECT, ignored),
     "response_format": _response_format,
+    **{f"guided_{kind}": _guided(kind) for kind in _GUIDES},
     "model": _model,
     "stream": boolean,
     "stream_options": record(
@@ -89,6 +104,7 @@ COMPLETION = record({"prompt": _prompts, **_SHARED, "max_tokens": integer(0)}, (
 _CHAT_ONLY: dict[str, Check[Any]] = {
     "logprobs": boolean,
     "top_logprobs": integer(0, MAX_TOP_LOGPROBS),
+    "enable_thinking": boolean,
     "modalities": checks.many(one_of("text"), 1, 1),
 }
 CHAT = record(chat.CHECKS | _SHARED | _CHAT_ONLY, ("messages",))
@@ -98,6 +114,7 @@ TOKENIZE = record(
         "prompt": text(MAX_PROMPT_LENGTH, 0),
         **{name: check for name, check in chat.CHECKS.items() if name != "return_token_ids"},
         "add_special_tokens": boolean,
+        "enable_thinking": boolean,
         "return_token_strs": boolean,
     }
 )
@@ -151,7 +168,7 @@ def parse_chat(content: Any) -> tuple[Call, Chat]:
 
 def parse_tokenize(content: Any) -> tuple[dict[str, Any], str | Chat]:
     given = TOKENIZE("", content)
-    if "prompt" in given and (for_chats := [name for name in given if name in chat.CHECKS]):
+    if "prompt" in given and (for_chats := [name for name in given if name in (*chat.CHECKS, "enable_thinking")]):
         raise InvalidRequestError(f"prompt and {for_chats[0]} cannot go together")
     if "prompt" not in given and "messages" not in given:
         raise InvalidRequestError("the request needs prompt or messages")
@@ -159,7 +176,10 @@ def parse_tokenize(content: Any) -> tuple[dict[str, Any], str | Chat]:
 
 
 def _chat(given: dict[str, Any]) -> Chat:
-    return Chat(**{name: value for name, value in given.items() if name in chat.CHECKS})
+    if "enable_thinking" in given:
+        variables = {"enable_thinking": given["enable_thinking"]} | given.get("chat_template_kwargs", {})
+        given = given | {"chat_template_kwargs": variables}
+    return Chat.of_checked({name: value for name, value in given.items() if name in chat.CHECKS})
 
 
 def _call(given: dict[str, Any], prompt_only: bool = False) -> Call:
@@ -169,8 +189,6 @@ def _call(given: dict[str, Any], prompt_only: bool = False) -> Call:
             raise checks.FieldError(f"{alias} and {name} disagree", alias)
     stream = given.get("stream", False)
     options = given.get("stream_options", {})
-    if any(options.values()) and not stream:
-        raise checks.FieldError("stream_options needs stream", "stream_options")
     return Call(
         model=given.get("model"),
         params=SamplingParams(**fields),

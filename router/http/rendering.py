@@ -1,6 +1,5 @@
 """Write a reply's pieces as the JSON of OpenAI's completions and chat completions."""
 
-import base64
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,8 +24,10 @@ from baton.outputs import (
     join_deltas,
 )
 from baton.requests.builder import Request
+from baton.requests.text import TextCursor
 from baton.router.chat.reader import ChatRequest, MessageReader
 from baton.router.http.parsing import Call
+from baton.router.http.replies import Base64
 from baton.router.intake.intake import Intake
 
 Json = dict[str, Any]
@@ -34,17 +35,6 @@ NumberedPieces = list[tuple[int, Piece]]  # each piece with the number of its pr
 Scored = tuple[int, float | None, TopLogprobs]  # a token, its logprob and its rivals
 
 MAX_PROMPT_LOGPROBS = 2**22  # in one reply, where every choice repeats its prompt's
-
-
-def weight(batch: NumberedPieces) -> int:
-    """About how many values these pieces render to."""
-    total = 0
-    for _, piece in batch:
-        if isinstance(piece, ChoiceDelta | PromptScores):
-            total += 1 + len(piece.logprobs) * (1 + len(piece.top_logprobs[0]) if piece.top_logprobs else 1)
-        elif isinstance(piece, LogitRows):
-            total += piece.rows.size // 64
-    return total
 
 
 def token_name(tokenizer: Tokenizer, token_id: int) -> str:
@@ -56,8 +46,7 @@ def token_name(tokenizer: Tokenizer, token_id: int) -> str:
 
 
 def _tensor(parts: list[np.ndarray]) -> Json:
-    rows = np.concatenate(parts)
-    return {"dtype": "float32", "shape": rows.shape, "data": base64.b64encode(rows.data).decode()}
+    return {"dtype": "float32", "shape": (sum(map(len, parts)), parts[0].shape[1]), "data": Base64(parts)}
 
 
 def _scored(token_ids: Iterable[int], logprobs: list[float], tops: list[TopLogprobs]) -> Iterator[Scored]:
@@ -175,7 +164,7 @@ class Renderer(ABC):
 class CompletionRenderer(Renderer):
     def __init__(self, call: Call, requests: Sequence[Request], intake: Intake) -> None:
         super().__init__(call, requests, intake, "cmpl", "text_completion")
-        self._offsets: dict[int, int] = {}  # by choice: where its next token's text starts
+        self._cursors: dict[int, TextCursor] = {}  # by choice
 
     def _prepare(self, number: int, pieces: list[Piece]) -> list[Piece]:
         if not self.call.prompt_only:
@@ -195,25 +184,22 @@ class CompletionRenderer(Renderer):
         echoed = list(self._prompt(number)) if first and params.echo else []
         tokens = [*echoed, *_scored(delta.token_ids, delta.logprobs, delta.top_logprobs)]
         hidden = self._tokenizer.special_ids if params.skip_special_tokens else set()
-        offsets = self._advance(choice["index"], [each[0] for each in echoed], set())
+        request = self.requests[number]
+        if choice["index"] not in self._cursors:
+            self._cursors[choice["index"]] = TextCursor(self._tokenizer, start=len(request.echo))
+        offsets = [
+            *request.echo_offsets[: len(echoed)],
+            *self._cursors[choice["index"]].advance(delta.token_ids, hidden),
+        ]
         choice["logprobs"] = {
             "tokens": [self._name(token_id) for token_id, _, _ in tokens],
             "token_logprobs": [logprob for _, logprob, _ in tokens],
-            "top_logprobs": (self._top(*token) for token in tokens) if params.logprobs else None,
-            "text_offset": offsets + self._advance(choice["index"], delta.token_ids, hidden),
+            "top_logprobs": (self._top(*token) for token in tokens),
+            "text_offset": offsets,
         }
 
     def _top(self, token_id: int, logprob: float | None, top: TopLogprobs) -> Json | None:
         return None if logprob is None else {self._name(i): value for i, value in (top | {token_id: logprob}).items()}
-
-    def _advance(self, index: int, token_ids: list[int], hidden: set[int]) -> list[int]:
-        """Where each token starts in its choice's text. A character counts in the token that has its first byte."""
-        offsets = [self._offsets.get(index, 0)]
-        for token_id in token_ids:
-            data = b"" if token_id in hidden else self._tokenizer.token_bytes(token_id)
-            offsets.append(offsets[-1] + sum(byte & 0xC0 != 0x80 for byte in data))
-        self._offsets[index] = offsets.pop()
-        return offsets
 
 
 class ChatRenderer(Renderer):
@@ -221,6 +207,15 @@ class ChatRenderer(Renderer):
         kind = "chat.completion.chunk" if call.stream else "chat.completion"
         super().__init__(call, [chat.request], intake, "chatcmpl", kind)
         self._reader = MessageReader(chat)
+
+    def envelope(self, choices: list[Json], versions: Sequence[str], with_usage: bool, last: bool = False) -> Json:
+        """vLLM has what concerns a chat's prompt at the top."""
+        body = super().envelope(choices, versions, with_usage, last)
+        if any("prompt_logprobs" in choice for choice in choices):
+            body["prompt_logprobs"] = (self._alternatives(*token) for token in self._prompt(0))
+        if any("prompt_token_ids" in choice for choice in choices):
+            body["prompt_token_ids"] = self.requests[0].prompt_ids
+        return body
 
     def _prepare(self, number: int, pieces: list[Piece]) -> list[Piece]:
         return self._reader.read(pieces)

@@ -1,22 +1,27 @@
-"""JSON bodies, in and out."""
+"""JSON bodies on their way out."""
 
+import base64
 import json
 import math
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
-import fastapi
+import numpy as np
 from fastapi.responses import Response
-from starlette.requests import ClientDisconnect
 
-from baton.errors import AuthenticationError, BatonError, InvalidRequestError, NotFoundError, OverloadedError
-from baton.requests.builder import ContextLengthError
+from baton.errors import (
+    AuthenticationError,
+    BatonError,
+    ContextLengthError,
+    NotFoundError,
+    OverloadedError,
+)
 from baton.validation.checks import FieldError
-from baton.validation.limits import MAX_BODY_BYTES
 
 Json = dict[str, Any]
 
+PART_BYTES = 2**20
 _SLICE = 256  # items of a list
 _CODES: dict[type[BatonError], str] = {
     ContextLengthError: "context_length_exceeded",
@@ -25,7 +30,30 @@ _CODES: dict[type[BatonError], str] = {
     OverloadedError: "rate_limit_exceeded",
 }
 
-encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=list).encode
+
+class Base64:
+    """A string of JSON that is made a slice at a time, so that a tensor is never copied whole."""
+
+    def __init__(self, arrays: list[np.ndarray]) -> None:
+        self._arrays = arrays
+
+    def parts(self) -> Iterator[str]:
+        left = b""  # three bytes make four letters
+        for array in self._arrays:
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+            for start in range(0, len(data), PART_BYTES):
+                part = left + data[start : start + PART_BYTES]
+                whole = len(part) - len(part) % 3
+                left = part[whole:]
+                yield base64.b64encode(part[:whole]).decode()
+        yield base64.b64encode(left).decode()
+
+
+def _lazy(value: Any) -> Any:
+    return "".join(value.parts()) if isinstance(value, Base64) else list(value)
+
+
+encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_lazy).encode
 
 
 def encode_in_parts(value: Any) -> Iterator[str]:
@@ -35,6 +63,8 @@ def encode_in_parts(value: Any) -> Iterator[str]:
             yield f"{',' if at else '{'}{encode(key)}:"
             yield from encode_in_parts(item)
         yield "}" if value else "{}"
+    elif isinstance(value, Base64):
+        yield from chain('"', value.parts(), '"')
     elif isinstance(value, list) and value and isinstance(value[0], dict):
         for at, item in enumerate(value):
             yield "," if at else "["
@@ -64,15 +94,3 @@ def error_body(error: BatonError) -> Json:
 def error_response(error: BatonError) -> Response:
     hint = {"retry-after": str(math.ceil(error.retry_after_s))} if isinstance(error, OverloadedError) else None
     return json_response(error_body(error), error.http_status, hint)
-
-
-async def read_body(request: fastapi.Request) -> bytes:
-    body = bytearray()
-    try:
-        async for part in request.stream():
-            body += part
-            if len(body) > MAX_BODY_BYTES:
-                raise InvalidRequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-    except ClientDisconnect:
-        raise InvalidRequestError("the body was cut off") from None
-    return bytes(body)

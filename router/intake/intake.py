@@ -1,28 +1,32 @@
 """From what a client sends to a request. Both front doors come through here."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from baton.chat import Chat
 from baton.config import IntakeConfig
-from baton.errors import InvalidRequestError, NotFoundError, OverloadedError
+from baton.errors import InvalidRequestError, NotFoundError
 from baton.models.description import ModelDescription
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import ModelInfo
 from baton.params import SamplingParams
-from baton.requests.builder import ContextLengthError, Request, build_request, check_vocabulary, encode_prompt
+from baton.requests.builder import (
+    Request,
+    build_request,
+    check_logits,
+    check_vocabulary,
+    encode_prompt,
+)
 from baton.router.chat.prompt import ChatBuilder
 from baton.router.chat.reader import ChatRequest
+from baton.router.chat.schemas import enforceable
 from baton.router.chat.template import ChatTemplate, TemplateSource
 from baton.router.intake import model_files
 from baton.router.intake.sampling_policy import Defaults, Profiles
-from baton.router.intake.sizes import LONG, SHORT, run_sized
-
-MAX_TOKENIZED = 2**20  # tokens of a text that is only tokenized or detokenized
-MAX_UNREAD_BYTES = 2**30  # of the long requests that wait for their turn to be parsed and tokenized
+from baton.router.intake.sizes import SHORT, UnreadBytes, run_sized
 
 
 @dataclass(frozen=True)
@@ -59,44 +63,46 @@ class Intake:
         self.tokenizer = Tokenizer(model.tokenizer_json)
         self._sampling = setup.sampling
         self._chats = setup.template and ChatBuilder(setup.template, self.info, self.tokenizer)
-        self._unread_bytes = 0
+        self.unread = UnreadBytes()
 
-    @contextmanager
-    def reading(self, num_bytes: int) -> Iterator[None]:
-        """Count a call from its arrival until it is built. Long ones arrive much faster than they are read."""
-        if num_bytes > LONG and self._unread_bytes + num_bytes > MAX_UNREAD_BYTES:
-            raise OverloadedError(f"the router has {self._unread_bytes >> 20} MiB of requests that it has yet to read")
-        self._unread_bytes += num_bytes
-        try:
-            yield
-        finally:
-            self._unread_bytes -= num_bytes
+    @property
+    def has_chat_template(self) -> bool:
+        return self._chats is not None
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.info.model):
             raise NotFoundError(f"model {name!r:.200} is not served here; {self.info.model!r} is")
 
-    async def build(self, prompt: Any, params: SamplingParams, streaming: bool) -> Request:
-        await asyncio.sleep(0)  # a call can list many prompts, and streams must go on between them
-        size = len(prompt) if isinstance(prompt, str | list) else 0
-        return await run_sized(
-            size, build_request, prompt, self._sampling.apply(params), self.info, self.tokenizer, streaming
-        )
+    async def build(self, prompts: Sequence[Any], params: SamplingParams, streaming: bool) -> list[Request]:
+        """The requests of one call."""
+        params = await self._settle(params)
+        requests = []
+        for prompt in prompts:
+            await asyncio.sleep(0)  # streams must go on between them
+            size = (len(prompt) if isinstance(prompt, str | list) else 0) + len(params.allowed_token_ids or ())
+            requests.append(await run_sized(size, build_request, prompt, params, self.info, self.tokenizer, streaming))
+        check_logits(requests, self.info)
+        return requests
+
+    async def _settle(self, params: SamplingParams) -> SamplingParams:
+        """Add the server's defaults, and make a schema one that can be enforced."""
+        params = self._sampling.apply(params)
+        if (guide := params.guided_decoding) and not guide.strict:
+            return params.unchecked(guided_decoding=await run_sized(SHORT + len(str(guide.json)), enforceable, guide))
+        return params
 
     async def build_chat(self, chat: Chat, params: SamplingParams, streaming: bool, size: int) -> ChatRequest:
         """`size` is that of the call as it arrived. A template is a program, so it never runs on the event loop."""
-        return await run_sized(SHORT + 1 + size, self._builder().build, chat, self._sampling.apply(params), streaming)
+        return await run_sized(SHORT + 1 + size, self._builder().build, chat, await self._settle(params), streaming)
 
     async def tokenize(self, source: str | Chat, add_special_tokens: bool | None, size: int) -> list[int]:
         """The ids that a prompt would have, even if they are too many to generate from."""
-        info = replace(self.info, max_model_len=max(MAX_TOKENIZED, self.info.max_model_len))
-        try:
-            if isinstance(source, str):
-                add = add_special_tokens is not False
-                return await run_sized(size, encode_prompt, source, add, info, self.tokenizer)
-            return await run_sized(SHORT + 1 + size, self._builder().prompt_ids, source, bool(add_special_tokens), info)
-        except ContextLengthError:
-            raise InvalidRequestError(f"at most about {info.max_model_len} tokens are tokenized at once") from None
+        if isinstance(source, str):
+            work = partial(encode_prompt, source, add_special_tokens is not False, self.info, self.tokenizer)
+        else:
+            work = partial(self._builder().prompt_ids, source, bool(add_special_tokens))
+            size += SHORT + 1
+        return await run_sized(size, partial(work, must_fit=False))
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         check_vocabulary("tokens", token_ids, self.info.vocab_size)

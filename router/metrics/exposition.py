@@ -1,7 +1,7 @@
 """The body of /metrics. Where vLLM has a name for a figure, Baton's is the same after the prefix."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any, get_args
@@ -17,6 +17,7 @@ from baton.router.metrics.tracing import FAILURES, Histogram, Tally, Trace
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _LABELS = ["model_name", "role", "worker"]
+_REFUSED_WITH = 400, 401, 403, 404, 408, 415, 429, 503
 _STATES = "serving", "paused", "asleep", "draining"
 
 # A name that ends in _total is a counter. Each is the sum of the named stats of a worker.
@@ -68,6 +69,7 @@ class Metrics:
         self._model_name = model_name
         self._clock = clock
         self._tallies: defaultdict[str, Tally] = defaultdict(Tally)  # by worker; the router's own is under ""
+        self.refusals = Counter(dict.fromkeys(_REFUSED_WITH, 0))  # by HTTP status
         self._roles = {"": "router"}  # a worker that has left keeps its series, or its last requests would be lost
 
     def trace(self, request: Request) -> Trace:
@@ -80,7 +82,17 @@ class Metrics:
             ([self._model_name, self._roles.get(worker, ""), worker], self._tallies[worker])
             for worker in sorted(self._roles.keys() | self._tallies.keys())
         ]
-        families = *_of_router(self._model_name, info), *_of_workers(self._model_name, info), *_of_requests(tallies)
+        refusals = _family(
+            "request_refusals_total", "Calls that were refused before the queue.", ["model_name", "status"]
+        )
+        for status, count in self.refusals.items():
+            refusals.add_metric([self._model_name, str(status)], count)
+        families = (
+            refusals,
+            *_of_router(self._model_name, info),
+            *_of_workers(self._model_name, info),
+            *_of_requests(tallies),
+        )
         return generate_latest(_Snapshot(families))
 
 

@@ -67,6 +67,7 @@ class Trace:
         self._tally = tallies[""]
         self._sent_at: dict[int, float] = {}  # by choice
         self._finishes: list[str] = []
+        self._first_token_s: float | None = None
         self._num_reply_tokens = 0
 
     def begin(self, stage: str, worker: str = "") -> None:
@@ -91,7 +92,8 @@ class Trace:
             if not (count := len(piece.token_ids)):
                 continue
             if not sent_at:
-                tally.first_token.observe(now - self._taken_at)
+                self._first_token_s = now - self._taken_at
+                tally.first_token.observe(self._first_token_s)
                 tally.num_prompt_tokens += self._num_prompt_tokens
             elif (last := sent_at.get(piece.index, now)) != now:
                 tally.between_tokens.observe(now - last)
@@ -99,9 +101,17 @@ class Trace:
             tally.num_reply_tokens += count
             self._num_reply_tokens += count
 
-    def recovered(self) -> None:
-        """The open span's worker failed, and the request goes on elsewhere."""
-        self._tally.num_recoveries += 1
+    def recovered(self, worker: str) -> None:
+        """That worker failed, and the request goes on elsewhere."""
+        self._tallies[worker].num_recoveries += 1
+
+    def describe(self) -> str:
+        """For the request's line in the log."""
+        spans = self.spans()
+        queued_s = sum(span.end_s - span.start_s for span in spans if span.stage == "queue")
+        first = "none" if self._first_token_s is None else f"{self._first_token_s:.3f} s"
+        workers = ", ".join(dict.fromkeys(span.worker for span in spans if span.worker)) or "none"
+        return f"in {spans[-1].end_s:.3f} s; queue {queued_s:.3f} s; first token {first}; workers {workers}"
 
     def spans(self) -> tuple[Span, ...]:
         return *self._ended, self._open_span()

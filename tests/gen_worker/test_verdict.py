@@ -1,11 +1,14 @@
 """The verdict on handed-off tokens, with no model anywhere."""
 
+import random
+from types import SimpleNamespace
+
 import pytest
 
 from baton import InvalidRequestError, SamplingParams
-from baton.gen_worker.verdict import judge
+from baton.gen_worker.verdict import judge, replay
 from baton.models.tokenizer import Tokenizer
-from baton.outputs import Finish, FinishReason, Sample
+from baton.outputs import Finish, FinishReason, Sample, join_deltas
 from baton.requests.builder import Request
 from tests.support.models import END_ID, byte_level_tokenizer
 
@@ -106,3 +109,18 @@ def test_a_finished_beam_is_pooled_and_the_width_stays_alive():
 def test_a_token_for_a_choice_that_does_not_exist_is_refused():
     with pytest.raises(InvalidRequestError, match="choice 1 of 1"):
         verdict([A, B], n=1)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_replay_in_slices_gives_what_token_after_token_gave(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr("baton.gen_worker.verdict.SLICE", 7)
+    token_ids = TOKENIZER.encode("".join(rng.choices("abé ", k=60)))
+    logprobs = [-rng.random() for _ in token_ids]
+    request = Request("id", [5], SamplingParams(seed=0, logprobs=0, stop=["abab", "é é "], max_tokens=seed + 60))
+    samples = [Sample(0, *each) for each in zip(token_ids, logprobs, strict=True)]
+    expected = judge(request, samples, frozenset(), 512, TOKENIZER)
+    search = judge(request, [], frozenset(), 512, TOKENIZER).search
+    deltas = list(replay(search, [SimpleNamespace(index=0, token_ids=token_ids, logprobs=logprobs)], 333))
+    assert join_deltas(deltas) == join_deltas(expected.deltas)
+    assert (search.live, max(len(each.token_ids) for each in deltas) <= 7) == (expected.search.live, True)

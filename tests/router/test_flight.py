@@ -78,7 +78,9 @@ class Worker(Candidate):
         return self._open([pb.PrefillResponse(handoff=handoff)], HANGS)
 
     def decode(self, message, timeout):
-        self.known.append(([each.token_id for each in message.known_tokens], message.HasField("kv_source")))
+        known = [each.token_id for each in message.known_tokens]
+        known += [token_id for each in message.known_choices for token_id in each.token_ids]
+        self.known.append((known, message.HasField("kv_source")))
         deltas = [ChoiceDelta(0, at, [token_id], str(at)) for at, token_id in enumerate(WHOLE)]
         deltas[-1].finish = Finish(FinishReason.LENGTH)
         messages = [pb.DecodeResponse(output=next(wire.pieces_to_wire([delta]))) for delta in deltas]
@@ -200,3 +202,14 @@ async def test_a_reply_that_cannot_go_on_ends_with_its_tokens_so_far(cause):
         scene.generation.calls.interrupt("it has left")
     output = await task
     assert (output.token_ids, output.finish_reason, len(scene.generation.opened)) == (WHOLE[:3], "abort", 1)
+
+
+@in_a_loop
+async def test_a_context_worker_that_freezes_during_the_fetch_is_the_one_that_is_doubted(caplog):
+    scene = Scene(generation=[(1, HANGS)])
+    task = await scene.hanging()
+    scene.context.alive = False
+    scene.context.calls.interrupt("it has been silent")
+    assert (await task).token_ids == WHOLE
+    assert (scene.context.num_doubts, scene.generation.num_doubts) == (1, 0)
+    assert "a fault on context-0" in caplog.text

@@ -42,7 +42,7 @@ def test_a_recovered_request_is_timed_on_each_worker_that_served_it():
         (0.25, lambda: trace.emitted([ChoiceDelta(0, 0, [1])])),
         (0.25, lambda: trace.begin("decode", "h")),
         (0.5, lambda: trace.emitted([ChoiceDelta(0, 1, [1, 2])])),
-        (1, trace.recovered),
+        (1, lambda: trace.recovered("h")),
         (0, lambda: trace.begin("decode", "g")),
         (3, lambda: trace.emitted([ChoiceDelta(0, 3, [1], finish=Finish(FinishReason.LENGTH)), Usage(30, 4, 0, 0)])),
     ]:

@@ -11,6 +11,7 @@ import threading
 import time
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import httpx
 import uvloop
@@ -27,6 +28,7 @@ from baton.transport.trust import Trust
 from baton.worker.holder import BackendHolder
 from baton.worker.loaders import loader_of
 
+ROOT = Path(__file__).parents[2]
 BATON = [sys.executable, "-P", "-m", "baton"]
 HAS_HTTP = importlib.util.find_spec("fastapi") is not None  # the GPU tests also run on hosts without it
 DEFAULT_ENGINE = {"device": "cpu", "kv_blocks": 512, "threads": 1}

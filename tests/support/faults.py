@@ -41,8 +41,12 @@ def status_of(channel, method):
         channel.close()
 
 
-def streamed(client, prompt, params, on_first=lambda: None, cancel_after=None):
-    """A whole reply from its stream, or None if it was cancelled; and its longest wait for a message."""
+def streamed(client, prompt, params, on_first=lambda: None, cancel_after=None, first=0):
+    """A whole reply from its stream, or None if it was cancelled; and its longest wait for a message.
+
+    `on_first` is called once, on the message that brings the reply to `first` tokens.
+    """
+    num_left = first
     pieces = []
     reader = wire.PieceReader()
     times = [time.monotonic()]
@@ -51,8 +55,11 @@ def streamed(client, prompt, params, on_first=lambda: None, cancel_after=None):
             for message in call:
                 times.append(time.monotonic())
                 pieces += reader.read(message)
-                if len(times) == 2:
-                    on_first()
+                if num_left is not None:
+                    num_left -= sum(len(each.token_ids) for each in message.choices)
+                    if num_left <= 0:
+                        num_left = None
+                        on_first()
                 if len(times) - 1 == cancel_after:
                     return None, 0
         except grpc.RpcError:

@@ -14,10 +14,20 @@ class _Jumping(selectors.DefaultSelector):
         return super().select(0)
 
 
+def _done_at_once(loop, work, arguments):
+    """The clock would run away while a thread works."""
+
+    async def run():
+        return work(*arguments)
+
+    return loop.create_task(run())
+
+
 def _new_loop():
     selector = _Jumping()
     loop = asyncio.SelectorEventLoop(selector)
     loop.time = lambda: selector.now
+    loop.run_in_executor = lambda _, work, *arguments: _done_at_once(loop, work, arguments)
     return loop
 
 

@@ -24,10 +24,9 @@ class TorchRoutines:
             row[edits.bias[0]] += torch.tensor(edits.bias[1])
         if edits.penalties:
             repetition, presence, frequency = edits.penalties
-            seen = torch.tensor(edits.token_ids).unique()
+            seen, counts = map(torch.tensor, edits.seen)
             row[seen] = torch.where(row[seen] > 0, row[seen] / repetition, row[seen] * repetition)
-            counts = torch.tensor(edits.token_ids)[edits.num_prompt_tokens :].bincount(minlength=len(row))
-            row -= frequency * counts + presence * (counts > 0)
+            row[seen] -= frequency * counts + presence * (counts > 0)
         for banned in edits.banned:
             row[banned] = -torch.inf
         if edits.allowed is not None:

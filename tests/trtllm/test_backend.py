@@ -1,6 +1,7 @@
 """What reaches TensorRT-LLM, and what is left in it afterwards."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
@@ -169,8 +170,10 @@ def test_the_engines_context_length_error_is_a_400(model, context):
             response = cluster.http.post("/v1/completions", json={"prompt": PROMPT, "stream": stream})
             assert response.status_code == 400
             assert "context length exceeded" in response.text and "max_num_tokens (32)" in response.text
-        cluster.engines[0].args.max_seq_len = 20  # it lowers this by itself when its pool is small
-        with pytest.raises(InvalidRequestError, match=r"context length exceeded: .*max_seq_len"):
+            assert "prompt is too long" in response.text
+            assert response.json()["error"]["code"] == "context_length_exceeded"
+        cluster.engines[0].max_seq_len = 20
+        with pytest.raises(InvalidRequestError, match=r"context length exceeded: .*maximum context length"):
             cluster.client.generate(PROMPT[:30])
         assert len(cluster.client.generate(PROMPT[:9], GREEDY).outputs[0].token_ids) == 6
 
@@ -222,3 +225,12 @@ def test_an_engine_that_dies_fails_its_requests_and_the_health_check(model):
             probe.healthy = False
             assert reply.exception().code().name == UnavailableError.grpc_status
         wait_for(lambda: cluster.http.get("/health").status_code == 503)
+
+
+def test_a_grammar_in_gbnf_is_converted_and_allowed_token_ids_hold(trtllm):
+    guide = {"grammar": 'root ::= "a" [0-9] "z"'}
+    assert re.fullmatch(r"a\dz", trtllm.client.generate(PROMPT, guided_decoding=guide, seed=0).outputs[0].text)
+    with pytest.raises(InvalidRequestError, match="neither Lark nor GBNF"):
+        trtllm.client.generate(PROMPT, guided_decoding={"grammar": "root ::= ("})
+    (output,) = trtllm.client.generate(PROMPT, allowed_token_ids=[50, 60], max_tokens=8, seed=0).outputs
+    assert set(output.token_ids) <= {50, 60}

@@ -1,5 +1,6 @@
 """From a model and options to a running `LLM`."""
 
+import itertools
 import json
 import shutil
 import sys
@@ -10,8 +11,10 @@ from baton import InvalidRequestError
 from baton.config import EngineConfig
 from baton.config.file import load_config
 from baton.errors import StartupError
+from baton.trtllm import processes
 from baton.trtllm.loading import check_update, describe, load_backend, size_pool
-from tests.support.models import END_ID, MAX_POSITIONS, OTHER_END_ID, VOCAB_SIZE
+from tests.support.clusters import wait_for
+from tests.support.models import END_ID, MAX_POSITIONS, OTHER_END_ID, VOCAB_SIZE, byte_level_tokenizer
 from tests.trtllm.support import CONFIG, on_standin
 
 
@@ -126,3 +129,62 @@ def test_a_folder_that_is_no_model_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "qwen2", "vocab_size": 9}')
     with pytest.raises(StartupError, match=r"tokenizer\.json"):
         describe(str(tmp_path))
+
+
+def test_the_engine_gets_the_files_own_tokenizer_whatever_its_label(model, standin, tmp_path):
+    folder = shutil.copytree(model.name, tmp_path / "model")
+    labels = json.loads((folder / "tokenizer_config.json").read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(labels))
+    backend = load_backend("generation", describe(str(folder)), config())
+    token_ids = backend._executor._llm.tokenizer.encode(" the fox", add_special_tokens=False)
+    backend.stop()
+    assert token_ids == byte_level_tokenizer().encode(" the fox").ids
+
+
+def test_the_limit_is_what_the_engines_pool_holds(model, standin, monkeypatch):
+    monkeypatch.setattr(standin.llm.HOST, "pool_tokens", 100)
+    with on_standin(model, context=0) as cluster:
+        assert cluster.client.model_info().max_model_len == 96
+        assert cluster.client.generate([5] * 90, ignore_eos=True).usage.completion_tokens == 6
+
+
+def test_it_reports_no_usage_starts_under_a_long_host_name_and_has_left_once_stopped(model, standin, monkeypatch):
+    monkeypatch.delenv("TRTLLM_NO_USAGE_STATS", raising=False)
+    monkeypatch.delenv("PMIX_HOSTNAME", raising=False)
+    monkeypatch.setattr(standin.llm.HOST, "num_ranks", 2)
+    backend = load_backend("generation", model, config())
+    ranks = processes.ranks()
+    backend.stop()
+    assert (len(ranks), [each for each in ranks if each.is_running()], standin.llm.HOST.usage_reports) == (2, [], 0)
+
+
+def test_a_start_that_makes_no_progress_ends_with_an_error_that_names_the_log(model, standin, monkeypatch):
+    monkeypatch.setattr(standin.llm.HOST, "can_spawn", False)
+    monkeypatch.setattr(processes, "TICK_S", 0.5)
+    monkeypatch.setattr(processes, "STALLED_TICKS", 2)
+    with pytest.raises(StartupError, match=r"did not start: it made no progress for 1 s; .* in its log, /"):
+        load_backend("generation", model, config())
+
+
+def test_reading_the_kernels_own_files_is_no_progress():
+    before = processes._usage()
+    with open("/dev/zero", "rb", buffering=0) as endless:
+        for _ in range(2**14):
+            endless.read(2**12)
+    assert processes._usage().moved_bytes - before.moved_bytes < 2**25
+
+
+def test_a_slow_start_that_computes_is_waited_for(monkeypatch):
+    readings = itertools.count()
+    monkeypatch.setattr(processes, "TICK_S", 0.001)
+    monkeypatch.setattr(processes, "STALLED_TICKS", 2)
+    monkeypatch.setattr(processes, "_usage", lambda: processes._Usage(next(readings), 0))
+    assert processes.start_watched(lambda: wait_for(lambda: next(readings) > 50))[0]
+
+
+@pytest.mark.parametrize(
+    "options", [{"block_size": 48}, {"backend_args": {"kv_cache_config": {"tokens_per_block": 24}}}]
+)
+def test_blocks_must_be_a_power_of_two(model, options):
+    with pytest.raises(StartupError, match="must be a power of two"):
+        size_pool(config(**options), model)

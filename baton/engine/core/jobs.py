@@ -113,6 +113,7 @@ class Jobs:
         if job := self._open.pop(job_id, None):
             for group in list(self._scheduler.groups_of(job_id)):
                 self._scheduler.remove(group)
+            job.buffers.clear()
             self.emit(job, [Ended(error)])
 
     def emit(self, job: Job, events: Iterable[Event]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from baton.config import EngineConfig
 from baton.engine.core.jobs import Job, Jobs, Prefilled, PromptComputed
-from baton.engine.core.logits import LogitsBuffer
+from baton.engine.core.logits import LogitsBuffers
 from baton.engine.core.scheduler import Scheduler, SequenceGroup, Work
 from baton.engine.runner import Chunk, Rows, Runner
 from baton.engine.sampling.rejection import Draft
@@ -26,6 +26,7 @@ from baton.requests.search import BeamSearch, Choices, num_candidates
 # While a step is bound by reading the weights, more rows are nearly free. Past that, drafts do not pay.
 _FREE_ROWS = 16
 _FREE_GPU_ROWS = 64
+_ROWS_PER_COPY = 64  # of a prompt's logits, which leave a GPU through pinned memory
 _COUNTERS = (
     "steps",
     "prompt_tokens_computed",
@@ -67,6 +68,7 @@ class Stepper:
         self._drafter = drafter
         self._config = config
         self.counters = Counter(dict.fromkeys(_COUNTERS, 0))
+        self._buffers = LogitsBuffers(runner, self.counters)
 
     def launch(self, works: list[Work]) -> Step:
         drafts = self._propose(self._drafter, works) if self._drafter else {}
@@ -143,8 +145,9 @@ class Stepper:
         params = job.request.params
         position = job.num_scored
         job.num_scored += len(rows)
-        if params.return_context_logits:
-            self._jobs.emit(job, [LogitRows(None, position, self._runner.to_host(logits[rows.start : rows.stop]))])
+        for at in range(0, len(rows), _ROWS_PER_COPY) if params.return_context_logits else ():
+            some = rows[at : at + _ROWS_PER_COPY]
+            self._jobs.emit(job, [LogitRows(None, position + at, self._runner.to_host(logits[some.start : some.stop]))])
         following = job.request.prompt_ids[position + 1 : job.num_scored + 1]
         if params.prompt_logprobs is not None and following:
             samples = self._sampler.score(logits, rows.start, following, params.prompt_logprobs)
@@ -286,7 +289,7 @@ class Stepper:
             assert job.criteria.max_tokens is not None
             chunk_size = min(params.logits_chunk_size or 1, job.criteria.max_tokens)
             width = params.width if params.use_beam_search else 1
-            job.buffers[key] = LogitsBuffer(self._runner, chunk_size, width, self.counters)
-        buffer = job.buffers[key]
+            job.buffers[key] = self._buffers.new(chunk_size, width)
+        buffer = job.buffers.pop(key) if last else job.buffers[key]
         buffer.add(rows)
         return buffer.flush() if buffer.full or last else None

@@ -83,8 +83,9 @@ class PackedModel:
         self._model = model
         self._source = weights
         self.sizes = PaddedSizes.of(model)
-        self.embedding = weights.read(EMBEDDING)
-        self.format = choose_format(self.embedding.dtype, config)
+        self._dtype = weights.matrix_dtype()
+        self.embedding = self._read(EMBEDDING)
+        self.format = choose_format(self._dtype, config)
         self._squeezed = config.squeeze_weights and self.format.squeezable
         self.phases = self._plan()
         self.matrices = self._pack()
@@ -162,10 +163,7 @@ class PackedModel:
         yield padded(self.embedding if self._model.tied_embeddings else self._read(HEAD), sizes.vocab, sizes.hidden)
 
     def _read(self, name: str) -> np.ndarray:
-        matrix = self._source.read(name)
-        if matrix.dtype != self.embedding.dtype:
-            raise StartupError(f"tensor {name} is {matrix.dtype}, but the embedding is {self.embedding.dtype}")
-        return matrix
+        return self._source.read(name).astype(self._dtype, copy=False)
 
     def _pad_heads(self, matrix: np.ndarray) -> np.ndarray:
         """Pad each half of each head's rows, since rotation pairs one half with the other."""

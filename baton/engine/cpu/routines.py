@@ -17,7 +17,6 @@ class CpuRoutines:
     def __init__(self, vocab_size: int) -> None:
         self._width = round_up(vocab_size, GROUP)
         self._scratch = np.zeros((sampling.SCRATCH_ROWS, self._width + GROUP), np.float32)
-        self._counts = np.zeros(self._width, np.int64)
         self._allocate(64)
 
     def _allocate(self, num_slots: int) -> None:
@@ -36,8 +35,8 @@ class CpuRoutines:
         values = self._work[slot]
         if edits.bias:
             values[edits.bias[0]] += edits.bias[1]
-        if edits.penalties:
-            sampling.penalize(values, _indices(edits.token_ids), edits.num_prompt_tokens, edits.penalties, self._counts)
+        if edits.seen:
+            sampling.penalize(values, *edits.seen, edits.penalties)
         for banned in edits.banned:
             values[banned] = -np.inf
         if edits.allowed is not None:

@@ -11,11 +11,13 @@ from llguidance import LLMatcher, LLTokenizer
 from baton.errors import InvalidRequestError
 from baton.models.description import ModelDescription
 from baton.params import GuidedDecoding
+from baton.requests.builder import Request
 
 # llguidance recurses once for each rule or $ref in a chain, which overflows a usual stack within the
 # limits on a grammar. Only the part that is used takes memory.
 STACK_BYTES = 2**29
 _NUM_CACHED = 32
+_HOW_TO_RELAX = 'with "strict": false beside a schema, what cannot be enforced of it is skipped'
 
 # With free whitespace, a model can pad a value for ever. A schema's "x-guidance" key overrides this.
 _JSON_STYLE: Any = {
@@ -28,12 +30,14 @@ _JSON_STYLE: Any = {
 class Grammar:
     """One sequence's place in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, num_consumed: int = 0) -> None:
+    def __init__(self, matcher: LLMatcher, end_ids: list[int], num_consumed: int = 0) -> None:
+        """The matcher knows only the first end id, as llguidance 0.7 takes no more."""
+        self._end_ids = end_ids
         self._matcher = matcher
         self._num_consumed = num_consumed
 
     def fork(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._num_consumed)
+        return Grammar(self._matcher.deep_copy(), self._end_ids, self._num_consumed)
 
     def allowed(self, token_ids: list[int], num_prompt_tokens: int) -> bytes:
         """One bit for each token that may come next. Generated tokens are consumed once, whoever drew them."""
@@ -43,7 +47,17 @@ class Grammar:
             self._num_consumed += len(unseen)
         mask = self._matcher.compute_bitmask()
         self.check()
-        return mask
+        first, *others = self._end_ids
+        if not (others and mask[first >> 3] >> (first & 7) & 1):
+            return mask
+        ending = bytearray(mask)
+        for end_id in others:
+            ending[end_id >> 3] |= 1 << (end_id & 7)
+        return bytes(ending)
+
+    def skip(self, token_ids: list[int]) -> bool:
+        """Consume tokens of the prompt. If they do not fit, it returns False and is of no further use."""
+        return self._matcher.consume_tokens(token_ids)
 
     @property
     def complete(self) -> bool:
@@ -64,6 +78,18 @@ class GrammarCompiler:
         self._tokenizer: LLTokenizer | None = None
         self._compiled = lru_cache(_NUM_CACHED)(self._compile)
 
+    def start(self, request: Request) -> Grammar:
+        """The request's grammar, past the part of the answer that is in the prompt."""
+        guide = request.params.guided_decoding
+        assert guide
+        if request.begun:
+            grammar = self.compile(guide)
+            if grammar.skip(self._get_tokenizer().tokenize_str(request.begun)):
+                return grammar
+            if request.begun_must_fit:
+                raise InvalidRequestError("the final message, which the reply continues, does not fit guided_decoding")
+        return self.compile(guide)
+
     def compile(self, guide: GuidedDecoding) -> Grammar:
         pristine = self._compiled(guide)
         with self._lock:
@@ -71,10 +97,17 @@ class GrammarCompiler:
 
     def _compile(self, guide: GuidedDecoding) -> Grammar:
         try:
-            grammar = Grammar(LLMatcher(self._get_tokenizer(), _source(guide), log_level=0))
+            grammar = Grammar(
+                LLMatcher(self._get_tokenizer(), _source(guide), log_level=0), sorted(self._model.end_ids)
+            )
         except ValueError as error:
             raise InvalidRequestError(f"guided_decoding: {error}") from error
-        grammar.allowed([], 0)  # the first mask is the dearest, and finds what compiling did not
+        try:
+            grammar.allowed([], 0)  # the first mask is the dearest, and finds what compiling did not
+        except InvalidRequestError as error:
+            if guide.json or "%json" in (guide.grammar or ""):
+                raise InvalidRequestError(f"{error!s:.400}; {_HOW_TO_RELAX}") from None
+            raise
         return grammar
 
     def _get_tokenizer(self) -> LLTokenizer:
@@ -84,7 +117,7 @@ class GrammarCompiler:
         with self._lock:
             if self._tokenizer is None:
                 vocab_size = model.architecture.vocab_size
-                self._tokenizer = LLTokenizer(model.tokenizer_json, vocab_size, sorted(model.end_ids))
+                self._tokenizer = LLTokenizer(model.tokenizer_json, vocab_size, min(model.end_ids))
             return self._tokenizer
 
 

@@ -32,8 +32,7 @@ class Edits:
 
     bias: tuple[np.ndarray, np.ndarray] | None  # token ids and what to add
     penalties: tuple[float, float, float] | None  # repetition, presence, frequency
-    token_ids: list[int]  # the prompt's too
-    num_prompt_tokens: int
+    seen: tuple[np.ndarray, np.ndarray] | None  # with penalties: distinct token ids, and how often each was generated
     banned: list[np.ndarray]  # of token ids
     allowed: bytes | None  # one bit for each token
 

@@ -33,7 +33,9 @@ class Draw(NamedTuple):
 
 def _fault(peak: float) -> BatonError | None:
     if peak == -math.inf:
-        return InvalidRequestError("no token is allowed: bad words, min_tokens and the grammar exclude them all")
+        return InvalidRequestError(
+            "no token is allowed: bad words, allowed_token_ids, min_tokens and the grammar exclude them all"
+        )
     return BatonError("the model's logits are not finite") if math.isnan(peak) else None
 
 

@@ -132,9 +132,8 @@ class CudaRoutines:
 
 def _penalties(start: int, edits: Edits) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each token that was seen: where it is, what to scale it by, and what to take from it."""
-    assert edits.penalties
+    assert edits.penalties and edits.seen
     repetition, presence, frequency = edits.penalties
-    seen, places = np.unique(np.array(edits.token_ids, np.int64), return_inverse=True)
-    counts = np.bincount(places[edits.num_prompt_tokens :], minlength=len(seen))
+    seen, counts = edits.seen
     amounts = frequency * counts + presence * (counts > 0)
     return start + seen, np.full(len(seen), repetition, np.float32), amounts.astype(np.float32)

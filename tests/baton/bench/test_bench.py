@@ -110,3 +110,9 @@ def test_refused_requests_are_reported_and_fail_the_run(split):
 
 def test_an_option_that_would_be_ignored_is_refused():
     assert_one_line(baton("bench", "--workload", "solo", "--input-len", 5), "--input-len has no effect with --workload")
+
+
+def test_a_json_array_as_a_trace_is_named(tmp_path):
+    (path := tmp_path / "trace.json").write_text(' \n[\n {"timestamp": 0}\n]')
+    with pytest.raises(InvalidRequestError, match="one JSON array, not JSONL"):
+        read_trace(path, None, 1, 1, None)

@@ -3,7 +3,8 @@ import random
 import pytest
 import tokenizers
 
-from baton.models.tokenizer import TextStream, Tokenizer
+from baton.models.tokenizer import Tokenizer
+from baton.requests.text import TextStream
 from tests.support.models import VOCAB_SIZE, byte_level_tokenizer
 
 
@@ -73,3 +74,11 @@ def test_a_sentencepiece_token_keeps_its_leading_space_and_its_bytes():
     assert pieces(TextStream(Tokenizer(library.to_str())), [0, 2, 3, 1]) == [" Hello", "", "é", " world"]
     library.decoder = decoders.Metaspace()
     assert pieces(TextStream(Tokenizer(library.to_str())), [0, 1]) == [" Hello", " world"]
+
+
+@pytest.mark.parametrize(("text", "starts"), [("12", [0, 0, 1]), ("1 2", [0, 0, 1, 2])])
+def test_the_space_that_sentencepiece_adds_takes_no_room(text, starts):
+    library = tokenizers.Tokenizer(tokenizers.models.BPE({"▁": 0, "1": 1, "2": 2}, []))
+    library.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    library.decoder = tokenizers.decoders.Metaspace()
+    assert Tokenizer(library.to_str()).starts(text, True) == starts

@@ -50,7 +50,7 @@ class Process:
                 self.runtime.on_load(self, weights.version)
                 self.version = weights.version
                 self.num_loads += 1
-                return Loaded("fingerprint", "processor", 8)
+                return Loaded("fingerprint", "processor", 8, 128)
             case "unload", _:
                 self.version = None
             case "start", (view, _, port, grpc_port):
@@ -256,3 +256,75 @@ async def test_stopping_drains_and_leaves_no_process_reservation_or_file(start, 
     await asyncio.sleep(60)
     assert (runtime.view.state, runtime.routers[0].alive) == ("draining", False)
     assert (runtime.living, runtime.reservations, tmp_path.exists()) == ([], [], False)
+
+
+@pytest.mark.parametrize(("gpus", "same_processes"), [(0, True), (4, True), (3, False)])
+@in_a_loop
+async def test_scaling_that_fails_while_it_adds_leaves_the_cluster_as_it_was(start, gpus, same_processes):
+    control, runtime = await start(gpus=gpus, context=2, context_engine=EngineConfig(max_num_tokens=7))
+    members = runtime.members
+    before = runtime.living
+    runtime.on_load = lambda worker, version: worker is runtime.workers[3] and failing()(worker, version)
+    with pytest.raises(StartupError, match="out of memory"):
+        await control.scale(context=1, generation=2)
+    await asyncio.sleep(1)
+    assert (runtime.members, runtime.living == before) == (members, same_processes)
+
+
+@in_a_loop
+async def test_scaling_that_fails_switches_no_role(start):
+    control, runtime = await start(context=2)
+    members = runtime.members
+    runtime.on_load = failing()
+    with pytest.raises(StartupError, match="out of memory"):
+        await control.scale(context=1, generation=3)
+    await asyncio.sleep(1)
+    assert runtime.members == members
+
+
+@in_a_loop
+async def test_the_living_routers_share_every_worker(start, monkeypatch):
+    _, runtime = await start(routers=2)
+    living, lost = runtime.routers
+    spawn = runtime.spawn
+    monkeypatch.setattr(runtime, "spawn", lambda *_, **__: lost)  # its node is gone
+    lost.kill()
+    await asyncio.sleep(5)
+    assert living.views[-1].num_living_routers == 1
+    monkeypatch.setattr(runtime, "spawn", spawn)
+    await asyncio.sleep(40)
+    assert living.views[-1].num_living_routers == 2
+
+
+@in_a_loop
+async def test_every_change_is_logged(start, caplog):
+    control, _ = await start(context=2)
+    caplog.set_level("INFO", "baton")
+    await control.scale(context=0, generation=2)
+    await control.update_weights("key", "new", abort=False)
+    await control.sleep(abort=False)
+    await control.wake()
+    await control.stop()
+    assert caplog.messages == [
+        "scaling from 2 context and 1 generation workers",
+        "worker context-1 is draining",
+        "worker context-1 has left",
+        "worker context-0 is now generation-1",
+        "scaled to 0 context and 2 generation workers",
+        "updating the weights from version '0' to 'new'",
+        "the weights are now version 'new'",
+        "the cluster is asleep",
+        "the cluster is awake",
+        "the cluster is draining, and then stops",
+    ]
+
+
+@in_a_loop
+async def test_names_are_looked_up_and_folders_removed_off_the_loop(start, monkeypatch):
+    loop = asyncio.get_running_loop()
+    run = loop.run_in_executor
+    names = []
+    monkeypatch.setattr(loop, "run_in_executor", lambda _, work: names.append(work.args[0].__name__) or run(_, work))
+    control, _ = await start(context_urls=("127.0.0.1:9000",))
+    await control.stop()
+    assert names == ["gethostbyname", "rmtree"]

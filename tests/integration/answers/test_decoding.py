@@ -212,7 +212,7 @@ def test_logits_move_to_the_host_once_a_chunk(split, monkeypatch, streamed, fiel
 
 def test_a_logits_buffer_that_overflows_is_an_error(split):
     runner = split.backends[1]._engine.runner
-    buffer = LogitsBuffer(runner, 2, 1, Counter())
+    buffer = LogitsBuffer(runner, Counter(), chunk_size=2, width=1, on_device=True)
     buffer.add(runner.new_rows(1))
     buffer.add(runner.new_rows(1))
     with pytest.raises(BatonError, match="overflowed"):

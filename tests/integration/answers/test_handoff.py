@@ -274,3 +274,16 @@ def test_a_request_with_nan_logits_fails_alone_and_its_blocks_harm_no_one(tiny_f
             with pytest.raises(BatonError, match="not finite"):
                 cluster.client.generate(prompt, SETTINGS, **fields)
         assert bits(cluster.client.generate(PROMPT, SETTINGS)) == bits(baseline.client.generate(PROMPT, SETTINGS))
+
+
+def test_a_channel_to_a_context_worker_is_closed_once_it_is_idle(tiny, monkeypatch):
+    opened = []
+    open_channel = rpc.open_channel
+    with in_process(tiny, kv_transport="grpc", enable_prefix_caching=False) as cluster:
+        monkeypatch.setattr("baton.gen_worker.fetch.IDLE_S", 0.01)
+        monkeypatch.setattr(rpc, "open_channel", lambda *given: opened.append(open_channel(*given)) or opened[-1])
+        for count in (1, 2):
+            cluster.client.generate([5, 6], max_tokens=2, ignore_eos=True)
+            wait_for(lambda: opened[-1]._channel.closed())
+            assert len(opened) == count
+        assert (cluster.total("failed_transfers"), cluster.total("kv_bytes_received") > 0) == (0, True)

@@ -36,6 +36,8 @@ VALUES = {
     "logit_bias": ({7: 0.1}, {}),
     "bad": (["fox"], {}),
     "bad_token_ids": ([8], {}),
+    "allowed_token_ids": ([7, 8], {}),
+    "truncate_prompt_tokens": (-1, {}),
     "guided_decoding": ({"json": {"type": "object", "title": "é"}}, {}),
     "stop": (["é"], {}),
     "stop_token_ids": ([9], {}),

@@ -12,8 +12,11 @@ from typer.testing import CliRunner
 from baton import LLM, InvalidRequestError, OverloadedError, SamplingParams, StartupError
 from baton.concurrency.pacing import Pacer
 from baton.deploy.cli.app import app
-from tests.support.chats import HELLO, chat_fixture
-from tests.support.clusters import BATON, wait_for
+from baton.deploy.cli.batch import Answer
+from baton.deploy.cli.resuming import ReplyFile
+from baton.models.hub import describe
+from tests.support.chats import HELLO, chat, chat_fixture
+from tests.support.clusters import BATON, in_process, wait_for
 from tests.support.workloads import bits
 
 cluster = chat_fixture("plain")
@@ -184,3 +187,69 @@ sys.stdin.read()
         caller.kill()
     assert num_tokens == 3
     wait_for(lambda: all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(family, timeout=0.1)[1]))
+
+
+def run_batch(cluster, tmp_path, *flags):
+    words = ["--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl", "--address", cluster.grpc_address]
+    return CliRunner().invoke(app, ["generate", *map(str, words), "--max-tokens", "2", *flags])
+
+
+@pytest.mark.parametrize("change", ["nothing", "flags", "input", "weights"])
+def test_a_run_that_was_stopped_resumes_unless_something_changed(cluster, tmp_path, monkeypatch, change):
+    def stop_after_three(self, answer, write=ReplyFile.write):
+        if self.num_rows == 3:
+            raise KeyboardInterrupt
+        write(self, answer)
+
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text('"a"\n{"bad": 1}\n"c"\n"d"\n"e"\n')
+    with monkeypatch.context() as patch:
+        patch.setattr(ReplyFile, "write", stop_after_three)
+        run_batch(cluster, tmp_path)
+    finished = output.read_bytes()  # each row has a random seed, so it tells whether it was answered again
+    output.write_bytes(finished + b'{"choices": [{"te')  # as a kill leaves it
+    if change == "input":
+        source.write_text(source.read_text().replace('"e"', '"f"'))
+    if change == "weights":
+        monkeypatch.setattr(type(cluster.router), "weights_digest", "other")
+    result = run_batch(cluster, tmp_path, *["--top-k", "5"] * (change == "flags"))
+    assert (result.exit_code, result.stderr.splitlines()[-1]) == (1, "error: 1 of 5 rows failed")
+    whole = output.read_bytes()
+    assert (whole.startswith(finished), len(list(map(json.loads, whole.splitlines())))) == (change == "nothing", 5)
+    run_batch(cluster, tmp_path)
+    assert not output.read_bytes().startswith(finished), "a finished run starts anew"
+    assert set(tmp_path.iterdir()) == {source, output}
+
+
+def test_a_run_resumes_from_the_first_row_that_found_no_server(tmp_path):
+    with pytest.raises(KeyboardInterrupt), ReplyFile(tmp_path / "out", "run") as file:
+        for each in (Answer({}), Answer({"error": "gone"}, "gone", transient=True), Answer({})):
+            file.write(each)
+        raise KeyboardInterrupt
+    with ReplyFile(tmp_path / "out", "run") as file:
+        assert (file.num_rows, file.num_failed, (tmp_path / "out").read_text()) == (1, 0, "{}\n")
+
+
+def test_the_weights_digest_tells_checkpoints_of_one_name_apart(cluster, split):
+    ours, same = cluster.client.model_info(), split.client.model_info()
+    with in_process(describe(cluster.folder, with_weights=False), context=0) as other:
+        assert ours.weights_digest == same.weights_digest != other.client.model_info().weights_digest
+
+
+def test_rows_in_openais_batch_format_are_answered_in_it(cluster, tmp_path):
+    bodies = {
+        "/v1/chat/completions": {"model": "tiny", "messages": HELLO, "logprobs": True},
+        "/v1/completions": {"prompt": ["a", "b"], "max_completion_tokens": 1},
+        "/v1/embeddings": {},
+    }
+    rows = [{"custom_id": url, "method": "POST", "url": url, "body": body} for url, body in bodies.items()]
+    rows.append(rows[0] | {"body": {"messages": []}})
+    result, replies = answer(cluster, tmp_path, "\n".join(map(json.dumps, rows)).encode())
+    chatted, completed, unknown, refused = replies
+    assert [each["custom_id"] for each in replies] == [each["custom_id"] for each in rows]
+    assert (chatted["error"], chatted["response"]["status_code"]) == (None, 200)
+    assert chatted["response"]["body"]["choices"] == chat(cluster, logprobs=True, seed=1, max_tokens=5)["choices"]
+    assert completed["response"]["body"]["usage"]["completion_tokens"] == 2
+    assert (unknown["response"], "url must be one of" in unknown["error"]["message"]) == (None, True)
+    assert (refused["response"]["status_code"], refused["response"]["body"]["error"]["param"]) == (400, "messages")
+    assert result.stderr.splitlines()[-1] == b"error: 2 of 4 rows failed"

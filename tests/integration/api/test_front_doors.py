@@ -148,7 +148,7 @@ BAD_ON_BOTH = [
     ({"n": 10_000}, "n must"),
     ({"n": 3, "best_of": 2}, "best_of"),
     ({"logprobs": 60_000}, "logprobs"),
-    ({"stop": [""]}, "stop"),
+    ({"stop": ["a"] * 65}, "stop"),
     ({"stop_token_ids": [VOCAB_SIZE]}, "stop_token_ids"),
     ({"use_beam_search": True, "top_p": 0.5}, "top_p"),
     ({"length_penalty": 2}, "use_beam_search"),
@@ -272,8 +272,8 @@ def test_grpc_has_standard_health_and_reflection(split):
         reply = health_pb2_grpc.HealthStub(link).Check(health_pb2.HealthCheckRequest(service=service))
         assert reply.status == health_pb2.HealthCheckResponse.SERVING
     database = ProtoReflectionDescriptorDatabase(link)
-    (service,) = database.FindFileContainingSymbol("baton.v1.Inference").service
-    assert "baton.v1.Inference" in database.get_services()
+    service, _ = database.FindFileContainingSymbol("baton.v1.Inference").service
+    assert {"baton.v1.Inference", "baton.v1.Batch", "baton.v1.Admin"} <= set(database.get_services())
     assert [method.name for method in service.method] == [
         "Generate",
         "GenerateStream",

@@ -1,5 +1,6 @@
 """Each stated limit, at ten times its size."""
 
+import base64
 import json
 import re
 import resource
@@ -12,6 +13,8 @@ import psutil
 import pytest
 
 from baton import InvalidRequestError, OverloadedError, SamplingParams
+from baton.outputs import ModelInfo
+from baton.requests.builder import encode_prompt
 from baton.router.intake.intake import Intake, IntakeSetup
 from baton.transport import rpc
 from baton.v1 import inference_pb2 as pb
@@ -157,7 +160,7 @@ def test_long_requests_that_pile_up_unread_are_refused_and_short_ones_are_served
     text = "a " * (MIB // 2)
     resume = threading.Event()
     with ThreadPoolExecutor(1) as busy, ThreadPoolExecutor(3) as clients:
-        monkeypatch.setattr("baton.router.intake.intake.MAX_UNREAD_BYTES", 2.5 * MIB)
+        monkeypatch.setattr("baton.router.intake.sizes.MAX_UNREAD_BYTES", 2.5 * MIB)
         monkeypatch.setattr("baton.router.intake.sizes._LONG_WORK", busy)
         busy.submit(resume.wait)
         try:
@@ -177,10 +180,10 @@ def test_long_requests_that_pile_up_unread_are_refused_and_short_ones_are_served
 
 def test_a_text_of_100000_tokens_is_taken_where_the_model_has_room(tiny):
     intake = Intake(IntakeSetup("tiny"), tiny, 100_001)
-    request = run(intake.build(" forest" * 100_000, SamplingParams(prompt_logprobs=20), False))
+    (request,) = run(intake.build([" forest" * 100_000], SamplingParams(prompt_logprobs=20), False))
     assert request.prompt_ids == intake.tokenizer.encode(" forest") * 100_000 and len(request.prompt_ids) == 100_000
     with pytest.raises(InvalidRequestError, match="100001 tokens"):
-        run(intake.build(" forest" * 100_001, SamplingParams(), False))
+        run(intake.build([" forest" * 100_001], SamplingParams(), False))
 
 
 def status(process, name):
@@ -219,3 +222,43 @@ def test_under_a_memory_cap_every_limit_is_a_refusal_and_nothing_restarts(tmp_pa
             [(status(each, "VmHWM") - peak) >> 20 for each, peak in zip(before, peaks, strict=True)],
         )
         assert (bits(cluster.client.chat(HELLO, seed=0, max_tokens=9)), processes()) == (expected, before)
+
+
+def test_tokenizing_a_huge_run_is_refused_after_as_little_work_as_a_completion():
+    class Dense:
+        """As a vocabulary with a token for 32 spaces."""
+
+        num_read = 0
+
+        def encode(self, text, add_special_tokens):
+            self.num_read += len(text)
+            return [0] * (len(text) // 32)
+
+    info = ModelInfo("", 9, 8192, frozenset())
+    tokenizers = {True: Dense(), False: Dense()}
+    for must_fit, tokenizer in tokenizers.items():
+        with pytest.raises(InvalidRequestError, match="prompt is too long"):
+            encode_prompt(" " * 16_000_000, True, info, tokenizer, must_fit)
+    assert tokenizers[False].num_read <= tokenizers[True].num_read < MIB
+
+
+def test_one_limit_on_logits_holds_for_all_the_prompts_of_a_call(cluster, monkeypatch):
+    monkeypatch.setattr("baton.requests.builder.MAX_LOGIT_BYTES", 4 * 333 * 5)
+    fields = {"return_context_logits": True, "max_tokens": 1}
+    cluster.complete([[5, 6, 7], [5, 6]], **fields)
+    refuse_on_http(cluster, COMPLETIONS, {"prompt": [[5, 6, 7]] * 2} | fields, "logits could take")
+
+
+@pytest.mark.acceptance
+def test_a_router_holds_little_more_than_the_logits_that_it_sends():
+    def peak_bytes():
+        return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+    with served() as cluster:
+        pid = cluster.info()["routers"][0]["pid"]
+        before = peak_bytes()
+        logits = cluster.complete(list(range(2000)), max_tokens=1, return_context_logits=True)["choices"][0]
+        size = 4 * 2000 * 49_152
+        assert len(base64.b64decode(logits["context_logits"]["data"])) == size
+        print(f"the router grew by {(peak_bytes() - before) / size:.2f} times the logits")
+        assert peak_bytes() - before < 1.5 * size

@@ -1,18 +1,25 @@
 """The live page, in Chromium."""
 
+import os
 import re
 import shutil
+import threading
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import pytest
 
 from baton.config import AccessConfig
-from tests.support.clusters import in_process
+from baton.engine.cpu.runner import CpuRunner
+from baton.transport.members import View
+from tests.support.chats import chatting, save_chat_model
+from tests.support.clusters import in_process, run, served
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 expect.set_options(timeout=60_000)
 
+LAPTOP = {"width": 1280, "height": 640}
 MARKUP = '<img src=x onerror="document.title=1"><b id="planted">é</b> &amp; </span>'
 
 
@@ -107,7 +114,8 @@ def test_percentiles_and_rates_are_of_what_happened_between_two_readings(browser
 
     script = """async ([before, after]) => {
         const { Reading } = await import("/assets/metrics.js");
-        const [then, now] = [new Reading(before, 10), new Reading(after, 12)];
+        const then = new Reading(before, 10).follow();
+        const now = new Reading(after, 12).follow(then);
         return [now.quantile("t", 0.25, then), now.quantile("t", 0.75, then), now.rate("n_total", then)];
     }"""
     readings = text(100, 0, {"steady": 10, "restarted": 500}), text(104, 4, {"steady": 30, "restarted": 6, "back": 900})
@@ -129,3 +137,101 @@ def test_the_page_asks_for_the_key_and_says_when_the_router_is_gone(browser, tin
             expect(page.locator("#timeline b")).to_have_text(["queue", "prefill", "decode"])
             running.close()
             expect(page.locator("#state")).to_have_text("unreachable")
+            expect(page.locator(".worker .state")).to_have_text("unknown")
+
+
+def test_a_chat_model_is_asked_as_a_chat_and_the_page_says_why_the_reply_ended(browser, tmp_path):
+    folder = save_chat_model(tmp_path, "qwen", ["<think>", "Hm.", "</think>", "\n\nParis."])
+    with chatting(folder, context=0) as cluster, opened(browser, cluster, viewport=LAPTOP) as page:
+        send(page, "What is the capital of France?", 9)
+        expect(page.locator("#outcome")).to_contain_text("the model ended its reply")
+        assert [page.locator(each).text_content() for each in ("#thoughts", "#reply")] == ["Hm.", "Paris."]
+        for shown in ("#outcome", "#timeline"):
+            expect(page.locator(shown)).to_be_in_viewport(ratio=1)
+        send(page, "And of Spain?", 2)
+        expect(page.locator("#outcome")).to_contain_text("cut off at the token limit")
+
+
+def test_a_stream_can_be_scrolled_up_and_a_double_click_on_stop_keeps_it(browser, tmp_path, monkeypatch):
+    steps = threading.Semaphore(0)
+    forward = CpuRunner.forward
+    folder = save_chat_model(tmp_path, "plain", [f"line {number}\n" for number in range(28)])
+    with chatting(folder, context=0) as cluster, opened(browser, cluster) as page, ExitStack() as stack:
+        monkeypatch.setattr(CpuRunner, "forward", lambda *given: steps.acquire() and forward(*given))
+        stack.callback(steps.release, 100)
+        where = page.locator("#stop").bounding_box()
+        send(page, "count", 99)
+        steps.release(20)
+        expect(page.locator("#reply")).to_contain_text("line 19")
+        assert page.evaluate("answer.scrollTop") > 0
+        page.evaluate("answer.scrollTop = 0")
+        steps.release(1)
+        expect(page.locator("#reply")).to_contain_text("line 20")
+        assert (page.evaluate("answer.scrollTop"), page.locator("#stop").bounding_box()) == (0, where)
+        page.locator("#stop").dblclick()
+        expect(page.locator("#outcome")).to_have_text(re.compile("21 generated in .* first token after .* stopped"))
+        expect(page.locator("#reply")).to_contain_text("line 20")
+
+
+def test_the_page_follows_a_worker_that_dies_and_a_router_that_comes_back(browser, tiny):
+    with in_process(tiny, context=0) as cluster, opened(browser, cluster) as page:
+        expect(page.locator(".worker .state")).to_have_text("ready")
+        page.locator(".worker p").first.select_text()
+        with page.expect_response("**/metrics"), page.expect_response("**/cluster_info"):
+            pass
+        page.route("**/*", lambda route: route.abort())
+        page.evaluate("ask.requestSubmit()")
+        expect(page.locator("#outcome")).to_have_text("The router does not answer.")
+        page.unroute("**/*")
+        expect(page.locator("#outcome")).to_have_text("The router is back.")
+        assert f"pid {os.getpid()}" in page.evaluate("String(getSelection())")
+
+        async def lose_the_worker():
+            cluster.router.follow(View((replace(cluster.router.view.members[0], pid=0, address="", restarts=1),)))
+
+        run(lose_the_worker())
+        expect(page.locator("#state")).to_have_text("not serving")
+        expect(page.locator("#trouble")).to_contain_text("no generation worker is ready")
+        expect(page.locator(".worker .state")).to_have_text("restarting")
+
+
+def test_a_restarted_workers_counter_counts_at_once(browser, cluster):
+    def text(restarts, value):
+        sample = f'baton:n_total{{worker="a"}} {value}' if value else ""
+        return f'baton:worker_restarts_total{{worker="a"}} {restarts}\n{sample}'
+
+    script = """async (texts) => {
+        const { Reading } = await import("/assets/metrics.js");
+        const readings = [];
+        for (const text of texts) readings.push(new Reading(text, 0).follow(readings.at(-1)));
+        return readings.at(-1).growth("n_total", readings[1]);
+    }"""
+    with opened(browser, cluster) as page:
+        assert page.evaluate(script, [text(0, 50), text(1, None), text(1, 70)]) == 70
+        assert page.evaluate(script, [text(0, 50), text(0, None), text(0, 70)]) == 20  # it was only silent
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_badges_have_the_contrast_that_wcag_asks_for(browser, cluster, scheme):
+    def luminance(color):
+        linear = [each / 12.92 if each <= 0.04045 else ((each + 0.055) / 1.055) ** 2.4 for each in color]
+        return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
+
+    def channels(css):
+        return [int(each) / 255 for each in re.findall(r"\d+", css)]
+
+    with opened(browser, cluster, color_scheme=scheme) as page:
+        behind = channels(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+        for tone in ("good", "bad", "queue", "context", "generation", "transfer"):
+            text = channels(page.evaluate(f"state.dataset.tone = '{tone}'; getComputedStyle(state).color"))
+            badge = [0.13 * ours + 0.87 * theirs for ours, theirs in zip(text, behind, strict=True)]
+            darker, lighter = sorted([luminance(text), luminance(badge)])
+            assert (lighter + 0.05) / (darker + 0.05) >= 4.5, tone
+
+
+@pytest.mark.acceptance
+def test_a_question_typed_into_the_page_of_the_default_model_gets_its_answer(browser):
+    with served() as cluster, opened(browser, cluster) as page:
+        page.get_by_label("Prompt", exact=True).fill("What is the capital of France?")
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator("#reply")).to_contain_text("Paris")

@@ -136,6 +136,16 @@ def test_resizing_under_load_changes_no_answer_and_fails_no_request(cluster):
         (switched,) = [pid for pid in after if after[pid]["role"] != before[pid]["role"]]
         assert after[switched]["prompt_tokens_computed"] > 0, "its engine was loaded again"
         wait_for(lambda: all(each["tokens_generated"] for each in cluster.workers("generation")))
+        switched_back = scale(3, 1).keys() - {pid for pid, each in after.items() if each["role"] == "context"}
+        wait_for(
+            lambda: all(
+                each["prompt_tokens_computed"] > after[each["pid"]]["prompt_tokens_computed"]
+                for each in cluster.workers("context")
+                if each["pid"] in switched_back
+            )
+        )
+        (taker,) = cluster.workers("generation")
+        assert taker["kv_bytes_shared"] == taker["kv_bytes_received"] > 0
         gone = after.keys() - scale(1, 1).keys()
     wait_for(lambda: not any(map(psutil.pid_exists, gone)))
 
@@ -246,6 +256,16 @@ def test_a_load_that_fails_takes_every_worker_back_to_the_old_weights(cluster, c
     assert cluster.info()["weights_version"] == before
 
 
+def test_an_update_that_mixes_dtypes_loads_also_in_sleep(cluster, checkpoints):
+    tensors = load_file(f"{checkpoints[0][0]}/model.safetensors")
+    for name in ("model.layers.0.self_attn.k_proj.weight", "model.layers.1.mlp.up_proj.weight"):
+        tensors[name] = tensors[name].float()
+    cluster.expected["mixed"] = checkpoints[0][1]
+    cluster.admin.sleep()
+    cluster.admin.update_weights(tensors, "mixed")
+    cluster.admin.wake()
+
+
 def test_sleep_update_wake(cluster, checkpoints):
     cluster.expected["dreamt"] = checkpoints[0][1]
     assert cluster.http.post("/release_memory").status_code == 200
@@ -285,19 +305,22 @@ def test_status_and_scale_work_through_a_router(cluster):
     cluster.admin.scale(context=1)
 
 
-def test_sigterm_drains(tiny_folder):
+@pytest.mark.parametrize("number", [signal.SIGHUP, pytest.param(signal.SIGTERM, marks=pytest.mark.acceptance)])
+def test_sigterm_and_a_closed_terminal_drain_and_leave_no_file(tiny_folder, number):
     with served(tiny_folder, "--context", 0, "--kv-blocks", 8192, start_new_session=True) as cluster:
+        locks = [Path(each.path) for each in psutil.Process(cluster.process.pid).open_files()]
+        (folder,) = {each.parent for each in locks if each.name.startswith("launcher")}
         stream = cluster.client.stream([5, 6], ENDLESS)
         next(stream)
         frozen = psutil.Process(cluster.workers("generation")[0]["pid"])
         frozen.suspend()  # so that the request is still running
-        os.killpg(cluster.process.pid, signal.SIGTERM)  # as `timeout` does
+        os.killpg(cluster.process.pid, number)  # as `timeout` does
         wait_for(lambda: cluster.http.get("/health").status_code == 503)
         refusal = cluster.http.post("/v1/completions", json={"prompt": "the"})
         frozen.resume()
         assert (refusal.status_code, "shutting down" in refusal.text) == (503, True)
         assert list(stream)[-1].usage.completion_tokens == 48 * 500
-        assert cluster.process.wait() == 0
+        assert (cluster.process.wait(), folder.exists()) == (0, False)
 
 
 @pytest.mark.acceptance

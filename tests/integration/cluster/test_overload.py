@@ -102,7 +102,7 @@ def test_a_client_that_falls_behind_holds_no_worker_and_no_update_and_loses_noth
     params = replace(SHORT, max_tokens=500, n=8, return_generation_logits=True)
 
     async def read_late(router):
-        request = await router.intake.build([5, 6], params, streaming=True)
+        (request,) = await router.intake.build([[5, 6]], params, streaming=True)
         async with router.generate([request]) as pieces:
             await asyncio.to_thread(wait_for, lambda: not pieces.caught_up.is_set())
             await asyncio.to_thread(cluster.assert_idle)

@@ -247,7 +247,7 @@ def test_every_log_line_names_its_request_and_holds_no_prompt(tiny, monkeypatch,
         output = cluster.client.generate("a secret " * 8, LONG)
     lines = [each.getMessage() for each in caplog.records if each.name.startswith("baton")]
     assert len(lines) == 3, "a failed transfer, a recovery and the outcome"
-    assert all(line.startswith(f"request {output.request_id}: ") and "secret" not in line for line in lines)
+    assert all(line.startswith(f"request {output.request_id}") and "secret" not in line for line in lines)
 
 
 def test_a_request_that_a_draining_worker_could_not_finish_moves_and_uses_no_retry(tiny, baseline, monkeypatch):

@@ -127,6 +127,7 @@ def can_isolate():
     return tools and subprocess.run(["unshare", "--net", "true"], capture_output=True, check=False).returncode == 0
 
 
+ONLY_LOOPBACK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 _ISOLATED = """
 import sys
 from tests.support.clusters import served
@@ -139,8 +140,7 @@ with served(sys.argv[1]) as cluster:
 def test_with_only_loopback_it_serves_and_tries_no_other_address(tiny_folder, tmp_path):
     trace = tmp_path / "trace"
     tracing = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind,sendto", "-o", trace]
-    isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    subprocess.run([*isolated, *tracing, sys.executable, "-c", _ISOLATED, tiny_folder], check=True)
+    subprocess.run([*ONLY_LOOPBACK, *tracing, sys.executable, "-c", _ISOLATED, tiny_folder], check=True)
     addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text(errors="replace")))
     assert {"127.0.0.1"} <= addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 

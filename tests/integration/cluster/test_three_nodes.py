@@ -71,7 +71,7 @@ def check_two_nodes_of_gpus():
 
         config = load_config(ROOT / "deploy/configs/two-nodes.yaml", {})
         roles = ["context"] * config.context + ["generation"] * config.generation
-        slots = WorkerSet(Deployment(config, *[None] * 7), RayRuntime(), None).plan(roles)
+        slots = asyncio.run(WorkerSet(Deployment(config, *[None] * 7), RayRuntime(), None).plan(roles))
         groups = [asyncio.run(RayRuntime().reserve_gpus(slot.node, slot.demand.gpus)) for slot in slots]
         probes = [spawn(Probe, node_id=slot.node.id, group=group) for slot, group in zip(slots, groups, strict=True)]
         seen = ray.get([probe.look.remote() for probe in probes])

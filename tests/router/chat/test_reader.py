@@ -84,3 +84,24 @@ def test_text_is_sent_as_soon_as_it_can_be_no_marker():
     reader = TextReader(READINGS["qwen"])
     news = [reader.add(part, final=False) for part in ("<th", "ink>a", " </", "b</think>", "c <", "d")]
     assert news == [("", ""), ("a", ""), ("", ""), (" </b", ""), ("", "c"), ("", " <d")]
+
+
+@pytest.mark.parametrize(
+    ("whole", "marker", "expected"),
+    [
+        (f"<tool_call>\n{F}\n", "</tool_call>", ("", "", 1)),
+        (f"{tagged(F)}\n", "<tool_call>", ("", "", 1)),
+        ("so", "<tool_call>", ("", "so", 0)),
+        ("", "<think>", ("", "", 0)),
+        ("<think>hm", "</think>", ("hm", "", 0)),
+    ],
+)
+def test_no_piece_of_a_marker_is_content_when_a_reply_is_cut_short(whole, marker, expected):
+    for length in range(1, len(marker) + 1):
+        reader = TextReader(READINGS["qwen"])
+        assert (*reader.add(whole + marker[:length], final=True, cut_short=True), len(reader.calls)) == expected
+
+
+def test_a_separator_at_the_cut_is_no_content():
+    reader = TextReader(READINGS["mistral"])
+    assert (*reader.add(f"[TOOL_CALLS][{F}, ", final=True, cut_short=True), len(reader.calls)) == ("", "", 1)

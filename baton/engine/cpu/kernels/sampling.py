@@ -206,18 +206,14 @@ def top(work: np.ndarray, slots: np.ndarray, top_ids: np.ndarray, top_values: np
 
 
 @entry
-def penalize(values: np.ndarray, token_ids: np.ndarray, num_prompt: int, penalties: Any, counts: np.ndarray) -> None:
-    """Repetition counts the prompt too; presence and frequency count generated tokens. `counts` is left zero."""
+def penalize(values: np.ndarray, token_ids: np.ndarray, counts: np.ndarray, penalties: Any) -> None:
+    """`token_ids` are distinct, and `counts` says how often each was generated."""
     repetition, presence, frequency = penalties
-    for index in range(len(token_ids)):  # the lowest bit marks a token as seen, and the others count it
-        counts[token_ids[index]] = (counts[token_ids[index]] | 1) + 2 * (index >= num_prompt)
-    for token_id in token_ids:
-        if counts[token_id]:
-            value = values[token_id]
-            count = counts[token_id] // 2
-            value = value / np.float32(repetition) if value > 0 else value * np.float32(repetition)
-            values[token_id] = value - np.float32(frequency * count + presence * (count > 0))
-            counts[token_id] = 0
+    for index in range(len(token_ids)):
+        value = values[token_ids[index]]
+        count = counts[index]
+        value = value / np.float32(repetition) if value > 0 else value * np.float32(repetition)
+        values[token_ids[index]] = value - np.float32(frequency * count + presence * (count > 0))
 
 
 @entry

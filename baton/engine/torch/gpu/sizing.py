@@ -5,6 +5,7 @@ import math
 import torch
 
 from baton.config import EngineConfig
+from baton.engine.core.logits import MAX_DEVICE_ROWS
 from baton.engine.sampling.sampler import MAX_SLOTS
 from baton.engine.torch.rank import GRAPH_ROWS
 from baton.errors import StartupError
@@ -29,6 +30,7 @@ def rank_bytes(model: Architecture, config: EngineConfig, degree: int) -> int:
     logits = 4 * model.vocab_size * (1 if degree == 1 else 3)  # every row of a prompt may be scored
     num_rows = config.token_budget + config.max_batch_size + GRAPH_ROWS[-1]
     buffers = num_rows * (activations + logits) + MAX_SLOTS * model.vocab_size * _SAMPLER_BYTES
+    buffers += MAX_DEVICE_ROWS * 4 * model.vocab_size
     return weights + buffers + _KERNELS_BYTES + _RANK_BYTES * (degree > 1)
 
 

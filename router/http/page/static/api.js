@@ -11,7 +11,7 @@ export const keepKey = (key) => sessionStorage.setItem("baton-key", key);
 export const storedKey = () => sessionStorage.getItem("baton-key");
 
 export async function call(path, options = {}) {
-  const headers = { "content-type": "application/json" };
+  const headers = { "content-type": "application/json", "x-baton-page": "1" }; // behind a proxy, its origin looks foreign
   if (storedKey()) headers.authorization = `Bearer ${storedKey()}`;
   const response = await fetch(path, { ...options, headers, cache: "no-store" });
   if (response.ok) return response;

@@ -27,11 +27,15 @@ const CHARTS = [
   ["KV cache", percent, [
     ["context", "context", pool("context")],
     ["generation", "generation", pool("generation")],
-    ["prefix hits", "good", hits],
   ]],
+  ["Prefix cache", percent, [["of prompt tokens found", "good", hits]]],
   ["Time to first token", seconds, percentiles("time_to_first_token_seconds")],
   ["Time between tokens", seconds, percentiles("inter_token_latency_seconds")],
   ["KV handed off", bytes, [["a second", "transfer", rate("kv_transfer_bytes_total")]]],
+  ["Errors a second", count, [
+    ["refused", "queue", rate("request_refusals_total")],
+    ["not finished", "bad", rate("request_failure_total")],
+  ]],
 ];
 
 class Chart {
@@ -92,7 +96,7 @@ const charts = CHARTS.map((each) => new Chart(...each));
 const recent = [];
 
 export function chart(reading) {
-  recent.push(reading);
+  recent.push(reading.follow(recent.at(-1)));
   while (recent.length > 2 && reading.time - recent[0].time > WINDOW_S) recent.shift();
   for (const each of charts) each.add(reading, recent[0]);
 }

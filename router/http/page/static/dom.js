@@ -12,6 +12,11 @@ export const html = (tag, attributes, ...children) => fill(document.createElemen
 export const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+/** Text that has not changed is left alone, so it stays selected, and a screen reader does not repeat it. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
 /** A bar over a part of a track. Both are shares of its width. */
 export function track(start, width) {
   const bar = html("span", {});

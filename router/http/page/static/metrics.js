@@ -6,6 +6,7 @@ const unescaped = (text) => text.replace(/\\(.)/g, (_, letter) => (letter === "n
 
 export class Reading {
   #series = new Map(); // by name, then by the labels as they were written
+  #counters = new Map(); // each series as it was last seen, and how much it has grown since the first reading
 
   constructor(text, time) {
     this.time = time;
@@ -49,11 +50,26 @@ export class Reading {
     return NaN;
   }
 
+  /** Call it with the reading before, so that counters add up across a silent or restarted process. */
+  follow(previous) {
+    this.#counters = new Map(previous?.#counters);
+    const restarts = new Map(this.samples("worker_restarts_total").map(({ labels, value }) => [labels.worker, value]));
+    for (const [name, series] of this.#series) {
+      for (const [written, { labels, value }] of series) {
+        const last = this.#counters.get(name + written) ?? { value, grown: 0 };
+        const wasGone = !previous?.#series.get(name)?.has(written);
+        const restarted = value < last.value || (wasGone && restarts.get(labels.worker) > last.restarts);
+        const grown = last.grown + value - (restarted ? 0 : last.value);
+        this.#counters.set(name + written, { name, labels, value, grown, restarts: restarts.get(labels.worker) });
+      }
+    }
+    return this;
+  }
+
   #changes(name, earlier) {
-    return [...(this.#series.get(name) ?? [])].map(([written, { labels, value }]) => {
-      const before = earlier.#series.get(name)?.get(written)?.value ?? value; // its worker was silent then
-      return { labels, value: value < before ? value : value - before }; // a restart begins at zero
-    });
+    return [...this.#counters]
+      .filter(([, counter]) => counter.name === name)
+      .map(([key, { labels, grown }]) => ({ labels, value: grown - (earlier.#counters.get(key)?.grown ?? 0) }));
   }
 }
 

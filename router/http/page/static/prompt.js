@@ -3,6 +3,9 @@
 import { call, chunks } from "./api.js";
 import { $, html, seconds, track } from "./dom.js";
 
+const NO_ROUTER = "The router does not answer.";
+const ENDINGS = { stop: "the model ended its reply", length: "cut off at the token limit", abort: "aborted by the cluster" };
+
 let running = null; // the open request's AbortController
 
 function tell(text, failed = false) {
@@ -23,52 +26,80 @@ function showTimeline(spans) {
   );
 }
 
-async function ask(signal) {
+/** The router answers again. */
+export function reconnected() {
+  if ($("outcome").textContent === NO_ROUTER) tell("The router is back.");
+}
+
+/** A model with a chat template often ends raw text at once. */
+async function request(signal) {
+  const [model] = (await (await call("v1/models", { signal })).json()).data;
+  const text = $("prompt").value;
   const body = JSON.stringify({
-    prompt: $("prompt").value,
+    ...(model.has_chat_template ? { messages: [{ role: "user", content: text }] } : { prompt: text }),
     max_tokens: $("max-tokens").valueAsNumber,
     temperature: $("temperature").valueAsNumber,
     stream: true,
-    stream_options: { include_usage: true },
+    stream_options: { include_usage: true, continuous_usage_stats: true },
     return_timeline: true,
   });
-  const sent = performance.now();
-  let firstToken;
-  for await (const { choices, usage, timeline } of chunks(await call("v1/completions", { method: "POST", body, signal }))) {
-    firstToken ??= seconds((performance.now() - sent) / 1000);
-    $("reply").append(...choices.map((choice) => choice.text));
-    $("answer").scrollTop = $("answer").scrollHeight;
-    if (timeline) showTimeline(timeline);
-    if (usage) {
-      const prompt = `${usage.prompt_tokens} prompt tokens (${usage.prompt_tokens_details.cached_tokens} cached)`;
-      tell(`${prompt} · ${usage.completion_tokens} generated · first token after ${firstToken}`);
-    } else tell(`First token after ${firstToken}`);
+  $("asked").textContent = model.has_chat_template ? "" : text;
+  return [model.has_chat_template ? "v1/chat/completions" : "v1/completions", { method: "POST", body, signal }];
+}
+
+function append({ text, delta }) {
+  const box = $("answer");
+  const following = box.scrollHeight - box.scrollTop - box.clientHeight < 4;
+  $("thoughts").append(delta?.reasoning_content ?? "");
+  $("reply").append(text ?? delta.content ?? "");
+  if (following) box.scrollTop = box.scrollHeight;
+}
+
+async function ask(signal) {
+  let figures = [];
+  try {
+    const sending = await request(signal);
+    const sent = performance.now();
+    const elapsed = () => seconds((performance.now() - sent) / 1000);
+    let firstToken, ending;
+    for await (const { choices, usage, timeline } of chunks(await call(...sending))) {
+      firstToken ??= elapsed();
+      choices.forEach(append);
+      ending ??= ENDINGS[choices[0]?.finish_reason];
+      if (timeline) showTimeline(timeline);
+      const cached = timeline ? ` (${usage.prompt_tokens_details.cached_tokens} cached)` : "";
+      figures = [
+        `${usage.prompt_tokens} prompt tokens${cached}`,
+        `${usage.completion_tokens} generated in ${elapsed()}`,
+        `first token after ${firstToken}`,
+      ];
+      tell([...figures, ending ?? []].flat().join(" · "));
+    }
+  } catch (error) {
+    if (signal.aborted) tell([...figures, "stopped by you"].join(" · "));
+    else tell(error instanceof TypeError ? NO_ROUTER : error.message, true);
   }
 }
 
-$("send").addEventListener("click", (event) => {
-  if (!running) return;
-  event.preventDefault();
-  running.abort();
-});
+function setRunning(controller) {
+  running = controller;
+  $("send").disabled = Boolean(running);
+  $("stop").disabled = !running;
+}
+
+$("stop").addEventListener("click", () => running?.abort());
 
 $("ask").addEventListener("submit", async (event) => {
   event.preventDefault();
   if (running) return;
-  running = new AbortController();
-  $("send").textContent = "Stop";
-  $("asked").textContent = $("prompt").value;
-  $("reply").textContent = "";
+  setRunning(new AbortController());
+  for (const id of ["asked", "thoughts", "reply"]) $(id).textContent = "";
   showTimeline([]);
   tell("Waiting for the first token");
-  try {
-    await ask(running.signal);
-  } catch (error) {
-    if (running.signal.aborted) tell("Stopped.");
-    else tell(error instanceof TypeError ? "The router does not answer." : error.message, true);
-  }
-  running = null;
-  $("send").textContent = "Send";
+  const scrolledTo = window.scrollY;
+  await ask(running.signal);
+  setRunning(null);
+  if (window.scrollY === scrolledTo) $("try").scrollIntoView({ block: "nearest" });
 });
 
 $("prompt").addEventListener("keydown", (event) => {

@@ -9,6 +9,7 @@ import transformers
 from baton import BatonError, InvalidRequestError, SamplingParams
 from baton.engine.cpu.routines import CpuRoutines
 from baton.engine.sampling import rejection, sampler
+from baton.engine.sampling.penalties import SeenTokens
 from baton.engine.sampling.routines import Edits
 from baton.engine.sampling.sampler import Draw, Sampler
 from tests.support.twins import TorchRoutines
@@ -62,7 +63,11 @@ def check_a_mixed_batch(sample, num_rows):
         params = SamplingParams(seed=row, logprobs=row % 4, logprobs_mode=rng.choice(["raw", "processed"]), **options)
         history = [rng.randrange(40) for _ in range(60)]
         edits = Edits(
-            (np.array([3, 9]), np.float32([4, -2])), (1.4, 0.3, -0.2), history, 20, [np.array([5])], rng.randbytes(100)
+            (np.array([3, 9]), np.float32([4, -2])),
+            (1.4, 0.3, -0.2),
+            SeenTokens(history[:20]).count(history),
+            [np.array([5])],
+            rng.randbytes(100),
         )
         draws.append(Draw(num_rows - 1 - row, params, row % 3, row, rng.choice([edits, None])))
     for ours, twin in zip(sample(logits, draws), Sampler(TorchRoutines()).sample(logits, draws), strict=True):
@@ -84,7 +89,7 @@ def test_filters_keep_what_transformers_keeps(options, spread):
 def test_penalties_follow_their_formulas():
     params = SamplingParams(seed=0)
     ours = Sampler(CpuRoutines(5))
-    edits = Edits(None, (2.0, 0.5, 0.25), [0, 1, 1, 2, 2, 2, 3], 2, [], None)
+    edits = Edits(None, (2.0, 0.5, 0.25), SeenTokens([0, 1]).count([0, 1, 1, 2, 2, 2, 3]), [], None)
     ours.sample(padded([2, -1, 4, 1, 1]), [Draw(0, params, 0, 0, edits)])
     expected = np.exp([2 / 2, -1 * 2 - 0.5 - 0.25, 4 / 2 - 0.5 - 0.75, 1 / 2 - 0.5 - 0.25, 1])
     np.testing.assert_allclose(ours.distribution(0)[:5], expected / expected.sum(), rtol=1e-6)

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import json
 import os
+import subprocess
+import sys
 import tempfile
 import threading
 from copy import copy
@@ -20,6 +22,12 @@ from tensorrt_llm.sampler import Sampler, Sequence, logprob_entry
 
 BLOCK_BYTES = 1000
 ENGINES = []  # every LLM that has not been shut down
+# What tests set or read of the machine.
+HOST = SimpleNamespace(
+    name="a-host-whose-name-is-too-long-for-open-mpi", can_spawn=True, pool_tokens=2**20, num_ranks=0
+)
+HOST.usage_reports = 0
+_RANK = [sys.executable, "-c", "import sys, time; sys.stdin.read(); time.sleep(0.5)", "mpi4py.futures.server"]
 
 
 @dataclass(eq=False)
@@ -56,12 +64,21 @@ class LLM:
         unknown = kwargs.keys() - LlmArgs.__dataclass_fields__.keys()
         require(not unknown, f"LLM got invalid argument: {', '.join(unknown)}")
         self.args = LlmArgs(**kwargs)
+        if not os.environ.get("TRTLLM_NO_USAGE_STATS"):
+            HOST.usage_reports += 1
+        if len(os.environ.get("PMIX_HOSTNAME") or HOST.name) > 30 or not HOST.can_spawn:
+            threading.Event().wait()
         self.probe = Probe()
         self.args.kv_cache_config = self.args.kv_cache_config or KvCacheConfig()
         self._model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        is_loaded = isinstance(tokenizer, transformers.PreTrainedTokenizerBase)
+        self.tokenizer = tokenizer if is_loaded else transformers.AutoTokenizer.from_pretrained(tokenizer or model)
         self.vocab_size = self._model.config.vocab_size
         self.args.max_seq_len = self.args.max_seq_len or self._model.config.max_position_embeddings
+        config = self.args.kv_cache_config
+        self._num_blocks = (config.max_tokens or HOST.pool_tokens) // config.tokens_per_block
+        self.max_seq_len = min(self.args.max_seq_len, self._num_blocks * config.tokens_per_block)  # not in `args`
+        self._ranks = [subprocess.Popen(_RANK, stdin=subprocess.PIPE) for _ in range(HOST.num_ranks)]
         self._folder = tempfile.TemporaryDirectory(prefix="trtllm-standin-")
         self._ids = itertools.count(1)
         self._cached = set()
@@ -109,6 +126,12 @@ class LLM:
     def shutdown(self):
         ENGINES[:] = [each for each in ENGINES if each is not self]
         self._folder.cleanup()
+        for rank in self._ranks:
+            rank.stdin.close()
+
+    def get_kv_cache_capacity(self):
+        size = self.args.kv_cache_config.tokens_per_block
+        return {"maxNumBlocks": self._num_blocks, "tokensPerBlock": size, "maxNumTokens": self._num_blocks * size}
 
     @torch.no_grad()
     def logits(self, token_ids):
@@ -138,8 +161,9 @@ class LLM:
             raise RequestError("kv_cache_transceiver is disabled")
         if call.kind == "context_only" and not args.disable_overlap_scheduler:
             raise RequestError("Context only requests are not supported when overlap is enabled")
-        if len(call.prompt) >= args.max_seq_len:
-            raise RequestError(f"the prompt's {len(call.prompt)} tokens leave no room in max_seq_len")
+        if len(call.prompt) >= self.max_seq_len:
+            limit = f"This model's maximum context length is {self.max_seq_len} tokens"
+            raise RequestError(f"{limit}, and the messages have {len(call.prompt)}")
         if params.max_tokens < 1:
             raise RequestError("max_tokens must be positive")
 

@@ -117,6 +117,9 @@ class KvCacheConfig:
     tokens_per_block: int = 32
     dtype: str = "auto"
 
+    def __post_init__(self):
+        require(self.tokens_per_block.bit_count() == 1, "tokens_per_block must be a power of 2")
+
 
 @dataclass(slots=True, kw_only=True)
 class CacheTransceiverConfig:

@@ -34,7 +34,7 @@ class Sampler:
         self._end_id = None if params.ignore_eos or params.end_id == -1 else params.end_id
         self._bad = [[i] for i in params.bad_token_ids or []]
         self._bad += [llm.tokenizer.encode(word, add_special_tokens=False) for word in params.bad or []]
-        self._max_tokens = min(params.max_tokens, llm.args.max_seq_len - len(prompt))
+        self._max_tokens = min(params.max_tokens, llm.max_seq_len - len(prompt))
         guide = params.guided_decoding if llm.args.guided_decoding_backend else None
         self._grammar = guide and self._compile(guide)
         self.sequences = first_tokens or [Sequence()]

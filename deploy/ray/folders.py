@@ -1,0 +1,30 @@
+"""A launcher's temporary folder. It holds a lock there, so that a later one can tell what a killed one left."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_PREFIX = "baton-"
+_LOCK = "launcher-v1.lock"
+
+
+@contextmanager
+def private_folder(parent: Path) -> Iterator[Path]:
+    _clear_abandoned(parent)
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as folder, Path(folder, "new.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        os.rename(lock.name, Path(folder, _LOCK))  # only now can another launcher find it
+        yield Path(folder)
+
+
+def _clear_abandoned(parent: Path) -> None:
+    for folder in parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # it is in use, or is no launcher's
+            if folder.lstat().st_uid == os.getuid():
+                with (folder / _LOCK).open() as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder)
