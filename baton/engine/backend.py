@@ -16,7 +16,7 @@ from baton.engine.core.delivery import EventBatcher
 from baton.engine.core.engine import Engine
 from baton.engine.core.jobs import Ended, Event, Job, Prefilled, PromptComputed, Reserved
 from baton.engine.core.watchdog import until_stuck
-from baton.engine.kv.mover import KvMover
+from baton.engine.kv.mover import KvMover, to_the_end
 from baton.engine.sampling.constraints import Constraints
 from baton.engine.sampling.grammar import STACK_BYTES, GrammarCompiler
 from baton.errors import BatonError, InvalidRequestError
@@ -82,7 +82,10 @@ class NativeBackend:
                 if isinstance(done := events[-1], Prefilled):
                     break
             assert isinstance(done, Prefilled)
-            yield Handoff(done.first_tokens, done.num_cached, self._mover.offer(done.block_ids))
+            offer = self._mover.offer(done.block_ids)
+            if offer.stage:
+                await to_the_end(offer.stage)
+            yield Handoff(done.first_tokens, done.num_cached, offer)
 
     async def decode(self, request: Request, search: Search, kv: RemoteKv | None, replies: Replies) -> None:
         self._check_room(request)

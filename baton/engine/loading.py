@@ -83,7 +83,7 @@ def load_backend(
     sized = config.kv_blocks and config.max_model_len
     config = _settle(config, model, draft) if sized else size_pool(config, model, draft)
     if _is_compiled(config):
-        parts = _load_compiled(model, config, draft, busy_flag, progress)
+        parts = _load_compiled(role, model, config, draft, busy_flag, progress)
     else:
         from baton.engine import torch_loading
 
@@ -142,6 +142,7 @@ def _blocks_that_fit(
 
 
 def _load_compiled(
+    role: Role,
     model: ModelDescription,
     config: EngineConfig,
     draft: ModelDescription | None,
@@ -150,7 +151,8 @@ def _load_compiled(
 ) -> Parts:
     cores = Cores(config.threads) if config.threads else Cores(resources.available_cores(), busy_flag)
     pool = None
-    if config.kv_transport == "auto" and SharedPool.available:  # in either role, since that can change
+    # A memory file seldom gets huge pages, which decoding gains from.
+    if role == "context" and config.kv_transport == "auto" and SharedPool.available:
         assert config.kv_blocks
         pool = SharedPool(config.kv_blocks * _block_bytes(config, model))
     runner = CpuRunner(model.architecture, Weights(model, progress), config, cores, pool.file if pool else -1)

@@ -26,6 +26,7 @@ class KvOffer:
     num_blocks: int = 0
     layout: str = ""
     read: Callable[[int, int], AsyncGenerator[np.ndarray, None]] | None = None
+    stage: Callable[[], None] | None = None  # a copy that `opaque` refers to; the backend makes it first, in a thread
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """How blocks leave and enter the compiled CPU model's pool."""
 
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -23,8 +24,14 @@ class CpuMover:
             for block_id in block_ids[first:stop]:
                 yield self._runner.block(block_id)
 
-        opaque = self._pool.describe(block_ids) if self._pool else b""
-        return KvOffer(opaque, len(block_ids), self._runner.kv_layout, read)
+        offer = KvOffer(b"", len(block_ids), self._runner.kv_layout, read)
+        if self._pool:
+            return replace(offer, opaque=self._pool.describe(block_ids))
+        if self._config.kv_transport == "auto" and SharedPool.available:  # it was loaded as a generation worker
+            blocks = [self._runner.block(block_id) for block_id in block_ids]
+            copy = SharedPool(sum(block.nbytes for block in blocks))
+            return replace(offer, opaque=copy.describe(list(range(len(blocks)))), stage=partial(copy.write, blocks))
+        return offer
 
     async def receive(self, kv: RemoteKv, first_block: int, block_ids: list[int]) -> Received:
         targets = [self._runner.block(block_id) for block_id in block_ids]

@@ -24,6 +24,10 @@ class SharedPool:
     def close(self) -> None:
         self._close()
 
+    def write(self, blocks: list[np.ndarray]) -> None:
+        with open(self.file, "wb", closefd=False) as pool:
+            pool.writelines(block.reshape(-1).view(np.uint8).data for block in blocks)
+
     def describe(self, block_ids: list[int]) -> bytes:
         packed: bytes = msgpack.packb([os.getpid(), self.file, self._name, block_ids])
         return packed
