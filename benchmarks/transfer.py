@@ -1,8 +1,8 @@
 """KV over gRPC between two processes, against a bare gRPC stream of the same bytes."""
 
-import asyncio
 import multiprocessing
 import statistics
+import threading
 import time
 from typing import Any
 
@@ -12,6 +12,7 @@ import uvloop
 
 from baton import SamplingParams
 from baton.gen_worker.fetch import KvPull
+from baton.models.hub import describe
 from baton.requests.builder import Request
 from baton.transport import rpc, wire
 from baton.transport.tensors import FRAME_BYTES
@@ -41,6 +42,16 @@ def serve_bare(addresses: Any, num_bytes: int) -> None:
     uvloop.run(serve())
 
 
+def serve_context_worker(addresses: Any) -> None:
+    """Under `baton serve`, a worker would answer only the cluster's own members."""
+    from tests.support.clusters import in_process
+    from tests.support.models import REAL_MODEL
+
+    with in_process(describe(REAL_MODEL), kv_transport="grpc") as cluster:
+        addresses.put(cluster.workers("context")[0]["address"])
+        threading.Event().wait()
+
+
 async def compare(context_address: str, bare_address: str, pool: np.ndarray) -> None:
     stub = ContextWorkerStub(rpc.open_channel(context_address))
     bare = rpc.open_channel(bare_address)
@@ -60,14 +71,13 @@ async def compare(context_address: str, bare_address: str, pool: np.ndarray) -> 
 
 
 def main() -> None:
-    from tests.support.clusters import served
-
     spawn = multiprocessing.get_context("spawn")
     pool = np.ones((NUM_BLOCKS, *BLOCK_SHAPE), np.float16)
-    addresses = spawn.Queue()
-    spawn.Process(target=serve_bare, args=(addresses, pool.nbytes), daemon=True).start()
-    with served("--kv-transport", "grpc") as cluster, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        runner.run(compare(cluster.workers("context")[0]["address"], addresses.get(), pool))
+    context_address = spawn.Queue()
+    bare_address = spawn.Queue()
+    spawn.Process(target=serve_context_worker, args=(context_address,), daemon=True).start()
+    spawn.Process(target=serve_bare, args=(bare_address, pool.nbytes), daemon=True).start()
+    uvloop.run(compare(context_address.get(), bare_address.get(), pool))
 
 
 if __name__ == "__main__":
