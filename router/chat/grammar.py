@@ -10,7 +10,7 @@ from baton.chat import Chat, NamedTool
 from baton.errors import InvalidRequestError
 from baton.params import GuidedDecoding
 from baton.router.chat.forms import END_THINK, THINK, CallForm
-from baton.router.chat.schemas import close_objects, relax
+from baton.router.chat.schemas import close_objects, relax, with_options
 
 # As for any JSON schema: with free whitespace, a model can pad a value for ever.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -32,14 +32,8 @@ class Thinking(Enum):
     STARTED = 3
 
 
-def _styled(schema: dict[str, Any], style: dict[str, Any]) -> dict[str, Any]:
-    """The schema's own options win."""
-    own = schema.get("x-guidance", {})
-    return schema | {"x-guidance": style | own if isinstance(own, dict) else own}
-
-
 def _json(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps(_styled(schema, _STYLE), ensure_ascii=False)
+    return "%json " + json.dumps(with_options(schema, _STYLE), ensure_ascii=False)
 
 
 def _schema_of(guide: GuidedDecoding | None) -> dict[str, Any] | None:
@@ -63,7 +57,7 @@ def continuing(guide: GuidedDecoding | None, begun: str) -> tuple[GuidedDecoding
     if not (value := _begun_json(begun)):
         return guide, "" if begun.startswith("[") else begun
     if _OTHER_SPACING.search(_STRING.sub('""', value)):
-        guide = GuidedDecoding(json=_styled(schema, _FREE_STYLE))
+        guide = GuidedDecoding(json=with_options(schema, _FREE_STYLE))
     return guide, value
 
 

@@ -60,6 +60,12 @@ def _target(root: Schema, reference: Any) -> Any:
     return found
 
 
+def with_options(schema: Schema, options: dict[str, Any]) -> Schema:
+    """With options for llguidance. The schema's own win."""
+    own = schema.get("x-guidance", {})
+    return schema | {"x-guidance": options | own if isinstance(own, dict) else own}
+
+
 def relax(schema: Schema) -> Schema:
     """A copy without what cannot be enforced, such as a pattern that looks ahead."""
     relaxed = deepcopy(schema)
@@ -77,8 +83,7 @@ def relax(schema: Schema) -> Schema:
             dropped.add("additionalProperties")  # or it would forbid what they allowed
         for key in dropped:
             each.pop(key, None)
-    own = relaxed.get("x-guidance", {})
-    return relaxed | {"x-guidance": {"lenient": True} | own if isinstance(own, dict) else own}
+    return with_options(relaxed, {"lenient": True})
 
 
 def _unenforceable(schema: Schema) -> set[str]:
