@@ -27,7 +27,7 @@ class FunctionCall(TypedDict):
 
 
 class ToolCall(TypedDict):
-    """With `stream_tool_calls`, a call's later parts have only its `index` and more of its arguments."""
+    """In a stream, a call's later parts have only its `index` and more of its arguments."""
 
     index: NotRequired[int]
     id: str
@@ -201,7 +201,6 @@ CHECKS: dict[str, Check[Any]] = {
     "add_generation_prompt": boolean,
     "continue_final_message": boolean,
     "return_token_ids": boolean,
-    "stream_tool_calls": boolean,
     "thinking_token_budget": checks.integer(0),
 }
 _chat_fields = record(CHECKS, ("messages",))
@@ -221,7 +220,6 @@ class Chat:
     continue_final_message: bool = False
     return_token_ids: bool = False
     allowed_tools: Sequence[str] = ()
-    stream_tool_calls: bool | None = None
     thinking_token_budget: int | None = None
 
     @classmethod

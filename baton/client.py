@@ -55,8 +55,6 @@ def _chat(messages: Messages, params: SamplingParams | None, fields: dict[str, A
     if not isinstance(messages, Chat):
         options = {name: fields.pop(name) for name in chat.CHECKS if name in fields}
         messages = Chat.parse({"messages": messages} | options)
-    if whole:
-        messages = replace(messages, stream_tool_calls=None)
     model = fields.pop("model", None)
     return _for_model(wire.chat_to_wire(messages, _settings(params, fields, whole)), model)
 
@@ -81,6 +79,7 @@ def _model_info(info: pb.ModelInfo) -> ModelInfo:
         weights_version=info.weights_version,
         weights_digest=info.weights_digest,
         adapters=dict(info.adapters),
+        settings_digest=info.settings_digest,
     )
 
 

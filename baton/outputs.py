@@ -24,6 +24,7 @@ class ModelInfo:
     weights_version: str = field(default="", compare=False)
     weights_digest: str = field(default="", compare=False)  # of the weights and the arithmetic, if a worker can tell
     adapters: dict[str, str] = field(default_factory=dict, compare=False)  # each name's digest
+    settings_digest: str = field(default="", compare=False)  # of the server's other settings that decide a reply
 
 
 class FinishReason(Enum):

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from baton.config.access import AccessConfig
@@ -87,6 +88,7 @@ class ClusterConfig:
     revision: str | None = option(None, "Model", "A branch, tag or commit of a model on the hub.")
     autoscaling: AutoscalingConfig = AutoscalingConfig()
     lora_modules: tuple[str, ...] = option((), "Adapters", "NAME=PATH of an adapter in PEFT's format.")
+    state_dir: Path | None = option(None, "Cluster", "Where each node keeps updated weights and adapters.")
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -17,7 +17,6 @@ class IntakeConfig:
     sampling_profiles: dict[str, Any] | None = option(
         None, "API", "By name, the only sampling settings that requests may have.", flag=False
     )
-    stream_tool_calls: bool = option(True, "API", "Streamed chat completions send calls in parts, unless they say not.")
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -67,3 +67,4 @@ class View:
     restart: Restart = Restart()
     weights_id: str = FIRST_VERSION  # a version's name may be used again
     adapters: dict[str, str] = field(default_factory=dict)  # each name's digest
+    adapter_templates: dict[str, str] = field(default_factory=dict)  # by name, for those with a chat template

@@ -74,7 +74,7 @@ class GenerateRequest(_message.Message):
     def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., model: _Optional[str] = ..., resume: _Optional[_Union[Resumption, _Mapping]] = ...) -> None: ...
 
 class ChatRequest(_message.Message):
-    __slots__ = ("messages", "params", "model", "tools", "tool_choice", "tool_name", "parallel_tool_calls", "allowed_tools", "chat_template_kwargs", "reasoning_effort", "add_generation_prompt", "continue_final_message", "return_token_ids", "stream_tool_calls", "thinking_token_budget", "resume")
+    __slots__ = ("messages", "params", "model", "tools", "tool_choice", "tool_name", "parallel_tool_calls", "allowed_tools", "chat_template_kwargs", "reasoning_effort", "add_generation_prompt", "continue_final_message", "return_token_ids", "thinking_token_budget", "resume")
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -88,7 +88,6 @@ class ChatRequest(_message.Message):
     ADD_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     RETURN_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    STREAM_TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     THINKING_TOKEN_BUDGET_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
     messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
@@ -104,10 +103,9 @@ class ChatRequest(_message.Message):
     add_generation_prompt: bool
     continue_final_message: bool
     return_token_ids: bool
-    stream_tool_calls: bool
     thinking_token_budget: int
     resume: Resumption
-    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., model: _Optional[str] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[str] = ..., tool_name: _Optional[str] = ..., parallel_tool_calls: bool = ..., allowed_tools: _Optional[_Iterable[str]] = ..., chat_template_kwargs: _Optional[str] = ..., reasoning_effort: _Optional[str] = ..., add_generation_prompt: bool = ..., continue_final_message: bool = ..., return_token_ids: bool = ..., stream_tool_calls: bool = ..., thinking_token_budget: _Optional[int] = ..., resume: _Optional[_Union[Resumption, _Mapping]] = ...) -> None: ...
+    def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., model: _Optional[str] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[str] = ..., tool_name: _Optional[str] = ..., parallel_tool_calls: bool = ..., allowed_tools: _Optional[_Iterable[str]] = ..., chat_template_kwargs: _Optional[str] = ..., reasoning_effort: _Optional[str] = ..., add_generation_prompt: bool = ..., continue_final_message: bool = ..., return_token_ids: bool = ..., thinking_token_budget: _Optional[int] = ..., resume: _Optional[_Union[Resumption, _Mapping]] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
     __slots__ = ("role", "content", "reasoning_content", "name", "tool_calls", "tool_call_id", "prompt_token_ids", "generation_token_ids", "generation_log_probs")
@@ -450,7 +448,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("model", "vocab_size", "max_model_len", "end_ids", "weights_version", "weights_digest", "adapters")
+    __slots__ = ("model", "vocab_size", "max_model_len", "end_ids", "weights_version", "weights_digest", "adapters", "settings_digest")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -465,6 +463,7 @@ class ModelInfo(_message.Message):
     WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     model: str
     vocab_size: int
     max_model_len: int
@@ -472,4 +471,5 @@ class ModelInfo(_message.Message):
     weights_version: str
     weights_digest: str
     adapters: _containers.ScalarMap[str, str]
-    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., end_ids: _Optional[_Iterable[int]] = ..., weights_version: _Optional[str] = ..., weights_digest: _Optional[str] = ..., adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    settings_digest: str
+    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., end_ids: _Optional[_Iterable[int]] = ..., weights_version: _Optional[str] = ..., weights_digest: _Optional[str] = ..., adapters: _Optional[_Mapping[str, str]] = ..., settings_digest: _Optional[str] = ...) -> None: ...

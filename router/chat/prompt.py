@@ -55,8 +55,7 @@ class ChatBuilder:
         if chat.return_token_ids and params.logprobs is None:
             params = params.unchecked(logprobs=0)
         functions = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in chat.tools}
-        streams_calls = streaming and bool(chat.stream_tool_calls)
-        reading = Reading(thinking, form, functions, chat.parallel_tool_calls, streams_calls, thoughts)
+        reading = Reading(thinking, form, functions, chat.parallel_tool_calls, streaming, thoughts)
         markers = reading.markers
         hidden: dict[int, str] = {}
         if params.skip_special_tokens and not markers.isdisjoint(self._specials.values()):

@@ -147,6 +147,7 @@ class InferenceService:
             weights_version=self._router.view.weights_version,
             weights_digest=self._router.weights_digest,
             adapters=self._router.view.adapters,
+            settings_digest=info.settings_digest,
         )
 
     @asynccontextmanager

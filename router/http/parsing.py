@@ -113,7 +113,7 @@ TOKENIZE = record(
     {
         "model": _model,
         "prompt": text(MAX_PROMPT_LENGTH, 0),
-        **{name: check for name, check in chat.CHECKS.items() if name not in ("return_token_ids", "stream_tool_calls")},
+        **{name: check for name, check in chat.CHECKS.items() if name != "return_token_ids"},
         "add_special_tokens": boolean,
         "enable_thinking": boolean,
         "return_token_strs": boolean,

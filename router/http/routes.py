@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import fastapi
@@ -42,8 +41,6 @@ async def chat(router: Router, body: bytes) -> GeneratedResponse:
     """Answer a conversation."""
     intake = router.intake
     call, conversation = await _parse(parsing.parse_chat, body)
-    if conversation.stream_tool_calls is None:
-        conversation = replace(conversation, stream_tool_calls=intake.streams_tool_calls)
     request = await intake.build_chat(conversation, call.params, call.stream, len(body), call.model)
     return GeneratedResponse(router, ChatRenderer(call, request, intake))
 

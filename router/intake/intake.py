@@ -37,7 +37,6 @@ class IntakeSetup:
     name: str
     template: TemplateSource | None = None
     sampling: Defaults | Profiles = field(default_factory=Defaults)
-    stream_tool_calls: bool = True
 
     @classmethod
     def read(cls, config: IntakeConfig, model: ModelDescription) -> "IntakeSetup":
@@ -50,7 +49,7 @@ class IntakeSetup:
             if config.sampling_profiles is None
             else Profiles.parse(config.sampling_profiles, model.architecture.vocab_size)
         )
-        return cls(config.served_model_name or model.name, template, sampling, config.stream_tool_calls)
+        return cls(config.served_model_name or model.name, template, sampling)
 
     def describe(self) -> list[str]:
         """Lines for the operator, at start."""
@@ -64,7 +63,6 @@ class Intake:
     def __init__(self, setup: IntakeSetup, model: ModelDescription, max_model_len: int) -> None:
         self.info = ModelInfo(setup.name, model.architecture.vocab_size, max_model_len, model.end_ids)
         self.tokenizer = Tokenizer(model.tokenizer_json)
-        self.streams_tool_calls = setup.stream_tool_calls  # in chat completions that do not say
         self._sampling = setup.sampling
         self._chats = setup.template and ChatBuilder(setup.template, self.info, self.tokenizer)
         self.unread = UnreadBytes()

@@ -45,7 +45,7 @@ class Translated:
         own = {name: given[name] for name in OWN_SETTINGS if name in given}
         chat_fields = chat_fields | {name: own[name] for name in _CHAT_FIELDS if name in own}
         settings = settings | {name: value for name, value in own.items() if name in params.FIELD_NAMES}
-        return cls(given, Chat.parse(chat_fields | {"stream_tool_calls": True}), SamplingParams(**settings))
+        return cls(given, Chat.parse(chat_fields), SamplingParams(**settings))
 
 
 def by_type(

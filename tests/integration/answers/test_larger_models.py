@@ -80,7 +80,7 @@ def test_a_model_calls_a_tool_by_its_own_choice_and_uses_the_result(name):
 
         (worker,) = cluster.workers("generation")
         parts = []
-        for news in cluster.client.stream_chat(messages, stream_tool_calls=True, return_timeline=True, **fields):
+        for news in cluster.client.stream_chat(messages, return_timeline=True, **fields):
             parts += [part for each in news.outputs for part in each.message.get("tool_calls", ())]
             if worker and any(part["function"]["arguments"] for part in parts):
                 os.kill(worker["pid"], signal.SIGKILL)

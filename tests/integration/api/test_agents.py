@@ -230,7 +230,7 @@ def test_a_call_that_is_cut_short_ends_as_too_long(agent, path):
         assert found[-2]["delta"]["stop_reason"] == Message.model_validate(whole).stop_reason == "max_tokens"
 
 
-def test_calls_stay_whole_over_grpc_unless_asked_and_over_http_if_asked(agent, monkeypatch):
+def test_calls_stream_over_grpc(agent, monkeypatch):
     def parts(**fields):
         replies = agent.client.stream_chat(HELLO, tools=TOOLS, **fields)
         calls = [call for reply in replies for each in reply.outputs for call in each.message.get("tool_calls", ())]
@@ -240,10 +240,7 @@ def test_calls_stay_whole_over_grpc_unless_asked_and_over_http_if_asked(agent, m
         return holding(monkeypatch, IN_ARGUMENTS, lambda: asyncio.sleep(0.05))
 
     with pause():
-        assert parts() == [(None, ARGUMENTS)]
-    with pause():
-        assert argument_parts(stream(agent, CHAT, stream_tool_calls=False)) == [ARGUMENTS]
-    indices, arguments = zip(*parts(stream_tool_calls=True), strict=True)
+        indices, arguments = zip(*parts(), strict=True)
     assert (set(indices), "".join(arguments)) == ({0}, ARGUMENTS)
 
 

@@ -119,7 +119,7 @@ def test_workers_of_two_arithmetics_are_never_paired(tiny):
 
 def test_a_streamed_chat_has_each_thought_and_each_part_of_a_call_once(tmp_path, resumed):
     def message(client):
-        stream = client.stream_chat(HELLO, tools=TOOLS, stream_tool_calls=True, temperature=0, seed=0)
+        stream = client.stream_chat(HELLO, tools=TOOLS, temperature=0, seed=0)
         parts = [each.message for news in stream for each in news.outputs]
         calls = [call for part in parts for call in part.get("tool_calls", ())]
         texts = ["".join(part.get(key) or "" for part in parts) for key in ("role", "reasoning_content", "content")]
