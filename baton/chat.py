@@ -10,13 +10,13 @@ from baton.errors import InvalidRequestError
 from baton.params import JSON_SCHEMA
 from baton.validation import checks
 from baton.validation.checks import Check, allowing, boolean, ignored, many, one_of, record, string_or, text
-from baton.validation.limits import MAX_PROMPT_LENGTH
+from baton.validation.limits import MAX_PROMPT_LENGTH, MAX_TEMPLATE_KWARGS_LENGTH
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512
 MAX_PARTS = 65_536  # content parts and tool calls of all messages
-MAX_TEMPLATE_KWARGS_LENGTH = 2**20
 
+RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")  # of a template; its kwargs cannot set them
 FUNCTION_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 _ASSISTANTS_ONLY = ("tool_calls", "reasoning_content", "prompt_token_ids", "generation_token_ids")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from baton.chat import Chat, Message
+from baton.chat import RESERVED_VARIABLES, Chat, Message
 from baton.errors import InvalidRequestError
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import ModelInfo
@@ -20,8 +20,6 @@ from baton.router.chat.template import ChatTemplate, TemplateSource
 from baton.router.chat.turns import TurnWriter
 from baton.validation import checks
 
-_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 _LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _TAIL_TOKENS = 16  # enough of a prompt's end to see an empty pair of think markers
 
@@ -32,6 +30,7 @@ class ChatBuilder:
         self._tokenizer = tokenizer
         self._default = ChatTemplate(source.default, source.special_tokens)
         self._tool_use = ChatTemplate(source.tool_use, source.special_tokens) if source.tool_use else self._default
+        self._default_kwargs = source.default_kwargs
         self._writers = {each: TurnWriter(each) for each in {self._default, self._tool_use}}
         self._specials = {i: text for text, i in tokenizer.added_ids.items() if i in tokenizer.special_ids}
 
@@ -167,12 +166,13 @@ class ChatBuilder:
         template = self._template(chat)
         own = self._writers[template].variables(messages, [tool["function"] for tool in chat.tools])
         own["add_generation_prompt"] = chat.add_generation_prompt is not False and not chat.continue_final_message
-        return template.render({"documents": None} | _variables(chat, template) | own)
+        defaults = {template.name_for(key): value for key, value in self._default_kwargs.items()}
+        return template.render({"documents": None} | defaults | _variables(chat, template) | own)
 
 
 def _variables(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
     variables = dict(chat.chat_template_kwargs)
-    switch = next((name for name in _THINKING_SWITCHES if name in template.variables), None)
+    switch = template.thinking_switch
     if (effort := chat.reasoning_effort) is not None:
         if "reasoning_effort" in template.variables:
             variables["reasoning_effort"] = effort
@@ -192,7 +192,7 @@ def _variables(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
         elif wanted != thinks:
             how = "always" if thinks else "never"
             raise InvalidRequestError(f"enable_thinking and reasoning_effort cannot change a model that {how} thinks")
-    if unread := [key for key in variables if key not in template.variables or key in _OWN_VARIABLES]:
+    if unread := [key for key in variables if key not in template.variables or key in RESERVED_VARIABLES]:
         named = ", ".join(f"{key!a:.100}" for key in unread[:32])
         raise InvalidRequestError(f"chat_template_kwargs has {named}, which the chat template does not take")
     return variables

@@ -7,7 +7,7 @@ them, and has a budget of loop turns and of text.
 import json
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import count
 from typing import Any, NoReturn
@@ -25,6 +25,7 @@ from baton.errors import InvalidRequestError, StartupError
 from baton.validation.limits import MAX_PROMPT_LENGTH
 
 MAX_STEPS = 1_000_000  # loop turns and calls
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 _steps: ContextVar[Iterator[int]] = ContextVar("steps")
 
@@ -34,6 +35,7 @@ class TemplateSource:
     default: str
     tool_use: str | None  # some models have a template of its own for requests with tools
     special_tokens: dict[str, str]  # such as bos_token
+    default_kwargs: dict[str, Any] = field(default_factory=dict)  # for the variables that a request leaves unset
 
 
 def _step() -> None:
@@ -122,6 +124,15 @@ class ChatTemplate:
             raise StartupError(f"line {error.lineno} of the chat template: {error.message}") from None
         if "messages" not in self.variables:
             raise StartupError("the chat template never reads `messages`")
+
+    @property
+    def thinking_switch(self) -> str | None:
+        """The variable that turns the model's thoughts on and off, if the template has one."""
+        return next((name for name in _THINKING_SWITCHES if name in self.variables), None)
+
+    def name_for(self, key: str) -> str:
+        """Return this template's name for a key of `chat_template_kwargs`."""
+        return self.thinking_switch if key == "enable_thinking" and self.thinking_switch else key
 
     def render(self, variables: dict[str, Any]) -> str:
         _steps.set(count())

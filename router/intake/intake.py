@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from baton.chat import Chat
+from baton.chat import RESERVED_VARIABLES, Chat
 from baton.config import IntakeConfig
-from baton.errors import InvalidRequestError, NotFoundError
+from baton.errors import InvalidRequestError, NotFoundError, StartupError
 from baton.models.description import ModelDescription
 from baton.models.source import Source
 from baton.models.tokenizer import Tokenizer
@@ -37,24 +37,44 @@ class IntakeSetup:
     name: str
     template: TemplateSource | None = None
     sampling: Defaults | Profiles = field(default_factory=Defaults)
+    aliases: tuple[str, ...] = ()  # the model's other names
+    unread_kwargs: tuple[str, ...] = ()  # keys of --default-chat-template-kwargs that no template reads
 
     @classmethod
     def read(cls, config: IntakeConfig, model: ModelDescription) -> "IntakeSetup":
         files = Source(model.name, model.commit)
         template = model_files.read_template(files, config.chat_template)
-        for source in filter(None, (template.default, template.tool_use)) if template else ():
-            ChatTemplate(source, {})  # a broken one is refused before anything starts
+        kwargs = config.default_chat_template_kwargs or {}
+        if reserved := [name for name in RESERVED_VARIABLES if name in kwargs]:
+            raise StartupError(f"--default-chat-template-kwargs cannot set {reserved[0]}, which each request gives")
+        unread = list(kwargs)
+        if template:
+            template = replace(template, default_kwargs=kwargs)
+            for source in filter(None, (template.default, template.tool_use)):
+                compiled = ChatTemplate(source, {})  # a broken one is refused before anything starts
+                unread = [key for key in unread if compiled.name_for(key) not in compiled.variables]
         sampling = (
             model_files.read_defaults(files, config.generation_config)
             if config.sampling_profiles is None
             else Profiles.parse(config.sampling_profiles, model.architecture.vocab_size)
         )
-        return cls(config.served_model_name or model.name, template, sampling)
+        name, *aliases = config.served_model_name or (model.name,)
+        return cls(name, template, sampling, aliases=tuple(aliases), unread_kwargs=tuple(unread))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Every name that the model answers to. Replies have the first."""
+        return self.name, *self.aliases
 
     def describe(self) -> list[str]:
         """Lines for the operator, at start."""
-        no_chat = [] if self.template else ["no chat: the model has no chat template, and --chat-template gives none"]
-        return [f"  {line}" for line in self.sampling.describe() + no_chat]
+        lines = self.sampling.describe()
+        if not self.template:
+            lines.append("no chat: the model has no chat template, and --chat-template gives none")
+        if self.unread_kwargs:
+            keys = ", ".join(self.unread_kwargs)
+            lines.append(f"--default-chat-template-kwargs has {keys}, which the model's chat template does not read")
+        return [f"  {line}" for line in lines]
 
 
 class Intake:
@@ -62,6 +82,7 @@ class Intake:
 
     def __init__(self, setup: IntakeSetup, model: ModelDescription, max_model_len: int) -> None:
         self.info = ModelInfo(setup.name, model.architecture.vocab_size, max_model_len, model.end_ids)
+        self.names = setup.names
         self.tokenizer = Tokenizer(model.tokenizer_json)
         self._sampling = setup.sampling
         self._chats = setup.template and ChatBuilder(setup.template, self.info, self.tokenizer)
@@ -74,7 +95,7 @@ class Intake:
 
     def check_model(self, name: str | None) -> str | None:
         """Returns it if it names an adapter."""
-        if name in (None, self.info.model):
+        if name is None or name in self.names:
             return None
         if name not in self.adapters:
             others = f", with the adapters {', '.join(map(repr, self.adapters))}" if self.adapters else ""

@@ -116,7 +116,7 @@ def test_every_option_is_a_key_and_no_two_share_a_name(load):
 def test_text_stays_as_it_was_typed(load):
     config = load("api_key: 007\nadmin_key: no\nserved_model_name: 1.10\nname: 2026-12-25")
     assert config.access == AccessConfig(api_key="007", admin_key="no")
-    assert (config.intake.served_model_name, config.name) == ("1.10", "2026-12-25")
+    assert (config.intake.served_model_name, config.name) == (("1.10",), "2026-12-25")
 
 
 def test_paths_are_relative_to_the_file(load):

@@ -35,7 +35,7 @@ def test_vllms_names_mean_batons(config_of, tmp_path):
     (path := tmp_path / "vllm.yaml").write_text("\n".join([*keys, "enable-auto-tool-choice: true"]))
     assert load_config(path, {}) == ours
     assert config_of("m -pp 1 --load-format auto") == config_of("m")
-    assert config_of("--served-model-name --dtype").intake.served_model_name == "--dtype"
+    assert config_of("--served-model-name --dtype").intake.served_model_name == ("--dtype",)
 
 
 @pytest.mark.parametrize(
