@@ -3,11 +3,11 @@
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, Literal, get_origin
 
 from baton.config import keys
 from baton.config.cluster import SHARED_BY_ROLES, ClusterConfig
-from baton.config.options import OptionError
+from baton.config.options import OptionError, without_none
 from baton.errors import InvalidRequestError
 
 _OF_CONTEXT = "context_servers"
@@ -71,12 +71,21 @@ def _changed(section: Any, options: dict[str, Any]) -> Any:
 
 
 def _typed(name: str, value: Any, kind: Any) -> Any:
-    kinds = kind, *(() if get_origin(kind) is tuple else get_args(kind))
-    if Path in kinds and isinstance(value, str):
+    """Turn a value of JSON into the option's type, or refuse it."""
+    plain = without_none(kind)
+    container = get_origin(plain)
+    if value is None and plain is not kind:
+        return None
+    if container is tuple:
+        items = [value] if isinstance(value, str) else [] if value is None else value
+        if isinstance(items, list | tuple) and all(isinstance(item, str) for item in items):
+            if not items and plain is not kind:  # an empty list must not turn access off
+                raise OptionError(name, "has no value")
+            return tuple(items)
+        raise OptionError(name, "must be a string, or a list of strings")
+    if plain is Path and isinstance(value, str | Path):
         return Path(value)
-    if get_origin(kind) is tuple and isinstance(value, list):
-        return tuple(value)
-    types = {type(each) if isinstance(each, str) else get_origin(each) or each for each in kinds}
-    if type(value) not in types and not (float in types and type(value) is int):
-        raise OptionError(name, f"cannot be {value!r:.100}")
-    return value
+    wanted = str if container is Literal else container or plain
+    if type(value) is wanted or (wanted is float and type(value) is int):
+        return value
+    raise OptionError(name, f"cannot be {value!r:.100}")

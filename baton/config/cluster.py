@@ -1,7 +1,7 @@
 """The shape of a cluster, and how its routers behave."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -61,7 +61,7 @@ class RouterConfig:
                 raise OptionError(name, f"must be from 0 to 65535, not {getattr(self, name)}")
         if self.otlp_traces_endpoint and not re.fullmatch(_OTLP_ENDPOINT, self.otlp_traces_endpoint):
             raise OptionError(
-                "otlp_traces_endpoint", "must be grpc://HOST:PORT, or an HTTP URL that ends in /v1/traces"
+                "otlp_traces_endpoint", "must be grpc://HOST:PORT, http://HOST:PORT, or a URL that ends in /v1/traces"
             )
         if self.port == self.grpc_port != 0:
             raise OptionError("port", f"and --grpc-port are both {self.port}")
@@ -89,6 +89,7 @@ class ClusterConfig:
     autoscaling: AutoscalingConfig = AutoscalingConfig()
     lora_modules: tuple[str, ...] = option((), "Adapters", "NAME=PATH of an adapter in PEFT's format.")
     state_dir: Path | None = option(None, "Cluster", "Where each node keeps updated weights and adapters.")
+    counts_were_given: bool = field(default=False, compare=False)  # a flag or a file said so, even if it said 1
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -123,6 +124,13 @@ class ClusterConfig:
     @property
     def adapter_paths(self) -> dict[str, str]:
         return {name: path for name, _, path in (each.partition("=") for each in self.lora_modules)}
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether the user chose the numbers of workers, by counts, addresses or autoscaling."""
+        has_default_counts = all(self.count_of(role) == getattr(ClusterConfig, role) for role in ROLES)
+        has_urls = any(self.urls_of(role) for role in ROLES)
+        return self.counts_were_given or not has_default_counts or has_urls or self.autoscaling.is_on
 
     @property
     def roles_are_alike(self) -> bool:

@@ -71,7 +71,10 @@ class Entry:
         if origin in (Union, UnionType):
             if self.is_empty and self.node.value and NoneType in parts:  # `null`; a blank key must not turn access off
                 return None
-            return self.read(parts[0], folder)
+            value = self.read(parts[0], folder)
+            if value == ():
+                raise self.mistake("has no value")
+            return value
         if origin is tuple:
             nodes = self.node.value if isinstance(self.node, yaml.SequenceNode) else [self.node] * (not self.is_empty)
             return tuple(Entry(self.keys, node.start_mark.line + 1, node).read(parts[0], folder) for node in nodes)

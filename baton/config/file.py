@@ -42,6 +42,16 @@ def load_config(path: Path | None, flags: dict[str, Any]) -> ClusterConfig:
     raise StartupError(f"{path}, {'; '.join(dict.fromkeys(map(str, mistakes)))}")
 
 
+def names_a_model(path: Path) -> bool:
+    """Whether the file says which model to serve. A file that cannot be read does not, and `load_config` says why."""
+    try:
+        top = read_document(path.read_bytes())
+        grouped = [child for entry in top if entry.names[0] in keys.GROUPS for child in entry.children()]
+    except (OSError, Mistake):
+        return False
+    return any(entry.names[-1] == "model" for entry in top + grouped)
+
+
 class _Settings:
     """An engine's option is kept under its role, and any other under None."""
 
@@ -73,9 +83,9 @@ class _Settings:
         with self._naming_keys(None, *_ROLES):
             sections = {name: _build(kind, cluster) for name, kind in keys.SECTIONS.items() if name != "engine"}
             differing = None if context == generation else context
-            config: ClusterConfig = _build(
-                ClusterConfig, cluster, engine=generation, context_engine=differing, **sections
-            )
+            has_counts = any(role in cluster for role in _ROLES)
+            parts = {"engine": generation, "context_engine": differing, "counts_were_given": has_counts}
+            config: ClusterConfig = _build(ClusterConfig, cluster, **parts, **sections)
         return config
 
     def _engine(self, role: Role) -> Any:

@@ -12,7 +12,7 @@ SECTIONS: dict[str, Any] = {name: kind for name, kind in get_type_hints(ClusterC
 def options_of(section: Any) -> dict[str, Any]:
     """Each option's type, by name."""
     kinds = get_type_hints(section)
-    return {each.name: kinds[each.name] for each in fields(section) if each.name not in (*SECTIONS, "context_engine")}
+    return {each.name: kinds[each.name] for each in fields(section) if "help" in each.metadata}
 
 
 OPTIONS = {name: kind for each in (ClusterConfig, *SECTIONS.values()) for name, kind in options_of(each).items()}

@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import field, fields
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from baton.errors import StartupError
 
@@ -22,6 +23,11 @@ class OptionError(StartupError):
 def option(default: Any, panel: str, text: str, minimum: float | None = None, flag: bool = True) -> Any:
     """`panel` and `text` are for `--help`. An option that is not a `flag` can be set only in a file."""
     return field(default=default, metadata={"panel": panel, "help": text, "minimum": minimum, "flag": flag})
+
+
+def without_none(kind: Any) -> Any:
+    """Return `X` for the type `X | None`, and any other type as it is."""
+    return get_args(kind)[0] if get_origin(kind) in (Union, UnionType) else kind
 
 
 def check_options(config: Any) -> None:

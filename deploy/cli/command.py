@@ -1,16 +1,27 @@
 """How a command shows its help, and how those that start a cluster read vLLM's flags."""
 
+import json
+import os
 import re
 import textwrap
-from typing import Any
+from pathlib import Path
+from typing import Any, get_origin
 
 from typer.core import TyperCommand
 
 from baton.config import keys, vllm
+from baton.config.file import names_a_model
+from baton.config.objects import nest
+from baton.config.options import without_none
 from baton.deploy.cli.reporting import one_line_errors
 from baton.errors import StartupError
 
-_SHORT_FLAGS = {"-tp": "tensor_parallel_size", "-pp": "pipeline_parallel_size", "-dp": "data_parallel_size"}
+_SHORT_FLAGS = {
+    "-tp": "tensor_parallel_size",
+    "-pp": "pipeline_parallel_size",
+    "-dp": "data_parallel_size",
+    "-c": "config",
+}
 _INDENT = " " * 6
 
 
@@ -37,22 +48,35 @@ def _wrap(text: str, width: int, indent: str) -> list[str]:
 
 class StartCommand(Command):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        takes_value = {flag for each in self.params for flag in each.opts if not getattr(each, "is_flag", False)}
+        options = [each for each in self.params if each.param_type_name == "option"]
+        takes_value = {flag for each in options for flag in each.opts if not getattr(each, "is_flag", False)}
+        takes_model = any(each.name == "model" for each in self.params)
         with one_line_errors():
-            translated = _translate(args, takes_value)
+            translated = _translate(args, takes_value, takes_model)
         return super().parse_args(ctx, translated)
 
 
-def _translate(words: list[str], takes_value: set[str]) -> list[str]:
+def _translate(words: list[str], takes_value: set[str], takes_model: bool) -> list[str]:
     ours: list[str] = []
+    further: list[tuple[int, str, str]] = []  # each word after a list's first value: its place, the flag, the word
+    has_model = False
+    file = None
+    list_flag = None
     remaining = iter(words)
     for word in remaining:
         if word == "--":
-            return [*ours, word, *remaining]
-        written, equals, value = word.partition("=")
-        if equals and ours and ours[-1].startswith("--lora-modules=") and not word.startswith("-"):
-            ours.append(f"--lora-modules={word}")  # vLLM takes several after one flag
+            ours += [word, *remaining]
+            has_model = ours[-1] != word
+            break
+        if not word.startswith("-"):
+            if list_flag:
+                further.append((len(ours), list_flag, word))
+            has_model = has_model or not list_flag
+            ours.append(f"{list_flag}={word}" if list_flag else word)
             continue
+        list_flag = None
+        written, equals, value = word.partition("=")
+        written, _, path = written.partition(".")
         if not (written in _SHORT_FLAGS or re.fullmatch(r"--\w[\w-]*", written)):
             ours.append(word)
             continue
@@ -67,10 +91,23 @@ def _translate(words: list[str], takes_value: set[str]) -> list[str]:
             continue
         name = vllm.RENAMED.get(name, name)
         flag = "--" + name.replace("_", "-")
+        container = get_origin(without_none(keys.OPTIONS.get(name)))
         if not equals and (flag in takes_value or name == "model"):
             equals, value = ("=", following) if (following := next(remaining, None)) is not None else ("", "")
-        if name == "model" and equals:
+        if path and container is not dict:
+            ours.append(word)
+        elif name == "model" and equals:
+            has_model = True
             ours.append(value)
         else:
-            ours.append(flag + equals + keys.RENAMED_VALUES.get((name, value), value))
+            value = json.dumps(nest(path, value)) if path else keys.RENAMED_VALUES.get((name, value), value)
+            ours.append(flag + equals + value)
+            list_flag = flag if container is tuple else None
+            file = Path(value) if name == "config" else file
+    if takes_model and not has_model:
+        for place, flag, word in reversed(further):
+            is_alias = flag == "--served-model-name" and file is not None and names_a_model(file)
+            if not is_alias and (os.path.isdir(word) or re.fullmatch(r"[\w.-]+/[\w.-]+|[./~][^=]*", word)):
+                ours[place] = word
+                break
     return ours

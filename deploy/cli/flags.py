@@ -10,7 +10,10 @@ from typing import Annotated, Any, get_origin, get_type_hints
 
 from typer import Option
 
-from baton.config import AccessConfig, ClusterConfig, EngineConfig, IntakeConfig, RouterConfig
+from baton.config import AccessConfig, ClusterConfig, EngineConfig, IntakeConfig, RouterConfig, keys
+from baton.config.objects import merge_objects
+from baton.config.options import without_none
+from baton.deploy.cli.reporting import one_line_errors
 
 SECTIONS = ClusterConfig, RouterConfig, IntakeConfig, EngineConfig, AccessConfig
 
@@ -18,12 +21,25 @@ SECTIONS = ClusterConfig, RouterConfig, IntakeConfig, EngineConfig, AccessConfig
 def _parameter(field: Field[Any], kind: Any) -> inspect.Parameter:
     # Every default is None, so that a flag which was left out does not override the config file.
     shown = False if field.default in (None, ()) else str(field.default)
-    if get_origin(kind) is tuple:  # the flag can be repeated
+    container = get_origin(without_none(kind))
+    if container in (tuple, dict):  # the flag can be repeated
         kind = list[str]
-    option = Option(help=field.metadata["help"], rich_help_panel=field.metadata["panel"], show_default=shown)
+    option = Option(
+        help=field.metadata["help"],
+        rich_help_panel=field.metadata["panel"],
+        show_default=shown,
+        metavar="JSON" if container is dict else None,
+    )
     return inspect.Parameter(
         field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
     )
+
+
+def _gathered(name: str, value: Any) -> Any:
+    """Join the values of a flag that can be repeated."""
+    if get_origin(without_none(keys.OPTIONS[name])) is dict:
+        return merge_objects(name, value)
+    return tuple(value) if isinstance(value, list) else value
 
 
 def with_config_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -38,8 +54,9 @@ def with_config_flags(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         given = {each.name: arguments.pop(each.name) for each in added}
-        flags = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
-        command(flags={name: value for name, value in flags.items() if value is not None}, **arguments)
+        with one_line_errors():
+            flags = {name: _gathered(name, value) for name, value in given.items() if value is not None}
+        command(flags=flags, **arguments)
 
     parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "flags"] + added
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
