@@ -1,15 +1,31 @@
 """Whether a model suits a worker's options and memory, known before its weights are fetched or read."""
 
+from dataclasses import replace
+from functools import partial
+
 from baton.config import EngineConfig
 from baton.config.options import OptionError
+from baton.engine.core.logits import MAX_DEVICE_ROWS
 from baton.engine.devices import count_gpus, gpu_memory_bytes
+from baton.engine.runner import GRAPH_ROWS
+from baton.engine.sampling.sampler import MAX_SLOTS
 from baton.errors import StartupError
 from baton.models.adapters import values_per_rank
-from baton.models.architecture import Architecture
-from baton.models.sharding import check_degree, rank_weight_bytes, whole_bytes
+from baton.models.architecture import Architecture, Attention, DeltaNet, Experts, LatentAttention, Mixer, Mlp
+from baton.models.caches import Cache, blocks_within, caches_of
+from baton.models.sharding import check_degree, rank_block_bytes, rank_weight_bytes, whole_bytes
 from baton.worker import resources
 
 _LEAST_SHARED_BYTES = 2**25  # less is packed in a moment
+# What a rank takes of its GPU besides tensors:
+_CONTEXT_BYTES = 2**29  # its process's CUDA context, which exists before the worker measures the free memory
+_KERNELS_BYTES = 2**28  # the kernels' code, their graphs, and attention's partial results
+_RANK_BYTES = 2**31  # a child's CUDA context, and NCCL's buffers
+_SAMPLER_BYTES = 32  # for each logit of a slot, while the likeliest tokens are found
+
+
+class DoesNotFitError(StartupError):
+    """The workers need more memory than their machine or their GPU has. Fewer of them might fit."""
 
 
 def is_compiled(config: EngineConfig) -> bool:
@@ -61,20 +77,109 @@ def weight_bytes(model: Architecture, config: EngineConfig, stored: str = "bfloa
     return rank_weight_bytes(model, 1, packed_width) + head + embedding
 
 
+def check_workers_fit(
+    model: Architecture, config: EngineConfig, num_workers: int, draft: Architecture | None = None, min_tokens: int = 2
+) -> None:
+    """Refuse workers that even an empty machine cannot hold. `config` has its device settled.
+
+    On a GPU, this is the check that each worker repeats with the memory that is really free. Without
+    `--max-model-len`, its pool must hold a sequence of `min_tokens`, or the model's longest if that is shorter.
+    """
+    if config.device != "cuda":
+        check_fit(sum(weight_bytes(each, config) for each in (model, draft) if each), config, num_workers)
+        return
+    ranks_per_gpu = -(-num_workers * config.tensor_parallel_size // count_gpus())
+    room_bytes = gpu_memory_bytes() // ranks_per_gpu - _CONTEXT_BYTES
+    affordable = gpu_blocks_that_fit(config, model, draft, room_bytes)
+    sized_for_pool(config, model, affordable, has_draft=draft is not None, min_tokens=min_tokens)
+
+
+def sized_for_pool(
+    config: EngineConfig, model: Architecture, affordable_blocks: int, has_draft: bool, min_tokens: int = 2
+) -> EngineConfig:
+    """Settle `kv_blocks` and `max_model_len`, for a worker whose memory holds `affordable_blocks`."""
+    longest = config.max_model_len or model.max_positions
+    if longest:  # more than a full batch can use would only be cache
+        affordable_blocks = min(affordable_blocks, config.max_batch_size * config.blocks_for(longest))
+    kv_blocks = config.kv_blocks or affordable_blocks
+    fits = kv_blocks * config.block_size
+    if longest and kv_blocks and not has_draft:
+        caches = caches_of(model, config.with_blocks(kv_blocks))
+        if all(cache.most(longest) <= cache.num_blocks for cache in caches):  # as where windows give their blocks back
+            fits = longest
+    wanted = 2 if config.kv_blocks else min(min_tokens, longest or min_tokens)
+    if fits < (config.max_model_len or wanted):
+        lower = "--max-model-len or --state-blocks" if model.has_state else "--max-model-len"
+        share = "free-gpu-memory" if config.device == "cuda" else "kv-memory"
+        error = StartupError if config.kv_blocks else DoesNotFitError  # fewer workers would not enlarge a given pool
+        raise error(
+            f"a KV pool holds {fits} tokens, which is too few: "
+            f"lower {lower}, or raise --kv-blocks or --{share}-fraction"
+        )
+    return replace(config.with_blocks(kv_blocks), max_model_len=min(longest or fits, fits))
+
+
 def check_fit(num_bytes: int, config: EngineConfig, num_workers: int) -> None:
     """Refuse weights that even an empty machine cannot hold. A GPU's worker checks again, with its buffers."""
     if config.device == "cuda":
         sharing = -(-num_workers * config.tensor_parallel_size // max(count_gpus(), 1))
         if (total := gpu_memory_bytes()) and sharing * num_bytes > total:
             fewer = f", or use fewer workers than {sharing} on a GPU (--context 0)" if sharing > 1 else ""
-            raise StartupError(
+            raise DoesNotFitError(
                 f"the weights need {sharing * num_bytes / 1e9:.1f} GB on a GPU, which has {total / 1e9:.1f} GB: "
                 f"raise --tensor-parallel-size, or serve a quantized checkpoint{fewer}"
             )
     elif (copies := num_copies(config, num_workers)) * num_bytes > (total := resources.memory().total):
         each = f" in each worker, {copies * num_bytes / 1e9:.1f} GB in all" if copies > 1 else ""
         fewer = ", or use fewer workers (--context 0)" if copies > 1 else ""
-        raise StartupError(
+        raise DoesNotFitError(
             f"the weights need {num_bytes / 1e9:.1f} GB{each}, and there are {total / 1e9:.1f} GB: "
             f"serve a quantized checkpoint{fewer}"
         )
+
+
+def rank_bytes(model: Architecture, config: EngineConfig, degree: int) -> int:
+    """Estimate all that a rank needs on its GPU, apart from its pool."""
+    width = 4 if config.compute_dtype == "float32" else 2
+    weights = weight_bytes(model, replace(config, tensor_parallel_size=degree))
+    inner = max(_widest(branch.body, degree) for branch in model.branches)
+    activations = 2 * width * (inner + (4 + degree) * model.hidden_size)
+    logits = 4 * model.vocab_size * (1 if degree == 1 else 3)  # every row of a prompt may be scored
+    num_rows = config.token_budget + config.max_batch_size + GRAPH_ROWS[-1]
+    buffers = num_rows * (activations + logits) + MAX_SLOTS * model.vocab_size * _SAMPLER_BYTES
+    buffers += MAX_DEVICE_ROWS * 4 * model.vocab_size
+    return weights + buffers + _KERNELS_BYTES + _RANK_BYTES * (degree > 1)
+
+
+def _widest(body: Mixer | Mlp | Experts, degree: int) -> int:
+    """The values of one row that a branch holds at once."""
+    if isinstance(body, Experts):
+        each = body.template.down
+        return body.routing.top_k * (each.depth // degree + each.features) + 4 * body.count + each.features
+    if isinstance(body, LatentAttention):
+        return (body.query.features + 3 * body.num_heads * body.latent.features) // degree + body.query.depth
+    if isinstance(body, DeltaNet):
+        return 6 * (body.key.features + body.value.features) // degree
+    return 5 * body.query.features // degree if isinstance(body, Attention) else body.down.depth // degree
+
+
+def gpu_blocks_that_fit(config: EngineConfig, model: Architecture, draft: Architecture | None, room_bytes: int) -> int:
+    """`room_bytes` is this worker's share of each GPU. A draft model lies whole on the first."""
+    held = [(model, config.tensor_parallel_size), *([(draft, 1)] if draft else [])]
+    needed = sum(rank_bytes(each, config, degree) for each, degree in held)
+    if needed >= room_bytes:
+        raise DoesNotFitError(
+            f"the weights and a step's buffers need {needed / 1e9:.1f} GB of a GPU, and this worker's share is "
+            f"{room_bytes / 1e9:.1f} GB: use fewer workers on a GPU (--context 0), a higher --tensor-parallel-size, "
+            "a lower --max-num-tokens or a quantized checkpoint"
+        )
+    within = partial(blocks_within, model, draft, config, _gpu_pool_bytes)
+    if config.kv_blocks and config.kv_blocks > (most := within(room_bytes - needed)):
+        raise DoesNotFitError(f"--kv-blocks is {config.kv_blocks}, but this worker's share of a GPU holds {most}")
+    return within(config.free_gpu_memory_fraction * (room_bytes - needed))
+
+
+def _gpu_pool_bytes(cache: Cache, config: EngineConfig) -> int:
+    return cache.num_blocks * rank_block_bytes(
+        cache, config, 1 if cache.kind == "draft" else config.tensor_parallel_size
+    )

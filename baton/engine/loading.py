@@ -19,7 +19,7 @@ from baton.engine.cpu.layout import block_bytes
 from baton.engine.cpu.routines import CpuRoutines
 from baton.engine.cpu.runner import CpuRunner
 from baton.engine.devices import choose_device
-from baton.engine.footprint import check_fit, check_options, is_compiled, num_copies, weight_bytes
+from baton.engine.footprint import check_fit, check_options, is_compiled, num_copies, sized_for_pool, weight_bytes
 from baton.engine.kv.arithmetic import arithmetic_of
 from baton.engine.kv.cpu import CpuMover
 from baton.engine.kv.mover import KvMover
@@ -56,26 +56,9 @@ def size_pool(
         from baton.engine import torch_loading
 
         affordable = torch_loading.blocks_that_fit(config, model, draft, num_workers)
-        share = "free-gpu-memory"
     else:
         affordable = _blocks_that_fit(config, model, draft, num_workers)
-        share = "kv-memory"
-    longest = config.max_model_len or positions
-    if longest:  # more than a full batch can use would only be cache
-        affordable = min(affordable, config.max_batch_size * config.blocks_for(longest))
-    kv_blocks = config.kv_blocks or affordable
-    fits = kv_blocks * config.block_size
-    if longest and kv_blocks and not draft:
-        caches = caches_of(model.architecture, config.with_blocks(kv_blocks))
-        if all(cache.most(longest) <= cache.num_blocks for cache in caches):  # as where windows give their blocks back
-            fits = longest
-    if fits < (config.max_model_len or 2):
-        lower = "--max-model-len or --state-blocks" if model.architecture.has_state else "--max-model-len"
-        raise StartupError(
-            f"a KV pool holds {fits} tokens, which is too few: "
-            f"lower {lower}, or raise --kv-blocks or --{share}-fraction"
-        )
-    return replace(config.with_blocks(kv_blocks), max_model_len=min(longest or fits, fits))
+    return sized_for_pool(config, model.architecture, affordable, has_draft=draft is not None)
 
 
 def check_update() -> None:

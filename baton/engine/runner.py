@@ -10,6 +10,9 @@ from baton.models.description import ModelDescription
 from baton.models.weights import Weights
 
 MAX_HEAD_ROWS = 1024  # in one step of a drafting head
+# On a GPU, a step of up to this many rows is padded to the next size and replays a graph.
+# A larger one keeps the GPU busy for longer than Python takes to launch its kernels.
+GRAPH_ROWS = (1, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 Rows = Any  # [rows, at least the vocabulary] of float32, on the device
 Commit = Callable[[], None]  # of a change that was staged; only the engine's thread may call it

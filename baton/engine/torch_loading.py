@@ -11,12 +11,12 @@ from baton.config import EngineConfig
 from baton.config.options import OptionError
 from baton.engine.cpu.routines import TensorRoutines
 from baton.engine.cpu.runner import CpuRunner
+from baton.engine.footprint import gpu_blocks_that_fit
 from baton.engine.kv.cpu_ranks import CpuRanksMover
 from baton.engine.kv.gpu import KV_LAYOUT, GpuMover
 from baton.engine.kv.mover import KvMover
 from baton.engine.kv.shared_pool import SharedPool
 from baton.engine.parts import Parts
-from baton.engine.torch.gpu import sizing
 from baton.engine.torch.rank import RunnerSpec
 from baton.engine.torch.runner import TorchRunner
 from baton.errors import StartupError
@@ -45,8 +45,9 @@ def rank_devices(degree: int) -> tuple[str, ...]:
 def blocks_that_fit(
     config: EngineConfig, model: ModelDescription, draft: ModelDescription | None, num_workers: int
 ) -> int:
-    room_bytes = sizing.free_bytes(rank_devices(config.tensor_parallel_size)) // num_workers
-    return sizing.blocks_that_fit(config, model.architecture, draft.architecture if draft else None, room_bytes)
+    free_bytes = min(torch.cuda.mem_get_info(device)[0] for device in rank_devices(config.tensor_parallel_size))
+    draft_architecture = draft.architecture if draft else None
+    return gpu_blocks_that_fit(config, model.architecture, draft_architecture, free_bytes // num_workers)
 
 
 def load_on_gpus(

@@ -14,9 +14,9 @@ import torch
 from baton import SamplingParams
 from baton.config import EngineConfig
 from baton.engine import loading, torch_loading
+from baton.engine.footprint import rank_bytes
 from baton.engine.kv import gpu as mover
 from baton.engine.runner import Chunk
-from baton.engine.torch.gpu import sizing
 from baton.engine.torch.gpu.driver import DriverError
 from baton.engine.torch.gpu.pinned import release_cached_memory
 from baton.errors import StartupError
@@ -70,7 +70,7 @@ def test_two_workers_divide_a_gpu_survive_their_largest_step_and_give_all_back()
     count = config.token_budget + config.max_batch_size
     for backend in backends:
         assert backend._engine.runner.forward([Chunk([3] * count, 0, [list(range(count))], count)])[-1].isfinite().all()
-    spare = 2 * sizing.rank_bytes(MODEL, config, 1)
+    spare = 2 * rank_bytes(MODEL, config, 1)
     assert 0 < free_bytes() < 0.02 * before + spare / 2
     for backend in backends:
         run(stop(backend))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from baton.config import EngineConfig
-from baton.engine.runner import MAX_HEAD_ROWS, Rows
+from baton.engine.runner import GRAPH_ROWS, MAX_HEAD_ROWS, Rows
 from baton.engine.torch.adapters import AdapterSlots
 from baton.engine.torch.decoder import Decoder
 from baton.engine.torch.gpu.driver import DeviceMemory
@@ -26,10 +26,6 @@ from baton.models.caches import Cache, caches_of
 from baton.models.description import ModelDescription, Progress
 from baton.models.sharding import Shard, dtype_name, rank_block_bytes, rank_block_shape
 from baton.models.weights import Weights
-
-# A step of up to this many rows is padded to the next size and replays a graph, whether it reads prompts or decodes.
-# A larger one keeps the GPU busy for longer than Python takes to launch its kernels.
-GRAPH_ROWS = (1, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 
 from baton.config import EngineConfig
-from baton.engine.runner import Chunk
+from baton.engine.runner import GRAPH_ROWS, Chunk
 from baton.engine.torch.kernels.batch import pack
 from baton.engine.torch.kernels.cuda.tuning import Finding, Timer, tuning
-from baton.engine.torch.rank import GRAPH_ROWS, Rank, RunnerSpec
+from baton.engine.torch.rank import Rank, RunnerSpec
 from baton.models.architecture import Linear, Stack, Vector, changed
 from baton.models.description import ModelDescription
 

@@ -9,13 +9,13 @@ from safetensors.torch import load_file, save_file
 
 from baton.config import ClusterConfig, EngineConfig, RouterConfig
 from baton.deploy.launch import prepare
-from baton.engine import footprint
 from baton.engine.loading import load_backend, size_pool
 from baton.errors import StartupError
 from baton.models.hub import describe
 from baton.models.sharding import whole_bytes
 from baton.models.weights import Weights
 from tests.support.clusters import in_process
+from tests.support.drivers import fake_gpus
 from tests.support.models import END_ID, MAX_POSITIONS, OTHER_END_ID, save_tiny_model
 from tests.support.quantized import EXPERTS, FOUR_BITS, compressed_tensors, save_quantized_model
 
@@ -165,9 +165,8 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_looked_for(fo
 def test_workers_that_share_a_gpu_and_a_wrong_degree_are_refused_before_the_weights_too(folder, monkeypatch):
     (folder / "model.safetensors").unlink()
     ports = RouterConfig(port=0, grpc_port=0)
-    monkeypatch.setattr(footprint, "count_gpus", lambda: 1)
-    monkeypatch.setattr(footprint, "gpu_memory_bytes", lambda: 300_000)  # the weights take 238,000
-    with pytest.raises(StartupError, match="fewer workers than 2 on a GPU"):
+    fake_gpus(monkeypatch, memory_bytes=100_000)  # the weights take 238,000
+    with pytest.raises(StartupError, match="use fewer workers"):
         prepare(ClusterConfig(str(folder), engine=EngineConfig(device="cuda"), router=ports), on_this_machine=True)
     engine = EngineConfig(device="cpu", tensor_parallel_size=4)
     with pytest.raises(StartupError, match="--tensor-parallel-size is 4"):

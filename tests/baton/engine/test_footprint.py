@@ -1,0 +1,84 @@
+"""What is refused about a machine's GPUs before any weights are fetched."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from baton.config import ClusterConfig, EngineConfig, RouterConfig
+from baton.deploy.preparing import prepare
+from baton.engine.devices import choose_device, torch_cuda_version
+from baton.engine.footprint import DoesNotFitError, check_workers_fit, weight_bytes
+from baton.errors import StartupError
+from baton.models.hub import architecture_of
+from tests.support.drivers import H100_BYTES, fake_gpus
+
+ON_GPU = EngineConfig(device="cuda")
+
+
+def qwen(num_layers):
+    """Its layers are Qwen3-32B's, which has 64 of them. Each takes 0.975 GB, and the embedding and head 3.1 GB."""
+    sizes = {"hidden_size": 5120, "intermediate_size": 25600, "num_attention_heads": 64, "num_key_value_heads": 8}
+    return architecture_of(
+        transformers.Qwen3Config(num_hidden_layers=num_layers, max_position_embeddings=40960, **sizes)
+    )
+
+
+def test_two_copies_whose_weights_alone_would_fit_are_refused_for_their_buffers(monkeypatch):
+    fake_gpus(monkeypatch)
+    model = qwen(38)
+    assert 2 * weight_bytes(model, ON_GPU) == pytest.approx(80.3e9, rel=0.01)
+    assert 2 * weight_bytes(model, ON_GPU) < H100_BYTES
+    with pytest.raises(DoesNotFitError, match="the weights and a step's buffers need"):
+        check_workers_fit(model, ON_GPU, 2)
+    check_workers_fit(model, ON_GPU, 1)
+    fake_gpus(monkeypatch, count=2)
+    check_workers_fit(model, ON_GPU, 2)
+
+
+def test_the_early_check_counts_the_pool_and_a_draft_model(monkeypatch):
+    fake_gpus(monkeypatch)
+    model = qwen(30)  # two workers have about 3 GB each for KV, at 123 kB a token
+    check_workers_fit(model, ON_GPU, 2, min_tokens=8192)
+    with pytest.raises(DoesNotFitError, match="too few"):
+        check_workers_fit(model, ON_GPU, 2, min_tokens=40000)
+    with pytest.raises(DoesNotFitError, match="too few"):
+        check_workers_fit(model, replace(ON_GPU, max_model_len=40000), 2)
+    with pytest.raises(DoesNotFitError, match="--kv-blocks is 2500"):
+        check_workers_fit(model, replace(ON_GPU, kv_blocks=2500), 2)
+    with pytest.raises(DoesNotFitError, match="buffers"):
+        check_workers_fit(model, ON_GPU, 2, draft=qwen(2))
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+@pytest.mark.parametrize(
+    ("machine", "named"),
+    [
+        ({"driver": 12080}, "runs CUDA 12.8 at most.* CUDA 13.0: install driver 580 or later"),
+        ({"driver": 11080, "torch_cuda": "12.6"}, "install driver 525 or later"),
+        ({"torch_cuda": None}, "built without CUDA"),
+        ({"capability": 7}, "older than Ampere"),
+        ({"status": 803}, "driver fails to start, with CUDA error 803"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_is_refused_before_the_weights(monkeypatch, tmp_path, device, machine, named):
+    transformers.LlamaConfig().save_pretrained(tmp_path)  # and no other file
+    fake_gpus(monkeypatch, **machine)
+    cluster = ClusterConfig(str(tmp_path), engine=EngineConfig(device=device), router=RouterConfig(port=0, grpc_port=0))
+    with pytest.raises(StartupError, match=named):
+        prepare(cluster, on_this_machine=True)
+    assert choose_device(EngineConfig(device="cpu")).device == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("machine", "device"),
+    [({"driver": 12020, "torch_cuda": "12.8"}, "cuda"), ({"torch_cuda": "12.8"}, "cuda"), ({"status": 100}, "cpu")],
+)
+def test_a_driver_of_torchs_major_version_is_enough_and_one_without_gpus_means_the_cpu(monkeypatch, machine, device):
+    fake_gpus(monkeypatch, **machine)
+    assert choose_device(EngineConfig()).device == device
+
+
+def test_torchs_cuda_version_is_read_from_its_files():
+    assert torch_cuda_version() == torch.version.cuda
