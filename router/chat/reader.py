@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Any, cast
 
 from baton.chat import Message, ToolCall, join_messages
+from baton.models.tokenizer import Tokenizer
 from baton.outputs import LOWEST_LOGPROB, ChoiceDelta, FinishReason, Piece
 from baton.requests.builder import Request
 from baton.requests.text import Aside, start_of_piece
@@ -168,6 +169,18 @@ class ChatRequest:
     reading: Reading
     return_token_ids: bool
     hidden: dict[int, str]  # special tokens that are in the text only because a marker is one too
+
+    @classmethod
+    def of(cls, request: Request, reading: Reading, return_token_ids: bool, tokenizer: Tokenizer) -> "ChatRequest":
+        """Add to the request what its worker must know of the reply's markers."""
+        params = request.params
+        specials = {i: text for text, i in tokenizer.added_ids.items() if i in tokenizer.special_ids}
+        hidden = {}
+        if params.skip_special_tokens and not reading.markers.isdisjoint(specials.values()):
+            params = params.unchecked(skip_special_tokens=False)
+            hidden = {i: text for i, text in specials.items() if text not in reading.markers}
+        request = replace(request, params=params, asides=reading.asides if params.stop else ())
+        return cls(request, reading, return_token_ids, hidden)
 
 
 class MessageReader:
