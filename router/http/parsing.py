@@ -25,7 +25,7 @@ _PAUSES: dict[str, Any] = {
 }
 
 _GUIDES = "json", "regex", "choice", "grammar"
-_ALIASES = {
+ALIASES = {
     "bad_words": "bad",
     "max_completion_tokens": "max_tokens",
     "structured_outputs": "guided_decoding",
@@ -89,7 +89,7 @@ def _prompts(name: str, value: Any) -> list[Any]:
 _model = text(4096)
 _SHARED: dict[str, Check[Any]] = {
     **params.CHECKS,
-    **{alias: params.CHECKS[name] for alias, name in _ALIASES.items()},
+    **{alias: params.CHECKS[name] for alias, name in ALIASES.items()},
     **dict.fromkeys(_NO_EFFECT, ignored),
     "response_format": _response_format,
     **{f"guided_{kind}": _guided(kind) for kind in _GUIDES},
@@ -186,7 +186,7 @@ def _chat(given: dict[str, Any]) -> Chat:
 
 def _call(given: dict[str, Any], prompt_only: bool = False) -> Call:
     fields = {name: value for name, value in given.items() if name in params.FIELD_NAMES}
-    for alias, name in _ALIASES.items():
+    for alias, name in ALIASES.items():
         if alias in given and fields.setdefault(name, given[alias]) != given[alias]:
             raise checks.FieldError(f"{alias} and {name} disagree", alias)
     stream = given.get("stream", False)

@@ -32,7 +32,7 @@ from baton.router.intake.intake import Intake
 
 Scored = tuple[int, float | None, TopLogprobs]  # a token, its logprob and its rivals
 
-MAX_PROMPT_LOGPROBS = 2**22  # in one reply, where every choice repeats its prompt's
+MAX_PROMPT_LOGPROBS = 2**22  # in one reply
 
 
 def token_name(tokenizer: Tokenizer, token_id: int) -> str:
@@ -55,6 +55,7 @@ class ChoiceRenderer(ABC):
     """Renders one reply, whole or a chunk at a time."""
 
     names_events = False
+    _choices_repeat_prompt: bool  # each has the prompt's logprobs
 
     def __init__(self, call: Call, requests: Sequence[Request], intake: Intake, prefix: str, kind: str) -> None:
         self.call = call
@@ -70,7 +71,8 @@ class ChoiceRenderer(ABC):
         self._num_generated = 0
         params = requests[0].params
         if params.prompt_logprobs is not None:
-            num_logprobs = self._num_prompt * params.n * (1 + max(params.prompt_logprobs, params.logprobs or 0))
+            num_copies = params.n if self._choices_repeat_prompt else 1
+            num_logprobs = self._num_prompt * num_copies * (1 + max(params.prompt_logprobs, params.logprobs or 0))
             if num_logprobs > MAX_PROMPT_LOGPROBS:
                 raise InvalidRequestError(
                     f"the reply would have {num_logprobs} prompt logprobs, and the limit is {MAX_PROMPT_LOGPROBS}"
@@ -85,6 +87,10 @@ class ChoiceRenderer(ABC):
     def last_events(self, versions: Sequence[str]) -> Iterator[Json]:
         if self.call.include_usage or self.call.params.return_timeline:
             yield self.envelope([], versions, self.call.include_usage, last=True)
+
+    def ping(self) -> Iterator[Json]:
+        """These dialects have no event for a ping."""
+        return iter(())
 
     def failure(self, error: BatonError) -> Iterator[Json]:
         yield error_body(error)
@@ -142,8 +148,6 @@ class ChoiceRenderer(ABC):
         self._num_generated += len(delta.token_ids)
         choice: Json = {"index": number * request.params.n + delta.index, "logprobs": None, "finish_reason": None}
         self._fill(choice, number, delta, first)
-        if first and self.call.params.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = (self._alternatives(*token) for token in self._prompt(number))
         if self.call.return_token_ids:
             choice |= {"token_ids": delta.token_ids} | ({"prompt_token_ids": request.prompt_ids} if first else {})
         if finish := delta.finish:
@@ -169,6 +173,9 @@ class ChoiceRenderer(ABC):
             token_ids = prompt_ids[part.position : part.position + len(part.logprobs)]
             yield from _scored(token_ids, part.logprobs, part.top_logprobs)
 
+    def _prompt_logprobs(self, number: int) -> Iterator[Json | None]:
+        return (self._alternatives(*token) for token in self._prompt(number))
+
     def _alternatives(self, token_id: int, logprob: float | None, top: TopLogprobs) -> Json | None:
         """A prompt token and its likeliest rivals, in vLLM's form."""
         if logprob is None:
@@ -184,6 +191,8 @@ class ChoiceRenderer(ABC):
 
 
 class CompletionRenderer(ChoiceRenderer):
+    _choices_repeat_prompt = True
+
     def __init__(self, call: Call, requests: Sequence[Request], intake: Intake) -> None:
         super().__init__(call, requests, intake, "cmpl", "text_completion")
         self._cursors: dict[int, TextCursor] = {}  # by choice
@@ -201,6 +210,8 @@ class CompletionRenderer(ChoiceRenderer):
     def _fill(self, choice: Json, number: int, delta: ChoiceDelta, first: bool) -> None:
         choice["text"] = delta.text
         params = self.call.params
+        if first and params.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = self._prompt_logprobs(number)
         if params.logprobs is None:
             return
         echoed = list(self._prompt(number)) if first and params.echo else []
@@ -225,16 +236,21 @@ class CompletionRenderer(ChoiceRenderer):
 
 
 class ChatRenderer(ChoiceRenderer):
+    _choices_repeat_prompt = False
+
     def __init__(self, call: Call, chat: ChatRequest, intake: Intake) -> None:
         kind = "chat.completion.chunk" if call.stream else "chat.completion"
         super().__init__(call, [chat.request], intake, "chatcmpl", kind)
         self._reader = MessageReader(chat)
+        self._owes_prompt_logprobs = call.params.prompt_logprobs is not None
+        self._has_begun = False  # a choice has its first token, so the prompt has all its scores
 
     def envelope(self, choices: list[Json], versions: Sequence[str], with_usage: bool, last: bool = False) -> Json:
         """vLLM has what concerns a chat's prompt at the top."""
         body = super().envelope(choices, versions, with_usage, last)
-        if any("prompt_logprobs" in choice for choice in choices):
-            body["prompt_logprobs"] = (self._alternatives(*token) for token in self._prompt(0))
+        if self._owes_prompt_logprobs and self._has_begun:
+            self._owes_prompt_logprobs = False
+            body["prompt_logprobs"] = self._prompt_logprobs(0)
         if any("prompt_token_ids" in choice for choice in choices):
             body["prompt_token_ids"] = self.requests[0].prompt_ids
         return body
@@ -243,13 +259,12 @@ class ChatRenderer(ChoiceRenderer):
         return self._reader.read(pieces)
 
     def _fill(self, choice: Json, number: int, delta: ChoiceDelta, first: bool) -> None:
+        self._has_begun |= first
         message: Json = dict(delta.message or {})
         if "reasoning_content" in message:
             message["reasoning"] = message["reasoning_content"]  # clients read one name or the other
         if "tool_calls" in message:
             message["content"] = message["content"] or None
-            if self.call.stream:
-                message["tool_calls"] = [{"index": at, **call} for at, call in enumerate(message["tool_calls"])]
         choice["delta" if self.call.stream else "message"] = message
         if self.call.params.logprobs is not None:
             content = (

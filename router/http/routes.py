@@ -9,8 +9,11 @@ from fastapi.responses import Response
 
 from baton.router.chat.reader import ChatRequest
 from baton.router.http import parsing
-from baton.router.http.dialects import messages, responses
+from baton.router.http.dialects.messages import request as messages
+from baton.router.http.dialects.messages.reply import MessageRenderer
 from baton.router.http.dialects.requests import Translated
+from baton.router.http.dialects.responses import request as responses
+from baton.router.http.dialects.responses.reply import ResponseRenderer
 from baton.router.http.openapi import describe_api
 from baton.router.http.receiving import read_body
 from baton.router.http.rendering import ChatRenderer, CompletionRenderer, token_name
@@ -22,6 +25,7 @@ from baton.router.service import Router
 from baton.validation.checks import Check
 
 T = TypeVar("T")
+Asked = TypeVar("Asked", bound=Translated)
 Handler = Callable[[Router, bytes], Awaitable[Response]]
 
 
@@ -45,9 +49,7 @@ async def chat(router: Router, body: bytes) -> GeneratedResponse:
     return GeneratedResponse(router, ChatRenderer(call, request, intake))
 
 
-async def _translated(
-    router: Router, body: bytes, parse: Callable[[Any], Translated]
-) -> tuple[Translated, ChatRequest, Intake]:
+async def _translated(router: Router, body: bytes, parse: Callable[[Any], Asked]) -> tuple[Asked, ChatRequest, Intake]:
     intake = router.intake
     asked = await _parse(parse, body)
     streams = asked.given.get("stream", False)
@@ -60,12 +62,12 @@ async def _translated(
 
 async def respond(router: Router, body: bytes) -> GeneratedResponse:
     """Answer a conversation in OpenAI's Responses form."""
-    return GeneratedResponse(router, responses.ResponseRenderer(*await _translated(router, body, responses.parse)))
+    return GeneratedResponse(router, ResponseRenderer(*await _translated(router, body, responses.parse)))
 
 
 async def create_message(router: Router, body: bytes) -> GeneratedResponse:
     """Answer a conversation in Anthropic's form."""
-    return GeneratedResponse(router, messages.MessageRenderer(*await _translated(router, body, messages.parse)))
+    return GeneratedResponse(router, MessageRenderer(*await _translated(router, body, messages.parse)))
 
 
 async def count_tokens(router: Router, body: bytes) -> Response:
@@ -122,23 +124,33 @@ def inference(router: Router) -> fastapi.APIRouter:
     for path, (handle, _) in POSTS.items():
         app.add_api_route(path, _endpoint(router, handle), methods=["POST"])
 
-    def model(adapter: str | None) -> Json:
-        info = router.intake.info
-        card = {"id": adapter or info.model, "object": "model", "created": started, "owned_by": "baton"}
-        card |= {"parent": info.model} if adapter else {}
-        return card | {"max_model_len": info.max_model_len, "has_chat_template": router.intake.has_chat_template}
+    def served_names() -> list[str]:
+        return [*router.intake.names, *router.intake.adapters]
+
+    def card(name: str) -> Json:
+        intake = router.intake
+        is_adapter = intake.check_model(name) is not None
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "baton",
+            **({"parent": intake.info.model} if is_adapter else {}),
+            "max_model_len": intake.info.max_model_len,
+            "has_chat_template": intake.has_chat_template,
+        }
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(map(model, [None, *router.intake.adapters]))})
+        return json_response({"object": "list", "data": list(map(card, served_names()))})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        return json_response(model(router.intake.check_model(name)))
+        return json_response(card(name))
 
     @app.get("/openapi.json")
     async def openapi() -> Response:
         posts = {path: (str(handle.__doc__), check.schema) for path, (handle, check) in POSTS.items()}
-        return json_response(describe_api(posts, [router.intake.info.model, *router.intake.adapters]))
+        return json_response(describe_api(posts, served_names()))
 
     return app

@@ -1,6 +1,7 @@
 """Send a reply, whole or as events, for as long as its client stays. A large one is rendered as it leaves."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Protocol
@@ -19,6 +20,9 @@ from baton.router.service import Router
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _DONE = b"data: [DONE]\n\n"
+_PING_COMMENT = b": ping\n\n"
+# It is long enough for most refusals to keep their status, and below the 5 s for which httpx waits by default.
+PING_INTERVAL_S = 4.0
 
 Encode = Callable[[Json], Iterable[str]]
 
@@ -42,11 +46,14 @@ class Renderer(Protocol):
 
     def last_events(self, versions: Sequence[str]) -> Iterator[Json]: ...
 
+    def ping(self) -> Iterator[Json]:
+        """Yield the events that show that a quiet stream is alive. Without `names_events`, a comment does that."""
+
     def failure(self, error: BatonError) -> Iterator[Json]: ...
 
 
 class GeneratedResponse(Response):
-    """The status waits for the first token, so a request that a worker refuses is an error even when streamed."""
+    """Runs a call's requests while it sends their reply."""
 
     def __init__(self, router: Router, renderer: Renderer) -> None:
         super().__init__()
@@ -61,7 +68,7 @@ class GeneratedResponse(Response):
                 disconnect.add_done_callback(lambda _: reply.close(UnavailableError("the client left")))
                 try:
                     if self._renderer.streams:
-                        await self._stream(await anext(reply), reply, send)
+                        await _EventStream(self._renderer, send).relay(reply)
                         return
                     parts = await self._whole(reply)
                 finally:
@@ -94,32 +101,78 @@ class GeneratedResponse(Response):
 
         return _written(render, weight(piece for _, piece in batch))
 
-    async def _stream(self, batch: NumberedPieces | None, reply: Reply, send: Send) -> None:
-        renderer = self._renderer
 
-        def render(events: Callable[[], Iterator[Json]], write: Encode) -> Iterator[str]:
+class _EventStream:
+    """Writes one reply's events, and pings whenever it has been quiet.
+
+    The headers wait for the first token or the first ping. Until then a refusal has its own status.
+    """
+
+    def __init__(self, renderer: Renderer, send: Send) -> None:
+        self._renderer = renderer
+        self._send = send
+        self._writing = asyncio.Lock()  # a ping must not fall between the parts of a large event
+        self._has_headers = False
+        self._written_at = time.monotonic()
+        self._num_pieces = 0
+
+    async def relay(self, reply: Reply) -> None:
+        """Raise the reply's error if no headers have been sent, and otherwise end the stream with it."""
+        renderer = self._renderer
+        pinging = asyncio.create_task(self._ping_while_quiet())
+        try:
+            async for batch in reply:
+                self._num_pieces += len(batch)
+                size = weight(piece for _, piece in batch)
+                async with self._writing:
+                    await self._write_events(partial(renderer.events, batch, reply.weights_versions), size)
+            last = partial(renderer.last_events, reply.weights_versions)
+        except BatonError as error:
+            if not self._has_headers:
+                raise
+            last = partial(renderer.failure, error)
+        finally:
+            async with self._writing:
+                pinging.cancel()
+        await self._write_events(last, self._size_of_whole)
+        await self._write(b"" if renderer.names_events else _DONE, is_last=True)
+
+    @property
+    def _size_of_whole(self) -> int:
+        """Named events may repeat the whole reply."""
+        return self._num_pieces if self._renderer.names_events else 0
+
+    async def _ping_while_quiet(self) -> None:
+        while True:
+            await asyncio.sleep(self._written_at + PING_INTERVAL_S - time.monotonic())
+            async with self._writing:
+                if time.monotonic() < self._written_at + PING_INTERVAL_S:
+                    continue
+                if self._renderer.names_events:
+                    await self._write_events(self._renderer.ping, self._size_of_whole)
+                else:
+                    await self._write(_PING_COMMENT)
+
+    async def _write_events(self, events: Callable[[], Iterator[Json]], size: int) -> None:
+        def render(write: Encode) -> Iterator[str]:
             for event in events():
-                yield f"event: {event['type']}\ndata: " if renderer.names_events else "data: "
+                yield f"event: {event['type']}\ndata: " if self._renderer.names_events else "data: "
                 yield from write(event)
                 yield "\n\n"
 
-        async def send_events(events: Callable[[], Iterator[Json]], size: int) -> None:
-            async for part in _written(partial(render, events), size):
-                await send({"type": "http.response.body", "body": part, "more_body": True})
+        await self._start()
+        async for part in _written(render, size):
+            await self._write(part)
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        num_pieces = 0
-        try:
-            while batch:
-                num_pieces += len(batch)
-                size = weight(piece for _, piece in batch)
-                await send_events(partial(renderer.events, batch, reply.weights_versions), size)
-                batch = await anext(reply, None)
-            last = partial(renderer.last_events, reply.weights_versions)
-        except BatonError as error:
-            last = partial(renderer.failure, error)
-        await send_events(last, num_pieces * renderer.names_events)  # those repeat the whole reply
-        await send({"type": "http.response.body", "body": b"" if renderer.names_events else _DONE})
+    async def _write(self, body: bytes, is_last: bool = False) -> None:
+        await self._start()
+        await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+        self._written_at = time.monotonic()
+
+    async def _start(self) -> None:
+        if not self._has_headers:
+            self._has_headers = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
 
 
 async def _written(render: Callable[[Encode], Iterator[str]], size: int) -> AsyncIterator[bytes]:

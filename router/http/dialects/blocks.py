@@ -1,9 +1,11 @@
 """A reply as one block after another: thoughts, text and each call."""
 
+import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from baton.chat import Message
 from baton.outputs import ChoiceDelta, Finish, Usage, WeightsChange, join_deltas
@@ -26,6 +28,11 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.parts)
+
+
+def parse_arguments(text: str) -> Any:
+    """Read a call's arguments for a dialect that has them as an object. A number beyond a float stays a string."""
+    return json.loads(text, parse_float=lambda digits: number if math.isfinite(number := float(digits)) else digits)
 
 
 class BlockRenderer(ABC):
@@ -91,7 +98,7 @@ class BlockRenderer(ABC):
         if not self._blocks or self._blocks[-1].kind != kind:
             yield from self._open(Block(kind, len(self._blocks)))
         self._blocks[-1].parts.append(text)
-        yield self._grew(self._blocks[-1], text)
+        yield from self._grew(self._blocks[-1], text)
 
     def _open(self, block: Block) -> Iterator[Json]:
         if self._blocks:
@@ -110,7 +117,7 @@ class BlockRenderer(ABC):
     def _opened(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _grew(self, block: Block, text: str) -> Json: ...
+    def _grew(self, block: Block, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
     def _closed(self, block: Block, is_last: bool) -> Iterator[Json]: ...

@@ -1,6 +1,6 @@
-"""What the dialects' requests have in common: Baton's own settings, and parts that add up to chat messages."""
+"""What the dialects' requests have in common: Baton's own settings, and the checks of open objects."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +13,13 @@ from baton.validation.checks import Check, FieldError, allowing, one_of
 from baton.validation.limits import MAX_PROMPT_LENGTH
 
 # Their replies have one choice, and no place for logprobs, logits or a timeline.
-_WITHOUT_A_PLACE = {
+WITHOUT_A_PLACE = {
     *("logprobs", "prompt_logprobs", "logprobs_mode", "echo", "return_timeline", "return_routed_experts"),
     *("return_generation_logits", "return_context_logits", "logits_chunk_size"),
 }
 _CHAT_FIELDS = "chat_template_kwargs", "thinking_token_budget"
 OWN_SETTINGS: dict[str, Check[Any]] = {
-    **{name: check for name, check in params.CHECKS.items() if name not in _WITHOUT_A_PLACE},
+    **{name: check for name, check in params.CHECKS.items() if name not in WITHOUT_A_PLACE},
     **{name: chat.CHECKS[name] for name in _CHAT_FIELDS},
     "n": checks.integer(1, 1),
     "model": checks.text(4096),
@@ -57,19 +57,15 @@ def by_type(
     def check(name: str, value: Any) -> Json:
         kind = checks.mapping(name, value).get("type", default)
         if others and isinstance(kind, str) and kind not in kinds:
-            return {"type": kind} | (others(name, value) or {})
+            return {"type": label(f"{name}.type", kind)} | (others(name, value) or {})
         return kinds[one_of(*kinds)(f"{name}.type", kind)](name, value) | {"type": kind}
 
     return check
 
 
 def resent(fields: Mapping[str, Check[Any]], *required: str) -> Check[Json]:
-    """Clients send a reply's parts back whole, with whatever they have added to them."""
+    """An object that may have other fields too. Clients add their own, and so does each new version of an API."""
     return checks.record(fields, required, drops_unknown=True)
-
-
-def with_hints(fields: Mapping[str, Check[Any]], hints: Iterable[str], *required: str) -> Check[Json]:
-    return checks.record({**fields, **dict.fromkeys(hints, checks.ignored)}, required)
 
 
 def unsupported(advice: str) -> Check[None]:
@@ -82,35 +78,3 @@ def unsupported(advice: str) -> Check[None]:
 
 def function_tool(tool: Json, parameters: Json | None) -> Json:
     return {"function": {key: tool.get(key) for key in ("name", "description", "strict")} | {"parameters": parameters}}
-
-
-class Conversation:
-    """Collects chat messages. The thoughts, text and calls of one reply come apart, and make one message again."""
-
-    def __init__(self) -> None:
-        self.messages: list[Json] = []
-
-    def say(self, role: str, text: str) -> None:
-        if role != "assistant":
-            self.messages.append({"role": role, "content": text})
-            return
-        last = self._reply()
-        # Text that followed a call starts with its own line break.
-        last["content"] += "\n" * bool(last["content"] and text and not text.startswith("\n")) + text
-
-    def think(self, text: str) -> None:
-        last = self._reply()
-        last["reasoning_content"] = "\n".join(filter(None, [last.get("reasoning_content"), text])) or None
-
-    def call(self, call_id: str, name: str, arguments: str) -> None:
-        self._reply().setdefault("tool_calls", []).append(
-            {"id": call_id, "function": {"name": name, "arguments": arguments}}
-        )
-
-    def result(self, call_id: str, text: str) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
-
-    def _reply(self) -> Json:
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": ""})
-        return self.messages[-1]

@@ -325,20 +325,20 @@ def test_a_text_format_gives_an_object(qwen):
     assert isinstance(message.parsed_output, Verdict)
 
 
-_IMAGE = {"role": "user", "content": [{"type": "image", "source": {}}]}
 BAD = [
     (RESPONSES, {"previous_response_id": "resp_1"}, "send all earlier input"),
     (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "send all earlier input"),
     (RESPONSES, {"tool_choice": {"type": "web_search"}}, "only a function"),
-    (RESPONSES, {"input": [_IMAGE]}, "image"),
+    (RESPONSES, {"input": [*HELLO, {"type": "compaction_trigger"}]}, "ask the model for a summary"),
+    (RESPONSES, {"colour": 1}, "colour"),
     (RESPONSES, {"top_logprobs": 2}, "logprobs"),
     (RESPONSES, {"max_output_tokens": 2, "max_tokens": 3}, "disagrees"),
     (RESPONSES, {"input": "a b " * 2048}, "context length"),
-    (MESSAGES, {"messages": [_IMAGE]}, "image"),
+    (MESSAGES, {"thread": {"type": "continue", "previous_message_id": "a"}}, "send all earlier messages"),
     (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "thinking", "thinking": ""}]}]}, "role assistant"),
     (MESSAGES, {"tools": [{"type": "bash_1", "name": "a"}], "tool_choice": {"type": "tool", "name": "a"}}, "built-in"),
     (MESSAGES, {"n": 2}, "n must"),
-    (MESSAGES, {"colour": 1}, "colour"),
+    (MESSAGES, {"guided_regex": "a"}, "guided_regex"),
 ]
 
 

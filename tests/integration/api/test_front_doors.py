@@ -33,7 +33,7 @@ def stream(cluster, prompt, **fields):
     assert response.headers["content-type"].startswith("text/event-stream"), response.text
     *events, done, rest = response.text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
-    return [json.loads(event.removeprefix("data: "), parse_constant=pytest.fail) for event in events]
+    return [json.loads(event.removeprefix("data: "), parse_constant=pytest.fail) for event in events if event != ": ping"]
 
 
 def raw_logits(parts):
@@ -247,7 +247,7 @@ def test_an_http_client_that_leaves_cancels_its_request(tiny, streamed):
         url = cluster.http.base_url
         with socket.create_connection((url.host, url.port)) as link:
             link.sendall(
-                f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+                f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
             )
             wait_for(lambda: cluster.total("tokens_generated"))
         cluster.assert_idle()

@@ -180,8 +180,8 @@ def test_what_cannot_be_enforced_is_skipped_unless_strict_and_then_the_refusal_s
         assert '"strict": false' in post_chat(plain, **fields).json()["error"]["message"]
 
 
-def test_a_chats_prompt_logprobs_are_also_at_the_top(plain):
+def test_a_chats_prompt_logprobs_are_at_the_top_alone(plain):
     reply = chat(plain, prompt_logprobs=1, max_tokens=1)
-    assert reply["prompt_logprobs"] == reply["choices"][0]["prompt_logprobs"]
+    assert "prompt_logprobs" not in reply["choices"][0]
     assert len(reply["prompt_logprobs"]) == reply["usage"]["prompt_tokens"]
     assert events(post_chat(plain, prompt_logprobs=1, max_tokens=1, stream=True))[0]["prompt_logprobs"]

@@ -1,0 +1,154 @@
+"""Turns the content of a history into the text that the model reads.
+
+An agent sends its whole history with every turn, so one refused part would end its conversation for good. Therefore a
+part that has text gives that text, and a line of text stands in for any other part.
+"""
+
+import base64
+import binascii
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from baton.chat import MAX_PARTS
+from baton.router.chat.forms import as_json
+from baton.router.http.dialects.requests import any_text, label, resent
+from baton.router.http.replies import Json
+from baton.validation import checks
+from baton.validation.checks import Check, allowing, many, string_or
+
+_MEDIA = {
+    **dict.fromkeys(["image", "input_image", "image_url", "computer_screenshot"], "An image"),
+    **dict.fromkeys(["audio", "input_audio"], "Audio"),
+    "input_video_reference": "A video",
+    "container_upload": "A file",
+    "encrypted_content": "Encrypted content",
+}
+_TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/(?:json|xml|yaml))(?:;charset=[\w-]+)?;base64,")
+_DATA_URL = re.compile(r"data:[\w.+/;=-]{0,200};base64,")
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_OPAQUE_KEYS = ("encrypted_", "signature", "fingerprint", "cache_control", "prompt_cache_", "internal_")
+_MAX_DEPTH = 16  # of what `spell` shows; the hosted tools' deepest result has 6 levels
+
+
+def stand_in(what: str) -> str:
+    return f"[{what} was left out here, because the model reads only text.]"
+
+
+@allowing(**any_text.schema)
+def history_text(name: str, value: Any) -> str:
+    """A client in JavaScript that shortens a text can cut an emoji in two. The half that is left becomes U+FFFD."""
+    if isinstance(value, str) and not value.isascii():
+        value = _LONE_SURROGATE.sub("\ufffd", value)
+    return any_text(name, value)
+
+
+def spell(value: Any) -> str:
+    """Write the fields of a hosted tool's call or result as JSON, without what the model could not read."""
+    readable = _readable(value, _MAX_DEPTH)
+    return _LONE_SURROGATE.sub("\ufffd", readable if isinstance(readable, str) else as_json(readable))
+
+
+def _readable(value: Any, depth: int) -> Any:
+    if isinstance(value, str):
+        return stand_in("A file") if _DATA_URL.match(value) else value
+    if not isinstance(value, dict | list):
+        return value
+    if depth == 0:
+        return "..."
+    if isinstance(value, list):
+        return [_readable(each, depth - 1) for each in value]
+    kind = value.get("type")
+    if kind == "base64":
+        return stand_in("A file")
+    if isinstance(kind, str) and kind in _MEDIA:
+        return stand_in(_MEDIA[kind])
+    kept = (key for key, item in value.items() if item is not None and not key.startswith(_OPAQUE_KEYS))
+    return {key: _readable(value[key], depth - 1) for key in kept}
+
+
+Reader = Callable[[str, Json], str]  # from a part's name in the request, and the part, to its text
+
+
+def _part(readers: Mapping[str, Reader]) -> Check[str]:
+    typed = resent({"type": label}, "type")
+
+    @allowing(**typed.schema)
+    def check(name: str, value: Any) -> str:
+        kind = typed(name, value)["type"]
+        if kind in readers:
+            return readers[kind](name, checks.mapping(name, value))
+        if kind in _MEDIA:
+            return stand_in(_MEDIA[kind])
+        if isinstance(value.get("text"), str):
+            return history_text(f"{name}.text", value["text"])
+        return stand_in(f"Content of the type {kind}")
+
+    return check
+
+
+def _joined(part: Check[str]) -> Check[str]:
+    """Check a text, or a list of parts that make one text."""
+    parts = many(part, MAX_PARTS)
+    return string_or(history_text, Check(lambda name, value: "\n".join(parts(name, value)), parts.schema))
+
+
+def _field(key: str) -> Reader:
+    check = resent({key: history_text}, key)
+    return lambda name, part: str(check(name, part)[key])
+
+
+_TEXTS = {
+    **dict.fromkeys(["text", "input_text", "output_text", "reasoning_text", "summary_text"], _field("text")),
+    "refusal": _field("refusal"),
+}
+_inner_content = _joined(_part(_TEXTS))
+_file = resent({"filename": history_text})
+_document = resent({"title": history_text, "context": history_text, "source": resent({"type": label})})
+_search_result = resent({"title": history_text, "source": history_text, "content": _inner_content})
+_tool_name = _field("tool_name")
+
+
+def _lines(*texts: str | None) -> str:
+    return "\n".join(filter(None, texts))
+
+
+def _read_file(name: str, part: Json) -> str:
+    filename = _file(name, part).get("filename")
+    data = part.get("file_data")
+    if isinstance(data, str) and (head := _TEXT_FILE.match(data)):
+        try:
+            return _lines(filename, base64.b64decode(data[head.end() :].encode(errors="replace")).decode())
+        except (binascii.Error, UnicodeDecodeError):
+            pass  # the client took another kind of file for text
+    return stand_in(f"The file {filename}" if filename else "A file")
+
+
+def _read_document(name: str, part: Json) -> str:
+    document = _document(name, part)
+    match document.get("source", {}).get("type"):
+        case "text":
+            body = history_text(f"{name}.source.data", part["source"].get("data"))
+        case "content":
+            body = _inner_content(f"{name}.source.content", part["source"].get("content"))
+        case _:
+            body = stand_in("A document")
+    return _lines(document.get("title"), document.get("context"), body)
+
+
+def _read_search_result(name: str, part: Json) -> str:
+    result = _search_result(name, part)
+    return _lines(result.get("title"), result.get("source"), result.get("content"))
+
+
+part_text = _part(
+    {
+        **_TEXTS,
+        "input_file": _read_file,
+        "document": _read_document,
+        "search_result": _read_search_result,
+        "tool_reference": lambda name, part: f"[The tool {_tool_name(name, part)} is available.]",
+        "browser_state": lambda name, part: spell(part),
+    }
+)
+content_text = _joined(part_text)

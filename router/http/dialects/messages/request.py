@@ -1,0 +1,99 @@
+"""Reads the body of a Messages request, and translates it to a chat.
+
+Anthropic's clients add fields from one release to the next, so a field that Baton does not know is a hint.
+"""
+
+from typing import Any
+
+from baton import params
+from baton.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, function_name
+from baton.params import JSON_SCHEMA, GuidedDecoding
+from baton.router.http.dialects.content import history_text, part_text
+from baton.router.http.dialects.messages.history import TOOL, final_tools, message, messages_of
+from baton.router.http.dialects.requests import (
+    OWN_SETTINGS,
+    WITHOUT_A_PLACE,
+    Translated,
+    by_type,
+    function_tool,
+    resent,
+    unsupported,
+)
+from baton.router.http.parsing import ALIASES
+from baton.router.http.replies import Json
+from baton.validation import checks
+from baton.validation.checks import FieldError, boolean, ignored, many, one_of, string_or
+
+# Claude Code opens its system prompt with this block. It changes with each request, and is not meant for a model.
+_BILLING_HEADER = "x-anthropic-billing-header:"
+_SEND_ALL = "Baton stores no conversation, so send all earlier messages"
+
+_tool_choice = by_type(
+    dict.fromkeys(["auto", "any", "none"], resent({"disable_parallel_tool_use": boolean}))
+    | {"tool": resent({"disable_parallel_tool_use": boolean, "name": function_name}, "name")}
+)
+_thinking = by_type({"enabled": resent({"budget_tokens": checks.integer(1)}, "budget_tokens")}, others=ignored)
+_format = resent({"type": one_of("json_schema"), "schema": JSON_SCHEMA}, "schema")
+REQUEST = resent(
+    {
+        **OWN_SETTINGS,
+        "messages": many(message, MAX_MESSAGES, 1),
+        "system": string_or(history_text, many(part_text, MAX_PARTS)),
+        "stop_sequences": params.CHECKS["stop"],
+        "tools": many(TOOL, MAX_TOOLS),
+        "tool_choice": _tool_choice,
+        "thinking": _thinking,
+        "output_config": resent({"effort": checks.text(32), "format": _format}),
+        "output_format": _format,
+        # To ignore one of the following would give another answer than the one that was asked for.
+        **dict.fromkeys(sorted({*WITHOUT_A_PLACE, *ALIASES}), unsupported("use /v1/chat/completions")),
+        "thread": resent({"previous_message_id": unsupported(_SEND_ALL)}),
+        "resumption": resent({"token": unsupported(_SEND_ALL)}),
+        "compaction": unsupported("ask the model for a summary in a message"),
+    },
+    "messages",
+)
+
+
+def parse(content: Any) -> Translated:
+    given = REQUEST("", content)
+    if not (messages := messages_of(_system_text(given.get("system", "")), given["messages"])):
+        raise FieldError("messages needs a message with content", "messages")
+    tools = final_tools(given.get("tools", ()), given["messages"])
+    chat = {
+        "messages": messages,
+        "continue_final_message": messages[-1]["role"] == given["messages"][-1]["role"] == "assistant",
+        "tools": [function_tool(tool, tool.get("input_schema")) for tool in tools],
+        **_thoughts(given),
+        **_choice(given),
+    }
+    form = given.get("output_config", {}).get("format") or given.get("output_format")
+    settings = {"stop": given.get("stop_sequences"), "guided_decoding": form and GuidedDecoding(json=form["schema"])}
+    return Translated.of(given, chat, settings)
+
+
+def _system_text(system: str | tuple[str, ...]) -> str:
+    if isinstance(system, str):
+        return system
+    return "\n".join(text for text in system if not text.startswith(_BILLING_HEADER))
+
+
+def _thoughts(given: Json) -> Json:
+    thinking = given.get("thinking", {})
+    if thinking.get("type") == "disabled":
+        return {"thinking_token_budget": 0}
+    effort = "medium" if thinking.get("type") == "adaptive" else None
+    for source in (given, *given["messages"]):  # a system message can change the effort
+        effort = source.get("output_config", {}).get("effort", effort)
+    return {"reasoning_effort": effort, "thinking_token_budget": thinking.get("budget_tokens")}
+
+
+def _choice(given: Json) -> Json:
+    choice = given.get("tool_choice", {"type": "auto"})
+    name = choice.get("name")
+    if name and any(tool.get("name") == name and tool["type"] != "custom" for tool in given.get("tools", ())):
+        raise FieldError(f"tool_choice forces {name}, but Baton has no built-in tools", "tool_choice")
+    return {
+        "tool_choice": {"any": "required", "tool": {"function": {"name": name}}}.get(choice["type"], choice["type"]),
+        "parallel_tool_calls": not choice.get("disable_parallel_tool_use"),
+    }

@@ -1,0 +1,1 @@
+"""OpenAI's Responses. Nothing is stored, so every request brings its whole conversation."""

@@ -1,0 +1,172 @@
+"""The tools of a Responses request. The model knows only functions, each under a name of its own."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from baton.chat import FUNCTION_NAME, MAX_TOOLS, function_name
+from baton.params import JSON_SCHEMA
+from baton.router.http.dialects.requests import any_text, by_type, function_tool, label, resent, unsupported
+from baton.router.http.dialects.responses.custom_input import INPUT_KEY
+from baton.router.http.replies import Json
+from baton.validation.checks import FieldError, boolean, ignored, many
+
+TOOL_SEARCH = "tool_search"  # the type of that tool, and the name of its function
+
+Key = tuple[str, str]  # a tool's namespace, which may be empty, and its name
+
+_function = resent(
+    {
+        "name": function_name,
+        "description": any_text,
+        "parameters": JSON_SCHEMA,
+        "strict": boolean,
+        "input_schema": unsupported("use parameters"),
+    },
+    "name",
+)
+_input_format = resent({"type": label, "syntax": label, "definition": any_text}, "type")
+_custom = resent({"name": function_name, "description": any_text, "format": _input_format}, "name")
+_CALLABLE = {"function": _function, "custom": _custom}
+_namespace = resent(
+    {"name": label, "description": any_text, "tools": many(by_type(_CALLABLE, others=ignored), MAX_TOOLS)},
+    "name",
+    "tools",
+)
+_search = resent({"execution": label, "description": any_text, "parameters": JSON_SCHEMA})
+TOOL = by_type({**_CALLABLE, "namespace": _namespace, TOOL_SEARCH: _search}, others=ignored)
+TOOLS = many(TOOL, MAX_TOOLS)
+REFERENCE = resent({"type": label, "name": label, "namespace": label}, "type")
+
+
+def _callable(tools: Iterable[Json]) -> Iterator[tuple[Key, Json]]:
+    """Yield the tools that the client runs for the model. Hosted tools are left out, since Baton runs none."""
+    for tool in tools:
+        if tool["type"] == "namespace":
+            for (_, name), member in _callable(tool["tools"]):
+                yield (tool["name"], name), member | {"namespace": tool["name"]}
+        elif tool["type"] in _CALLABLE:
+            yield ("", tool["name"]), tool
+        elif tool["type"] == TOOL_SEARCH and tool.get("execution") == "client":
+            yield ("", TOOL_SEARCH), tool
+
+
+class ToolChanges:
+    """Follows the request's tools through a history whose items add and remove some."""
+
+    def __init__(self, tools: tuple[Json, ...]) -> None:
+        counts = Counter(key for key, _ in _callable(tools))
+        if twice := [name for (_, name), count in counts.items() if count > 1]:
+            raise FieldError(f"tools has two functions of one name, {twice[0]}", "tools")
+        self._defined: dict[str, dict[str, Json]] = {}  # by namespace and name
+        self._descriptions: dict[str, str] = {}  # of namespaces
+        # A change notes its time, so that one of a whole namespace costs no more than one of a tool.
+        # In a key, the empty name stands for the whole namespace.
+        self._switches: dict[Key, tuple[int, bool]] = {}
+        self._time = 0
+        self._cleared_at = 0
+        self.define(tools)
+
+    def define(self, tools: Iterable[Json]) -> None:
+        for tool in tools:
+            if tool["type"] == "namespace":
+                self._descriptions[tool["name"]] = tool.get("description", "")
+            for (namespace, name), member in _callable([tool]):
+                self._defined.setdefault(namespace, {})[name] = member
+                self._switch((namespace, name), is_on=True)
+
+    def switch(self, reference: Json, is_on: bool) -> None:
+        """Offer or withdraw a tool, or a namespace, that was defined before."""
+        name = reference.get("name", reference["type"])
+        is_namespace = reference["type"] == "namespace"
+        self._switch((name, "") if is_namespace else (reference.get("namespace", ""), name), is_on)
+
+    def withdraw_all(self) -> None:
+        self._cleared_at = self._time
+
+    def toolbox(self) -> "Toolbox":
+        offered = {
+            (namespace, name): tool
+            for namespace, members in self._defined.items()
+            for name, tool in members.items()
+            if self._is_offered(namespace, name)
+        }
+        return Toolbox(offered, self._descriptions)
+
+    def _switch(self, key: Key, is_on: bool) -> None:
+        self._time += 1
+        self._switches[key] = self._time, is_on
+
+    def _is_offered(self, namespace: str, name: str) -> bool:
+        time, is_on = max(self._switches[namespace, name], self._switches.get((namespace, ""), (0, False)))
+        return is_on and time > self._cleared_at
+
+
+class Toolbox:
+    """Names the tools for the model, and maps its calls back.
+
+    A tool keeps its name unless another has the same. Then `save` in the namespace `notes` becomes `notes__save`.
+    """
+
+    def __init__(self, tools: dict[Key, Json], descriptions: dict[str, str]) -> None:
+        self._descriptions = descriptions
+        self._num_named = Counter(name for _, name in tools)
+        self._names: dict[Key, str] = {}
+        self.by_name: dict[str, Json] = {}  # the tools as the client gave them, by the names that the model sees
+        for (namespace, name), tool in tools.items():
+            is_shared = bool(namespace) and self._num_named[name] > 1
+            shown = self._qualified(namespace, name) if is_shared else name
+            self._names[namespace, name] = shown
+            self.by_name[shown] = tool
+
+    def functions(self) -> list[Json]:
+        return [self._function(name, tool) for name, tool in self.by_name.items()]
+
+    def name_of(self, reference: Json) -> str:
+        """Give the model's name for the tool that a call or a choice names. The tool need not be offered any more."""
+        namespace = reference.get("namespace", "")
+        name: str = reference["name"]
+        if (namespace, name) in self._names:
+            return self._names[namespace, name]
+        return self._qualified(namespace, name) if namespace and self._num_named[name] > 1 else name
+
+    def names_in(self, tools: Iterable[Json]) -> list[str]:
+        return [self.name_of({"namespace": namespace, "name": name}) for (namespace, name), _ in _callable(tools)]
+
+    def chosen(self, reference: Json) -> str:
+        """As `name_of`, for a tool that the model must be able to call."""
+        name = self.name_of(reference)
+        if name not in self.by_name and self._num_named[name] > 1:
+            raise FieldError(f"tool_choice names {name}, which several namespaces have: add namespace", "tool_choice")
+        return name
+
+    def _qualified(self, namespace: str, name: str) -> str:
+        qualified = f"{namespace}__{name}"
+        is_taken = qualified in self._num_named or qualified in self.by_name
+        if FUNCTION_NAME.fullmatch(qualified) and not is_taken:
+            return qualified
+        digest = hashlib.blake2b(repr((namespace, name)).encode(), digest_size=6).hexdigest()
+        return f"{re.sub('[^A-Za-z0-9_-]', '_', qualified)[-100:]}_{digest}"
+
+    def _function(self, name: str, tool: Json) -> Json:
+        described: dict[str, Any] = tool | {"name": name}
+        # What a namespace is for tells the model which of two namesakes to call.
+        if name != tool.get("name", name) and (purpose := self._descriptions.get(tool["namespace"])):
+            described["description"] = f"{purpose}\n{tool.get('description', '')}".rstrip()
+        return function_tool(described, _one_string(tool) if tool["type"] == "custom" else tool.get("parameters"))
+
+
+def _one_string(custom_tool: Json) -> Json:
+    """Give the parameters of the function that stands for a custom tool."""
+    description = "The tool's whole input, as plain text."
+    form = custom_tool.get("format", {})
+    if "definition" in form:
+        description += f" It must follow this {form.get('syntax', 'lark')} grammar:\n{form['definition']}"
+    return {
+        "type": "object",
+        "properties": {INPUT_KEY: {"type": "string", "description": description}},
+        "required": [INPUT_KEY],
+        "additionalProperties": False,
+    }
