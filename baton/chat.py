@@ -1,5 +1,6 @@
 """A conversation in OpenAI's form, and its one check, whichever entry point it came from."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -74,15 +75,27 @@ def function_name(name: str, value: Any) -> str:
 # Clients send a reply's message back whole, with whatever they have added to it.
 _resent = partial(record, drops_unknown=True)
 _text_part = _resent({"type": one_of("text"), "text": _any_text}, ("type", "text"))
+_refusal_part = _resent({"type": one_of("refusal"), "refusal": _any_text}, ("type", "refusal"))
+_MEDIA = {
+    **dict.fromkeys(["image_url", "image", "input_image", "image_embeds"], "images"),
+    **dict.fromkeys(["input_audio", "audio_url", "audio"], "audio"),
+    **dict.fromkeys(["video_url", "video"], "video"),
+    **dict.fromkeys(["file", "input_file"], "files"),
+}
 
 
-@allowing(**_text_part.schema)
+@allowing(anyOf=[_text_part.schema, _refusal_part.schema])
 def _part(name: str, value: Any) -> str:
-    one_of("text")(f"{name}.type", checks.mapping(name, value).get("type"))  # an image is refused as what it is
+    kind = checks.mapping(name, value).get("type")
+    if isinstance(kind, str) and kind in _MEDIA:
+        raise checks.FieldError(f"{name} has the type {kind}, but the model takes no {_MEDIA[kind]}: send text", name)
+    if kind == "refusal":
+        return str(_refusal_part(name, value)["refusal"])
+    one_of("text")(f"{name}.type", kind)
     return str(_text_part(name, value)["text"])
 
 
-_call = _resent(
+_function_call = _resent(
     {
         "id": _label,
         "type": one_of("function"),
@@ -90,12 +103,34 @@ _call = _resent(
     },
     ("function",),
 )
+_custom_call = _resent(
+    {
+        "id": _label,
+        "type": one_of("custom"),
+        "custom": _resent({"name": _label, "input": _any_text}, ("name", "input")),
+    },
+    ("type", "custom"),
+)
+
+
+@allowing(anyOf=[_function_call.schema, _custom_call.schema])
+def _call(name: str, value: Any) -> dict[str, Any]:
+    """A call of a custom tool is a call of a function of one string."""
+    if checks.mapping(name, value).get("type") != "custom":
+        return _function_call(name, value)
+    call = _custom_call(name, value)
+    custom = call.pop("custom")
+    arguments = json.dumps({"input": custom["input"]}, ensure_ascii=False)
+    return call | {"type": "function", "function": {"name": custom["name"], "arguments": arguments}}
+
+
 _message_fields = _resent(
     {
         "role": one_of("system", "developer", "user", "assistant", "tool"),
         "content": string_or(_any_text, many(_part, MAX_PARTS)),
         "reasoning_content": _any_text,
         "reasoning": _any_text,
+        "refusal": _any_text,
         "name": _label,
         "tool_calls": many(_call, MAX_TOOLS),
         "tool_call_id": _label,
@@ -107,8 +142,8 @@ _message_fields = _resent(
 # Other servers give these keys a meaning, so dropping one would change the answer.
 _UNSUPPORTED = {
     "function_call": "use tool_calls",
-    "audio": "send text",
-    "images": "send text",
+    "audio": "the model takes no audio",
+    "images": "the model takes no images",
     "prefix": "use continue_final_message",
     "partial": "use continue_final_message",
 }
@@ -122,6 +157,8 @@ def _message(name: str, value: Any) -> Message:
             raise InvalidRequestError(f"{name}.{key} is not supported: {advice}")
     if isinstance(message.get("content"), tuple):
         message["content"] = "\n".join(message["content"])
+    if refusal := message.pop("refusal", ""):
+        message["content"] = message.get("content") or refusal
     if "reasoning" in message:
         message.setdefault("reasoning_content", message.pop("reasoning"))
     if message["role"] != "assistant":

@@ -55,18 +55,12 @@ class ChatBuilder:
             params = params.unchecked(logprobs=0)
         functions = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in chat.tools}
         reading = Reading(thinking, form, functions, chat.parallel_tool_calls, streaming, thoughts)
-        markers = reading.markers
-        hidden: dict[int, str] = {}
-        if params.skip_special_tokens and not markers.isdisjoint(self._specials.values()):
-            params = params.unchecked(skip_special_tokens=False)
-            hidden = {i: text for i, text in self._specials.items() if text not in markers}
         request = replace(
             build_request(prompt_ids, params, self._info, self._tokenizer, streaming),
-            asides=reading.asides if params.stop else (),
             begun=begun,
             thought_limit=self._thought_limit(chat.thinking_token_budget, thinking, thoughts),
         )
-        return ChatRequest(request, reading, chat.return_token_ids, hidden)
+        return ChatRequest.of(request, reading, chat.return_token_ids, self._tokenizer)
 
     def _thought_limit(self, budget: int | None, thinking: Thinking, form: ThoughtForm) -> ThoughtLimit | None:
         if budget is None or thinking is Thinking.NO:
