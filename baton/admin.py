@@ -3,14 +3,15 @@
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, get_args
 
 from baton.client import API_KEY_VARIABLE, DEFAULT_ADDRESS
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.transport import rpc
-from baton.transport.members import MAX_VERSION_LENGTH, UpdateMode
+from baton.transport.keys import find_key
+from baton.transport.members import MAX_VERSION_LENGTH, MEMORY_TAGS, UpdateMode
 from baton.transport.tensors import weight_frames
 from baton.transport.uploads import Tensors, local_upload, named_arrays, write_upload
 from baton.v1 import admin_pb2 as pb
@@ -24,20 +25,33 @@ _SILENCE_S = 120
 
 
 class Admin:
-    """Each call returns once the change is complete. The key's default is BATON_ADMIN_KEY, then BATON_API_KEY."""
+    """Each call returns once the change is complete.
+
+    The key's default is BATON_ADMIN_KEY, and then the key that the cluster made, if it runs on this machine.
+    """
 
     def __init__(
         self, address: str = DEFAULT_ADDRESS, api_key: str | None = None, tls_ca: str | Path | None = None
     ) -> None:
-        key = api_key or os.environ.get("BATON_ADMIN_KEY") or os.environ.get(API_KEY_VARIABLE)
-        self._channel = rpc.client_channel(address, key, tls_ca)
-        self._stub = AdminStub(self._channel)
+        self._address = address
+        self._given_key = api_key or os.environ.get("BATON_ADMIN_KEY")
+        self._channel = rpc.client_channel(address, "", tls_ca)
+
+    @property
+    def _stub(self) -> AdminStub:
+        """A made key is looked up for each call, because a cluster that starts again has a new one."""
+        key = (
+            self._given_key
+            or find_key("admin-key", self._address)
+            or os.environ.get(API_KEY_VARIABLE)  # an API key is enough for `status`
+            or find_key("api-key", self._address)
+        )
+        return AdminStub(rpc.with_key(self._channel, key))
 
     def update_weights(
         self,
         source: WeightSource,
         version: str | None = None,
-        abort: bool = False,
         *,
         mode: UpdateMode | None = None,
         partial: bool = False,
@@ -49,7 +63,6 @@ class Admin:
         """
         update = pb.WeightUpdate(
             version=None if version is None else checks.text(MAX_VERSION_LENGTH)("version", version),
-            abort=checks.boolean("abort", abort),
             mode=None if mode is None else checks.one_of(*get_args(UpdateMode))("mode", mode),
             partial=checks.boolean("partial", partial),
         )
@@ -87,8 +100,9 @@ class Admin:
         """Give back the memory of weights and KV pools. Requests are refused until `wake`."""
         self._change("Sleep", pb.SleepRequest(abort=abort))
 
-    def wake(self) -> None:
-        self._change("Wake", pb.WakeRequest())
+    def wake(self, tags: Sequence[str] = ()) -> None:
+        """With vLLM's `tags`, the cluster sleeps on until both `weights` and `kv_cache` have been named."""
+        self._change("Wake", pb.WakeRequest(tags=[checks.one_of(*MEMORY_TAGS)("tags", each) for each in tags]))
 
     def scale(self, context: int | None = None, generation: int | None = None) -> None:
         counts = {"context": context, "generation": generation}

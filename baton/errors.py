@@ -108,6 +108,14 @@ class TransferError(BatonError):
     openai_type = "server_error"
 
 
+class StorageError(BatonError):
+    """Baton cannot write to its state folder, as when the disk is full."""
+
+    grpc_status = "RESOURCE_EXHAUSTED"
+    http_status = 507
+    openai_type = "server_error"
+
+
 class StepError(BatonError):
     """A worker's step failed, perhaps because of another request in it."""
 
@@ -128,7 +136,8 @@ class UnsupportedError(StartupError):
         super().__init__(f"sets {key} to {value!r}, which is not supported" + f" (only {listed})" * bool(listed))
 
 
-_BY_GRPC_STATUS = {error.grpc_status: error for error in BatonError.__subclasses__() if error is not StartupError}
+_SHARING_A_STATUS = StartupError, StorageError
+_BY_GRPC_STATUS = {error.grpc_status: error for error in BatonError.__subclasses__() if error not in _SHARING_A_STATUS}
 _BY_GRPC_STATUS |= {"CANCELLED": UnavailableError, "UNKNOWN": UnavailableError}  # only a broken connection gives these
 
 

@@ -36,7 +36,7 @@ BatchParams = SamplingParams | Sequence[SamplingParams] | None
 
 _SERVE = sys.executable, "-P", "-m", "baton", "serve", "--until-stdin-closes"
 # In a config file these would be relative to the file, so they go as flags.
-_PATHS = "chat_template", "generation_config", "draft_model", "ssl_certfile", "ssl_keyfile", "kv_cache_dir"
+_PATHS = "chat_template", "generation_config", "draft_model", "ssl_certfile", "ssl_keyfile", "kv_cache_dir", "state_dir"
 _STOP_TIMEOUT_S = 60
 _LAST_WORDS_S = 2  # for the rest of a failed child's output, which may be the only word of why
 
@@ -83,9 +83,10 @@ class LLM:
         self._server = _Server(str(model), {"port": 0, "grpc_port": 0} | options)
         self.http_url, self.grpc_address = self._server.addresses
         self._pacer = Pacer(concurrency)
-        api_key = options.get("api_key")
+        api_keys = options.get("api_key")
+        api_key = api_keys[0] if isinstance(api_keys, list | tuple) else api_keys
         tls_ca = options.get("ssl_certfile")
-        self._admin = Admin(self.grpc_address, options.get("admin_key") or api_key, tls_ca)
+        self._admin = Admin(self.grpc_address, options.get("admin_key"), tls_ca)
 
         async def connect() -> AsyncClient:
             return AsyncClient(self.grpc_address, api_key, tls_ca)
@@ -112,13 +113,12 @@ class LLM:
         self,
         source: WeightSource,
         version: str | None = None,
-        abort: bool = False,
         *,
         mode: UpdateMode | None = None,
         partial: bool = False,
     ) -> str:
         """Switch every worker to a checkpoint or to named tensors, as `Admin` does. Returns the new version."""
-        return self._admin.update_weights(source, version, abort, mode=mode, partial=partial)
+        return self._admin.update_weights(source, version, mode=mode, partial=partial)
 
     def load_lora_adapter(self, name: str, source: WeightSource, config: Any = None, replace: bool = False) -> None:
         """Requests then pick it with `model=name`."""
@@ -134,8 +134,8 @@ class LLM:
         """Give back the memory of weights and KV pools, until `wake`."""
         self._admin.sleep(abort)
 
-    def wake(self) -> None:
-        self._admin.wake()
+    def wake(self, tags: Sequence[str] = ()) -> None:
+        self._admin.wake(tags)
 
     def close(self) -> None:
         """Cancel what still runs, and stop the cluster."""

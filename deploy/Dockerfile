@@ -19,5 +19,6 @@ RUN pip install /opt/baton && rm -rf /opt/baton/build
 # Not the source folder, whose package would hide the installed one.
 WORKDIR /root
 # Models and compiled kernels are kept in /root/.cache: mount it to keep them.
+# Without BATON_API_KEY, Baton makes a key under /root/.local/state, and prints the file's name: mount that too.
 EXPOSE 8000 8001
 CMD ["baton", "serve", "--host", "0.0.0.0"]

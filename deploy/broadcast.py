@@ -46,7 +46,6 @@ def send(broadcast: Broadcast, listener: socket.socket, folder: Path) -> None:
 
 
 def receive(broadcast: Broadcast, rank: int, host: str, folder: Path) -> None:
-    folder.mkdir(parents=True)
     damaged = []
     with _joined(broadcast, rank, host) as pass_on:
         for name, size, expected in broadcast.files:

@@ -1,13 +1,19 @@
 """What a cluster is built from, and what it reports once it is up."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from baton.config import ClusterConfig, EngineConfig
+from baton.config import AccessConfig, ClusterConfig, EngineConfig
+from baton.errors import StartupError
 from baton.models.description import ModelDescription
 from baton.router.intake.intake import IntakeSetup
+from baton.transport.keys import MadeKeys
 from baton.transport.members import Member, RouterEndpoint
 from baton.transport.trust import Certificate, Trust
+
+# Raise it when a process of the new code could no longer join a cluster that the old code started.
+_FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -20,16 +26,45 @@ class Deployment:
     intake: IntakeSetup
     trust: Trust
     certificate: Certificate | None  # of the front doors
-    folder: str  # for this cluster's files, on every node
-    home: str | None  # if Ray's processes have another one
+    scratch_folder: str  # on every node, for files that can be made again
+    state_folder: str  # on every node, for updated weights and adapters; `~` is that node's home
+    made_keys: MadeKeys = MadeKeys()
+    environment: dict[str, str] = field(default_factory=dict, repr=False)  # the launcher's, for every process
     controller_address: str = ""
     controller_node: str = ""
     restart_number: int = 0  # of the restart that brought these settings
+    format_version: int = field(default_factory=lambda: _FORMAT_VERSION)
+
+    def enter(self) -> None:
+        """Make this process one of the cluster's. Call it before importing anything that reads the environment."""
+        if vars(self).get("format_version") != _FORMAT_VERSION:
+            raise StartupError(
+                "the Baton that is now installed cannot join a cluster that this other version started: "
+                "upgrade through a second cluster, as docs/deploy.md tells"
+            )
+        os.environ.update(self.environment)
+
+    @property
+    def access(self) -> AccessConfig:
+        """The operator's settings, with the keys that Baton made."""
+        given = self.config.access
+        made = self.made_keys
+        api_keys = (made.api_key,) if made.api_key else given.api_key
+        return replace(given, api_key=api_keys, admin_key=made.admin_key or given.admin_key)
+
+    def forget_keys(self, grpc_port: int) -> None:
+        """Remove a router's key files. At a port that the operator chose, the API key waits for the next start."""
+        router = self.config.router
+        self.made_keys.forget(router.host, grpc_port, keeps_api_key=router.grpc_port != 0)
+
+    @property
+    def state(self) -> Path:
+        return Path(self.state_folder).expanduser()
 
     @property
     def store(self) -> Path:
-        """Where the controller keeps weights."""
-        return Path(self.folder) / "weights"
+        """Where the controller keeps weights and adapters."""
+        return self.state / "weights"
 
 
 @dataclass(frozen=True)

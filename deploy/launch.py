@@ -2,10 +2,11 @@
 
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,8 +17,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from baton.config import ClusterConfig
 from baton.deploy.deployment import Deployment, Summary
 from baton.deploy.preparing import prepare
+from baton.deploy.ray.folders import private_folder
 from baton.deploy.ray.local import local_ray
 from baton.errors import BatonError
+from baton.storage.state import make_private
 
 _POLL_S = 0.2
 
@@ -61,10 +64,21 @@ def launch(config: ClusterConfig, until_stdin_closes: bool = False) -> Iterator[
     catch_signals()
     if until_stdin_closes:
         threading.Thread(target=_follow_stdin, daemon=True).start()
-    deployment = prepare(config, on_this_machine=True)
-    with local_ray() as folder:
+    deployment = prepare(config, has_private_ray=True, on_this_machine=True)
+    # Machines may share a home, and each can tell only of its own launchers whether they still run.
+    own_states = deployment.state.parent / socket.gethostname()
+    make_private(own_states)
+    with ExitStack() as stack:
+        state = stack.enter_context(private_folder(own_states))
+        scratch = stack.enter_context(local_ray()) / "baton"
         catch_signals()  # Ray has put its own handler in
-        yield start(replace(deployment, folder=str(folder / "baton"), home=str(Path.home())))
+        environment = {"HOME": str(Path.home())}  # Ray's processes have another, which confines them
+        cluster = start(
+            replace(deployment, scratch_folder=str(scratch), state_folder=str(state), environment=environment)
+        )
+        for router in cluster.summary.routers:
+            stack.callback(deployment.forget_keys, router.grpc_port)
+        yield cluster
 
 
 def start(deployment: Deployment, **options: Any) -> Cluster:
@@ -81,7 +95,10 @@ def start(deployment: Deployment, **options: Any) -> Cluster:
         ControllerActor, deployment.config.name, node_id=this_node(), may_move=True, max_restarts=-1, **options
     )
     try:
-        return Cluster(deployment, _follow(controller), controller)
+        summary = _follow(controller)
+        # The router has stored them too, but Ray may run it as another user.
+        deployment.made_keys.store(deployment.config.router.host, summary.routers[0].grpc_port)
+        return Cluster(deployment, summary, controller)
     except BaseException as error:
         remove_cluster(deployment.config.name, controller)
         if isinstance(error, ray.exceptions.RayError):

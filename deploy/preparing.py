@@ -1,13 +1,16 @@
 """From a config to a deployment: all that can be read, fetched and refused before a process starts."""
 
+import os
+import re
 import ssl
 import uuid
 from dataclasses import replace
+from pathlib import Path
 
 from baton.config import ROLES, AccessConfig, ClusterConfig, Role
 from baton.deploy.deployment import Deployment
-from baton.engine.devices import choose_device
-from baton.engine.footprint import check_fit, check_options, weight_bytes
+from baton.deploy.fitting import fitted
+from baton.deploy.securing import check_tls_covers, make_keys, uses_tls
 from baton.errors import StartupError
 from baton.models.architecture import Architecture
 from baton.models.description import ModelDescription
@@ -15,13 +18,19 @@ from baton.models.heads import with_taps
 from baton.models.source import Source
 from baton.router.intake.intake import IntakeSetup
 from baton.router.metrics.spans import exporter_module
+from baton.storage.state import state_folder
 from baton.transport import rpc
 from baton.transport.trust import Certificate, Trust
 from baton.worker.loaders import describe_draft, describe_model
 
+# The launcher's variables that every process gets. Those that name a folder, such as HF_HOME, are each node's own.
+_PASSED_ON = re.compile(r"HF_TOKEN|HUGGING_FACE_HUB_TOKEN|HF_ENDPOINT|HF_HUB_(?!CACHE)\w+|OTEL_\w+")
 
-def prepare(config: ClusterConfig, on_this_machine: bool = False) -> Deployment:
+
+def prepare(config: ClusterConfig, on_this_machine: bool = False, has_private_ray: bool = False) -> Deployment:
     """Everything that can be refused without Ray."""
+    if tls := uses_tls(config, has_private_ray):
+        check_tls_covers(config)
     for port in (config.router.port, config.router.grpc_port):
         rpc.listen(config.router.host, port).close()
     certificate = _read_certificate(config.access)
@@ -30,13 +39,8 @@ def prepare(config: ClusterConfig, on_this_machine: bool = False) -> Deployment:
         exporter_module(endpoint)
 
     def check_size(model: Architecture) -> None:
-        roles = [role for role in ROLES if on_this_machine and getattr(config, role)]
-        engines = {role: choose_device(config.engine_of(role)) for role in roles}
-        for each in engines.values():
-            check_options(model, each)
-            place = each.device, each.tensor_parallel_size
-            alike = [role for role, other in engines.items() if (other.device, other.tensor_parallel_size) == place]
-            check_fit(weight_bytes(model, each), each, sum(getattr(config, role) for role in alike))
+        if on_this_machine:
+            fitted(config, model)
 
     model = describe_model(config.model, engine, config.revision, check_size)
     config = replace(
@@ -45,13 +49,29 @@ def prepare(config: ClusterConfig, on_this_machine: bool = False) -> Deployment:
     )
     draft = _describe_draft(config, model)
     model = with_taps(model, draft)
+    if on_this_machine and engine.backend == "native":  # again, now that the draft model is known
+        config = fitted(config, model.architecture, draft.architecture if draft else None)
     intake = IntakeSetup.read(config.intake, model)
-    trust = Trust.mint(config.access.cluster_tls)
-    return Deployment(config, model, draft, intake, trust, certificate, f"/tmp/baton-{uuid.uuid4().hex}", None)
+    cluster_id = uuid.uuid4().hex
+    state_dir = config.state_dir and Path(config.state_dir).expanduser().absolute()
+    return Deployment(
+        config=config,
+        model=model,
+        draft=draft,
+        intake=intake,
+        trust=Trust.mint(tls),
+        certificate=certificate,
+        scratch_folder=f"/tmp/baton-{cluster_id}",
+        state_folder=str(state_folder("clusters", state_dir) / f"{config.name}-{cluster_id}"),
+        made_keys=make_keys(config),
+        environment={name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)},
+    )
 
 
 def prepare_restart(deployment: Deployment, config: ClusterConfig) -> Deployment:
     """The same cluster with new options. Files that they name are read again."""
+    if deployment.trust.certificate:
+        check_tls_covers(config)
     if endpoint := config.router.otlp_traces_endpoint:
         exporter_module(endpoint)
     model = deployment.model

@@ -6,6 +6,7 @@ import math
 import shutil
 import uuid
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,12 +15,13 @@ import numpy as np
 import xxhash
 from safetensors.numpy import save_file
 
-from baton.errors import InvalidRequestError, StartupError, TransferError
+from baton.errors import BatonError, InvalidRequestError, StartupError, TransferError
 from baton.models.adapters import Factors, as_tensors
 from baton.models.architecture import Architecture
 from baton.models.checkpoint import all_finite, read_entries
 from baton.models.dtypes import FLOAT8, FLOATS, numpy_dtype
 from baton.models.inventory import EMBEDDING, HEAD, Inventory, Stored
+from baton.storage.state import storing
 from baton.transport.members import FIRST_VERSION
 from baton.transport.tensors import TensorReader
 from baton.v1.admin_pb2 import WeightFrame
@@ -42,6 +44,7 @@ class WeightSet:
 class StoredAdapter:
     digest: str  # of its content
     key: str  # its folder's name
+    chat_template: str | None = None  # if it has one of its own
 
 
 def new_key() -> str:
@@ -54,23 +57,40 @@ def overlaid(old: WeightSet, version: str, key: str, store: Path, model: Archite
     covered: set[str] = set()
     keys: list[str] = []
     for each in (key, *reversed(old.keys)):
-        found = filter(None, map(inventory.find, read_entries(files_in(store / each))))
+        if not (files := files_in(store / each)):
+            raise BatonError(f"an earlier update is gone from {store}, and no worker has it: send all the weights")
+        found = filter(None, map(inventory.find, read_entries(files)))
         if new := {piece.name for stored in found for piece in stored.pieces} - covered:
             keys.insert(0, each)
             covered |= new
     return WeightSet(version, tuple(keys), old.has_first_files and not inventory.required <= covered)
 
 
-def store_adapter(factors: dict[str, Factors], store: Path) -> StoredAdapter:
+def store_adapter(factors: dict[str, Factors], store: Path, chat_template: str | None = None) -> StoredAdapter:
     tensors = {name: np.ascontiguousarray(tensor) for name, tensor in as_tensors(factors).items()}
     digest = xxhash.xxh3_128()
     for name, tensor in tensors.items():
         digest.update(f"{name}{tensor.shape}".encode())
         digest.update(tensor.data)
-    adapter = StoredAdapter(digest.hexdigest(), new_key())
-    (store / adapter.key).mkdir(parents=True)
-    save_file(tensors, store / adapter.key / "adapter.safetensors")
+    adapter = StoredAdapter(digest.hexdigest(), new_key(), chat_template)
+    with filling(store / adapter.key) as folder:
+        save_file(tensors, folder / "adapter.safetensors")
     return adapter
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `folder` once it is whole. A failure leaves nothing on the disk."""
+    part = folder.with_suffix(".part")
+    shutil.rmtree(part, ignore_errors=True)
+    try:
+        with storing(folder.parent):
+            part.mkdir(parents=True)
+            yield part
+            shutil.rmtree(folder, ignore_errors=True)  # what is left of one whose tensors were deleted
+            part.rename(folder)
+    finally:
+        shutil.rmtree(part, ignore_errors=True)
 
 
 def files_in(folder: Path) -> tuple[str, ...]:
@@ -136,7 +156,8 @@ class Staging:
         self._most_values = max(math.prod(spec.shape) for spec in self._inventory.tensors.values())
         self._given: set[str] = set()
         self._saved: set[str] = set()  # under the model's own names
-        folder.mkdir(parents=True, exist_ok=True)
+        with storing(folder.parent):
+            folder.mkdir(parents=True, exist_ok=True)
 
     def add_checkpoint(self, path: Path) -> None:
         index = path / "model.safetensors.index.json"
@@ -198,9 +219,9 @@ class Staging:
         self._given.add(name)
         for piece in stored.pieces:
             if self._is_new(name, piece.name, piece.of(tensor)) and not is_saved:
-                save_file(
-                    {piece.name: np.ascontiguousarray(piece.of(tensor))}, self._folder / f"{piece.name}.safetensors"
-                )
+                path = self._folder / f"{piece.name}.safetensors"
+                with storing(self._folder.parent):
+                    save_file({piece.name: np.ascontiguousarray(piece.of(tensor))}, path)
 
     def _is_new(self, given: str, name: str, tensor: np.ndarray) -> bool:
         if name not in self._saved:

@@ -4,6 +4,7 @@ import ipaddress
 from enum import Enum, auto
 
 from baton.config import AccessConfig
+from baton.config.access import host_name
 from baton.errors import AuthenticationError, ForbiddenError
 from baton.transport import rpc
 
@@ -22,24 +23,35 @@ def is_loopback(host: str) -> bool:
 
 
 class Gatekeeper:
-    def __init__(self, config: AccessConfig, host: str) -> None:
-        self._api_key = config.api_key
+    def __init__(self, config: AccessConfig) -> None:
+        self._api_keys = config.api_key or ()
         self._admin_key = config.admin_key
-        self._local = is_loopback(host)
         self.allowed_origins = config.origins
+        self._allowed_hosts = config.hosts
+        is_open_to_any_host = "*" in config.hosts or (config.allow_unauthenticated and not config.hosts)
+        self._checks_host = not (self._api_keys or is_open_to_any_host)
 
     def check(self, level: Level, authorization: str) -> None:
         if level is Level.OPEN or rpc.shows_key(authorization, self._admin_key):
             return
-        if level is Level.ADMIN and self._admin_key:
-            raise AuthenticationError("this call needs the admin key, as `Authorization: Bearer KEY`")
-        if level is Level.ADMIN and not self._local:
-            raise ForbiddenError("calls that change the cluster are off, because it has no --admin-key")
-        if self._api_key and not rpc.shows_key(authorization, self._api_key):
+        if level is Level.ADMIN:
+            raise AuthenticationError(
+                "this call needs the admin key, as `Authorization: Bearer KEY`: "
+                "that is --admin-key, or else the key in the file that Baton named when it started"
+            )
+        if self._api_keys and not self.knows(authorization):
             raise AuthenticationError("this call needs the API key, as `Authorization: Bearer KEY`")
 
+    def check_host(self, header: str, authorization: str) -> None:
+        """Refuse a name that a web page could have pointed at this server. Such a page would have no key to show."""
+        if not self._checks_host or self.knows(authorization):
+            return
+        name = host_name(header)
+        if not (_cannot_be_rebound(name) or name in self._allowed_hosts):
+            raise ForbiddenError(f"the host {name!a:.200} is not allowed: name it in --allowed-hosts, or set --api-key")
+
     def knows(self, authorization: str) -> bool:
-        return any(rpc.shows_key(authorization, key) for key in (self._api_key, self._admin_key))
+        return any(rpc.shows_key(authorization, key) for key in (*self._api_keys, self._admin_key))
 
     def allows(self, origin: str, authorization: str) -> bool:
         """Whether a web page of this origin is welcome. One that has a key was given it."""
@@ -50,3 +62,12 @@ class Gatekeeper:
         changes = service == "baton.v1.Admin" and name != "GetCluster"
         level = Level.OPEN if service == "grpc.health.v1.Health" else Level.ADMIN if changes else Level.USER
         self.check(level, authorization)
+
+
+def _cannot_be_rebound(name: str) -> bool:
+    """No site's DNS answers for an IP address, or for a name under `localhost`."""
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name == "localhost" or name.endswith(".localhost")
+    return True

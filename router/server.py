@@ -42,7 +42,7 @@ async def serving(
     shares_ports: bool = False,
 ) -> AsyncIterator[Ports]:
     """Serve until the context is left. A router that `is_leaving` then lets its running requests finish."""
-    gatekeeper = Gatekeeper(access, config.host)
+    gatekeeper = Gatekeeper(access)
     admin = AdminService(router)
 
     def check_grpc(method: str, authorization: str) -> None:

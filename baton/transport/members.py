@@ -9,6 +9,8 @@ from baton.config import Role
 ClusterState = Literal["serving", "paused", "asleep", "draining"]
 # What an update does with running requests.
 UpdateMode = Literal["wait", "abort", "keep"]
+# The parts of its memory that vLLM wakes one at a time. A cluster sleeps on until both have been named.
+MEMORY_TAGS = ("weights", "kv_cache")
 
 FIRST_VERSION = "0"  # of the weights that a cluster starts with
 MAX_VERSION_LENGTH = 128
@@ -35,6 +37,10 @@ class RouterEndpoint:
     pid: int
     http: str
     grpc: str
+
+    @property
+    def grpc_port(self) -> int:
+        return int(self.grpc.rpartition(":")[2])
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,11 @@ from baton.errors import (
     InvalidRequestError,
     OverloadedError,
     StartupError,
+    StorageError,
     UnavailableError,
     from_grpc_status,
 )
+from baton.transport.keys import find_key
 from baton.transport.trust import PEER_NAME, Certificate, Trust
 from baton.validation.limits import MAX_BODY_BYTES
 
@@ -89,19 +91,27 @@ def _channel(address: str, key: str | None, tls: Any, aio: bool, *more_options: 
     module: Any = grpc.aio if aio else grpc
     options = [*CHANNEL_OPTIONS, *more_options]
     channel = module.secure_channel(address, tls, options) if tls else module.insecure_channel(address, options)
+    return with_key(channel, key)
+
+
+def with_key(channel: Any, key: str | None) -> Any:
+    if key and not (key.isascii() and key.isprintable()):
+        raise AuthenticationError("a key must be printable ASCII")
     return _KeyedChannel(channel, key) if key else channel
 
 
 def client_channel(
     address: str, api_key: str | None = None, tls_ca: str | Path | None = None, aio: bool = False
 ) -> Any:
-    """A channel to a router. `grpcs://` turns TLS on, and so does `tls_ca`, a file of the authorities to trust."""
+    """A channel to a router. `grpcs://` turns TLS on, and so does `tls_ca`, a file of the authorities to trust.
+
+    If `api_key` is None, the channel shows any API key that the cluster made. An empty one shows no key.
+    """
     tls = None
     if tls_ca or address.startswith("grpcs://"):
         tls = grpc.ssl_channel_credentials(Path(tls_ca).read_bytes() if tls_ca else None)
-    if api_key and not (api_key.isascii() and api_key.isprintable()):
-        raise AuthenticationError("a key must be printable ASCII")
-    return _channel(address.removeprefix("grpcs://").removeprefix("grpc://"), api_key, tls, aio)
+    key = find_key("api-key", address) if api_key is None else api_key
+    return _channel(address.removeprefix("grpcs://").removeprefix("grpc://"), key, tls, aio)
 
 
 def open_channel(address: str, trust: Trust = Trust(), aio: bool = True) -> Any:
@@ -137,7 +147,7 @@ async def _refuse(error: BatonError, request: Any, context: Context) -> None:
     context.set_details(str(error)[:600])  # a status travels as a header, and a long one would be dropped
     if isinstance(error, OverloadedError):
         context.set_trailing_metadata((("retry-after", str(math.ceil(error.retry_after_s))),))
-    elif isinstance(error, UnavailableError):
+    elif isinstance(error, UnavailableError | StorageError):
         context.set_trailing_metadata(((_REFUSED, "1"),))
 
 
@@ -203,8 +213,11 @@ def raising_errors() -> Iterator[None]:
     except grpc.RpcError as error:
         found = from_grpc_status(error.code().name, error.details() or error.code().name)
         trailers: Any = error.trailing_metadata() or ()
-        if isinstance(found, UnavailableError) and all(name != _REFUSED for name, _ in trailers):
+        is_batons = any(name == _REFUSED for name, _ in trailers)  # gRPC itself gives these two statuses too
+        if isinstance(found, UnavailableError) and not is_batons:
             found = ConnectionLostError(str(found))
+        if isinstance(found, OverloadedError) and is_batons:
+            found = StorageError(str(found))
         if isinstance(found, OverloadedError):
             hints = [value for name, value in trailers if name == "retry-after"]
             # Without a hint it is gRPC's own refusal of a large message, which no retry would help.

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from safetensors.numpy import save_file
 
 from baton.errors import BatonError, InvalidRequestError
 from baton.models.dtypes import numpy_dtype
+from baton.storage.state import storing
 from baton.transport import rpc
 from baton.v1 import admin_pb2 as pb
 
@@ -36,8 +38,9 @@ def write_upload(upload: pb.Upload, tensors: Tensors) -> None:
 
     def flush() -> None:
         try:
-            save_file(pending, os.path.join(upload.folder, f"{num_files}.safetensors"))
-        except (SafetensorError, OSError, KeyError, ValueError) as error:
+            with storing(Path(upload.folder)):
+                save_file(pending, os.path.join(upload.folder, f"{num_files}.safetensors"))
+        except (SafetensorError, KeyError, ValueError) as error:  # such as for a dtype that the format lacks
             raise InvalidRequestError(f"cannot write the tensors for the controller: {error}") from None
         pending.clear()
 

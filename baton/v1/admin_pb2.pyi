@@ -104,20 +104,18 @@ class UpdateWeightsRequest(_message.Message):
     def __init__(self, update: _Optional[_Union[WeightUpdate, _Mapping]] = ..., tensor: _Optional[_Union[WeightFrame, _Mapping]] = ...) -> None: ...
 
 class WeightUpdate(_message.Message):
-    __slots__ = ("version", "abort", "checkpoint", "partial", "mode", "upload")
+    __slots__ = ("version", "checkpoint", "partial", "mode", "upload")
     VERSION_FIELD_NUMBER: _ClassVar[int]
-    ABORT_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     UPLOAD_FIELD_NUMBER: _ClassVar[int]
     version: str
-    abort: bool
     checkpoint: str
     partial: bool
     mode: str
     upload: str
-    def __init__(self, version: _Optional[str] = ..., abort: bool = ..., checkpoint: _Optional[str] = ..., partial: bool = ..., mode: _Optional[str] = ..., upload: _Optional[str] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., checkpoint: _Optional[str] = ..., partial: bool = ..., mode: _Optional[str] = ..., upload: _Optional[str] = ...) -> None: ...
 
 class OpenUploadRequest(_message.Message):
     __slots__ = ()
@@ -180,8 +178,10 @@ class SleepRequest(_message.Message):
     def __init__(self, abort: bool = ...) -> None: ...
 
 class WakeRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("tags",)
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, tags: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ChangeResponse(_message.Message):
     __slots__ = ("weights_version",)

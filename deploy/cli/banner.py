@@ -7,10 +7,12 @@ from typing import Any
 from rich.markup import escape
 from rich.table import Table
 
+from baton.config import ClusterConfig
 from baton.deploy.deployment import Deployment, Summary, WorkerSummary
 from baton.models.architecture import Architecture, parts_of
 from baton.models.rope import Rope
 from baton.router.access import is_loopback
+from baton.transport.keys import KeyName, key_file
 from baton.transport.members import RouterEndpoint
 
 _COLUMNS = "id", "role", "state", "address", "pid", "running", "blocks_in_use", "restarts"
@@ -23,28 +25,47 @@ def urls_of(deployment: Deployment, router: RouterEndpoint) -> tuple[str, str]:
     return f"http://{router.http}", router.grpc
 
 
-def banner(deployment: Deployment, summary: Summary) -> str:
-    access = deployment.config.access
+def banner(deployment: Deployment, summary: Summary, asked: ClusterConfig) -> str:
     model = deployment.model
     lines = [f"Baton is serving {model.name}" + f" at commit {model.commit}" * bool(model.commit)]
     for router in summary.routers:
         http_url, grpc_address = urls_of(deployment, router)
         lines += [f"  HTTP     {http_url}", f"  gRPC     {grpc_address}"]
+    url = urls_of(deployment, summary.routers[0])[0]
+    lines.append(f"  Open {url} in a browser for a live page, where you can try a prompt.")
     for worker in summary.workers:
         member = worker.member
         engine = worker.engine
         ranks = f"{engine.tensor_parallel_size} ranks on " * (engine.tensor_parallel_size > 1)
         pool = f", {worker.num_blocks} KV blocks of {engine.block_size} tokens" if worker.num_blocks else ""
         lines.append(f"  {member.id}  pid {member.pid} at {member.address}, {ranks}{worker.processor}{pool}")
+    if asked.context and not deployment.config.context:
+        lines.append("  It runs unsplit, as with --context 0, because two copies of the model do not fit this machine.")
     lines += [f"  max model length  {summary.max_model_len} tokens", *deployment.intake.describe()]
     lines += _long_rope(model.architecture)
     lines += [f"  Answers are not exact: {reason}." for reason in inexactness(summary.workers)]
-    if not (access.api_key or is_loopback(deployment.config.router.host)):
-        lines.append("  Anyone who reaches this address can send requests: set --api-key.")
+    access_lines, key = _access(deployment, summary.routers[0])
     body = shlex.quote(json.dumps({"prompt": "The capital of France is", **sample_settings(deployment, 16)}))
-    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if access.api_key else ""
-    url = urls_of(deployment, summary.routers[0])[0] + "/v1/completions"
-    return "\n".join([*lines, "Try it:", f"  curl --noproxy '*' {url}{key} -d {body}"])
+    header = f' -H "Authorization: Bearer {key}"' if key else ""
+    return "\n".join([*lines, *access_lines, "Try it:", f"  curl --noproxy '*' {url}/v1/completions{header} -d {body}"])
+
+
+def _access(deployment: Deployment, router: RouterEndpoint) -> tuple[list[str], str | None]:
+    """Return the lines that say where the keys are, and how a shell gets the API key. No key itself is printed."""
+    host = deployment.config.router.host
+
+    def file_of(name: KeyName) -> str:
+        return shlex.quote(str(key_file(name, host, router.grpc_port)))
+
+    lines = [f"  The admin key is in {file_of('admin-key')}"] if deployment.made_keys.admin_key else []
+    if deployment.made_keys.api_key:
+        lines.append(f"  Requests need the API key in {file_of('api-key')}")
+        return lines, f"$(cat {file_of('api-key')})"
+    if deployment.access.api_key:
+        return lines, "$BATON_API_KEY"
+    if not is_loopback(host):
+        lines.append("  Anyone who reaches this address can send requests, as --allow-unauthenticated asks.")
+    return lines, None
 
 
 def _long_rope(model: Architecture) -> list[str]:
@@ -78,7 +99,6 @@ def status_lines(info: dict[str, Any]) -> list[str | Table]:
     for worker in info["workers"]:
         table.add_row(*("-" if worker.get(name) in (None, "") else escape(str(worker[name])) for name in _COLUMNS))
     head = f"{info['state']}, weights {info['weights_version']}, {info['queued']} queued"
-    if controller := info.get("controller"):  # one of an earlier release has none
-        head += f", controller pid {controller['pid']}"
+    head += f", controller pid {info['controller']['pid']}"
     routers = [f"{each['id']}  HTTP {each['http']}  gRPC {each['grpc']}  pid {each['pid']}" for each in info["routers"]]
     return [*map(escape, [head, *routers]), table]

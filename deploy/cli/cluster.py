@@ -19,7 +19,7 @@ from baton.config.changes import options_for_restart
 from baton.config.file import load_config
 from baton.deploy.cli.flags import with_absolute_paths, with_config_flags
 from baton.deploy.cli.reporting import one_line_errors
-from baton.deploy.ray.remote import ask, deployment_names, find_controller, joined
+from baton.deploy.ray.remote import ask, deployment_names, find_controller, joined, num_nodes
 from baton.errors import InvalidRequestError, StartupError
 from baton.transport.startup import StartReport
 
@@ -36,11 +36,12 @@ _Authority = Annotated[Path | None, Option(help="With --router: the certificate 
 def _config(file: Path | None, model: str | None, flags: dict[str, Any]) -> ClusterConfig:
     """A key in the environment counts only where neither a flag nor the file has one."""
     config = load_config(file, flags | ({} if model is None else {"model": model}))
-    keys: dict[str, Any] = {
-        name: getattr(config.access, name) or os.environ.get(f"BATON_{name.upper()}") or None
-        for name in ("api_key", "admin_key")
-    }
-    return replace(config, access=replace(config.access, **keys))
+    access = config.access
+    if access.api_key is None and (api_key := os.environ.get("BATON_API_KEY")):
+        access = replace(access, api_key=(api_key,))
+    if access.admin_key is None and (admin_key := os.environ.get("BATON_ADMIN_KEY")):
+        access = replace(access, admin_key=admin_key)
+    return replace(config, access=access)
 
 
 def _ray_address(address: str | None) -> str:
@@ -67,11 +68,11 @@ def serve(
         from baton.deploy.launch import launch
 
         with launch(config, until_stdin_closes) as cluster:
-            typer.echo(banner(cluster.deployment, cluster.summary))
+            typer.echo(banner(cluster.deployment, cluster.summary, asked=config))
             report.serving(*urls_of(cluster.deployment, cluster.summary.routers[0]))
             if prompt is not None:
                 typer.echo()
-                with Client(cluster.summary.routers[0].grpc, config.access.api_key) as client:
+                with Client(cluster.summary.routers[0].grpc, cluster.deployment.access.admin_key) as client:
                     for news in client.stream(prompt, echo=True, **sample_settings(cluster.deployment, 64)):
                         typer.echo("".join(output.text for output in news.outputs), nl=False)
                 typer.echo("\n\nStill serving. Ctrl-C stops it.")
@@ -106,10 +107,10 @@ def up(flags: dict[str, Any], model: ModelArgument = None, file: FileOption = No
         with joined(_ray_address(address)):
             _check_free(config.name)
             catch_signals()
-            deployment = prepare(config)
+            deployment = prepare(config, on_this_machine=num_nodes() == 1)
             _check_free(config.name)  # a download takes long, and a start ends all that has this name
             cluster = start(deployment, name=config.name, lifetime="detached")
-            typer.echo(banner(cluster.deployment, cluster.summary))
+            typer.echo(banner(cluster.deployment, cluster.summary, asked=config))
 
 
 def _check_free(name: str) -> None:

@@ -1,5 +1,5 @@
 # Two nodes with eight GPUs each:  baton up -c deploy/configs/two-nodes.yaml --address auto
-# It listens on every interface, so set BATON_API_KEY and BATON_ADMIN_KEY first.
+# It listens on every interface, so requests need a key: set BATON_API_KEY first, or Baton makes one.
 model: meta-llama/Llama-3.3-70B-Instruct  # gated: each node needs a Hugging Face token
 hostname: 0.0.0.0
 port: 8000

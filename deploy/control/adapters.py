@@ -36,6 +36,10 @@ class AdapterSet:
     def digests(self) -> dict[str, str]:
         return {name: adapter.digest for name, adapter in self.named.items()}
 
+    @property
+    def templates(self) -> dict[str, str]:
+        return {name: adapter.chat_template for name, adapter in self.named.items() if adapter.chat_template}
+
     def journal(self) -> tuple[dict[str, StoredAdapter], set[StoredAdapter]]:
         return self.named, self._leaving
 
@@ -51,7 +55,7 @@ class AdapterSet:
             raise InvalidRequestError("this cluster takes no adapters: start it with --enable-lora")
         if not (0 < len(name) <= MAX_VERSION_LENGTH and name.isprintable()):
             raise InvalidRequestError(f"an adapter's name must be 1 to {MAX_VERSION_LENGTH} printable characters")
-        if name == deployment.intake.name:
+        if name in deployment.intake.names:
             raise InvalidRequestError(f"{name!r} is the model's own name")
         if name in self.named and not replaces:
             raise InvalidRequestError(f"adapter {name!r} is loaded already: ask to replace it (load_inplace)")

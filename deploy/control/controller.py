@@ -10,7 +10,7 @@ import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -31,9 +31,11 @@ from baton.deploy.hosts.host import Stage
 from baton.deploy.preparing import prepare_restart
 from baton.deploy.staging import StoredAdapter, WeightSet, overlaid, remove_folder
 from baton.errors import BatonError, InvalidRequestError, StartupError, UnavailableError
+from baton.storage.state import make_private
 from baton.transport.members import (
     FIRST_VERSION,
     MAX_VERSION_LENGTH,
+    MEMORY_TAGS,
     ClusterState,
     ControllerEndpoint,
     Restart,
@@ -55,7 +57,7 @@ class Controller:
     def __init__(self, deployment: Deployment, runtime: Runtime) -> None:
         self._runtime = runtime
         self._store = deployment.store
-        self._store.parent.mkdir(0o700, exist_ok=True)
+        make_private(deployment.state)
         service = ControlService(self, deployment)
         node_id, ip = runtime.this_node()
         self._server, address = serve_control(service, ip, deployment.trust)
@@ -67,6 +69,7 @@ class Controller:
         self._weights = WeightSet()
         self._versions = {FIRST_VERSION}
         self._state: ClusterState = "serving"
+        self._woken_tags: set[str] = set()  # while it sleeps
         self._closing = False
         self._serials = count(1)
         self._changing = asyncio.Lock()
@@ -117,6 +120,7 @@ class Controller:
         self._versions = journal["versions"]
         self._adapters.restore(journal["adapters"])
         self._state = journal["state"]
+        self._woken_tags = journal["woken_tags"]
         self._closing = journal["closing"]
         self._targets = journal["targets"]
         self._restart = journal["restart"]
@@ -137,6 +141,7 @@ class Controller:
             self._publish()
             try:
                 await self._workers.adopt()
+                await self._workers.refill_store(self._weights)
                 if self._state == "asleep":
                     await self._enter("asleep")
                 await self._workers.sync()
@@ -246,6 +251,7 @@ class Controller:
                 await self.check_update(new.version)
                 logger.info("updating the weights from version %r to %r", old.version, new.version)
                 if is_partial:
+                    await self._workers.refill_store(old)
                     model = self._workers.deployment.model.architecture
                     new = await asyncio.to_thread(overlaid, old, new.version, key, self._store, model)
                 staged = await self._workers.stage(new)
@@ -291,15 +297,20 @@ class Controller:
 
     async def sleep(self, abort: bool) -> str:
         async with self._changing:
+            self._woken_tags = set()
             await self._enter("asleep", "abort" if abort else "wait")
             self._workers.wanted = None
             await self._workers.sync()
             logger.info("the cluster is asleep")
             return self._weights.version
 
-    async def wake(self) -> str:
+    async def wake(self, tags: Collection[str] = ()) -> str:
+        """A trainer wakes vLLM's weights, updates them, and then wakes its cache. Here an update works in sleep."""
         async with self._changing:
-            if self._state == "asleep":
+            self._woken_tags.update(tags or MEMORY_TAGS)
+            if not self._woken_tags.issuperset(MEMORY_TAGS):
+                self._publish()  # which journals the tags
+            elif self._state == "asleep":
                 await self._load(self._weights, otherwise=None)
                 await self._enter("serving")
                 logger.info("the cluster is awake")
@@ -488,6 +499,7 @@ class Controller:
             slot.draining = True
         await self._routers.call_all("drain_workers", self._view())
         for slot in slots:
+            await self._workers.drop_copies(slot)
             self._workers.remove(slot)
             logger.info("worker %s has left", slot.id)
 
@@ -508,6 +520,7 @@ class Controller:
             restart=self._restart,
             weights_id=self._weights.id,
             adapters=self._adapters.digests,
+            adapter_templates=self._adapters.templates,
         )
 
     def _journal(self) -> dict[str, Any]:
@@ -517,6 +530,7 @@ class Controller:
             "versions": self._versions,
             "adapters": self._adapters.journal(),
             "state": self._state,
+            "woken_tags": self._woken_tags,
             "closing": self._closing,
             "targets": self._targets,
             "restart": self._restart,

@@ -3,15 +3,16 @@
 import asyncio
 import json
 import logging
-import re
-from collections.abc import AsyncIterator, Awaitable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Collection, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Protocol, get_args
 
 import grpc
 import numpy as np
+from google.protobuf.unknown_fields import UnknownFieldSet
 
+from baton.deploy.copying import WeightStoreService
 from baton.deploy.deployment import Deployment
 from baton.deploy.staging import (
     Staging,
@@ -23,16 +24,19 @@ from baton.deploy.staging import (
     remove_folder,
     store_adapter,
 )
-from baton.errors import InvalidRequestError, NotFoundError
+from baton.errors import InvalidRequestError, NotFoundError, StartupError
 from baton.models import peft
+from baton.models.description import ModelDescription
 from baton.models.dtypes import FLOATS
+from baton.models.source import Source
+from baton.router.chat.template import ChatTemplate
+from baton.router.intake import model_files
+from baton.storage.state import storing
 from baton.transport import rpc
-from baton.transport.members import UpdateMode
-from baton.transport.tensors import weight_frames
+from baton.transport.members import MEMORY_TAGS, UpdateMode
 from baton.transport.trust import Trust
 from baton.v1 import admin_pb2 as pb
 from baton.v1.admin_pb2_grpc import add_AdminServicer_to_server
-from baton.v1.workers_pb2 import FetchWeightsRequest
 from baton.v1.workers_pb2_grpc import add_WeightStoreServicer_to_server
 from baton.validation import checks
 
@@ -53,7 +57,7 @@ class Changes(Protocol):
     async def unload_adapter(self, name: str) -> str: ...
     async def reset_prefix_cache(self) -> str: ...
     async def sleep(self, abort: bool) -> str: ...
-    async def wake(self) -> str: ...
+    async def wake(self, tags: Collection[str]) -> str: ...
     async def restart(self, options: dict[str, Any]) -> int: ...
 
 
@@ -63,6 +67,7 @@ class ControlService:
         self._deployment = deployment
         self._store = deployment.store
         self._uploads: set[str] = set()  # that are open, and that no change has taken
+        self.weight_store = WeightStoreService(self._store.joinpath)
 
     @rpc.handler
     async def GetCluster(self, request: pb.GetClusterRequest, context: rpc.Context) -> pb.Cluster:
@@ -79,7 +84,8 @@ class ControlService:
 
     @rpc.handler
     async def Wake(self, request: pb.WakeRequest, context: rpc.Context) -> pb.ChangeResponse:
-        return await _to_the_end(self._changes.wake())
+        tags = [checks.one_of(*MEMORY_TAGS)("tags", each) for each in request.tags]
+        return await _to_the_end(self._changes.wake(tags))
 
     @rpc.handler
     async def Restart(self, request: pb.RestartRequest, context: rpc.Context) -> pb.RestartInfo:
@@ -99,7 +105,8 @@ class ControlService:
     async def OpenUpload(self, request: pb.OpenUploadRequest, context: rpc.Context) -> None:
         self._uploads.add(key := new_key())
         try:
-            (self._store / key).mkdir(parents=True)
+            with storing(self._store):
+                (self._store / key).mkdir(parents=True)
             is_tied = self._deployment.model.architecture.tied_embeddings
             await context.write(pb.Upload(key=key, folder=str(self._store / key), ties_embeddings=is_tied))
             await asyncio.Event().wait()
@@ -172,6 +179,8 @@ class ControlService:
             if first is None or not first.HasField(field):
                 raise InvalidRequestError(f"the first message must have `{field}`")
             given = getattr(first, field)
+            for unknown in UnknownFieldSet(given):
+                raise InvalidRequestError(f"an {field} has no field number {unknown.field_number}")
             num_named = given.HasField(path_field) + given.HasField("upload")
             if num_named and num_named + (await anext(parts, None) is not None) > 1:
                 raise InvalidRequestError(f"give a {path_field}, an upload or tensors, not both")
@@ -188,32 +197,40 @@ class ControlService:
                     pass
             raise
 
-    @rpc.handler
-    async def FetchWeights(self, request: FetchWeightsRequest, context: rpc.Context) -> None:
-        if not (re.fullmatch("[0-9a-f]{32}", request.key) and (files := files_in(self._store / request.key))):
-            raise NotFoundError("these weights are no longer staged")
-        tensors = read_tensors(files)
-        while named := await asyncio.to_thread(next, tensors, None):
-            for frame in weight_frames(*named):
-                await context.write(frame)
-
 
 def fetch_adapter(path: str, deployment: Deployment) -> StoredAdapter:
     config, file = peft.find_adapter(path)
-    return _store_adapter(config, read_tensors((file,)), deployment)
+    return _store_adapter(config, read_tensors((file,)), deployment, _chat_template_of(path, deployment.model))
+
+
+def _chat_template_of(adapter_path: str, model: ModelDescription) -> str | None:
+    """A trainer saves the tokenizer beside an adapter, with the template that the adapter was trained on.
+
+    A mere copy of the model's template does not count, so `--chat-template` still replaces it.
+    """
+    try:
+        template = model_files.read_template(Source(adapter_path), None)
+        of_model = template and model_files.read_template(Source(model.name, model.commit), None)
+        if template is None or (of_model and of_model.default == template.default):
+            return None
+        ChatTemplate(template.default, {})  # a broken one is refused here, and not at each request
+    except StartupError as error:
+        raise InvalidRequestError(f"cannot use the chat template of adapter {adapter_path!r:.200}: {error}") from None
+    return template.default
 
 
 def _store_adapter(
-    config: dict[str, Any], tensors: Iterable[tuple[str, np.ndarray]], deployment: Deployment
+    config: dict[str, Any],
+    tensors: Iterable[tuple[str, np.ndarray]],
+    deployment: Deployment,
+    chat_template: str | None = None,
 ) -> StoredAdapter:
     factors = peft.read_factors(config, tensors, deployment.model.architecture, deployment.config.engine.max_lora_rank)
-    return store_adapter(factors, deployment.store)
+    return store_adapter(factors, deployment.store, chat_template)
 
 
 def _mode_of(update: pb.WeightUpdate) -> UpdateMode:
-    mode = update.mode if update.HasField("mode") else "abort" if update.abort else "wait"
-    if update.abort and mode != "abort":
-        raise InvalidRequestError(f"abort and mode {mode!r:.40} disagree")
+    mode = update.mode if update.HasField("mode") else "wait"
     checked: UpdateMode = checks.one_of(*get_args(UpdateMode))("mode", mode)
     return checked
 
@@ -222,7 +239,7 @@ def serve_control(service: ControlService, host: str, trust: Trust) -> tuple[grp
     """A server that has yet to be started, and its address."""
     server, address = rpc.bind_member_server(host, 0, trust)
     add_AdminServicer_to_server(service, server)
-    add_WeightStoreServicer_to_server(service, server)
+    add_WeightStoreServicer_to_server(service.weight_store, server)
     return server, address
 
 

@@ -14,6 +14,7 @@ from baton.config import ClusterConfig, EngineConfig, Role
 from baton.deploy import broadcast
 from baton.deploy.control.nodes import GPU_SHARE, Demand, Node, place
 from baton.deploy.control.runtime import Reservation, Runtime
+from baton.deploy.control.store import Refiller
 from baton.deploy.control.supervision import WatchedActor, all_or_first_error, answers_of_the_living, keep_trying
 from baton.deploy.deployment import Deployment
 from baton.deploy.hosts.worker import Loaded, TrialHost, WorkerHost
@@ -75,6 +76,7 @@ class WorkerSet:
         self.adapters: frozenset[StoredAdapter] = frozenset()  # call `sync_adapters` after a change
         self.max_model_len: int | None = None  # the least of the first workers'; an answer may not depend on which
         self._fingerprints: dict[tuple[str, str, int], str] = {}  # by the weights' id, processor and degree
+        self._refiller = Refiller(deployment, lambda: [slot for slot in self.slots if slot.address and slot.process])
 
     @property
     def _config(self) -> ClusterConfig:
@@ -220,7 +222,7 @@ class WorkerSet:
     async def _broadcast(self, key: str) -> None:
         """A worker that this does not reach fetches the files itself. So does a lone one, and all do under TLS."""
         far = [slot for slot in self.slots if slot.up and slot.node.id != self.deployment.controller_node]
-        if len(far) < 2 or self._config.access.cluster_tls:
+        if len(far) < 2 or self.deployment.trust.certificate:
             return
         folder = self.deployment.store / key
         try:
@@ -237,7 +239,20 @@ class WorkerSet:
         """Forget all other weights, and adapters that are not wanted."""
         self._fingerprints = {kind: each for kind, each in self._fingerprints.items() if kind[0] == weights.id}
         with suppress(BatonError):
-            await self.call_all("tidy", self._runtime.epoch, {*weights.keys, *(each.key for each in self.adapters)})
+            await self.call_all("tidy", self._runtime.epoch, self._keys_with(weights))
+
+    async def refill_store(self, weights: WeightSet) -> None:
+        """Get these weights and the adapters back from the workers, if the controller's folder lacks any."""
+        await self._refiller.refill(self._keys_with(weights))
+
+    async def drop_copies(self, slot: WorkerSlot) -> None:
+        """Free the disk of a worker that is about to leave."""
+        if slot.up:
+            with suppress(BatonError):
+                await slot.call("tidy", self._runtime.epoch, ())
+
+    def _keys_with(self, weights: WeightSet) -> set[str]:
+        return {*weights.keys, *(each.key for each in self.adapters)}
 
     async def sync_adapters(self) -> None:
         async def sync(slot: WorkerSlot) -> None:
@@ -310,6 +325,7 @@ class WorkerSet:
 
     async def _load(self, slot: WorkerSlot, weights: WeightSet) -> None:
         assert slot.engine
+        await self.refill_store(weights)
         engine = replace(slot.engine, max_model_len=self.max_model_len)
         slot.adapters = None if slot.adapters else slot.adapters
         slot.loaded = loaded = await slot.call("load", self._runtime.epoch, slot.role, engine, weights)

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import signal
 import sys
 import threading
@@ -45,8 +44,7 @@ class Host:
 
     def __init__(self, deployment: Deployment) -> None:
         self._deployment = deployment
-        if deployment.home:
-            os.environ["HOME"] = deployment.home  # before anything that keeps a cache there is imported
+        deployment.enter()
         start_logging(deployment.config.log_level)
         # On SIGTERM Ray winds Python down, while our threads would go on taking calls that they cannot serve.
         # Ray runs a constructor in the main thread, the only one that may set this.

@@ -39,8 +39,10 @@ class RouterHost(Host):
                 with rpc.listen(config.router.host, port) as free, rpc.listen(config.router.host, grpc_port) as other:
                     picked = free.getsockname()[1], other.getsockname()[1]
             listening = replace(config.router, port=picked[0], grpc_port=picked[1])
+            self._grpc_port = listening.grpc_port
+            deployment.made_keys.store(listening.host, listening.grpc_port)
             ports = await self._open.enter_async_context(
-                serving(self._router, listening, config.access, deployment.certificate, shares_ports=True)
+                serving(self._router, listening, deployment.access, deployment.certificate, shares_ports=True)
             )
             return os.getpid(), ports.http, ports.grpc
 
@@ -80,8 +82,10 @@ class RouterHost(Host):
         from baton.router.server import LEAVING_S
 
         self._router.is_leaving = True
-        self.stop()
+        self._run(self._open.aclose())
         self._run(self._router.await_replies(LEAVING_S))  # the call of an earlier controller may be doing the stop
 
     def stop(self) -> None:
+        """The cluster is going down."""
         self._run(self._open.aclose())
+        self._deployment.forget_keys(self._grpc_port)

@@ -1,6 +1,5 @@
 """A worker's process. Its server stays up while its weights are staged, loaded, replaced and given back."""
 
-import asyncio
 import ctypes
 import gc
 import os
@@ -12,26 +11,25 @@ import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 
 import grpc
-from safetensors.numpy import save_file
 
 from baton.config import ROLES, EngineConfig, Role
 from baton.ctx_worker.service import ContextService
 from baton.deploy import broadcast
+from baton.deploy.copying import WeightStoreService, fetch_folder
 from baton.deploy.deployment import Deployment
 from baton.deploy.hosts.host import READY, Host, Stage, calm_garbage_collector
-from baton.deploy.staging import StoredAdapter, WeightSet, files_in, read_frames
+from baton.deploy.staging import StoredAdapter, WeightSet, files_in, filling
+from baton.engine.devices import choose_device
 from baton.errors import BatonError, ForbiddenError, StartupError, UnavailableError
 from baton.gen_worker.service import GenerationService
 from baton.models.description import ModelDescription
+from baton.storage.state import make_private
 from baton.transport import rpc
 from baton.transport.trust import Trust
 from baton.v1 import workers_pb2_grpc as services
-from baton.v1.workers_pb2 import FetchWeightsRequest
-from baton.v1.workers_pb2_grpc import WeightStoreStub
 from baton.worker import resources
 from baton.worker.backend import Changeable
 from baton.worker.cores import BusyFlag
@@ -54,13 +52,15 @@ class Loaded:
 
 
 async def serve_worker(
-    holder: BackendHolder, trust: Trust, host: str = "127.0.0.1", port: int = 0
+    holder: BackendHolder, trust: Trust, host: str = "127.0.0.1", port: int = 0, store: WeightStoreService | None = None
 ) -> tuple[grpc.aio.Server, str]:
     """It offers both roles' services, so the role is only what the routers call it for."""
     server, address = rpc.bind_member_server(host, port, trust)
     services.add_ContextWorkerServicer_to_server(ContextService(holder, address, trust), server)
     services.add_GenerationWorkerServicer_to_server(GenerationService(holder, trust), server)
     services.add_WorkerMonitorServicer_to_server(Monitor(holder), server)
+    if store:
+        services.add_WeightStoreServicer_to_server(store, server)
     await server.start()
     return server, address
 
@@ -81,10 +81,12 @@ class WorkerHost(Host):
         self._node_id = node_id
         self._epoch = 0
         self._changing = threading.Lock()
-        Path(deployment.folder).mkdir(0o700, exist_ok=True)
-        self._busy_flag = BusyFlag.take(Path(deployment.folder) / f"busy-{node_id[:16]}", local_index)
-        self._copies = Path(deployment.folder) / f"weights-{node_id[:16]}-{local_index}"
-        shutil.rmtree(self._copies, ignore_errors=True)
+        scratch = Path(deployment.scratch_folder)
+        make_private(scratch)
+        make_private(deployment.state)
+        self._busy_flag = BusyFlag.take(scratch / f"busy-{node_id[:16]}", local_index)
+        # What an earlier process has left there stays, since it may be the only copy.
+        self._copies = deployment.state / f"weights-{node_id[:16]}-{local_index}"
 
     def check(self) -> Stage:
         if self._holder.failure:
@@ -96,13 +98,16 @@ class WorkerHost(Host):
         deployment = self._deployment
         self._model = model = deployment.model
         self._draft = draft = deployment.draft
+        if config.backend == "native":
+            choose_device(config)  # a GPU that cannot be used is refused before the download
         if not all(map(os.path.exists, model.weight_files)):
             self._model = replace(model, weight_files=describe_model(model.name, config, model.commit).weight_files)
         if draft and not all(map(os.path.exists, draft.weight_files)):
             drafting = next(each for each in map(deployment.config.engine_of, ROLES) if each.has_trained_drafter)
             self._draft = describe_draft(drafting, self._model, draft.commit)
         self._host = host
-        self._server, address = self._run(serve_worker(self._holder, deployment.trust, host, port))
+        store = WeightStoreService(self._folder_of)
+        self._server, address = self._run(serve_worker(self._holder, deployment.trust, host, port, store))
         return os.getpid(), address
 
     def adopt(self, epoch: int, controller_address: str, controller_node: str) -> WeightSet | None:
@@ -134,8 +139,11 @@ class WorkerHost(Host):
 
     def receive(self, announced: broadcast.Broadcast, rank: int, key: str) -> None:
         """Take part in a broadcast of staged files."""
-        with self._filling(self._copies / key) as folder:
+        with filling(self._copies / key) as folder:
             broadcast.receive(announced, rank, self._host, folder)
+
+    def has_copy(self, key: str) -> bool:
+        return bool(files_in(self._folder_of(key)))
 
     def stage(self, epoch: int, weights: WeightSet) -> None:
         """Get the weights onto this node, and as ready as they can be while it serves others."""
@@ -191,24 +199,18 @@ class WorkerHost(Host):
         files = self._model.weight_files * weights.has_first_files + staged
         return replace(self._model, weight_files=files, scratch_folder=os.path.dirname(staged[-1]) if staged else None)
 
-    def _files_of(self, key: str) -> tuple[str, ...]:
-        is_beside_controller = self._node_id == self._deployment.controller_node
-        folder = (self._deployment.store if is_beside_controller else self._copies) / key
-        if not (is_beside_controller or folder.exists()):
-            with self._filling(folder) as part:
-                self._run(_fetch(self._deployment, key, part))
-        if not (files := files_in(folder)):  # no files would mean random weights
-            raise BatonError(f"the staged tensors are gone from {folder}")
-        return files
+    def _folder_of(self, key: str) -> Path:
+        """A worker on a node where a controller runs, or has run, finds the tensors in that one's folder."""
+        own = self._copies / key
+        return own if own.exists() else self._deployment.store / key
 
-    @staticmethod
-    @contextmanager
-    def _filling(folder: Path) -> Iterator[Path]:
-        """The folder appears whole, or not at all."""
-        part = folder.with_suffix(".part")
-        shutil.rmtree(part, ignore_errors=True)
-        yield part
-        part.rename(folder)
+    def _files_of(self, key: str) -> tuple[str, ...]:
+        deployment = self._deployment
+        if self._node_id != deployment.controller_node and not files_in(self._copies / key):
+            self._run(fetch_folder(deployment.controller_address, deployment.trust, self._copies / key))
+        if not (files := files_in(self._folder_of(key))):  # no files would mean random weights
+            raise BatonError(f"the staged tensors are gone from {deployment.store / key}")
+        return files
 
     def _load(self, role: Role, config: EngineConfig, weights: WeightSet) -> None:
         model = self._with_weights(weights)
@@ -249,19 +251,8 @@ class WorkerHost(Host):
 
     def clean_up(self) -> None:
         """The cluster is going down."""
-        shutil.rmtree(self._deployment.folder, ignore_errors=True)
-
-
-async def _fetch(deployment: Deployment, key: str, folder: Path) -> None:
-    channel = rpc.open_channel(deployment.controller_address, deployment.trust)
-    try:
-        with rpc.open_call(WeightStoreStub(channel).FetchWeights(FetchWeightsRequest(key=key))) as frames:
-            folder.mkdir(parents=True)
-            numbers = count()
-            async for name, tensor in read_frames(frames):
-                await asyncio.to_thread(save_file, {name: tensor}, folder / f"{next(numbers)}.safetensors")
-    finally:
-        await channel.close()
+        shutil.rmtree(self._deployment.scratch_folder, ignore_errors=True)
+        shutil.rmtree(self._deployment.state, ignore_errors=True)
 
 
 def _processor() -> str:

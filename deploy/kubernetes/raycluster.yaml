@@ -6,6 +6,7 @@ metadata:
   name: baton
 spec:
   rayVersion: "2.61.0"
+  enableInTreeAutoscaling: true  # or Baton's autoscaler would wait for pods that never come
   authOptions:
     mode: token
   headGroupSpec:
@@ -27,15 +28,18 @@ spec:
               limits: {cpu: "48", memory: 512Gi, nvidia.com/gpu: 8}
             volumeMounts:
               - {name: cache, mountPath: /root/.cache}
+              - {name: state, mountPath: /root/.local/state}
         volumes: &volumes
           - name: cache  # with a persistent volume, a new pod would not download the model again
+            emptyDir: {}
+          - name: state  # updated weights and adapters
             emptyDir: {}
         tolerations: &tolerations
           - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   workerGroupSpecs:
     - groupName: gpus
       replicas: 1
-      minReplicas: 0
+      minReplicas: 1  # or the idle pod would be removed before `baton up` runs
       maxReplicas: 7
       rayStartParams: {}
       template:

@@ -39,6 +39,7 @@ docker:
     - --shm-size=16g  # the ranks of a worker talk through it
     - --ulimit=nofile=65536:65536
     - --volume=baton-cache:/root/.cache
+    - --volume=baton-state:/root/.local/state
 
 # The image has all that Ray's defaults would install.
 setup_commands: []

@@ -18,7 +18,19 @@ def private_folder(parent: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as folder, Path(folder, "new.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         os.rename(lock.name, Path(folder, _LOCK))  # only now can another launcher find it
-        yield Path(folder)
+        with _kept_from_ageing(folder):
+            yield Path(folder)
+
+
+@contextmanager
+def _kept_from_ageing(folder: str) -> Iterator[None]:
+    """systemd deletes what has lain in /tmp for ten days, except in a folder that is locked."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _clear_abandoned(parent: Path) -> None:

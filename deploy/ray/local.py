@@ -50,7 +50,8 @@ def local_ray() -> Iterator[Path]:
     os.environ.update(RAY_worker_niceness="0")  # by default, any busy program would starve the workers
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or it would hide lines that differ only in their numbers
     os.environ.setdefault("RAY_COLOR_PREFIX", str(int(sys.stderr.isatty())))
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # or Ray would keep one in that home
+    # Any local user can reach loopback. What the shell says of tokens is meant for another Ray cluster.
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     import ray
 
     # Ray's sockets live in here, and a socket's path must be short.

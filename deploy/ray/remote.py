@@ -50,6 +50,12 @@ def _knock(address: str) -> None:
         raise UnavailableError(f"no Ray cluster answers at {address}: {error}") from None
 
 
+def num_nodes() -> int:
+    import ray
+
+    return sum(node["Alive"] for node in ray.nodes())
+
+
 def deployment_names() -> list[str]:
     import ray
 

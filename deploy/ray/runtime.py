@@ -143,8 +143,7 @@ class ControllerActor(Controller):
 
     def __init__(self, name: str) -> None:
         deployment = succession.deposited(name)
-        if deployment.home:
-            os.environ["HOME"] = deployment.home
+        deployment.enter()
         start_logging(deployment.config.log_level)
         super().__init__(deployment, RayRuntime(deployment.config.name))
         self.take_over()

@@ -4,6 +4,7 @@ from typing import Any, get_args
 
 import fastapi
 from fastapi.responses import Response
+from starlette.datastructures import QueryParams
 
 from baton.errors import InvalidRequestError
 from baton.router.admin import AdminService
@@ -11,7 +12,7 @@ from baton.router.http.parsing import load
 from baton.router.http.receiving import read_body
 from baton.router.http.replies import json_response
 from baton.router.intake.sizes import UnreadBytes, run_sized
-from baton.transport.members import MAX_VERSION_LENGTH, UpdateMode
+from baton.transport.members import MAX_VERSION_LENGTH, MEMORY_TAGS, UpdateMode
 from baton.v1 import admin_pb2 as pb
 from baton.validation import checks
 
@@ -26,6 +27,13 @@ _CHECKS: dict[str, checks.Check[Any]] = {
     "lora_name": checks.text(MAX_VERSION_LENGTH),
     "lora_path": checks.text(4096),
     "load_inplace": checks.boolean,
+    "tags": checks.many(checks.one_of(*MEMORY_TAGS), 16),
+}
+# What vLLM's routes take in their query. Both levels of sleep are the same here, since the weights wait on disk.
+_QUERIES: dict[str, dict[str, checks.Check[Any]]] = {
+    "Sleep": {"level": checks.one_of("1", "2"), "mode": checks.one_of("wait", "abort")},
+    "Wake": {"tags": checks.one_of(*MEMORY_TAGS)},
+    "ResetPrefixCache": dict.fromkeys(("reset_running_requests", "reset_external"), checks.one_of("false", "False")),
 }
 # Each route's call, and the message that its body is.
 CALLS: dict[str, tuple[str, Any]] = {
@@ -47,15 +55,28 @@ async def _parse(kind: Any, body: bytes) -> Any:
     return kind(**{name: _CHECKS[name](name, value) for name, value in given.items()})
 
 
+def _apply_query(method: str, query: QueryParams, message: Any) -> None:
+    known = _QUERIES.get(method, {})
+    for name, value in query.multi_items():
+        if name not in known:
+            raise InvalidRequestError(f"this route takes a JSON body, and no {name!r:.100} in its query")
+        known[name](name, value)
+    if "tags" in query:
+        message.tags.extend(query.getlist("tags"))
+    if "mode" in query:
+        if message.abort and query["mode"] != "abort":
+            raise InvalidRequestError("the body's abort and the query's mode disagree")
+        message.abort = query["mode"] == "abort"
+
+
 def routes(admin: AdminService, unread: UnreadBytes) -> fastapi.APIRouter:
     app = fastapi.APIRouter()
 
     async def change(request: fastapi.Request) -> Response:
         method, kind = CALLS[request.scope["path"]]
-        if request.query_params:
-            raise InvalidRequestError("this route takes a JSON body, and no query")
         with unread.counting() as count:
             message = await _parse(kind, await read_body(request, count) or b"{}")
+        _apply_query(method, request.query_params, message)
         if method == "UpdateWeights":
             if not message.HasField("checkpoint"):
                 raise InvalidRequestError("checkpoint is missing; tensors can be sent only over gRPC")

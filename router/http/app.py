@@ -66,6 +66,10 @@ def make_app(router: Router, changes: AdminService, gatekeeper: Gatekeeper) -> f
             raise UnavailableError(refusal)
         return json_response({"status": "ok", "state": router.view.state})
 
+    @app.get("/is_sleeping")
+    async def is_sleeping() -> Response:
+        return json_response({"is_sleeping": router.view.state == "asleep"})
+
     @app.get("/version")
     async def version() -> Response:
         return json_response({"version": __version__})

@@ -1,4 +1,4 @@
-"""Gives every HTTP request its id, and checks its origin and its key before its route runs or its body is read."""
+"""Gives every HTTP request its id, and checks its host, origin and key before its route runs or its body is read."""
 
 from urllib.parse import urlsplit
 
@@ -33,6 +33,8 @@ class Guard:
         # A route's pattern also matches its path with a line feed after it.
         level = self._levels.get(scope["path"].rstrip("\n"), Level.USER)
         try:
+            if "host" in headers:
+                self._gatekeeper.check_host(headers["host"], self._authorization(headers))
             if "origin" in headers and level is not Level.OPEN:
                 self._check_origin(level, headers)
             self._gatekeeper.check(level, self._authorization(headers))

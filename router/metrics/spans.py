@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -9,13 +10,26 @@ from collections.abc import Mapping, Sequence
 from baton.errors import StartupError
 from baton.outputs import Span
 
+_HTTP_PATH = "/v1/traces"
 _TIMEOUT_S = 2
 _QUEUE_SPANS = 16_384  # more are dropped
 
 
+def receiver_of(endpoint: str) -> tuple[str, str]:
+    """Return the receiver's protocol, `grpc` or `http`, and its URL. OTLP's port for HTTP is 4318."""
+    scheme, _, rest = endpoint.rstrip("/").rpartition("://")
+    url = f"{'https' if scheme in ('https', 'grpcs') else 'http'}://{rest}"
+    if url.endswith(_HTTP_PATH):
+        return "http", url
+    chosen = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+    is_http = chosen.startswith("http") if chosen else url.endswith(":4318")
+    return ("http", url + _HTTP_PATH) if is_http and not scheme.startswith("grpc") else ("grpc", url)
+
+
 def exporter_module(endpoint: str) -> str:
     """Raises if it is not installed."""
-    name = f"opentelemetry.exporter.otlp.proto.{'http' if endpoint.endswith('/v1/traces') else 'grpc'}.trace_exporter"
+    protocol, _ = receiver_of(endpoint)
+    name = f"opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter"
     try:
         importlib.import_module(name)
     except ImportError as error:
@@ -33,8 +47,7 @@ class SpanSender:
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
         logging.getLogger("opentelemetry").setLevel(logging.ERROR)  # or each retry would be a line
-        scheme, _, rest = endpoint.rpartition("://")
-        url = f"{'https' if scheme in ('https', 'grpcs') else 'http'}://{rest}"
+        _, url = receiver_of(endpoint)
         resource = Resource.create({"service.name": "baton"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(exporter(url, timeout=_TIMEOUT_S), _QUEUE_SPANS))

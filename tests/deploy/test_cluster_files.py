@@ -73,6 +73,7 @@ def test_the_manifest_fits_the_image_and_the_config_for_two_nodes():
     pods = [group["template"]["spec"]["containers"][0] for group in groups for _ in range(group.get("replicas", 1))]
     assert sum(pod["resources"]["limits"]["nvidia.com/gpu"] for pod in pods) == gpus_needed("two-nodes")
     assert {router.port, router.grpc_port} <= {port["containerPort"] for port in pods[0]["ports"]}
+    assert spec["enableInTreeAutoscaling"] and groups[1]["minReplicas"] == groups[1]["replicas"]
     assert f"ray=={spec['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
 
 

@@ -106,6 +106,8 @@ def test_a_broadcast_brings_each_receiver_the_files_or_an_error(tiny_folder, tmp
     announced, listener = broadcast.announce(folder, "127.0.0.1", 2)
     if is_damaged:
         (folder / "model.safetensors").write_bytes(whole[::-1])
+    for rank in "12":
+        (tmp_path / rank).mkdir()
     with ThreadPoolExecutor(2) as pool:
         ends = [pool.submit(broadcast.receive, announced, rank, "127.0.0.1", tmp_path / str(rank)) for rank in (1, 2)]
         broadcast.send(announced, listener, folder)

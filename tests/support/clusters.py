@@ -17,13 +17,14 @@ import httpx
 import uvloop
 
 from baton import Client
-from baton.config import EngineConfig, IntakeConfig, RouterConfig
+from baton.config import AccessConfig, EngineConfig, IntakeConfig, RouterConfig
 from baton.deploy.hosts.worker import serve_worker
 from baton.models.heads import with_taps
 from baton.router.grpc.inference import InferenceService
 from baton.router.intake.intake import Intake, IntakeSetup
 from baton.router.service import Router
 from baton.transport import rpc
+from baton.transport.keys import find_key
 from baton.transport.members import Member, View
 from baton.transport.trust import Trust
 from baton.worker.holder import BackendHolder
@@ -32,6 +33,7 @@ from baton.worker.loaders import loader_of
 ROOT = Path(__file__).parents[2]
 BATON = [sys.executable, "-P", "-m", "baton"]
 HAS_HTTP = importlib.util.find_spec("fastapi") is not None  # the GPU tests also run on hosts without it
+ADMIN_KEY = "for-admins"  # of a cluster in this process
 DEFAULT_ENGINE = {"device": "cpu", "kv_blocks": 512, "threads": 1, "speculation": "none"}
 DEFAULT_ROUTER = {
     "port": 0,
@@ -58,6 +60,17 @@ class Cluster:
         self.grpc_address = grpc_address
         self.client = Client(grpc_address)
         self.http = http_address and httpx.Client(base_url=f"http://{http_address}", trust_env=False, timeout=300)
+
+    @property
+    def admin_key(self):
+        return ADMIN_KEY if self.router else find_key("admin-key", self.grpc_address)
+
+    @property
+    def as_admin(self):
+        return {"authorization": f"Bearer {self.admin_key}"}
+
+    def change(self, path, **options):
+        return self.http.post(path, headers=self.as_admin, **options)
 
     def info(self):
         return run(self.router.describe()) if self.router else self.http.get("/cluster_info").json()
@@ -107,7 +120,7 @@ def in_process(
     draft=None,
     on_context=None,
     intake=None,
-    access=(),
+    access=(AccessConfig(admin_key=ADMIN_KEY),),
     trust=Trust(),
     **engine,
 ):

@@ -1,7 +1,6 @@
 """Every route and call, with no key, a wrong one and the right one; and TLS."""
 
 import ssl
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import grpc
@@ -14,9 +13,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from baton import Client, SamplingParams, UnavailableError
 from baton.config import AccessConfig
 from baton.deploy.control.service import ControlService, serve_control
-from baton.errors import AuthenticationError, ForbiddenError, StartupError
+from baton.errors import ForbiddenError, StartupError
 from baton.requests.builder import Request
-from baton.router.access import Gatekeeper, Level
+from baton.router.access import Gatekeeper
 from baton.router.admin import AdminService
 from baton.router.http import admin
 from baton.router.http.app import make_app
@@ -27,7 +26,7 @@ from baton.v1.workers_pb2_grpc import ContextWorkerStub, GenerationWorkerStub, W
 from tests.support.clusters import in_process, run
 from tests.support.faults import status_of
 
-KEYS = AccessConfig(api_key="for-users", admin_key="for-admins")
+KEYS = AccessConfig(api_key=("for-users", "for-others"), admin_key="for-admins")
 TRUST = Trust.mint(tls=False)
 WRONG = ["", "for-user", "for-userss", "FOR-USERS"]
 
@@ -44,7 +43,7 @@ def methods(*services):
 
 
 def test_every_http_route_needs_its_key(guarded):
-    app = make_app(guarded.router, AdminService(guarded.router), Gatekeeper(KEYS, "127.0.0.1"))
+    app = make_app(guarded.router, AdminService(guarded.router), Gatekeeper(KEYS))
     routes = [(method, path) for path, verbs in app.openapi()["paths"].items() for method in verbs]
     assert {"/v1/completions", "/v1/chat/completions", "/cluster_info", "/sleep"} < {path for _, path in routes}
     unguarded = set()
@@ -56,14 +55,14 @@ def test_every_http_route_needs_its_key(guarded):
 
         if {status(key) for key in WRONG} != {401}:
             unguarded.add(path)
-        assert (status(KEYS.api_key) == 401) == (path in admin.CALLS)
+        assert {status(key) == 401 for key in KEYS.api_key} == {path in admin.CALLS}
         assert status(KEYS.admin_key) != 401
     assert {path for path in unguarded if not path.startswith("/assets/")} <= {"/health", "/ready", "/"}
 
 
 @pytest.mark.parametrize("path", ["/sleep/", "/sleep%0A", "//sleep", "/%73leep"])
 def test_another_spelling_of_an_admin_route_is_not_opened_by_the_api_key(guarded, path):
-    headers = {"authorization": f"Bearer {KEYS.api_key}"}
+    headers = {"authorization": f"Bearer {KEYS.api_key[0]}"}
     url = guarded.http.base_url.copy_with(raw_path=path.encode())
     assert guarded.http.post(url, headers=headers, follow_redirects=True).status_code in (401, 404)
 
@@ -73,7 +72,7 @@ def test_every_public_call_needs_its_key(guarded):
         codes = [status_of(rpc.client_channel(guarded.grpc_address, key), method) for key in WRONG]
         assert codes == ["UNAUTHENTICATED"] * len(WRONG), method
         changes = "Admin" in method and "GetCluster" not in method
-        for key, refused in [(KEYS.api_key, changes), (KEYS.admin_key, False)]:
+        for key, refused in [*((each, changes) for each in KEYS.api_key), (KEYS.admin_key, False)]:
             assert (status_of(rpc.client_channel(guarded.grpc_address, key), method) == "UNAUTHENTICATED") == refused
     health = health_pb2_grpc.HealthStub(rpc.client_channel(guarded.grpc_address))
     assert health.Check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING
@@ -82,7 +81,7 @@ def test_every_public_call_needs_its_key(guarded):
 def test_every_call_of_a_worker_needs_the_secret(guarded):
     for worker in guarded.workers():
         for method in methods("baton.v1.ContextWorker", "baton.v1.GenerationWorker", "baton.v1.WorkerMonitor"):
-            for secret in ["", TRUST.secret[:-1], KEYS.api_key, KEYS.admin_key, TRUST.secret]:
+            for secret in ["", TRUST.secret[:-1], *KEYS.api_key, KEYS.admin_key, TRUST.secret]:
                 code = status_of(rpc.open_channel(worker["address"], Trust(secret), aio=False), method)
                 assert (code == "UNAUTHENTICATED") == (secret != TRUST.secret), method
 
@@ -120,29 +119,20 @@ def test_a_worker_refuses_a_call_for_other_weights(guarded):
         next(stub.Decode(pb.DecodeRequest(request=pb.WorkerRequest(weights_version="7"))))
 
 
-@pytest.mark.parametrize(
-    ("host", "keys", "shown", "refusal"),
-    [
-        ("127.0.0.1", {}, "", None),
-        ("::1", {"api_key": "a"}, "", AuthenticationError),
-        ("localhost", {"api_key": "a"}, "bearer a", None),
-        ("0.0.0.0", {}, "", ForbiddenError),
-        ("10.0.0.7", {"api_key": "a"}, "Bearer a", ForbiddenError),
-        ("0.0.0.0", {"admin_key": "b"}, "Bearer é", AuthenticationError),
-        ("0.0.0.0", {"admin_key": "b"}, "Bearer b", None),
-    ],
-)
-def test_changes_are_off_beyond_loopback_without_an_admin_key(host, keys, shown, refusal):
-    with pytest.raises(refusal) if refusal else nullcontext():
-        Gatekeeper(AccessConfig(**keys), host).check(Level.ADMIN, shown)
-
-
 def test_a_web_page_cannot_change_the_cluster(split):
     assert split.http.post("/sleep", headers={"origin": "null"}).status_code == 403
 
 
 @pytest.mark.parametrize(
-    "keys", [{"api_key": ""}, {"api_key": "a b"}, {"admin_key": "é"}, {"api_key": "a", "admin_key": "a"}]
+    "keys",
+    [
+        {"api_key": ""},
+        {"api_key": "a b"},
+        {"admin_key": "é"},
+        {"api_key": ("b", "a"), "admin_key": "a"},
+        {"api_key": ()},
+        {"api_key": "a", "allow_unauthenticated": True},
+    ],
 )
 def test_a_key_that_could_not_work_is_refused_at_start(keys):
     with pytest.raises(StartupError, match="-key"):

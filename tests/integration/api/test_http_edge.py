@@ -10,7 +10,7 @@ from baton import InvalidRequestError, StartupError
 from baton.config import AccessConfig
 from baton.router.http import receiving
 from baton.router.intake import sizes
-from tests.support.clusters import in_process, wait_for
+from tests.support.clusters import ADMIN_KEY, in_process, wait_for
 
 URL = "/v1/completions"
 BODY = b'{"prompt": "the", "max_tokens": 1}'
@@ -20,7 +20,9 @@ MIB = 2**20
 
 @pytest.fixture(scope="module")
 def cluster(tiny):
-    access = AccessConfig(allowed_origins=("HTTPS://App.Example:443/",))
+    access = AccessConfig(
+        admin_key=ADMIN_KEY, allowed_origins=("HTTPS://App.Example:443/",), allowed_hosts=("Proxy.Example",)
+    )
     with in_process(tiny, access=[access], router={"enable_log_requests": True}) as running:
         yield running
 
@@ -33,7 +35,8 @@ def connect(cluster, data=b""):
 
 
 def start_of(path, length):
-    return f"POST {path} HTTP/1.1\r\nhost: a\r\ncontent-length: {length}\r\n\r\n".encode()
+    headers = f"host: localhost\r\nauthorization: Bearer {ADMIN_KEY}"
+    return f"POST {path} HTTP/1.1\r\n{headers}\r\ncontent-length: {length}\r\n\r\n".encode()
 
 
 @pytest.mark.parametrize(
@@ -57,6 +60,28 @@ def test_a_foreign_page_cannot_drive_inference(cluster, headers, status):
     assert (response.status_code, "--allowed-origins" in response.text) == (status, status == 403)
 
 
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [
+        ("example.test", 403),
+        ("example.test:8000", 403),
+        ("localhost.example.test", 403),
+        ("127.0.0.1.example.test", 403),
+        ("evil.proxy.example", 403),
+        ("LOCALHOST:8000", 200),
+        ("app.localhost", 200),
+        ("[::1]:8000", 200),
+        ("172.17.0.2", 200),
+        ("proxy.example.:443", 200),
+    ],
+)
+def test_a_page_that_rebinds_its_name_to_a_server_without_a_key_is_refused(cluster, host, status):
+    headers = {"host": host, "origin": f"http://{host}", "sec-fetch-site": "same-origin"}
+    replies = [cluster.http.post(URL, content=BODY, headers=headers)]
+    replies += [cluster.http.get(path, headers={"host": host}) for path in ("/", "/metrics", "/v1/models")]
+    assert {(each.status_code, "--allowed-hosts" in each.text) for each in replies} == {(status, status == 403)}
+
+
 def test_only_an_allowed_origin_passes_a_preflight_and_may_read_replies(cluster):
     asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
     response = cluster.http.options(URL, headers=asking | {"origin": FRIEND})
@@ -77,7 +102,8 @@ def test_origins_are_read_as_people_write_them():
 
 @pytest.mark.parametrize("path", [URL, "/tokenize", "/scale"])
 def test_a_compressed_body_is_refused_by_its_encoding(cluster, path):
-    response = cluster.http.post(path, content=gzip.compress(BODY), headers={"content-encoding": "gzip"})
+    headers = cluster.as_admin | {"content-encoding": "gzip"}
+    response = cluster.http.post(path, content=gzip.compress(BODY), headers=headers)
     assert (response.status_code, "'gzip'" in response.text) == (415, True)
 
 

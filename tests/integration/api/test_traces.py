@@ -13,6 +13,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 
 from baton import SamplingParams
 from baton.client import generate_request
+from baton.router.metrics.spans import receiver_of
 from tests.support.clusters import in_process, run, wait_for
 from tests.support.faults import sever
 
@@ -99,6 +100,22 @@ def test_spans_over_http_have_no_text_of_the_request(tiny):
         whole, _ = spans_of(exports)
     assert (whole.trace_id.hex(), reply["choices"][0]["text"]) == (TRACE_ID, "in confidence")
     assert "secret" not in str(exports) and "confidence" not in str(exports)
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "protocol", "receiver"),
+    [
+        ("http://collector:4318", None, ("http", "http://collector:4318/v1/traces")),
+        ("https://collector:4318/", None, ("http", "https://collector:4318/v1/traces")),
+        ("collector:4318", None, ("http", "http://collector:4318/v1/traces")),
+        ("http://collector:9000", "http/protobuf", ("http", "http://collector:9000/v1/traces")),
+        ("http://collector:4317", None, ("grpc", "http://collector:4317")),
+        ("grpcs://collector:4318", None, ("grpc", "https://collector:4318")),
+    ],
+)
+def test_an_endpoint_is_called_in_the_protocol_that_its_port_stands_for(monkeypatch, endpoint, protocol, receiver):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol or "")
+    assert receiver_of(endpoint) == receiver
 
 
 def test_requests_go_on_while_a_receiver_hangs(tiny, monkeypatch):

@@ -5,6 +5,7 @@ Each test leaves it serving with one worker of each role, and assumes no more th
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -21,12 +22,12 @@ from safetensors.torch import load_file, save_file
 
 from baton import BatonError, Client, InvalidRequestError, SamplingParams, UnavailableError
 from baton.admin import Admin
+from baton.errors import AuthenticationError
 from baton.models.hub import describe
 from baton.transport import rpc
 from baton.transport.tensors import weight_frames
 from baton.transport.uploads import local_upload
 from baton.v1 import admin_pb2 as pb
-from baton.v1.admin_pb2_grpc import AdminStub
 from tests.support.clusters import BATON, in_process, served, wait_for
 from tests.support.faults import status_of
 from tests.support.models import REAL_MODEL, save_tiny_model
@@ -62,7 +63,10 @@ def running(checkpoints, tmp_path_factory):
         port = free.getsockname()[1]
     config = tmp_path_factory.mktemp("config") / "cluster.yaml"
     config.write_text(f"routers: 2\ncluster_tls: true\ncontext_servers:\n  urls: [localhost:{port}]\n")
-    with served(checkpoints[0][0], "-c", config, "--kv-blocks", 8192) as cluster:
+    state_dir = config.with_name("state")
+    shell = os.environ | {"RAY_AUTH_MODE": "disabled", "RAY_AUTH_TOKEN": "of-another-ray"}
+    with served(checkpoints[0][0], "-c", config, "--kv-blocks", 8192, "--state-dir", state_dir, env=shell) as cluster:
+        cluster.state_dir = state_dir
         assert cluster.workers("context")[0]["address"] == f"127.0.0.1:{port}"
         cluster.admin = Admin(cluster.grpc_address)
         cluster.expected = {"0": checkpoints[0][1]}
@@ -162,7 +166,7 @@ def test_resizing_under_load_changes_no_answer_and_fails_no_request(cluster):
     ],
 )
 def test_a_bad_size_is_refused(cluster, body, message):
-    reply = cluster.http.post("/scale", json=body)
+    reply = cluster.change("/scale", json=body)
     assert (reply.status_code, message in reply.text, len(cluster.workers())) == (400, True, 2)
 
 
@@ -172,7 +176,7 @@ def test_each_reply_under_updates_equals_a_fresh_cluster_on_its_version(cluster,
     cluster.expected |= {numbered: checkpoints[1][1], "étape 2": checkpoints[2][1]}
     tensors = tensors_of(checkpoints)
     with under_load(cluster) as some_more:
-        assert cluster.http.post("/update_weights", json={"checkpoint": checkpoints[1][0]}).json() == {
+        assert cluster.change("/update_weights", json={"checkpoint": checkpoints[1][0]}).json() == {
             "weights_version": numbered
         }
         some_more()
@@ -211,7 +215,7 @@ def test_a_truncated_or_misshapen_update_changes_nothing(cluster, checkpoints, t
         parts = [pb.UpdateWeightsRequest(update={}), *(pb.UpdateWeightsRequest(tensor=frame) for frame in frames)]
         parts[-1].tensor.frame.data = damage(parts[-1].tensor.frame.data)
         with pytest.raises(InvalidRequestError, match=message), rpc.raising_errors():
-            AdminStub(rpc.client_channel(cluster.grpc_address)).UpdateWeights(iter(parts))
+            cluster.admin._stub.UpdateWeights(iter(parts))
     assert cluster.info()["weights_version"] == before
 
 
@@ -223,7 +227,7 @@ def test_running_requests_finish_on_the_old_weights_or_abort(cluster, checkpoint
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(cluster.client.generate, [5, 6], ENDLESS)
         wait_for(lambda: cluster.total("running", "generation"))
-        cluster.admin.update_weights(checkpoints[2][0], new, abort)
+        cluster.admin.update_weights(checkpoints[2][0], new, mode="abort" if abort else "wait")
         output = reply.result()
     assert output.usage.weights_version == old
     for ours, theirs in zip(output.outputs, whole.outputs, strict=True):
@@ -247,9 +251,66 @@ def test_a_worker_killed_mid_update_leaves_one_version_serving(cluster, checkpoi
     wait_for(lambda: assert_serves(cluster) or cluster.total("steps", "context"))
 
 
+def store_of(cluster):
+    (store,) = cluster.state_dir.glob("v1/clusters/*/*/weights")
+    return store
+
+
+def test_updated_weights_lie_in_a_private_state_folder(cluster, checkpoints):
+    cluster.expected["stored"] = checkpoints[1][1]
+    cluster.admin.update_weights(checkpoints[1][0], "stored")
+    assert list(store_of(cluster).glob(f"*/{NORM}.safetensors"))
+    assert store_of(cluster).parent.stat().st_mode & 0o077 == 0
+
+
+def test_an_update_with_a_field_that_is_gone_is_refused(cluster, checkpoints):
+    update = pb.WeightUpdate.FromString(b"\x10\x01")  # field 2, true
+    update.checkpoint = checkpoints[1][0]
+    with pytest.raises(InvalidRequestError, match="no field number 2"):
+        cluster.admin._change("UpdateWeights", iter([pb.UpdateWeightsRequest(update=update)]))
+    assert "abort" in cluster.change("/update_weights", json={"checkpoint": "x", "abort": True}).text
+
+
+def test_admin_calls_need_the_key_that_the_cluster_made(cluster):
+    (path,) = re.findall(r"The admin key is in (\S+)", cluster.printed)
+    assert Path(path).read_text().strip() == cluster.admin_key not in cluster.printed
+    assert Path(path).stat().st_mode & 0o077 == 0
+    assert cluster.http.post("/sleep").status_code == 401
+    with Admin(cluster.grpc_address, "wrong") as admin, pytest.raises(AuthenticationError):
+        admin.sleep()
+    with Admin(cluster.grpc_address.replace("127.0.0.1", "localhost")) as admin:
+        admin.reset_prefix_cache()
+    assert f"Open {str(cluster.http.base_url).rstrip('/')} in a browser" in cluster.printed
+
+
+def test_the_private_ray_needs_its_token_whatever_the_shell_says(cluster):
+    family = psutil.Process(cluster.process.pid).children(recursive=True)
+    (head,) = [each for each in family if each.name() == "gcs_server"]
+    (port,) = {each.laddr.port for each in head.net_connections() if each.status == "LISTEN"}
+    for token in ("", "of-another-ray"):
+        channel = rpc.client_channel(f"127.0.0.1:{port}", token)
+        assert status_of(channel, "/ray.rpc.NodeInfoGcsService/GetAllNodeInfo") == "UNAUTHENTICATED"
+
+
+def test_vllms_calls_for_sleep(cluster, checkpoints):
+    def is_sleeping():
+        return cluster.http.get("/is_sleeping").json()
+
+    cluster.expected["woken"] = checkpoints[0][1]
+    assert is_sleeping() == {"is_sleeping": False}
+    assert cluster.change("/sleep?level=2&mode=abort").status_code == 200
+    assert cluster.change("/wake_up?tags=weights").status_code == 200
+    assert is_sleeping() == {"is_sleeping": True}
+    cluster.admin.update_weights(checkpoints[0][0], "woken")
+    assert cluster.change("/wake_up?tags=kv_cache").status_code == 200
+    assert is_sleeping() == {"is_sleeping": False}
+    for query in ("/sleep?level=0", "/sleep?mode=keep", "/wake_up?tags=cuda_graph", "/scale?context=2"):
+        refusal = cluster.change(query)
+        assert (refusal.status_code, re.split("[?=]", query)[1] in refusal.text) == (400, True)
+
+
 def test_an_upload_that_is_torn_or_abandoned_leaves_no_file(cluster):
-    maps = psutil.Process(cluster.workers("generation")[0]["pid"]).memory_maps()
-    (store,) = {Path(each.path).with_name("weights") for each in maps if "/busy-" in each.path}
+    store = store_of(cluster)
     before = cluster.info()["weights_version"]
     kept = set(store.glob("*"))
     with Admin(cluster.grpc_address) as admin, local_upload(admin._stub) as upload:
@@ -274,7 +335,7 @@ def test_an_update_that_mixes_dtypes_loads_also_in_sleep(cluster, checkpoints):
 
 def test_sleep_update_wake(cluster, checkpoints):
     cluster.expected["dreamt"] = checkpoints[0][1]
-    assert cluster.http.post("/release_memory").status_code == 200
+    assert cluster.change("/release_memory").status_code == 200
     assert {each["state"] for each in cluster.admin.status()["workers"]} == {"asleep"}
     assert cluster.http.get("/health").json() == {"status": "ok", "state": "asleep"}
     with pytest.raises(UnavailableError, match="asleep"):
@@ -362,7 +423,7 @@ def test_sigterm_and_a_closed_terminal_drain_and_leave_no_file(tiny_folder, numb
     process = {"start_new_session": True, "preexec_fn": as_in_a_terminal}
     with served(tiny_folder, "--context", 0, "--kv-blocks", 8192, **process) as cluster:
         locks = [Path(each.path) for each in psutil.Process(cluster.process.pid).open_files()]
-        (folder,) = {each.parent for each in locks if each.name.startswith("launcher")}
+        folders = {each.parent for each in locks if each.name.startswith("launcher")}
         stream = cluster.client.stream([5, 6], ENDLESS)
         next(stream)
         frozen = psutil.Process(cluster.workers("generation")[0]["pid"])
@@ -373,7 +434,8 @@ def test_sigterm_and_a_closed_terminal_drain_and_leave_no_file(tiny_folder, numb
         frozen.resume()
         assert (refusal.status_code, "shutting down" in refusal.text) == (503, True)
         assert list(stream)[-1].usage.completion_tokens == 48 * 500
-        assert (cluster.process.wait(), folder.exists()) == (0, False)
+        assert cluster.process.wait() == 0
+        assert ([each.exists() for each in folders], cluster.admin_key) == ([False, False], None)
 
 
 @pytest.mark.acceptance

@@ -145,6 +145,22 @@ def test_with_only_loopback_it_serves_and_tries_no_other_address(tiny_folder, tm
     assert {"127.0.0.1"} <= addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
+_ON_EVERY_ADDRESS = """
+import subprocess, sys
+from tests.support.clusters import served
+with served(sys.argv[1], "--host", "0.0.0.0", "--context", 0) as cluster:
+    assert cluster.http.post("/v1/completions", json={"prompt": "the"}).status_code == 401
+    assert b"completion_tokens" in subprocess.check_output(cluster.printed.splitlines()[-1], shell=True)
+    assert cluster.client.generate("the", max_tokens=1).usage.completion_tokens == 1
+"""
+
+
+@pytest.mark.acceptance
+@pytest.mark.skipif(not can_isolate(), reason="needs strace, ip and the right to make a network namespace")
+def test_beyond_loopback_it_makes_a_key_that_its_own_curl_line_and_client_find(tiny_folder):
+    subprocess.run([*ONLY_LOOPBACK, sys.executable, "-c", _ON_EVERY_ADDRESS, tiny_folder], check=True)
+
+
 @pytest.mark.acceptance
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("source", ["wheel", "git"])

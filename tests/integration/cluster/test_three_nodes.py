@@ -4,6 +4,8 @@ import asyncio
 import json
 import os
 import re
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,8 +19,9 @@ from baton import SamplingParams
 from baton.admin import Admin
 from baton.config.file import load_config
 from baton.models.hub import describe
+from baton.transport import rpc
 from tests.support.clusters import BATON, Cluster, in_process, wait_for
-from tests.support.faults import num_recoveries, streamed
+from tests.support.faults import num_recoveries, status_of, streamed
 from tests.support.models import save_tiny_model
 from tests.support.ray_nodes import ADDRESS, HEAD, ISOLATED, NODES, can_isolate, cut_off, start_ray
 from tests.support.workloads import bits, generate_together, random_requests
@@ -112,17 +115,25 @@ def scenario(folder, model, other_model):
 
     settings = {"model": model, "device": "cpu", "kv_transport": "grpc", "kv_blocks": 4096, "worker_timeout": 2}
     (folder / "cluster.yaml").write_text("".join(f"{name}: {value}\n" for name, value in settings.items()))
-    printed = baton("up", "-c", folder / "cluster.yaml", "--cluster-tls")
+    assert "--no-cluster-tls" in baton("up", "-c", folder / "cluster.yaml", "--kv-transport", "nixl", fails=True)
+    os.environ.update(XDG_STATE_HOME=str(folder / "state"))
+    printed = baton("up", "-c", folder / "cluster.yaml")
     cluster = Cluster(re.search(r"http://(\S+)", printed)[1], re.search(r"gRPC +(\S+)", printed)[1])
     assert "deployed already" in baton("up", model, fails=True)
     context, generation = json.loads(baton("status", "--json"))["workers"]
     assert {host(context), host(generation)} == set(NODES)
+    in_the_clear = rpc.open_channel(context["address"], aio=False)
+    assert status_of(in_the_clear, "/baton.v1.WorkerMonitor/GetStatus") == "UNAVAILABLE"
     assert [bits(each) for each in generate_together(cluster.client, REQUESTS)] == on_one_machine(model, REQUESTS)
     assert cluster.total("kv_bytes_received") > cluster.total("kv_bytes_shared") == 0
 
     with Admin(cluster.grpc_address) as admin:
         admin.update_weights(other_model)  # workers on other nodes fetch them from the controller
-    assert len(list(Path("/tmp").glob("baton-*/weights-*/*/0.safetensors"))) >= 2
+    (state,) = folder.glob("state/baton/v1/clusters/*")
+    assert len(list(state.glob("weights-*/*/0.safetensors"))) == 2
+    shutil.rmtree(state / "weights")  # as on a node that is new to the controller
+    os.kill(cluster.info()["controller"]["pid"], signal.SIGKILL)
+    wait_for(lambda: list(state.glob("weights/*/0.safetensors")))
     output, _ = streamed(cluster.client, *LONG, on_first=lambda: cut_off(host(generation)))
     assert [bits(output)] == on_one_machine(other_model, [LONG])
     assert num_recoveries(output) == 1
@@ -131,6 +142,7 @@ def scenario(folder, model, other_model):
     assert "context-" not in baton("scale", "--context", 0)
     pids = [each["pid"] for each in cluster.info()["workers"] + cluster.info()["routers"]]
     baton("down")
+    assert not state.exists()
     wait_for(lambda: all(not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie" for pid in pids))
     assert "run `baton up`" in baton("status", fails=True)
     check_what_may_move(host(context))

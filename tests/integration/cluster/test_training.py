@@ -95,7 +95,7 @@ def test_a_request_picks_an_adapter_which_shares_a_batch_but_no_block(cluster, r
         assert_adapted(cluster, name, reference)
     alone = [answers(cluster, model=each) for each in models]
     assert alone[0] != alone[1] != alone[2]
-    assert cluster.http.post("/reset_prefix_cache").status_code == 200
+    assert cluster.change("/reset_prefix_cache").status_code == 200
     assert cluster.total("blocks_cached") == 0
     with ThreadPoolExecutor(24) as pool, cluster.counting("generation") as grew:
         together = [[pool.submit(cluster.client.generate, *each, model=model) for each in REQUESTS] for model in models]
@@ -105,7 +105,7 @@ def test_a_request_picks_an_adapter_which_shares_a_batch_but_no_block(cluster, r
 
 def test_adapters_are_listed_loaded_and_unloaded_over_http(cluster, references):
     def post(verb, **body):
-        reply = cluster.http.post(f"/v1/{verb}_lora_adapter", json=body)
+        reply = cluster.change(f"/v1/{verb}_lora_adapter", json=body)
         return reply.status_code, reply.text
 
     def listed():
