@@ -15,7 +15,9 @@ _SIZES = "context", "generation"
 # With another value, old and new processes could not serve side by side, or would give other answers.
 _FIXED = (
     *("model", "revision", "name", "routers", "context_urls", "generation_urls", "host", "port", "grpc_port"),
-    *("device", "max_model_len", "lora_modules", *SHARED_BY_ROLES, *keys.options_of(keys.SECTIONS["access"])),
+    *("device", "max_model_len", "lora_modules", "state_dir"),
+    *SHARED_BY_ROLES,
+    *keys.options_of(keys.SECTIONS["access"]),
 )
 
 

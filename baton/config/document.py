@@ -6,12 +6,14 @@ be named `no` or `1.10`.
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 import yaml
+
+from baton.config.objects import parse_object
 
 _BOOLEANS = yaml.SafeLoader.bool_values
 _NO_BREAK = "\N{NO-BREAK SPACE}"
@@ -64,6 +66,19 @@ class Entry:
         except (yaml.YAMLError, ValueError) as error:
             raise self.mistake(f"cannot be read: {getattr(error, 'problem', error)}") from None
 
+    def as_flag_value(self) -> Any:
+        """Return the value as a command line would give it: a boolean, an object or a list, and otherwise text."""
+        if not isinstance(self.node, yaml.ScalarNode):
+            return self.as_written()
+        text = self._text()
+        return _BOOLEANS.get(text.lower(), text)
+
+    def with_text(self, text: str | None) -> "Entry":
+        """Return the same key on the same line with another value. None stands for `null`."""
+        tag = "null" if text is None else "str"
+        node = yaml.ScalarNode(f"tag:yaml.org,2002:{tag}", "null" if text is None else text, self.node.start_mark)
+        return replace(self, node=node)
+
     def read(self, kind: Any, folder: Path) -> Any:
         """The value as `kind`. A path is relative to `folder`."""
         origin = get_origin(kind)
@@ -78,6 +93,10 @@ class Entry:
         if origin is tuple:
             nodes = self.node.value if isinstance(self.node, yaml.SequenceNode) else [self.node] * (not self.is_empty)
             return tuple(Entry(self.keys, node.start_mark.line + 1, node).read(parts[0], folder) for node in nodes)
+        if origin is dict and isinstance(self.node, yaml.ScalarNode) and self.node.value.lstrip().startswith("{"):
+            if (quoted := parse_object(self.node.value)) is None:
+                raise self.mistake("is not JSON")
+            return quoted  # vLLM's files quote an object, as its command lines do
         if origin is dict:
             return self.as_written() if self.children() else {}
         text = self._text()

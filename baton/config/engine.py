@@ -7,7 +7,6 @@ from typing import Any, Literal
 from baton.config.options import OptionError, check_options, option
 
 BLOCK_MULTIPLE = 16  # attention reads keys 16 positions at a time
-_EARLIER_DEFAULTS = {"speculation": "none", "max_draft_len": 7}  # a file that spells them out still loads
 _FRACTIONS = ("kv_memory_fraction", "free_gpu_memory_fraction")
 
 BackendName = Literal["native", "tensorrt_llm"]
@@ -28,6 +27,9 @@ class EngineConfig:
     device: Device = option("auto", "Devices", "auto takes GPUs where there are any.")
     tensor_parallel_size: int = option(1, "Devices", "Ranks of one worker, each with a GPU.", minimum=1)
     free_gpu_memory_fraction: float = option(0.9, "Devices", "The KV pools' share of what the weights leave free.")
+    gpu_memory_utilization: float | None = option(
+        None, "Devices", "In place of that: the share of a GPU for weights, buffers and KV pools together."
+    )
     load_format: LoadFormat = option("safetensors", "Model", "dummy makes random weights.")
     quantization: Quantization = option("none", "Model", "Round weights at load time.")
     compute_dtype: ComputeDtype = option("auto", "Model", "Of matmul inputs; auto is 32 bits on a CPU, 16 on a GPU.")
@@ -72,6 +74,11 @@ class EngineConfig:
                 raise OptionError(name, f"must be above 0 and at most 1, not {getattr(self, name)}")
             if self.kv_blocks and getattr(self, name) != getattr(EngineConfig, name):
                 raise OptionError(name, "has no effect with --kv-blocks")
+        if (share := self.gpu_memory_utilization) is not None:
+            if not 0 < share <= 1:
+                raise OptionError("gpu_memory_utilization", f"must be above 0 and at most 1, not {share}")
+            if self.sets("free_gpu_memory_fraction"):
+                raise OptionError("gpu_memory_utilization", "conflicts with --free-gpu-memory-fraction: set only one")
         if self.quantization != "none" and self.compute_dtype != "auto":
             raise OptionError("compute_dtype", f"has no effect with --quantization {self.quantization}")
         if (self.speculation in ("draft", "eagle3")) != (self.draft_model is not None):
@@ -106,9 +113,8 @@ class EngineConfig:
         return self.speculation in ("draft", "eagle3", "mtp")
 
     def sets(self, name: str) -> bool:
-        """Whether an option asks for anything."""
-        default = getattr(EngineConfig, name)
-        return getattr(self, name) not in (default, _EARLIER_DEFAULTS.get(name, default))
+        """Whether an option differs from its default."""
+        return bool(getattr(self, name) != getattr(EngineConfig, name))
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)

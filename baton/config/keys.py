@@ -3,8 +3,8 @@
 from dataclasses import fields, is_dataclass
 from typing import Any, get_type_hints
 
-from baton.config import vllm
 from baton.config.cluster import ClusterConfig, Role
+from baton.config.document import Entry
 
 SECTIONS: dict[str, Any] = {name: kind for name, kind in get_type_hints(ClusterConfig).items() if is_dataclass(kind)}
 
@@ -19,7 +19,7 @@ OPTIONS = {name: kind for each in (ClusterConfig, *SECTIONS.values()) for name, 
 ENGINE_OPTIONS = options_of(SECTIONS["engine"]).keys()
 
 # Text options that name a file, unless they are one of these words.
-FILE_OR_WORD = {"generation_config": ("none", "auto")}
+FILE_OR_WORD = {"generation_config": ("none", "auto", "vllm")}
 
 GROUPS: dict[str, Role] = {"context_servers": "context", "generation_servers": "generation"}
 
@@ -41,11 +41,9 @@ RENAMED = {
 }
 RENAMED_VALUES = {
     ("backend", "pytorch"): "native",
-    ("load_format", "auto"): "safetensors",
     ("speculation", "drafttarget"): "draft",
     ("speculation", "eagle"): "eagle3",
     ("speculation", "sa"): "suffix",
-    **vllm.RENAMED_VALUES,
 }
 
 # The next three hold for Baton's own engine. With --backend tensorrt_llm, these keys go to it as they are.
@@ -55,7 +53,6 @@ NATIVE_RENAMED = {
     "speculative_config.num_nextn_predict_layers": "max_draft_len",
     "speculative_config.speculative_model": "draft_model",
     "speculative_config.speculative_model_dir": "draft_model",
-    **vllm.RENAMED,
 }
 # Each turns an option off if it is true, and else leaves it alone.
 NATIVE_DISABLING = {"disable_overlap_scheduler": "async_scheduling"}
@@ -65,10 +62,7 @@ NATIVE_FIXED: dict[str, bool | int | str] = {
     "context_parallel_size": 1,
     "enable_attention_dp": False,
     "enable_autotuner": False,
-    "enable_chunked_prefill": True,
     "print_iter_log": False,
-    **dict.fromkeys(vllm.ALWAYS_ON, True),
-    "trust_remote_code": False,
     "cache_transceiver_config.backend": "DEFAULT",
     "cache_transceiver_config.enable_cache_transceiver": True,
     "kv_cache_config.dtype": "auto",
@@ -96,3 +90,7 @@ NOT_FOR_ENGINES = {
 
 KNOWN = [*OPTIONS, *GROUPS, *OF_ROLE, *RENAMED, *NATIVE_RENAMED, *NATIVE_DISABLING, *NATIVE_FIXED]
 PARENTS = {key.partition(".")[0] for key in KNOWN if "." in key}
+
+
+def is_in_group(entry: Entry) -> bool:
+    return len(entry.keys) > 1 and entry.names[0] in GROUPS

@@ -32,10 +32,9 @@ def _options(
     """The options that come before a command."""
 
 
-for command in (cluster.serve, cluster.up, cluster.restart, plan.plan):
+for command in (cluster.serve, cluster.up, cluster.restart, plan.plan, cluster.tune):
     app.command(cls=StartCommand)(command)
 for other in (
-    cluster.tune,
     cluster.status,
     cluster.scale,
     cluster.down,

@@ -1,27 +1,14 @@
 """How a command shows its help, and how those that start a cluster read vLLM's flags."""
 
-import json
-import os
-import re
 import textwrap
-from pathlib import Path
-from typing import Any, get_origin
+from typing import Any
 
 from typer.core import TyperCommand
 
-from baton.config import keys, vllm
-from baton.config.file import names_a_model
-from baton.config.objects import nest
-from baton.config.options import without_none
-from baton.deploy.cli.reporting import one_line_errors
-from baton.errors import StartupError
+from baton.config.findings import Findings
+from baton.deploy.cli.line import translate
 
-_SHORT_FLAGS = {
-    "-tp": "tensor_parallel_size",
-    "-pp": "pipeline_parallel_size",
-    "-dp": "data_parallel_size",
-    "-c": "config",
-}
+FINDINGS = "baton.findings"  # the key in a context's `meta`
 _INDENT = " " * 6
 
 
@@ -47,67 +34,8 @@ def _wrap(text: str, width: int, indent: str) -> list[str]:
 
 
 class StartCommand(Command):
+    """It takes vLLM's flags too. What is wrong with the line waits in the context, so that all is named at once."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = [each for each in self.params if each.param_type_name == "option"]
-        takes_value = {flag for each in options for flag in each.opts if not getattr(each, "is_flag", False)}
-        takes_model = any(each.name == "model" for each in self.params)
-        with one_line_errors():
-            translated = _translate(args, takes_value, takes_model)
-        return super().parse_args(ctx, translated)
-
-
-def _translate(words: list[str], takes_value: set[str], takes_model: bool) -> list[str]:
-    ours: list[str] = []
-    further: list[tuple[int, str, str]] = []  # each word after a list's first value: its place, the flag, the word
-    has_model = False
-    file = None
-    list_flag = None
-    remaining = iter(words)
-    for word in remaining:
-        if word == "--":
-            ours += [word, *remaining]
-            has_model = ours[-1] != word
-            break
-        if not word.startswith("-"):
-            if list_flag:
-                further.append((len(ours), list_flag, word))
-            has_model = has_model or not list_flag
-            ours.append(f"{list_flag}={word}" if list_flag else word)
-            continue
-        list_flag = None
-        written, equals, value = word.partition("=")
-        written, _, path = written.partition(".")
-        if not (written in _SHORT_FLAGS or re.fullmatch(r"--\w[\w-]*", written)):
-            ours.append(word)
-            continue
-        name = _SHORT_FLAGS.get(written) or written[2:].replace("-", "_")
-        if name == "pipeline_parallel_size" and (value or next(remaining, "")) == "1":
-            continue
-        if name in vllm.ADVICE:
-            raise StartupError(f"{written} is vLLM's: {vllm.ADVICE[name]}")
-        if name.removeprefix("no_") in vllm.ALWAYS_ON:
-            if name not in vllm.ALWAYS_ON or value.lower() not in ("", "true"):
-                raise StartupError(f"{word} is vLLM's: leave it out, since Baton has no such switch")
-            continue
-        name = vllm.RENAMED.get(name, name)
-        flag = "--" + name.replace("_", "-")
-        container = get_origin(without_none(keys.OPTIONS.get(name)))
-        if not equals and (flag in takes_value or name == "model"):
-            equals, value = ("=", following) if (following := next(remaining, None)) is not None else ("", "")
-        if path and container is not dict:
-            ours.append(word)
-        elif name == "model" and equals:
-            has_model = True
-            ours.append(value)
-        else:
-            value = json.dumps(nest(path, value)) if path else keys.RENAMED_VALUES.get((name, value), value)
-            ours.append(flag + equals + value)
-            list_flag = flag if container is tuple else None
-            file = Path(value) if name == "config" else file
-    if takes_model and not has_model:
-        for place, flag, word in reversed(further):
-            is_alias = flag == "--served-model-name" and file is not None and names_a_model(file)
-            if not is_alias and (os.path.isdir(word) or re.fullmatch(r"[\w.-]+/[\w.-]+|[./~][^=]*", word)):
-                ours[place] = word
-                break
-    return ours
+        findings = ctx.meta[FINDINGS] = Findings()
+        return super().parse_args(ctx, translate(args, ctx, findings))

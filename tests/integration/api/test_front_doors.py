@@ -33,7 +33,9 @@ def stream(cluster, prompt, **fields):
     assert response.headers["content-type"].startswith("text/event-stream"), response.text
     *events, done, rest = response.text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
-    return [json.loads(event.removeprefix("data: "), parse_constant=pytest.fail) for event in events if event != ": ping"]
+    return [
+        json.loads(event.removeprefix("data: "), parse_constant=pytest.fail) for event in events if event != ": ping"
+    ]
 
 
 def raw_logits(parts):
