@@ -7,7 +7,9 @@ beam forks by copying a few fields.
 
 import json
 import re
-from collections.abc import Sequence
+import uuid
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
 from itertools import zip_longest
 
 import tokenizers
@@ -31,12 +33,67 @@ class Tokenizer:
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids = {i for i, token in added.items() if token.special}
         self.added_ids: dict[str, int] = {token.content: i for i, token in added.items()}  # special or not
+        self._added = {i: token.content for i, token in added.items()}
+        # These are looked for after the text is normalized, so other characters can spell them too.
+        self.normalized_ids = {i for i, token in added.items() if token.normalized and self._tokenizer.normalizer}
         self._bytes: dict[int, bytes] = {}
+
+        # This twin shares the vocabulary. Its one added token stands for whatever came before a text.
+        self._text_only = tokenizers.Tokenizer(self._tokenizer.model)
+        self._text_only.normalizer = self._tokenizer.normalizer
+        self._text_only.pre_tokenizer = self._tokenizer.pre_tokenizer
+        self._stand_in = uuid.uuid4().hex
+        self._text_only.add_special_tokens([self._stand_in])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, this releases the GIL.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def encode_escaped(self, text: str, escapes: Sequence[int], marker_ids: Collection[int]) -> list[int]:
+        """Tokenize a text in which some spellings of added tokens are ordinary text.
+
+        A token of `marker_ids` is not used where one of the sorted positions in `escapes` lies inside it, or where the
+        text only normalizes to it. With an escape at 5, `<s>a<s>b</s>` is `<s>`, the text `a<s>b`, and `</s>`.
+        """
+        encoding = self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
+        found = encoding.ids
+        token_ids: list[int] = []
+        # A stretch is the text between two added tokens that stay. The tokenizer reads each stretch by itself.
+        first_token = 0
+        first_character = 0
+        has_escaped_marker = False
+        for at, (token_id, (start, end)) in enumerate(zip(found, encoding.offsets, strict=True)):
+            if token_id not in self._added:
+                continue
+            is_escaped = bisect_right(escapes, start) < bisect_right(escapes, end - 1)
+            if token_id in marker_ids and (is_escaped or self._added[token_id] not in text[start:end]):
+                has_escaped_marker = True
+                continue
+            if has_escaped_marker:
+                token_ids += self._encode_as_text(text, first_character, start, marker_ids)
+                first_token = at
+            token_ids += found[first_token : at + 1]
+            first_token = at + 1
+            first_character = end
+            has_escaped_marker = False
+        if has_escaped_marker:
+            return token_ids + self._encode_as_text(text, first_character, len(text), marker_ids)
+        return token_ids + found[first_token:]
+
+    def _encode_as_text(self, text: str, start: int, end: int, marker_ids: Collection[int]) -> list[int]:
+        # Some tokenizers put a space before the start of a whole text, and nowhere else.
+        stretch = self._stand_in + text[start:end] if start else text[:end]
+        found = self._text_only.encode_batch_fast([stretch], add_special_tokens=False)[0].ids
+        if start:
+            del found[0]
+        # A vocabulary may also hold a marker as one of its ordinary pieces. Then each character is a token.
+        spelled = {
+            token_id: [each.id for character in marker for each in self._tokenizer.model.tokenize(character)]
+            for token_id in set(found)
+            if token_id in marker_ids and (marker := self._added[token_id]) in stretch
+        }
+        return [each for token_id in found for each in spelled.get(token_id, (token_id,))]
 
     def starts(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each of a text's tokens starts in it. One that the tokenizer adds, such as BOS, takes no room."""

@@ -1,23 +1,25 @@
 """From a conversation to a request: its prompt, its grammar, and how its reply is to be read."""
 
 import uuid
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from baton.chat import RESERVED_VARIABLES, Chat, Message
+from baton.chat import RESERVED_VARIABLES, Chat
 from baton.errors import InvalidRequestError
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import ModelInfo
 from baton.params import SamplingParams
-from baton.requests.builder import build_request, check_vocabulary, encode_prompt
+from baton.requests.builder import build_request, check_vocabulary
 from baton.requests.thoughts import ThoughtLimit
 from baton.router.chat.channels import FINAL
-from baton.router.chat.forms import ANALYSIS, QWEN, THINK, CallForm, ThoughtForm, thoughts_of
+from baton.router.chat.escaping import Escaper, Markers
+from baton.router.chat.forms import ANALYSIS, HARMONY, QWEN, THINK, CallForm, ThoughtForm, thoughts_of
 from baton.router.chat.grammar import ReplyGrammar, Thinking, continuing, reply_guide
+from baton.router.chat.history import Turn
 from baton.router.chat.reader import ChatRequest, Reading
 from baton.router.chat.template import ChatTemplate, TemplateSource
-from baton.router.chat.turns import TurnWriter
+from baton.router.chat.turns import TurnWriter, with_plain_schema
 from baton.validation import checks
 
 _LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
@@ -32,7 +34,7 @@ class ChatBuilder:
         self._tool_use = ChatTemplate(source.tool_use, source.special_tokens) if source.tool_use else self._default
         self._default_kwargs = source.default_kwargs
         self._writers = {each: TurnWriter(each) for each in {self._default, self._tool_use}}
-        self._specials = {i: text for text, i in tokenizer.added_ids.items() if i in tokenizer.special_ids}
+        self._markers = {each: Markers(each, writer, info, tokenizer) for each, writer in self._writers.items()}
 
     def build(self, chat: Chat, params: SamplingParams, streaming: bool) -> ChatRequest:
         form = self._call_form(chat)
@@ -76,7 +78,10 @@ class ChatBuilder:
 
     def prompt_ids(self, chat: Chat, add_special_tokens: bool, must_fit: bool) -> list[int]:
         """A turn that carries its ids is not rendered again, and neither is anything before it."""
-        messages = list(chat.messages)
+        messages = chat.messages
+        writer = self._writers[self._template(chat)]
+        markers = self._markers[self._template(chat)]
+        turns = writer.turns(messages)
         carrier = next((at for at, each in enumerate(messages) if "prompt_token_ids" in each), None)
         known: list[int] = []
         # A mark in the text shows where a message ends, whatever the template puts around it.
@@ -85,10 +90,10 @@ class ChatBuilder:
         if carrier is not None:
             known = messages[carrier]["prompt_token_ids"] + messages[carrier]["generation_token_ids"]
             check_vocabulary(f"the ids of messages[{carrier}]", known, self._info.vocab_size)
-            messages[carrier] = Message(role="assistant", content=start_mark)
+            turns[carrier], start_mark = _stand_in(turns[carrier], start_mark, writer.form)
         if chat.continue_final_message:
-            messages[-1] = messages[-1] | Message(content=f"{messages[-1].get('content', '')}{end_mark} ")
-        text = self._render(chat, messages)
+            turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}{end_mark} "}
+        text = markers.render(partial(self._render, chat, turns))
         if (known and text.count(start_mark) != 1) or (chat.continue_final_message and end_mark not in text):
             raise InvalidRequestError("the chat template drops or repeats the message that the prompt must keep")
         if known:
@@ -96,7 +101,7 @@ class ChatBuilder:
         if chat.continue_final_message:
             text, _, after = text.rpartition(end_mark)
             text = text if after.startswith(" ") else text.rstrip()  # the template trims its messages
-        token_ids = encode_prompt(text, False, self._info, self._tokenizer, must_fit)
+        token_ids = markers.encode(text, must_fit)
         if known:
             return known + self._after_end(known[-1], token_ids)
         start = self._tokenizer.encode("")[:1] if add_special_tokens else []
@@ -104,7 +109,7 @@ class ChatBuilder:
 
     def _after_end(self, last_id: int, token_ids: list[int]) -> list[int]:
         """The template closes the turn. If the model did so itself, its own end id stands."""
-        if last_id not in self._info.end_ids and last_id not in self._specials:
+        if last_id not in self._info.end_ids and last_id not in self._tokenizer.special_ids:
             return token_ids
         for at, token_id in enumerate(token_ids):
             if token_id == last_id or (token_id in self._info.end_ids and last_id in self._info.end_ids):
@@ -133,6 +138,8 @@ class ChatBuilder:
         said = self._said(chat, tail)
         if form is None:
             return Thinking.NO, said
+        if form == ANALYSIS and chat.continue_final_message and "generation_token_ids" not in chat.messages[-1]:
+            return Thinking.NO, said  # the names of channels in a message are only text
         if form == ANALYSIS and chat.continue_final_message and not self._is_mid_thought(chat, said, form):
             return Thinking.NO, said.rpartition(FINAL)[2]
         if tail.rstrip().endswith(form.opener) or self._is_mid_thought(chat, said, form):
@@ -156,12 +163,33 @@ class ChatBuilder:
         opened = self._tokenizer.decode(earlier[-_TAIL_TOKENS:]).rstrip().endswith(form.opener)
         return (opened or said.lstrip().startswith(form.opener)) and form.closer not in said
 
-    def _render(self, chat: Chat, messages: Sequence[Message]) -> str:
+    def _render(self, chat: Chat, turns: list[Turn], escaper: Escaper | None) -> str:
         template = self._template(chat)
-        own = self._writers[template].variables(messages, [tool["function"] for tool in chat.tools])
-        own["add_generation_prompt"] = chat.add_generation_prompt is not False and not chat.continue_final_message
+        functions = [tool["function"] for tool in chat.tools]
+        asked = _variables(chat, template)
+        if escaper:
+            turns = list(map(escaper.turn, turns))
+            functions = list(map(escaper.fields, functions))
+            asked = escaper.fields(asked)
         defaults = {template.name_for(key): value for key, value in self._default_kwargs.items()}
-        return template.render({"documents": None} | defaults | _variables(chat, template) | own)
+        variables = {"documents": None} | defaults | asked
+        variables["add_generation_prompt"] = chat.add_generation_prompt is not False and not chat.continue_final_message
+        writer = self._writers[template]
+        try:
+            return template.render(variables | writer.variables(turns, functions))
+        except InvalidRequestError:
+            plain = list(map(with_plain_schema, functions))
+            if plain == functions:
+                raise
+            return template.render(variables | writer.variables(turns, plain))
+
+
+def _stand_in(turn: Turn, mark: str, form: CallForm | None) -> tuple[Turn, str]:
+    """Return a short turn to render in place of one whose ids are known, and the text that it ends with."""
+    if form == HARMONY and "tool_calls" in turn:  # a result is headed by the name of the call before it
+        call = turn["tool_calls"][-1]._replace(text=f'{{"{mark}": 0}}', arguments={mark: 0})
+        return {"role": "assistant", "content": "", "tool_calls": [call]}, call.text
+    return {"role": "assistant", "content": mark}, mark
 
 
 def _variables(chat: Chat, template: ChatTemplate) -> dict[str, Any]:

@@ -117,6 +117,9 @@ class ChatTemplate:
             tree = sandbox.parse(source)
             # Templates often test a variable and then set its default, so every name that is read counts.
             self.variables = {each.name for each in tree.find_all(nodes.Name) if each.ctx == "load"}
+            # These are the keys and values that the template knows by name.
+            self.words = {each.attr for each in tree.find_all(nodes.Getattr)}
+            self.words |= {each.value for each in tree.find_all(nodes.Const) if isinstance(each.value, str)}
             for loop in list(tree.find_all(nodes.For)):
                 loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
             self._template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]

@@ -7,19 +7,16 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product, takewhile
+from itertools import count, product, takewhile
 from typing import Any, NamedTuple
 
 from baton.chat import Message
 from baton.errors import InvalidRequestError
+from baton.router.chat import forms
 from baton.router.chat.forms import MISTRAL_THINK, QWEN, THINK, CallForm, TaggedCall, ThoughtForm, form_of, thoughts_of
+from baton.router.chat.history import EarlierCall, IdForm, Turn, exchanges, match_results, turns_of
 from baton.router.chat.template import ChatTemplate
-from baton.validation import checks
-from baton.validation.limits import MAX_PROMPT_LENGTH
 
-Turn = dict[str, Any]  # a message as a template reads it
-
-_TEMPLATE_KEYS = ("role", "content", "reasoning_content", "name", "tool_calls", "tool_call_id")
 _TOOL_INSTRUCTIONS = "You can call these functions:\n{tools}\n\nTo call one, write:\n{example}"
 _TOOL_RESULT = "The call is done, and returned: {}\nWhat is the answer?"  # unasked, a small model calls again
 
@@ -28,8 +25,9 @@ _RULES: Turn = {"role": "system", "content": "rules"}
 _NOTICE: Turn = {"role": "system", "content": "<notice>"}
 _ANSWERED: Turn = {"role": "assistant", "content": "<answer>"}
 _SYSTEM_ROLES = ("system", "developer")
-_NO_DESCRIPTION = {"description": ""}
-_PROBE_FUNCTION = {"name": "probe", "description": "", "parameters": {"type": "object", "properties": {}}}
+_EMPTY_FIELDS = {"description": "", "parameters": {"type": "object", "properties": {}}}  # of a function
+_PROBE_FUNCTION = {"name": "probe", **_EMPTY_FIELDS}
+_PROBE_IDS = ("abcdefgh0", "abcdefgh1")
 
 
 class _CallStyle(NamedTuple):
@@ -37,11 +35,17 @@ class _CallStyle(NamedTuple):
     null_content: bool = False  # beside calls
 
 
-def _probe(count: int) -> list[Turn]:
-    ids = [f"abcdefgh{index}" for index in range(count)]
-    calls = [{"id": each, "function": {"name": "probe", "arguments": f'{{"key": "argument {each}"}}'}} for each in ids]
+def _probe(ids: Sequence[str]) -> list[Turn]:
+    """Return a question, a turn with a call for each id, and their results."""
+    arguments = [{"key": f"argument {each}"} for each in ids]
+    calls = [
+        EarlierCall(call_id, "probe", json.dumps(each), each) for call_id, each in zip(ids, arguments, strict=True)
+    ]
     results = [{"role": "tool", "tool_call_id": each, "content": f"result {each}"} for each in ids]
     return [_ASKED, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
+
+_ONE_CALL = _probe(_PROBE_IDS[:1])
 
 
 class TurnWriter:
@@ -54,29 +58,50 @@ class TurnWriter:
         styles = (_CallStyle(*each) for each in product((False, True), repeat=2))
         self._style = next((style for style in styles if self._writes_calls(style, 1)), None)
         self._takes_parallel_calls = self._writes_calls(self._style or _CallStyle(), 2)
-        probed = self._probed(_CallStyle(), 1)
+        probed = self._probed(_CallStyle(), _ONE_CALL)
         self._drops_calls = not self._style and probed is not None and "argument abcdefgh0" not in probed
         self._writes_results = self._takes_tools and "result abcdefgh0" in (probed or "")
         self._takes_system = self._try([_RULES, _ASKED]) is not None
         self._must_alternate = self._try([_ASKED, _ASKED]) is None
         self._takes_user_after_result = not self._style or bool(
-            self._try([*_with_calls_in(self._style, _probe(1)), _ASKED])
+            self._try([*_with_calls_in(self._style, _ONE_CALL), _ASKED])
         )
         self._takes_second_system = _in_order(self._try([_RULES, _NOTICE, _ASKED]), "rules", "<notice>")
         self._takes_later_system = _in_order(self._try([_ASKED, _ANSWERED, _NOTICE, _ASKED]), "<answer>", "<notice>")
-        self._needs_description = self._takes_tools and self._try([_ASKED], [_tool({"name": "probe"})]) is None
+        self._needed_fields = {key: empty for key, empty in _EMPTY_FIELDS.items() if self._needs_field(key)}
+        self._id_form = self._find_id_form()
+        self._needs_object_arguments = self._find_need_for_objects()
+        stray = self._try([_ASKED, _ANSWERED, _ONE_CALL[-1]])
+        self._loses_stray_results = bool(self._style) and "result abcdefgh0" not in (stray or "")
         self.thoughts = thoughts_of(template.source)
         self._thinks_in_parts = self.thoughts == MISTRAL_THINK and "reasoning_content" not in template.source
-        calling = _with_calls_in(self._style or _CallStyle(), _probe(1))
+        calling = _with_calls_in(self._style or _CallStyle(), _ONE_CALL)
         calling[1] |= {"content": "<answer>", "thinking": "<thought>"}
         self._refuses_thought_and_text = bool(self._style) and self._try(calling) is None
+        dialogue = [_ASKED, _ANSWERED, _ASKED]
+        self._plain_sample = self._try([_RULES, *dialogue]) or self._try(dialogue) or ""
+        self._result_sample = self._probed(self._style or _CallStyle(), _ONE_CALL) or ""
+        self._call_sample = self._probed(self._style or _CallStyle(), _ONE_CALL[:-1]) or self._result_sample
         if self.thoughts == THINK:
             self.thoughts = self._laid_out(THINK)
 
-    def variables(self, messages: Sequence[Message], functions: list[dict[str, Any]]) -> dict[str, Any]:
-        """The template's `messages` and `tools`."""
-        turns = self._with_system_in_place([self._turn(each) for each in messages])
-        tools = [_tool(_NO_DESCRIPTION | each if self._needs_description else each) for each in functions]
+    def turns(self, messages: Sequence[Message]) -> list[Turn]:
+        """Return one turn for each message. A result that the template cannot write without its call is a user's."""
+        turns = turns_of(messages, self._id_form)
+        for exchange in exchanges(turns) if self._loses_stray_results else ():
+            if not any("tool_calls" in turns[at] for at in exchange):
+                for at in exchange:
+                    turns[at] = _result_as_text(turns[at])
+        return turns
+
+    def frames_turns_with(self, marker: str) -> bool:
+        """Return whether the template writes this around plain turns, or around a tool's result."""
+        return marker in self._plain_sample or (marker in self._result_sample and marker not in self._call_sample)
+
+    def variables(self, turns: Sequence[Turn], functions: list[dict[str, Any]]) -> dict[str, Any]:
+        """Return the template's `messages` and `tools`."""
+        turns = self._with_system_in_place([self._fitted(each) for each in turns])
+        tools = [_tool(self._needed_fields | each) for each in functions]
         lists_tools = bool(tools) and not self._takes_tools
         form = self.form or QWEN
         if (lists_tools and form == QWEN) or self._drops_calls or not (self._style or self._takes_tools):
@@ -94,15 +119,14 @@ class TurnWriter:
             turns = list(map(_with_thoughts_as_part, turns))
         return {"messages": turns, "tools": tools or None}
 
-    def _turn(self, message: Message) -> Turn:
-        given: Turn = {"content": "", **message}
-        turn = {key: given[key] for key in _TEMPLATE_KEYS if key in given}
+    def _fitted(self, turn: Turn) -> Turn:
+        turn = dict(turn)
         if turn["role"] == "developer" and "developer" not in self._template.source:
             turn["role"] = "system"
         if self._refuses_thought_and_text and all(map(turn.get, ("reasoning_content", "content", "tool_calls"))):
             turn |= {"reasoning_content": f"{turn['reasoning_content']}\n{turn['content']}", "content": ""}
-        if self.form and isinstance(self.form.call, TaggedCall) and "tool_calls" in turn:
-            turn["tool_calls"] = list(map(_with_mapping, turn["tool_calls"]))
+        if self._needs_object_arguments and "tool_calls" in turn:
+            turn["tool_calls"] = list(map(_with_object_arguments, turn["tool_calls"]))
         if "reasoning_content" in turn:
             turn["thinking"] = turn["reasoning_content"]  # as transformers does; templates read one or the other
         return turn
@@ -126,13 +150,16 @@ class TurnWriter:
             "tool": not self._takes_user_after_result,
         }
         folded: list[Turn] = []
+        contents: list[list[str]] = []
         for turn in turns:
             if folded and turn["role"] == "user" and refused.get(folded[-1]["role"]):
-                before = folded.pop()
-                content = f"{before['content']}\n\n{turn['content']}"
-                turn = (before if before["role"] == "tool" else turn) | {"content": content}
-            folded.append(turn)
-        return folded
+                contents[-1].append(turn["content"])
+                if folded[-1]["role"] != "tool":
+                    folded[-1] = turn
+            else:
+                folded.append(turn)
+                contents.append([turn["content"]])
+        return _with_contents(folded, contents, "\n\n")
 
     def _laid_out(self, form: ThoughtForm) -> ThoughtForm:
         """With the whitespace that the template puts around the closer, if it writes thoughts at all."""
@@ -150,13 +177,38 @@ class TurnWriter:
             return [first | {"content": f"{instructions}\n\n{first['content']}"}, *others]
         return [{"role": "system", "content": instructions}, *turns]
 
-    def _writes_calls(self, style: _CallStyle, count: int) -> bool:
-        text = self._probed(style, count) or ""
-        return all(f"{part} abcdefgh{index}" in text for part in ("argument", "result") for index in range(count))
+    def _needs_field(self, key: str) -> bool:
+        function = {name: value for name, value in _PROBE_FUNCTION.items() if name != key}
+        return self._takes_tools and self._try([_ASKED], [_tool(function)]) is None
 
-    def _probed(self, style: _CallStyle, count: int) -> str | None:
+    def _find_id_form(self) -> IdForm:
+        if self.form == forms.KIMI:
+            return IdForm.NUMBERED
+        if self.form in (forms.MISTRAL, forms.MISTRAL_WITH_IDS):
+            return IdForm.SHORT
+        if not self._style:
+            return IdForm.ANY
+        if self._probed(self._style, _probe(["call_of_another_server"])) is None:
+            return IdForm.SHORT
+        *calling, result = _probe([""])
+        without_id = {"role": "tool", "content": result["content"]}
+        return IdForm.ANY if self._probed(self._style, [*calling, without_id]) else IdForm.PRESENT
+
+    def _find_need_for_objects(self) -> bool:
+        if self.form and isinstance(self.form.call, TaggedCall):
+            return True
+        asked, calling, result = _ONE_CALL
+        cut_short = calling | {"tool_calls": [calling["tool_calls"][0]._replace(text="{", arguments="{")]}
+        return self._style is not None and self._probed(self._style, [asked, cut_short, result]) is None
+
+    def _writes_calls(self, style: _CallStyle, num_calls: int) -> bool:
+        ids = _PROBE_IDS[:num_calls]
+        text = self._probed(style, _probe(ids)) or ""
+        return all(f"{part} {each}" in text for part in ("argument", "result") for each in ids)
+
+    def _probed(self, style: _CallStyle, turns: list[Turn]) -> str | None:
         tools = [_tool(_PROBE_FUNCTION)] if self._takes_tools else None
-        return self._try(_with_calls_in(style, _probe(count)), tools)
+        return self._try(_with_calls_in(style, turns), tools)
 
     def _try(self, turns: list[Turn], tools: list[dict[str, Any]] | None = None) -> str | None:
         try:
@@ -186,18 +238,35 @@ def _tool(function: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": {key: function[key] for key in keys if key in function}}
 
 
-def _arguments(call: dict[str, Any], as_text: bool = False) -> Any:
-    """What is no JSON stays the text that some model wrote."""
-    text = call["function"].get("arguments") or "{}"
-    try:
-        return text if as_text else checks.json_object(MAX_PROMPT_LENGTH)("arguments", text)
-    except InvalidRequestError:
-        return text
+def with_plain_schema(function: dict[str, Any]) -> dict[str, Any]:
+    """Put a tool's schema in the few shapes that templates expect. It is for a template that refused the original.
+
+    Such a template adds a choice's default to a string, reads keys of the schema `true`, or loops over `required`.
+    """
+    return function | {"parameters": _plain_schema(function["parameters"])} if "parameters" in function else function
 
 
-def _with_mapping(call: dict[str, Any]) -> dict[str, Any]:
-    """A template that tags each argument cannot write those of a call that was cut short."""
-    return call if isinstance(_arguments(call), dict) else call | {"function": {"name": call["function"]["name"]}}
+def _plain_schema(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_plain_schema, schema))
+    if not isinstance(schema, dict):
+        return {}
+    plain = dict(schema)
+    for key in ("items", "prefixItems", "anyOf", "oneOf", "allOf"):
+        if key in schema:
+            plain[key] = _plain_schema(schema[key])
+    if isinstance(schema.get("properties"), dict):
+        plain["properties"] = {name: _plain_schema(each) for name, each in schema["properties"].items()}
+    if not isinstance(schema.get("required", []), list):
+        del plain["required"]
+    if (schema.get("enum") or schema.get("oneOf")) and not isinstance(schema.get("default", ""), str):
+        plain["default"] = json.dumps(schema["default"], ensure_ascii=False)
+    return plain
+
+
+def _with_object_arguments(call: EarlierCall) -> EarlierCall:
+    """A template that writes each argument by itself cannot write those of a call that was cut short."""
+    return call if isinstance(call.arguments, dict) else call._replace(text="{}", arguments={})
 
 
 def _with_calls_in(style: _CallStyle, turns: list[Turn]) -> list[Turn]:
@@ -206,9 +275,9 @@ def _with_calls_in(style: _CallStyle, turns: list[Turn]) -> list[Turn]:
         if "tool_calls" in turn:
             calls = [
                 {
-                    "id": call.get("id", ""),
+                    "id": call.id,
                     "type": "function",
-                    "function": {"name": call["function"]["name"], "arguments": _arguments(call, style.text_arguments)},
+                    "function": {"name": call.name, "arguments": call.text if style.text_arguments else call.arguments},
                 }
                 for call in turn["tool_calls"]
             ]
@@ -220,27 +289,25 @@ def _with_calls_in(style: _CallStyle, turns: list[Turn]) -> list[Turn]:
 
 
 def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:
-    """Each call is followed by its result: the one with its id, or else the next."""
-    apart = []
-    at = 0
-    while at < len(turns):
-        turn = turns[at]
-        at += 1
-        if len(turn.get("tool_calls", ())) < 2:
-            apart.append(turn)
+    """Give each call a turn of its own, and put its result right after it."""
+    apart: list[Turn] = []
+    for exchange in exchanges(turns):
+        own = turns[exchange.start : exchange.stop]
+        calls = [call for turn in own for call in turn.get("tool_calls", ())]
+        if len(calls) < 2:
+            apart += own
             continue
-        results = []
-        while at < len(turns) and turns[at]["role"] == "tool":
-            results.append(turns[at])
-            at += 1
-        ids = {call.get("id") for call in turn["tool_calls"]}
-        for index, call in enumerate(turn["tool_calls"]):
-            apart.append(({"role": "assistant", "content": ""} if index else turn) | {"tool_calls": [call]})
-            own = [each for each in results if each.get("tool_call_id") == call.get("id")]
-            if found := own or [each for each in results if each.get("tool_call_id") not in ids]:
-                apart.append(found[0])
-                results.remove(found[0])
-        apart += results
+        answered, strays = match_results(calls, [turn for turn in own if turn["role"] == "tool"])
+        indices = count()
+        for turn in takewhile(lambda each: each["role"] == "assistant", own):
+            if "tool_calls" not in turn:
+                apart.append(turn)
+            for at, call in enumerate(turn.get("tool_calls", ())):
+                apart.append(({"role": "assistant", "content": ""} if at else turn) | {"tool_calls": [call]})
+                if result := answered.get(next(indices)):
+                    apart.append(result)
+        apart += strays
+        apart += [turn for turn in own if turn["role"] not in ("assistant", "tool")]
     return apart
 
 
@@ -248,7 +315,7 @@ def _with_calls_as_text(turns: list[Turn], form: CallForm) -> list[Turn]:
     written = []
     for turn in turns:
         if "tool_calls" in turn:
-            calls = form.spell([(call["function"]["name"], _arguments(call)) for call in turn["tool_calls"]])
+            calls = form.spell([(call.name, call.arguments) for call in turn["tool_calls"]])
             turn = {key: value for key, value in turn.items() if key != "tool_calls"}
             turn["content"] = "\n".join(filter(None, [turn["content"], calls]))
         written.append(turn)
@@ -258,14 +325,26 @@ def _with_calls_as_text(turns: list[Turn], form: CallForm) -> list[Turn]:
 def _with_results_as_text(turns: list[Turn], joined: bool) -> list[Turn]:
     """If `joined`, results share one turn with each other and with what the user says next."""
     written: list[Turn] = []
+    contents: list[list[str]] = []
     after_result = False
-    for turn in turns:
-        is_result = turn["role"] == "tool"
-        if is_result:
-            turn = {"role": "user", "content": _TOOL_RESULT.format(turn["content"])}
+    for given in turns:
+        turn = _result_as_text(given)
         if joined and after_result and turn["role"] == "user":
-            written[-1]["content"] += "\n" + turn["content"]
+            contents[-1].append(turn["content"])
         else:
             written.append(turn)
-        after_result = is_result
-    return written
+            contents.append([turn["content"]])
+        after_result = given["role"] == "tool"
+    return _with_contents(written, contents, "\n")
+
+
+def _result_as_text(turn: Turn) -> Turn:
+    return {"role": "user", "content": _TOOL_RESULT.format(turn["content"])} if turn["role"] == "tool" else turn
+
+
+def _with_contents(turns: list[Turn], contents: list[list[str]], separator: str) -> list[Turn]:
+    """Join each turn's texts once, since a string that grew turn by turn would be copied every time."""
+    return [
+        turn | {"content": separator.join(texts)} if len(texts) > 1 else turn
+        for turn, texts in zip(turns, contents, strict=True)
+    ]
