@@ -28,6 +28,7 @@ _INSTEAD = {
     "speculation": "set speculative_config in backend_args",
     "async_scheduling": "set disable_overlap_scheduler in backend_args",
     "kv_memory_fraction": "use --free-gpu-memory-fraction",
+    "gpu_memory_utilization": "use --free-gpu-memory-fraction",
     "kv_offloading_size": "set kv_cache_config.host_cache_size in backend_args",
     "kv_transport": "set cache_transceiver_config.backend in backend_args",
 }
@@ -55,7 +56,7 @@ def llm_arguments(config: EngineConfig, role: Role) -> dict[str, Any]:
         "tensor_parallel_size": config.tensor_parallel_size,
         "enable_chunked_prefill": True,  # or a prompt longer than one step would be refused
         "guided_decoding_backend": "llguidance",
-        "disable_overlap_scheduler": role == "context",  # older releases refuse a context_only request otherwise
+        "disable_overlap_scheduler": role == "context",  # as in TensorRT-LLM's own disaggregated configs
         **_section(config.backend_args or {}),
     }
     arguments["kv_cache_config"] = _section(arguments, "kv_cache_config")

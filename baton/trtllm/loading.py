@@ -1,7 +1,6 @@
 """Build a worker's backend around `tensorrt_llm.LLM`, which fetches and loads the weights itself."""
 
 import logging
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from baton.config import EngineConfig, Role
 from baton.errors import InvalidRequestError, StartupError
 from baton.models.architecture import Architecture
 from baton.models.description import ModelDescription, Progress
-from baton.models.hub import end_ids_of, load_tokenizer, refuse_other_formats
+from baton.models.hub import end_ids_of, load_tokenizer, read_json, refuse_other_formats
 from baton.models.source import Source
 from baton.trtllm.arguments import given, llm_arguments
 from baton.trtllm.backend import TrtllmBackend
@@ -42,7 +41,7 @@ def describe(name: str, with_weights: bool = True, revision: str | None = None) 
 
 
 def _describe(source: Source) -> ModelDescription:
-    from transformers import GenerationConfig, PreTrainedConfig
+    from transformers import PreTrainedConfig
     from transformers.utils import cached_file
 
     name = source.name
@@ -56,9 +55,8 @@ def _describe(source: Source) -> ModelDescription:
     # It raises if there is none, where transformers would make an empty tokenizer.
     cached_file(place, "tokenizer.json", revision=source.commit)
     tokenizer = load_tokenizer(place, source.commit)
-    listed = config.get("eos_token_id")
-    with suppress(OSError):  # the file is optional
-        listed = GenerationConfig.from_pretrained(place, revision=source.commit).eos_token_id
+    generation_file = source.find("generation_config.json")
+    listed = (read_json(generation_file) if generation_file else config).get("eos_token_id")
     return ModelDescription(
         name=name,
         architecture=Architecture.opaque(vocab_size, positions),
@@ -120,8 +118,8 @@ def load_backend(
 
 def _longest_sequence(llm: Any, arguments: dict[str, Any]) -> int:
     """Its ranks lower `max_seq_len` to what their pool holds, and leave `llm.args` as it was."""
-    capacity = llm.get_kv_cache_capacity() if hasattr(llm, "get_kv_cache_capacity") else {}  # older releases lack it
-    if not capacity:  # also if its ranks were slow to answer
+    capacity = llm.get_kv_cache_capacity()
+    if not capacity:  # its ranks were slow to answer
         logger.warning("TensorRT-LLM did not say what its KV pool holds, so it may refuse prompts that Baton takes")
         return int(arguments["max_seq_len"])
     width = arguments.get("max_beam_width") or 1

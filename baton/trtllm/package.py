@@ -1,16 +1,16 @@
-"""The installed TensorRT-LLM: the names that Baton uses from it, and what its release can do."""
+"""The installed TensorRT-LLM: the names that Baton uses from it."""
 
 import hashlib
 import os
 import socket
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from packaging.version import Version
 
 from baton.errors import StartupError
 
-RELEASE = "1.3.0rc29"  # from which on its sampler is trusted to apply every setting that it accepts
+RELEASE = "1.3.0rc29"  # the oldest that Baton takes; earlier samplers accept some settings and ignore them
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,12 @@ class Package:
         os.environ.setdefault("PMIX_HOSTNAME", "n-" + hashlib.sha256(socket.gethostname().encode()).hexdigest()[:12])
         try:
             import tensorrt_llm
+
+            if Version(tensorrt_llm.__version__) < Version(RELEASE):
+                raise StartupError(
+                    f"--backend tensorrt_llm needs TensorRT-LLM {RELEASE} or later, and {tensorrt_llm.__version__} is "
+                    "installed: run `pip install '.[trtllm]'` in Baton's folder"
+                )
             from tensorrt_llm import llmapi
             from tensorrt_llm.executor.result import Logprob
         except ImportError as error:
@@ -50,11 +56,3 @@ class Package:
             Logprob,
             llmapi.RequestError,
         )
-
-    @property
-    def outdated(self) -> bool:
-        return Version(self.version) < Version(RELEASE)
-
-
-def field_names(kind: Any) -> frozenset[str]:
-    return frozenset(each.name for each in fields(kind))

@@ -13,7 +13,7 @@ from baton.outputs import ModelInfo
 from baton.params import GuidedDecoding, SamplingParams
 from baton.requests.builder import Request
 from baton.requests.stopping import StopCriteria
-from baton.trtllm.package import RELEASE, Package, field_names
+from baton.trtllm.package import Package
 
 _DEFAULTS = SamplingParams()
 _NO_END_ID = -1
@@ -26,18 +26,6 @@ _NOT_WITH_BEAMS = (
     "return_generation_logits",
     "logprobs_mode",
 )
-# Older releases accept these and then sample without them.
-_ONCE_IGNORED = (
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "min_p",
-    "min_tokens",
-    "bad",
-    "bad_token_ids",
-    "use_beam_search",
-    "logprobs_mode",
-)
 _REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 
@@ -48,7 +36,6 @@ class Settings:
         self._beam_width: int = arguments.get("max_beam_width") or 1
         self._has_grammars = arguments["guided_decoding_backend"] is not None
         self._takes_lark = arguments["guided_decoding_backend"] == "llguidance"
-        self._has_flat_logprobs = "logprobs_simple_format" in field_names(package.SamplingParams)
 
     def _check(self, request: Request) -> None:
         params = request.params
@@ -58,8 +45,6 @@ class Settings:
             served = f"only use_beam_search with {width} beams" if width > 1 else "no use_beam_search"
             raise InvalidRequestError(f"TensorRT-LLM runs with max_beam_width {width}, so it serves {served}")
         refused = [f"{name} with use_beam_search" for name in _changed(params, _NOT_WITH_BEAMS) if beams]
-        if self._package.outdated:
-            refused += [f"{name} before release {RELEASE}" for name in _changed(params, _ONCE_IGNORED)]
         rules = (
             (beams and params.logprobs, "logprobs above 0 with use_beam_search"),
             (params.early_stopping == "never", 'early_stopping "never"'),
@@ -141,7 +126,7 @@ class Settings:
             "logprobs": params.logprobs or 0 if ranked else params.logprobs,
             "return_generation_logits": params.return_generation_logits,
         }
-        if results["logprobs"] == 0 and self._has_flat_logprobs and not params.use_beam_search:
+        if results["logprobs"] == 0 and not params.use_beam_search:
             results["logprobs_simple_format"] = True
         if params.logprobs_mode != "raw":
             results["logprobs_mode"] = params.logprobs_mode

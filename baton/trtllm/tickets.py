@@ -4,12 +4,13 @@ A handoff's opaque bytes are its tickets in msgpack, by choice. All beams share 
 """
 
 import secrets
+from dataclasses import fields
 from typing import Any
 
 import msgpack
 
 from baton.errors import InvalidRequestError
-from baton.trtllm.package import Package, field_names
+from baton.trtllm.package import Package
 
 _LOGPROB = 1  # a msgpack extension type
 _MIN_GLOBAL_ID = 2**40  # the ids below are those that an engine gives its own requests
@@ -19,16 +20,14 @@ _NOT_SENT = {"request_type", "first_gen_logits"}  # the context worker sends the
 class Tickets:
     def __init__(self, package: Package) -> None:
         self._package = package
-        self._fields = field_names(package.DisaggregatedParams)
 
     def blank(self) -> Any:
         """What asks a context engine for a ticket."""
         unique = _MIN_GLOBAL_ID + secrets.randbits(62)
-        ids = {"disagg_request_id": unique} if "disagg_request_id" in self._fields else {}
-        return self._package.DisaggregatedParams(request_type="context_only", **ids)
+        return self._package.DisaggregatedParams(request_type="context_only", disagg_request_id=unique)
 
     def pack(self, tickets: dict[int, Any]) -> bytes:
-        names = self._fields - _NOT_SENT
+        names = {each.name for each in fields(self._package.DisaggregatedParams)} - _NOT_SENT
         plain = {choice: {name: getattr(ticket, name) for name in names} for choice, ticket in tickets.items()}
         return bytes(msgpack.packb(plain, default=_pack_logprob))
 

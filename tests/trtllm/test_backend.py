@@ -58,18 +58,6 @@ def test_no_two_requests_of_a_reply_share_a_seed_and_each_has_the_salt(trtllm):
     assert {call.cache_salt for call in calls(trtllm)} == {"tenant"}
 
 
-def test_an_older_release_gives_the_same_logprobs_and_refuses_what_it_would_ignore(trtllm, model, standin, monkeypatch):
-    wanted = trtllm.client.generate(PROMPT, GREEDY, logprobs=0).outputs
-    monkeypatch.setattr(standin, "__version__", "1.2.1")
-    monkeypatch.setattr(standin.llmapi, "SamplingParams", standin.params.SamplingParams12)
-    monkeypatch.setattr(standin.llmapi, "DisaggregatedParams", standin.params.DisaggregatedParams12)
-    with on_standin(model) as old:
-        assert old.client.generate(PROMPT, GREEDY, logprobs=0).outputs == wanted
-        assert old.total("handoffs_received") == 1
-        with pytest.raises(InvalidRequestError, match=r"repetition_penalty before release 1\.3"):
-            old.client.generate(PROMPT, GREEDY, repetition_penalty=1.2)
-
-
 def test_the_engine_alone_gives_two_tokens_for_one_but_the_verdict_comes_first(trtllm, standin):
     async def without_baton():
         settings = standin.SamplingParams(max_tokens=1)

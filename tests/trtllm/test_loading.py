@@ -188,3 +188,10 @@ def test_a_slow_start_that_computes_is_waited_for(monkeypatch):
 def test_blocks_must_be_a_power_of_two(model, options):
     with pytest.raises(StartupError, match="must be a power of two"):
         size_pool(config(**options), model)
+
+
+@pytest.mark.parametrize("version", ["1.2.1", "1.3.0rc9", "1.3.0rc28"])
+def test_a_release_before_the_pinned_one_is_refused(model, standin, monkeypatch, version):
+    monkeypatch.setattr(standin, "__version__", version)
+    with pytest.raises(StartupError, match=f"needs TensorRT-LLM 1.3.0rc29 or later, and {version} is installed"):
+        load_backend("generation", model, config())

@@ -17,7 +17,7 @@ import torch
 import transformers
 
 from tensorrt_llm.executor.result import CompletionOutput, RequestError, RequestOutput
-from tensorrt_llm.params import KvCacheConfig, LlmArgs, SamplingParams12, require
+from tensorrt_llm.params import KvCacheConfig, LlmArgs, SamplingParams, require
 from tensorrt_llm.sampler import Sampler, Sequence, logprob_entry
 
 BLOCK_BYTES = 1000
@@ -33,7 +33,7 @@ _RANK = [sys.executable, "-c", "import sys, time; sys.stdin.read(); time.sleep(0
 @dataclass(eq=False)
 class Call:
     prompt: list
-    params: SamplingParams12
+    params: SamplingParams
     streaming: bool
     disaggregated: object
     cache_salt: str | None
@@ -103,7 +103,7 @@ class LLM:
     ):
         if not self._check_health():
             raise RuntimeError("LLM is shutting down")
-        if not isinstance(sampling_params, SamplingParams12) or {type(each) for each in inputs} != {int}:
+        if not isinstance(sampling_params, SamplingParams) or {type(each) for each in inputs} != {int}:
             raise TypeError("the inputs must be a list of int, with SamplingParams")
         call = Call(inputs, copy(sampling_params), streaming, disaggregated_params, cache_salt)
         self.probe.calls.append(call)
@@ -159,8 +159,6 @@ class LLM:
             raise NotImplementedError("the stand-in samples one sequence for a request")
         if call.disaggregated and not (args.cache_transceiver_config and args.cache_transceiver_config.backend):
             raise RequestError("kv_cache_transceiver is disabled")
-        if call.kind == "context_only" and not args.disable_overlap_scheduler:
-            raise RequestError("Context only requests are not supported when overlap is enabled")
         if len(call.prompt) >= self.max_seq_len:
             limit = f"This model's maximum context length is {self.max_seq_len} tokens"
             raise RequestError(f"{limit}, and the messages have {len(call.prompt)}")
@@ -241,9 +239,8 @@ class LLM:
         file = Path(self._folder.name) / str(request_id)
         ticket = replace(call.disaggregated, first_gen_tokens=tokens, ctx_request_id=request_id)
         ticket.opaque_state = os.fsencode(file)
-        if hasattr(ticket, "first_gen_log_probs"):
-            ticket.first_gen_log_probs = [output.logprobs[0] for output in outputs if output.logprobs] or None
-            ticket.first_gen_logits = [each.generation_logits for each in outputs]
+        ticket.first_gen_log_probs = [output.logprobs[0] for output in outputs if output.logprobs] or None
+        ticket.first_gen_logits = [each.generation_logits for each in outputs]
         file.write_text(json.dumps(_handoff_key(call.prompt, ticket)))
         self.probe.handoffs[file] = self.probe.active[call]
         for output in outputs:
@@ -265,11 +262,11 @@ class LLM:
         assert json.loads(file.read_text()) == _handoff_key(call.prompt, ticket), "the KV is another request's"
         file.unlink()
         sequences = [Sequence([token_id]) for token_id in ticket.first_gen_tokens]
-        for sequence, entry in zip(sequences, getattr(ticket, "first_gen_log_probs", None) or [], strict=False):
+        for sequence, entry in zip(sequences, ticket.first_gen_log_probs or [], strict=False):
             sequence.logprobs = [entry]
             sequence.score = entry[sequence.token_ids[0]].logprob if isinstance(entry, dict) else entry
         return sequences
 
 
 def _handoff_key(prompt, ticket):
-    return [prompt, ticket.first_gen_tokens, ticket.ctx_request_id, getattr(ticket, "disagg_request_id", None)]
+    return [prompt, ticket.first_gen_tokens, ticket.ctx_request_id, ticket.disagg_request_id]

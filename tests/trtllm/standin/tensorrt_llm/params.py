@@ -18,9 +18,7 @@ class GuidedDecodingParams:
 
 
 @dataclass(slots=True, kw_only=True)
-class SamplingParams12:
-    """As in release 1.2, which has no flat logprobs."""
-
+class SamplingParams:
     end_id: int | None = None
     pad_id: int | None = None
     max_tokens: int = 32
@@ -46,6 +44,8 @@ class SamplingParams12:
     early_stopping: int | None = None
     min_p: float | None = None
     logprobs: int | None = None
+    logprobs_mode: str = "raw"
+    logprobs_simple_format: bool = False
     prompt_logprobs: int | None = None
     return_context_logits: bool = False
     return_generation_logits: bool = False
@@ -69,7 +69,7 @@ class SamplingParams12:
         require(self.embedding_bias is None or self.embedding_bias.dtype == torch.float32, "a bias is float32")
         if self.guided_decoding:
             require(sum(map(bool, astuple(self.guided_decoding))) <= 1, "only one guide can be used for a request")
-        if getattr(self, "logprobs_simple_format", False):
+        if self.logprobs_simple_format:
             require(self.logprobs == 0, "logprobs_simple_format=True requires logprobs == 0")
             require(not self.use_beam_search, "logprobs_simple_format is not supported with beam search")
 
@@ -80,33 +80,21 @@ class SamplingParams12:
 
 
 @dataclass(slots=True, kw_only=True)
-class SamplingParams(SamplingParams12):
-    logprobs_mode: str = "raw"
-    logprobs_simple_format: bool = False
-
-
-@dataclass(slots=True, kw_only=True)
-class DisaggregatedParams12:
-    """As in release 1.2, where the first token's logprob stays behind."""
-
+class DisaggregatedParams:
     request_type: str | None = None
     first_gen_tokens: list | None = None
     ctx_request_id: int | None = None
     opaque_state: bytes | None = None
     draft_tokens: list | None = None
-
-    def __post_init__(self):
-        known = (None, "context_only", "generation_only", "context_and_generation")
-        require(self.request_type in known, f"Unknown request type: {self.request_type}")
-
-
-@dataclass(slots=True, kw_only=True)
-class DisaggregatedParams(DisaggregatedParams12):
     first_gen_log_probs: list | None = None
     first_gen_logits: list | None = None
     disagg_request_id: int | None = None
     ctx_dp_rank: int | None = None
     ctx_info_endpoint: str | None = None
+
+    def __post_init__(self):
+        known = (None, "context_only", "generation_only", "context_and_generation")
+        require(self.request_type in known, f"Unknown request type: {self.request_type}")
 
 
 @dataclass(slots=True, kw_only=True)

@@ -59,10 +59,10 @@ class Sampler:
         else:
             edited = self._filter(edited / (params.temperature or 1))
             token_ids = torch.multinomial(edited.softmax(-1), 1, generator=self._random).tolist()
-        logprobs = (edited if getattr(params, "logprobs_mode", "raw") == "processed" else row).log_softmax(-1)
+        logprobs = (edited if params.logprobs_mode == "processed" else row).log_softmax(-1)
         for token_id in token_ids:
             entry = logprob_entry(logprobs, token_id, params.logprobs or 0)
-            flat = getattr(params, "logprobs_simple_format", False)
+            flat = params.logprobs_simple_format
             child = Sequence([*parent.token_ids, token_id], rows=[*parent.rows, row])
             child.logprobs = [*parent.logprobs, entry[token_id].logprob if flat else entry]
             child.score = parent.score + entry[token_id].logprob
