@@ -43,7 +43,7 @@ class BatonGeneration(GenerationInterface):  # type: ignore[misc]
         self._open = ExitStack()
         address = options.get("address") or self._open.enter_context(LLM(config["model_name"], **options)).grpc_address
         self._client = self._open.enter_context(Client(address, options.get("api_key")))
-        self._admin = self._open.enter_context(Admin(address, options.get("admin_key") or options.get("api_key")))
+        self._admin = self._open.enter_context(Admin(address, options.get("admin_key")))
         self._max_model_len = self._client.model_info().max_model_len
         self._num_batches = 0
         self._shapes: dict[str, Any] = {}

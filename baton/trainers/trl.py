@@ -18,12 +18,13 @@ class Rollouts:
         self, address: str = DEFAULT_ADDRESS, api_key: str | None = None, admin_key: str | None = None
     ) -> None:
         self._client = Client(address, api_key)
-        self._admin = Admin(address, admin_key or api_key)
+        self._admin = Admin(address, admin_key)
         self._step: int | None = None  # whose policy the cluster has
         self._num_calls = 0  # in that step
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """TRL repeats each prompt as often as it wants a rollout of it."""
+        _check_supported(prompts, trainer)
         policy = trainer.accelerator.unwrap_model(trainer.model)
         has_adapter = hasattr(policy, "peft_config")
         if self._step != trainer.state.global_step:
@@ -32,7 +33,7 @@ class Rollouts:
             self._num_calls = 0
         self._num_calls += 1
         place = trainer.args.seed, self._step, self._num_calls, trainer.accelerator.process_index
-        params = _params_of(trainer.args)
+        params = _params_of(trainer)
         prompt_ids = [_tokenize(prompt, trainer) for prompt in prompts]
         seeded = [params.unchecked(seed=seed_of(*place, index)) for index in range(len(prompts))]
         replies = roll_out(self._client, prompt_ids, seeded, ADAPTER_NAME if has_adapter else None)
@@ -58,10 +59,28 @@ class Rollouts:
         accelerator.wait_for_everyone()
 
 
-def _params_of(args: Any) -> SamplingParams:
-    if args.generation_kwargs:
-        raise InvalidRequestError("Baton's rollouts do not read generation_kwargs: use GRPOConfig's own fields")
+def _check_supported(prompts: list[Any], trainer: Any) -> None:
+    """Refuse all that would change the rollouts if TRL made them itself, and that these rollouts would ignore."""
+    messages = [message for prompt in prompts if not isinstance(prompt, str) for message in prompt]
+    parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
+    unsupported = {
+        "tools, also those of an environment_factory": trainer.tools,
+        "generation_kwargs (use GRPOConfig's own fields)": trainer.args.generation_kwargs,
+        "vllm_structured_outputs_regex": trainer.args.vllm_structured_outputs_regex,
+        "a processor as processing_class (pass its tokenizer)": hasattr(trainer.processing_class, "tokenizer"),
+        "prompts with images, audio or video": any(part.get("type") != "text" for part in parts),
+    }
+    if given := [name for name, value in unsupported.items() if value]:
+        raise InvalidRequestError(f"Baton's rollouts do not support {'; '.join(given)}")
+
+
+def _params_of(trainer: Any) -> SamplingParams:
+    """Every sampling field is set, because the server would fill one in from the model's generation_config.json."""
+    args = trainer.args
     return SamplingParams(
+        # A rollout ends on the trainer's ids and on no others. With chat data they include the template's end of turn.
+        stop_token_ids=trainer.eos_token_ids,
+        ignore_eos=True,
         max_tokens=args.max_completion_length,
         temperature=args.temperature,
         top_p=args.top_p,
@@ -78,7 +97,7 @@ def _tokenize(prompt: Any, trainer: Any) -> list[int]:
     tokenizer = trainer.processing_class
     if isinstance(prompt, str):
         return list(tokenizer(text=prompt)["input_ids"])
-    options = {"tools": trainer.tools or None, "chat_template": trainer.chat_template, **trainer.chat_template_kwargs}
+    options = {"chat_template": trainer.chat_template, **trainer.chat_template_kwargs}
     return list(
         tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True, **options)["input_ids"]
     )
