@@ -26,6 +26,7 @@ SHAPE = (
     "time_scale",
     "length_scale",
 )
+OVERWRITE_HELP = "Replace files that exist already."
 
 
 def load_option(text: str, **bounds: Any) -> Any:
@@ -51,6 +52,7 @@ def bench(
     per_token_limit_ms: Annotated[float, Option(help="For goodput: a request's mean.", min=0)] = 50,
     label: Annotated[str | None, Option(help="The run's name in a plot.")] = None,
     json_file: Annotated[Path | None, Option("--json", help="Save the figures and every request's times.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help=OVERWRITE_HELP)] = False,
 ) -> None:
     """Measure a server's latency, throughput and goodput."""
     shape = {name: value for name, value in dict(locals()).items() if name in SHAPE and value is not None}
@@ -61,8 +63,7 @@ def bench(
             extra = checks.mapping("--extra-body", json.loads(extra_body))
         except json.JSONDecodeError as error:
             raise InvalidRequestError(f"--extra-body is not JSON: {error}") from None
-        if json_file and not json_file.parent.is_dir():
-            raise InvalidRequestError(f"--json: there is no folder {json_file.parent}")
+        check_outputs([json_file], inputs=[trace], overwrite=overwrite)
         load = workload_of(
             workload, shape, workloads.Prompts(secrets.randbits(32) if seed is None else seed, max_token_id)
         )
@@ -75,6 +76,20 @@ def bench(
         if json_file:
             json_file.write_text(json.dumps(summary), encoding="utf-8")
     raise typer.Exit(1 if summary["errors"] else 0)
+
+
+def check_outputs(outputs: list[Path | None], inputs: list[Path | None], overwrite: bool) -> None:
+    """Refuse, before minutes are spent, to write where there is no folder, or over an input or an earlier result."""
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.is_dir() or not path.parent.is_dir():
+            raise InvalidRequestError(f"{path} must be a file in a folder that exists")
+        if path.resolve() in taken:
+            raise InvalidRequestError(f"{path} is named twice, and would be overwritten")
+        taken.add(path.resolve())
+    existing = [str(path) for path in outputs if path and path.is_file() and path.stat().st_size]
+    if existing and not overwrite:
+        raise InvalidRequestError(f"this would replace {' and '.join(existing)}: name another file, or add --overwrite")
 
 
 def workload_of(
@@ -103,10 +118,13 @@ def workload_of(
 def plot(
     runs: Annotated[list[Path], Argument(help="Files from `baton bench --json`.")],
     output: Annotated[Path, Option("--output", "-o", help="A .png, .svg or .pdf file.")] = Path("bench.png"),
+    overwrite: Annotated[bool, Option("--overwrite", help=OVERWRITE_HELP)] = False,
 ) -> None:
     """Draw several runs of `baton bench` side by side."""
     from baton.bench import plot as plotting
 
     with one_line_errors():
+        output = output if output.suffix else output.with_suffix(".png")  # matplotlib would add that ending
+        check_outputs([output], inputs=[*runs], overwrite=overwrite)
         plotting.plot([plotting.read_report(path) for path in runs], output)
     typer.echo(f"wrote {output}")

@@ -12,12 +12,13 @@ from typer import Option
 
 from baton.bench import workloads
 from baton.config import DEFAULT_MODEL, ClusterConfig
-from baton.config.file import load_config
-from baton.deploy.cli.bench import SHAPE, load_option, workload_of
+from baton.config.findings import Findings
+from baton.deploy.cli.bench import OVERWRITE_HELP, SHAPE, check_outputs, load_option, workload_of
 from baton.deploy.cli.cluster import FileOption, ModelArgument
 from baton.deploy.cli.flags import with_absolute_paths, with_config_flags
 from baton.deploy.cli.reporting import one_line_errors
-from baton.errors import InvalidRequestError
+from baton.deploy.cli.review import reviewed_config
+from baton.errors import BatonError, InvalidRequestError
 
 _CHOSEN = "context", "generation", "tensor_parallel_size", "threads"
 _LEAST_PROMPTS = 200
@@ -44,6 +45,7 @@ def _plan_option(text: str, *names: str, **bounds: Any) -> Any:
 @with_config_flags
 def plan(
     flags: dict[str, Any],
+    findings: Findings,
     model: ModelArgument = None,
     file: FileOption = None,
     gpus: Annotated[int | None, _plan_option("The budget; by default this machine's.", min=1, max=4096)] = None,
@@ -55,6 +57,7 @@ def plan(
     save_profile: Annotated[Path | None, _plan_option("Keep what was measured.")] = None,
     output: Annotated[Path, _plan_option("The config file to write.", "--output", "-o")] = Path("plan.yaml"),
     plot: Annotated[Path | None, _plan_option("By default a .png beside the config file.")] = None,
+    overwrite: Annotated[bool, _plan_option(OVERWRITE_HELP, "--overwrite")] = False,
     workload: Annotated[workloads.Preset | None, load_option("A ready-made load.")] = None,
     num_prompts: Annotated[int | None, load_option("By default enough to settle, or the whole trace.", min=1)] = None,
     concurrency: Annotated[int | None, load_option("Open at once: by default 16, or any with arrivals.", min=1)] = None,
@@ -74,10 +77,14 @@ def plan(
     from baton.deploy.planning.simulation import Scenario, Simulation
 
     with one_line_errors():
-        config = _config(file, model, flags, gpus, cores)
+        config = _config(file, model, flags, findings, gpus, cores)
         if profile and save_profile:
             raise InvalidRequestError("--save-profile has no effect with --profile")
-        _check_outputs([output, plot, save_profile], inputs=[file, profile, trace])
+        if not plot and importlib.util.find_spec("matplotlib") and (output.is_file() or not output.exists()):
+            plot = output.with_suffix(".png")
+        elif plot and not plot.suffix:
+            plot = plot.with_suffix(".png")  # matplotlib would add that ending
+        check_outputs([output, plot, save_profile], inputs=[file, profile, trace], overwrite=overwrite)
         limits = Limits(
             first_token_limit_ms or config.autoscaling.first_token_limit_ms,
             per_token_limit_ms or config.autoscaling.per_token_limit_ms,
@@ -106,39 +113,31 @@ def plan(
         outcomes = search.search(scenario, limits, lambda setup: _say(f"Replaying on {advice.name_of(setup)}"))
         best = outcomes[0].setup
         typer.echo(advice.as_text(scenario, outcomes))
+        if not outcomes[0].meets_limits:
+            raise BatonError(advice.why_none_will_do(outcomes))
         if config.autoscaling.is_on:
             simulation = Simulation(scenario, best, autoscales=True)
             typer.echo(advice.autoscaled_text(simulation, search.outcome_of(simulation, best, limits)))
         advice.write_config(scenario, best, output)
         typer.echo(f"wrote {output}")
-        if plot or importlib.util.find_spec("matplotlib"):
-            advice.plot(outcomes, plot := plot or output.with_suffix(".png"))
+        if plot:
+            advice.plot(outcomes, plot)
             typer.echo(f"wrote {plot}")
-        else:
+        elif not importlib.util.find_spec("matplotlib"):
             _say("For a plot too: pip install matplotlib")
 
 
 def _config(
-    file: Path | None, model: str | None, flags: dict[str, Any], gpus: int | None, cores: int | None
+    file: Path | None, model: str | None, flags: dict[str, Any], findings: Findings, gpus: int | None, cores: int | None
 ) -> ClusterConfig:
-    if chosen := [name for name in _CHOSEN if name in flags]:
-        raise InvalidRequestError(f"--{chosen[0].replace('_', '-')} is what a plan chooses: give --gpus or --cores")
+    for name in _CHOSEN:
+        if name in flags:
+            findings.refuse(f"--{name.replace('_', '-')} is what a plan chooses: give --gpus or --cores")
     if gpus and cores:
-        raise InvalidRequestError("the budget is either --gpus or --cores")
-    config = load_config(file, with_absolute_paths(flags | ({} if model is None else {"model": model})))
+        findings.refuse("the budget is either --gpus or --cores")
+    config = reviewed_config(file, with_absolute_paths(flags | ({} if model is None else {"model": model})), findings)
     if config.engine.backend != "native":
         raise InvalidRequestError("a plan replays Baton's own scheduler, so it is not for --backend tensorrt_llm")
     if (gpus and config.engine.device == "cpu") or (cores and config.engine.device == "cuda"):
         raise InvalidRequestError(f"--{'gpus' if gpus else 'cores'} conflicts with --device {config.engine.device}")
     return config
-
-
-def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    """Before minutes are spent."""
-    taken = {path.resolve() for path in inputs if path}
-    for path in filter(None, outputs):
-        if path.is_dir() or not path.parent.is_dir():
-            raise InvalidRequestError(f"{path} must be a file in a folder that exists")
-        if path.resolve() in taken:
-            raise InvalidRequestError(f"{path} is named twice, and would be overwritten")
-        taken.add(path.resolve())

@@ -9,7 +9,8 @@ import yaml
 from baton.bench.plot import drawing
 from baton.config import ROLES, ClusterConfig, keys
 from baton.config.changes import options_in
-from baton.deploy.planning.search import Outcome
+from baton.config.migration import VERSION
+from baton.deploy.planning.search import REQUIRED_SHARE, Outcome
 from baton.deploy.planning.simulation import START_S, Scenario, Setup, Simulation
 from baton.storage.cache import replacing
 
@@ -46,11 +47,11 @@ def as_text(scenario: Scenario, outcomes: list[Outcome]) -> str:
             f"{each.report['output_tok_s']:9.0f}{first[0]:10.0f}{first[1]:9.0f}{later[0]:9.1f}{later[1]:8.1f}"
         )
     best = outcomes[0]
+    if not best.meets_limits:
+        return "\n".join(lines)
     lines += ["", f"Best: {name_of(best.setup)}."]
     if not best.setup.context and any(each.setup.context for each in outcomes):
         lines.append("For this load, not splitting is better.")
-    if best.share_within_limits < 0.95:
-        lines.append("Even so, many requests miss the limits: raise them or the budget, or lower the load.")
     if best.setup.context and best.setup.context_degree != best.setup.generation_degree:
         lines.append("The roles' degrees differ, so an answer's last bits depend on which role read its prompt.")
     if (limits := scenario.config.autoscaling).is_on:
@@ -62,6 +63,17 @@ def as_text(scenario: Scenario, outcomes: list[Outcome]) -> str:
     if engine.speculation != "none" or engine.kv_offloading_size or engine.kv_cache_dir:
         lines.append("What drafts and KV tiers gain is not counted.")
     return "\n".join(lines)
+
+
+def why_none_will_do(outcomes: list[Outcome]) -> str:
+    nearest = max(outcomes, key=lambda each: each.share_within_limits)
+    limits = nearest.report["limits"]
+    return (
+        f"no set-up meets the limits of {limits['first_token_ms']:g} ms to the first token and "
+        f"{limits['per_token_ms']:g} ms per token for {REQUIRED_SHARE:.0%} of the requests. The nearest, "
+        f"{name_of(nearest.setup)}, meets them for {nearest.share_within_limits:.1%}: "
+        "raise the limits or the budget, or lower the load"
+    )
 
 
 def autoscaled_text(simulation: Simulation, outcome: Outcome) -> str:
@@ -99,7 +111,7 @@ def write_config(scenario: Scenario, setup: Setup, output: Path) -> None:
     given, defaults = options_in(config), options_in(ClusterConfig())
     context = given.pop("context_servers")
     document = {name: value for name, value in given.items() if value != defaults[name] and name not in _CHOSEN}
-    document = {"model": config.model} | document
+    document = {"version": VERSION, "model": config.model} | document
     if autoscaling := {
         name: document.pop(name) for name in keys.options_of(type(config.autoscaling)) if name in document
     }:
@@ -116,5 +128,9 @@ def write_config(scenario: Scenario, setup: Setup, output: Path) -> None:
         degree = {"tensor_parallel_size": setup.degree_of(role)} if scenario.profile.device == "cuda" else {}
         document[name] = {"num_instances": size} | degree | groups[name]
     plain = json.loads(json.dumps(document, default=lambda path: str(path.absolute())))
+    text = yaml.safe_dump(plain, sort_keys=False, allow_unicode=True).encode()
+    if output.exists() and not output.is_file():  # such as /dev/stdout, which must not be replaced
+        output.write_bytes(text)
+        return
     with replacing(output) as file:
-        file.write(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True).encode())
+        file.write(text)

@@ -9,6 +9,7 @@ from baton.deploy.planning.simulation import Scenario, Setup, Simulation
 from baton.errors import InvalidRequestError
 
 _TIE = 0.98  # of the best goodput
+REQUIRED_SHARE = 0.95  # a set-up meets the limits if this share of its requests does
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Outcome:
     @property
     def share_within_limits(self) -> float:
         return float(self.goodput * self.report["duration_s"] / self.report["requests"])
+
+    @property
+    def meets_limits(self) -> bool:
+        return round(self.share_within_limits, 9) >= REQUIRED_SHARE  # the share comes from a quotient of floats
 
     def latency_ms(self, name: str, share: int) -> float:
         return float((self.report[f"{name}_ms"] or {}).get(f"p{share}", 0))
@@ -41,13 +46,16 @@ def outcome_of(simulation: Simulation, setup: Setup, limits: Limits) -> Outcome:
 
 
 def rank(outcomes: list[Outcome]) -> list[Outcome]:
-    """By goodput. Of those that are level with the best, the one with most room to its limits wins."""
-    best = max(each.goodput for each in outcomes)
+    """Put the set-ups that meet the limits first, and sort by goodput.
 
-    def key(outcome: Outcome) -> tuple[float, float]:
+    Of those that are level with the best, the one with the most room to its limits wins.
+    """
+    best = max(each.goodput for each in [each for each in outcomes if each.meets_limits] or outcomes)
+
+    def key(outcome: Outcome) -> tuple[bool, float, float]:
         if best and outcome.goodput >= _TIE * best:
-            return -best, outcome.strain
-        return -outcome.goodput, -outcome.report["output_tok_s"]
+            return not outcome.meets_limits, -best, outcome.strain
+        return not outcome.meets_limits, -outcome.goodput, -outcome.report["output_tok_s"]
 
     return sorted(outcomes, key=key)
 

@@ -7,6 +7,8 @@ from typer.testing import CliRunner
 from baton.config.file import load_config
 from baton.deploy.cli.app import app
 from baton.deploy.planning.profile import read_profile
+from baton.deploy.planning.search import Outcome, rank
+from baton.deploy.planning.simulation import Setup
 from tests.support.profiles import gpu_profile
 
 LOAD = "--request-rate", "6", "--num-prompts", "60", "--input-len", "8192", "--output-len", "64"
@@ -91,7 +93,47 @@ def test_a_saved_profile_reads_back_and_a_damaged_one_is_named(folder):
 
 def test_long_replies_are_replayed_until_the_cluster_has_filled_up():
     result = plan("--profile", "h100.json", "--gpus", "1", "--request-rate", "1", "--output-len", "6000")
-    assert "many requests miss the limits" in result.stdout
+    assert "no set-up meets the limits" in result.stderr
+
+
+def test_when_no_set_up_meets_the_limits_it_says_so_and_writes_no_config(folder):
+    result = plan("--profile", "h100.json", "--gpus", "2", "--per-token-limit-ms", "0.1", "--num-prompts", "20")
+    assert (result.exit_code, "2 unsplit" in result.stdout, "Best" in result.stdout) == (1, True, False)
+    assert "error: no set-up meets the limits of 2000 ms to the first token and 0.1 ms per token" in result.stderr
+    assert [each.name for each in folder.iterdir()] == ["h100.json"]
+
+
+def test_a_set_up_that_meets_the_limits_wins_over_one_with_more_goodput():
+    def outcome(size, num_good, duration_s):
+        report = {"goodput_requests_s": num_good / duration_s, "duration_s": duration_s, "requests": 100}
+        limits = {"first_token_ms": 1, "per_token_ms": 1}
+        return Outcome(Setup(0, size), report | dict.fromkeys(limits) | {"limits": limits, "output_tok_s": 1})
+
+    assert [each.setup.generation for each in rank([outcome(1, 94, 3), outcome(2, 95, 7)])] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        ("plan --profile h100.json", "plan.yaml"),
+        ("plan --profile h100.json -o logo.yaml", "logo.png"),
+        ("plan --profile h100.json --plot logo", "logo.png"),
+        ("plan --save-profile mine.json", "mine.json"),
+        ("bench --url none --json run.json", "run.json"),
+        ("plot h100.json", "bench.png"),
+    ],
+)
+def test_a_file_that_exists_is_kept(folder, words, name):
+    (folder / name).write_text("mine")
+    result = CliRunner().invoke(app, words.split())
+    assert (result.exit_code, (folder / name).read_text()) == (1, "mine")
+    assert f"this would replace {name}: name another file, or add --overwrite" in result.stderr
+
+
+def test_overwrite_replaces_an_earlier_plan(folder):
+    (folder / "plan.yaml").write_text("mine")
+    assert plan("--profile", "h100.json", "--gpus", "1", "--num-prompts", "20", "--overwrite").exit_code == 0
+    assert load_config(folder / "plan.yaml", {}).model == "some/model"
 
 
 def test_a_folder_keeps_its_meaning_in_a_config_that_lies_elsewhere(folder):
