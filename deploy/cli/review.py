@@ -4,6 +4,7 @@ The command line and the config file have been read by then. This adds what only
 machine's devices can tell.
 """
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -31,6 +32,8 @@ def reviewed_config(
     # A line of Baton's own that is right so far is left to the start's checks, and a mere slip gets a quick answer.
     if config and (findings.has_vllm_flags or (findings.problems and config.model != DEFAULT_MODEL)):
         _review(config, findings, on_this_machine)
+    if config and "VLLM_API_KEY" in os.environ and not (config.access.api_key or os.environ.get("BATON_API_KEY")):
+        findings.note("VLLM_API_KEY", "Baton does not ask clients for this key; set BATON_API_KEY")
     report(findings)
     assert config
     return config

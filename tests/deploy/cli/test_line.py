@@ -207,6 +207,12 @@ def test_a_list_neither_swallows_nor_replaces_the_model(serve, line, model, api_
     assert (config.model, config.access.api_key, config.intake.served_model_name) == (model, api_keys, names)
 
 
+def test_vllms_key_in_the_environment_is_not_passed_over_in_silence(serve, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "hunter2")
+    assert "set BATON_API_KEY" in serve("MODEL").stderr
+    assert serve("MODEL --api-key A").stderr == ""
+
+
 def test_a_second_model_is_refused(serve):
     assert "this command takes one model" in serve("MODEL --enforce-eager other").problems[0]
 
