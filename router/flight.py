@@ -107,9 +107,7 @@ class Flight:
     def resume(self, resumed: Resumption) -> None:
         """Call it before `run`."""
         self._version = self._reply.weights_versions[self._index] = resumed.weights_version
-        view = self._shared.view
-        is_current = not resumed.weights_id and resumed.weights_version == view.weights_version
-        self._weights_id = self._reply.weights_id = view.weights_id if is_current else resumed.weights_id
+        self._weights_id = self._reply.weights_id = resumed.weights_id
         if resumed.adapter_digest != self.adapter:
             self.abort()
         self._is_resumed = True

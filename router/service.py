@@ -89,6 +89,11 @@ class Router:
         resumed: Resumption | None = None,
     ) -> AsyncIterator[Reply]:
         """Serve requests as one reply. Leaving the context cancels what still runs. `call_id` is for the log."""
+        if resumed and not resumed.weights_id:
+            field = "resume.weights_id"
+            missing = FieldError(f"{field} is missing: send back the whole `resume` that the stream gave", field)
+            self.refused(missing, call_id)
+            raise missing
         reply = Reply(len(requests), call_id, traceparent)
         unfinished = len(requests)
 
@@ -140,7 +145,7 @@ class Router:
         if (view.controller.epoch, view.serial) < (self.view.controller.epoch, self.view.serial):
             return
         self._shared.view = view
-        self.intake.adapters = view.adapters
+        self.intake.set_adapters(view.adapters, view.adapter_templates)
         (self._shared.unpaused.clear if view.state == "paused" else self._shared.unpaused.set)()
         admission = self._admission
         admission.paused = True  # until the workers are in order

@@ -17,8 +17,11 @@ class IntakeConfig:
     default_chat_template_kwargs: dict[str, Any] | None = option(
         None, "API", "Variables for the chat template, as JSON. A request's own chat_template_kwargs win."
     )
-    generation_config: str = option(
-        "none", "API", "Sampling defaults: none for OpenAI's, auto for the model's, or a generation_config.json."
+    generation_config: str | None = option(
+        None,
+        "API",
+        "Sampling defaults: by default the model's, without its length. auto takes that too, none takes OpenAI's, "
+        "and a path names another generation_config.json.",
     )
     sampling_profiles: dict[str, Any] | None = option(
         None, "API", "By name, the only sampling settings that requests may have.", flag=False
@@ -28,9 +31,9 @@ class IntakeConfig:
         check_options(self)
         self._settle_names()
         self._check_template_kwargs()
-        if not self.generation_config:
+        if self.generation_config == "":
             raise OptionError("generation_config", "is empty")
-        if self.sampling_profiles is not None and self.generation_config != "none":
+        if self.sampling_profiles is not None and self.generation_config not in (None, "none"):
             raise OptionError("generation_config", "cannot go with sampling_profiles, which never default")
 
     def _settle_names(self) -> None:

@@ -8,6 +8,7 @@ import asyncio
 import json
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -46,9 +47,8 @@ class Answer(NamedTuple):
 
 
 class BatchRunner:
-    def __init__(self, client: AsyncClient, model: str, defaults: Json, concurrency: int) -> None:
+    def __init__(self, client: AsyncClient, defaults: Json, concurrency: int) -> None:
         self._client = client
-        self._model = model
         self._defaults = defaults
         self._pacer = Pacer(concurrency)
         self._window = _WINDOW * concurrency
@@ -98,23 +98,36 @@ class BatchRunner:
     async def _send(self, body: Json) -> Json:
         if "messages" in body:
             call, chat = parse_chat(body)
-            return _reply(await self._client.chat(chat, self._settings(call)), call)
+            return _reply(await self._client.chat(chat, _settings(call), model=call.model), call)
         call, prompts = parse_completion(body)
         if len(prompts) > 1:
             raise InvalidRequestError("prompt must be one prompt: give each a row of its own")
-        return _reply(await self._client.generate(prompts[0], self._settings(call)), call)
+        return _reply(await self._client.generate(prompts[0], _settings(call), model=call.model), call)
 
-    def _settings(self, call: Call) -> SamplingParams:
-        params = call.params
-        if call.model not in (None, self._model):
-            raise checks.refuse("model", repr(self._model), call.model)
-        if call.stream or call.prompt_only or params.return_generation_logits or params.return_context_logits:
-            raise InvalidRequestError("a row cannot ask for a stream, for logits or for a max_tokens of 0")
-        return params
+
+def _settings(call: Call) -> SamplingParams:
+    params = call.params
+    if call.stream or call.prompt_only or params.return_generation_logits or params.return_context_logits:
+        raise InvalidRequestError("a row cannot ask for a stream, for logits or for a max_tokens of 0")
+    return params
 
 
 def _failed(reply: Json, number: int, error: BatonError) -> Answer:
     return Answer(reply, f"line {number}: {error}", transient=error.http_status >= 500)
+
+
+def models_in(rows: Iterable[tuple[int, str]]) -> set[str]:
+    """Return the names that the rows give as their `model`."""
+    names = set()
+    for _, row in rows:
+        with suppress(InvalidRequestError):
+            content = _load(row)
+            names.add(str(checks.mapping("body", content.get("body", content)).get("model")))
+    return names
+
+
+def is_reply(content: Json) -> bool:
+    return "choices" in content or "error" in content
 
 
 def has_failed(reply: Json) -> bool:

@@ -62,6 +62,7 @@ def generate(
     prompt: Annotated[str | None, Argument(help="The text to continue.")] = None,
     input_file: Annotated[Path | None, Option("--input", help="A JSONL file with a request on each line.")] = None,
     output: Annotated[Path | None, Option(help="For the replies to --input; by default standard output.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an --output that cannot be resumed.")] = False,
     concurrency: Annotated[
         int | None, Option(help="Rows under way at once.", min=1, show_default=str(DEFAULT_CONCURRENCY))
     ] = None,
@@ -83,8 +84,11 @@ def generate(
         settings = _settings(flags)
         if (prompt is None) == (input_file is None):
             raise InvalidRequestError("give either a prompt or --input FILE.jsonl")
+        if overwrite and not output:
+            raise InvalidRequestError("--overwrite needs --output")
         if input_file:
-            _answer_file(server, input_file, output, settings, concurrency or DEFAULT_CONCURRENCY)
+            concurrency = concurrency or DEFAULT_CONCURRENCY
+            _answer_file(server, input_file, output, settings=settings, concurrency=concurrency, overwrite=overwrite)
         elif output or concurrency:
             raise InvalidRequestError("--output and --concurrency need --input")
         else:
@@ -94,9 +98,8 @@ def generate(
             _show("\n")
 
 
-def _answer_file(server: Server, source: Path, target: Path | None, settings: dict[str, Any], concurrency: int) -> None:
-    from baton.deploy.cli.batch import BatchRunner, numbered_rows
-    from baton.deploy.cli.resuming import ReplyFile, line_of
+def _read_rows(source: Path) -> list[tuple[int, str]]:
+    from baton.deploy.cli.batch import numbered_rows
 
     with source.open(encoding="utf-8", errors="surrogateescape") as lines:  # a bad byte spoils only its row
         rows = list(numbered_rows(lines))
@@ -104,43 +107,51 @@ def _answer_file(server: Server, source: Path, target: Path | None, settings: di
         raise InvalidRequestError(f"{source} has no rows")
     if rows[0][1] == "[" or re.match(r'\[\s*[{"]', rows[0][1]):
         raise InvalidRequestError(f"{source} is one JSON array, not JSONL: write each request on a line of its own")
+    return rows
+
+
+def _answer_file(
+    server: Server, source: Path, target: Path | None, *, settings: dict[str, Any], concurrency: int, overwrite: bool
+) -> None:
+    from baton.deploy.cli.batch import BatchRunner
+    from baton.deploy.cli.resuming import ReplyFile, Run, line_of
+
+    rows = _read_rows(source)
     if target and target.exists() and target.samefile(source):
         raise InvalidRequestError("--output would overwrite --input")
 
-    async def answer(client: AsyncClient, stack: ExitStack) -> int:
+    async def answer(client: AsyncClient, stack: ExitStack) -> str | None:
+        """Return what went wrong, if any row failed."""
         with _reaching(server[0]):
             info = await client.model_info()
-        run = (
-            rows,
-            settings,
-            info.model,
-            info.max_model_len,
-            info.weights_version,
-            info.weights_digest,
-            *sorted(info.adapters.items()),
-        )
-        file = stack.enter_context(ReplyFile(target, run)) if target else None
-        num_done, num_failed = (file.num_rows, file.num_failed) if file else (0, 0)
-        if num_done:
+        file = stack.enter_context(ReplyFile(target, Run(rows, settings, info), overwrite)) if target else None
+        pending = [rows[index] for index in file.pending] if file else rows
+        if num_done := len(rows) - len(pending):
             typer.echo(f"resuming after {num_done} of {len(rows)} rows", err=True)
         report = stack.enter_context(_progress(num_done, len(rows), draw=bool(target) or not sys.stdout.isatty()))
-        async for each in BatchRunner(client, info.model, settings, concurrency).run(rows[num_done:]):
+        num_failed = file.num_failed if file else 0
+        num_transient = 0
+        async for each in BatchRunner(client, settings, concurrency).run(pending):
             if file:
                 file.write(each)
             else:
                 sys.stdout.buffer.write(line_of(each))
                 sys.stdout.buffer.flush()
             num_failed += each.complaint is not None
+            num_transient += each.transient
             report(each.complaint and f"{source}, {each.complaint}")
-        return num_failed
+        failure = f"{num_failed} of {len(rows)} rows failed"
+        if num_transient and file and file.has_marker:
+            return f"{failure}; run the command again to retry the {num_transient} that the server could not answer"
+        return failure if num_failed else None
 
-    async def connected() -> int:
+    async def connected() -> str | None:
         async with AsyncClient(*server) as client:
             with ExitStack() as stack:
                 return await answer(client, stack)
 
-    if num_failed := asyncio.run(connected()):
-        raise BatonError(f"{num_failed} of {len(rows)} rows failed")
+    if failure := asyncio.run(connected()):
+        raise BatonError(failure)
 
 
 @contextmanager

@@ -17,14 +17,15 @@ from jinja2 import nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from baton.errors import InvalidRequestError, StartupError
+from baton.errors import ContextLengthError, InvalidRequestError, StartupError
 from baton.validation.limits import MAX_PROMPT_LENGTH
 
 MAX_STEPS = 1_000_000  # loop turns and calls
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 _steps: ContextVar[Iterator[int]] = ContextVar("steps")
@@ -97,6 +98,18 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             "strftime_now": lambda form: datetime.now().strftime(form),
         }
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Templates spend most of their time on such as `message.role`, which Jinja finds only after an exception."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """For these three types, Jinja's slow tests come down to the one on the name."""
+        if type(obj) in (str, LoopContext, _Namespace):
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
     def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         _step()
         return super().call(context, function, *arguments, **named)
@@ -145,8 +158,10 @@ class ChatTemplate:
             for part in self._template.generate(self._special_tokens | variables):
                 parts.append(part)
                 if (length := length + len(part)) > MAX_PROMPT_LENGTH:
-                    raise SecurityError(f"the prompt is too long: it has more than {MAX_PROMPT_LENGTH} characters")
+                    break
         except Exception as error:  # it is a program, and a conversation that it did not expect can raise anything
             reason = str(error)[:500].encode(errors="backslashreplace").decode()
             raise InvalidRequestError(f"the chat template refused these messages: {reason}") from None
+        if length > MAX_PROMPT_LENGTH:
+            raise ContextLengthError(f"the prompt is too long: it may have {MAX_PROMPT_LENGTH} characters")
         return "".join(parts)

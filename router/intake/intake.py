@@ -1,13 +1,15 @@
 """From what a client sends to a request. Both front doors come through here."""
 
 import asyncio
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+import hashlib
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 from baton.chat import RESERVED_VARIABLES, Chat
-from baton.config import IntakeConfig
+from baton.config import EngineConfig, IntakeConfig
 from baton.errors import InvalidRequestError, NotFoundError, StartupError
 from baton.models.description import ModelDescription
 from baton.models.source import Source
@@ -29,6 +31,9 @@ from baton.router.intake import model_files
 from baton.router.intake.sampling_policy import Defaults, Profiles
 from baton.router.intake.sizes import SHORT, UnreadBytes, run_sized
 
+# These options of the engine change what the model answers, and not only how fast or on which devices.
+_DECISIVE_OPTIONS = ("backend", "load_format", "quantization", "compute_dtype", "kv_dtype", "draft_acceptance")
+
 
 @dataclass(frozen=True)
 class IntakeSetup:
@@ -39,9 +44,14 @@ class IntakeSetup:
     sampling: Defaults | Profiles = field(default_factory=Defaults)
     aliases: tuple[str, ...] = ()  # the model's other names
     unread_kwargs: tuple[str, ...] = ()  # keys of --default-chat-template-kwargs that no template reads
+    # An adapter's template needs these two, even if the model has no template of its own.
+    special_tokens: dict[str, str] = field(default_factory=dict)
+    default_kwargs: dict[str, Any] = field(default_factory=dict)
+    engine_options: dict[str, str] = field(default_factory=dict)  # those that decide a reply
 
     @classmethod
-    def read(cls, config: IntakeConfig, model: ModelDescription) -> "IntakeSetup":
+    def read(cls, config: IntakeConfig, model: ModelDescription, engine: EngineConfig | None = None) -> "IntakeSetup":
+        """`engine` is the generation workers'."""
         files = Source(model.name, model.commit)
         template = model_files.read_template(files, config.chat_template)
         kwargs = config.default_chat_template_kwargs or {}
@@ -59,7 +69,16 @@ class IntakeSetup:
             else Profiles.parse(config.sampling_profiles, model.architecture.vocab_size)
         )
         name, *aliases = config.served_model_name or (model.name,)
-        return cls(name, template, sampling, aliases=tuple(aliases), unread_kwargs=tuple(unread))
+        return cls(
+            name=name,
+            template=template,
+            sampling=sampling,
+            aliases=tuple(aliases),
+            unread_kwargs=tuple(unread),
+            special_tokens=model_files.read_special_tokens(files),
+            default_kwargs=kwargs,
+            engine_options={option: getattr(engine, option) for option in _DECISIVE_OPTIONS} if engine else {},
+        )
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -84,14 +103,46 @@ class Intake:
         self.info = ModelInfo(setup.name, model.architecture.vocab_size, max_model_len, model.end_ids)
         self.names = setup.names
         self.tokenizer = Tokenizer(model.tokenizer_json)
+        self._setup = setup
         self._sampling = setup.sampling
         self._chats = setup.template and ChatBuilder(setup.template, self.info, self.tokenizer)
         self.unread = UnreadBytes()
-        self.adapters: Collection[str] = ()  # the router keeps it up to date
+        self.adapters: Collection[str] = ()
+        self._adapter_templates: dict[str, str] = {}  # by the adapter's name
+        self._adapter_chats: dict[str, Callable[[], ChatBuilder]] = {}  # by the template's source
+        self._own_digest = _digest(
+            [
+                setup.template and asdict(setup.template),
+                setup.special_tokens,
+                setup.default_kwargs,
+                setup.sampling.settings(),
+                setup.engine_options,
+                sorted(model.end_ids),
+                hashlib.sha256(model.tokenizer_json.encode()).hexdigest(),
+            ]
+        )
+        self._update_digest()
+
+    def set_adapters(self, names: Collection[str], templates: Mapping[str, str]) -> None:
+        """The router calls this with each view. `templates` has those of the adapters that bring their own."""
+        self.adapters = names
+        if templates == self._adapter_templates:
+            return
+        self._adapter_templates = dict(templates)
+        # Trying a template out takes a while, so its first request does that, off the event loop.
+        self._adapter_chats = {
+            source: self._adapter_chats.get(source) or cache(partial(self._adapter_builder, source))
+            for source in templates.values()
+        }
+        self._update_digest()
 
     @property
     def has_chat_template(self) -> bool:
         return self._chats is not None
+
+    def can_chat(self, adapter: str | None) -> bool:
+        """Return whether there is a chat template for this adapter, or for the model itself."""
+        return self._chats is not None or adapter in self._adapter_templates
 
     def check_model(self, name: str | None) -> str | None:
         """Returns it if it names an adapter."""
@@ -129,23 +180,46 @@ class Intake:
     ) -> ChatRequest:
         """`size` is that of the call as it arrived. A template is a program, so it never runs on the event loop."""
         adapter = self.check_model(model)
-        built = await run_sized(SHORT + 1 + size, self._builder().build, chat, await self._settle(params), streaming)
+        params = await self._settle(params)
+        builder = self._builder_for(adapter)
+        built = await run_sized(SHORT + 1 + size, lambda: builder().build(chat, params, streaming))
         return replace(built, request=replace(built.request, adapter_name=adapter))
 
-    async def tokenize(self, source: str | Chat, add_special_tokens: bool | None, size: int) -> list[int]:
-        """The ids that a prompt would have, even if they are too many to generate from."""
+    async def tokenize(
+        self, source: str | Chat, add_special_tokens: bool | None, size: int, model: str | None = None
+    ) -> list[int]:
+        """Return the ids that a prompt would have, even if they are too many to generate from."""
+        adapter = self.check_model(model)
         if isinstance(source, str):
-            work = partial(encode_prompt, source, add_special_tokens is not False, self.info, self.tokenizer)
-        else:
-            work = partial(self._builder().prompt_ids, source, bool(add_special_tokens))
-            size += SHORT + 1
-        return await run_sized(size, partial(work, must_fit=False))
+            encode = partial(encode_prompt, source, add_special_tokens is not False, self.info, self.tokenizer)
+            return await run_sized(size, partial(encode, must_fit=False))
+        builder = self._builder_for(adapter)
+        return await run_sized(
+            SHORT + 1 + size, lambda: builder().prompt_ids(source, bool(add_special_tokens), must_fit=False)
+        )
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         check_vocabulary("tokens", token_ids, self.info.vocab_size)
         return await run_sized(len(token_ids), self.tokenizer.decode, token_ids)
 
-    def _builder(self) -> ChatBuilder:
-        if not self._chats:
+    def _builder_for(self, adapter: str | None) -> Callable[[], ChatBuilder]:
+        """Return what gives the builder of this adapter's chats. Call that off the event loop."""
+        if adapter in self._adapter_templates:
+            return self._adapter_chats[self._adapter_templates[adapter]]
+        if not (chats := self._chats):
             raise InvalidRequestError("the model has no chat template: start the server with --chat-template FILE")
-        return self._chats
+        return lambda: chats
+
+    def _adapter_builder(self, source: str) -> ChatBuilder:
+        template = TemplateSource(source, None, self._setup.special_tokens, self._setup.default_kwargs)
+        try:
+            return ChatBuilder(template, self.info, self.tokenizer)
+        except StartupError as error:
+            raise InvalidRequestError(f"the adapter's chat template cannot be used: {error}") from None
+
+    def _update_digest(self) -> None:
+        self.info = replace(self.info, settings_digest=_digest([self._own_digest, self._adapter_templates]))
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

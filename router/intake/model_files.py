@@ -9,23 +9,31 @@ from baton.models.source import Source
 from baton.router.chat.template import TemplateSource
 from baton.router.intake.sampling_policy import Defaults
 
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _GENERATION_CONFIG = "generation_config.json"
 
 
-def read_template(model: Source, option: Path | None) -> TemplateSource | None:
-    """Where transformers would look, unless `option` names a file."""
-    config = _read_json(model.find("special_tokens_map.json")) | _read_json(model.find("tokenizer_config.json"))
+def read_special_tokens(model: Source) -> dict[str, str]:
+    """Return the variables that every template gets, such as `bos_token`."""
+    config = _read_json(model.find("special_tokens_map.json")) | _read_json(model.find(_TOKENIZER_CONFIG))
     spelled = {key: each.get("content") if isinstance(each, dict) else each for key, each in config.items()}
-    tokens = {key: each for key, each in spelled.items() if key.endswith("_token") and isinstance(each, str)}
+    return {key: each for key, each in spelled.items() if key.endswith("_token") and isinstance(each, str)}
+
+
+def read_template(model: Source, option: Path | None) -> TemplateSource | None:
+    """Look where transformers would, unless `option` names a file."""
+    tokens = read_special_tokens(model)
     if file := Path(option).expanduser() if option else model.find("chat_template.jinja"):
         tool_use = None if option else model.find("additional_chat_templates/tool_use.jinja")
         return TemplateSource(_read(file), _read(tool_use) if tool_use else None, tokens)
-    listed = config.get("chat_template")
+    listed = _read_json(model.find(_TOKENIZER_CONFIG)).get("chat_template")
     named = {each["name"]: each["template"] for each in listed} if isinstance(listed, list) else {"default": listed}
     return TemplateSource(named["default"], named.get("tool_use"), tokens) if named.get("default") else None
 
 
-def read_defaults(model: Source, option: str) -> Defaults:
+def read_defaults(model: Source, option: str | None) -> Defaults:
+    if option is None:
+        return Defaults.of_model(_read_json(model.find(_GENERATION_CONFIG)))
     if option == "none":
         return Defaults()
     if option == "auto":

@@ -1,7 +1,7 @@
 """What the server does with the sampling settings that a request left open: defaults, or pinned profiles."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from baton.errors import InvalidRequestError, StartupError
@@ -32,6 +32,27 @@ def _spell(values: Values) -> str:
 class Defaults:
     values: Values = field(default_factory=dict)
     unused: tuple[str, ...] = ()  # keys of the file that Baton has no default for
+    faults: tuple[str, ...] = ()  # what is wrong with the values that were left out
+
+    @classmethod
+    def of_model(cls, content: Any) -> "Defaults":
+        """Read the model's own generation_config.json, which the operator has not asked for by name.
+
+        A value that no request could have is left out and reported, since the operator may be unable to mend the file.
+        The length is left out too: it is often that of an example, and would cut replies short.
+        """
+        given = dict(content) if isinstance(content, Mapping) else {}
+        given.pop("max_new_tokens", None)
+        given.pop("max_length", None)
+        faults = []
+        for key, check in {**{name: CHECKS[name] for name in SERVER_DEFAULTS}, "do_sample": checks.boolean}.items():
+            try:
+                if given.get(key) is not None:
+                    check(key, given[key])
+            except InvalidRequestError as error:
+                faults.append(str(error))
+                del given[key]
+        return replace(cls.parse(given, "generation_config.json"), faults=tuple(faults))
 
     @classmethod
     def parse(cls, content: Any, source: str) -> "Defaults":
@@ -55,9 +76,14 @@ class Defaults:
         defaults = SERVER_DEFAULTS | own
         return params.unchecked(**{name: each for name, each in defaults.items() if not params.is_set(name)})
 
+    def settings(self) -> Any:
+        """Return all that decides a request's sampling, as JSON."""
+        return SERVER_DEFAULTS | self.values
+
     def describe(self) -> list[str]:
         unused = [f"not taken from the generation config: {', '.join(self.unused)}"] if self.unused else []
-        return [f"sampling defaults  {_spell(SERVER_DEFAULTS | self.values)}", *unused]
+        faults = [f"not taken from the generation config: {fault}" for fault in self.faults]
+        return [f"sampling defaults  {_spell(SERVER_DEFAULTS | self.values)}", *unused, *faults]
 
 
 @dataclass(frozen=True)
@@ -86,6 +112,10 @@ class Profiles:
                 return Defaults().apply(params).unchecked(**profile)
         known = "; ".join(f"{name} has {_spell(profile)}" for name, profile in self.by_name.items())
         raise InvalidRequestError(f"a request with {_spell(given)} matches no sampling profile: {known}")
+
+    def settings(self) -> Any:
+        """Return all that decides a request's sampling, as JSON. The order counts, and the names do not."""
+        return list(self.by_name.values())
 
     def describe(self) -> list[str]:
         return [f"sampling profile {name}  {_spell(profile)}" for name, profile in self.by_name.items()]

@@ -4,17 +4,19 @@ import asyncio
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import psutil
 import pytest
 from typer.testing import CliRunner
 
-from baton import LLM, InvalidRequestError, OverloadedError, SamplingParams, StartupError
+from baton import LLM, AsyncClient, InvalidRequestError, OverloadedError, SamplingParams, StartupError, UnavailableError
 from baton.concurrency.pacing import Pacer
 from baton.deploy.cli.app import app
 from baton.deploy.cli.batch import Answer
-from baton.deploy.cli.resuming import ReplyFile
+from baton.deploy.cli.resuming import ReplyFile, Run
 from baton.models.hub import describe
+from baton.outputs import ModelInfo
 from tests.support.chats import HELLO, chat, chat_fixture
 from tests.support.clusters import BATON, in_process, wait_for
 from tests.support.workloads import bits
@@ -194,40 +196,140 @@ def run_batch(cluster, tmp_path, *flags):
     return CliRunner().invoke(app, ["generate", *map(str, words), "--max-tokens", "2", *flags])
 
 
-@pytest.mark.parametrize("change", ["nothing", "flags", "input", "weights"])
-def test_a_run_that_was_stopped_resumes_unless_something_changed(cluster, tmp_path, monkeypatch, change):
-    def stop_after_three(self, answer, write=ReplyFile.write):
-        if self.num_rows == 3:
+@pytest.fixture
+def output(tmp_path):
+    """Each row has a random seed, so its line tells whether it was answered again."""
+    (tmp_path / "in.jsonl").write_text('"a"\n{"bad": 1}\n"c"\n"d"\n"e"\n')
+    return tmp_path / "out.jsonl"
+
+
+def interrupt_after_three(cluster, output, monkeypatch):
+    """Return the finished lines, which half of another one follows, as after a kill."""
+
+    def write_three(self, answer, write=ReplyFile.write):
+        if output.read_bytes().count(b"\n") == 3:
             raise KeyboardInterrupt
         write(self, answer)
 
-    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    source.write_text('"a"\n{"bad": 1}\n"c"\n"d"\n"e"\n')
     with monkeypatch.context() as patch:
-        patch.setattr(ReplyFile, "write", stop_after_three)
-        run_batch(cluster, tmp_path)
-    finished = output.read_bytes()  # each row has a random seed, so it tells whether it was answered again
-    output.write_bytes(finished + b'{"choices": [{"te')  # as a kill leaves it
+        patch.setattr(ReplyFile, "write", write_three)
+        run_batch(cluster, output.parent)
+    finished = output.read_bytes()
+    output.write_bytes(finished + b'{"choices": [{"te')
+    return finished
+
+
+def check_complete(result, output):
+    assert (result.exit_code, result.stderr.splitlines()[-1]) == (1, "error: 1 of 5 rows failed")
+    assert ["choices" in json.loads(line) for line in output.read_bytes().splitlines()] == [1, 0, 1, 1, 1]
+    assert {each.name for each in output.parent.iterdir()} == {"in.jsonl", "out.jsonl"}
+
+
+@pytest.mark.parametrize("flags", [[], ["--overwrite"]])
+def test_a_run_that_was_interrupted_resumes(cluster, output, monkeypatch, flags):
+    finished = interrupt_after_three(cluster, output, monkeypatch)
+    check_complete(run_batch(cluster, output.parent, *flags), output)
+    assert output.read_bytes().startswith(finished)
+
+
+@pytest.mark.parametrize("change", ["sampling flags", "input", "weights", "server settings", "line 2", "later version"])
+def test_a_run_that_would_mix_two_kinds_of_replies_is_refused(cluster, output, monkeypatch, change):
+    finished = interrupt_after_three(cluster, output, monkeypatch)
+    source, marker = output.with_name("in.jsonl"), output.with_name("out.jsonl.resume")
+    flags = ["--top-k", "5"] if change == "sampling flags" else []
     if change == "input":
         source.write_text(source.read_text().replace('"e"', '"f"'))
-    if change == "weights":
+    elif change == "weights":
         monkeypatch.setattr(type(cluster.router), "weights_digest", "other")
-    result = run_batch(cluster, tmp_path, *["--top-k", "5"] * (change == "flags"))
-    assert (result.exit_code, result.stderr.splitlines()[-1]) == (1, "error: 1 of 5 rows failed")
-    whole = output.read_bytes()
-    assert (whole.startswith(finished), len(list(map(json.loads, whole.splitlines())))) == (change == "nothing", 5)
-    run_batch(cluster, tmp_path)
-    assert not output.read_bytes().startswith(finished), "a finished run starts anew"
-    assert set(tmp_path.iterdir()) == {source, output}
+    elif change == "server settings":
+        intake = cluster.router.intake
+        monkeypatch.setattr(intake, "info", replace(intake.info, settings_digest="other"))
+    elif change == "line 2":
+        output.write_bytes(finished.replace(b"\n", b"\nmy notes\n", 1))
+    elif change == "later version":
+        marker.write_text(json.dumps(json.loads(marker.read_text()) | {"version": 3}))
+    before = output.read_bytes(), marker.read_bytes()
+    result = run_batch(cluster, output.parent, *flags)
+    assert (result.exit_code, change in result.stderr, "--overwrite" in result.stderr) == (1, True, True), result.stderr
+    assert (output.read_bytes(), marker.read_bytes()) == before
+    check_complete(run_batch(cluster, output.parent, *flags, "--overwrite"), output)
+    assert not output.read_bytes().startswith(finished)
 
 
-def test_a_run_resumes_from_the_first_row_that_found_no_server(tmp_path):
-    with pytest.raises(KeyboardInterrupt), ReplyFile(tmp_path / "out", "run") as file:
-        for each in (Answer({}), Answer({"error": "gone"}, "gone", transient=True), Answer({})):
+def test_a_finished_run_and_any_other_file_are_kept_unless_overwriting_is_asked_for(cluster, output):
+    output.touch()
+    check_complete(run_batch(cluster, output.parent), output)
+    for content in (output.read_bytes(), b"my thesis"):
+        output.write_bytes(content)
+        result = run_batch(cluster, output.parent)
+        assert (result.exit_code, "is not empty" in result.stderr, output.read_bytes()) == (1, True, content)
+    check_complete(run_batch(cluster, output.parent, "--overwrite"), output)
+
+
+def test_a_users_file_under_the_markers_name_is_kept(cluster, output):
+    (own := output.with_name("out.jsonl.resume")).write_text("my resume")
+    result = run_batch(cluster, output.parent, "--overwrite")
+    assert (result.exit_code, "in the way" in result.stderr, own.read_text()) == (1, True, "my resume")
+
+
+def test_a_run_whose_server_stops_keeps_every_finished_row(cluster, tmp_path, monkeypatch):
+    async def failing(self, prompt, params, generate=AsyncClient.generate, **fields):
+        sent.append(number := int(prompt))
+        if number in lost:
+            raise UnavailableError("the cluster is shutting down")
+        return await generate(self, prompt, params, **fields)
+
+    monkeypatch.setattr(AsyncClient, "generate", failing)
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps({"id": at, "prompt": str(at)}) + "\n" for at in range(100)))
+    finished = {}
+    for lost in ({20, 22, 24, *range(32, 100)}, {22, 99}, set()):  # rows finish in any order
+        sent = []
+        result = run_batch(cluster, tmp_path)
+        assert (result.exit_code, "run the command again" in result.stderr) == (bool(lost), bool(lost))
+        assert sorted(sent) == [at for at in range(100) if at not in finished]
+        replies = list(map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines()))
+        assert [(each["id"], "error" in each) for each in replies] == [(at, at in lost) for at in range(100)]
+        assert all(replies[at] == reply for at, reply in finished.items())
+        finished = {each["id"]: each for each in replies if "error" not in each}
+    assert {each.name for each in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl"}
+
+
+INFO = ModelInfo("tiny", 333, 2048, frozenset(), "0", "digest", {"red": "1"}, "settings")
+RUN = Run([(1, '"a"'), (3, '"é"'), (4, '"c"'), (5, '"d"')], {"max_tokens": 2, "stop": ["x"]}, INFO)
+DONE = Answer({"choices": []})
+LOST = Answer({"error": "gone"}, "gone", transient=True)
+
+
+def test_a_marker_of_version_1_resumes(tmp_path):
+    (tmp_path / "out").write_text('{"choices": []}\n{"error": "gone"}\n')
+    (tmp_path / "out.resume").write_text(
+        '{"version": 1, "run": "41eb42f31b43d1ea4f9c8745db9db22dc7c52d10f960928c510669ae7fc745cd", "retry_from": 1}'
+    )
+    with pytest.raises(InvalidRequestError, match="was begun with"):
+        ReplyFile(tmp_path / "out", replace(RUN, flags={}))
+    with ReplyFile(tmp_path / "out", RUN) as file:
+        assert (file.pending, (tmp_path / "out").read_text()) == ([1, 2, 3], '{"choices": []}\n')
+
+
+def test_rows_that_were_tried_again_outlast_an_interruption_and_a_second_run_is_kept_out(tmp_path):
+    with ReplyFile(tmp_path / "out", RUN) as file:
+        for each in (LOST, LOST, DONE, LOST):
             file.write(each)
+    with pytest.raises(KeyboardInterrupt), ReplyFile(tmp_path / "out", RUN) as file:
+        assert file.pending == [0, 1, 3]
+        file.write(DONE)
+        with pytest.raises(InvalidRequestError, match="another run is writing"):
+            ReplyFile(tmp_path / "out", RUN, overwrite=True)
         raise KeyboardInterrupt
-    with ReplyFile(tmp_path / "out", "run") as file:
-        assert (file.num_rows, file.num_failed, (tmp_path / "out").read_text()) == (1, 0, "{}\n")
+    with ReplyFile(tmp_path / "out", RUN) as file:
+        assert (file.pending, file.num_failed) == ([1, 3], 0)
+
+
+def test_only_the_adapters_that_rows_name_must_stay_the_same():
+    changed = replace(INFO, adapters={"red": "2"})
+    assert RUN.digests() == replace(RUN, info=changed).digests()
+    for row in ('{"model": "red"}', '{"body": {"model": "red"}}'):
+        assert Run([(1, row)], {}, INFO).digests() != Run([(1, row)], {}, changed).digests()
 
 
 def test_the_weights_digest_tells_checkpoints_of_one_name_apart(cluster, split):

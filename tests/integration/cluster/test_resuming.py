@@ -147,3 +147,10 @@ def test_known_tokens_that_do_not_suit_the_request_are_refused(split, choices, m
         request.resume.choices.add(index=index, token_ids=token_ids)
     with pytest.raises(InvalidRequestError, match=message), rpc.raising_errors():
         split.client._stubs[0].Generate(request)
+
+
+def test_a_resumption_without_the_id_of_its_weights_is_refused(split):
+    request = generate_request([5, 6], LONG)
+    request.resume.weights_version = "0"
+    with pytest.raises(InvalidRequestError, match=r"resume\.weights_id is missing"), rpc.raising_errors():
+        split.client._stubs[0].Generate(request)

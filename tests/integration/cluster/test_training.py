@@ -186,7 +186,7 @@ def test_partial_updates_and_adapters_reach_a_worker_that_was_killed_meanwhile(c
 def continuation(cluster, known):
     """Of a fresh cluster, from these tokens of each choice."""
     request = generate_request(PROMPT, LONG)
-    request.resume.weights_version = "0"
+    request.resume.weights_version = request.resume.weights_id = "0"
     for index, (token_ids, logprobs) in enumerate(known):
         request.resume.choices.add(index=index, token_ids=token_ids, logprobs=logprobs)
     pieces = wire.PieceReader().read(cluster.client._stubs[0].Generate(request))

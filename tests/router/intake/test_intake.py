@@ -1,5 +1,6 @@
 """What the launcher reads for the routers: chat templates, sampling defaults and profiles."""
 
+import asyncio
 import json
 import pickle
 import shutil
@@ -9,9 +10,12 @@ import pytest
 import transformers
 
 from baton import InvalidRequestError, SamplingParams, StartupError
-from baton.config import IntakeConfig
+from baton.chat import Chat
+from baton.config import EngineConfig, IntakeConfig
+from baton.errors import NotFoundError
+from baton.router.chat import forms
 from baton.router.chat.template import ChatTemplate
-from baton.router.intake.intake import IntakeSetup
+from baton.router.intake.intake import Intake, IntakeSetup
 from tests.support.models import VOCAB_SIZE
 
 MESSAGES = [{"role": "user", "content": "<é> & 'b'"}, {"role": "assistant", "content": " c "}]
@@ -114,7 +118,111 @@ def test_a_generation_config_fills_in_only_what_a_request_left_open(tiny, tmp_pa
         "  sampling defaults  temperature 0.6, top_k 20, top_p 1.0, min_p 0.0, repetition_penalty 1.0, max_tokens 9",
         "  not taken from the generation config: num_beams",
     ]
-    assert read(model).sampling.apply(SamplingParams()) == SamplingParams()
+    assert read(model, generation_config="none").sampling.apply(SamplingParams()) == SamplingParams()
+
+
+def with_generation_config(model, folder, content):
+    (folder / "generation_config.json").write_text(json.dumps(content))
+    return replace(model, name=str(folder))
+
+
+def test_the_models_generation_config_gives_the_defaults_apart_from_a_length(tiny, tmp_path):
+    content = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.1, "max_new_tokens": 9}
+    model = with_generation_config(tiny, tmp_path, content)
+    apply = read(model).sampling.apply
+    assert apply(SamplingParams()) == SamplingParams(temperature=0.6, top_k=20, top_p=0.9, repetition_penalty=1.1)
+    assert apply(SamplingParams(temperature=1, top_k=0, top_p=1, repetition_penalty=1)) == SamplingParams()
+    assert apply(SamplingParams(use_beam_search=True)) == SamplingParams(use_beam_search=True, repetition_penalty=1.1)
+    assert read(model, sampling_profiles={"a": TRAINING}).sampling.apply(SamplingParams()) == SamplingParams()
+    greedy = read(with_generation_config(tiny, tmp_path, {"do_sample": False, "temperature": 0.6})).sampling
+    assert greedy.apply(SamplingParams()).greedy and not greedy.apply(SamplingParams(temperature=0.5)).greedy
+
+
+def test_odd_values_in_the_models_generation_config_are_named_and_stop_no_start(tiny, tmp_path):
+    content = {"temperature": 0.6, "top_k": None, "top_p": 2, "repetition_penalty": 0, "do_sample": "true"}
+    setup = read(with_generation_config(tiny, tmp_path, content | {"max_new_tokens": -1}))
+    assert setup.sampling.apply(SamplingParams()) == SamplingParams(temperature=0.6)
+    named = [line.split(": ")[1].split()[0] for line in setup.describe() if "not taken" in line]
+    assert named == ["top_p", "repetition_penalty", "do_sample"]
+    assert read(with_generation_config(tiny, tmp_path, [])).sampling.apply(SamplingParams()) == SamplingParams()
+
+
+def intake_of(model, folder, source="{{ messages[0].content }}", engine=None, **options):
+    (folder / "template").write_text(source)
+    config = IntakeConfig(chat_template=folder / "template", **options)
+    return Intake(IntakeSetup.read(config, model, engine or EngineConfig()), model, 1000)
+
+
+def prompt_of(intake, model=None, **fields):
+    chat = Chat.parse({"messages": MESSAGES[:1], **fields})
+    token_ids = asyncio.run(intake.tokenize(chat, None, 0, model))
+    assert asyncio.run(intake.build_chat(chat, SamplingParams(), False, 0, model)).request.prompt_ids == token_ids
+    return intake.tokenizer.decode(token_ids)
+
+
+def test_a_model_answers_to_each_of_its_names(tiny, tmp_path):
+    intake = intake_of(tiny, tmp_path, served_model_name=["a", "b", "a"])
+    assert (intake.info.model, intake.names, intake.check_model("b")) == ("a", ("a", "b"), None)
+    with pytest.raises(NotFoundError):
+        intake.check_model(tiny.name)
+    assert IntakeConfig(served_model_name="one").served_model_name == ("one",)
+    for names in ("", ["a", ""], 7):
+        with pytest.raises(StartupError, match="--served-model-name"):
+            IntakeConfig(served_model_name=names)
+
+
+def test_default_template_kwargs_give_way_to_all_that_a_request_says(tiny, tmp_path):
+    source = "{{ messages | length }} {{ thinking }} {{ tone }}"
+    defaults = {"enable_thinking": False, "tone": "dry", "unread": 1}
+    intake = intake_of(tiny, tmp_path, source, default_chat_template_kwargs=defaults)
+    assert prompt_of(intake) == "1 False dry"
+    assert prompt_of(intake, chat_template_kwargs={"enable_thinking": True, "tone": "warm"}) == "1 True warm"
+    assert prompt_of(intake, reasoning_effort="high") == prompt_of(intake, thinking_token_budget=9) == "1 True dry"
+    setup = read(tiny, chat_template=tmp_path / "template", default_chat_template_kwargs=defaults)
+    assert "kwargs has unread, which" in setup.describe()[-1]
+    for wrong in ({"messages": []}, "[1]", {"a": float("nan")}):
+        with pytest.raises(StartupError, match="--default-chat-template-kwargs"):
+            read(tiny, default_chat_template_kwargs=wrong)
+
+
+def test_an_adapters_own_template_makes_its_prompts_and_decides_its_form_of_calls(tiny, tmp_path):
+    intake = intake_of(tiny, tmp_path, "base {{ messages | length }}", default_chat_template_kwargs={"tone": "dry"})
+    own = "{{ eos_token }}{{ tone }} {{ messages | length }}{{ tools or '' }}{# [TOOL_CALLS] #}"
+    intake.set_adapters(["own", "plain", "broken"], {"own": own, "broken": "{% for %}"})
+    assert [prompt_of(intake, name) for name in (None, "plain", "own")] == ["base 1", "base 1", "</s>dry 1"]
+    chat = Chat.parse({"messages": MESSAGES[:1], "tools": [{"function": {"name": "f"}}]})
+    built = [asyncio.run(intake.build_chat(chat, SamplingParams(), False, 0, name)) for name in ("plain", "own")]
+    assert [each.reading.form for each in built] == [forms.QWEN, forms.MISTRAL]
+    with pytest.raises(InvalidRequestError, match="adapter's chat template cannot be used: line 1"):
+        prompt_of(intake, "broken")
+    intake.set_adapters(["own"], {"own": "new {{ messages | length }}"})
+    assert prompt_of(intake, "own") == "new 1"
+
+
+def test_an_adapter_can_chat_where_the_model_cannot(tiny):
+    intake = Intake(read(tiny), tiny, 1000)
+    intake.set_adapters(["own"], {"own": "{{ messages | length }}{{ eos_token }}"})
+    assert (intake.can_chat(None), intake.can_chat("own"), prompt_of(intake, "own")) == (False, True, "1</s>")
+
+
+def test_the_settings_digest_changes_with_each_setting_that_decides_a_reply(tiny, tmp_path):
+    def digest(**options):
+        return intake_of(tiny, tmp_path, **options).info.settings_digest
+
+    with_generation_config(tiny, tmp_path, {"top_k": 20})
+    adapted = intake_of(tiny, tmp_path)
+    adapted.set_adapters(["own"], {"own": "{{ messages }}"})
+    others = [
+        digest(source="{{ messages }}"),
+        digest(default_chat_template_kwargs={"tone": "dry"}),
+        digest(generation_config=str(tmp_path)),
+        digest(sampling_profiles={"a": TRAINING}),
+        digest(engine=EngineConfig(kv_dtype="float32")),
+        adapted.info.settings_digest,
+    ]
+    assert len({digest(), *others}) == 1 + len(others)
+    adapted.set_adapters(["plain"], {})
+    assert digest() == digest(engine=EngineConfig(kv_blocks=7, threads=1)) == adapted.info.settings_digest
 
 
 @pytest.mark.parametrize(
