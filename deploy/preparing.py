@@ -51,7 +51,7 @@ def prepare(config: ClusterConfig, on_this_machine: bool = False, has_private_ra
     model = with_taps(model, draft)
     if on_this_machine and engine.backend == "native":  # again, now that the draft model is known
         config = fitted(config, model.architecture, draft.architecture if draft else None)
-    intake = IntakeSetup.read(config.intake, model)
+    intake = IntakeSetup.read(config.intake, model, config.engine)
     cluster_id = uuid.uuid4().hex
     state_dir = config.state_dir and Path(config.state_dir).expanduser().absolute()
     return Deployment(
@@ -83,7 +83,7 @@ def prepare_restart(deployment: Deployment, config: ClusterConfig) -> Deployment
         deployment,
         config=config,
         draft=draft,
-        intake=IntakeSetup.read(config.intake, deployment.model),
+        intake=IntakeSetup.read(config.intake, deployment.model, config.engine),
         certificate=_read_certificate(config.access),
     )
 

@@ -38,7 +38,8 @@ Send = Callable[[Item, Record], Awaitable[None]]
 
 
 def _settings(item: Item, extra: dict[str, Any]) -> dict[str, Any]:
-    return {"max_tokens": item.output_len, "temperature": 0, "ignore_eos": True} | extra
+    greedy = {"temperature": 0, "repetition_penalty": 1.0}  # a model's generation_config.json may set a penalty
+    return {"max_tokens": item.output_len, "ignore_eos": True} | greedy | extra
 
 
 @asynccontextmanager

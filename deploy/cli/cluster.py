@@ -17,8 +17,10 @@ from baton.client import Client
 from baton.config import DEFAULT_MODEL, ROLES, ClusterConfig
 from baton.config.changes import options_for_restart
 from baton.config.file import load_config
+from baton.config.findings import Findings
 from baton.deploy.cli.flags import with_absolute_paths, with_config_flags
 from baton.deploy.cli.reporting import one_line_errors
+from baton.deploy.cli.review import reviewed_config
 from baton.deploy.ray.remote import ask, deployment_names, find_controller, joined, num_nodes
 from baton.errors import InvalidRequestError, StartupError
 from baton.transport.startup import StartReport
@@ -33,9 +35,11 @@ _Router = Annotated[str | None, Option(help="Go through a router's gRPC address,
 _Authority = Annotated[Path | None, Option(help="With --router: the certificate authority to trust.")]
 
 
-def _config(file: Path | None, model: str | None, flags: dict[str, Any]) -> ClusterConfig:
+def _config(
+    file: Path | None, model: str | None, flags: dict[str, Any], findings: Findings, on_this_machine: bool = True
+) -> ClusterConfig:
     """A key in the environment counts only where neither a flag nor the file has one."""
-    config = load_config(file, flags | ({} if model is None else {"model": model}))
+    config = reviewed_config(file, flags | ({} if model is None else {"model": model}), findings, on_this_machine)
     access = config.access
     if access.api_key is None and (api_key := os.environ.get("BATON_API_KEY")):
         access = replace(access, api_key=(api_key,))
@@ -51,6 +55,7 @@ def _ray_address(address: str | None) -> str:
 @with_config_flags
 def serve(
     flags: dict[str, Any],
+    findings: Findings,
     model: ModelArgument = None,
     file: FileOption = None,
     prompt: Annotated[str | None, Option(help="Stream an answer to this once the cluster is up.")] = None,
@@ -59,7 +64,7 @@ def serve(
 ) -> None:
     """Start a cluster on this machine, and serve until Ctrl-C."""
     with one_line_errors(), suppress(KeyboardInterrupt), StartReport(report_fd) as report:
-        config = _config(file, model, flags)
+        config = _config(file, model, flags, findings)
         if "name" in flags:
             raise StartupError("--name is for `baton up`, where deployments share a Ray cluster")
         if prompt is not None and config.access.ssl_certfile:
@@ -80,10 +85,10 @@ def serve(
 
 
 @with_config_flags
-def tune(flags: dict[str, Any], model: ModelArgument = None, file: FileOption = None) -> None:
+def tune(flags: dict[str, Any], findings: Findings, model: ModelArgument = None, file: FileOption = None) -> None:
     """Time the kernels' shapes for a model on this GPU, and keep the quickest of those that change no answer."""
     with one_line_errors():
-        config = _config(file, model, flags)
+        config = _config(file, model, flags, findings)
         engines = [config.engine_of(role) for role in ROLES if config.count_of(role)]
         if any(engine.backend != "native" for engine in engines):
             raise StartupError("`baton tune` is for Baton's own kernels, and not for --backend tensorrt_llm")
@@ -96,10 +101,16 @@ def tune(flags: dict[str, Any], model: ModelArgument = None, file: FileOption = 
 
 
 @with_config_flags
-def up(flags: dict[str, Any], model: ModelArgument = None, file: FileOption = None, address: _Address = None) -> None:
+def up(
+    flags: dict[str, Any],
+    findings: Findings,
+    model: ModelArgument = None,
+    file: FileOption = None,
+    address: _Address = None,
+) -> None:
     """Deploy on a Ray cluster, and return once it serves. Run it on one of that cluster's nodes."""
     with one_line_errors():
-        config = _config(file, model, flags)
+        config = _config(file, model, flags, findings, on_this_machine=False)
         from baton.deploy.cli.banner import banner
         from baton.deploy.launch import catch_signals, start
         from baton.deploy.preparing import prepare

@@ -132,7 +132,7 @@ def in_process(
     model = with_taps(model, draft)
     on_context = dict(on_context or {})
     context_model = on_context.pop("model", model)
-    setup = IntakeSetup.read(IntakeConfig(**intake or {}), model)
+    setup = IntakeSetup.read(IntakeConfig(**intake or {}), model, config)
     backends = [
         ("context", _load("context", context_model, replace(config, **on_context), None)) for _ in range(context)
     ]
