@@ -17,8 +17,9 @@ from baton.deploy.cli.batch import Answer
 from baton.deploy.cli.resuming import ReplyFile, Run
 from baton.models.hub import describe
 from baton.outputs import ModelInfo
+from tests.support.adapters import adapted_model, stored
 from tests.support.chats import HELLO, chat, chat_fixture
-from tests.support.clusters import BATON, in_process, wait_for
+from tests.support.clusters import BATON, in_process, run, served, wait_for
 from tests.support.workloads import bits
 
 cluster = chat_fixture("plain")
@@ -330,6 +331,58 @@ def test_only_the_adapters_that_rows_name_must_stay_the_same():
     assert RUN.digests() == replace(RUN, info=changed).digests()
     for row in ('{"model": "red"}', '{"body": {"model": "red"}}'):
         assert Run([(1, row)], {}, INFO).digests() != Run([(1, row)], {}, changed).digests()
+
+
+def test_a_plain_row_may_name_an_adapter_which_brings_its_template_or_any_name_of_the_model(cluster, tmp_path, output):
+    model = describe(cluster.folder)
+    adapted_model(cluster.folder).save_pretrained(tmp_path / "red")
+    digest, files = stored(model, tmp_path / "red", tmp_path / "store")
+    fields = {"temperature": 0, "logprobs": 0}
+    rows = [{"model": name, "prompt": "the fox"} | fields for name in ("red", "a", "b")]
+    rows.append({"model": "red", "messages": HELLO} | fields)
+    output.with_name("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with in_process(model, context=0, enable_lora=True, intake={"served_model_name": ["a", "b"]}) as adapted:
+        adapted.backends[0].set_adapters({digest: files})
+        templates = {"red": "{{ messages[0].content.replace('quick ', '') }}"}
+
+        async def announce():
+            adapted.router.follow(replace(adapted.router.view, adapters={"red": digest}, adapter_templates=templates))
+
+        run(announce())
+        assert run_batch(adapted, tmp_path).exit_code == 0
+        expected = [
+            adapted.client.generate("the fox", model=name, max_tokens=2, **fields).outputs[0].logprobs
+            for name in ("red", "a")
+        ]
+        as_chat = adapted.client.generate("the fox", model="red", max_tokens=2, add_special_tokens=False, **fields)
+        asked = {"model": "red", "messages": HELLO}
+        counted = adapted.http.post("/v1/messages/count_tokens", json=asked).json()["input_tokens"]
+        tokenized = adapted.http.post("/tokenize", json=asked).json()["count"]
+    found = [json.loads(line)["choices"][0]["logprobs"] for line in output.read_bytes().splitlines()]
+    assert expected[0] != expected[1]
+    assert found == [*expected, expected[1], as_chat.outputs[0].logprobs]
+    assert counted == tokenized == as_chat.usage.prompt_tokens
+
+
+@pytest.mark.acceptance
+def test_a_batch_outlasts_its_server_and_refuses_one_with_another_kv_dtype(cluster, tmp_path, output):
+    rows = (json.dumps({"id": at, "prompt": "the", "max_tokens": 300, "ignore_eos": True}) for at in range(100))
+    output.with_name("in.jsonl").write_text("\n".join(rows))
+    serve = cluster.folder, "--context", "0", "--kv-blocks", "512", "--device", "cpu"
+    with served(*serve) as first:
+        words = ["--input", tmp_path / "in.jsonl", "--output", output, "--address", first.grpc_address]
+        with subprocess.Popen([*BATON, "generate", *words, "--max-tokens", "2", "--concurrency", "1"]) as batch:
+            wait_for(lambda: output.exists() and output.read_bytes().count(b"\n") >= 32)
+            first.process.terminate()
+    finished = [line for line in output.read_bytes().splitlines() if b'"choices"' in line]
+    assert (batch.returncode, 32 <= len(finished) < 100) == (1, True)
+    with served(*serve, "--kv-dtype", "float32") as other:
+        assert "other server settings" in run_batch(other, tmp_path).stderr
+    with served(*serve) as again:
+        assert run_batch(again, tmp_path).exit_code == 0
+    lines = output.read_bytes().splitlines()
+    assert set(finished) < set(lines)
+    assert [(each["id"], "choices" in each) for each in map(json.loads, lines)] == [(at, True) for at in range(100)]
 
 
 def test_the_weights_digest_tells_checkpoints_of_one_name_apart(cluster, split):
