@@ -31,11 +31,9 @@ def channel(cluster):
 def stream(cluster, prompt, **fields):
     response = cluster.http.post("/v1/completions", json={"prompt": prompt, "stream": True, **fields})
     assert response.headers["content-type"].startswith("text/event-stream"), response.text
-    *events, done, rest = response.text.split("\n\n")
+    *events, done, rest = (event for event in response.text.split("\n\n") if event != ": ping")
     assert (done, rest) == ("data: [DONE]", "")
-    return [
-        json.loads(event.removeprefix("data: "), parse_constant=pytest.fail) for event in events if event != ": ping"
-    ]
+    return [json.loads(event.removeprefix("data: "), parse_constant=pytest.fail) for event in events]
 
 
 def raw_logits(parts):
@@ -248,9 +246,8 @@ def test_an_http_client_that_leaves_cancels_its_request(tiny, streamed):
     with in_process(tiny, max_batch_size=1, kv_blocks=40) as cluster:
         url = cluster.http.base_url
         with socket.create_connection((url.host, url.port)) as link:
-            link.sendall(
-                f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-            )
+            head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+            link.sendall((head + body).encode())
             wait_for(lambda: cluster.total("tokens_generated"))
         cluster.assert_idle()
         assert cluster.total("tokens_generated") < 64 * (MAX_POSITIONS - 20)

@@ -1,0 +1,345 @@
+"""Whatever an agent has in its history becomes a chat."""
+
+import base64
+import json
+import random
+import sys
+import typing
+from types import UnionType
+
+import pytest
+import typing_extensions
+from anthropic.types.beta import BetaContentBlockParam, BetaToolUnionParam
+from anthropic.types.beta.message_create_params import MessageCreateParamsBase
+from openai.types.responses import ResponseInputItemParam, ToolParam
+from openai.types.responses.response_create_params import ResponseCreateParamsBase
+
+from baton.errors import InvalidRequestError
+from baton.router.http.dialects.conversation import Conversation
+from baton.router.http.dialects.messages import request as messages
+from baton.router.http.dialects.responses import request as responses
+from baton.router.http.dialects.responses.custom_input import InputStream, input_of
+from baton.router.http.parsing import parse_chat
+
+ASK = {"role": "user", "content": "Go on."}
+PIXELS = "iVBORw0KGgo"
+IMAGE_LINE = "[An image was left out here, because the model reads only text.]"
+INPUT_IMAGE = {"type": "input_image", "image_url": f"data:image/png;base64,{PIXELS}"}
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PIXELS}}
+USE = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
+
+
+def of_items(*items, **fields):
+    return responses.parse({"input": list(items), **fields}).chat
+
+
+def of_turns(*turns, **fields):
+    return messages.parse({"messages": list(turns), **fields}).chat
+
+
+def of_result(**fields):
+    result = {"type": "tool_result", "tool_use_id": "a", **fields}
+    return of_turns(ASK, {"role": "assistant", "content": [USE]}, {"role": "user", "content": [result]}).messages[-1]
+
+
+def names(chat):
+    return [tool["function"]["name"] for tool in chat.tools]
+
+
+def calls(message):
+    return [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message["tool_calls"]]
+
+
+def function(name):
+    return {"type": "function", "name": name}
+
+
+def namespace(name, *tools):
+    return {"type": "namespace", "name": name, "description": f"About {name}.", "tools": list(tools)}
+
+
+def samples(kind, depth=0):
+    """Give values of one of the packages' types. Together they take every branch of every union in it."""
+    origin = typing.get_origin(kind)
+    inner = typing.get_args(kind)
+    if origin in (typing.Required, typing.NotRequired, typing.Annotated):
+        return samples(inner[0], depth)
+    if origin is typing.Literal:
+        return [inner[0]]
+    if origin in (typing.Union, UnionType):
+        return [value for each in inner for value in samples(each, depth)]
+    if origin and len(inner) == 1 and inner[0] is not bytes:
+        return [[value] for value in samples(inner[0], depth)]
+    if not typing_extensions.is_typeddict(kind):
+        return {str: ["word"], int: [1], float: [1.0], bool: [True], object: [{}], dict: [{}]}.get(origin or kind, [])
+    hints = typing_extensions.get_type_hints(kind, include_extras=True) if depth < 6 else {}
+    fields = {key: values for key, hint in hints.items() if (values := samples(hint, depth + 1))}
+    first = {key: values[0] for key, values in fields.items()}
+    return [first, *(first | {key: value} for key, values in fields.items() for value in values[1:])]
+
+
+def test_every_item_and_tool_that_the_openai_package_knows_is_served():
+    items = [item for item in samples(ResponseInputItemParam) if item["type"] != "item_reference"]
+    assert len({item["type"] for item in items}) > 30
+    for item in items:
+        assert of_items(ASK, item, ASK).messages[-1] == ASK
+    for tool in samples(ToolParam):
+        assert len(of_items(ASK, tools=[tool]).tools) >= (tool["type"] in ("function", "custom", "namespace"))
+    assert set(ResponseCreateParamsBase.__annotations__) <= set(responses.REQUEST.schema["properties"])
+
+
+def test_every_block_tool_and_field_that_the_anthropic_package_knows_is_served():
+    blocks = samples(BetaContentBlockParam)
+    assert len({block["type"] for block in blocks}) > 20
+    for block in blocks:
+        role = "user" if block["type"] == "tool_result" else "assistant"
+        assert of_turns(ASK, {"role": role, "content": [block]}, ASK).messages[-1] == ASK
+    for tool in samples(BetaToolUnionParam):
+        assert len(of_turns(ASK, tools=[tool]).tools) == (tool["type"] == "custom")
+    refused = set()
+    for field, hint in typing_extensions.get_type_hints(MessageCreateParamsBase).items():
+        for value in samples(hint) if field not in ("messages", "tools") else ():
+            try:
+                of_turns(ASK, tools=[{"name": "word"}], **{field: value})
+            except InvalidRequestError:
+                refused.add(field)
+    assert refused == {"compaction", "resumption", "thread"}  # each needs a server that keeps or shortens a history
+
+
+def test_a_line_stands_in_for_an_image_wherever_it_is():
+    said = {"role": "user", "content": [{"type": "input_text", "text": "See:"}, INPUT_IMAGE]}
+    assert of_items(said).messages[0]["content"] == f"See:\n{IMAGE_LINE}"
+    for kind in "function_call_output", "custom_tool_call_output":
+        assert of_items({"type": kind, "call_id": "a", "output": [INPUT_IMAGE]}).messages[0]["content"] == IMAGE_LINE
+    screenshot = {
+        "type": "computer_call_output",
+        "call_id": "a",
+        "output": INPUT_IMAGE | {"type": "computer_screenshot"},
+    }
+    assert of_items(screenshot).messages[0]["content"] == IMAGE_LINE
+    assert PIXELS not in str(of_items({"type": "image_generation_call", "result": PIXELS}).messages)
+    assert of_turns({"role": "user", "content": [IMAGE]}).messages[0]["content"] == IMAGE_LINE
+    assert of_result(content=[IMAGE])["content"] == IMAGE_LINE
+
+
+def test_chat_says_that_the_model_takes_no_images_and_takes_what_the_openai_package_resends():
+    with pytest.raises(InvalidRequestError, match="takes no images"):
+        parse_chat({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}}]}]})
+    custom = {"type": "custom", "id": "a", "custom": {"name": "run", "input": "ls"}}
+    turn = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}], "tool_calls": [custom]}
+    _, chat = parse_chat({"messages": [turn, ASK]})
+    assert (chat.messages[0]["content"], calls(chat.messages[0])) == ("No.", [("run", {"input": "ls"})])
+
+
+def data_url(media_type, data):
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+LEFT_OUT = "was left out here, because the model reads only text.]"
+RAIN = {"type": "text", "text": "rain"}
+PARTS = [
+    ({"type": "tool_reference", "tool_name": "Grep"}, "[The tool Grep is available.]"),
+    ({"type": "document", "title": "Log", "source": {"type": "text", "data": "rain"}}, "Log\nrain"),
+    ({"type": "document", "source": {"type": "content", "content": [RAIN, IMAGE]}}, f"rain\n{IMAGE_LINE}"),
+    ({"type": "document", "source": {"type": "base64", "data": PIXELS}}, f"[A document {LEFT_OUT}"),
+    ({"type": "search_result", "title": "Sky", "source": "sky.test", "content": [RAIN]}, "Sky\nsky.test\nrain"),
+    ({"type": "input_file", "filename": "a.txt", "file_data": data_url("text/plain", "é".encode())}, "a.txt\né"),
+    ({"type": "input_file", "filename": "a", "file_data": data_url("text/plain", b"\xff")}, f"[The file a {LEFT_OUT}"),
+    ({"type": "input_file", "file_id": "file-1"}, f"[A file {LEFT_OUT}"),
+    ({"type": "input_audio", "audio_url": "a"}, f"[Audio {LEFT_OUT}"),
+    ({"type": "hologram"}, f"[Content of the type hologram {LEFT_OUT}"),
+    ({"type": "text", "text": "cut \ud83d"}, "cut \ufffd"),
+]
+
+
+@pytest.mark.parametrize(("part", "text"), PARTS, ids=[part["type"] for part, _ in PARTS])
+def test_a_part_gives_its_text_or_a_line_that_stands_in(part, text):
+    assert of_result(content=[part])["content"] == text
+    assert of_items({"role": "user", "content": [part]}).messages[0]["content"] == text
+
+
+def test_hosted_tools_become_calls_and_results_without_what_is_encrypted():
+    search = {"type": "web_search_call", "id": "ws", "action": {"query": "rain"}, "results": [{"title": "Sky"}]}
+    _, asked, found = of_items(ASK, search).messages
+    assert calls(asked) == [("web_search", {"action": {"query": "rain"}})]
+    assert (found["tool_call_id"], found["content"]) == (
+        asked["tool_calls"][0]["id"],
+        '{"results": [{"title": "Sky"}]}',
+    )
+
+    shell = {"type": "local_shell_call", "id": "x", "call_id": "a", "action": {"command": ["ls"]}}
+    _, asked, found = of_items(ASK, shell, {"type": "local_shell_call_output", "id": "a", "output": "b.txt"}).messages
+    assert calls(asked) == [("local_shell", {"action": {"command": ["ls"]}})]
+    assert found == {"role": "tool", "tool_call_id": "a", "content": "b.txt"}
+
+    use = {"type": "server_tool_use", "id": "a", "name": "web_search", "input": {"query": "rain"}}
+    hit = {"title": "Sky", "encrypted_content": "secret"}
+    blocks = [use, {"type": "web_search_tool_result", "tool_use_id": "a", "content": [hit]}, RAIN]
+    _, asked, found, said, _ = of_turns(ASK, {"role": "assistant", "content": blocks}, ASK).messages
+    assert calls(asked) == [("web_search", {"query": "rain"})]
+    assert (found["role"], found["content"], said["content"]) == ("tool", '[{"title": "Sky"}]', "rain")
+
+
+def test_a_result_without_a_call_gets_one_and_another_agents_message_is_not_the_assistants():
+    output = {"type": "function_call_output", "name": "notify", "output": "done"}
+    note = {"type": "agent_message", "author": "/root/a", "content": [{"type": "input_text", "text": "hi"}]}
+    asked, found, told = of_items(output, note).messages
+    assert (calls(asked), found["tool_call_id"]) == ([("notify", {})], asked["tool_calls"][0]["id"])
+    assert told == {"role": "user", "content": "[A message from the agent /root/a]\nhi"}
+
+
+def test_a_failed_result_is_marked_once():
+    assert of_result(content="no file", status="failed")["content"] == "Error: no file"
+    assert of_result(content="no file", is_error=True)["content"] == "Error: no file"
+    assert of_result(content="ERROR 2", status="failed")["content"] == "ERROR 2"
+    assert of_result(content="a file", status="completed")["content"] == "a file"
+    for kind in "function_call_output", "apply_patch_call_output":
+        failed = {"type": kind, "call_id": "a", "status": "failed", "output": "no file"}
+        assert of_items(failed).messages[0]["content"] == "Error: no file"
+
+
+def test_unknown_fields_of_messages_are_hints():
+    def translated(**extra):
+        return messages.parse(
+            {
+                "messages": [{"role": "user", "content": [RAIN | extra], **extra}],
+                "tools": [{"name": "look", **extra}],
+                "tool_choice": {"type": "any", **extra},
+                "thinking": {"type": "enabled", "budget_tokens": 5, **extra},
+                "output_config": {"effort": "low", **extra},
+                **extra,
+            }
+        )
+
+    assert translated(safeguards=[{"type": "dangerous_tool_use"}]) == translated()
+
+
+def test_namesakes_are_qualified_in_the_tools_the_history_and_the_choice():
+    tools = [namespace("notes", function("save"), function("find")), namespace("files", function("save"))]
+    call = {"type": "function_call", "call_id": "a", "namespace": "files", "name": "save", "arguments": "{}"}
+    chat = of_items(ASK, call, tools=tools, tool_choice=function("save") | {"namespace": "notes"})
+    assert names(chat) == ["notes__save", "find", "files__save"]
+    assert (calls(chat.messages[-1]), chat.tool_choice.name) == ([("files__save", {})], "notes__save")
+    assert chat.tools[0]["function"]["description"] == "About notes."
+    with pytest.raises(InvalidRequestError, match="several namespaces"):
+        of_items(ASK, tools=tools, tool_choice=function("save"))
+
+
+def test_a_qualified_name_is_valid_and_never_another_tools():
+    spaces = [namespace(name, function("save")) for name in ("a", "my notes", "my_notes", "é" * 200)]
+    shown = names(of_items(ASK, tools=[*spaces, function("save"), function("a__save")]))
+    assert len(set(shown)) == 6 and shown[-2:] == ["save", "a__save"]
+
+
+def test_a_custom_tool_is_a_function_of_one_string():
+    tool = {
+        "type": "custom",
+        "name": "patch",
+        "format": {"type": "grammar", "syntax": "lark", "definition": "start: A"},
+    }
+    call = {"type": "custom_tool_call", "call_id": "a", "name": "patch", "input": 'a\n"b"'}
+    chat = of_items({"type": "additional_tools", "role": "developer", "tools": [tool]}, ASK, call)
+    ((key, schema),) = chat.tools[0]["function"]["parameters"]["properties"].items()
+    assert schema["type"] == "string" and "start: A" in schema["description"]
+    assert (chat.messages[0], calls(chat.messages[1])) == (ASK, [("patch", {key: 'a\n"b"'})])
+
+
+def test_items_change_the_tools_and_the_settings():
+    def update(**fields):
+        return {"type": "configuration_update", **fields}
+
+    tools = [function("a"), namespace("sky", function("b"), function("c"))]
+    without_sky = update(tools={"remove": [{"type": "namespace", "name": "sky"}]})
+    with_c = update(tools={"add": [{"reference": function("c") | {"namespace": "sky"}}]})
+    only_d = update(tools={"replace": [{"definition": function("d")}]})
+    found = {"type": "tool_search_output", "call_id": "s", "tools": [function("e"), function("a")]}
+    assert names(of_items(ASK, without_sky, with_c, tools=tools)) == ["a", "c"]
+    assert names(of_items(ASK, only_d, tools=tools)) == ["d"]
+    assert sorted(names(of_items(ASK, found, tools=tools))) == ["a", "b", "c", "e"]
+    assert of_items(update(reasoning={"effort": "high"}), ASK, reasoning={"effort": "low"}).reasoning_effort == "high"
+
+
+def test_system_messages_change_the_tools_and_the_effort_and_can_be_cleared():
+    changes = [
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "a"}},
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "c"}}},
+    ]
+    notice = {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}
+    turns = [ASK, {"role": "system", "content": changes}, notice, ASK, notice]
+    chat = of_turns(
+        *turns, {"role": "system", "output_config": {"effort": "low"}}, tools=[{"name": "a"}, {"name": "b"}]
+    )
+    assert (names(chat), chat.reasoning_effort) == (["b", "c"], "low")
+    assert [each["content"] for each in chat.messages] == ["Go on.", "Go on.", "Hurry."]
+
+
+def test_a_compactions_summary_replaces_what_came_before():
+    compacted = {"role": "assistant", "content": [{"type": "compaction", "content": "So far: sun."}, RAIN]}
+    chat = of_turns({"role": "user", "content": "old"}, compacted, ASK, system="Be brief.")
+    assert [each["content"] for each in chat.messages] == ["Be brief.", "So far: sun.", "rain", "Go on."]
+
+
+def characters_written(work):
+    """Count the characters of the strings that `work` newly makes and keeps in a message or a variable."""
+    total = 0
+    seen = {}
+
+    def trace(frame, event, returned):
+        nonlocal total
+        if "dialects" not in frame.f_code.co_filename:
+            return None
+        for value in (returned, *frame.f_locals.values()):
+            for text in value.values() if isinstance(value, dict) else (value,):
+                if isinstance(text, str) and id(text) not in seen:
+                    seen[id(text)] = text
+                    total += len(text)
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(before)
+    return total
+
+
+@pytest.mark.parametrize("add", [lambda to: to.say("assistant", "word"), lambda to: to.think("word")])
+def test_adjacent_items_of_the_assistant_take_work_in_proportion(add):
+    def work(count):
+        conversation = Conversation()
+        return characters_written(lambda: ([add(conversation) for _ in range(count)], conversation.messages()))
+
+    assert 1000 <= work(1000) <= 4.5 * work(250)
+
+
+def test_thirty_thousand_adjacent_items_make_one_message():
+    said = [{"role": "assistant", "content": "a"}, {"type": "reasoning", "content": "b"}]
+    _, reply = of_items(ASK, *said * 15_000).messages
+    assert (reply["content"], reply["reasoning_content"]) == ("\n".join("a" * 15_000), "\n".join("b" * 15_000))
+
+
+@pytest.mark.parametrize("ensure_ascii", [False, True])
+def test_a_custom_input_streams_as_it_is_written_however_it_is_cut(ensure_ascii):
+    generator = random.Random(0)
+    for _ in range(200):
+        text = "".join(generator.choices('ab "\\/\n\té😀u', k=30))
+        arguments = json.dumps({"input": text}, ensure_ascii=ensure_ascii)
+        size = generator.randint(1, 9)
+        stream = InputStream()
+        parts = [stream.add(arguments[at : at + size]) for at in range(0, len(arguments), size)]
+        assert "".join(parts) == input_of(arguments) == text and len(list(filter(None, parts))) > 3
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"input": "rm -rf /tm',
+        '{"input": "a", "cwd": "b"}',
+        '{"input": "a", "input": "b"}',
+        '{"input": 1}',
+        '[["a", "b"]]',
+    ],
+)
+def test_arguments_that_are_not_one_string_are_no_input(arguments):
+    assert input_of(arguments) is None
