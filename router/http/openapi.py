@@ -37,6 +37,7 @@ _ANTHROPIC_ERROR = _object(type={"const": "error"}, error=_object(message=_STRIN
 _BLOCKS = _array(_object(type=_STRING))
 _USAGE = _object(input_tokens=_INTEGER, output_tokens=_INTEGER)
 _STREAMING = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
+_STREAMED_REPLY = "The reply. A stream that is quiet gets pings, and one that fails ends with an error event."
 _REPLIES = {
     "/v1/responses": _object(id=_STRING, object={"const": "response"}, status=_STRING, output=_BLOCKS, usage=_USAGE),
     "/v1/messages": _object(id=_STRING, type={"const": "message"}, stop_reason=_STRING, content=_BLOCKS, usage=_USAGE),
@@ -54,9 +55,13 @@ def _json(schema: Schema) -> Schema:
 
 
 def _operation(path: str, summary: str) -> Schema:
-    events: Schema = {"text/event-stream": {}} if path in _STREAMING else {}
+    is_streamed = path in _STREAMING
+    events: Schema = {"text/event-stream": {}} if is_streamed else {}
     responses = {
-        "200": {"description": "The reply.", "content": _json(_REPLIES[path]) | events},
+        "200": {
+            "description": _STREAMED_REPLY if is_streamed else "The reply.",
+            "content": _json(_REPLIES[path]) | events,
+        },
         "default": {
             "description": "An error.",
             "content": _json(_ANTHROPIC_ERROR if path.startswith(ANTHROPIC_PATH) else _ERROR),
@@ -67,7 +72,7 @@ def _operation(path: str, summary: str) -> Schema:
 
 def describe_api(posts: Mapping[str, tuple[str, Schema]], models: list[str]) -> Schema:
     """`posts` has each route's summary and body."""
-    paths = {"/v1/models": {"get": _operation("/v1/models", "Name the served model and its adapters.")}}
+    paths = {"/v1/models": {"get": _operation("/v1/models", "List the served model's names, and its adapters.")}}
     for path, (summary, body) in posts.items():
         served = body | {"properties": body["properties"] | {"model": {"enum": [*models, None]}}}
         paths[path] = {

@@ -53,7 +53,17 @@ def by_type(
 ) -> Check[Json]:
     """An object whose `type` says which check it must pass. Other types pass `others`, or are refused by name."""
 
-    @allowing(type="object")
+    type_schema = {"type": "string"} if others else {"enum": list(kinds)}
+    # An object of a type passes that type's schema. One without a type has the default.
+    cases = [
+        {
+            "if": {"properties": {"type": {"const": kind}}, "required": [] if kind == default else ["type"]},
+            "then": each.schema,
+        }
+        for kind, each in kinds.items()
+    ]
+
+    @allowing(type="object", properties={"type": type_schema}, allOf=cases)
     def check(name: str, value: Any) -> Json:
         kind = checks.mapping(name, value).get("type", default)
         if others and isinstance(kind, str) and kind not in kinds:

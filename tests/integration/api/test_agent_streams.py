@@ -24,7 +24,14 @@ PINGS = {
     RESPONSES: "event: response.in_progress",
     MESSAGES: "event: ping",
 }
-SCRIPT = ["<tool_call>", '\n{"name": "notes__save", "arguments": ', '{"input": "one\\', 'n\\"tw', 'o\\""}}\n', "</tool_call>"]
+SCRIPT = [
+    "<tool_call>",
+    '\n{"name": "notes__save", "arguments": ',
+    '{"input": "one\\',
+    'n\\"tw',
+    'o\\""}}\n',
+    "</tool_call>",
+]
 INPUT = 'one\n"two"'
 each_dialect = pytest.mark.parametrize("path", BODIES)
 
@@ -43,7 +50,9 @@ def quick_pings(monkeypatch):
 
 
 def two_saves(kind):
-    return [{"type": "namespace", "name": name, "tools": [{"type": kind, "name": "save"}]} for name in ("files", "notes")]
+    return [
+        {"type": "namespace", "name": name, "tools": [{"type": kind, "name": "save"}]} for name in ("files", "notes")
+    ]
 
 
 def test_a_qualified_name_is_mapped_back(cluster):
@@ -76,7 +85,9 @@ def test_a_custom_call_that_is_cut_short_has_no_input_to_run(cluster):
 def test_a_clients_tool_search_is_called_in_its_own_form(cluster):
     parameters = {"type": "object", "properties": {"query": {"const": "mail"}}, "required": ["query"]}
     tools = [{"type": "tool_search", "execution": "client", "parameters": parameters | {"additionalProperties": False}}]
-    call = stream(cluster, RESPONSES, tools=tools, tool_choice="required", seed=0, parallel_tool_calls=False)[-2]["item"]
+    call = stream(cluster, RESPONSES, tools=tools, tool_choice="required", seed=0, parallel_tool_calls=False)[-2][
+        "item"
+    ]
     assert (call["type"], call["status"], call["arguments"]) == ("tool_search_call", "completed", {"query": "mail"})
 
 

@@ -60,11 +60,27 @@ _ITEMS = [
     {"type": "function_call", "call_id": "a", "name": "clock", "arguments": "{}"},
     {"type": "function_call_output", "call_id": "a", "output": "1"},
 ]
+_CUSTOM = {"type": "custom", "name": "clock", "format": {"type": "grammar", "definition": "a"}}
+_RARE_ITEMS = [
+    {"type": "additional_tools", "tools": [{"type": "namespace", "name": "a", "tools": [_CUSTOM]}]},
+    {"type": "configuration_update", "tools": {"remove": [{"type": "namespace", "name": "a"}]}},
+    {"type": "custom_tool_call", "call_id": "a", "namespace": "a", "name": "clock", "input": "a"},
+    {"type": "custom_tool_call_output", "call_id": "a", "output": [{"type": "input_file", "file_data": "a"}]},
+    {"type": "web_search_call", "action": {"query": "a"}, "results": [{"type": "image"}]},
+]
+_RARE_BLOCKS = [
+    {"type": "compaction", "content": "a"},
+    {"type": "server_tool_use", "id": "a", "name": "web_search", "input": {}},
+    {"type": "web_search_tool_result", "tool_use_id": "a", "content": {"type": "a"}},
+    {"type": "document", "source": {"type": "content", "content": [{"type": "image"}]}},
+    {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "clock"}}},
+]
 _USED = [{"type": "thinking", "thinking": "a"}, {"type": "tool_use", "id": "a", "name": "clock", "input": {}}]
 _RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "1"}]}
 _MESSAGES = [
     {"messages": HELLO, "system": [{"type": "text", "text": "a"}], "thinking": {"type": "enabled", "budget_tokens": 1}},
     {"messages": [*HELLO, {"role": "assistant", "content": "a"}], "stop_sequences": ["b"]},
+    {"messages": [{"role": "assistant", "content": _RARE_BLOCKS}, *HELLO]},
     {
         "messages": [*HELLO, {"role": "assistant", "content": _USED}, {"role": "user", "content": [_RESULT]}],
         "tools": [{"name": "clock", "input_schema": {"type": "object"}}],
@@ -73,6 +89,7 @@ _MESSAGES = [
 ]
 GOOD_BODIES = {
     "/v1/responses": [
+        {"input": [*HELLO, *_RARE_ITEMS]},
         {"input": "the", "instructions": "a", "text": {"format": {"type": "json_schema", **_FORMAT["json_schema"]}}},
         {
             "input": [*HELLO, *_ITEMS],
