@@ -11,6 +11,7 @@ import pytest
 
 from baton.config import AccessConfig
 from baton.engine.cpu.runner import CpuRunner
+from baton.router.http import sending
 from baton.transport.members import View
 from tests.support.chats import chatting, save_chat_model
 from tests.support.clusters import in_process, run, served
@@ -132,6 +133,7 @@ def test_the_page_asks_for_the_key_and_says_when_the_router_is_gone(browser, tin
                 page.get_by_label("This cluster needs its API key").fill(key)
                 page.get_by_role("button", name="Connect").click()
                 expect(page.locator("#trouble")).to_have_text(trouble)
+            expect(page.get_by_label("Prompt", exact=True)).to_be_focused()
             page.reload()
             send(page, "the quick brown fox", 4)
             expect(page.locator("#timeline b")).to_have_text(["queue", "prefill", "decode"])
@@ -152,13 +154,26 @@ def test_a_chat_model_is_asked_as_a_chat_and_the_page_says_why_the_reply_ended(b
         expect(page.locator("#outcome")).to_contain_text("cut off at the token limit")
 
 
-def test_a_stream_can_be_scrolled_up_and_a_double_click_on_stop_keeps_it(browser, tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def counter(tmp_path_factory):
+    folder = save_chat_model(tmp_path_factory.mktemp("counter"), "plain", [f"line {number}\n" for number in range(28)])
+    with chatting(folder, context=0) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def steps(counter, monkeypatch):
+    """The model takes one step for each release."""
     steps = threading.Semaphore(0)
     forward = CpuRunner.forward
-    folder = save_chat_model(tmp_path, "plain", [f"line {number}\n" for number in range(28)])
-    with chatting(folder, context=0) as cluster, opened(browser, cluster) as page, ExitStack() as stack:
-        monkeypatch.setattr(CpuRunner, "forward", lambda *given: steps.acquire() and forward(*given))
-        stack.callback(steps.release, 100)
+    monkeypatch.setattr(CpuRunner, "forward", lambda *given: steps.acquire() and forward(*given))
+    yield steps
+    steps.release(100)
+    counter.assert_idle()
+
+
+def test_a_stream_can_be_scrolled_up_and_a_double_click_on_stop_keeps_it(browser, counter, steps):
+    with opened(browser, counter) as page:
         where = page.locator("#stop").bounding_box()
         send(page, "count", 99)
         steps.release(20)
@@ -171,6 +186,73 @@ def test_a_stream_can_be_scrolled_up_and_a_double_click_on_stop_keeps_it(browser
         page.locator("#stop").dblclick()
         expect(page.locator("#outcome")).to_have_text(re.compile("21 generated in .* first token after .* stopped"))
         expect(page.locator("#reply")).to_contain_text("line 20")
+
+
+def test_the_focus_moves_between_send_and_stop(browser, counter, steps):
+    with opened(browser, counter) as page:
+        page.locator("#send").focus()
+        page.keyboard.down("Enter")
+        expect(page.locator("#stop")).to_be_focused()
+        page.keyboard.down("Enter")  # the key is still held, and repeats
+        page.keyboard.up("Enter")
+        steps.release(1)
+        expect(page.locator("#reply")).to_contain_text("line 0")
+        page.keyboard.press("Enter")
+        expect(page.locator("#outcome")).to_contain_text("stopped by you")
+        expect(page.locator("#send")).to_be_focused()
+        page.keyboard.press("Enter")
+        expect(page.locator("#stop")).to_be_focused()
+        page.locator("#prompt").focus()
+        steps.release(100)
+        expect(page.locator("#send")).to_be_enabled()
+        expect(page.locator("#prompt")).to_be_focused()
+
+
+def test_a_reply_that_a_lost_router_cut_off_stays_marked(browser, counter, steps, monkeypatch):
+    async def lose_the_connection(*_, **__):
+        raise ConnectionResetError  # uvicorn then closes the connection in the middle of the body
+
+    with opened(browser, counter) as page:
+        send(page, "count", 99)
+        steps.release(2)
+        expect(page.locator("#reply")).to_contain_text("line 1")
+        with monkeypatch.context() as patch:
+            patch.setattr(sending._EventStream, "_write", lose_the_connection)
+            steps.release(1)
+            expect(page.locator("#outcome")).to_have_text("The router is back.")
+        expect(page.locator("#cut-off")).to_be_visible()
+        expect(page.locator("#reply")).to_contain_text("line 1")
+        steps.release(100)
+        send(page, "count", 2)
+        expect(page.locator("#outcome")).to_contain_text("token limit")
+        expect(page.locator("#cut-off")).to_be_hidden()
+
+
+def test_an_error_clears_when_the_cluster_serves_again_unless_the_prompt_caused_it(browser, counter):
+    async def follow(state):
+        counter.router.follow(replace(counter.router.view, state=state))
+
+    def await_two_polls():
+        for _ in range(2):
+            with page.expect_response("**/health"):
+                pass
+
+    with opened(browser, counter) as page:
+        outcome = page.locator("#outcome")
+        run(follow("asleep"))
+        try:
+            send(page, "count", 2)
+            expect(outcome).to_have_text("the cluster is asleep")
+            await_two_polls()
+            expect(outcome).to_have_class("trouble")
+        finally:
+            run(follow("serving"))
+        expect(outcome).to_have_class("quiet")
+        expect(page.locator("#cut-off")).to_be_hidden()
+        send(page, "x" * 5000, 2)
+        expect(outcome).to_contain_text("context length")
+        await_two_polls()
+        expect(outcome).to_have_class("trouble")
 
 
 def test_the_page_follows_a_worker_that_dies_and_a_router_that_comes_back(browser, tiny):

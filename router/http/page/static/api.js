@@ -24,13 +24,13 @@ export async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
     const { value, done } = await reader.read();
-    if (done) throw new Error("The reply was cut off.");
+    if (done) throw new TypeError("The stream has no end."); // as `read` does when the connection breaks
     const events = (rest + value).split("\n\n");
     rest = events.pop();
     for (const event of events.filter((each) => each.startsWith("data: "))) {
       if (event === "data: [DONE]") return;
       const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw new Refusal(chunk.error.type === "invalid_request_error" ? 400 : 500, chunk.error.message);
       yield chunk;
     }
   }

@@ -4,7 +4,7 @@ import { Refusal, call, keepKey, storedKey } from "./api.js";
 import { chart } from "./charts.js";
 import { $, setText } from "./dom.js";
 import { Reading } from "./metrics.js";
-import { reconnected } from "./prompt.js";
+import { clearPassedError } from "./prompt.js";
 import { doubtWorkers, showBadge, showWorkers } from "./workers.js";
 
 const POLL_MS = 1000;
@@ -14,12 +14,15 @@ function showState(state, trouble = "") {
   showBadge($("state"), state);
   setText($("trouble"), trouble);
   $("trouble").hidden = !trouble;
+  const hasUnlocked = state !== "locked" && $("unlock").contains(document.activeElement);
   $("unlock").hidden = state !== "locked";
   document.querySelector("main").hidden = state === "locked";
+  if (hasUnlocked) $("prompt").focus();
   document.querySelector("main").classList.toggle("stale", state === "unreachable");
 }
 
 async function refresh() {
+  const polledAt = performance.now();
   const signal = AbortSignal.timeout(TIMEOUT_MS);
   const [info, text, trouble] = await Promise.all([
     call("cluster_info", { signal }).then((response) => response.json()),
@@ -28,7 +31,7 @@ async function refresh() {
   ]);
   const reading = new Reading(text, performance.now() / 1000);
   showState(trouble && info.state === "serving" ? "not serving" : info.state, trouble && `Requests cannot be served: ${trouble}.`);
-  reconnected();
+  clearPassedError(polledAt, !trouble && info.state === "serving");
   setText($("model"), reading.samples("weights_info")[0].labels.model_name);
   setText($("weights"), `weights ${info.weights_version}`);
   showWorkers(info.workers);

@@ -1,14 +1,16 @@
 // The box that tries a prompt, and shows where its time went.
 
-import { call, chunks } from "./api.js";
+import { Refusal, call, chunks } from "./api.js";
 import { $, html, seconds, track } from "./dom.js";
 
 const NO_ROUTER = "The router does not answer.";
 const ENDINGS = { stop: "the model ended its reply", length: "cut off at the token limit", abort: "aborted by the cluster" };
 
 let running = null; // the open request's AbortController
+let passingError = null; // the one on show, if it is the cluster's fault or the key's, and so can pass
 
 function tell(text, failed = false) {
+  passingError = null;
   $("outcome").textContent = text;
   $("outcome").className = failed ? "trouble" : "quiet";
 }
@@ -26,9 +28,18 @@ function showTimeline(spans) {
   );
 }
 
-/** The router answers again. */
-export function reconnected() {
-  if ($("outcome").textContent === NO_ROUTER) tell("The router is back.");
+function showError(error) {
+  tell(error instanceof TypeError ? NO_ROUTER : error.message, true);
+  const isOfThePrompt = error instanceof Refusal && error.status === 400;
+  if (!isOfThePrompt) passingError = { error, shownAt: performance.now() };
+}
+
+/** Clears an error that has passed. The router has answered a poll that began at `polledAt`. */
+export function clearPassedError(polledAt, isServing) {
+  if (!passingError || polledAt < passingError.shownAt) return;
+  const { error } = passingError;
+  if (error instanceof TypeError) tell("The router is back.");
+  else if (isServing) tell(`The cluster is serving now. Earlier: ${error.message}`);
 }
 
 /** A model with a chat template often ends raw text at once. */
@@ -57,11 +68,12 @@ function append({ text, delta }) {
 
 async function ask(signal) {
   let figures = [];
+  let ending;
   try {
     const sending = await request(signal);
     const sent = performance.now();
     const elapsed = () => seconds((performance.now() - sent) / 1000);
-    let firstToken, ending;
+    let firstToken;
     for await (const { choices, usage, timeline } of chunks(await call(...sending))) {
       firstToken ??= elapsed();
       choices.forEach(append);
@@ -76,15 +88,26 @@ async function ask(signal) {
       tell([...figures, ending ?? []].flat().join(" · "));
     }
   } catch (error) {
-    if (signal.aborted) tell([...figures, "stopped by you"].join(" · "));
-    else tell(error instanceof TypeError ? NO_ROUTER : error.message, true);
+    if (signal.aborted) return tell([...figures, "stopped by you"].join(" · "));
+    showError(error);
+    // The mark outlasts the error, since the reply stays incomplete.
+    $("cut-off").hidden = !figures.length || Boolean(ending);
   }
 }
 
 function setRunning(controller) {
   running = controller;
-  $("send").disabled = Boolean(running);
-  $("stop").disabled = !running;
+  const [usable, other] = running ? [$("stop"), $("send")] : [$("send"), $("stop")];
+  usable.disabled = false;
+  if (document.activeElement === other) usable.focus({ preventScroll: true }); // a disabled button would lose it
+  other.disabled = true;
+}
+
+// The focus moves between the two, so a key that is held down would press them in turn.
+for (const id of ["send", "stop"]) {
+  $(id).addEventListener("keydown", (event) => {
+    if (event.repeat && event.key === "Enter") event.preventDefault();
+  });
 }
 
 $("stop").addEventListener("click", () => running?.abort());
@@ -94,6 +117,7 @@ $("ask").addEventListener("submit", async (event) => {
   if (running) return;
   setRunning(new AbortController());
   for (const id of ["asked", "thoughts", "reply"]) $(id).textContent = "";
+  $("cut-off").hidden = true;
   showTimeline([]);
   tell("Waiting for the first token");
   const scrolledTo = window.scrollY;
