@@ -73,8 +73,8 @@ async def create_message(router: Router, body: bytes) -> GeneratedResponse:
 async def count_tokens(router: Router, body: bytes) -> Response:
     """Count the prompt of a conversation in Anthropic's form."""
     asked = await _parse(messages.parse, body)
-    router.intake.check_model(asked.given.get("model"))
-    token_ids = await router.intake.tokenize(asked.chat, asked.params.add_special_tokens, len(body))
+    model = asked.given.get("model")
+    token_ids = await router.intake.tokenize(asked.chat, asked.params.add_special_tokens, len(body), model)
     return json_response({"input_tokens": len(token_ids)})
 
 
@@ -82,8 +82,7 @@ async def tokenize(router: Router, body: bytes) -> Response:
     """Give the token ids of a prompt or a conversation."""
     intake = router.intake
     given, source = await _parse(parsing.parse_tokenize, body)
-    intake.check_model(given.get("model"))
-    token_ids = await intake.tokenize(source, given.get("add_special_tokens"), len(body))
+    token_ids = await intake.tokenize(source, given.get("add_special_tokens"), len(body), given.get("model"))
     reply: Json = {"count": len(token_ids), "max_model_len": intake.info.max_model_len, "tokens": token_ids}
     if given.get("return_token_strs"):
         reply["token_strs"] = await run_sized(
@@ -129,15 +128,15 @@ def inference(router: Router) -> fastapi.APIRouter:
 
     def card(name: str) -> Json:
         intake = router.intake
-        is_adapter = intake.check_model(name) is not None
+        adapter = intake.check_model(name)
         return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": "baton",
-            **({"parent": intake.info.model} if is_adapter else {}),
+            **({"parent": intake.info.model} if adapter else {}),
             "max_model_len": intake.info.max_model_len,
-            "has_chat_template": intake.has_chat_template,
+            "has_chat_template": intake.can_chat(adapter),
         }
 
     @app.get("/v1/models")

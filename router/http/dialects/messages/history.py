@@ -8,7 +8,7 @@ from baton.params import JSON_SCHEMA
 from baton.router.chat.forms import as_json
 from baton.router.http.dialects.content import content_text, history_text, part_text, spell
 from baton.router.http.dialects.conversation import Conversation
-from baton.router.http.dialects.requests import any_text, by_type, label, resent, unsupported
+from baton.router.http.dialects.requests import by_type, label, resent, unsupported
 from baton.router.http.replies import Json
 from baton.validation import checks
 from baton.validation.checks import FieldError, allowing, boolean, many, one_of, string_or
@@ -20,7 +20,7 @@ _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _custom_tool = resent(
     {
         "name": function_name,
-        "description": any_text,
+        "description": history_text,
         "input_schema": JSON_SCHEMA,
         "strict": boolean,
         "parameters": unsupported("use input_schema"),

@@ -8,6 +8,7 @@ from typing import Any
 
 from baton.chat import FUNCTION_NAME, MAX_TOOLS, function_name
 from baton.params import JSON_SCHEMA
+from baton.router.http.dialects.content import history_text
 from baton.router.http.dialects.requests import any_text, by_type, function_tool, label, resent, unsupported
 from baton.router.http.dialects.responses.custom_input import INPUT_KEY
 from baton.router.http.replies import Json
@@ -20,7 +21,7 @@ Key = tuple[str, str]  # a tool's namespace, which may be empty, and its name
 _function = resent(
     {
         "name": function_name,
-        "description": any_text,
+        "description": history_text,
         "parameters": JSON_SCHEMA,
         "strict": boolean,
         "input_schema": unsupported("use parameters"),
@@ -28,14 +29,14 @@ _function = resent(
     "name",
 )
 _input_format = resent({"type": label, "syntax": label, "definition": any_text}, "type")
-_custom = resent({"name": function_name, "description": any_text, "format": _input_format}, "name")
+_custom = resent({"name": function_name, "description": history_text, "format": _input_format}, "name")
 _CALLABLE = {"function": _function, "custom": _custom}
 _namespace = resent(
-    {"name": label, "description": any_text, "tools": many(by_type(_CALLABLE, others=ignored), MAX_TOOLS)},
+    {"name": label, "description": history_text, "tools": many(by_type(_CALLABLE, others=ignored), MAX_TOOLS)},
     "name",
     "tools",
 )
-_search = resent({"execution": label, "description": any_text, "parameters": JSON_SCHEMA})
+_search = resent({"execution": label, "description": history_text, "parameters": JSON_SCHEMA})
 TOOL = by_type({**_CALLABLE, "namespace": _namespace, TOOL_SEARCH: _search}, others=ignored)
 TOOLS = many(TOOL, MAX_TOOLS)
 REFERENCE = resent({"type": label, "name": label, "namespace": label}, "type")
