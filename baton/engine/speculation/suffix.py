@@ -29,7 +29,10 @@ class _Mark(NamedTuple):
 
 
 class SuffixDrafter(Drafter):
-    """Owns the worker's index. Requests share it only as they share the prefix cache: under one `cache_salt`."""
+    """Owns the worker's index. A request sees another's text in it only if both gave the same `cache_salt`.
+
+    The speed of a reply shows whether its drafts were right, and so would show how a stranger's text went on.
+    """
 
     def __init__(self, config: EngineConfig, num_entries: int = INDEX_TOKENS) -> None:
         shares = [0.1, *suffixes.SHARE_STEPS, 1.15]
@@ -70,7 +73,9 @@ class SuffixDrafter(Drafter):
     def _add(self, request: Request, sequence: Sequence, notes: dict[Any, Any], num_prompt: int) -> int:
         """Index what is new of a sequence. Returns its salt."""
         if _PROMPT not in notes:
-            name = repr(request.salt) if self._shares_index else secrets.token_hex()
+            # `request.salt` also names the adapter, so a request can have one although its client gave none.
+            is_shared = self._shares_index and request.params.cache_salt
+            name = repr(request.salt) if is_shared else secrets.token_hex()
             salt = xxhash.xxh3_64_intdigest(name.encode(), self._seed) >> 1
             skipped = max(len(request.prompt_ids) - num_prompt, 0)
             notes[_PROMPT] = self._extend(_Mark(skipped, 0, salt), request.prompt_ids)

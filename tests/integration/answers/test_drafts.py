@@ -78,7 +78,7 @@ def test_drafts_change_no_answer(drafter, options):
 @pytest.mark.parametrize("adaptive", [False, True])
 def test_the_default_lengths_span_blocks_and_change_no_answer(tiny, baseline, adaptive):
     """The second time, the first reply is in the index."""
-    params = replace(FEW_TOKENS, n=2, max_tokens=200)
+    params = replace(FEW_TOKENS, n=2, max_tokens=200, cache_salt="one client")
     expected = bits(baseline.client.generate(PROMPT, params))
     with in_process(tiny, speculation="auto", max_draft_len=31, adaptive_drafts=adaptive) as cluster:
         assert bits(cluster.client.generate(PROMPT, params)) == expected
@@ -86,6 +86,19 @@ def test_the_default_lengths_span_blocks_and_change_no_answer(tiny, baseline, ad
             assert bits(cluster.client.generate(PROMPT, params)) == expected
         assert cluster.total("drafts_proposed") > 0
         assert adaptive or grew["steps"] < 20  # an adaptive worker goes by the clock
+
+
+def test_a_clients_steps_do_not_show_how_a_strangers_reply_went_on(tiny):
+    """The same seed gives the same reply, so one that drafted from the first would take a few steps."""
+    params = SamplingParams(max_tokens=100, ignore_eos=True, seed=0, temperature=4)
+    with in_process(tiny, speculation="auto", adaptive_drafts=False) as cluster:
+        steps = []
+        for salt in (None, None, "shared", "shared", None):
+            with cluster.counting("generation") as grew:
+                cluster.client.generate(PROMPT, params, cache_salt=salt)
+            steps.append(grew["steps"])
+    assert steps.pop(3) < 30
+    assert min(steps) > 90
 
 
 def through_a_lost_worker(cluster, prompt, params):

@@ -1,7 +1,6 @@
 """What the drafters without weights propose, and which of it the budget checks."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 
@@ -11,10 +10,12 @@ from baton.engine.speculation.budget import Budget
 from baton.engine.speculation.drafters import DraftRequest, NgramDrafter
 from baton.engine.speculation.suffix import SuffixDrafter
 from baton.engine.speculation.tree import ROOT, Node, Odds, branches_of, likeliest
+from baton.params import SamplingParams
+from baton.requests.builder import Request
 
 
-def request_of(prompt_ids, salt=None):
-    return SimpleNamespace(prompt_ids=prompt_ids, salt=salt)
+def request_of(prompt_ids, salt=None, adapter=""):
+    return Request("id", prompt_ids, SamplingParams(cache_salt=salt), adapter=adapter)
 
 
 def paths(drafter, request, reply=(), depth=3, choice=0, notes=None, forced=()):
@@ -73,20 +74,32 @@ def test_siblings_and_earlier_replies_are_drafts_only_under_one_salt():
     assert paths(private, request_of([9, 3, 4], "a")) == []
 
 
+@pytest.mark.parametrize("adapter", ["", "digest"])
+def test_a_request_without_a_salt_drafts_only_from_its_own_text(adapter):
+    drafter = SuffixDrafter(EngineConfig())
+    first = request_of([1, 2, 3], adapter=adapter)
+    notes = {}
+    drafter.finish(first, Sequence([1, 2, 3, 4, 5, 6]), notes)
+    assert paths(drafter, first, [4], choice=1, notes=notes) == [[5, 6]]
+    assert paths(drafter, request_of([1, 2, 3], adapter=adapter), [4]) == []
+    assert paths(drafter, request_of([9, 1, 2], adapter=adapter)) == []
+    assert paths(drafter, request_of([1, 2, 7], adapter=adapter), [8, 1, 2], depth=2) == [[7, 8]]
+
+
 def test_the_index_forgets_its_oldest_tokens_and_never_invents_a_continuation():
     rng = random.Random(0)
     drafter = SuffixDrafter(EngineConfig(), num_entries=256)
-    drafter.finish(request_of([900]), Sequence([900, 901, 902, 903]), {})
-    assert paths(drafter, request_of([900, 901])) == [[902, 903]]
+    drafter.finish(request_of([900], "a"), Sequence([900, 901, 902, 903]), {})
+    assert paths(drafter, request_of([900, 901], "a")) == [[902, 903]]
     texts = []
     num_paths = 0
     for _ in range(60):
         texts.append(bytes(text := rng.choices(range(6), k=20)))
-        for path in paths(drafter, request_of(text), depth=6):
+        for path in paths(drafter, request_of(text, "a"), depth=6):
             assert any(bytes([text[-1], *path]) in each for each in texts[-13:])
             num_paths += 1
     assert num_paths > 300
-    assert paths(drafter, request_of([900, 901])) == []
+    assert paths(drafter, request_of([900, 901], "a")) == []
 
 
 def test_a_tree_is_cut_to_its_likeliest_nodes_and_branches():
