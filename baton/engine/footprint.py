@@ -47,6 +47,8 @@ def check_options(model: Architecture, config: EngineConfig, is_draft: bool = Fa
         raise OptionError("draft_model", "has recurrent state, which cannot take back a rejected draft")
     if not is_draft:
         check_degree(model, config.tensor_parallel_size)
+        if config.compute_dtype == "float16" and model.overflows_float16:
+            raise OptionError("compute_dtype", "float16 cannot hold this model's activations: use bfloat16")
         if config.state_blocks and not model.has_state:
             raise OptionError("state_blocks", "has no effect on a model without recurrent state")
         if config.enable_return_routed_experts and not model.routes:
@@ -86,7 +88,7 @@ def check_workers_fit(
     `--max-model-len`, its pool must hold a sequence of `min_tokens`, or the model's longest if that is shorter.
     """
     if config.device != "cuda":
-        check_fit(sum(weight_bytes(each, config) for each in (model, draft) if each), config, num_workers)
+        check_memory_holds(sum(weight_bytes(each, config) for each in (model, draft) if each), config, num_workers)
         return
     ranks_per_gpu = -(-num_workers * config.tensor_parallel_size // count_gpus())
     room_bytes = gpu_memory_bytes() // ranks_per_gpu - _CONTEXT_BYTES
@@ -110,26 +112,18 @@ def sized_for_pool(
     wanted = 2 if config.kv_blocks else min(min_tokens, longest or min_tokens)
     if fits < (config.max_model_len or wanted):
         lower = "--max-model-len or --state-blocks" if model.has_state else "--max-model-len"
-        share = "free-gpu-memory" if config.device == "cuda" else "kv-memory"
+        gpu_share = "--gpu-memory-utilization" if config.gpu_memory_utilization else "--free-gpu-memory-fraction"
+        share = gpu_share if config.device == "cuda" else "--kv-memory-fraction"
         error = StartupError if config.kv_blocks else DoesNotFitError  # fewer workers would not enlarge a given pool
-        raise error(
-            f"a KV pool holds {fits} tokens, which is too few: "
-            f"lower {lower}, or raise --kv-blocks or --{share}-fraction"
-        )
+        raise error(f"a KV pool holds {fits} tokens, which is too few: lower {lower}, or raise --kv-blocks or {share}")
     return replace(config.with_blocks(kv_blocks), max_model_len=min(longest or fits, fits))
 
 
-def check_fit(num_bytes: int, config: EngineConfig, num_workers: int) -> None:
-    """Refuse weights that even an empty machine cannot hold. A GPU's worker checks again, with its buffers."""
-    if config.device == "cuda":
-        sharing = -(-num_workers * config.tensor_parallel_size // max(count_gpus(), 1))
-        if (total := gpu_memory_bytes()) and sharing * num_bytes > total:
-            fewer = f", or use fewer workers than {sharing} on a GPU (--context 0)" if sharing > 1 else ""
-            raise DoesNotFitError(
-                f"the weights need {sharing * num_bytes / 1e9:.1f} GB on a GPU, which has {total / 1e9:.1f} GB: "
-                f"raise --tensor-parallel-size, or serve a quantized checkpoint{fewer}"
-            )
-    elif (copies := num_copies(config, num_workers)) * num_bytes > (total := resources.memory().total):
+def check_memory_holds(num_bytes: int, config: EngineConfig, num_workers: int) -> None:
+    """Refuse CPU workers whose weights, of `num_bytes` a copy, even an empty machine cannot hold."""
+    copies = num_copies(config, num_workers)
+    total = resources.memory().total
+    if copies * num_bytes > total:
         each = f" in each worker, {copies * num_bytes / 1e9:.1f} GB in all" if copies > 1 else ""
         fewer = ", or use fewer workers (--context 0)" if copies > 1 else ""
         raise DoesNotFitError(
@@ -165,6 +159,10 @@ def _widest(body: Mixer | Mlp | Experts, degree: int) -> int:
 
 def gpu_blocks_that_fit(config: EngineConfig, model: Architecture, draft: Architecture | None, room_bytes: int) -> int:
     """`room_bytes` is this worker's share of each GPU. A draft model lies whole on the first."""
+    pool_fraction = config.free_gpu_memory_fraction
+    if config.gpu_memory_utilization:  # it caps the weights, the buffers and the pool together
+        room_bytes = int(config.gpu_memory_utilization * room_bytes)
+        pool_fraction = 1.0
     held = [(model, config.tensor_parallel_size), *([(draft, 1)] if draft else [])]
     needed = sum(rank_bytes(each, config, degree) for each, degree in held)
     if needed >= room_bytes:
@@ -176,7 +174,7 @@ def gpu_blocks_that_fit(config: EngineConfig, model: Architecture, draft: Archit
     within = partial(blocks_within, model, draft, config, _gpu_pool_bytes)
     if config.kv_blocks and config.kv_blocks > (most := within(room_bytes - needed)):
         raise DoesNotFitError(f"--kv-blocks is {config.kv_blocks}, but this worker's share of a GPU holds {most}")
-    return within(config.free_gpu_memory_fraction * (room_bytes - needed))
+    return within(pool_fraction * (room_bytes - needed))
 
 
 def _gpu_pool_bytes(cache: Cache, config: EngineConfig) -> int:

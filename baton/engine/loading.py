@@ -19,7 +19,14 @@ from baton.engine.cpu.layout import block_bytes
 from baton.engine.cpu.routines import CpuRoutines
 from baton.engine.cpu.runner import CpuRunner
 from baton.engine.devices import choose_device
-from baton.engine.footprint import check_fit, check_options, is_compiled, num_copies, sized_for_pool, weight_bytes
+from baton.engine.footprint import (
+    check_memory_holds,
+    check_options,
+    is_compiled,
+    num_copies,
+    sized_for_pool,
+    weight_bytes,
+)
 from baton.engine.kv.arithmetic import arithmetic_of
 from baton.engine.kv.cpu import CpuMover
 from baton.engine.kv.mover import KvMover
@@ -117,7 +124,8 @@ def _settle(config: EngineConfig, model: ModelDescription, draft: ModelDescripti
     if draft and (size := draft.architecture.vocab_size) != architecture.vocab_size:
         raise StartupError(f"the draft model has {size} tokens, but the model has {architecture.vocab_size}")
     if config.device == "cuda" and config.compute_dtype == "auto":  # it stays, so new weights take the same memory
-        return replace(config, compute_dtype="float16" if Weights(model).float_dtype() == "float16" else "bfloat16")
+        takes_float16 = Weights(model).float_dtype() == "float16" and not architecture.overflows_float16
+        return replace(config, compute_dtype="float16" if takes_float16 else "bfloat16")
     return config
 
 
@@ -132,7 +140,7 @@ def _blocks_that_fit(
 ) -> int:
     models = [each for each in (model, draft) if each]
     weights = sum(weight_bytes(each.architecture, config, Weights(each).float_dtype().name) for each in models)
-    check_fit(weights, config, num_workers)
+    check_memory_holds(weights, config, num_workers)
     memory = resources.memory()
     room = memory.total - num_copies(config, num_workers) * weights
     architectures = model.architecture, draft.architecture if draft else None

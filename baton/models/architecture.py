@@ -5,7 +5,7 @@ A model is an embedding, a list of branches that each add to the residual stream
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
@@ -24,6 +24,14 @@ class Vector:
     name: str
     size: int
     inner_shape: tuple[int, ...] = ()  # of each of its entries, if they are not numbers
+
+
+@dataclass(frozen=True)
+class KvScale(Vector):
+    """An FP8 cache keeps a layer's keys, or its values, divided by this, so that they fit the range of FP8.
+
+    `size` is the number of KV heads. A checkpoint has one scale for each of them, or one for all.
+    """
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,8 @@ class Attention:
     key_norm: Norm | None = None
     sinks: Vector | None = None  # each head's score for a position that has no value
     gated: bool = False  # the output is multiplied by the sigmoid of the gates
+    # Of the keys, then of the values. They count in the weights' fingerprint, and so not in the model's name.
+    kv_scales: tuple[KvScale, KvScale] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         query_eps, key_eps = (norm and norm.eps for norm in (self.query_norm, self.key_norm))
@@ -111,6 +121,8 @@ class LatentAttention:
     scale: float
     query_down: Linear | None = None  # with its norm, it comes before `query`
     query_norm: Norm | None = None
+    # As in `Attention`. The keys' scale holds for all that is kept, as it does in vLLM.
+    kv_scales: tuple[KvScale, KvScale] | None = field(default=None, repr=False)
 
     @property
     def kept(self) -> Kept:
@@ -301,6 +313,7 @@ class Fusion:
     norms_residual: bool = False  # without a projection, the residual starts as the normed state and not the plain one
     norms_output: bool = False  # its own state passes the head's last norm
     token_ids: bytes = b""  # as int32, the target's id for each of the head's logits; empty if they are the same
+    tap_norms: tuple[Norm, ...] = ()  # before a `lift` that is a matrix: one over all the taps, or one for each
 
 
 @dataclass(frozen=True)
@@ -315,6 +328,7 @@ class Architecture:
     unused: tuple[str, ...] = ()  # the starts of the names of tensors that text does not need
     taps: tuple[Tap, ...] = ()
     fusion: Fusion | None = None
+    overflows_float16: bool = field(default=False, repr=False)  # its activations pass 65,504
 
     @classmethod
     def opaque(cls, vocab_size: int, max_positions: int | None) -> "Architecture":
@@ -358,8 +372,8 @@ def parts_of(whole: Any, kind: type[Part]) -> Iterator[Part]:
     if isinstance(whole, kind):
         yield whole
     elif is_dataclass(whole):
-        for field in fields(whole):
-            yield from parts_of(getattr(whole, field.name), kind)
+        for each in fields(whole):
+            yield from parts_of(getattr(whole, each.name), kind)
     elif isinstance(whole, tuple):
         for item in whole:
             yield from parts_of(item, kind)

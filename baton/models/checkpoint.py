@@ -21,6 +21,7 @@ _DTYPES = {
     "I64": "int64",
     "U8": "uint8",
 }
+_COMPARED_ROWS = 4096  # at a time, to keep the copies small
 
 
 class Entry(NamedTuple):
@@ -37,6 +38,10 @@ class Entry(NamedTuple):
             first = self.start - skipped
             memory = mmap.mmap(file.fileno(), self.stop - first, offset=first, access=mmap.ACCESS_READ)
         return np.frombuffer(memory, numpy_dtype(self.dtype), offset=skipped).reshape(self.shape)
+
+    def is_zero(self) -> bool:
+        """Tell whether every byte is zero, which needs no knowledge of the type."""
+        return not np.fromfile(self.file, np.uint8, self.stop - self.start, offset=self.start).any()
 
     def read(self) -> np.ndarray:
         """A copy, for a file that someone else may be writing: a view of one that shrinks would end this process."""
@@ -74,3 +79,12 @@ def all_finite(tensor: np.ndarray) -> bool:
     signed, unsigned = (np.dtype(f"{kind}{tensor.itemsize}") for kind in "iu")
     high, low = np.array([np.inf, -np.inf], tensor.dtype).view(unsigned)
     return bool(tensor.view(signed).max() < high and tensor.view(unsigned).max() < low)
+
+
+def holds_same_values(first: np.ndarray, second: np.ndarray, dtype: np.dtype) -> bool:
+    """Tell whether two tensors are equal, once both are converted to `dtype`."""
+    if first.shape != second.shape:
+        return False
+    first, second = np.atleast_1d(first, second)
+    parts = (slice(row, row + _COMPARED_ROWS) for row in range(0, len(first), _COMPARED_ROWS))
+    return all(np.array_equal(first[rows].astype(dtype), second[rows].astype(dtype)) for rows in parts)

@@ -1,6 +1,5 @@
 """Describe a trained drafter that reads its target's hidden states: an EAGLE-3 head, or the model's own MTP layer."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,21 +8,21 @@ import numpy as np
 
 from baton.errors import StartupError, UnsupportedError
 from baton.models import hub
-from baton.models.architecture import Architecture, Branch, Fusion, Linear, Tap, changed
+from baton.models.architecture import NO_WINDOW, Architecture, Branch, Fusion, Linear, Norm, Tap, changed
 from baton.models.checkpoint import Entry, read_entries
 from baton.models.description import ModelDescription
 from baton.models.families import parts
+from baton.models.formats.pickles import as_safetensors
 from baton.models.inventory import own_name
 from baton.models.rope import Rope
 from baton.models.source import Source
 from baton.models.weights import Weights
 
-logger = logging.getLogger(__name__)
-
 _LAYER_TYPES = ("llama", "qwen3")
-_VARIANTS = ("norm_before_fc", "fc_norm", "norm_output", "parallel_drafting", "quantization_config")
+_VARIANTS = ("parallel_drafting", "quantization_config")
 _LAYERS = "eagle_aux_hidden_state_layer_ids"
-_MAPS = ("d2t", "t2d")
+# The maps between the two vocabularies, and the copies of the target's last layers that `speculators` trains against.
+_NOT_WEIGHTS = ("d2t", "t2d", "verifier_norm.weight", "verifier_lm_head.weight")
 
 
 def with_taps(model: ModelDescription, draft: ModelDescription | None) -> ModelDescription:
@@ -57,16 +56,23 @@ def describe_eagle3(
     with hub.naming(name):
         source = Source(name, commit) if commit else Source.pin(name)
         settings = hub.read_json(hub.config_file(source))
-        files = hub.find_weights(source) if model.weight_files else ()
+        files = _find_weights(source) if model.weight_files else ()
         own = read_entries(files)
         head = _eagle3(settings, own, _as_stored(model))
         head = changed(head, Rope, lambda rope: rope.for_length(max_model_len or head.max_positions or 0))
         draft = replace(
             model, name=name, architecture=head, weight_files=model.weight_files + files, commit=source.commit
         )
-        if unread := sorted(set(Weights(draft).unread()) & set(own) - set(_MAPS)):
-            logger.warning("head %r has %d tensors that Baton does not read, such as %r", name, len(unread), unread[0])
+        hub.refuse_unread(name, sorted(set(Weights(draft).unread()) & set(own) - set(_NOT_WEIGHTS)))
         return draft
+
+
+def _find_weights(source: Source) -> tuple[str, ...]:
+    """EAGLE's authors publish their heads as pickles."""
+    has_safetensors = source.find("model.safetensors") or source.find("model.safetensors.index.json")
+    if not has_safetensors and (pickled := source.find("pytorch_model.bin")):
+        return (str(as_safetensors(pickled)),)
+    return hub.find_weights(source)
 
 
 def _as_stored(model: ModelDescription) -> Architecture:
@@ -93,7 +99,9 @@ def _eagle3(settings: dict[str, Any], own: dict[str, Entry], target: Architectur
     config = _layer_config(settings)
     size = config.hidden_size
     layer = "layers.0" if "layers.0.hidden_norm.weight" in own else "midlayer"
-    attention = parts.attention(config, layer, head_norms=config.model_type == "qwen3")
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ())
+    window = parts.window(config, 0) if slides else NO_WINDOW
+    attention = parts.attention(config, layer, head_norms=config.model_type == "qwen3", window=window)
     query, key, value = (replace(each, depth=2 * size) for each in (attention.query, attention.key, attention.value))
     taps = _taps(layers, target)
     num_logits = settings.get("draft_vocab_size") or target.vocab_size
@@ -103,7 +111,9 @@ def _eagle3(settings: dict[str, Any], own: dict[str, Entry], target: Architectur
         embedding_norm=parts.norm(config, f"{layer}.input_layernorm"),
         state_norm=parts.norm(config, f"{layer}.hidden_norm"),
         norms_residual=bool(settings.get("norm_before_residual")),
+        norms_output=bool(settings.get("norm_output")),
         token_ids=_token_ids(own, num_logits, target.vocab_size),
+        tap_norms=_tap_norms(settings, config, taps),
     )
     has_embedding = "embed_tokens.weight" in own or size != target.hidden_size
     has_head = "lm_head.weight" in own or (num_logits, size) != (target.vocab_size, target.hidden_size)
@@ -124,6 +134,8 @@ def _layer_config(settings: dict[str, Any]) -> Any:
     for key in _VARIANTS:
         if settings.get(key):
             raise UnsupportedError(key, settings[key])
+    if (kind := settings.get("speculators_model_type", "eagle3")) != "eagle3":
+        raise UnsupportedError("speculators_model_type", kind, ["eagle3"])
     if not settings.get("use_aux_hidden_state", True):
         raise UnsupportedError("use_aux_hidden_state", False)
     layer = settings.get("transformer_layer_config") or settings
@@ -144,6 +156,17 @@ def _taps(layers: list[int], target: Architecture) -> tuple[Tap, ...]:
     if not all(0 <= layer <= depth for layer in layers) or len(set(layers)) < len(layers):
         raise StartupError(f"the head reads the inputs of layers {layers}, which does not suit a model of {depth}")
     return tuple(Tap(2 * layer, target.hidden_size) for layer in layers)
+
+
+def _tap_norms(settings: dict[str, Any], config: Any, taps: tuple[Tap, ...]) -> tuple[Norm, ...]:
+    """Before `fc`, a head may norm its taps together (`norm_before_fc`) or each alone (`fc_norm`)."""
+    if settings.get("norm_before_fc") and settings.get("fc_norm"):
+        raise UnsupportedError("fc_norm, beside norm_before_fc,", settings["fc_norm"])
+    if settings.get("norm_before_fc"):
+        return (parts.norm(config, "input_norm", sum(tap.size for tap in taps)),)
+    if settings.get("fc_norm"):
+        return tuple(parts.norm(config, f"fc_norm.{index}", tap.size) for index, tap in enumerate(taps))
+    return ()
 
 
 def _token_ids(own: dict[str, Entry], num_logits: int, vocab_size: int) -> bytes:

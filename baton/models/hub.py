@@ -17,8 +17,9 @@ import xxhash
 from baton.errors import StartupError, UnsupportedError
 from baton.models import families
 from baton.models.architecture import EXPERT, Architecture, Experts, Linear, changed, parts_of
-from baton.models.checkpoint import Entry, read_entries
+from baton.models.checkpoint import Entry, holds_same_values, read_entries
 from baton.models.description import ModelDescription
+from baton.models.formats.kv_scales import with_kv_scales
 from baton.models.formats.quantization import Quantization
 from baton.models.inventory import EMBEDDING, HEAD, own_name
 from baton.models.rope import Rope
@@ -34,7 +35,6 @@ _CODE = source_digest("models")
 
 _GGUF_NAME = re.compile(r"[.-]gguf(:\w+)?$", re.IGNORECASE)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-_COMPARED_ROWS = 4096
 
 
 def describe(
@@ -73,9 +73,18 @@ def describe(
             weight_files=files,
             commit=source.commit,
         )
-        if unread := Weights(model).unread():
-            logger.warning("model %r has %d tensors that Baton does not read, such as %r", name, len(unread), unread[0])
+        refuse_unread(name, Weights(model).unread())
         return model
+
+
+def refuse_unread(name: str, unread: list[str]) -> None:
+    """A tensor that nothing reads means that the checkpoint computes something that Baton would leave out."""
+    if unread:
+        others = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
+        raise StartupError(
+            f"model {name!r} has the tensor {unread[0]}{others}, which its config.json does not explain. "
+            "Baton would compute without that, and so might answer wrongly: correct the config, or remove the tensors"
+        )
 
 
 def remember(folder: Path, files: list[str], read: Callable[..., T], *arguments: Any) -> T:
@@ -132,6 +141,7 @@ def architecture_of(
     model: Architecture = family.describe_mtp(text) if as_mtp else family.describe(text)
     longest = max_model_len or model.max_positions or 0
     model = changed(model, Rope, lambda rope: rope.for_length(longest))
+    model = with_kv_scales(model, {own_name(model, name) for name in stored})
     settings = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
     return _quantized(model, Quantization.of(settings), stored) if settings else model
 
@@ -161,17 +171,16 @@ def _as_stored(name: str, folder: Path, max_model_len: int | None, entries: dict
     if model.tied_embeddings and _has_own_head({own_name(model, key): entry for key, entry in entries.items()}):
         logger.warning("model %r says that it ties its embeddings, but its %s differs, and so is used", name, HEAD)
         model = read(True)
-    return model
+    # A fine-tune often keeps the layer of multi-token prediction, although its config no longer counts that layer.
+    drafting = [own_name(model, key).partition("eh_proj.")[0] for key in entries if ".eh_proj." in key]
+    return replace(model, unused=tuple(dict.fromkeys([*model.unused, *drafting])))
 
 
 def _has_own_head(entries: dict[str, Entry]) -> bool:
     """Whether the checkpoint stores an output layer that differs from its embedding."""
     if HEAD not in entries or EMBEDDING not in entries:
         return any(name.startswith("lm_head.") and name != HEAD for name in entries)  # a quantized one
-    head = entries[HEAD].view()
-    embedding = entries[EMBEDDING].view()
-    parts = (slice(at, at + _COMPARED_ROWS) for at in range(0, len(head), _COMPARED_ROWS))
-    return not all(np.array_equal(head[rows].astype(np.float32), embedding[rows].astype(np.float32)) for rows in parts)
+    return not holds_same_values(entries[HEAD].view(), entries[EMBEDDING].view(), np.dtype(np.float32))
 
 
 @contextmanager

@@ -8,14 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from baton.models.architecture import EXPERT, Architecture, Experts, Linear, Stack, Vector, parts_of
-from baton.models.dtypes import FLOAT8
+from baton.models.architecture import EXPERT, Architecture, Experts, KvScale, Linear, Stack, Vector, parts_of
+from baton.models.dtypes import FLOAT8, FLOATS
 from baton.models.formats.encodings import TensorSpec
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-# The config implies the first. The others are for engines that round the inputs of matmuls, or scale their KV.
-_HARMLESS_ENDS = ("rotary_emb.inv_freq", ".input_scale", ".input_zero_point", ".k_scale", ".v_scale", ".kv_scale")
+# The tables of the rotation, which the config implies.
+_ROTARY_BUFFER = re.compile(r"rotary_emb\w*\.\w*(inv_freq|cos_cached|sin_cached)$")
+# These are for engines that round the inputs of matmuls, queries or attention's weights. Baton rounds none of them.
+_ACTIVATION_ENDS = (
+    *(".input_scale", ".input_scale_ub", ".input_zero_point", ".activation_scale"),
+    *(".q_scale", ".q_zero_point", ".q_proj.output_scale", ".prob_scale", ".prob_output_scale"),
+)
+_VALUE_HEADS = ("v_head.", "value_head.")  # a trainer's critic, which reads the last hidden states
 # What torch.compile, FSDP, activation checkpointing and PEFT put into a name, and what DDP and PEFT put before it.
 _WRAPPERS = re.compile(
     r"^((_orig_mod\.)?module\.)+|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\."
@@ -54,6 +60,8 @@ class Inventory:
         self.tensors = {
             vector.name: TensorSpec.near_one(vector.size, *vector.inner_shape) for vector in parts_of(model, Vector)
         }
+        for scale in parts_of(model, KvScale):
+            self.tensors[scale.name] = self.tensors[scale.name]._replace(is_kv_scale=True)
         for linear in linears_of(model):
             self.tensors |= tensors_of(linear)
         self._stacks = {
@@ -82,12 +90,17 @@ class Inventory:
             return Stored(self.tensors[name], [Piece(name)])
         return self._stacked(*self._stacks[name]) if name in self._stacks else None
 
+    def is_unused(self, given: str) -> bool:
+        """Tell whether a tensor belongs to a part that makes no logits of text, such as a vision tower."""
+        return own_name(self._model, given).startswith((*self._model.unused, *_VALUE_HEADS))
+
     def is_harmless(self, given: str, dtype: str = "", is_zero: Callable[[], bool] = lambda: True) -> bool:
-        """Whether a tensor that the model does not have can be left out without a word."""
-        name = own_name(self._model, given)
-        if name.endswith(_HARMLESS_ENDS) or name.startswith(self._model.unused):
+        """Tell whether the answers stay right without a tensor that the model does not have."""
+        if self.is_unused(given) or given.endswith(_ACTIVATION_ENDS) or _ROTARY_BUFFER.search(given):
             return True
-        return name.endswith(".bias") and dtype == "float16" and is_zero()  # GPTQ's writers add them
+        # GPTQ's writers add biases of zero, and compressed-tensors adds zero points to symmetric formats.
+        is_offset = given.endswith("_zero_point") or (given.endswith(".bias") and dtype in FLOATS)
+        return is_offset and is_zero()
 
     def _stacked(self, stack: Stack, end: str, num_experts: int) -> Stored:
         transposed = stack.transposed and end == "weight"

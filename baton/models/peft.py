@@ -1,6 +1,7 @@
 """Read a LoRA adapter in PEFT's format, and refuse by name whatever Baton would compute otherwise than PEFT."""
 
 import json
+import logging
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -9,24 +10,35 @@ from typing import Any
 
 import numpy as np
 
-from baton.errors import InvalidRequestError
+from baton.errors import InvalidRequestError, StartupError
 from baton.models.adapters import Factors, adaptable_linears
 from baton.models.architecture import Architecture
-from baton.models.checkpoint import all_finite
+from baton.models.checkpoint import all_finite, holds_same_values, read_entries
 from baton.models.dtypes import FLOATS
-from baton.models.inventory import own_name
+from baton.models.inventory import Inventory, own_name
 from baton.models.source import Source
+
+logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<factor>[AB])(\.[^.]+)?\.weight")  # in memory, it has a name too
+_WHOLE_COPY = re.compile(r"\.(modules_to_save(\.[^.]+)?|original_module)(?=\.[^.]+$)")  # in a name in memory
+_WIDEST_FACTOR = 2**20  # more than any model's features
 _READ = ("lora_alpha", "alpha_pattern")
-# The tensors say the same, or they matter only in training.
+# The tensors say the same, or these keys matter only in training.
 _HINTS = (
     *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "ensure_weight_tying", "fan_in_fan_out", "megatron_config", "megatron_core"),
     *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "peft_version", "inference_mode"),
-    *("lora_dropout", "eva_config", "megatron_core", "qalora_group_size", "runtime_config", "ensure_weight_tying"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config", "velora_config"),
+    *("lora_dropout", "qalora_group_size", "runtime_config", "use_cache", "use_gradient_checkpointing"),
+)
+# Each of these changes what PEFT computes. So does any `use_...`, which is how PEFT and its forks name a variant.
+_VARIANTS = (
+    *("lora_bias", "layer_replication", "target_parameters", "trainable_token_indices", "alora_invocation_tokens"),
+    *("arrow_config", "kasa_config", "monteclora_config"),
 )
 # The first of each is the default. The other ways to start an adapter also change the base model.
 _ALLOWED: dict[str, tuple[Any, ...]] = {
@@ -39,8 +51,8 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
 
 def find_adapter(name: str) -> tuple[dict[str, Any], str]:
     """Of a folder or a name on the hub: its config, and the file of its tensors."""
-    source = Source(name)
     try:
+        source = Source.pin(name, first_file=CONFIG_FILE)
         config, weights = source.find(CONFIG_FILE), source.find(WEIGHTS_FILE)
         text = config.read_bytes() if config else None
     except Exception as error:  # the hub raises many kinds for a bad name
@@ -58,18 +70,56 @@ def parse_config(text: str | bytes) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise InvalidRequestError("the adapter's config must be a JSON object")
     for key, value in config.items():
-        if key not in (*_READ, *_HINTS) and (value not in _ALLOWED[key] if key in _ALLOWED else value):
+        if key in _READ or key in _HINTS:
+            continue
+        if key in _ALLOWED:
+            changes_answer = value not in _ALLOWED[key]
+        else:
+            changes_answer = bool(value) and (key in _VARIANTS or key.startswith("use_"))
+        if changes_answer:
             raise InvalidRequestError(f"the adapter has {key:.100} {value!r:.100}, which Baton does not implement")
+        if value and key not in _ALLOWED:
+            logger.warning("the adapter's config has %.100r, which is no option of PEFT's LoRA, and is ignored", key)
     return config
 
 
+def check_header(model: Architecture, max_rank: int, name: str, shape: tuple[int, ...], dtype: str) -> None:
+    """Refuse a tensor that no adapter of this model could have, before the tensor takes any memory."""
+    inventory = Inventory.of(model)
+    if inventory.is_unused(name):
+        fits = math.prod(shape) <= max(math.prod(spec.shape) for spec in inventory.tensors.values())
+    elif stored := inventory.find(_WHOLE_COPY.sub("", name)):
+        fits = stored.spec.fits(shape)
+    else:
+        fits = len(shape) == 2 and min(shape) <= max_rank and max(shape) <= _WIDEST_FACTOR
+    if not fits or dtype not in FLOATS:
+        raise InvalidRequestError(
+            f"tensor {name!r:.200} is no factor of floats within --max-lora-rank {max_rank}, "
+            "and no copy of one of the model's tensors"
+        )
+
+
 def read_factors(
-    config: Mapping[str, Any], tensors: Iterable[tuple[str, np.ndarray]], model: Architecture, max_rank: int
+    config: Mapping[str, Any],
+    tensors: Iterable[tuple[str, np.ndarray]],
+    model: Architecture,
+    max_rank: int,
+    weight_files: tuple[str, ...] = (),
 ) -> dict[str, Factors]:
-    """By the model's own names of its modules."""
+    """Return the adapter's factors, by the model's own names of its modules.
+
+    Two kinds of tensor change nothing, and are left out: those for a part that text never passes, such as a vision
+    tower, and copies of what the model's `weight_files` have, such as the embeddings that PEFT often saves.
+    """
     shapes = _shapes(model)
+    inventory = Inventory.of(model)
     found: dict[str, dict[str, np.ndarray]] = {}
     for name, tensor in tensors:
+        if inventory.is_unused(name):
+            continue
+        if inventory.find(whole_name := _WHOLE_COPY.sub("", name)):
+            _check_copy(whole_name, tensor, inventory, weight_files)
+            continue
         match = _FACTOR.fullmatch(own_name(model, name))
         if not match or match["module"] not in shapes:
             raise InvalidRequestError(
@@ -80,7 +130,7 @@ def read_factors(
         if found.setdefault(match["module"], {}).setdefault(match["factor"], tensor) is not tensor:
             raise InvalidRequestError(f"tensor {name:.200} is given twice: send one adapter at a time")
     if not found:
-        raise InvalidRequestError("the adapter has no tensors")
+        raise InvalidRequestError("the adapter has no tensors that would change this model's text")
     factors = {}
     for module, pair in sorted(found.items()):
         if len(pair) < 2:
@@ -95,6 +145,22 @@ def read_factors(
         up = np.multiply(pair["B"], np.float32(_scale(config, module, rank)), dtype=np.float32)
         factors[module] = Factors(pair["A"].astype(np.float32, copy=False), up)
     return factors
+
+
+def _check_copy(name: str, tensor: np.ndarray, inventory: Inventory, weight_files: tuple[str, ...]) -> None:
+    """Refuse a tensor that would replace one of the model's own with other values."""
+    try:
+        entries = read_entries(weight_files)
+    except StartupError as error:
+        raise InvalidRequestError(f"cannot compare the adapter's {name:.200} with the model's: {error}") from None
+    wanted = inventory.find(name)
+    own = [entry for key, entry in entries.items() if inventory.find(key) == wanted]  # an update's comes last
+    # A trainer saves the copy in the type that it computed in.
+    if not (own and tensor.dtype.name in FLOATS and holds_same_values(tensor, own[-1].view(), tensor.dtype)):
+        raise InvalidRequestError(
+            f"the adapter has tensor {name!r:.200}, which differs from the model's own: "
+            "merge the adapter into the model, and serve that"
+        )
 
 
 @lru_cache(1)

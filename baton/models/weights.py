@@ -9,7 +9,7 @@ import xxhash
 
 from baton.errors import StartupError
 from baton.models.adapters import adaptable_modules, origins_of
-from baton.models.architecture import Linear, Norm, Vector
+from baton.models.architecture import KvScale, Linear, Norm, Vector
 from baton.models.checkpoint import Entry, read_entries
 from baton.models.description import ModelDescription, Progress
 from baton.models.dtypes import numpy_dtype
@@ -72,12 +72,9 @@ class Weights:
         return sum(entry.stop - entry.start for entry in entries)
 
     def unread(self) -> list[str]:
-        """The checkpoint's tensors that nothing reads, but for those that are known to do no harm."""
-
-        def is_harmless(name: str, entry: Entry) -> bool:
-            return self._inventory.is_harmless(name, entry.dtype, lambda: not entry.view().any())
-
-        return [name for name, entry in self._others.items() if not is_harmless(name, entry)]
+        """List the checkpoint's tensors that nothing reads, apart from those that are known to do no harm."""
+        others = self._others.items()
+        return [name for name, entry in others if not self._inventory.is_harmless(name, entry.dtype, entry.is_zero)]
 
     def hash_all(self) -> None:
         for name in sorted(self._to_hash - self.digests.keys()):
@@ -102,6 +99,20 @@ class Weights:
     def gains(self, norm: Norm) -> np.ndarray:
         gains: np.ndarray = (self.vector(norm.gains) + np.float32(norm.offset)) * np.float32(norm.scale)
         return gains
+
+    def kv_scales(self, scales: tuple[KvScale, KvScale] | None, kv_dtype: str) -> np.ndarray | None:
+        """Return a layer's scales as [KV heads, (keys, values)], or None unless it has some and the cache is FP8."""
+        if scales is None:
+            return None
+        vectors = [self.vector(scale) for scale in scales]  # they count in the fingerprint with any cache
+        if kv_dtype != "fp8":
+            return None
+        for scale, vector in zip(scales, vectors, strict=True):
+            try:
+                self._inventory.tensors[scale.name].check_values(vector)
+            except StartupError as error:
+                raise StartupError(f"tensor {scale.name} of model {self.model.name!r} {error}") from None
+        return np.stack([np.resize(vector, scales[0].size) for vector in vectors], axis=1)
 
     def matrix(self, linear: Linear, rows: slice = _ALL, columns: slice = _ALL) -> Matrix:
         """Its arrays may be views of the file. Of slices of the columns, the first has the bias."""

@@ -19,5 +19,6 @@ def adapted_model(model_folder, seed=0, **settings):
 def stored(model, adapter_folder, store):
     """Its digest and files, as a controller gives them to a worker."""
     config, file = find_adapter(str(adapter_folder))
-    adapter = store_adapter(read_factors(config, read_tensors((file,)), model.architecture, 16), store)
+    factors = read_factors(config, read_tensors((file,)), model.architecture, 16, model.weight_files)
+    adapter = store_adapter(factors, store)
     return adapter.digest, files_in(store / adapter.key)

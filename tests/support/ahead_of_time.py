@@ -55,10 +55,10 @@ def call_every_kernel(dtype=torch.bfloat16):
     cuda.add_and_norm(floats, Parts(empty(2, 1, 4096), gains), gains)
     angles = empty(1, 2, 32, dtype=torch.float32)
     wide = cuda.mean_squares(empty(1, 6144), 4096, 1024)[None]
-    for kv_dtype, mean_squares in [(torch.float16, None), (torch.float8_e4m3fn, wide)]:
+    for kv_dtype, mean_squares, kv_scales in [(torch.float16, None, None), (torch.float8_e4m3fn, wide, floats)]:
         cache = empty(1, 8, 2, 16, 128, dtype=kv_dtype)
-        queries = cuda.rotate_and_cache(empty(1, 6144), Heads(gains, angles, mean_squares), cache, batch)
-        cuda.attend(queries, cache, batch, 4096, 0.1, empty(1, 32, 128))
+        queries = cuda.rotate_and_cache(empty(1, 6144), Heads(gains, angles, mean_squares), cache, batch, kv_scales)
+        cuda.attend(queries, cache, batch, 4096, 0.1, empty(1, 32, 128), kv_scales=kv_scales)
     cuda.attend(
         empty(64, 32, 128, dtype=torch.float16), empty(1, 8, 2, 16, 128).half(), batch, 4096, 0.1, empty(64, 32, 128)
     )
@@ -69,7 +69,7 @@ def call_every_kernel(dtype=torch.bfloat16):
     cuda.gate(empty(1, 2048), empty(1, 2048))
     cache = empty(1, 1, 1, 16, 576, dtype=torch.float16)
     queries = cuda.join_and_cache(
-        Latents(empty(1, 32, 512), empty(1, 32, 64), empty(1, 576)), gains, angles, cache, batch
+        Latents(empty(1, 32, 512), empty(1, 32, 64), empty(1, 576)), gains, angles, cache, batch, floats
     )
     cuda.attend(queries, cache, batch, 2**30, 0.1, empty(1, 32, 512))
     keys, values, heads = (Linear("", size, 4096) for size in (2048, 4096, 32))

@@ -13,6 +13,11 @@ from tests.support.models import FAMILIES, VOCAB_SIZE, load_reference, save_tiny
 HIDDEN = 72
 # The tests' requests favour the first three, so even a random head is often right.
 DRAFT_TOKENS = [7, 20, 21, 50, 111, 332]
+# Settings for a head of `speculators`. It trains the first by default, but for the window's size.
+EAGLE3_VARIANTS = {
+    "normed": {"norm_before_fc": True, "norm_output": True, "sliding_window": 6},
+    "each-tap-normed": {"fc_norm": True},
+}
 MTP_FAMILIES = ["deepseek-v3", "glm-4.5", "qwen3.5", "qwen3.5-moe"]
 
 
@@ -32,6 +37,7 @@ class Eagle3:
 
     def __init__(self, folder, layout="authors"):
         self.is_authors = layout == "authors"
+        self.variant = EAGLE3_VARIANTS.get(layout, {})
         self.layers = [2, 3, 4] if self.is_authors else [1, 2, 5]
         self.folder = save_tiny_model(folder / "model", num_hidden_layers=7)
         self.head_folder = folder / "head"
@@ -51,6 +57,10 @@ class Eagle3:
             "lm_head": (len(DRAFT_TOKENS), HIDDEN),
             **({} if self.is_authors else {"embed_tokens": (VOCAB_SIZE, HIDDEN)}),
         }
+        if "norm_before_fc" in self.variant:
+            shapes["input_norm"] = (3 * HIDDEN,)
+        if "fc_norm" in self.variant:
+            shapes |= {f"fc_norm.{index}": (HIDDEN,) for index in range(3)}
         tensors = random_tensors(shapes)
         self.weights = {name.rpartition(".")[2]: tensor.float() for name, tensor in tensors.items()}
         kept = torch.tensor(DRAFT_TOKENS)
@@ -60,12 +70,15 @@ class Eagle3:
         )
         sizes = {"hidden_size": HIDDEN, "intermediate_size": 50, "num_attention_heads": 4, "num_key_value_heads": 2}
         config = {"model_type": "llama", "num_hidden_layers": 1, "rms_norm_eps": 1e-6, "rope_theta": 500.0, **sizes}
+        if window := self.variant.get("sliding_window"):
+            config |= {"sliding_window": window, "layer_types": ["sliding_attention"]}
         if not self.is_authors:
             config = {
                 "speculators_model_type": "eagle3",
                 "transformer_layer_config": config,
                 "norm_before_residual": True,
                 "eagle_aux_hidden_state_layer_ids": self.layers,
+                **self.variant,
             }
         (self.head_folder / "config.json").write_text(json.dumps(config | {"draft_vocab_size": len(kept)}))
         self.reference = load_reference(self.folder)
@@ -76,7 +89,13 @@ class Eagle3:
 
     def states(self, token_ids):
         hidden = self.reference(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
-        return torch.cat([hidden[layer][0] for layer in self.layers], 1).bfloat16().float() @ self.weights["fc"].T
+        taps = [hidden[layer][0].bfloat16().float() for layer in self.layers]
+        if "fc_norm" in self.variant:
+            taps = [rms(tap, self.weights[str(index)]) for index, tap in enumerate(taps)]
+        joined = torch.cat(taps, 1)
+        if "norm_before_fc" in self.variant:
+            joined = rms(joined, self.weights["input_norm"])
+        return joined @ self.weights["fc"].T
 
     def predict(self, states, next_ids):
         w = self.weights
@@ -91,11 +110,14 @@ class Eagle3:
             return torch.cat([x * angles.cos() - y * angles.sin(), y * angles.cos() + x * angles.sin()], -1)
 
         attend = torch.nn.functional.scaled_dot_product_attention
-        attended = attend(turned(query), turned(key), value, is_causal=True, enable_gqa=True)
+        ages = torch.arange(len(inputs))[:, None] - torch.arange(len(inputs))
+        seen = (ages >= 0) & (ages < self.variant.get("sliding_window", len(inputs)))
+        attended = attend(turned(query), turned(key), value, seen, enable_gqa=True)
         hidden = (states if self.is_authors else normed) + attended.transpose(0, 1).flatten(1) @ w["o_proj"].T
         inputs = rms(hidden, w["post_attention_layernorm"])
         hidden += (torch.nn.functional.silu(inputs @ w["gate_proj"].T) * (inputs @ w["up_proj"].T)) @ w["down_proj"].T
-        return rms(hidden, w["norm"]) @ w["lm_head"].T, hidden
+        outputs = rms(hidden, w["norm"])
+        return outputs @ w["lm_head"].T, outputs if "norm_output" in self.variant else hidden
 
 
 class Mtp:

@@ -6,8 +6,10 @@ from baton.engine.cpu.kernels import matmul, norms, step
 from baton.engine.cpu.kernels.matmul import How
 from baton.engine.cpu.kernels.tiles import STRIP
 from baton.engine.cpu.loader import Loader, PackedNorm, whole
+from baton.engine.cpu.packing import PackedMatrix
 from baton.engine.cpu.program import Program
 from baton.models.architecture import Fusion, Norm
+from baton.models.arranging import places
 
 
 class PackedFusion:
@@ -16,8 +18,14 @@ class PackedFusion:
     def __init__(self, part: Fusion, loader: Loader) -> None:
         self._part = part
         self._size = loader.model.hidden_size
-        self._lift = PackedNorm(part.lift, loader) if isinstance(part.lift, Norm) else loader.pack(part.lift)
-        self._no_norm = PackedNorm(None, loader)
+        # The taps lie in one buffer for each of their norms, since a norm reads a buffer's whole rows.
+        self._tap_norms = [PackedNorm(norm, loader) for norm in part.tap_norms or (None,)]
+        self._tap_width = sum(tap.size for tap in part.taps) // len(self._tap_norms)
+        self._lift: PackedNorm | PackedMatrix
+        if isinstance(part.lift, Norm):
+            self._lift = PackedNorm(part.lift, loader)
+        else:
+            self._lift = loader.pack(part.lift, columns=places(len(self._tap_norms), self._tap_width, STRIP))
         self._embedding_norm = PackedNorm(part.embedding_norm, loader)
         self._state_norm = PackedNorm(part.state_norm, loader)
         self._last_norm = PackedNorm(loader.model.norm, loader)
@@ -26,7 +34,7 @@ class PackedFusion:
 
     def write_inputs(self, program: Program, embedded: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Returns the residual stream, and the first branch's inputs unless it makes them from that."""
-        self._taps = program.floats("taps", sum(tap.size for tap in self._part.taps))
+        self._taps = [program.floats(f"taps {index}", self._tap_width) for index in range(len(self._tap_norms))]
         self._states = program.floats("states", self._size)
         self._residual = program.floats("residual", self._size)
         self._write_lift(program)
@@ -49,9 +57,11 @@ class PackedFusion:
             program.for_rows(norms.add_normalized, self._last_norm.arguments(hidden, self._normed))
 
     def fill(self, states: np.ndarray, are_taps: bool) -> None:
-        for buffer in (self._taps, self._states, self._residual, self._normed):
+        for buffer in (*self._taps, self._states, self._residual, self._normed):
             buffer[: len(states)] = 0
-        (self._taps if are_taps else self._states)[: len(states), : states.shape[1]] = states
+        buffers = self._taps if are_taps else [self._states]
+        for buffer, columns in zip(buffers, np.hsplit(states, len(buffers)), strict=True):
+            buffer[: len(states), : columns.shape[1]] = columns
 
     def outputs(self, num_rows: int) -> np.ndarray:
         return self._outputs[:num_rows, : self._size].copy()
@@ -59,9 +69,10 @@ class PackedFusion:
     def _write_lift(self, program: Program) -> None:
         program.rows = step.TAPPED_ROWS
         if isinstance(self._lift, PackedNorm):
-            program.for_rows(norms.add_normalized, self._lift.arguments(self._taps, self._states))
+            program.for_rows(norms.add_normalized, self._lift.arguments(self._taps[0], self._states))
         else:
-            strips = program.strips("taps", sum(tap.size for tap in self._part.taps))
-            program.for_rows(norms.normalize, self._no_norm.arguments(self._taps, strips))
+            strips = program.strips("taps", len(self._taps) * len(whole(self._tap_width)))
+            for norm, taps, target in zip(self._tap_norms, self._taps, np.split(strips, len(self._taps)), strict=True):
+                program.for_rows(norms.normalize, norm.arguments(taps, target))
             program.multiply(strips, self._lift, self._states, How(matmul.STORE))
         program.rows = step.ROWS

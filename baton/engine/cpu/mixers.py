@@ -62,7 +62,7 @@ class _Mixer:
     def _attending(
         self, program: Program, part: Attention | LatentAttention, qkv: np.ndarray, sizes: tuple[int, int]
     ) -> attention.Attending:
-        """`sizes` are of a padded query and output. It has no window, sinks or gates."""
+        """`sizes` are of a padded query and output. It has no window, sinks, gates or scales."""
         query_size, output_size = sizes
         num_rows = span_tokens(self._loader.model) * _sharing(part) | 1
 
@@ -76,6 +76,7 @@ class _Mixer:
             sharing=_sharing(part),
             sinks=np.full(part.num_heads, -np.inf, np.float32),
             first_gate=0,
+            value_scales=np.ones(part.num_heads, np.float32),
             queries=scratch("queries", query_size),
             scores=scratch("scores", self._loader.max_positions),
             outputs=scratch("outputs", output_size),
@@ -100,6 +101,7 @@ class PackedAttention(_Mixer):
         self._qkv = loader.pack(qkv, features, loader.residual_columns(part.query.depth))
         self._out = loader.pack(part.out, columns=_heads([halves] * part.num_heads, part.head_dim))
         self._sinks = weights.vector(part.sinks) if part.sinks else None
+        self._kv_scales = weights.kv_scales(part.kv_scales, loader.kv_dtype)
         self._norms = self._head_norms(features[: num_turned * self._size])
 
     def _head_norms(self, features: np.ndarray) -> attention.HeadNorms:
@@ -121,7 +123,15 @@ class PackedAttention(_Mixer):
         qkv = program.floats("qkv", self._width)
         program.multiply(inputs, self._qkv, qkv, How(matmul.STORE))
         angles = self._loader.angles(part.rope)
-        rotation = attention.Rotation(qkv, self._norms, angles, part.num_heads, float(part.scale), self._layer)
+        rotation = attention.Rotation(
+            qkv=qkv,
+            norms=self._norms,
+            angles=angles,
+            num_heads=part.num_heads,
+            scale=float(part.scale),
+            kv_scales=np.zeros((0, 2), np.float32) if self._kv_scales is None else self._kv_scales,
+            layer=self._layer,
+        )
         program.for_rows(attention.rotate_and_cache, rotation)
         self._after_cache_write(program)
         attending = self._attending(program, part, qkv, (self._size, self._size))
@@ -130,6 +140,8 @@ class PackedAttention(_Mixer):
             sinks=attending.sinks if self._sinks is None else self._sinks,
             first_gate=self._width - part.num_heads * self._size if part.gated else 0,
         )
+        if self._kv_scales is not None:
+            attending.value_scales[:] = self._kv_scales[:, attention.VALUES].repeat(attending.sharing)
         program.add(attention.attend, attending, program.spans, width=part.num_kv_heads)
         program.multiply(attending.target, self._out, target, How(matmul.ADD, scale))
 
@@ -148,7 +160,9 @@ class PackedLatentAttention(_Mixer):
         self._first_rotated = len(plain)
         self._query = loader.pack(part.query, np.append(plain, rotated))
         self._latent = loader.pack(part.latent, np.append(whole(part.latent_dim), shifted(turned, part.latent_dim)))
-        self._gains = take(loader.weights.gains(part.latent_norm), whole(part.latent_dim))
+        kv_scales = loader.weights.kv_scales(part.kv_scales, loader.kv_dtype)
+        self._kv_scale = 1.0 if kv_scales is None else float(kv_scales[0, attention.KEYS])
+        self._gains = take(loader.weights.gains(part.latent_norm), whole(part.latent_dim)) / self._kv_scale
         self._width = len(self._gains) + len(turned)
         self._into_latent, self._out_of_latent = map(self._pack_heads, head_matrices(part, loader.weights))
         self._out = loader.pack(part.out, columns=places(part.num_heads, part.out.depth // part.num_heads, GROUP))
@@ -185,13 +199,15 @@ class PackedLatentAttention(_Mixer):
             absorbed=absorbed.reshape(len(absorbed), part.num_heads, -1),
             rotated=queries,
             first_rotated=self._first_rotated,
-            scale=float(part.scale),
+            scale=float(part.scale) * self._kv_scale,
+            key_scale=self._kv_scale,
             queries=program.floats("joined", part.num_heads * self._width),
             layer=self._layer,
         )
         program.for_rows(latent.join_and_cache, joining)
         self._after_cache_write(program)
         attending = self._attending(program, part, joining.queries, (self._width, len(self._gains)))
+        attending.value_scales[:] = self._kv_scale
         keys = program.buffer(
             "latent keys", (program.num_threads, latent.PANEL_PAGES, 1, 1, 1, attention.PAGE * self._width)
         )

@@ -119,6 +119,7 @@ class _Fusion:
         self._dtype = dtype
         self._lift_norm = share.gains(part.lift) if isinstance(part.lift, Norm) else None
         self._lift = None if isinstance(part.lift, Norm) else share.weight(share.weights.matrix(part.lift))
+        self._tap_norms = [share.gains(norm) for norm in part.tap_norms]
         self._embedding_norm = share.gains(part.embedding_norm)
         self._state_norm = share.gains(part.state_norm)
         self._projection = share.weight(share.weights.matrix(part.projection)) if part.projection else None
@@ -126,6 +127,9 @@ class _Fusion:
     def lift(self, taps: Tensor) -> Tensor:
         if self._lift is None:
             return normed(self._kernels, taps, self._lift_norm)
+        if self._tap_norms:
+            pairs = zip(taps.chunk(len(self._tap_norms), 1), self._tap_norms, strict=True)
+            taps = torch.cat([normed(self._kernels, part.contiguous(), norm) for part, norm in pairs], 1)
         return self._kernels.matmul(
             taps.to(self._dtype), self._lift, taps.new_empty(len(taps), self._lift.num_features)
         )

@@ -75,6 +75,7 @@ class RankAttention:
             norm = Gains(share.place(np.append(query_gains, key_gains)[turned]), float(part.query_norm.eps))
         self._norm_is_wide = bool(part.query_norm and part.query_norm.gains.size > size)
         self._heads = Heads(norm, share.angles(part.rope))
+        self._kv_scales = share.kv_scales(part)
 
     def forward(self, inputs: Tensor, step: Step) -> Tensor:
         kernels = step.kernels
@@ -83,10 +84,12 @@ class RankAttention:
         heads = self._heads
         if self._norm_is_wide:
             heads = heads._replace(mean_squares=step.group.gather(kernels.mean_squares(qkv, *self._widths)))
-        queries = kernels.rotate_and_cache(qkv, heads, cache, batch)
+        queries = kernels.rotate_and_cache(qkv, heads, cache, batch, self._kv_scales)
         kernels.copy_slots(cache, batch)
         attended = torch.empty_like(queries, dtype=inputs.dtype)
-        kernels.attend(queries, cache, batch, self._part.window, self._part.scale, attended, self._sinks)
+        kernels.attend(
+            queries, cache, batch, self._part.window, self._part.scale, attended, self._sinks, self._kv_scales
+        )
         attended = attended.flatten(1)
         if self._gates:
             attended = kernels.gate(attended, step.project(inputs, self._gates))
@@ -111,6 +114,7 @@ class RankLatentAttention:
         self._latent = share.weight(latent.rows(np.append(np.arange(part.latent_dim), part.latent_dim + turned)))
         self._norm = Gains(share.place(weights.gains(part.latent_norm)), float(part.latent_norm.eps))
         self._angles = share.angles(part.rope)
+        self._kv_scales = share.kv_scales(part)
         into, out_of = head_matrices(part, weights, share.shard)
         self._into_latent = share.weight(Matrix(into))
         self._out_of_latent = share.weight(Matrix(out_of))
@@ -128,10 +132,10 @@ class RankLatentAttention:
         plain = step.project(inputs, self._plain).view(-1, self._part.plain_dim)
         absorbed = step.project(plain, self._into_latent, choices=heads).view(by_head)
         given = Latents(absorbed, step.project(inputs, self._rotated).view(by_head), latents)
-        queries = kernels.join_and_cache(given, self._norm, self._angles, cache, batch)
+        queries = kernels.join_and_cache(given, self._norm, self._angles, cache, batch, self._kv_scales)
         kernels.copy_slots(cache, batch)
         attended = torch.empty_like(absorbed)
-        kernels.attend(queries, cache, batch, NO_WINDOW, self._part.scale, attended)
+        kernels.attend(queries, cache, batch, NO_WINDOW, self._part.scale, attended, kv_scales=self._kv_scales)
         values = step.project(attended.flatten(0, 1), self._out_of_latent, choices=heads)
         return step.project(values.view(len(inputs), -1), self._out)
 

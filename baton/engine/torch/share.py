@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.config import EngineConfig
 from baton.engine.torch.kernels.interface import Gains, Weight
 from baton.errors import StartupError
 from baton.models.adapters import Site
-from baton.models.architecture import Norm
+from baton.models.architecture import Attention, LatentAttention, Norm
 from baton.models.caches import Cache
 from baton.models.dtypes import FLOAT4
 from baton.models.formats.matrix import Matrix
@@ -22,19 +23,19 @@ class Share:
     """Floats of a matrix take the device and dtype of `like`. Quantized ones stay so, and vectors are float32."""
 
     def __init__(
-        self, weights: Weights, shard: Shard, like: Tensor, max_positions: int, caches: tuple[Cache, ...]
+        self, weights: Weights, shard: Shard, like: Tensor, config: EngineConfig, caches: tuple[Cache, ...]
     ) -> None:
         self.caches = caches
         self.weights = weights
         self.shard = shard
         self._like = like
-        self._max_positions = max_positions
+        self._config = config
         self._angles: dict[Rope, Tensor] = {}
         self.sites: list[Site] = []
 
     def on_host(self, weights: Weights) -> "Share":
         """For an update's parts on their way to this one's."""
-        other = Share(weights, self.shard, self._like.cpu(), self._max_positions, self.caches)
+        other = Share(weights, self.shard, self._like.cpu(), self._config, self.caches)
         other._angles = self._angles
         return other
 
@@ -46,9 +47,19 @@ class Share:
     def gains(self, norm: Norm | None) -> Gains | None:
         return Gains(self.place(self.weights.gains(norm)), float(norm.eps)) if norm else None
 
+    def kv_scales(self, part: Attention | LatentAttention) -> Tensor | None:
+        """Return the scales of this rank's KV heads, if the cache has any."""
+        scales = self.weights.kv_scales(part.kv_scales, self._config.kv_dtype)
+        if scales is None:
+            return None
+        if isinstance(part, LatentAttention):  # a latent is a key and a value at once
+            return self.place(scales[:, [0, 0]])
+        return self.place(scales[self.shard.of(part.num_kv_heads)])
+
     def angles(self, rope: Rope) -> Tensor:
         if rope not in self._angles:
-            self._angles[rope] = self.place(rope.table(self._max_positions, len(rope.frequencies)))
+            assert self._config.max_model_len
+            self._angles[rope] = self.place(rope.table(self._config.max_model_len, len(rope.frequencies)))
         return self._angles[rope]
 
     def weight(self, matrix: Matrix) -> Weight:

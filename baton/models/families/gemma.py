@@ -38,4 +38,5 @@ def describe(config: parts.Config) -> Architecture:
         embedding_scale=config.hidden_size**0.5,
         renames=parts.WITHOUT_VISION,
         unused=_VISION,
+        overflows_float16=True,
     )

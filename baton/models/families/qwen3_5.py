@@ -13,6 +13,8 @@ ARCHITECTURES = {
     "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
 }
 
+_UNUSED = tuple(start + part for start in ("", "model.") for part in ("visual.", "mtp."))
+
 
 def describe(config: parts.Config) -> Architecture:
     parts.require(config, "hidden_act", "silu")
@@ -28,7 +30,7 @@ def describe(config: parts.Config) -> Architecture:
         )
         branches += parts.pre_norm_layer(config, layer, mixer, _feed_forward(config, f"{layer}.mlp"), offset=1.0)
     norm = parts.norm(config, "model.norm", offset=1.0)
-    return parts.decoder(config, branches, norm=norm, renames=parts.WITHOUT_VISION, unused=("model.visual.", "mtp."))
+    return parts.decoder(config, branches, norm=norm, renames=parts.WITHOUT_VISION, unused=_UNUSED)
 
 
 def describe_mtp(config: parts.Config) -> Architecture:

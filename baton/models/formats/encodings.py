@@ -23,6 +23,7 @@ class TensorSpec(NamedTuple):
     dtypes: tuple[str, ...] = FLOATS
     optional: bool = False
     run_length: int = 0  # if it has one, its values must count the runs of that length
+    is_kv_scale: bool = False  # then it is positive, and may have one value in place of all
     # Of random weights:
     mean: float = 0.0
     spread: float = 1.0
@@ -35,7 +36,14 @@ class TensorSpec(NamedTuple):
         if self.run_length and (tensor != np.arange(len(tensor)) // self.run_length).any():
             raise StartupError("has its groups out of order (desc_act), which is not supported")
 
+    def check_values(self, tensor: np.ndarray) -> None:
+        self.check_order(tensor)
+        if self.is_kv_scale and not (np.isfinite(tensor).all() and (tensor > 0).all()):
+            raise StartupError("is a scale for an FP8 cache, but is no positive number")
+
     def fits(self, shape: tuple[int, ...]) -> bool:
+        if self.is_kv_scale:  # compressed-tensors stores [heads, 1, 1]
+            return math.prod(shape[1:]) == 1 and shape[:1] in ((), (1,), self.shape)
         return shape == self.shape or (shape == () and self.shape == (1,))
 
 

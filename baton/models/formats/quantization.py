@@ -11,6 +11,8 @@ from baton.models.formats.encodings import Awq, CompressedTensors, Encoding, Flo
 
 Settings = Mapping[str, Any]
 
+_GPTQ_SPARES = "-:"  # before a pattern in `dynamic`, it says that those modules stay floats
+
 
 @dataclass(frozen=True)
 class Quantization:
@@ -27,6 +29,8 @@ class Quantization:
         spared = [
             name for key in ("modules_to_not_convert", "ignored_layers", "ignore") for name in settings.get(key) or ()
         ]
+        patterns = settings.get("dynamic") or ()
+        spared += [f"re:{each.removeprefix(_GPTQ_SPARES)}" for each in patterns if each.startswith(_GPTQ_SPARES)]
         return cls(_METHODS[method](settings), tuple(spared))
 
     def spares(self, module: str) -> bool:
@@ -66,13 +70,20 @@ def _awq(settings: Settings) -> Encoding:
 
 
 def _gptq(settings: Settings) -> Encoding:
+    """`dynamic` maps patterns of modules to their own settings. Those must come to the same encoding as the rest."""
+    encoding = _gptq_of_module(settings)
+    for pattern, overrides in (settings.get("dynamic") or {}).items():
+        if not pattern.startswith(_GPTQ_SPARES) and _gptq_of_module({**settings, **(overrides or {})}) != encoding:
+            raise UnsupportedError("quantization_config's dynamic", {pattern: overrides})
+    return encoding
+
+
+def _gptq_of_module(settings: Settings) -> Encoding:
     _require(settings, "bits", 4)
     _require(settings, "is_marlin_format", False)
     _require(settings, "rotation", None)
     if _group_size(settings) and not settings.get("static_groups"):
         _require(settings, "desc_act", False)
-    if any(not pattern.startswith("-:") for pattern in settings.get("dynamic") or ()):  # those only spare modules
-        raise UnsupportedError("quantization_config's dynamic", settings["dynamic"])
     version = _require(
         settings, "checkpoint_format" if "checkpoint_format" in settings else "format", "gptq", "gptq_v2"
     )

@@ -93,7 +93,8 @@ def test_adapters_match_peft_and_have_the_same_bits_in_a_mixed_step(tmp_path, de
     ("settings", "edits", "message"),
     [
         ({"use_dora": True}, {}, "has use_dora True"),
-        ({"modules_to_save": ["lm_head"]}, {}, "has modules_to_save"),
+        ({}, {"alora_invocation_tokens": [5]}, "has alora_invocation_tokens"),
+        ({}, {"layer_replication": [[0, 2], [1, 2]]}, "has layer_replication"),
         ({"target_modules": ["lm_head"]}, {}, r"has tensor .*lm_head"),
         ({"r": 17}, {}, "has rank 17, and --max-lora-rank is 16"),
         ({}, {"init_lora_weights": "pissa"}, "has init_lora_weights 'pissa'"),

@@ -8,11 +8,14 @@ import transformers
 
 from baton.config import ClusterConfig, EngineConfig, RouterConfig
 from baton.deploy.preparing import prepare
+from baton.engine import torch_loading
 from baton.engine.devices import choose_device, torch_cuda_version
-from baton.engine.footprint import DoesNotFitError, check_workers_fit, weight_bytes
+from baton.engine.footprint import DoesNotFitError, check_workers_fit, gpu_blocks_that_fit, weight_bytes
+from baton.engine.loading import size_pool
 from baton.errors import StartupError
-from baton.models.hub import architecture_of
+from baton.models.hub import architecture_of, describe
 from tests.support.drivers import H100_BYTES, fake_gpus
+from tests.support.models import FAMILIES, save_tiny_model
 
 ON_GPU = EngineConfig(device="cuda")
 
@@ -51,6 +54,11 @@ def test_the_early_check_counts_the_pool_and_a_draft_model(monkeypatch):
         check_workers_fit(model, ON_GPU, 2, draft=qwen(2))
 
 
+def test_a_utilization_caps_the_weights_the_buffers_and_the_pool_together():
+    capped = gpu_blocks_that_fit(replace(ON_GPU, gpu_memory_utilization=0.5), qwen(8), None, H100_BYTES)
+    assert capped == gpu_blocks_that_fit(replace(ON_GPU, free_gpu_memory_fraction=1.0), qwen(8), None, H100_BYTES // 2)
+
+
 @pytest.mark.parametrize("device", ["auto", "cuda"])
 @pytest.mark.parametrize(
     ("machine", "named"),
@@ -82,3 +90,16 @@ def test_a_driver_of_torchs_major_version_is_enough_and_one_without_gpus_means_t
 
 def test_torchs_cuda_version_is_read_from_its_files():
     assert torch_cuda_version() == torch.version.cuda
+
+
+@pytest.mark.parametrize(("family", "compute_dtype"), [("llama3", "float16"), ("gemma3", "bfloat16")])
+def test_a_float16_checkpoint_computes_in_float16_unless_its_family_overflows_that(
+    monkeypatch, tmp_path, family, compute_dtype
+):
+    fake_gpus(monkeypatch)
+    monkeypatch.setattr(torch_loading, "blocks_that_fit", lambda *_: 100)
+    model = describe(save_tiny_model(tmp_path, dtype=torch.float16, **FAMILIES[family]))
+    assert size_pool(EngineConfig(), model).compute_dtype == compute_dtype
+    if family == "gemma3":
+        with pytest.raises(StartupError, match="--compute-dtype float16 cannot hold"):
+            size_pool(EngineConfig(compute_dtype="float16"), model)

@@ -154,7 +154,9 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_looked_for(fo
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 10**10}))
     engine = EngineConfig(device="cpu", cache_weights=False)
-    cluster = ClusterConfig(str(folder), engine=engine, router=RouterConfig(port=0, grpc_port=0))
+    cluster = ClusterConfig(
+        str(folder), engine=engine, router=RouterConfig(port=0, grpc_port=0), counts_were_given=True
+    )
     # Two layers of three matrices of 72 * 10 ** 10, at 12 bits each.
     with pytest.raises(StartupError, match=r"need 6480\.0 GB in each worker, 12960\.0 GB in all, and there are"):
         prepare(cluster, on_this_machine=True)

@@ -4,10 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
 import tokenizers
@@ -15,14 +13,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton import StartupError
-from baton.config import IntakeConfig
+from baton.config import EngineConfig
 from baton.models.hub import describe
 from baton.models.tokenizer import Tokenizer
-from baton.router.intake.intake import IntakeSetup
+from baton.worker.loaders import describe_draft
 from tests.baton.engine.cpu.test_model import all_logits, make_runner
 from tests.support.clusters import in_process
 from tests.support.models import FAMILIES, YARN, load_reference, reference_logits, save_tiny_model
-from tests.support.quantized import save_quantized_model
+from tests.support.quantized import SPARED, save_quantized_model
 
 HEAD = "lm_head.weight"
 EMBEDDING = "model.embed_tokens.weight"
@@ -101,16 +99,60 @@ def test_the_configs_end_id_counts_if_no_other_file_has_one(folder):
     assert describe(str(folder), with_weights=False).end_ids == {7}
 
 
-def test_a_tensor_that_nothing_reads_gets_a_warning_unless_it_is_harmless(folder, caplog):
-    tensors = load_file(folder / "model.safetensors")
-    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(6)
-    tensors["model.layers.0.mlp.up_proj.bias"] = torch.zeros(100, dtype=torch.float16)
-    save_file(tensors, folder / "model.safetensors")
-    describe(str(folder))
+def add_tensors(folder, tensors):
+    save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors")
+
+
+def test_tensors_that_are_known_to_be_harmless_are_left_out(folder, tiny, caplog):
+    harmless = {
+        "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(6),
+        "model.rotary_emb.cos_cached": torch.ones(8, 12),
+        "model.layers.0.mlp.up_proj.bias": torch.zeros(100, dtype=torch.float16),
+        "model.layers.1.mlp.up_proj.bias": torch.zeros(100, dtype=torch.bfloat16),
+        "model.layers.0.mlp.up_proj.weight_zero_point": torch.zeros(100, 1, dtype=torch.int8),
+        "model.layers.0.mlp.up_proj.input_scale": torch.ones(1),
+        "model.layers.0.self_attn.q_scale": torch.ones(1),
+        "model.layers.2.eh_proj.weight": torch.ones(72, 144),  # multi-token prediction that the config does not count
+        "model.layers.2.mlp.up_proj.weight": torch.ones(100, 72),
+        "v_head.summary.weight": torch.ones(1, 72),
+    }
+    add_tensors(folder, harmless)
+    assert make_runner(describe(str(folder))).fingerprint == make_runner(tiny).fingerprint
     assert not caplog.text
-    save_file(tensors | {"model.layers.1.mlp.up_proj.bias": torch.ones(100).half()}, folder / "model.safetensors")
-    describe(str(folder))
-    assert "model.layers.1.mlp.up_proj.bias" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.1.mlp.up_proj.bias",
+        "model.layers.1.mlp.up_proj.weight_scale",
+        "model.layers.0.self_attn.q_norm.weight",
+        "model.layers.0.self_attn.k_zero_point",
+        "model.layers.0.self_attn.q_proj.lora_A.weight",
+        "model.layers.2.input_layernorm.weight",
+    ],
+)
+def test_a_tensor_that_nothing_reads_is_refused_in_a_model_and_in_a_draft_model(folder, tiny, name):
+    add_tensors(folder, {name: torch.ones(100).half()})
+    with pytest.raises(StartupError, match=f"has the tensor {name}, which its config.json does not explain"):
+        describe(str(folder))
+    with pytest.raises(StartupError, match=name):
+        describe_draft(EngineConfig(speculation="draft", draft_model=str(folder)), tiny)
+
+
+def test_a_gptq_override_is_refused_only_if_it_changes_the_format(tmp_path):
+    folder, _ = save_quantized_model(tmp_path, "gptq", spared=(*SPARED, "q_proj", "k_proj", "v_proj", "o_proj"))
+    config = Path(folder, "config.json")
+    settings = json.loads(config.read_text())["quantization_config"]
+    expected = describe(folder).architecture
+    for dynamic in [{"lm_head": {}, "-:.*attn.*": {}}, {"-:.*attn.*": {}, "+:.*mlp.*": {"bits": 4, "mse": 2.4}}]:
+        change(config, quantization_config=settings | {"dynamic": dynamic})
+        assert describe(folder).architecture == expected
+        assert describe(folder, with_weights=False).architecture == expected  # which the early estimate goes by
+    for overrides, named in [({"bits": 8}, "bits to 8"), ({"group_size": 16}, "dynamic"), ({"desc_act": True}, "desc")]:
+        change(config, quantization_config=settings | {"dynamic": {".*down_proj": overrides}})
+        with pytest.raises(StartupError, match=named):
+            describe(folder)
 
 
 @pytest.mark.parametrize(
@@ -175,28 +217,6 @@ def test_longrope_follows_the_configured_length_and_never_the_request(tmp_path, 
     token_ids = list(range(5, 5 + seen_by_transformers))
     ours = all_logits(make_runner(describe(folder, max_model_len=max_model_len), kv_dtype="float32"), token_ids[:20])
     np.testing.assert_allclose(ours, reference_logits(load_reference(folder), token_ids)[:20], atol=1e-3)
-
-
-def test_every_file_comes_from_the_commit_that_was_resolved_first(folder, tmp_path, monkeypatch):
-    """The hub's cache has two commits, and the branch moves to the second while the first is read."""
-    old, new = "a" * 40, "b" * 40
-    repository = tmp_path / "hub" / "models--team--tiny"
-    for commit in (old, new):
-        shutil.copytree(folder, repository / "snapshots" / commit)
-    (repository / "snapshots" / new / "chat_template.jinja").write_text("{{ messages }}")
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(old)
-    (repository / "refs" / "v2").write_text(new)
-    cached = partial(huggingface_hub.hf_hub_download, cache_dir=tmp_path / "hub", local_files_only=True)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", cached)
-    model = describe("team/tiny", check=lambda _: (repository / "refs" / "main").write_text(new))
-    assert (model.commit, Path(model.weight_files[0]).parent.name) == (old, old)
-    assert IntakeSetup.read(IntakeConfig(), model).template is None
-    assert IntakeSetup.read(IntakeConfig(), describe("team/tiny", revision="v2")).template.default == "{{ messages }}"
-    assert describe("team/tiny", revision=old).weight_files == model.weight_files
-    for name, named in [("team/tiny", "--revision is 'v3'"), (str(folder), "is a folder")]:
-        with pytest.raises(StartupError, match=named):
-            describe(name, revision="v3")
 
 
 def test_a_second_start_imports_neither_transformers_nor_torch_until_a_file_changes(folder):

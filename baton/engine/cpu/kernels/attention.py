@@ -60,6 +60,7 @@ class Rotation(NamedTuple):
     angles: np.ndarray  # [positions, (cos, sin), the start of half a head]: the rest is not turned
     num_heads: int
     scale: float  # of the queries
+    kv_scales: np.ndarray  # [kv heads, (keys, values)], which are kept divided by these; empty for none
     layer: Layer
 
 
@@ -70,6 +71,7 @@ class Attending(NamedTuple):
     sharing: int  # query heads of one task
     sinks: np.ndarray  # [heads]; -inf for none
     first_gate: int  # a column of `qkv`; 0 for no gates
+    value_scales: np.ndarray  # [heads]: what each one's values were divided by
     # Scratch, by thread. Row `token * sharing + i` belongs to the i-th of those heads.
     queries: np.ndarray
     scores: np.ndarray
@@ -181,7 +183,7 @@ def score_panel(attending: Attending, thread: int, head: Any, num_rows: int, sta
 @inlined
 def weigh_values(attending: Attending, thread: int, head: Any, position: int, work: tuple[int, int, int]) -> None:
     """From the scores to the target. `work` is what `take_queries` returned."""
-    qkv, _, window, sharing, sinks, first_gate, _, scores, outputs, sums, out = attending
+    qkv, _, window, sharing, sinks, first_gate, value_scales, _, scores, outputs, sums, out = attending
     scores, outputs, sums = scores[thread], outputs[thread], sums[thread]
     first_row, num_tokens, group = work
     num_parts = len(outputs)
@@ -205,7 +207,7 @@ def weigh_values(attending: Attending, thread: int, head: Any, position: int, wo
     for row in range(num_tokens * sharing):
         first_part = (group * sharing + row % sharing) * num_parts
         token = first_row + row // sharing
-        divisor = splat(sums[row])
+        divisor = splat(sums[row] / value_scales[group * sharing + row % sharing])
         for part in range(num_parts):
             low, high = load(outputs, part, row, 0) / divisor, load(outputs, part, row, WIDTH) / divisor
             if first_gate:
@@ -256,20 +258,29 @@ def rotate_and_cache(given: Any, batch: StepRows, task: Task) -> None:
 @inlined
 def _rotate_row(rotation: Rotation, row: int, position: int, page: int) -> None:
     """Rotate and scale a row's queries in place, and write its rotated keys and its values to the cache."""
-    qkv, _, angles, num_heads, scale, (cache, _, layer) = rotation
+    qkv, _, angles, num_heads, scale, kv_scales, (cache, _, layer) = rotation
     half = cache.shape[4] // (2 * PAGE)
     num_kv_heads = cache.shape[2]
     slot = position % PAGE
+    is_scaled = len(kv_scales) > 0
     for index in range(num_heads + num_kv_heads):
         for dim in range(0, half, WIDTH):
             x, y = turned(qkv, row, 2 * half * index, half, dim, angles[position])
             if index < num_heads:
-                store(x * splat(scale), qkv, row, 2 * half * index + dim)
-                store(y * splat(scale), qkv, row, 2 * half * index + dim + half)
+                factor = splat(scale)
+                if is_scaled:  # the query makes up for its keys' scale
+                    factor *= splat(kv_scales[index * num_kv_heads // num_heads, KEYS])
+                store(x * factor, qkv, row, 2 * half * index + dim)
+                store(y * factor, qkv, row, 2 * half * index + dim + half)
             else:
+                if is_scaled:
+                    divisor = splat(kv_scales[index - num_heads, KEYS])
+                    x, y = x / divisor, y / divisor
                 store_column(x, cache, page, layer, index - num_heads, KEYS, dim * PAGE + slot)
                 store_column(y, cache, page, layer, index - num_heads, KEYS, (dim + half) * PAGE + slot)
     for index in range(num_kv_heads):
         for dim in range(0, 2 * half, WIDTH):
             value = load(qkv, row, 2 * half * (num_heads + num_kv_heads + index) + dim)
+            if is_scaled:
+                value = value / splat(kv_scales[index, VALUES])
             store(value, cache, page, layer, index, VALUES, 2 * half * slot + dim)

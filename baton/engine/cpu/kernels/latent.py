@@ -28,7 +28,8 @@ class Joining(NamedTuple):
     absorbed: np.ndarray  # [rows, heads, padded latent or more]: the queries in the latent's space
     rotated: np.ndarray  # [rows, ...]: from column `first_rotated` on, the rest of each head's query
     first_rotated: int
-    scale: float
+    scale: float  # of the queries
+    key_scale: float  # the rotated key is kept divided by it. The latent is too, through its gains
     queries: np.ndarray  # the target: [rows, heads * a token's width in the cache]
     layer: Layer
 
@@ -42,7 +43,7 @@ class Reading(NamedTuple):
 @phase_kernel
 def join_and_cache(given: Any, batch: StepRows, task: Task) -> None:
     """Write each row's normed latent and rotated key to the cache, and give each query the same two parts."""
-    latents, gains, size, eps, angles, absorbed, rotated, first_rotated, scale, queries, layer = given[0]
+    latents, gains, size, eps, angles, absorbed, rotated, first_rotated, scale, key_scale, queries, layer = given[0]
     width = layer.cache.shape[4] // PAGE
     padded = len(gains)
     half = (width - padded) // 2
@@ -55,8 +56,8 @@ def join_and_cache(given: Any, batch: StepRows, task: Task) -> None:
             store(load(latents, row, at) * inverse * load(gains, at), page, first + at)
         for dim in range(0, half, WIDTH):
             x, y = turned(latents, row, padded, half, dim, angles[position])
-            store(x, page, first + padded + dim)
-            store(y, page, first + padded + dim + half)
+            store(x / splat(key_scale), page, first + padded + dim)
+            store(y / splat(key_scale), page, first + padded + dim + half)
         for head in range(absorbed.shape[1]):
             for at in range(0, padded, WIDTH):
                 store(load(absorbed, row, head, at) * splat(scale), queries, row, head * width + at)

@@ -2,6 +2,7 @@
 
 No row's result may depend on the other rows. A layer's `cache` is [blocks, KV heads, (K, V), block size, head_dim],
 or [blocks, 1, 1, block size, latent and rotated key], or [blocks, key heads, floats] of state.
+With `kv_scales` [KV heads, (K, V)] of float32, a cache holds its keys and values divided by those.
 """
 
 from typing import NamedTuple, Protocol
@@ -123,10 +124,14 @@ class Kernels(Protocol):
     def mean_squares(self, qkv: Tensor, num_queries: int, num_keys: int) -> Tensor:
         """[rows, 2]: of a row's first `num_queries` values, and of the `num_keys` after them."""
 
-    def rotate_and_cache(self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_cache(
+        self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch, kv_scales: Tensor | None = None
+    ) -> Tensor:
         """Write the rows' keys and values. Returns their queries [rows, heads, head_dim], in `query_dtype`."""
 
-    def join_and_cache(self, given: Latents, norm: Gains, angles: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def join_and_cache(
+        self, given: Latents, norm: Gains, angles: Tensor, cache: Tensor, batch: Batch, kv_scales: Tensor | None = None
+    ) -> Tensor:
         """Write the rows' latents and rotated keys. Returns queries with the same two parts, in `query_dtype`."""
 
     def keep_tap(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
@@ -144,6 +149,7 @@ class Kernels(Protocol):
         scale: float,
         out: Tensor,
         sinks: Tensor | None = None,
+        kv_scales: Tensor | None = None,
     ) -> None:
         """Each row attends to the last `window` positions up to its own. `out` is [rows, heads, a value or latent]."""
 

@@ -80,7 +80,7 @@ def mean_squares(qkv: Tensor, num_queries: int, num_keys: int) -> Tensor:
     return torch.stack([torch.stack([_alone(run).square().mean() for run in pair]) for pair in runs])
 
 
-def rotate_and_cache(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+def rotate_and_cache(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch, kv_scales: Tensor | None = None) -> Tensor:
     _, num_kv_heads, _, _, head_dim = cache.shape
     rotated = []
     for row, (position, slot) in enumerate(zip(batch.positions.tolist(), batch.slots.tolist(), strict=True)):
@@ -91,15 +91,17 @@ def rotate_and_cache(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> 
             queries = _norm(queries, Gains(query_gains, heads.norm.eps), wide[0])
             keys = _norm(keys, Gains(key_gains, heads.norm.eps), wide[1])
         rotated.append(_rotate(queries, heads.angles[position]))
-        _write(cache, slot, torch.stack([_rotate(keys, heads.angles[position]), values], 1))
+        _write(cache, slot, torch.stack([_rotate(keys, heads.angles[position]), values], 1), kv_scales)
     return torch.stack(rotated).to(query_dtype(cache))
 
 
-def join_and_cache(given: Latents, norm: Gains, angles: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+def join_and_cache(
+    given: Latents, norm: Gains, angles: Tensor, cache: Tensor, batch: Batch, kv_scales: Tensor | None = None
+) -> Tensor:
     queries = []
     for row, (position, slot) in enumerate(zip(batch.positions.tolist(), batch.slots.tolist(), strict=True)):
         latent, key = _alone(given.latents[row]).tensor_split([len(norm.values)])
-        _write(cache, slot, torch.cat([_norm(latent, norm), _rotate(key, angles[position])]))
+        _write(cache, slot, torch.cat([_norm(latent, norm), _rotate(key, angles[position])]), kv_scales)
         queries.append(torch.cat([given.absorbed[row], _rotate(_alone(given.rotated[row]), angles[position])], 1))
     return torch.stack(queries).to(query_dtype(cache))
 
@@ -115,13 +117,22 @@ def copy_slots(cache: Tensor, batch: Batch) -> None:
 
 
 def attend(
-    queries: Tensor, cache: Tensor, batch: Batch, window: int, scale: float, out: Tensor, sinks: Tensor | None = None
+    queries: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    window: int,
+    scale: float,
+    out: Tensor,
+    sinks: Tensor | None = None,
+    kv_scales: Tensor | None = None,
 ) -> None:
     _, num_kv_heads, _, block_size, head_dim = cache.shape
     for first_row, num_tokens, first_position, table in batch.spans.tolist():
         for row, position in enumerate(range(first_position, first_position + num_tokens), first_row):
             seen = torch.arange(max(position + 1 - window, 0), position + 1, device=cache.device)
             kept = cache[batch.tables[table + seen // block_size], :, :, seen % block_size].float().permute(2, 1, 0, 3)
+            if kv_scales is not None:
+                kept = kept * kv_scales.T[: len(kept), :, None, None]
             keys, values = kept[0], kept[-1, ..., : out.shape[2]]  # each [KV heads, positions, size]
             scores = _alone(queries[row]).view(num_kv_heads, -1, head_dim) @ keys.mT * scale
             if sinks is not None:
@@ -169,7 +180,9 @@ def _take_token(projected: Tensor, controls: Tensor, net: Recurrence, state: Ten
     return outputs.flatten(), torch.cat([recent[:, channels:], matrices.flatten(1)], 1)
 
 
-def _write(cache: Tensor, slot: int, kept: Tensor) -> None:
+def _write(cache: Tensor, slot: int, kept: Tensor, kv_scales: Tensor | None = None) -> None:
+    if kv_scales is not None:
+        kept = kept / kv_scales[:, : cache.shape[2], None]
     if cache.dtype == torch.float8_e4m3fn:
         kept = kept.clamp(torch.finfo(cache.dtype).min, torch.finfo(cache.dtype).max)
     if slot != NO_SLOT:

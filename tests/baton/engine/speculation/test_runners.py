@@ -1,11 +1,13 @@
 """What drafts ask of each runner: trees with the bits of plain sequences, and heads that match their definitions."""
 
 import json
+import os
 import random
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from baton import StartupError
@@ -14,7 +16,7 @@ from baton.engine import loading, torch_loading
 from baton.engine.runner import Chunk
 from baton.models import heads
 from baton.models.hub import describe
-from tests.support.heads import MTP_FAMILIES, Eagle3, reference_drafts, tiny_head
+from tests.support.heads import EAGLE3_VARIANTS, MTP_FAMILIES, Eagle3, reference_drafts, tiny_head
 from tests.support.models import FAMILIES, save_tiny_model
 from tests.support.runners import check_a_tree_has_the_bits_of_its_paths, relative_error
 from tests.support.workloads import random_prompt
@@ -61,6 +63,8 @@ def test_a_tree_has_the_bits_of_its_paths(tmp_path, device, path, family, settin
     ("path", "name"),
     [
         *((path, name) for path in ("compiled", "plain") for name in ("authors", "speculators", *MTP_FAMILIES)),
+        *((path, name) for path in ("compiled", "plain") for name in EAGLE3_VARIANTS),
+        *(pytest.param("triton", name, marks=pytest.mark.acceptance) for name in EAGLE3_VARIANTS),
         pytest.param("triton", "speculators", marks=pytest.mark.acceptance),
         pytest.param("triton", "glm-4.5", marks=pytest.mark.acceptance),
     ],
@@ -86,7 +90,10 @@ def test_a_heads_logits_match_its_definition(tmp_path, device, path, name):
     ("settings", "tensors", "message"),
     [
         ({"num_hidden_layers": 2}, {}, "num_hidden_layers"),
-        ({"norm_before_fc": True}, {}, "norm_before_fc"),
+        ({"norm_before_fc": True}, {}, "has no tensor input_norm.weight"),
+        ({"norm_before_fc": True, "fc_norm": True}, {}, "fc_norm, beside norm_before_fc"),
+        ({"speculators_model_type": "peagle"}, {}, "speculators_model_type"),
+        ({}, {"input_norm.weight": lambda _: torch.ones(216)}, "has the tensor input_norm.weight, which"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, {}, "use_aux_hidden_state"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}, {}, "does not suit a model of 7"),
         ({"hidden_size": 144}, {}, "has shape"),
@@ -102,10 +109,35 @@ def test_a_head_that_does_not_fit_is_refused_by_name(tmp_path, settings, tensors
     config.write_text(json.dumps(json.loads(config.read_text()) | settings))
     stored = {name: each.clone() for name, each in load_file(weights).items()}
     for name, change in tensors.items():
-        stored[name] = change and change(stored[name])
+        stored[name] = change and change(stored.get(name))
     save_file({name: each for name, each in stored.items() if each is not None}, weights)
     with pytest.raises(StartupError, match=message):
         heads.describe_eagle3(str(head.head_folder), head.model, None)
+
+
+def test_a_head_in_a_pickle_is_read_without_running_any_code(tmp_path, monkeypatch):
+    head = Eagle3(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    tensors = {name: each.clone() for name, each in load_file(head.head_folder / "model.safetensors").items()}
+    tensors["verifier_norm.weight"] = tensors["norm.weight"]  # the two share memory
+    (head.head_folder / "model.safetensors").unlink()
+    torch.save(tensors, head.head_folder / "pytorch_model.bin")
+    draft = heads.describe_eagle3(str(head.head_folder), head.model, None)
+    assert draft.architecture == head.draft.architecture
+    torch.testing.assert_close(load_file(draft.weight_files[-1]), tensors, rtol=0, atol=0)
+    monkeypatch.setattr(torch, "load", None)
+    assert heads.describe_eagle3(str(head.head_folder), head.model, None) == draft
+    monkeypatch.undo()
+
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    for content, named in [(tensors | {"more": MakesFolder()}, "objects besides tensors"), ([1], "names to tensors")]:
+        torch.save(content, head.head_folder / "pytorch_model.bin")
+        with pytest.raises(StartupError, match=named):
+            heads.describe_eagle3(str(head.head_folder), head.model, None)
+    assert not (tmp_path / "made").exists()
 
 
 def test_layer_ids_under_eagle_config_are_of_outputs(tmp_path):

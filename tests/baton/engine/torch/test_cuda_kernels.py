@@ -156,8 +156,9 @@ def test_rotate_and_cache(dtype, head_dim, norm):
     of_ranks = torch.stack([squares, 2 * squares]) if norm == "wide" else None
     heads = Heads(norm and Gains(normal(16, head_dim), 0.1), normal(64, 2, 6), of_ranks)
     twin_pool = pool.clone()
-    queries = cuda.rotate_and_cache(qkv, heads, pool[:, :, 1], batch)
-    assert_close(queries, plain.rotate_and_cache(qkv, heads, twin_pool[:, :, 1], batch))
+    kv_scales = torch.tensor([[0.7, 0.9], [1.4, 3.0]], device=DEVICE) if norm else None
+    queries = cuda.rotate_and_cache(qkv, heads, pool[:, :, 1], batch, kv_scales)
+    assert_close(queries, plain.rotate_and_cache(qkv, heads, twin_pool[:, :, 1], batch, kv_scales))
     assert_close(pool, twin_pool)
 
 
@@ -197,8 +198,9 @@ def test_attend(dtype, head_dim, sharing, block_size, window, num_tokens):
     ours = torch.full_like(queries, torch.nan)
     twin = torch.empty_like(queries)
     sinks = 5 * normal(2 * sharing) if window == 100 else None
-    cuda.attend(queries, cache, batch, window, head_dim**-0.5, ours, sinks)
-    plain.attend(queries, cache, batch, window, head_dim**-0.5, twin, sinks)
+    kv_scales = torch.tensor([[0.3, 0.9], [1.4, 0.2]], device=DEVICE) if window == 100 else None
+    cuda.attend(queries, cache, batch, window, head_dim**-0.5, ours, sinks, kv_scales)
+    plain.attend(queries, cache, batch, window, head_dim**-0.5, twin, sinks, kv_scales)
     assert twin[:-1].isfinite().all()
     assert_close(ours[:-1], twin[:-1])
 

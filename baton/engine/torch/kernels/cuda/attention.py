@@ -81,6 +81,7 @@ def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
     sinks: tl.tensor,
+    kv_scales: tl.tensor,
     spans: tl.tensor,
     tables: tl.tensor,
     out: tl.tensor,
@@ -92,6 +93,7 @@ def _attend(
     num_segments: int,
     scale: float,
     SHARING: tl.constexpr,
+    HEADS_PER_SCALE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED: tl.constexpr,
     ROTATED: tl.constexpr,
@@ -121,6 +123,8 @@ def _attend(
             queries + vectors[:, None] * (HEAD_DIM + ROTATED) + more, live[:, None] & (more < HEAD_DIM + ROTATED), 0.0
         )
 
+    if kv_scales is not None:  # in float32, since a query times a small scale could vanish in float16
+        scale *= tl.load(kv_scales + 2 * (kv_head * SHARING // HEADS_PER_SCALE))
     all_peak, all_mass = _before_any(sinks, kv_head * SHARING + tl.arange(0, ROWS) % SHARING)
     all_sums = tl.zeros((ROWS, PADDED), tl.float32)
     first_segment = oldest // SEGMENT + tl.program_id(2)
@@ -158,7 +162,10 @@ def _attend(
         else:
             all_peak, all_mass, all_sums = _merge(all_peak, all_mass, all_sums, peak, mass, sums)
     if not SPREAD:
-        tl.store(out + vectors[:, None] * HEAD_DIM + dims, all_sums / tl.where(live, all_mass, 1.0)[:, None], inside)
+        outputs = all_sums / tl.where(live, all_mass, 1.0)[:, None]
+        if kv_scales is not None:
+            outputs *= tl.load(kv_scales + 2 * (kv_head * SHARING // HEADS_PER_SCALE) + 1)
+        tl.store(out + vectors[:, None] * HEAD_DIM + dims, outputs, inside)
 
 
 @triton.jit(do_not_specialize=["window", "num_segments"])
@@ -166,10 +173,12 @@ def _merge_segments(
     parts: tl.tensor,
     stats: tl.tensor,
     sinks: tl.tensor,
+    kv_scales: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
     window: int,
     num_segments: int,
+    HEADS_PER_SCALE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED: tl.constexpr,
     SEGMENT: tl.constexpr,
@@ -185,11 +194,21 @@ def _merge_segments(
         part = vector * num_segments + segment
         new_sums = tl.load(parts + part[:, None] * HEAD_DIM + dims, dims < HEAD_DIM, 0.0)
         peak, mass, sums = _merge(peak, mass, sums, tl.load(stats + 2 * part), tl.load(stats + 2 * part + 1), new_sums)
-    tl.store(out + vector[:, None] * HEAD_DIM + dims, sums / mass[:, None], dims < HEAD_DIM)
+    outputs = sums / mass[:, None]
+    if kv_scales is not None:
+        outputs *= tl.load(kv_scales + 2 * (tl.program_id(0) // HEADS_PER_SCALE) + 1)
+    tl.store(out + vector[:, None] * HEAD_DIM + dims, outputs, dims < HEAD_DIM)
 
 
 def attend(
-    queries: Tensor, cache: Tensor, batch: Batch, window: int, scale: float, out: Tensor, sinks: Tensor | None = None
+    queries: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    window: int,
+    scale: float,
+    out: Tensor,
+    sinks: Tensor | None = None,
+    kv_scales: Tensor | None = None,
 ) -> None:
     num_rows, num_heads, head_dim = out.shape
     _, num_groups, _, block_size, width = cache.shape
@@ -207,6 +226,7 @@ def attend(
     is_frugal = limits.lacks_registers(cache.device)
     tile = min(max(_TILE_BYTES // (1 + is_frugal) // (padded * queries.element_size()), 16), 64)
     shape = {"HEAD_DIM": head_dim, "PADDED": padded, "SEGMENT": SEGMENT, "enable_fp_fusion": False}
+    shape["HEADS_PER_SCALE"] = num_heads // cache.shape[1]
     sharing = num_heads // num_groups
 
     def launch_for(spans: tl.constexpr, rows: int, num_warps: int, num_stages: int, target: Tensor) -> None:
@@ -214,6 +234,7 @@ def attend(
             queries,
             float8.as_bytes(cache),
             sinks,
+            kv_scales,
             batch.spans,
             batch.tables,
             target,
@@ -245,7 +266,7 @@ def attend(
             launch_for(_ONE_TOKEN, low, plan.decoding_warps, plan.decoding_stages, target)
         if num_segments:
             _merge_segments[(num_heads, num_rows)](
-                parts, stats, sinks, batch.positions, target, window, num_segments, num_warps=1, **shape
+                parts, stats, sinks, kv_scales, batch.positions, target, window, num_segments, num_warps=1, **shape
             )
 
     num_stages = 2 if is_frugal else _NUM_STAGES

@@ -131,6 +131,7 @@ def _rotate_and_cache(
     slots: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
+    kv_scales: tl.tensor,
     block_stride: int,
     head_stride: int,
     eps: float,
@@ -172,11 +173,15 @@ def _rotate_and_cache(
     place = tl.where(is_value, BLOCK_SIZE, 0) + slot % BLOCK_SIZE
     cached = cache + slot // BLOCK_SIZE * block_stride + (heads - HEADS) % KV_HEADS * head_stride + place * 2 * HALF
     kept = inside & (heads >= HEADS) & (slot >= 0)
+    if kv_scales is not None:
+        is_kept = (heads >= HEADS) & (heads < HEADS + 2 * KV_HEADS)
+        divisor = tl.load(kv_scales + 2 * ((heads - HEADS) % KV_HEADS) + tl.where(is_value, 1, 0), is_kept, 1.0)
+        x, y = x / divisor, y / divisor
     _keep(cached + dims, x, kept)
     _keep(cached + dims + HALF, y, kept)
 
 
-def rotate_and_cache(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+def rotate_and_cache(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch, kv_scales: Tensor | None = None) -> Tensor:
     _, num_kv_heads, _, block_size, head_dim = cache.shape
     num_vectors = qkv.shape[1] // head_dim
     queries = cache.new_empty(len(qkv), num_vectors - 2 * num_kv_heads, head_dim, dtype=query_dtype(cache))
@@ -190,6 +195,7 @@ def rotate_and_cache(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> 
         batch.slots,
         queries,
         float8.as_bytes(cache),
+        kv_scales,
         *cache.stride()[:2],
         eps,
         HEADS=queries.shape[1],
@@ -215,6 +221,7 @@ def _join_and_cache(
     slots: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
+    kv_scales: tl.tensor,
     block_stride: int,
     eps: float,
     HEADS: tl.constexpr,
@@ -248,13 +255,18 @@ def _join_and_cache(
         normed = (
             latent * tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * tl.load(gains + columns, columns < LATENT, 0.0)
         )
+        if kv_scales is not None:
+            divisor = tl.load(kv_scales)
+            normed, x, y = normed / divisor, x / divisor, y / divisor
         cached = cache + slot // BLOCK_SIZE * block_stride + slot % BLOCK_SIZE * (LATENT + 2 * HALF)
         _keep(cached + columns, normed, columns < LATENT)
         _keep(cached + LATENT + dims, x, dims < HALF)
         _keep(cached + LATENT + HALF + dims, y, dims < HALF)
 
 
-def join_and_cache(given: Latents, norm: Gains, angles: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+def join_and_cache(
+    given: Latents, norm: Gains, angles: Tensor, cache: Tensor, batch: Batch, kv_scales: Tensor | None = None
+) -> Tensor:
     num_rows, num_heads, size = given.absorbed.shape
     half = given.rotated.shape[2] // 2
     queries = cache.new_empty(num_rows, num_heads, cache.shape[4], dtype=query_dtype(cache))
@@ -266,6 +278,7 @@ def join_and_cache(given: Latents, norm: Gains, angles: Tensor, cache: Tensor, b
         batch.slots,
         queries,
         float8.as_bytes(cache),
+        kv_scales,
         cache.stride(0),
         norm.eps,
         HEADS=num_heads,
