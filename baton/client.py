@@ -12,7 +12,7 @@ from typing import Any, Self
 from baton import chat
 from baton.chat import Chat
 from baton.errors import InvalidRequestError, UnavailableError
-from baton.outputs import ModelInfo, Piece, RequestOutput, collect
+from baton.outputs import ModelInfo, Piece, RequestOutput, as_unstreamed, collect
 from baton.params import FIELD_NAMES, Prompt, SamplingParams
 from baton.requests.builder import LOGITS_CHUNK_SIZE
 from baton.transport import rpc, wire
@@ -67,7 +67,8 @@ def _for_model(request: WireRequest, model: Any) -> WireRequest:
 
 def _whole(messages: list[Received]) -> RequestOutput:
     """Every call is a stream, because a reply may not fit one message."""
-    return collect(messages[-1][0], (piece for _, pieces in messages for piece in pieces))
+    reply = collect(messages[-1][0], (piece for _, pieces in messages for piece in pieces))
+    return replace(reply, outputs=[replace(each, message=as_unstreamed(each.message)) for each in reply.outputs])
 
 
 def _model_info(info: pb.ModelInfo) -> ModelInfo:

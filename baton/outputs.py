@@ -1,13 +1,15 @@
 """The pieces that a reply travels in, and the whole that they add up to."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any, Literal, NamedTuple
+from itertools import chain
+from typing import Any, Literal, NamedTuple, NoReturn, cast
 
 import numpy as np
 
-from baton.chat import Message, join_messages
+from baton.chat import Message, ToolCall
 
 TopLogprobs = dict[int, float]  # token id -> logprob, likeliest first
 
@@ -86,17 +88,6 @@ class ChoiceDelta:
     message: Message | None = None  # in a chat, what these tokens add to the assistant's message
     weights_changes: tuple[WeightsChange, ...] = ()  # with `finish`
 
-    def extend(self, later: "ChoiceDelta") -> None:
-        self.token_ids += later.token_ids
-        self.text += later.text
-        self.logprobs += later.logprobs
-        self.top_logprobs += later.top_logprobs
-        self.finish = later.finish
-        self.score = later.score
-        self.weights_changes = later.weights_changes
-        if later.message is not None:
-            self.message = join_messages(self.message or {}, later.message)
-
 
 @dataclass(frozen=True)
 class PromptScores:
@@ -142,20 +133,87 @@ class Usage:
 Piece = ChoiceDelta | PromptScores | LogitRows | RoutedExperts | Usage
 
 
+def is_object(text: str) -> bool:
+    """Tell whether a call's arguments are complete. Those of a streamed call that broke off never are."""
+    try:
+        return isinstance(json.loads(text, parse_constant=_refuse_constant), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+def _join_calls(parts: list[ToolCall]) -> list[ToolCall]:
+    """A part without an id has more of the arguments of the call before it."""
+    calls: list[tuple[ToolCall, list[str]]] = []
+    for part in parts:
+        if "id" in part or not calls:
+            calls.append((part, []))
+        calls[-1][1].append(part["function"]["arguments"])
+    return [{**first, "function": {**first["function"], "arguments": "".join(texts)}} for first, texts in calls]
+
+
+def _join_messages(messages: list[Message]) -> Message:
+    stretches: dict[str, list[Any]] = {}
+    for message in messages:
+        for key, value in message.items():
+            stretches.setdefault(key, []).append(value)
+    joined: dict[str, Any] = {
+        key: "".join(values) if isinstance(values[0], str) else list(chain.from_iterable(values))
+        for key, values in stretches.items()
+    }
+    if "tool_calls" in joined:
+        joined["tool_calls"] = _join_calls(joined["tool_calls"])
+    return cast(Message, joined)
+
+
+def _join_choice(deltas: list[ChoiceDelta]) -> ChoiceDelta:
+    """Join consecutive deltas of one choice. Adding them up one by one would copy the text over and over."""
+    last = deltas[-1]
+    if len(deltas) == 1:
+        return last
+    messages = [each.message for each in deltas if each.message is not None]
+    return ChoiceDelta(
+        index=last.index,
+        position=deltas[0].position,
+        token_ids=[token_id for each in deltas for token_id in each.token_ids],
+        text="".join([each.text for each in deltas]),
+        logprobs=[logprob for each in deltas for logprob in each.logprobs],
+        top_logprobs=[top for each in deltas for top in each.top_logprobs],
+        finish=last.finish,
+        score=last.score,
+        message=_join_messages(messages) if messages else None,
+        weights_changes=last.weights_changes,
+    )
+
+
 def join_deltas(pieces: Iterable[Piece]) -> list[Piece]:
     """The same pieces, with each choice's deltas joined into one. Routed experts stay ahead of a choice's end."""
     routes: list[Piece] = []
-    joined: list[Piece] = []
-    choices: dict[int, ChoiceDelta] = {}
+    others: list[Piece | list[ChoiceDelta]] = []
+    choices: dict[int, list[ChoiceDelta]] = {}
     for piece in pieces:
         if not isinstance(piece, ChoiceDelta):
-            (routes if isinstance(piece, RoutedExperts) else joined).append(piece)
-            continue
-        if (whole := choices.get(piece.index)) is None:
-            whole = choices[piece.index] = ChoiceDelta(piece.index, piece.position)
-            joined.append(whole)
-        whole.extend(piece)
-    return routes + joined
+            (routes if isinstance(piece, RoutedExperts) else others).append(piece)
+        elif piece.index in choices:
+            choices[piece.index].append(piece)
+        else:
+            choices[piece.index] = [piece]
+            others.append(choices[piece.index])
+    return routes + [_join_choice(each) if isinstance(each, list) else each for each in others]
+
+
+def as_unstreamed(message: Message) -> Message:
+    """Turn a joined stream into the message of a whole reply: it has only finished calls, and they have no index."""
+    whole = message.copy()
+    calls = [call.copy() for call in whole.pop("tool_calls", ()) if is_object(call["function"]["arguments"])]
+    for call in calls:
+        del call["index"]
+    if calls:
+        whole["tool_calls"] = calls
+    return whole
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 from baton.router.chat import forms
 from baton.router.chat.grammar import Thinking
-from baton.router.chat.reader import Reading
+from baton.router.chat.parsers.scanner import Ending
+from baton.router.chat.reader import Reading, TextReader
 from benchmarks.common import seconds
 
 FUNCTIONS = {"write": {"properties": {"text": {"type": "string"}}}}
@@ -12,12 +13,12 @@ LINE = 'print("a line of a file", [1, 2])\n'
 def read_s(form: forms.CallForm, num_letters: int) -> float:
     text = form.spell([("write", {"text": LINE * (num_letters // len(LINE))})])
     thoughts = forms.ANALYSIS if form == forms.HARMONY else forms.THINK
-    reader = Reading(Thinking.MAY_START, form, FUNCTIONS, streams_calls=True, thoughts=thoughts).new_reader()
+    reader = TextReader(Reading(Thinking.MAY_START, form, FUNCTIONS, streams_calls=True, thoughts=thoughts))
 
     def read() -> None:
         for start in range(0, len(text), 4):
-            reader.add(text[start : start + 4], final=start + 4 >= len(text))
-            reader.calls.take(final=False)
+            reader.add(text[start : start + 4], Ending.TURN if start + 4 >= len(text) else None)
+            reader.calls.take_parts()
 
     return seconds(read)
 

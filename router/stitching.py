@@ -27,10 +27,21 @@ class _Choice:
     num_rows: int = 0  # of logits
     score: float | None = None  # set once it has finished
     held: ChoiceDelta | None = None  # of a ranked choice: its deltas so far, as one
+    held_texts: list[str] = field(default_factory=list)  # the text of `held`, which is joined at the end
     routed: set[int] = field(default_factory=set)  # the positions of its parts of routed experts
     # How far the current worker has come:
     at_token: int = 0
     at_char: int = 0
+
+
+def _extend(delta: ChoiceDelta, later: ChoiceDelta) -> None:
+    """Add all of a later delta but its text."""
+    delta.token_ids += later.token_ids
+    delta.logprobs += later.logprobs
+    delta.top_logprobs += later.top_logprobs
+    delta.finish = later.finish
+    delta.score = later.score
+    delta.weights_changes = later.weights_changes
 
 
 class Stitcher:
@@ -158,10 +169,11 @@ class Stitcher:
         if delta.finish:
             choice.score = delta.score or 0.0
             delta.weights_changes = self._changes_of(delta.index)
-        if choice.held:
-            choice.held.extend(delta)
-            return
         if self.is_ranked:
+            choice.held_texts.append(delta.text)
+            if choice.held:
+                _extend(choice.held, delta)
+                return
             choice.held = delta
         self._held.append(delta)
 
@@ -174,6 +186,9 @@ class Stitcher:
     def _renumber(self, best: list[int]) -> list[Piece]:
         """Keep the `best` choices, numbered in that order."""
         ranks = {index: rank for rank, index in enumerate(best)}
+        for choice in self._choices.values():
+            if choice.held:
+                choice.held.text = "".join(choice.held_texts)
         pieces: list[Piece] = []
         for piece in self._held:
             if isinstance(piece, ChoiceDelta):

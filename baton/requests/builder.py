@@ -11,7 +11,8 @@ from baton.models.tokenizer import Tokenizer
 from baton.outputs import ModelInfo
 from baton.params import SamplingParams
 from baton.requests.hashing import Salt
-from baton.requests.text import Aside, TextCursor
+from baton.requests.markup import NO_MARKUP, Markup
+from baton.requests.text import TextCursor
 from baton.requests.thoughts import ThoughtLimit
 from baton.validation import checks
 from baton.validation.limits import MAX_LOGIT_BYTES, MAX_PROMPT_LENGTH
@@ -29,7 +30,7 @@ class Request:
     id: str
     prompt_ids: list[int]
     params: SamplingParams  # with its seed fixed
-    asides: tuple[Aside, ...] = ()  # of a chat's reply
+    markup: Markup = NO_MARKUP  # of a chat's reply
     begun: str = ""  # the start of a chat's answer, which the prompt ends with
     thought_limit: ThoughtLimit | None = None
     adapter: str = ""  # its digest, which the router fixes as the request takes off

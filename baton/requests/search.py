@@ -154,7 +154,7 @@ def start_search(request: Request, criteria: StopCriteria, tokenizer: Tokenizer)
         stops=params.stop,
         include_stop=params.include_stop_str_in_output,
         skip_special=params.skip_special_tokens,
-        asides=request.asides,
+        markup=request.markup,
     )
     return (BeamSearch if params.use_beam_search else Choices)(params, criteria, text)
 

@@ -3,85 +3,10 @@
 import codecs
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from baton.models.tokenizer import Tokenizer
-
-_MASK = "\ud800"  # no stop string has it
-
-
-class Aside(NamedTuple):
-    """A stretch of a chat's reply that is not its content, such as thoughts or a tool call."""
-
-    opener: str  # empty if the prompt has opened it
-    closer: str  # empty if it lasts to the end
-    leading: bool = False  # it can come once, and only before any content
-
-
-def start_of_piece(text: str, wholes: Collection[str]) -> int:
-    """Where the longest end of `text` starts that could grow into one of `wholes`; its length if there is none."""
-    first = max(len(text) - max(map(len, wholes), default=0) + 1, 0)
-    initials = {whole[:1] for whole in wholes}
-    for at in range(first, len(text)):
-        if text[at] in initials:
-            piece = text[at:]
-            if any(whole.startswith(piece) and whole != piece for whole in wholes):
-                return at
-    return len(text)
-
-
-@dataclass(frozen=True)
-class _Masker:
-    """Hides the asides of a text that comes in parts, and the whitespace after them, letter for letter."""
-
-    asides: tuple[Aside, ...]  # that can still come
-    inside: Aside | None = None
-    after_aside: bool = False
-    undecided: str = ""
-
-    def add(self, text: str, final: bool) -> tuple["_Masker", str]:
-        """Returns its next state, and as much of the masked text as is decided."""
-        asides = self.asides
-        inside = self.inside
-        after_aside = self.after_aside
-        rest = self.undecided + text
-        masked = ""
-        while rest:
-            if inside:
-                end = rest.find(inside.closer) if inside.closer else -1
-                cut = end + len(inside.closer) if end >= 0 else start_of_piece(rest, [inside.closer])
-                masked += _MASK * cut
-                rest = rest[cut:]
-                if end < 0:
-                    break
-                inside = None
-                after_aside = True
-                continue
-            word = rest.lstrip()
-            if after_aside:
-                masked += _MASK * (len(rest) - len(word))
-                rest = word
-                after_aside = not word
-            if leading := [each for each in asides if each.leading]:
-                if inside := next((each for each in leading if word.startswith(each.opener)), None):
-                    asides = tuple(each for each in asides if each is not inside)
-                    masked += _MASK * (len(rest) - len(word) + len(inside.opener))
-                    rest = word[len(inside.opener) :]
-                    continue
-                if not final and any(each.opener.startswith(word) for each in leading):
-                    break
-                asides = tuple(each for each in asides if not each.leading)
-            start, inside = min(
-                ((rest.find(each.opener), each) for each in asides if each.opener in rest), default=(0, None)
-            )
-            if not inside:
-                cut = len(rest) if final else start_of_piece(rest, [each.opener for each in asides])
-                masked += rest[:cut]
-                rest = rest[cut:]
-                break
-            masked += rest[:start] + _MASK * len(inside.opener)
-            rest = rest[start + len(inside.opener) :]
-        return _Masker(asides, inside, after_aside, rest), masked
+from baton.requests.markers import start_of_piece
+from baton.requests.markup import NO_MARKUP, Markup
 
 
 @dataclass
@@ -92,20 +17,21 @@ class TextStream:
     stops: Sequence[str] = ()
     include_stop: bool = False
     skip_special: bool = True
-    asides: Sequence[Aside] = ()  # stop strings pass them by, except those that have a marker of one
+    markup: Markup = NO_MARKUP  # stop strings pass it by, except those that have a marker
     _half_character: bytes = field(init=False, default=b"")
     _unsent: str = field(init=False, default="")
-    _content: str = field(init=False, default="")  # the start of `_unsent`, with its asides masked
+    _content: str = field(init=False, default="")  # the start of `_unsent`, with its markup masked
+    _num_early: int = field(init=False, default=0)  # letters of `_unsent` that came before `min_tokens`
 
     def __post_init__(self) -> None:
-        markers = [marker for each in self.asides for marker in (each.opener, each.closer) if marker]
-        self._content_stops = [stop for stop in self.stops if markers and not any(each in stop for each in markers)]
+        masker = self.markup.new_masker()
+        self._content_stops = [stop for stop in self.stops if masker and not self.markup.has_marker(stop)]
         self._other_stops = [stop for stop in self.stops if stop not in self._content_stops]
-        self._masker = _Masker(tuple(self.asides))
+        self._masker = masker if self._content_stops else None
 
     def push(self, token_id: int, may_stop: bool = True) -> str | None:
-        """Add a token. Returns the stop string that it completes, if any."""
-        if self.skip_special and token_id in self.tokenizer.special_ids:
+        """Add a token. Return the stop string that ends the text with it, if any."""
+        if self.skip_special and token_id in self.tokenizer.special_ids and token_id not in self.markup.marker_ids:
             return None
         data = self._half_character + self.tokenizer.token_bytes(token_id)
         text, used = codecs.utf_8_decode(data, "replace", False)
@@ -113,12 +39,16 @@ class TextStream:
         if not self.stops:
             self._unsent += text
             return None
-        return self._watch(text, may_stop, final=False)
+        if not may_stop:
+            self._num_early = len(self._unsent) + len(text)
+        return self._watch(text, final=False)
+
+    def end(self) -> str | None:
+        """Say that no more text comes. What might have led up to a marker is content then, and may hold a stop."""
+        return self._watch("", final=True) if self._masker else None
 
     def take(self, final: bool) -> str:
         """The text that can be sent: all of it at the end, and until then all that cannot start a stop string."""
-        if final and self._masker.undecided:
-            self._watch("", may_stop=True, final=True)
         text = self._unsent
         if final:
             text += self._half_character.decode(errors="replace")
@@ -128,30 +58,31 @@ class TextStream:
             cut = start_of_piece(text, self._other_stops)
             if self._content_stops:
                 cut = min(cut, start_of_piece(self._content, self._content_stops))
+            self._num_early = max(self._num_early - cut, 0)
         self._unsent = text[cut:]
         self._content = self._content[cut:]
         return text[:cut]
 
-    def _watch(self, text: str, may_stop: bool, final: bool) -> str | None:
-        found = _matches(self._unsent, text, self._other_stops)
+    def _watch(self, text: str, final: bool) -> str | None:
+        num_old = len(self._unsent)
         self._unsent += text
-        if self._content_stops:
+        found = _matches(self._unsent, max(num_old, self._num_early), self._other_stops)
+        if self._masker:
+            num_old = len(self._content)
             self._masker, masked = self._masker.add(text, final)
-            found += _matches(self._content, masked, self._content_stops)
             self._content += masked
-        if not (found and may_stop):
+            found += _matches(self._content, max(num_old, self._num_early), self._content_stops)
+        if not found:
             return None
         start, stop = min(found)
         self._half_character = b""
-        self._masker = _Masker(())
         self._unsent = self._unsent[: start + len(stop) * self.include_stop]
         return stop
 
 
-def _matches(old: str, new: str, stops: Sequence[str]) -> list[tuple[int, str]]:
-    """Each stop string that ends in `new`, and where it starts."""
-    text = old + new
-    return [(at, stop) for stop in stops if (at := text.find(stop, max(len(old) - len(stop) + 1, 0))) >= 0]
+def _matches(text: str, num_old: int, stops: Sequence[str]) -> list[tuple[int, str]]:
+    """Return each stop string that ends after the text's first `num_old` letters, and where it starts."""
+    return [(at, stop) for stop in stops if (at := text.find(stop, max(num_old - len(stop) + 1, 0))) >= 0]
 
 
 class TextCursor:

@@ -163,12 +163,11 @@ def _unseen_message(message: Message, choice: _Choice) -> Message:
         if not new[key] and key != "content":
             del new[key]
     calls = []
-    for call in new.pop("tool_calls", ()):
-        if (index := call.get("index")) is not None:  # it is streamed in parts
-            arguments = choice.unseen(("arguments", index), call["function"].get("arguments", ""))
-            is_first = choice.unseen(("id", index), call.get("id", ""))
-            function = (call["function"] if is_first else {}) | {"arguments": arguments}
-            call = (call if is_first else {"index": index}) | {"function": function}
-        if "id" in call or call["function"]["arguments"]:
-            calls.append(call)
+    for part in new.pop("tool_calls", ()):
+        index = part["index"]
+        arguments = choice.unseen(("arguments", index), part["function"]["arguments"])
+        if choice.unseen(("id", index), part.get("id", "")):
+            calls.append(part)
+        elif arguments:
+            calls.append({"index": index, "function": {"arguments": arguments}})
     return cast(Message, new | ({"tool_calls": calls} if calls else {}))

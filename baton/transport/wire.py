@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, fields, replace
+from operator import attrgetter
 from typing import Any, cast
 
 import numpy as np
@@ -26,7 +27,7 @@ from baton.outputs import (
 )
 from baton.params import SamplingParams
 from baton.requests.builder import Request
-from baton.requests.text import Aside
+from baton.requests.markup import NO_MARKUP, Aside, Markup
 from baton.requests.thoughts import ThoughtLimit
 from baton.transport.tensors import FRAME_BYTES, TensorReader, new_floats, to_frames
 from baton.v1 import inference_pb2 as pb
@@ -34,6 +35,7 @@ from baton.v1 import workers_pb2
 from baton.validation.limits import MAX_LOGIT_BYTES
 
 _ENUMS: dict[str, list[Any]] = {"early_stopping": [False, True, "never"], "logprobs_mode": ["raw", "processed"]}
+_aside_fields = attrgetter(*Aside._fields)
 _SLICE = 2**16
 _TOKENS_PER_DELTA = 4096  # with 20 alternatives each, under 1 MiB
 
@@ -113,14 +115,11 @@ def _message_from_wire(message: pb.ChatMessage) -> Message:
 
 def request_to_wire(request: Request) -> workers_pb2.WorkerRequest:
     params = params_to_wire(request.params)
-    asides = [
-        workers_pb2.Aside(opener=opener, closer=closer, leading=leading) for opener, closer, leading in request.asides
-    ]
     return workers_pb2.WorkerRequest(
         request_id=request.id,
         prompt_token_ids=request.prompt_ids,
         params=params,
-        asides=asides,
+        markup=None if request.markup == NO_MARKUP else _markup_to_wire(request.markup),
         begun=request.begun,
         adapter=request.adapter,
         thought_limit=workers_pb2.ThoughtLimit(**vars(request.thought_limit)) if request.thought_limit else None,
@@ -132,10 +131,28 @@ def request_from_wire(message: workers_pb2.WorkerRequest) -> Request:
         id=message.request_id,
         prompt_ids=list(message.prompt_token_ids),
         params=params_from_wire(message.params),
-        asides=tuple(Aside(each.opener, each.closer, each.leading) for each in message.asides),
+        markup=_markup_from_wire(message.markup) if message.HasField("markup") else NO_MARKUP,
         begun=message.begun,
         adapter=message.adapter,
         thought_limit=_limit_from_wire(message.thought_limit) if message.HasField("thought_limit") else None,
+    )
+
+
+def _markup_to_wire(markup: Markup) -> workers_pb2.Markup:
+    return workers_pb2.Markup(
+        marker_ids=markup.marker_ids,
+        thoughts=markup.thoughts._asdict() if markup.thoughts else None,
+        calls=[each._asdict() for each in markup.calls],
+        channel=markup.channel,
+    )
+
+
+def _markup_from_wire(message: workers_pb2.Markup) -> Markup:
+    return Markup(
+        marker_ids=frozenset(message.marker_ids),
+        thoughts=Aside(*_aside_fields(message.thoughts)) if message.HasField("thoughts") else None,
+        calls=tuple(Aside(*_aside_fields(each)) for each in message.calls),
+        channel=_optional(message, "channel"),
     )
 
 

@@ -14,12 +14,12 @@ class FetchWeightsRequest(_message.Message):
     def __init__(self, key: _Optional[str] = ...) -> None: ...
 
 class WorkerRequest(_message.Message):
-    __slots__ = ("request_id", "prompt_token_ids", "params", "weights_version", "asides", "begun", "thought_limit", "adapter")
+    __slots__ = ("request_id", "prompt_token_ids", "params", "weights_version", "markup", "begun", "thought_limit", "adapter")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
-    ASIDES_FIELD_NUMBER: _ClassVar[int]
+    MARKUP_FIELD_NUMBER: _ClassVar[int]
     BEGUN_FIELD_NUMBER: _ClassVar[int]
     THOUGHT_LIMIT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
@@ -27,11 +27,11 @@ class WorkerRequest(_message.Message):
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     params: _inference_pb2.SamplingParams
     weights_version: str
-    asides: _containers.RepeatedCompositeFieldContainer[Aside]
+    markup: Markup
     begun: str
     thought_limit: ThoughtLimit
     adapter: str
-    def __init__(self, request_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[_inference_pb2.SamplingParams, _Mapping]] = ..., weights_version: _Optional[str] = ..., asides: _Optional[_Iterable[_Union[Aside, _Mapping]]] = ..., begun: _Optional[str] = ..., thought_limit: _Optional[_Union[ThoughtLimit, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[_inference_pb2.SamplingParams, _Mapping]] = ..., weights_version: _Optional[str] = ..., markup: _Optional[_Union[Markup, _Mapping]] = ..., begun: _Optional[str] = ..., thought_limit: _Optional[_Union[ThoughtLimit, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class ThoughtLimit(_message.Message):
     __slots__ = ("num_tokens", "opener", "closer", "ending_ids", "reopening_ids")
@@ -47,15 +47,29 @@ class ThoughtLimit(_message.Message):
     reopening_ids: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, num_tokens: _Optional[int] = ..., opener: _Optional[str] = ..., closer: _Optional[str] = ..., ending_ids: _Optional[_Iterable[int]] = ..., reopening_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class Markup(_message.Message):
+    __slots__ = ("marker_ids", "thoughts", "calls", "channel")
+    MARKER_IDS_FIELD_NUMBER: _ClassVar[int]
+    THOUGHTS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    marker_ids: _containers.RepeatedScalarFieldContainer[int]
+    thoughts: Aside
+    calls: _containers.RepeatedCompositeFieldContainer[Aside]
+    channel: str
+    def __init__(self, marker_ids: _Optional[_Iterable[int]] = ..., thoughts: _Optional[_Union[Aside, _Mapping]] = ..., calls: _Optional[_Iterable[_Union[Aside, _Mapping]]] = ..., channel: _Optional[str] = ...) -> None: ...
+
 class Aside(_message.Message):
-    __slots__ = ("opener", "closer", "leading")
+    __slots__ = ("opener", "closer", "leading", "is_json")
     OPENER_FIELD_NUMBER: _ClassVar[int]
     CLOSER_FIELD_NUMBER: _ClassVar[int]
     LEADING_FIELD_NUMBER: _ClassVar[int]
+    IS_JSON_FIELD_NUMBER: _ClassVar[int]
     opener: str
     closer: str
     leading: bool
-    def __init__(self, opener: _Optional[str] = ..., closer: _Optional[str] = ..., leading: bool = ...) -> None: ...
+    is_json: bool
+    def __init__(self, opener: _Optional[str] = ..., closer: _Optional[str] = ..., leading: bool = ..., is_json: bool = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
     __slots__ = ("request", "kv_source", "source_tokens", "offers_early", "is_loan")

@@ -1,75 +1,86 @@
 """gpt-oss's replies: messages whose headers name a channel, and for a call its function."""
 
-import re
+from baton.requests import headers
+from baton.requests.headers import Header
+from baton.requests.markers import markers_of
+from baton.router.chat.calls import Calls, Functions, offered_name
+from baton.router.chat.parsers.objects import read_arguments
+from baton.router.chat.parsers.scanner import SPACE, Ending, NoCallError, Scanner, Sink, Waiting, ignore
 
-from baton.requests.text import Aside
-from baton.router.chat.calls import Calls
-from baton.router.chat.scanner import SPACE, Scanner, Waiting, ignore
-
-FINAL = "<|channel|>final<|message|>"
-BEFORE_FINAL = Aside("", FINAL, leading=True)
-_BODY = "<|message|>"
-_ENDS = ("<|end|>", "<|call|>", "<|return|>")
-_HEADER_STARTS = ("<|channel|>", "<|start|>", " to=")
-MARKERS = {_BODY, *_ENDS, *_HEADER_STARTS, "<|constrain|>"}
-_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
+FINAL = headers.FINAL
+_BODY_ENDS = markers_of(*headers.BODY_ENDS)
+_AFTER_NAME = ("json", "commentary", "analysis")  # words that run into a name if the marker before them is dropped
 
 
-class ChannelReader:
-    """One choice's text. Without `reads_calls`, a call's arguments are content. `header` is that of a message in
-    which the prompt ends.
-    """
+class ChannelParser:
+    """Reads one choice's text. `functions` is None if no call may be made: a call's arguments are then content."""
 
-    def __init__(self, calls: Calls, reads_calls: bool, header: str) -> None:
-        self.calls = calls
-        self._reads_calls = reads_calls
-        self._text = Scanner(calls.streamed)
-        self._news: tuple[list[str], list[str]] = [], []
-        self._has_text = [False, False]
-        self._reading = self._read(header)
+    def __init__(
+        self, text: Scanner, functions: Functions | None, calls: Calls, on_thoughts: Sink, on_content: Sink
+    ) -> None:
+        self._text = text
+        self._functions = functions
+        self._calls = calls
+        self._sinks = {"thoughts": on_thoughts, "content": on_content}
+        self._begun: set[str] = set()  # the kinds that have text
 
-    def add(self, text: str, final: bool, cut_short: bool = False) -> tuple[str, str]:
-        """Returns the new thoughts and the new content."""
-        self._text.feed(text, final, cut_short)
-        next(self._reading, None)
-        thoughts, content = map("".join, self._news)
-        self._news = [], []
-        return thoughts, content
-
-    def _read(self, header: str) -> Waiting[None]:
+    def read(self, channel: str) -> Waiting[None]:
+        """`channel` is that of the message in which the prompt ends, or "" if a header comes first."""
         text = self._text
-        while True:
-            if not header and (yield from text.sees(*_HEADER_STARTS)):
-                parts: list[str] = []
-                yield from text.until([_BODY], parts.append)
-                yield from text.take(_BODY)
-                header = "".join(parts)
-            recipient = _RECIPIENT.search(header)
-            if not (recipient and self._reads_calls and (yield from self._read_call(recipient[1]))):
-                yield from self._read_body(is_content=bool(recipient) or "analysis" not in header)
-            if not (yield from text.take(*_ENDS)):
-                return
-            header = ""
+        header = Header(0, channel, "", is_closed=True) if channel else (yield from self._read_header())
+        while (yield from self._read_message(header)):
+            yield from text.take(*headers.ENDS)
+            header = yield from self._read_header()
 
-    def _read_call(self, name: str) -> Waiting[bool]:
+    def _read_header(self) -> Waiting[Header]:
         text = self._text
-        text.mark()
-        yield from text.run(SPACE)
-        is_whole = bool((yield from text.sees("{"))) and self.calls.begin(name)
-        if not self.calls.end(is_whole and (yield from text.json_value(self.calls.write))):
-            text.rewind()
-            return False
-        yield from text.until(_ENDS, ignore)
-        return True
+        while not (header := headers.read_header(text.ahead(headers.MAX_LENGTH), final=text.ending is not None)):
+            yield
+        is_cut = text.ending is Ending.CUT and not header.is_closed
+        if is_cut and headers.may_be_unfinished(text.ahead(headers.MAX_LENGTH), header):
+            text.take_rest()
+        text.skip(header.length)
+        while (yield from text.take(headers.BODY)):
+            pass
+        return header
 
-    def _read_body(self, is_content: bool) -> Waiting[None]:
+    def _read_message(self, header: Header) -> Waiting[bool]:
+        """Read a message's body, and tell whether another message may follow."""
+        text = self._text
+        start = text.mark()
+        if name := self._function(header):
+            try:
+                yield from text.run(SPACE)
+                yield from read_arguments(text, name, "", self._calls)
+                self._calls.finish()
+            except NoCallError:
+                self._calls.abandon()
+            else:
+                return bool((yield from text.until(_BODY_ENDS, ignore)))
+        is_thought = header.channel == "analysis" and not header.recipient.startswith("functions.") and not name
+        keep = self._new_message("thoughts" if is_thought else "content")
+        keep(text.since(start))
+        return bool((yield from text.until(_BODY_ENDS, keep)))
+
+    def _function(self, header: Header) -> str | None:
+        """Return the function that a message is for, if any."""
+        if self._functions is None:
+            return None
+        for suffix in ("", *_AFTER_NAME):
+            if name := offered_name(header.recipient.removesuffix(suffix), self._functions):
+                return name
+        is_to_tool = header.channel in ("analysis", "commentary") and header.recipient not in ("assistant", "user")
+        return header.recipient.removeprefix("functions.") if is_to_tool and header.is_closed else None
+
+    def _new_message(self, kind: str) -> Sink:
         """The messages of one kind are joined by line breaks."""
-        before = "\n" * self._has_text[is_content]
+        before = "\n" if kind in self._begun else ""
 
         def keep(part: str) -> None:
             nonlocal before
-            self._news[is_content].append(before + part)
-            self._has_text[is_content] = True
-            before = ""
+            if part:
+                self._sinks[kind](before + part)
+                self._begun.add(kind)
+                before = ""
 
-        yield from self._text.until(_ENDS, keep)
+        return keep

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
@@ -33,8 +33,14 @@ class NamedCall:
     id_marker: str = ""  # after the name, if the model then writes the call's id
     numbered: bool = False  # the name is written as `functions.NAME:NUMBER`, which is the id too
 
+    @property
+    def before_name(self) -> str:
+        """Return the rest of `start`, after the marker that opens the call."""
+        return MARKER.sub("", self.start, count=1)
+
     def spell(self, name: str, arguments: Any) -> str:
         head = f"functions.{name}:0" if self.numbered else name
+        head += f"{self.id_marker}000000000" if self.id_marker else ""
         return self.start + head + self.middle + as_json(arguments) + self.end
 
 
@@ -50,6 +56,19 @@ class TaggedCall:
     after_value: str
     end: str  # empty if the form's closer ends it
     as_python: bool = False  # True, False and None
+
+    @property
+    def key_end(self) -> str:
+        return self.after_key[: self.after_key.index(">") + 1]
+
+    @property
+    def value_start(self) -> str:
+        """Return the tag between a key's end and its value, or "" if there is none."""
+        return self.after_key.removeprefix(self.key_end).strip()
+
+    @property
+    def inner_tags(self) -> tuple[str, ...]:
+        return (self.key_end, self.value_start) if self.value_start else ()
 
     def spell_value(self, value: Any) -> str:
         is_bare = isinstance(value, str) or (self.as_python and isinstance(value, bool | None))
@@ -79,6 +98,40 @@ class CallForm:
     @property
     def openers(self) -> tuple[str, ...]:
         return self.opener, *self.other_openers
+
+    @property
+    def call_openers(self) -> tuple[str, ...]:
+        """Return the markers that say that a call follows. Where calls share an opener, each has its own too."""
+        own = MARKER.findall(self.call.start)[:1] if isinstance(self.call, NamedCall) else []
+        return tuple(filter(None, [*self.openers, *own]))
+
+    @property
+    def call_closers(self) -> tuple[str, ...]:
+        own = MARKER.findall(self.call.end) if isinstance(self.call, NamedCall) else []
+        return tuple(filter(None, [self.closer, *own]))
+
+    def unopened_starts(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Return the ways in which a call of one of these functions starts, if its opener was dropped."""
+        match call := self.call:
+            case TaggedCall():
+                end = call.after_name.strip()
+                follows = (call.before_key, call.end) if call.end else (call.before_key,)
+                shapes = [f"{call.start}NAME{end}{gap}{tag}" for gap in ("", "\n") for tag in follows]
+            case NamedCall(numbered=True):
+                shapes = [f"functions.NAME:{number}{call.middle}" for number in range(10)]
+            case NamedCall():
+                shapes = [f"{call.before_name}NAME{marker}" for marker in (call.id_marker, call.middle) if marker]
+            case ObjectCall():
+                gaps = ("", " ") if self.closer else ()
+                shapes = [f'{{"name":{gap}"NAME",{gap}"{call.arguments_key}"' for gap in gaps]
+        return tuple(shape.replace("NAME", name) for name in names for shape in shapes)
+
+    def unopened_in_text(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Return those starts as they may follow other text. One that begins with the name must begin a line."""
+        if isinstance(self.call, NamedCall) and self.call.start:
+            return ()
+        has_prefix = isinstance(self.call, ObjectCall) or bool(self.call.start)
+        return tuple(start if has_prefix else f"\n{start}" for start in self.unopened_starts(names))
 
     @property
     def markers(self) -> set[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from baton.chat import Chat, NamedTool
 from baton.errors import InvalidRequestError
 from baton.params import GuidedDecoding
-from baton.router.chat.channels import FINAL
+from baton.requests.headers import FINAL
 from baton.router.chat.forms import ANALYSIS, HARMONY, MARKER, CallForm, NamedCall, ObjectCall, TaggedCall, ThoughtForm
 from baton.router.chat.schemas import (
     Schema,

@@ -1,23 +1,29 @@
-"""From generated text to the assistant's message. How the text was cut into deltas never changes the result."""
+"""From generated text to the assistant's message.
+
+How the text was cut into deltas never changes the result. A stream has the thoughts, the content, the calls and the
+finish reason of the whole reply. Besides, it has the start of any call that then broke off, whose text is content.
+"""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from enum import Enum
 from typing import Any, cast
 
-from baton.chat import Message, ToolCall, join_messages
+from baton.chat import Message, ToolCall
 from baton.models.tokenizer import Tokenizer
-from baton.outputs import LOWEST_LOGPROB, ChoiceDelta, FinishReason, Piece
+from baton.outputs import LOWEST_LOGPROB, ChoiceDelta, Finish, FinishReason, Piece
+from baton.requests import headers
 from baton.requests.builder import Request
-from baton.requests.text import Aside, start_of_piece
-from baton.router.chat import channels
-from baton.router.chat.calls import CallPart, CallReader, Calls
-from baton.router.chat.forms import ANALYSIS, THINK, CallForm, ThoughtForm
+from baton.requests.markup import Aside, Markup
+from baton.router.chat.calls import CallPart, Calls, Functions
+from baton.router.chat.channels import ChannelParser
+from baton.router.chat.forms import ANALYSIS, THINK, CallForm, ObjectCall, TaggedCall, ThoughtForm
 from baton.router.chat.grammar import Thinking
-from baton.router.chat.schemas import Schema
+from baton.router.chat.parsers.replies import ReplyParser
+from baton.router.chat.parsers.scanner import Ending, Scanner
 
 _CALL_ID_LENGTH = 9  # Mistral's templates take no other
+_FIRST_CHANNELS = {Thinking.NO: "final", Thinking.MAY_START: "", Thinking.STARTED: "analysis"}
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Reading:
 
     thinking: Thinking = Thinking.NO
     form: CallForm | None = None
-    functions: Mapping[str, Schema] = field(default_factory=dict)  # the parameters of each tool
+    functions: Functions = field(default_factory=dict)
     parallel_calls: bool = True
     streams_calls: bool = False
     thoughts: ThoughtForm = THINK
@@ -34,131 +40,62 @@ class Reading:
     @property
     def markers(self) -> set[str]:
         if self.thoughts == ANALYSIS:
-            return channels.MARKERS
+            return headers.MARKERS
         of_thoughts = set() if self.thinking is Thinking.NO else {self.thoughts.opener, self.thoughts.closer}
         return of_thoughts | (self.form.markers if self.form else set())
 
     @property
-    def asides(self) -> tuple[Aside, ...]:
-        """The same for a worker, which matches the stop strings."""
+    def markup(self) -> Markup:
+        """Return the same for a worker, which matches the stop strings."""
         if self.thoughts == ANALYSIS:
-            return () if self.thinking is Thinking.NO else (channels.BEFORE_FINAL,)
-        asides = []
-        if self.thinking is not Thinking.NO:
-            opener = self.thoughts.opener if self.thinking is Thinking.MAY_START else ""
-            asides.append(Aside(opener, self.thoughts.closer, leading=True))
-        if self.form and self.form.opener:
-            asides += [Aside(opener, self.form.closer) for opener in self.form.openers]
-        elif self.form:  # with no marker, a call is known by how it starts
-            starts = [("type", "function"), *(("name", name) for name in sorted(self.functions))]
-            asides += [
-                Aside(f'{{"{key}":{gap}"{value}"', "", leading=True) for key, value in starts for gap in ("", " ")
-            ]
-        return tuple(asides)
-
-    def new_reader(self) -> "TextReader | channels.ChannelReader":
-        calls = Calls(self.streams_calls, self.parallel_calls)
-        if self.thoughts == ANALYSIS:
-            header = {Thinking.NO: channels.FINAL, Thinking.STARTED: ANALYSIS.opener}.get(self.thinking, "")
-            return channels.ChannelReader(calls, bool(self.form), header)
-        return TextReader(self, calls)
+            return Markup(channel=_FIRST_CHANNELS[self.thinking])
+        opener = self.thoughts.opener if self.thinking is Thinking.MAY_START else ""
+        return Markup(
+            thoughts=None if self.thinking is Thinking.NO else Aside(opener, self.thoughts.closer, leading=True),
+            calls=tuple(_call_asides(self.form, sorted(self.functions))) if self.form else (),
+        )
 
 
-class _State(Enum):
-    START = 1
-    THOUGHTS = 2
-    ANSWER_START = 3
-    ANSWER = 4
-    CALLS = 5
-
-
-_FIRST_STATE = {Thinking.NO: _State.ANSWER_START, Thinking.MAY_START: _State.START, Thinking.STARTED: _State.THOUGHTS}
-
-
-def _cut_before(markers: Sequence[str], text: str) -> int:
-    """Where the stretch starts that may yet turn out to be whitespace and then a marker."""
-    return len(text[: start_of_piece(text, markers)].rstrip())
+def _call_asides(form: CallForm, names: list[str]) -> list[Aside]:
+    if not form.opener:  # with no marker, a call is known by how it starts
+        members = [("type", "function"), *(("name", name) for name in names)]
+        return [Aside(f'{{"{key}":{gap}"{value}"', "", leading=True) for key, value in members for gap in ("", " ")]
+    is_json = bool(form.closer) and not isinstance(form.call, TaggedCall)
+    asides = [Aside(opener, form.closer, is_json=is_json) for opener in form.call_openers]
+    # An object without an opener may be content after all, so no more than that object is passed by.
+    closer = "" if isinstance(form.call, ObjectCall) else form.closer
+    for start in form.unopened_in_text(names):
+        asides.append(Aside(start, closer, is_json=is_json))
+        if start.startswith("\n"):  # the reply's start is the start of a line too
+            asides.append(Aside(start.lstrip(), closer, leading=True))
+    return asides
 
 
 class TextReader:
-    """One choice's text. What follows the first call's opener and is no call comes at the end."""
+    """Reads one choice's text, and owns its calls."""
 
-    def __init__(self, reading: Reading, calls: Calls) -> None:
-        self.calls = calls
-        self._form = reading.form
-        self._thoughts = reading.thoughts
-        self._openers = reading.form.openers if reading.form and reading.form.opener else ()
-        self._call_reader = reading.form and CallReader(reading.form, reading.functions, calls)
-        self._state = _FIRST_STATE[reading.thinking]
-        self._held = ""
-        self._trims = reading.thinking is Thinking.STARTED  # whitespace after a marker is layout
+    def __init__(self, reading: Reading) -> None:
+        self.calls = Calls(reading.parallel_calls)
+        self._text = Scanner()
+        self._thoughts: list[str] = []
+        self._content: list[str] = []
+        sinks = self._thoughts.append, self._content.append
+        if reading.thoughts == ANALYSIS:
+            channels = ChannelParser(self._text, reading.functions if reading.form else None, self.calls, *sinks)
+            self._reading = channels.read(_FIRST_CHANNELS[reading.thinking])
+        else:
+            reply = ReplyParser(self._text, reading.form, reading.functions, self.calls, *sinks)
+            thoughts = None if reading.thinking is Thinking.NO else reading.thoughts
+            self._reading = reply.read(thoughts, has_started=reading.thinking is Thinking.STARTED)
 
-    def add(self, text: str, final: bool, cut_short: bool = False) -> tuple[str, str]:
-        """Returns the new thoughts and the new content. A text that was `cut_short` may end inside a marker."""
-        self._held += text
-        thoughts, content = self._read(final and not cut_short, cut_short=False)
-        if not cut_short:
-            return thoughts, content
-        self._held = self._held[: start_of_piece(self._held, self._next_markers())]
-        last_thoughts, last_content = self._read(final=True, cut_short=True)
-        return thoughts + last_thoughts, content + last_content
-
-    def _read(self, final: bool, cut_short: bool) -> tuple[str, str]:
-        if self._state is _State.START:
-            self._read_start(final)
-        thoughts = self._read_thoughts(final) if self._state is _State.THOUGHTS else ""
-        if self._state is _State.ANSWER_START:
-            self._read_answer_start(final)
-        content = self._read_answer(final) if self._state is _State.ANSWER else ""
-        if self._state is _State.CALLS and self._call_reader:
-            content += self._call_reader.add(self._take(len(self._held)), final, cut_short)
-        return thoughts, content
-
-    def _next_markers(self) -> Sequence[str]:
-        if self._state is _State.THOUGHTS:
-            return [self._thoughts.closer]
-        return [*self._openers, self._thoughts.opener] if self._state is _State.START else self._openers
-
-    def _take(self, end: int, skip: int = 0) -> str:
-        taken = self._held[:end]
-        self._held = self._held[end + skip :]
-        return taken
-
-    def _trim(self) -> None:
-        if self._trims:
-            self._held = self._held.lstrip()
-            self._trims = not self._held
-
-    def _read_start(self, final: bool) -> None:
-        start = self._held.lstrip()
-        if start.startswith(self._thoughts.opener):
-            self._state = _State.THOUGHTS
-            self._held = start.removeprefix(self._thoughts.opener)
-            self._trims = True
-        elif final or not self._thoughts.opener.startswith(start):
-            self._state = _State.ANSWER_START
-
-    def _read_thoughts(self, final: bool) -> str:
-        self._trim()
-        closer = self._thoughts.closer
-        if (end := self._held.find(closer)) >= 0:
-            self._state = _State.ANSWER_START
-            self._trims = True
-            return self._take(end, len(closer)).rstrip()
-        return self._take(len(self._held) if final else _cut_before([closer], self._held))
-
-    def _read_answer_start(self, final: bool) -> None:
-        self._trim()
-        form = self._form
-        start = self._held.lstrip()
-        if start or final or not (form or self._trims):
-            self._state = _State.CALLS if form and not form.opener and start.startswith("{") else _State.ANSWER
-
-    def _read_answer(self, final: bool) -> str:
-        if starts := [self._held.find(opener) for opener in self._openers if opener in self._held]:
-            self._state = _State.CALLS
-            return self._take(len(self._held[: min(starts)].rstrip()))
-        return self._take(len(self._held) if final or not self._openers else _cut_before(self._openers, self._held))
+    def add(self, text: str, ending: Ending | None = None) -> tuple[str, str]:
+        """Return the new thoughts and the new content."""
+        self._text.feed(text, ending)
+        next(self._reading, None)
+        news = "".join(self._thoughts), "".join(self._content)
+        self._thoughts.clear()
+        self._content.clear()
+        return news
 
 
 @dataclass(frozen=True)
@@ -168,19 +105,13 @@ class ChatRequest:
     request: Request
     reading: Reading
     return_token_ids: bool
-    hidden: dict[int, str]  # special tokens that are in the text only because a marker is one too
 
     @classmethod
     def of(cls, request: Request, reading: Reading, return_token_ids: bool, tokenizer: Tokenizer) -> "ChatRequest":
         """Add to the request what its worker must know of the reply's markers."""
-        params = request.params
-        specials = {i: text for text, i in tokenizer.added_ids.items() if i in tokenizer.special_ids}
-        hidden = {}
-        if params.skip_special_tokens and not reading.markers.isdisjoint(specials.values()):
-            params = params.unchecked(skip_special_tokens=False)
-            hidden = {i: text for i, text in specials.items() if text not in reading.markers}
-        request = replace(request, params=params, asides=reading.asides if params.stop else ())
-        return cls(request, reading, return_token_ids, hidden)
+        marker_ids = frozenset(i for marker in reading.markers if (i := tokenizer.added_ids.get(marker)) is not None)
+        markup = replace(reading.markup if request.params.stop else Markup(), marker_ids=marker_ids)
+        return cls(replace(request, markup=markup), reading, return_token_ids)
 
 
 class MessageReader:
@@ -188,7 +119,7 @@ class MessageReader:
 
     def __init__(self, chat: ChatRequest) -> None:
         self._chat = chat
-        self._choices: dict[int, tuple[TextReader | channels.ChannelReader, list[int], list[float]]] = {}
+        self._choices: dict[int, tuple[TextReader, list[int], list[float]]] = {}
 
     def read(self, pieces: Iterable[Piece]) -> list[Piece]:
         return [self._read(piece) if isinstance(piece, ChoiceDelta) else piece for piece in pieces]
@@ -196,23 +127,23 @@ class MessageReader:
     def _read(self, delta: ChoiceDelta) -> ChoiceDelta:
         chat = self._chat
         text = delta.text
-        message = Message()
+        message = Message(content="")
         if delta.index not in self._choices:
-            self._choices[delta.index] = chat.reading.new_reader(), [], []
+            self._choices[delta.index] = TextReader(chat.reading), [], []
             text = text.removeprefix(chat.request.echo)
             message = Message(role="assistant", content=chat.request.echo)
         reader, token_ids, logprobs = self._choices[delta.index]
-        for token_id in delta.token_ids if chat.hidden else ():
-            text = text.replace(chat.hidden.get(token_id, ""), "", 1)
-        cut_short = delta.finish is not None and delta.finish.label != "stop"
-        thoughts, content = reader.add(text, final=delta.finish is not None, cut_short=cut_short)
-        message = join_messages(message, Message(content=content))
+        finish = delta.finish
+        thoughts, content = reader.add(text, self._ending(finish) if finish else None)
+        message["content"] += content
         if thoughts:
             message["reasoning_content"] = thoughts
-        finish = delta.finish
-        if parts := reader.calls.take(final=finish is not None):
+        parts = reader.calls.take_parts()
+        if not chat.reading.streams_calls:
+            parts = reader.calls.finished if finish else []
+        if parts:
             message["tool_calls"] = [self._call(delta.index, part) for part in parts]
-        if finish and finish.label == "stop" and reader.calls.count and not reader.calls.has_broken:
+        if finish and finish.label == "stop" and reader.calls.all_finished:
             finish = replace(finish, reason=FinishReason.TOOL_CALLS)
         if chat.return_token_ids:
             token_ids += delta.token_ids
@@ -222,6 +153,15 @@ class MessageReader:
                 message["generation_token_ids"] = token_ids
                 message["generation_log_probs"] = logprobs
         return replace(delta, finish=finish, message=message)
+
+    def _ending(self, finish: Finish) -> Ending:
+        if finish.label != "stop":
+            return Ending.CUT
+        if finish.reason is FinishReason.END_ID:
+            return Ending.TURN
+        form = self._chat.reading.form
+        is_closer = form and isinstance(finish.stop_reason, str) and finish.stop_reason.strip() in form.call_closers
+        return Ending.CLOSER if is_closer else Ending.STOP
 
     def _call(self, choice: int, part: CallPart) -> ToolCall:
         """Some templates put the id in the next prompt, so it follows from the request, like the rest of the answer."""

@@ -86,9 +86,22 @@ def type_names(schema: Schema) -> set[str]:
     return {each for each in (named if isinstance(named, list) else [named]) if isinstance(each, str)}
 
 
+def _listed_properties(parameters: Schema) -> list[Schema]:
+    return [part["properties"] for part in _parts(parameters, parameters) if isinstance(part.get("properties"), dict)]
+
+
+def property_names(parameters: Schema) -> set[str]:
+    return {name for listed in _listed_properties(parameters) for name in listed}
+
+
+def required_names(parameters: Schema) -> set[str]:
+    required = parameters.get("required")
+    return set(map(str, required)) if isinstance(required, list) else set()
+
+
 def types_of(parameters: Schema, key: str) -> set[str]:
-    """Those that an argument may have; none if the schema does not tell."""
-    listed = [part["properties"] for part in _parts(parameters, parameters) if isinstance(part.get("properties"), dict)]
+    """Return the types that an argument may have, or none if the schema does not tell."""
+    listed = _listed_properties(parameters)
     schema = next((each[key] for each in listed if key in each), parameters.get("additionalProperties"))
     return {name for each in alternatives(parameters, schema) for name in type_names(each)}
 

@@ -126,6 +126,7 @@ def events(response):
     """Either each is named after its type, or none is and the stream ends with [DONE]."""
     assert response.headers["content-type"].startswith("text/event-stream"), response.text
     *blocks, rest = response.text.split("\n\n")
+    blocks = [block for block in blocks if not block.startswith((": ping", "event: ping"))]
     is_named = response.url.path in ("/v1/responses", "/v1/messages")
     assert rest == "" and (is_named or blocks.pop() == "data: [DONE]")
     found = [json.loads(block.partition("data: ")[2], parse_constant=pytest.fail) for block in blocks]

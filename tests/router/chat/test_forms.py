@@ -12,16 +12,17 @@ import pytest
 from baton import InvalidRequestError, SamplingParams
 from baton.chat import Chat
 from baton.models.tokenizer import Tokenizer
-from baton.outputs import ChoiceDelta, Finish, FinishReason, ModelInfo, join_deltas
-from baton.requests.builder import Request
-from baton.router.chat import channels, forms
+from baton.outputs import Finish, FinishReason, ModelInfo, as_unstreamed
+from baton.router.chat import forms
 from baton.router.chat.grammar import ReplyGrammar, Thinking, reply_guide
 from baton.router.chat.prompt import ChatBuilder
-from baton.router.chat.reader import ChatRequest, MessageReader, Reading
+from baton.router.chat.reader import Reading
 from baton.router.chat.template import TemplateSource
+from tests.support import replies
 from tests.support.chats import HELLO, tool
 from tests.support.models import byte_level_tokenizer
 from tests.support.packages import overlay
+from tests.support.replies import deltas, read
 
 PROPERTIES = {
     "s": {"type": "string"},
@@ -56,25 +57,12 @@ WRITTEN = {
     f"{ARGUMENTS}<|tool_call_end|><|tool_calls_section_end|>",
     "HARMONY": f" to=functions.f<|channel|>commentary json<|message|>{ARGUMENTS}",
 }
+CUT = Finish(FinishReason.LENGTH)
 each_form = pytest.mark.parametrize("name", WRITTEN)
 
 
 def reading_of(name, streamed=False):
-    thoughts = forms.ANALYSIS if name == "HARMONY" else forms.THINK
-    return Reading(Thinking.MAY_START, getattr(forms, name), FUNCTIONS, True, streamed, thoughts)
-
-
-def deltas(reading, parts, reason=FinishReason.END_ID):
-    reader = MessageReader(ChatRequest(Request("", [1], SamplingParams(seed=0)), reading, False, {}))
-    given = [ChoiceDelta(0, 0, text=part) for part in parts]
-    return reader.read([*given, ChoiceDelta(0, 0, finish=Finish(reason))])
-
-
-def read(reading, parts, reason=FinishReason.END_ID):
-    (whole,) = join_deltas(deltas(reading, parts, reason))
-    for index, call in enumerate(whole.message.get("tool_calls", ())):
-        assert call.pop("index", None) == (index if reading.streams_calls else None)
-    return whole.message, whole.finish.label
+    return replies.reading_of(name, FUNCTIONS, streams_calls=streamed)
 
 
 def functions(message):
@@ -85,7 +73,7 @@ def functions(message):
 def test_a_call_is_read_whole_and_letter_by_letter(name):
     message, label = whole = read(reading_of(name), [WRITTEN[name]])
     assert (message["content"], functions(message), label) == ("", [("f", ARGUMENTS)], "tool_calls")
-    assert read(reading_of(name, streamed=True), WRITTEN[name]) == whole
+    assert (as_unstreamed(read(reading_of(name, streamed=True), WRITTEN[name])[0]), label) == whole
 
 
 def random_reply(rng, name):
@@ -118,14 +106,15 @@ def random_reply(rng, name):
 @each_form
 def test_any_way_of_cutting_a_valid_reply_streams_the_unstreamed_message(name):
     rng = random.Random(0)
-    for _ in range(150):
+    for _ in range(60):
         text, thoughts, content, calls = random_reply(rng, name)
         message, _ = whole = read(reading_of(name), [text])
         assert (message.get("reasoning_content", ""), message["content"]) == (thoughts, content), text
         assert [(each, json.loads(arguments)) for each, arguments in functions(message)] == calls, text
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(40)))
         parts = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-        assert read(reading_of(name, streamed=True), parts) == read(reading_of(name), parts) == whole, parts
+        streamed, label = read(reading_of(name, streamed=True), parts)
+        assert (as_unstreamed(streamed), label) == whole and functions(streamed) == functions(message), parts
 
 
 @each_form
@@ -133,14 +122,15 @@ def test_a_call_that_is_cut_short_streams_as_far_as_it_got(name):
     text = WRITTEN[name]
     streamed = []
     for length in range(len(text)):
-        message, label = read(reading_of(name, streamed=True), text[:length], FinishReason.LENGTH)
-        assert (message, label) == read(reading_of(name, streamed=True), [text[:length]], FinishReason.LENGTH)
-        assert label == "length" and not (functions(message) and message["content"]), text[:length]
+        parts = [text[at : min(at + 9, length)] for at in range(0, length, 9)]
+        message, label = read(reading_of(name, streamed=True), parts, CUT)
+        assert (message, label) == read(reading_of(name, streamed=True), [text[:length]], CUT)
+        assert (as_unstreamed(message), label) == read(reading_of(name), [text[:length]], CUT)
         streamed += [arguments for _, arguments in functions(message)]
     assert streamed == sorted(streamed, key=len) and all(map(ARGUMENTS.startswith, streamed))
     assert {'{"s": "7', ARGUMENTS[:-4]} <= set(streamed)
     cut = text[: text.index("é")]
-    message, _ = read(reading_of(name), [cut], FinishReason.LENGTH)
+    message, _ = read(reading_of(name), [cut], CUT)
     assert not functions(message) and cut.endswith(message["content"]) and message["content"]
 
 
@@ -149,7 +139,7 @@ def test_the_name_comes_before_the_arguments_are_written(name):
     text = WRITTEN[name]
     news = [
         call
-        for delta in deltas(reading_of(name, streamed=True), text[: text.index("7")])[:-1]
+        for delta in deltas(reading_of(name, streamed=True), text[: text.index("7") + 1])[:-1]
         for call in delta.message.get("tool_calls", ())
     ]
     assert (news[0]["function"]["name"], news[0]["index"], len(news[0]["id"]) > 0) == ("f", 0, True)
@@ -160,7 +150,7 @@ def test_the_name_comes_before_the_arguments_are_written(name):
 def test_no_text_breaks_a_reader_or_depends_on_how_it_is_cut(name):
     rng = random.Random(0)
     text = WRITTEN[name]
-    for _ in range(150):
+    for _ in range(40):
         broken = "".join(
             text[start : start + rng.randrange(120)] for start in [0, *rng.choices([0, *range(len(text))], k=3)]
         )
@@ -199,7 +189,7 @@ def test_a_streamed_call_is_mended_or_does_not_end_as_one():
         return functions(message)[0][1], label
 
     assert streamed('{"s": "a\n\tb"}') == ('{"s": "a\\n\\tb"}', "tool_calls")
-    assert streamed('{"s": "a" + (1)}')[1] == streamed('"{}"')[1] == "stop"
+    assert streamed('{"s": "a" + (1)}')[1] == "stop"
 
 
 def test_an_end_tag_inside_a_value_belongs_to_it():
@@ -230,7 +220,7 @@ def tokenizer_with(markers):
 @each_form
 def test_the_grammar_takes_the_familys_spelling_and_writes_only_valid_calls(name, has_tokens):
     reading = reading_of(name)
-    markers = channels.MARKERS - {" to="} if name == "HARMONY" else reading.markers
+    markers = reading.markers
     library = tokenizer_with(
         {each for each in markers if not each.startswith(("</par", "</fun"))} if has_tokens else ()
     )

@@ -6,7 +6,8 @@ import pytest
 
 from baton.router.chat.forms import LLAMA, MISTRAL, QWEN
 from baton.router.chat.grammar import Thinking
-from baton.router.chat.reader import Reading
+from baton.router.chat.parsers.scanner import Ending
+from baton.router.chat.reader import Reading, TextReader
 
 NAMES = {"f": {}, "g": {}}
 READINGS = {
@@ -24,11 +25,9 @@ G_CALL = ("g", '{"s": "</tool_call>}"}')
 
 
 def read(reading, parts):
-    reader = reading.new_reader()
-    news = [reader.add(part, final=at == len(parts) - 1) for at, part in enumerate(parts)]
-    return *map("".join, zip(*news, strict=True)), [
-        (call.name, call.arguments) for call in reader.calls.take(final=True)
-    ]
+    reader = TextReader(reading)
+    news = [reader.add(part, Ending.TURN if at == len(parts) - 1 else None) for at, part in enumerate(parts)]
+    return *map("".join, zip(*news, strict=True)), [(call.name, call.arguments) for call in reader.calls.finished]
 
 
 def tagged(call):
@@ -83,8 +82,8 @@ def test_no_way_of_cutting_a_text_changes_its_message(reading):
 
 
 def test_text_is_sent_as_soon_as_it_can_be_no_marker():
-    reader = READINGS["qwen"].new_reader()
-    news = [reader.add(part, final=False) for part in ("<th", "ink>a", " </", "b</think>", "c <", "d")]
+    reader = TextReader(READINGS["qwen"])
+    news = [reader.add(part) for part in ("<th", "ink>a", " </", "b</think>", "c <", "d")]
     assert news == [("", ""), ("a", ""), ("", ""), (" </b", ""), ("", "c"), ("", " <d")]
 
 
@@ -100,10 +99,10 @@ def test_text_is_sent_as_soon_as_it_can_be_no_marker():
 )
 def test_no_piece_of_a_marker_is_content_when_a_reply_is_cut_short(whole, marker, expected):
     for length in range(1, len(marker) + 1):
-        reader = READINGS["qwen"].new_reader()
-        assert (*reader.add(whole + marker[:length], final=True, cut_short=True), reader.calls.count) == expected
+        reader = TextReader(READINGS["qwen"])
+        assert (*reader.add(whole + marker[:length], Ending.CUT), len(reader.calls.finished)) == expected
 
 
 def test_a_separator_at_the_cut_is_no_content():
-    reader = READINGS["mistral"].new_reader()
-    assert (*reader.add(f"[TOOL_CALLS][{F}, ", final=True, cut_short=True), reader.calls.count) == ("", "", 1)
+    reader = TextReader(READINGS["mistral"])
+    assert (*reader.add(f"[TOOL_CALLS][{F}, ", Ending.CUT), len(reader.calls.finished)) == ("", "", 1)

@@ -1,0 +1,115 @@
+"""Reading JSON as a model writes it, and passing it on while it comes.
+
+Valid JSON passes letter for letter. These slips have one meaning, and are mended: a raw control character in a string,
+a comma before a closing bracket, a key without quotes, Python's quotes and constants, and a regex's single backslashes.
+"""
+
+import json
+import re
+from typing import Any, NoReturn
+
+from baton.router.chat.parsers.scanner import SPACE, NoCallError, Scanner, Sink, Waiting
+
+_WORD = re.compile(r"[\w.+-]*")
+_NUMBER = re.compile(r"-?\d[\d.eE+-]*")
+_CONSTANTS = {"True": "true", "False": "false", "None": "null", "true": "true", "false": "false", "null": "null"}
+_PLAIN = {quote: re.compile(rf'[^{quote}"\\\x00-\x1f]*') for quote in "\"'"}
+_JSON_ESCAPES = '"\\/bfnrtu'
+_REGEX_ESCAPES = "dDsSwW.()[]{}+*?|^"  # neither JSON nor Python gives them a meaning
+_BETWEEN_VALUES = re.compile(r"[\s:]*")
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise NoCallError
+
+
+def parse(written: str) -> Any:
+    """Return the value of a JSON text. NaN and Infinity are not JSON."""
+    try:
+        return json.loads(written, parse_constant=_refuse)
+    except (ValueError, RecursionError):
+        raise NoCallError from None
+
+
+def read_whole_value(text: Scanner) -> Waiting[str]:
+    parts: list[str] = []
+    yield from read_value(text, parts.append)
+    return "".join(parts)
+
+
+def read_value(text: Scanner, sink: Sink) -> Waiting[None]:
+    """Take one value. It gives up at a word that JSON cannot have, and leaves the other checks to `parse`."""
+    depth = 0
+    while True:
+        if (yield from text.is_over()):
+            raise NoCallError
+        sign = text.ahead(1)
+        if sign in "\"'":
+            yield from _read_string(text, sign, sink)
+        elif sign in "{[" or (depth and sign in "}]"):
+            depth += 1 if sign in "{[" else -1
+            text.skip(1, sink)
+        elif depth and sign == ",":
+            text.skip(1)
+            space = yield from text.word(SPACE)
+            sink(space if (yield from text.sees("}", "]")) else f",{space}")
+        else:
+            sink((yield from _read_word(text)))
+        if not depth:
+            return
+        yield from text.run(_BETWEEN_VALUES, sink)
+
+
+def refuse_more_members(text: Scanner) -> Waiting[None]:
+    """In `{"a": 1}, "b": 2}` a brace came too early, so the object that was read is not the one that was meant."""
+    start = text.mark()
+    has_more = (yield from text.take_all(",")) and (yield from text.sees('"', "'"))
+    text.rewind(start)
+    if has_more:
+        raise NoCallError
+
+
+def _read_word(text: Scanner) -> Waiting[str]:
+    word = yield from text.word(_WORD)
+    if word.isidentifier() and (yield from text.sees(":")):
+        return f'"{word}"'
+    if word in _CONSTANTS:
+        return _CONSTANTS[word]
+    if not _NUMBER.fullmatch(word):
+        raise NoCallError
+    return word
+
+
+def _read_string(text: Scanner, quote: str, sink: Sink) -> Waiting[None]:
+    text.skip(1)
+    sink('"')
+    has_json_escape = False
+    has_regex_escape = False
+    while True:
+        yield from text.run(_PLAIN[quote], sink)
+        letter = yield from _take_letter(text)
+        if letter == quote:
+            sink('"')
+            return
+        if letter != "\\":
+            sink(json.dumps(letter)[1:-1])
+            continue
+        escaped = yield from _take_letter(text)
+        if escaped in _JSON_ESCAPES or escaped == quote:
+            has_json_escape = True
+            sink("'" if escaped == "'" else f"\\{escaped}")
+        elif escaped in _REGEX_ESCAPES:
+            has_regex_escape = True
+            sink(f"\\\\{escaped}")
+        else:
+            raise NoCallError
+        if has_json_escape and has_regex_escape:  # in "C:\new\dir", nobody can tell what \n is
+            raise NoCallError
+
+
+def _take_letter(text: Scanner) -> Waiting[str]:
+    if (yield from text.is_over()):
+        raise NoCallError
+    letter = text.ahead(1)
+    text.skip(1)
+    return letter
