@@ -48,18 +48,6 @@ class Message(TypedDict, total=False):
     generation_log_probs: list[float]
 
 
-def join_messages(earlier: Message, later: Message) -> Message:
-    """Two stretches of one streamed message, as one."""
-    joined: dict[str, Any] = dict(earlier)
-    for key, value in later.items():
-        joined[key] = joined[key] + value if key in joined else value
-    if earlier.get("tool_calls") and later.get("tool_calls") and "id" not in (part := later["tool_calls"][0]):
-        *before, call = earlier["tool_calls"]
-        function = call["function"] | {"arguments": call["function"]["arguments"] + part["function"]["arguments"]}
-        joined["tool_calls"] = [*before, {**call, "function": function}, *later["tool_calls"][1:]]
-    return cast(Message, joined)
-
-
 _any_text = text(MAX_PROMPT_LENGTH, 0)
 _label = text(1024, 0)
 _ids = checks.token_ids(MAX_PROMPT_LENGTH)

@@ -7,7 +7,6 @@ from baton.router.chat.calls import Calls, Functions, offered_name
 from baton.router.chat.parsers.objects import read_arguments
 from baton.router.chat.parsers.scanner import SPACE, Ending, NoCallError, Scanner, Sink, Waiting, ignore
 
-FINAL = headers.FINAL
 _BODY_ENDS = markers_of(*headers.BODY_ENDS)
 _AFTER_NAME = ("json", "commentary", "analysis")  # words that run into a name if the marker before them is dropped
 

@@ -11,8 +11,8 @@ from baton.models.tokenizer import Tokenizer
 from baton.outputs import ModelInfo
 from baton.params import SamplingParams
 from baton.requests.builder import build_request, check_vocabulary
+from baton.requests.headers import FINAL
 from baton.requests.thoughts import ThoughtLimit
-from baton.router.chat.channels import FINAL
 from baton.router.chat.escaping import Escaper, Markers
 from baton.router.chat.forms import ANALYSIS, HARMONY, QWEN, THINK, CallForm, ThoughtForm, thoughts_of
 from baton.router.chat.grammar import ReplyGrammar, Thinking, continuing, reply_guide

@@ -136,10 +136,6 @@ class Intake:
         }
         self._update_digest()
 
-    @property
-    def has_chat_template(self) -> bool:
-        return self._chats is not None
-
     def can_chat(self, adapter: str | None) -> bool:
         """Return whether there is a chat template for this adapter, or for the model itself."""
         return self._chats is not None or adapter in self._adapter_templates

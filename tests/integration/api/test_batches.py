@@ -366,8 +366,8 @@ def test_a_plain_row_may_name_an_adapter_which_brings_its_template_or_any_name_o
 
 @pytest.mark.acceptance
 def test_a_batch_outlasts_its_server_and_refuses_one_with_another_kv_dtype(cluster, tmp_path, output):
-    rows = (json.dumps({"id": at, "prompt": "the", "max_tokens": 300, "ignore_eos": True}) for at in range(100))
-    output.with_name("in.jsonl").write_text("\n".join(rows))
+    rows = ({"id": at, "prompt": "the", "max_tokens": 1 if at < 32 else 300, "ignore_eos": True} for at in range(100))
+    output.with_name("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
     serve = cluster.folder, "--context", "0", "--kv-blocks", "512", "--device", "cpu"
     with served(*serve) as first:
         words = ["--input", tmp_path / "in.jsonl", "--output", output, "--address", first.grpc_address]
