@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
 from baton.config.options import OptionError
@@ -55,9 +56,33 @@ class Source:
         except HFValidationError:  # nothing on the hub can have such a name
             return None
         except LocalEntryNotFoundError as error:
-            raise StartupError(self._unreachable(file, error.__cause__ or error)) from error
+            if not self._is_mirrors_denial(error.__cause__):
+                raise StartupError(self._unreachable(file, error.__cause__ or error)) from error
+            self._record_as_absent(file)
+            return None
         except Exception as error:  # the hub's client raises many kinds, for a private model or a broken download
             raise StartupError(f"cannot fetch {file} of {self.name!r}: {_one_line(error)}") from error
+
+    def _is_mirrors_denial(self, cause: BaseException | None) -> bool:
+        """Tell whether an error means that a mirror lacks the file. A mirror's 404 may lack the hub's header for that.
+
+        A proxy that has lost its hub answers 404 too. So the server must still have a file that it gave us before.
+        """
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+        from huggingface_hub.errors import HfHubHTTPError
+
+        if not (isinstance(cause, HfHubHTTPError) and cause.response.status_code == HTTPStatus.NOT_FOUND):
+            return False
+        repository = self._cached_repository()
+        if repository is None:  # the first file of a name, whose absence stops the start anyway
+            return True
+        snapshot = repository / "snapshots" / str(self.commit)
+        known = "config.json" if (snapshot / "config.json").exists() else "adapter_config.json"
+        try:
+            get_hf_file_metadata(hf_hub_url(self.name, known, revision=self.commit))
+        except Exception:  # whatever went wrong, the server has not shown that it works
+            return False
+        return True
 
     def _cached_repository(self) -> Path | None:
         """Return the cache's folder for this name, if the commit is one that it has files of.

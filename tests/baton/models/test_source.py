@@ -43,7 +43,7 @@ class Handler(BaseHTTPRequestHandler):
             headers["ETag"] = hashlib.sha256(content).hexdigest()
         else:
             status = 404
-            headers = {"X-Error-Code": "EntryNotFound"} | ({} if hub.is_mirror else headers)
+            headers = {} if hub.is_mirror else headers | {"X-Error-Code": "EntryNotFound"}
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(content)}).items():
             self.send_header(name, value)
@@ -121,6 +121,15 @@ def test_one_start_with_the_hub_is_enough_for_those_without_it(hub, is_mirror):
     assert start() == first
     hub.go_offline()
     assert start() == first
+
+
+def test_a_proxy_that_denies_every_file_is_not_believed(hub):
+    describe(NAME)
+    hub.failures = {("HEAD", file): 404 for file in ("config.json", "chat_template.jinja")}
+    with pytest.raises(StartupError, match=r"chat_template\.jinja of .* the hub does not answer"):
+        start()
+    hub.failures.clear()
+    assert start()[1].default == "{{ messages }}"
 
 
 def test_a_cache_without_notes_of_absent_files_needs_the_list_of_all_files(hub, tmp_path):
