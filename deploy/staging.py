@@ -39,6 +39,11 @@ class WeightSet:
     def id(self) -> str:
         return self.keys[-1] if self.keys else FIRST_VERSION
 
+    def files(self, first_files: tuple[str, ...], files_of: Callable[[str], tuple[str, ...]]) -> tuple[str, ...]:
+        """Return all its files, oldest first. `files_of` finds those of a key."""
+        staged = tuple(file for key in self.keys for file in files_of(key))
+        return first_files + staged if self.has_first_files else staged
+
 
 @dataclass(frozen=True)
 class StoredAdapter:
@@ -206,7 +211,7 @@ class Staging:
         if (stored := self._check(name, tensor.shape, tensor.dtype.name, lambda: not tensor.any())) is None:
             return
         try:
-            stored.spec.check_order(tensor)
+            stored.spec.check_values(tensor)
         except StartupError as error:
             raise InvalidRequestError(f"tensor {name} {error}") from None
         if not all_finite(tensor):

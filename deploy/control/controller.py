@@ -19,11 +19,12 @@ from typing import Any
 from baton.concurrency.tasks import BackgroundTasks
 from baton.config import ROLES, ClusterConfig, Role
 from baton.config.changes import with_options
+from baton.deploy.control.adapter_reader import AdapterReader
 from baton.deploy.control.adapters import AdapterSet
 from baton.deploy.control.autoscaler import INTERVAL_S, Autoscaler, Decision
 from baton.deploy.control.routers import RouterSet
 from baton.deploy.control.runtime import Runtime
-from baton.deploy.control.service import ControlService, fetch_adapter, serve_control
+from baton.deploy.control.service import ControlService, serve_control
 from baton.deploy.control.supervision import all_or_first_error
 from baton.deploy.control.workers import WorkerSet, WorkerSlot
 from baton.deploy.deployment import Deployment, Summary, WorkerSummary
@@ -91,9 +92,8 @@ class Controller:
         urls = [url for role in order for url in config.urls_of(role) or [None] * config.count_of(role)]
         async with self._changing:
             for name, path in config.adapter_paths.items():
-                await self._adapters.load(
-                    name, await asyncio.to_thread(fetch_adapter, path, self._workers.deployment), False
-                )
+                adapter = await asyncio.to_thread(self.adapter_reader().from_path, path)
+                await self._adapters.load(name, adapter, replaces=False)
             slots = await self._workers.plan(roles, urls=urls)
             await all_or_first_error([self._workers.add(slots), self._routers.prepare()])
             longest = min(slot.loaded.max_model_len for slot in slots if slot.loaded)
@@ -273,6 +273,9 @@ class Controller:
 
     def check_adapter(self, name: str, replaces: bool) -> None:
         self._adapters.check(name, replaces)
+
+    def adapter_reader(self) -> AdapterReader:
+        return AdapterReader(self._workers.deployment, self._weights)
 
     async def load_adapter(self, name: str, adapter: StoredAdapter, replaces: bool) -> str:
         async with self._changing:

@@ -3,15 +3,15 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Awaitable, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Collection
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Protocol, get_args
 
 import grpc
-import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from baton.deploy.control.adapter_reader import AdapterReader
 from baton.deploy.copying import WeightStoreService
 from baton.deploy.deployment import Deployment
 from baton.deploy.staging import (
@@ -22,15 +22,9 @@ from baton.deploy.staging import (
     read_frames,
     read_tensors,
     remove_folder,
-    store_adapter,
 )
-from baton.errors import InvalidRequestError, NotFoundError, StartupError
+from baton.errors import InvalidRequestError, NotFoundError
 from baton.models import peft
-from baton.models.description import ModelDescription
-from baton.models.dtypes import FLOATS
-from baton.models.source import Source
-from baton.router.chat.template import ChatTemplate
-from baton.router.intake import model_files
 from baton.storage.state import storing
 from baton.transport import rpc
 from baton.transport.members import MEMORY_TAGS, UpdateMode
@@ -42,8 +36,6 @@ from baton.validation import checks
 
 logger = logging.getLogger(__name__)
 
-_WIDEST = 2**20  # features of any module
-
 
 class Changes(Protocol):
     """Each change returns the version of the weights after it."""
@@ -53,6 +45,7 @@ class Changes(Protocol):
     async def check_update(self, version: str | None) -> None: ...
     async def update_weights(self, key: str, version: str | None, mode: UpdateMode, is_partial: bool) -> str: ...
     def check_adapter(self, name: str, replaces: bool) -> None: ...
+    def adapter_reader(self) -> AdapterReader: ...
     async def load_adapter(self, name: str, adapter: StoredAdapter, replaces: bool) -> str: ...
     async def unload_adapter(self, name: str) -> str: ...
     async def reset_prefix_cache(self) -> str: ...
@@ -141,13 +134,14 @@ class ControlService:
             self._changes.check_adapter(given.lora_name, given.load_inplace)
             if given.HasField("lora_path") == given.HasField("config"):
                 raise InvalidRequestError("an adapter's tensors need its config, and a folder has its own")
+            reader = self._changes.adapter_reader()
             if given.HasField("lora_path"):
-                adapter = await asyncio.to_thread(fetch_adapter, given.lora_path, self._deployment)
+                adapter = await asyncio.to_thread(reader.from_path, given.lora_path)
             else:
                 config = peft.parse_config(given.config)
                 streamed = [each async for each in read_frames(frames, self._check_factor)]
                 tensors = streamed or read_tensors(files_in(self._store / key), as_views=True)
-                adapter = await asyncio.to_thread(_store_adapter, config, tensors, self._deployment)
+                adapter = await asyncio.to_thread(reader.from_tensors, config, tensors)
             await remove_folder(self._store / key)
         return await _to_the_end(self._changes.load_adapter(given.lora_name, adapter, given.load_inplace))
 
@@ -157,8 +151,7 @@ class ControlService:
 
     def _check_factor(self, name: str, shape: tuple[int, ...], dtype: str) -> None:
         max_rank = self._deployment.config.engine.max_lora_rank
-        if len(shape) != 2 or min(shape) > max_rank or max(shape) > _WIDEST or dtype not in FLOATS:
-            raise InvalidRequestError(f"tensor {name!r:.200} is no factor of floats within --max-lora-rank {max_rank}")
+        peft.check_header(self._deployment.model.architecture, max_rank, name, shape, dtype)
 
     @asynccontextmanager
     async def _receiving(
@@ -196,37 +189,6 @@ class ControlService:
                 async for _ in parts:  # a caller that is still writing would get a broken stream, and not the reason
                     pass
             raise
-
-
-def fetch_adapter(path: str, deployment: Deployment) -> StoredAdapter:
-    config, file = peft.find_adapter(path)
-    return _store_adapter(config, read_tensors((file,)), deployment, _chat_template_of(path, deployment.model))
-
-
-def _chat_template_of(adapter_path: str, model: ModelDescription) -> str | None:
-    """A trainer saves the tokenizer beside an adapter, with the template that the adapter was trained on.
-
-    A mere copy of the model's template does not count, so `--chat-template` still replaces it.
-    """
-    try:
-        template = model_files.read_template(Source(adapter_path), None)
-        of_model = template and model_files.read_template(Source(model.name, model.commit), None)
-        if template is None or (of_model and of_model.default == template.default):
-            return None
-        ChatTemplate(template.default, {})  # a broken one is refused here, and not at each request
-    except StartupError as error:
-        raise InvalidRequestError(f"cannot use the chat template of adapter {adapter_path!r:.200}: {error}") from None
-    return template.default
-
-
-def _store_adapter(
-    config: dict[str, Any],
-    tensors: Iterable[tuple[str, np.ndarray]],
-    deployment: Deployment,
-    chat_template: str | None = None,
-) -> StoredAdapter:
-    factors = peft.read_factors(config, tensors, deployment.model.architecture, deployment.config.engine.max_lora_rank)
-    return store_adapter(factors, deployment.store, chat_template)
 
 
 def _mode_of(update: pb.WeightUpdate) -> UpdateMode:

@@ -195,9 +195,9 @@ class WorkerHost(Host):
         return self._staged and self._staged[1]
 
     def _with_weights(self, weights: WeightSet) -> ModelDescription:
-        staged = tuple(file for key in weights.keys for file in self._files_of(key))
-        files = self._model.weight_files * weights.has_first_files + staged
-        return replace(self._model, weight_files=files, scratch_folder=os.path.dirname(staged[-1]) if staged else None)
+        files = weights.files(self._model.weight_files, self._files_of)
+        scratch_folder = os.path.dirname(files[-1]) if weights.keys else None
+        return replace(self._model, weight_files=files, scratch_folder=scratch_folder)
 
     def _folder_of(self, key: str) -> Path:
         """A worker on a node where a controller runs, or has run, finds the tensors in that one's folder."""

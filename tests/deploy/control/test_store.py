@@ -6,7 +6,7 @@ import subprocess
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import numpy as np
 import pytest
@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from baton import Admin, BatonError
 from baton.config import ClusterConfig, EngineConfig
+from baton.deploy.control.adapter_reader import AdapterReader
 from baton.deploy.control.service import ControlService, serve_control
 from baton.deploy.control.store import Refiller
 from baton.deploy.copying import WeightStoreService, fetch_folder
@@ -68,9 +69,11 @@ def full_disk(tmp_path):
 
 @pytest.mark.parametrize("way", ["checkpoint", "upload", "stream", "adapter"])
 def test_an_update_on_a_full_disk_is_one_clear_error(tiny, tiny_folder, tmp_path, full_disk, monkeypatch, way):
-    changes = SimpleNamespace(check_update=AsyncMock(), largest_weight=lambda: np.inf, check_adapter=lambda *_: None)
     config = ClusterConfig(engine=EngineConfig(enable_lora=True))
-    service = ControlService(changes, SimpleNamespace(store=full_disk, model=tiny, config=config))
+    deployment = SimpleNamespace(store=full_disk, model=tiny, config=config)
+    changes = Mock(check_update=AsyncMock(), largest_weight=lambda: np.inf)
+    changes.adapter_reader.return_value = AdapterReader(deployment, WeightSet())
+    service = ControlService(changes, deployment)
     if way == "stream":
         monkeypatch.setattr("baton.admin.local_upload", lambda _: nullcontext())
 

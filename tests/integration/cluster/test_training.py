@@ -103,6 +103,20 @@ def test_a_request_picks_an_adapter_which_shares_a_batch_but_no_block(cluster, r
     assert grew["kv_bytes_received"] > 0
 
 
+def test_an_adapter_saved_with_the_embeddings_and_a_chat_template_loads_and_uses_it(cluster, references, tmp_path):
+    references["red"].save_pretrained(tmp_path, save_embedding_layers=True)
+    (tmp_path / "chat_template.jinja").write_text("{% for each in messages %}the {{ each.content }}{% endfor %}")
+    cluster.admin.load_lora_adapter("chatty", tmp_path)
+    chat = {"model": "chatty", "messages": [{"role": "user", "content": "river"}]}
+    tokenized = [cluster.http.post("/tokenize", json=body).json() for body in (chat, {"prompt": "the river"})]
+    assert_adapted(cluster, "chatty", references["red"])
+    cluster.admin.unload_lora_adapter("chatty")
+    assert tokenized[0]["tokens"] == tokenized[1]["tokens"]
+    (tmp_path / "chat_template.jinja").write_text("{% for")
+    with pytest.raises(InvalidRequestError, match="chat template of adapter"):
+        cluster.admin.load_lora_adapter("broken", tmp_path)
+
+
 def test_adapters_are_listed_loaded_and_unloaded_over_http(cluster, references):
     def post(verb, **body):
         reply = cluster.change(f"/v1/{verb}_lora_adapter", json=body)

@@ -1,0 +1,60 @@
+"""From an adapter as its trainer saved or sent it to checked factors in the controller's folder."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from baton.deploy.deployment import Deployment
+from baton.deploy.staging import StoredAdapter, WeightSet, files_in, read_tensors, store_adapter
+from baton.errors import InvalidRequestError, StartupError
+from baton.models import peft
+from baton.models.source import Source
+from baton.router.chat.template import ChatTemplate
+from baton.router.intake.model_files import read_template
+
+
+@dataclass(frozen=True)
+class AdapterReader:
+    """Its methods block. An adapter may carry copies of the model's tensors, and those must equal `weights`."""
+
+    deployment: Deployment
+    weights: WeightSet
+
+    def from_path(self, path: str) -> StoredAdapter:
+        """Read a folder, or a name on the hub."""
+        config, file = peft.find_adapter(path)
+        return self.from_tensors(config, read_tensors((file,)), self._chat_template_of(path))
+
+    def from_tensors(
+        self, config: dict[str, Any], tensors: Iterable[tuple[str, np.ndarray]], chat_template: str | None = None
+    ) -> StoredAdapter:
+        model = self.deployment.model
+        store = self.deployment.store
+        factors = peft.read_factors(
+            config,
+            tensors,
+            model.architecture,
+            max_rank=self.deployment.config.engine.max_lora_rank,
+            weight_files=self.weights.files(model.weight_files, lambda key: files_in(store / key)),
+        )
+        return store_adapter(factors, store, chat_template)
+
+    def _chat_template_of(self, path: str) -> str | None:
+        """A trainer saves the tokenizer beside an adapter, with the template that the adapter was trained on.
+
+        A mere copy of the model's template does not count, so `--chat-template` still replaces it.
+        """
+        model = self.deployment.model
+        try:
+            own = read_template(Source.pin(path, first_file=peft.CONFIG_FILE), None)
+            if own is None:
+                return None
+            of_model = read_template(Source(model.name, model.commit), None)
+            if of_model and of_model.default == own.default:
+                return None
+            ChatTemplate(own.default, {})  # a broken one is refused here, and not at each request
+        except StartupError as error:
+            raise InvalidRequestError(f"cannot use the chat template of adapter {path!r:.200}: {error}") from None
+        return own.default
