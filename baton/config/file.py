@@ -126,6 +126,9 @@ class _Settings:
         """`engine` is the generation workers'."""
         cluster = self._overridden(None)
         self._fit_urls(cluster)
+        if cluster.get("port") == RouterConfig.grpc_port and "grpc_port" not in cluster:
+            cluster["grpc_port"] = 0
+            self._findings.note(f"--port {RouterConfig.grpc_port}", "gRPC takes a free port in its place")
         context = generation = self._engine("generation")
         # Without context workers or settings of their own, any that are added later must still fit.
         sources = [entry.names[0] for (role, _), entry in self._entries.items() if role == "context"]

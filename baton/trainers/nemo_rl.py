@@ -64,7 +64,7 @@ class BatonGeneration(GenerationInterface):  # type: ignore[misc]
         return SamplingParams(
             max_tokens=config["max_new_tokens"],
             temperature=0 if greedy else config["temperature"],
-            top_p=config["top_p"],
+            top_p=1 if config["top_p"] is None else config["top_p"],
             top_k=config["top_k"] or 0,
             min_p=0,
             repetition_penalty=1,

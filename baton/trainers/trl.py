@@ -83,7 +83,7 @@ def _params_of(trainer: Any) -> SamplingParams:
         ignore_eos=True,
         max_tokens=args.max_completion_length,
         temperature=args.temperature,
-        top_p=args.top_p,
+        top_p=1.0 if args.top_p is None else args.top_p,
         top_k=args.top_k or 0,
         min_p=args.min_p or 0.0,
         repetition_penalty=args.repetition_penalty,

@@ -124,7 +124,7 @@ class _Line:
     def judge(self, flag: _Flag) -> None:
         if flag.name not in self._names:
             swapped = [name for name in sorted(self._names) if sorted(name) == sorted(flag.name)]  # as in --prot
-            nearest = swapped or difflib.get_close_matches(flag.name, sorted(self._names), n=1, cutoff=0.8)
+            nearest = swapped or difflib.get_close_matches(flag.name, sorted(self._names), n=1, cutoff=0.85)
             hint = f"; the nearest is {_flag_for(nearest[0])}" if nearest else ""
             self._findings.refuse(f"{flag.written} is not a flag of Baton's{hint}")  # its value could be a secret
         elif not self._needs_a_value(flag.name):

@@ -76,6 +76,7 @@ def stored_as(tiny_folder, tmp_path):
         ("MODEL --max-num-seqs=7 --max_model_len 0.5k", "MODEL --max-batch-size 7 --max-model-len 500"),
         ("MODEL --max-num-batched-tokens 8K --max-model-len auto", "MODEL --max-num-tokens 8192"),
         ("MODEL --max-model-len -1 --block-size 1 -pp 1 --load-format fastsafetensors", "MODEL"),
+        ("MODEL --port 8001", "MODEL --port 8001 --grpc-port 0"),
         ("MODEL -dp 3 --kv-cache-dtype fp8_e4m3", "MODEL --context 0 --generation 3 --kv-dtype fp8"),
         (
             "--enable-prefix-caching=False --async-scheduling MODEL",
