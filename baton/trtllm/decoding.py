@@ -124,7 +124,7 @@ class Decoding:
         except TransferError as error:
             self._transfer_failed(0, error)
             result = await self._finish_beams(None)
-        self._pieces.put(beam_deltas(result, self._params, self._criteria, tokenizer))
+        self._pieces.put(beam_deltas(result, self._request, self._criteria, tokenizer))
 
     async def _finish_beams(self, ticket: Any) -> Any:
         with self._run(0, [], ticket) as run:

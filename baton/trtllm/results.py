@@ -14,6 +14,7 @@ from baton.errors import BatonError
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import ChoiceDelta, LogitRows, Piece, PromptScores, Sample, TopLogprobs
 from baton.params import SamplingParams
+from baton.requests.builder import Request
 from baton.requests.search import Choice
 from baton.requests.stopping import StopCriteria
 from baton.requests.text import TextStream
@@ -48,11 +49,13 @@ def prompt_pieces(result: Any, prompt_ids: list[int], params: SamplingParams) ->
     return pieces
 
 
-def beam_deltas(result: Any, params: SamplingParams, criteria: StopCriteria, tokenizer: Tokenizer) -> list[ChoiceDelta]:
+def beam_deltas(result: Any, request: Request, criteria: StopCriteria, tokenizer: Tokenizer) -> list[ChoiceDelta]:
     """The best `n` beams. Each is judged and scored here, so one that ran on past an end id is cut there."""
+    params = request.params
     beams: dict[tuple[int, ...], tuple[float, list[ChoiceDelta]]] = {}
     for output in result.outputs:
-        beam = Choice(0, TextStream(tokenizer, (), params.include_stop_str_in_output, params.skip_special_tokens))
+        text = TextStream(tokenizer, (), params.include_stop_str_in_output, params.skip_special_tokens, request.markup)
+        beam = Choice(0, text)
         deltas = [beam.accept(each, criteria) for each in samples_of(output, 0, 0, params) if beam.finish is None]
         if beam.finish:  # the others were still running when the search was decided
             beams[tuple(beam.token_ids)] = beam.score / len(beam.token_ids) ** params.length_penalty, deltas
