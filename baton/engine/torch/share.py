@@ -18,6 +18,8 @@ from baton.models.rope import Rope
 from baton.models.sharding import Shard
 from baton.models.weights import Weights
 
+_PACKED_ROWS = 64  # at a time, so that the temporary arrays stay in the processor's cache
+
 
 class Share:
     """Floats of a matrix take the device and dtype of `like`. Quantized ones stay so, and vectors are float32."""
@@ -75,8 +77,7 @@ class Share:
         values = matrix.values
         is_float4 = values.dtype.name == FLOAT4
         if matrix.has_codes or is_float4:
-            codes = np.pad(values.view(np.uint8), ((0, 0), (0, values.shape[1] % 2)))
-            values = codes[:, 0::2] | codes[:, 1::2] << 4
+            values = _two_in_a_byte(values.view(np.uint8))
         zeros = None if matrix.zeros is None else self.place(matrix.zeros.T)
         return Weight(self.place(values), self.place(matrix.scales.T), zeros, matrix.group_size, bias, is_float4)
 
@@ -94,6 +95,18 @@ class Share:
             for name, each in tensors.items():
                 stacked[name][index] = each
         return weight._replace(**stacked)  # type: ignore[arg-type]
+
+
+def _two_in_a_byte(codes: np.ndarray) -> np.ndarray:
+    """Pack codes [features, depth] of four bits, with the first of each pair in the low bits."""
+    if codes.shape[1] % 2:
+        codes = np.pad(codes, ((0, 0), (0, 1)))
+    pairs = np.ascontiguousarray(codes).view("<u2")
+    packed = np.empty(pairs.shape, np.uint8)
+    for row in range(0, len(pairs), _PACKED_ROWS):
+        part = pairs[row : row + _PACKED_ROWS]
+        packed[row : row + _PACKED_ROWS] = part | part >> 4  # which keeps the lower byte
+    return packed
 
 
 def copy_into(held: object, new: object) -> None:

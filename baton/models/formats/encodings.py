@@ -16,6 +16,8 @@ Tensors = Mapping[str, np.ndarray]  # a module's, by the end of their names; vie
 
 _PER_WORD = 8  # codes in an int32
 _WORDS = ("int32",)
+_AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the features in a word, from its lowest bits up
+_TILE = 128  # rows that are handled at a time, so that the temporary arrays stay in the processor's cache
 
 
 class TensorSpec(NamedTuple):
@@ -161,10 +163,10 @@ class Awq(_FourBits):
         }
 
     def _codes(self, tensors: Tensors, rows: slice, columns: slice) -> np.ndarray:
-        return _unpack(tensors["qweight"][columns], rows, evens_first=True).T
+        return _unpack_features(_transposed(tensors["qweight"][columns, _words_of(rows)]), rows)
 
     def _groups(self, tensors: Tensors, shape: Shape, rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
-        return tensors["scales"].T[rows], _unpack(tensors["qzeros"], rows, evens_first=True).T
+        return tensors["scales"].T[rows], _unpack_features(tensors["qzeros"][:, _words_of(rows)].T, rows)
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,8 @@ class Gptq(_FourBits):
         }
 
     def _codes(self, tensors: Tensors, rows: slice, columns: slice) -> np.ndarray:
-        return _unpack(tensors["qweight"].T[rows], columns)
+        words = _transposed(tensors["qweight"][_words_of(columns), rows])
+        return _unpack_words(words)[:, _within_words(columns)]
 
     def _groups(self, tensors: Tensors, shape: Shape, rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
         return tensors["scales"].T[rows], (_unpack(tensors["qzeros"], rows).T + self.zero_offset) & 0xF
@@ -226,12 +229,49 @@ def _num_scales(shape: Shape, group_size: int, num_slices: int) -> int:
     return features * (_count(depth, math.gcd(group_size, *starts)) if group_size else num_slices)
 
 
-def _unpack(words: np.ndarray, chosen: slice, evens_first: bool = False) -> np.ndarray:
-    """The `chosen` codes of each row of words. A word's first code is in its lowest bits."""
-    first = chosen.start // _PER_WORD
-    pairs = np.ascontiguousarray(words[:, first : _count(chosen.stop, _PER_WORD)]).view(np.uint8).astype("<u2")
-    codes = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
-    if evens_first:
-        codes = codes.reshape(len(words), -1, 2, _PER_WORD // 2).swapaxes(2, 3).reshape(len(words), -1)
-    part: np.ndarray = codes[:, chosen.start - first * _PER_WORD : chosen.stop - first * _PER_WORD]
-    return part
+def _words_of(codes: slice) -> slice:
+    """Return the words that hold these codes. Codes 10 up to 20 lie in words 1 up to 3."""
+    return slice(codes.start // _PER_WORD, _count(codes.stop, _PER_WORD))
+
+
+def _within_words(codes: slice) -> slice:
+    """Return the places of these codes among those of `_words_of` them. Codes 10 up to 20 are at 2 up to 12."""
+    first = codes.start % _PER_WORD
+    return slice(first, first + codes.stop - codes.start)
+
+
+def _transposed(words: np.ndarray) -> np.ndarray:
+    """Copy a matrix into its transpose, a tile at a time. NumPy's own copy would miss the cache with every word."""
+    result = np.empty(words.shape[::-1], words.dtype)
+    for row in range(0, words.shape[0], _TILE):
+        for column in range(0, words.shape[1], _TILE):
+            tile = words[row : row + _TILE, column : column + _TILE].copy()
+            result[column : column + _TILE, row : row + _TILE] = tile.T
+    return result
+
+
+def _unpack(words: np.ndarray, chosen: slice) -> np.ndarray:
+    """Return the `chosen` codes of each row of words."""
+    return _unpack_words(words[:, _words_of(chosen)])[:, _within_words(chosen)]
+
+
+def _unpack_words(words: np.ndarray) -> np.ndarray:
+    """Turn each word into eight bytes of one code each. A word's first code is in its lowest bits."""
+    pairs = np.empty((len(words), words.shape[1] * _PER_WORD // 2), "<u2")
+    for row in range(0, len(words), _TILE):
+        part = pairs[row : row + _TILE]
+        part[:] = np.ascontiguousarray(words[row : row + _TILE]).view(np.uint8)
+        part |= part << 4
+        part &= 0x0F0F
+    return pairs.view(np.uint8)
+
+
+def _unpack_features(words: np.ndarray, chosen: slice) -> np.ndarray:
+    """Turn each row of AWQ's words into eight rows of codes. The words are `_words_of` the `chosen` features."""
+    codes = np.empty((len(words), _PER_WORD, words.shape[1]), np.uint8)
+    step = _TILE // _PER_WORD
+    for row in range(0, len(words), step):
+        for place, feature in enumerate(_AWQ_ORDER):
+            codes[row : row + step, feature] = words[row : row + step] >> 4 * place  # which keeps the lowest byte
+        codes[row : row + step] &= 0xF
+    return codes.reshape(-1, words.shape[1])[_within_words(chosen)]
