@@ -99,7 +99,7 @@ def test_every_served_name_is_listed(cluster):
 
 
 def lines_after_pings(cluster, path, then):
-    """Queue a stream until it has had three pings. Call `then`, let the queue move, and give the stream's other lines."""
+    """Queue a stream until it has had three pings. Call `then`, let the queue move, and give the other lines."""
     with paused(cluster) as resume, cluster.http.stream("POST", path, json=BODIES[path] | {"stream": True}) as response:
         assert (response.status_code, cluster.router._admission.num_queued) == (200, 1)
         lines = response.iter_lines()

@@ -80,7 +80,7 @@ class ToolChanges:
 
     def switch(self, reference: Json, is_on: bool) -> None:
         """Offer or withdraw a tool, or a namespace, that was defined before."""
-        name = reference.get("name", reference["type"])
+        name: str = reference.get("name") or reference["type"]
         is_namespace = reference["type"] == "namespace"
         self._switch((name, "") if is_namespace else (reference.get("namespace", ""), name), is_on)
 
