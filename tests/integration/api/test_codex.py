@@ -34,7 +34,7 @@ def call(name, **arguments):
 
 # The model replies by what the last message says, so each step shows that the one before it reached the model.
 REPLIES = {
-    "</image>\nMend the typo.": call("exec_command", cmd="cat notes.txt"),
+    "Mend the typo.": call("exec_command", cmd="cat notes.txt"),
     "teh quick fox": call("apply_patch", input=PATCH),
     "M notes.txt": call("view_image", path="shot.png"),
     "An image was left out": ["The typo ", "is gone."],

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from baton.errors import BatonError, ContextLengthError, InvalidRequestError, OverloadedError
-from baton.router.chat.calls import is_object
+from baton.outputs import is_object
 from baton.router.chat.reader import ChatRequest
 from baton.router.http.dialects.blocks import Block, BlockRenderer, parse_arguments
 from baton.router.http.dialects.responses.custom_input import InputStream, input_of
