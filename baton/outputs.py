@@ -216,23 +216,23 @@ def as_unstreamed(message: Message) -> Message:
     return whole
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CompletionOutput:
     index: int
     text: str = ""
+    message: Message = field(default_factory=Message)  # of a chat; `text` has the same before it was parsed
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[TopLogprobs] = field(default_factory=list)
+    generation_logits: np.ndarray | None = None  # [tokens, vocabulary]
+    routed_experts: np.ndarray | None = None  # [all its tokens but the last, layers with experts, top k]
     finish_reason: FinishLabel | None = None
     stop_reason: int | str | tuple[int, ...] | None = None
     score: float | None = None
-    generation_logits: np.ndarray | None = None  # [tokens, vocabulary]
-    message: Message = field(default_factory=Message)  # of a chat; `text` has the same before it was parsed
     weights_changes: tuple[WeightsChange, ...] = ()  # the usage has the version that it began with
-    routed_experts: np.ndarray | None = None  # [all its tokens but the last, layers with experts, top k]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RequestOutput:
     """A whole reply or, in a stream, what is new."""
 
@@ -240,9 +240,24 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     prompt_logprobs: list[float]  # from the prompt's second token on
     prompt_top_logprobs: list[TopLogprobs]
+    prompt_routed_experts: np.ndarray | None
     context_logits: np.ndarray | None  # [prompt tokens, vocabulary]
     usage: Usage | None  # once the reply is complete
-    prompt_routed_experts: np.ndarray | None = None
+
+
+def _output_of(delta: ChoiceDelta) -> CompletionOutput:
+    return CompletionOutput(
+        index=delta.index,
+        text=delta.text,
+        message=delta.message or {},
+        token_ids=delta.token_ids,
+        logprobs=delta.logprobs,
+        top_logprobs=delta.top_logprobs,
+        finish_reason=delta.finish.label if delta.finish else None,
+        stop_reason=delta.finish.stop_reason if delta.finish else None,
+        score=delta.score,
+        weights_changes=delta.weights_changes,
+    )
 
 
 def collect(request_id: str, pieces: Iterable[Piece]) -> RequestOutput:
@@ -253,21 +268,8 @@ def collect(request_id: str, pieces: Iterable[Piece]) -> RequestOutput:
     usage = None
     for piece in join_deltas(pieces):
         match piece:
-            case ChoiceDelta(index, _, token_ids, text, logprobs, top_logprobs, finish, score, message, changes):
-                label, stop_reason = (finish.label, finish.stop_reason) if finish else (None, None)
-                outputs[index] = CompletionOutput(
-                    index,
-                    text,
-                    token_ids,
-                    logprobs,
-                    top_logprobs,
-                    label,
-                    stop_reason,
-                    score,
-                    None,
-                    message or {},
-                    changes,
-                )
+            case ChoiceDelta():
+                outputs[piece.index] = _output_of(piece)
             case PromptScores():
                 scores.append(piece)
             case LogitRows():
@@ -280,7 +282,7 @@ def collect(request_id: str, pieces: Iterable[Piece]) -> RequestOutput:
         for choice, rows in by_choice.items():
             if choice is not None:
                 whole: dict[str, Any] = {name: np.concatenate(rows)}
-                outputs[choice] = replace(outputs.get(choice) or CompletionOutput(choice), **whole)
+                outputs[choice] = replace(outputs.get(choice) or CompletionOutput(index=choice), **whole)
     return RequestOutput(
         request_id=request_id,
         outputs=[outputs[index] for index in sorted(outputs)],

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 MARKER = re.compile(r"(<[^<>]+>|\[/?[A-Z_]+\])")  # what a tokenizer may have as one added token
@@ -94,24 +95,27 @@ class CallForm:
     call: ObjectCall | NamedCall | TaggedCall = ObjectCall()
     joint: str = "\n"  # from a closer to the next opener
     other_openers: tuple[str, ...] = ()  # that the family's models write too
+    needs_opener: bool = False  # a grammar checks the calls, and it would not see one without its opener
 
     @property
     def openers(self) -> tuple[str, ...]:
         return self.opener, *self.other_openers
 
-    @property
+    @cached_property
     def call_openers(self) -> tuple[str, ...]:
         """Return the markers that say that a call follows. Where calls share an opener, each has its own too."""
         own = MARKER.findall(self.call.start)[:1] if isinstance(self.call, NamedCall) else []
         return tuple(filter(None, [*self.openers, *own]))
 
-    @property
+    @cached_property
     def call_closers(self) -> tuple[str, ...]:
         own = MARKER.findall(self.call.end) if isinstance(self.call, NamedCall) else []
         return tuple(filter(None, [self.closer, *own]))
 
     def unopened_starts(self, names: Iterable[str]) -> tuple[str, ...]:
         """Return the ways in which a call of one of these functions starts, if its opener was dropped."""
+        if self.needs_opener:
+            return ()
         match call := self.call:
             case TaggedCall():
                 end = call.after_name.strip()
@@ -133,7 +137,7 @@ class CallForm:
         has_prefix = isinstance(self.call, ObjectCall) or bool(self.call.start)
         return tuple(start if has_prefix else f"\n{start}" for start in self.unopened_starts(names))
 
-    @property
+    @cached_property
     def markers(self) -> set[str]:
         texts = [*self.openers, self.closer, *(each for each in astuple(self.call) if isinstance(each, str))]
         return {marker for text in texts for marker in MARKER.findall(text)}

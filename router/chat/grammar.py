@@ -116,7 +116,7 @@ class ReplyGrammar:
         assert form
         if not form.opener:
             return r"/\s*[^{\s](?s:.*)/"
-        self._rules["TEXT"] = self._without(*form.openers)
+        self._rules["TEXT"] = self._without(*form.call_openers)
         if form.opener in self._added_ids:
             return "TEXT calls?"
         return f"TEXT | {self._text_until('lead', form.opener)} opened"

@@ -109,6 +109,8 @@ class ChatRequest:
     @classmethod
     def of(cls, request: Request, reading: Reading, return_token_ids: bool, tokenizer: Tokenizer) -> "ChatRequest":
         """Add to the request what its worker must know of the reply's markers."""
+        if reading.form and request.params.guided_decoding:
+            reading = replace(reading, form=replace(reading.form, needs_opener=True))
         marker_ids = frozenset(i for marker in reading.markers if (i := tokenizer.added_ids.get(marker)) is not None)
         markup = replace(reading.markup if request.params.stop else Markup(), marker_ids=marker_ids)
         return cls(replace(request, markup=markup), reading, return_token_ids)

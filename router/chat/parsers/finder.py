@@ -1,6 +1,7 @@
 """Finding the calls in a text, in any form but gpt-oss's."""
 
 import re
+from functools import lru_cache
 
 from baton.requests.markers import Markers, markers_of, start_of_piece
 from baton.router.chat.calls import Calls, Functions
@@ -12,6 +13,12 @@ from baton.router.chat.parsers.tags import TaggedParser
 _XML_START = "<function="
 _XML_END = "</function>"
 _PUNCTUATION = ("]", "}", ",", ";")
+
+
+@lru_cache(maxsize=64)
+def _unopened_starts(form: CallForm, names: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """An agent sends the same tools with every request, and there can be hundreds."""
+    return form.unopened_starts(names), form.unopened_in_text(names)
 
 
 class CallFinder:
@@ -31,11 +38,11 @@ class CallFinder:
         self._on_text = on_text
         self._on_markup = on_markup
         self._markers = sorted(form.markers | {QWEN.closer} if QWEN.opener in form.openers else form.markers)
-        self._unopened = form.unopened_starts(functions)
+        self._unopened, unopened_in_text = _unopened_starts(form, tuple(functions))
         # An argument's tag outside a call is the rest of a call that has lost its start.
         self._stray = (form.call.before_key,) if isinstance(form.call, TaggedCall) else ()
         self._leading_starts = markers_of(*self._unopened) if form.opener else markers_of("{")
-        self._starts = markers_of(*form.call_openers, *form.unopened_in_text(functions), *self._stray)
+        self._starts = markers_of(*form.call_openers, *unopened_in_text, *self._stray)
         self._has_text = False
         self._follows_call = False
         self._is_in_list = False  # a call has ended, and its list or its tags have not

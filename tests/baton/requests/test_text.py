@@ -105,6 +105,14 @@ def test_a_stop_string_in_the_layout_before_a_call_does_not_lose_it(name):
         assert calls_in(read(reading_of(name), [text])[0]) == [SAVE]
 
 
+def test_under_a_grammar_a_call_without_its_opener_is_content():
+    """The grammar took it for free text, so it may break a strict schema or name a tool that is not allowed."""
+    text = f"{CALL}</tool_call>"
+    request = Request("", [5], SamplingParams(guided_decoding={"grammar": "start: /.*/"}))
+    guided = ChatRequest.of(request, THINKS, False, TOKENIZER).reading
+    assert (read(guided, [text])[0]["content"], read(THINKS, [text])[0]["content"]) == (text, "")
+
+
 def test_a_stop_string_that_waits_for_a_call_does_not_wait_for_ever():
     whole = generate(THINKS, "Done." + "\n" * 500, stop="\n\n")
     assert (whole.text, whole.finish.stop_reason) == ("Done.", "\n\n") and len(whole.token_ids) < 50
