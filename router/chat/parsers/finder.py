@@ -107,10 +107,15 @@ class CallFinder:
         else:
             raise NoCallError
         may_be_fenced = isinstance(form.call, NamedCall) or any(each in FENCES for each in opening)
+        after_arguments = text.mark()
         ending = yield from self._take_ending("```" if may_be_fenced and form.closer else "")
-        if not (is_opened or (yield from self._is_meant(ending))):
-            raise NoCallError
-        self._calls.finish()
+        try:
+            if not (is_opened or (yield from self._is_meant(ending))):
+                raise NoCallError
+            self._calls.finish()
+        except NoCallError:
+            text.rewind(after_arguments)  # a broken call is skipped up to its closer, so that must be still to come
+            raise
         self._is_in_list = is_object and not {form.closer, QWEN.closer, "]"} & set(ending)
 
     def _take_ending(self, fence: str) -> Waiting[list[str]]:

@@ -177,10 +177,10 @@ class TaggedParser:
                 text.rewind(after_key)
                 yield from text.take(tags.after_value)
                 is_regular = False
-            is_tag = has_end or (opener and has_start)
+            is_tag = bool(has_end or (opener and has_start))
         else:
             is_inline = not (yield from text.take("\n"))
-            is_tag = has_end or (opener == tags.before_key and not is_inline)
+            is_tag = bool(has_end) or (opener == tags.before_key and not is_inline)
         if is_regular or (is_tag and self._is_to_come(name)):
             return _Key(name, is_regular, is_inline)
         text.rewind(start)
@@ -235,14 +235,20 @@ class TaggedParser:
         if self._unopened and (yield from text.sees_marker(markers_of(*self._unopened))):
             return False
         leftovers = (self._tags.before_key, self._value_closer)
-        head = self._tags.start or self._form.opener
-        later_heads = () if self._tags.start else tuple(f"\n{each}" for each in self._unopened)
-        while found := (yield from text.until(markers_of(*leftovers, head, *later_heads))):
-            if found != head:
+        heads = tuple(filter(None, [self._form.opener, self._tags.start]))
+        unopened = () if self._tags.start else tuple(f"\n{each}" for each in self._unopened)
+        markers = markers_of(*leftovers, *heads, *unopened, *self._ends)
+        has_head = False
+        while found := (yield from text.until(markers)):
+            if found in heads:
+                has_head = True
+                yield from text.take_all(*heads)
+                if (yield from text.word(NAME)):
+                    return False
+            elif found in self._ends and not has_head:
+                text.skip(len(found))
+            else:
                 return found in leftovers
-            yield from text.take_all(head)
-            if (yield from text.word(NAME)):
-                return False
         return False
 
     def _sees_next_call(self) -> Waiting[bool]:

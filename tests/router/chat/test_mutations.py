@@ -124,6 +124,11 @@ def test_work_is_in_proportion_to_the_number_of_unclosed_openings(name):
         assert_in_proportion(name, lambda size, opening=opening: opening * size)
 
 
+@pytest.mark.parametrize("call", ["<tool_call>clock</tool_call>", '<tool_call><function name="clock"></function>'])
+def test_work_is_in_proportion_to_the_number_of_calls_with_a_slip(call):
+    assert_in_proportion("QWEN_XML", lambda size: call * 10 * size)
+
+
 @pytest.mark.parametrize("name", ["QWEN", "QWEN_XML", "LLAMA", "HARMONY"])
 def test_work_is_in_proportion_to_a_run_of_spaces_anywhere(name):
     call = getattr(forms, name).spell([("save", {"path": "PATH", "text": ""})])

@@ -190,8 +190,9 @@ def test_what_could_mean_two_things_stays_text(name, text):
 
 
 @pytest.mark.parametrize("several", [True, False])
-def test_a_broken_call_takes_no_other_with_it_and_its_stream_never_looks_finished(several):
-    broken = tagged('{"name": "save", "arguments": {"path": "a.txt"}, "text": "hi"}')
+@pytest.mark.parametrize("arguments", ['{"path": "a.txt"}, "text": "hi"', '{"path" "a.txt"}', '{"path": a.txt}'])
+def test_a_broken_call_takes_no_other_with_it_and_its_stream_never_looks_finished(arguments, several):
+    broken = with_arguments(arguments)
     text = f"So.\n{broken}\n{tagged(OBJECT)}"
     message, label = read_both_ways("QWEN", text, parallel_calls=several)
     assert (calls_in(message), message["content"], label) == ([SAVE], f"So.\n{broken}", "stop")
