@@ -231,21 +231,21 @@ CHECKS: dict[str, Check[Any]] = {
 _chat_fields = record(CHECKS, ("messages",))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Chat:
     """All of a chat request but its sampling settings. docs/chat.md says what each field means."""
 
     messages: Sequence[Message]
     tools: Sequence[dict[str, Any]] = ()
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    allowed_tools: Sequence[str] = ()
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     reasoning_effort: str | None = None
+    thinking_token_budget: int | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     return_token_ids: bool = False
-    allowed_tools: Sequence[str] = ()
-    thinking_token_budget: int | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Chat":

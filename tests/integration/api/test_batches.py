@@ -339,7 +339,7 @@ def test_a_plain_row_may_name_an_adapter_which_brings_its_template_or_any_name_o
     digest, files = stored(model, tmp_path / "red", tmp_path / "store")
     fields = {"temperature": 0, "logprobs": 0}
     rows = [{"model": name, "prompt": "the fox"} | fields for name in ("red", "a", "b")]
-    rows.append({"model": "red", "messages": HELLO} | fields)
+    rows.append({"model": "red", "messages": HELLO, "temperature": 0, "logprobs": True})
     output.with_name("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
     with in_process(model, context=0, enable_lora=True, intake={"served_model_name": ["a", "b"]}) as adapted:
         adapted.backends[0].set_adapters({digest: files})
