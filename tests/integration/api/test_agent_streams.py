@@ -78,7 +78,8 @@ def test_a_custom_tool_gets_plain_text_whole_or_as_it_is_written(cluster, monkey
 
 def test_a_custom_call_that_is_cut_short_has_no_input_to_run(cluster):
     found = stream(cluster, RESPONSES, tools=two_saves("custom"), max_output_tokens=4)
-    calls = [event["item"] for event in found if event["type"] == "response.output_item.done"][:1]
+    done = [event["item"] for event in found if event["type"] == "response.output_item.done"]
+    calls = [item for item in done if item["type"] != "message"]  # the unfinished call also comes as text
     assert [(call["type"], call["status"], call["input"]) for call in calls] == [("custom_tool_call", "incomplete", "")]
 
 
