@@ -172,8 +172,8 @@ class ControlService:
             if first is None or not first.HasField(field):
                 raise InvalidRequestError(f"the first message must have `{field}`")
             given = getattr(first, field)
-            for unknown in UnknownFieldSet(given):
-                raise InvalidRequestError(f"an {field} has no field number {unknown.field_number}")
+            if unknown := UnknownFieldSet(given):
+                raise InvalidRequestError(f"an {field} has no field number {unknown[0].field_number}")
             num_named = given.HasField(path_field) + given.HasField("upload")
             if num_named and num_named + (await anext(parts, None) is not None) > 1:
                 raise InvalidRequestError(f"give a {path_field}, an upload or tensors, not both")
