@@ -45,7 +45,7 @@ def translate(words: list[str], context: Any, findings: Findings) -> list[str]:
     line = _Line(context, findings)
     flags, models = line.split(words)
     if line.takes_model and not models:
-        models = _take_model_from_a_list(flags)
+        models = _take_model_from_a_list(flags, findings)
     for flag in _with_objects_joined(flags, findings):
         line.judge(flag)
     if len(models) > line.takes_model:
@@ -103,7 +103,8 @@ class _Line:
             if not flag.values and remaining and remaining[0].lower() in _BOOLEANS:
                 flag.values.append(remaining.popleft())
             return
-        is_sure_to_have_one = self._needs_a_value(flag.name) or bool(flag.path)
+        asks_nothing = bool(remaining) and remaining[0].lower() in ("false", "{}")  # a refused flag passes with these
+        is_sure_to_have_one = self._needs_a_value(flag.name) or bool(flag.path) or asks_nothing
         if is_sure_to_have_one and not flag.values and remaining:
             following = remaining[0]
             is_forgotten = _is_flag(following) and self._flag_of(following).name in self._names
@@ -204,7 +205,7 @@ def _adapter_of(value: str) -> str:
     return value
 
 
-def _take_model_from_a_list(flags: list[_Flag]) -> list[str]:
+def _take_model_from_a_list(flags: list[_Flag], findings: Findings) -> list[str]:
     """Find the model on a line such as `--api-key KEY org/model`, where it follows a flag that takes several words.
 
     A word there is the model only if it is a folder or looks like a name on the hub. Such a word after
@@ -221,6 +222,9 @@ def _take_model_from_a_list(flags: list[_Flag]) -> list[str]:
             continue
         if os.path.isdir(flag.values[-1]) or _HUB_NAME_OR_PATH.fullmatch(flag.values[-1]):
             return [flag.values.pop()]
+    for flag in flags:
+        if len(flag.values) > 1 and not file_has_model:
+            findings.note(flag.written, "no word after it is taken for the model; to name one, write it first")
     return []
 
 

@@ -199,6 +199,7 @@ def test_a_family_that_baton_lacks_is_named_with_the_flags(serve, stored_as):
         ("-c FILE --served-model-name a b", "in/file", None, ("a", "b")),
         ("-cFILE --served-model-name a org/b", "in/file", None, ("a", "org/b")),
         ("-c FILE --api-key A org/m", "org/m", ("A",), ()),
+        ("--hf-overrides {} --headless false m", "m", None, ()),
         ("--served-model-name a -- m", "m", None, ("a",)),
         ("--served-model-name --dtype", DEFAULT_MODEL, None, ("--dtype",)),
     ],
@@ -212,6 +213,10 @@ def test_vllms_key_in_the_environment_is_not_passed_over_in_silence(serve, monke
     monkeypatch.setenv("VLLM_API_KEY", "hunter2")
     assert "set BATON_API_KEY" in serve("MODEL").stderr
     assert serve("MODEL --api-key A").stderr == ""
+
+
+def test_a_list_that_may_have_swallowed_a_model_is_noted(serve):
+    assert "--api-key: no word after it is taken for the model" in serve("--api-key A gpt2").stderr
 
 
 def test_a_second_model_is_refused(serve):
