@@ -120,7 +120,8 @@ def test_a_mixture_of_experts_split_chunked_cached_speculated_and_preempted(tmp_
 def test_overlapped(tmp_path, family, settings, counter):
     """A step whose logits are returned is not overlapped, so the first batch asks for none, and compares logprobs."""
     model = describe(save_tiny_model(tmp_path, **FAMILIES[family]))
-    changes = {"return_generation_logits": False, "logits_chunk_size": None, "logprobs": 3}
+    # Under one salt, the requests that are sent again draft from their first replies.
+    changes = {"return_generation_logits": False, "logits_chunk_size": None, "logprobs": 3, "cache_salt": "one client"}
     plain = [(prompt, replace(params, **changes)) for prompt, params in REQUESTS if not params.use_beam_search]
     requests = plain, REQUESTS[:20] + plain[20:50]
     with in_process(model, context=0, enable_prefix_caching=False, async_scheduling=False) as alone:
