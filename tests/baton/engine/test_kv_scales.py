@@ -12,8 +12,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from baton import SamplingParams, StartupError
+from baton import InvalidRequestError, SamplingParams, StartupError
 from baton.config import EngineConfig
+from baton.deploy.staging import Staging
 from baton.engine import torch_loading
 from baton.engine.kv.arithmetic import arithmetic_of
 from baton.models.hub import describe
@@ -135,3 +136,13 @@ def test_a_handoff_keeps_the_bits_of_a_scaled_cache(tiny, tmp_path):
     with in_process(model, context=0, kv_dtype="fp8") as alone, in_process(model, kv_dtype="fp8") as split:
         assert bits(split.client.generate(TOKENS, params)) == bits(alone.client.generate(TOKENS, params))
         assert split.total("kv_bytes_received") > 0
+
+
+def test_an_update_whose_scales_are_bad_missing_or_new_is_refused(tiny, tmp_path):
+    scaled = with_scales(tiny.name, tmp_path / "scaled", BY_LAYER)
+    zero = with_scales(tiny.name, tmp_path / "zero", BY_LAYER | {"k_scale": torch.zeros(1)})
+    cases = [(scaled, zero, "no positive number"), (scaled, tiny, "lacks 4 .*k_scale"), (tiny, scaled, "no tensor")]
+    for index, (running, update, named) in enumerate(cases):
+        with pytest.raises(InvalidRequestError, match=named):
+            Staging(tmp_path / str(index), running.architecture).add_checkpoint(Path(update.name))
+    Staging(tmp_path / "accepted", scaled.architecture).add_checkpoint(Path(scaled.name))
