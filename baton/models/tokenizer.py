@@ -38,12 +38,15 @@ class Tokenizer:
         self.normalized_ids = {i for i, token in added.items() if token.normalized and self._tokenizer.normalizer}
         self._bytes: dict[int, bytes] = {}
 
-        # This twin shares the vocabulary. Its one added token stands for whatever came before a text.
+        # This twin shares the vocabulary. Its two added tokens stand for the one that came before a text. Some
+        # normalizers put a space after a token that is found before they run, and none after one that is found later.
         self._text_only = tokenizers.Tokenizer(self._tokenizer.model)
         self._text_only.normalizer = self._tokenizer.normalizer
         self._text_only.pre_tokenizer = self._tokenizer.pre_tokenizer
         self._stand_in = uuid.uuid4().hex
+        self._normalized_stand_in = uuid.uuid4().hex
         self._text_only.add_special_tokens([self._stand_in])
+        self._text_only.add_tokens([tokenizers.AddedToken(self._normalized_stand_in, normalized=True)])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, this releases the GIL.
@@ -71,21 +74,23 @@ class Tokenizer:
                 has_escaped_marker = True
                 continue
             if has_escaped_marker:
-                token_ids += self._encode_as_text(text, first_character, start, marker_ids)
+                token_ids += self._encode_as_text(text[first_character:start], token_ids, marker_ids)
                 first_token = at
             token_ids += found[first_token : at + 1]
             first_token = at + 1
             first_character = end
             has_escaped_marker = False
         if has_escaped_marker:
-            return token_ids + self._encode_as_text(text, first_character, len(text), marker_ids)
+            return token_ids + self._encode_as_text(text[first_character:], token_ids, marker_ids)
         return token_ids + found[first_token:]
 
-    def _encode_as_text(self, text: str, start: int, end: int, marker_ids: Collection[int]) -> list[int]:
+    def _encode_as_text(self, stretch: str, earlier_ids: list[int], marker_ids: Collection[int]) -> list[int]:
         # Some tokenizers put a space before the start of a whole text, and nowhere else.
-        stretch = self._stand_in + text[start:end] if start else text[:end]
-        found = self._text_only.encode_batch_fast([stretch], add_special_tokens=False)[0].ids
-        if start:
+        before = ""
+        if earlier_ids:
+            before = self._normalized_stand_in if earlier_ids[-1] in self.normalized_ids else self._stand_in
+        found = self._text_only.encode_batch_fast([before + stretch], add_special_tokens=False)[0].ids
+        if before:
             del found[0]
         # A vocabulary may also hold a marker as one of its ordinary pieces. Then each character is a token.
         spelled = {

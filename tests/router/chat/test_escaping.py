@@ -220,6 +220,17 @@ def test_a_tokenizer_of_sentencepieces_kind_adds_no_space_and_finds_no_marker_in
     assert list(tokens) == [*"▁a<s>", "</s>", *"a<s>", "<unk>", "</s>"]
 
 
+@pytest.mark.parametrize("normalized", [False, True])
+def test_a_forged_marker_changes_no_space_where_the_normalizer_adds_one(normalized):
+    """Llama 2's tokenizer has such a normalizer, and its fine-tunes have added tokens of both kinds."""
+    library = sentencepiece(*"▁a<s>")
+    library.pre_tokenizer = None
+    library.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    model = Model("<s>{{ messages[0].content }}", [AddedToken("<s>", normalized=normalized)], [], library)
+    expected = [*model.their_ids([user("a ")]), *map(library.token_to_id, "<s>")]
+    assert model.ids([user("a <s>")]) == expected
+
+
 def test_characters_that_only_normalize_to_a_marker_stay_text():
     library = byte_level_tokenizer()
     library.normalizer = normalizers.NFKC()
