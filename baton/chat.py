@@ -50,6 +50,7 @@ class Message(TypedDict, total=False):
 
 _any_text = text(MAX_PROMPT_LENGTH, 0)
 _label = text(1024, 0)
+_call_id = _any_text  # gateways append a signature of the model's thoughts, which has no bound
 _ids = checks.token_ids(MAX_PROMPT_LENGTH)
 
 
@@ -85,7 +86,7 @@ def _part(name: str, value: Any) -> str:
 
 _function_call = _resent(
     {
-        "id": _label,
+        "id": _call_id,
         "type": one_of("function"),
         "function": _resent({"name": _label, "arguments": _any_text}, ("name",)),
     },
@@ -93,7 +94,7 @@ _function_call = _resent(
 )
 _custom_call = _resent(
     {
-        "id": _label,
+        "id": _call_id,
         "type": one_of("custom"),
         "custom": _resent({"name": _label, "input": _any_text}, ("name", "input")),
     },
@@ -121,7 +122,7 @@ _message_fields = _resent(
         "refusal": _any_text,
         "name": _label,
         "tool_calls": many(_call, MAX_TOOLS),
-        "tool_call_id": _label,
+        "tool_call_id": _call_id,
         "prompt_token_ids": _ids,
         "generation_token_ids": _ids,
     },

@@ -1,10 +1,11 @@
-"""The calls and results of earlier turns: which result answers which call, their order, and their ids."""
+"""The earlier turns of a chat: which result answers which call, the order of the turns, and the calls' ids."""
 
 import hashlib
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from baton.chat import Message, ToolCall
@@ -14,6 +15,10 @@ from baton.validation.limits import MAX_PROMPT_LENGTH
 
 Turn = dict[str, Any]  # a message on its way to a template
 
+SYSTEM_ROLES = ("system", "developer")
+
+_TOOL_RESULT = "The call is done, and returned: {}\nWhat is the answer?"  # unasked, a small model calls again
+_OPENING: Turn = {"role": "user", "content": "Begin."}
 _TEMPLATE_KEYS = ("role", "content", "reasoning_content", "name", "tool_calls", "tool_call_id")
 _SHORT_ID_LENGTH = 9
 _SHORT_ID = re.compile(f"[A-Za-z0-9]{{{_SHORT_ID_LENGTH}}}")
@@ -92,6 +97,49 @@ def match_results(calls: Sequence[EarlierCall], results: Sequence[Turn]) -> tupl
     unanswered = [index for index in range(len(calls)) if index not in answered]
     answered.update(zip(unanswered, unknown, strict=False))
     return answered, unknown[len(unanswered) :] + repeated
+
+
+def result_as_text(turn: Turn) -> Turn:
+    """Return a tool's result as a user's turn, and any other turn as it is."""
+    return {"role": "user", "content": _TOOL_RESULT.format(turn["content"])} if turn["role"] == "tool" else turn
+
+
+def with_stray_results_as_text(turns: Sequence[Turn]) -> list[Turn]:
+    """Make a user's turn of each result that follows no call."""
+    written: list[Turn] = []
+    for exchange in exchanges(turns):
+        own = turns[exchange.start : exchange.stop]
+        written += own if any("tool_calls" in turn for turn in own) else map(result_as_text, own)
+    return written
+
+
+def in_strict_order(turns: Sequence[Turn]) -> list[Turn]:
+    """Put turns in the order that the strictest templates ask for. It is for a template that refused the original.
+
+    A user speaks first. The assistant speaks once at a time, and says something. Results come right after their calls.
+    """
+    spoken = [turn for turn in turns if turn["role"] != "assistant" or turn["content"] or "tool_calls" in turn]
+    ordered: list[Turn] = []
+    for is_assistant, run in groupby(with_stray_results_as_text(spoken), lambda turn: turn["role"] == "assistant"):
+        if is_assistant:
+            ordered.append(_joined(list(run)))
+        else:
+            ordered += sorted(run, key=lambda turn: turn["role"] != "tool")
+    start = next((at for at, turn in enumerate(ordered) if turn["role"] not in SYSTEM_ROLES), None)
+    if start is not None and ordered[start]["role"] == "assistant":
+        ordered.insert(start, _OPENING)
+    return ordered or list(turns)
+
+
+def _joined(turns: list[Turn]) -> Turn:
+    """Return one turn that has all that these turns of the assistant have."""
+    joined = dict(turns[0])
+    for key in ("reasoning_content", "content"):
+        if texts := [turn[key] for turn in turns if turn.get(key)]:
+            joined[key] = "\n\n".join(texts)
+    if calls := [call for turn in turns for call in turn.get("tool_calls", ())]:
+        joined["tool_calls"] = calls
+    return joined
 
 
 def _turn(message: Message) -> Turn:

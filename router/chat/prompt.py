@@ -1,6 +1,7 @@
 """From a conversation to a request: its prompt, its grammar, and how its reply is to be read."""
 
 import uuid
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from baton.requests.thoughts import ThoughtLimit
 from baton.router.chat.escaping import Escaper, Markers
 from baton.router.chat.forms import ANALYSIS, HARMONY, QWEN, THINK, CallForm, ThoughtForm, thoughts_of
 from baton.router.chat.grammar import ReplyGrammar, Thinking, continuing, reply_guide
-from baton.router.chat.history import Turn
+from baton.router.chat.history import Turn, in_strict_order
 from baton.router.chat.reader import ChatRequest, Reading
 from baton.router.chat.template import ChatTemplate, TemplateSource
 from baton.router.chat.turns import TurnWriter, with_plain_schema
@@ -175,13 +176,25 @@ class ChatBuilder:
         variables = {"documents": None} | defaults | asked
         variables["add_generation_prompt"] = chat.add_generation_prompt is not False and not chat.continue_final_message
         writer = self._writers[template]
-        try:
-            return template.render(variables | writer.variables(turns, functions))
-        except InvalidRequestError:
-            plain = list(map(with_plain_schema, functions))
-            if plain == functions:
-                raise
-            return template.render(variables | writer.variables(turns, plain))
+        refusals = []
+        for version in _versions(turns, functions):
+            try:
+                return template.render(variables | writer.variables(*version))
+            except InvalidRequestError as refusal:
+                refusals.append(refusal)
+        raise refusals[-1]
+
+
+def _versions(turns: list[Turn], functions: list[dict[str, Any]]) -> Iterator[tuple[list[Turn], list[dict[str, Any]]]]:
+    """Yield a chat's turns and functions as they are, and then in the simpler shapes that more templates take."""
+    yield turns, functions
+    plain = list(map(with_plain_schema, functions))
+    if plain != functions:
+        yield turns, plain
+    if (ordered := in_strict_order(turns)) != turns:
+        yield ordered, functions
+        if plain != functions:
+            yield ordered, plain
 
 
 def _stand_in(turn: Turn, mark: str, form: CallForm | None) -> tuple[Turn, str]:

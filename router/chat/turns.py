@@ -14,17 +14,25 @@ from baton.chat import Message
 from baton.errors import InvalidRequestError
 from baton.router.chat import forms
 from baton.router.chat.forms import MISTRAL_THINK, QWEN, THINK, CallForm, TaggedCall, ThoughtForm, form_of, thoughts_of
-from baton.router.chat.history import EarlierCall, IdForm, Turn, exchanges, match_results, turns_of
+from baton.router.chat.history import (
+    SYSTEM_ROLES,
+    EarlierCall,
+    IdForm,
+    Turn,
+    exchanges,
+    match_results,
+    result_as_text,
+    turns_of,
+    with_stray_results_as_text,
+)
 from baton.router.chat.template import ChatTemplate
 
 _TOOL_INSTRUCTIONS = "You can call these functions:\n{tools}\n\nTo call one, write:\n{example}"
-_TOOL_RESULT = "The call is done, and returned: {}\nWhat is the answer?"  # unasked, a small model calls again
 
 _ASKED: Turn = {"role": "user", "content": "question"}
 _RULES: Turn = {"role": "system", "content": "rules"}
 _NOTICE: Turn = {"role": "system", "content": "<notice>"}
 _ANSWERED: Turn = {"role": "assistant", "content": "<answer>"}
-_SYSTEM_ROLES = ("system", "developer")
 _EMPTY_FIELDS = {"description": "", "parameters": {"type": "object", "properties": {}}}  # of a function
 _PROBE_FUNCTION = {"name": "probe", **_EMPTY_FIELDS}
 _PROBE_IDS = ("abcdefgh0", "abcdefgh1")
@@ -88,11 +96,7 @@ class TurnWriter:
     def turns(self, messages: Sequence[Message]) -> list[Turn]:
         """Return one turn for each message. A result that the template cannot write without its call is a user's."""
         turns = turns_of(messages, self._id_form)
-        for exchange in exchanges(turns) if self._loses_stray_results else ():
-            if not any("tool_calls" in turns[at] for at in exchange):
-                for at in exchange:
-                    turns[at] = _result_as_text(turns[at])
-        return turns
+        return with_stray_results_as_text(turns) if self._loses_stray_results else turns
 
     def frames_turns_with(self, marker: str) -> bool:
         """Return whether the template writes this around plain turns, or around a tool's result."""
@@ -133,12 +137,12 @@ class TurnWriter:
 
     def _with_system_in_place(self, turns: list[Turn]) -> list[Turn]:
         """Some templates drop or refuse a second system message. Others move it to the top, which loses the cache."""
-        placed = list(takewhile(lambda turn: turn["role"] in _SYSTEM_ROLES, turns))
+        placed = list(takewhile(lambda turn: turn["role"] in SYSTEM_ROLES, turns))
         later = turns[len(placed) :]
         if len(placed) > 1 and not self._takes_second_system:
             placed = [placed[0] | {"content": "\n\n".join(turn["content"] for turn in placed)}]
         for turn in later:
-            is_moved = turn["role"] in _SYSTEM_ROLES and not self._takes_later_system
+            is_moved = turn["role"] in SYSTEM_ROLES and not self._takes_later_system
             placed.append(turn | {"role": "user"} if is_moved else turn)
         return placed
 
@@ -328,7 +332,7 @@ def _with_results_as_text(turns: list[Turn], joined: bool) -> list[Turn]:
     contents: list[list[str]] = []
     after_result = False
     for given in turns:
-        turn = _result_as_text(given)
+        turn = result_as_text(given)
         if joined and after_result and turn["role"] == "user":
             contents[-1].append(turn["content"])
         else:
@@ -336,10 +340,6 @@ def _with_results_as_text(turns: list[Turn], joined: bool) -> list[Turn]:
             contents.append([turn["content"]])
         after_result = given["role"] == "tool"
     return _with_contents(written, contents, "\n")
-
-
-def _result_as_text(turn: Turn) -> Turn:
-    return {"role": "user", "content": _TOOL_RESULT.format(turn["content"])} if turn["role"] == "tool" else turn
 
 
 def _with_contents(turns: list[Turn], contents: list[list[str]], separator: str) -> list[Turn]:

@@ -120,6 +120,41 @@ def test_a_call_that_was_cut_short_does_not_end_a_chat_on_a_template_that_loops_
     assert results_in(source, calling("a", arguments='{"k'), result("a", "r0")) == ["r0"]
 
 
+STRICT = (
+    "{{ tools | tojson }}|{% for turn in messages %}"
+    "{% set before = 'system' if loop.first else loop.previtem.role %}"
+    "{% if turn.role not in {'system': ['user'], 'user': ['assistant'], 'assistant': ['user', 'tool'], "
+    "'tool': ['tool', 'user', 'assistant']}[before] or not (turn.content or turn.tool_calls) %}"
+    "{{ raise_exception('out of order') }}{% endif %}[{{ turn.role }}]{{ turn.content }}"
+    "{% for call in turn.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}{% endfor %}"
+)
+ASK = {"role": "user", "content": "q"}
+SAID = {"role": "assistant", "content": "s"}
+UNRULY = {
+    "an empty reply": ([ASK, SAID | {"content": ""}, ASK], "[user]q\n\nq"),
+    "thoughts alone": ([ASK, {"role": "assistant", "reasoning_content": "hm"}, ASK], "[user]q\n\nq"),
+    "a greeting": ([SAID, ASK], "[user]Begin.[assistant]s[user]q"),
+    "two replies": ([ASK, SAID, SAID, ASK], "[user]q[assistant]s\n\ns[user]q"),
+    "a result first": ([result("a", "r"), ASK], "[user]The call is done, and returned: <r>\nWhat is the answer?\n\nq"),
+    "a late result": (
+        [ASK, calling("a"), ASK, result("a", "r")],
+        '[user]q[assistant]{"k": 1}[tool]<r>[user]q',
+    ),
+}
+
+
+@pytest.mark.parametrize("history", UNRULY)
+def test_a_history_in_an_order_that_the_template_refuses_goes_on(history):
+    messages, expected = UNRULY[history]
+    assert prompt(STRICT, messages=messages) == f"null|{expected}"
+    assert re.findall(r"\[(\w+)\]", prompt(KIMI, messages=messages)) == [each["role"] for each in messages]
+
+
+def test_a_call_may_have_an_id_as_long_as_gateways_make_it():
+    call_id = "call_x__thought__" + "A" * 3000
+    assert results_in(KIMI, calling(call_id, "b"), result("b", "r1"), result(call_id, "r0")) == ["r0", "r1"]
+
+
 def test_a_rollout_goes_on_after_a_call_whose_name_heads_its_result():
     carrier = calling("a") | {"prompt_token_ids": [5], "generation_token_ids": [6, 2]}
     chat = Chat.parse({"messages": [*HELLO, carrier, result("a", "r0")], "tools": DESCRIBED})
@@ -180,6 +215,8 @@ def test_real_templates_take_other_servers_histories_and_any_schema(tmp_path):
             chat = Chat.parse({"messages": [*HELLO, *history], "tools": tools})
             text = TOKENIZER.decode(build.prompt_ids(chat, False, must_fit=True))
             assert re.findall(r"<(r\d)>", text) == ["r0", "r1"], name
+        for history, (messages, _) in UNRULY.items():
+            assert build.prompt_ids(Chat.parse({"messages": messages}), False, must_fit=True), (name, history)
     assert "number?: number, // default: 1," in prompt(
         sources["gptoss.jinja"], messages=HELLO, tools=tools_with(SCHEMAS)
     )
