@@ -3,7 +3,15 @@
 from baton.admin import Admin
 from baton.chat import Message
 from baton.client import AsyncClient, Client
-from baton.errors import BatonError, InvalidRequestError, OverloadedError, StartupError, UnavailableError
+from baton.errors import (
+    AuthenticationError,
+    BatonError,
+    InvalidRequestError,
+    OverloadedError,
+    StartupError,
+    StorageError,
+    UnavailableError,
+)
 from baton.llm import LLM
 from baton.outputs import CompletionOutput, RequestOutput, Usage
 from baton.params import GuidedDecoding, SamplingParams
@@ -13,6 +21,7 @@ __all__ = [
     "LLM",
     "Admin",
     "AsyncClient",
+    "AuthenticationError",
     "BatonError",
     "Client",
     "CompletionOutput",
@@ -23,6 +32,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StartupError",
+    "StorageError",
     "UnavailableError",
     "Usage",
 ]

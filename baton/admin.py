@@ -10,7 +10,7 @@ from typing import Any, Self, get_args
 from baton.client import API_KEY_VARIABLE, DEFAULT_ADDRESS
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.transport import rpc
-from baton.transport.keys import find_key
+from baton.transport.keys import FoundKey, find_key
 from baton.transport.members import MAX_VERSION_LENGTH, MEMORY_TAGS, UpdateMode
 from baton.transport.tensors import weight_frames
 from baton.transport.uploads import Tensors, local_upload, named_arrays, write_upload
@@ -34,19 +34,23 @@ class Admin:
         self, address: str = DEFAULT_ADDRESS, api_key: str | None = None, tls_ca: str | Path | None = None
     ) -> None:
         self._address = address
+        self._tls_ca = tls_ca
         self._given_key = api_key or os.environ.get("BATON_ADMIN_KEY")
-        self._channel = rpc.client_channel(address, "", tls_ca)
+        self._key = self._find_key()
+        self._channel = rpc.client_channel(address, self._key, tls_ca)
+
+    def _find_key(self) -> str | FoundKey | None:
+        """An API key is the last resort, since it is enough for `status`."""
+        return self._given_key or find_key("admin-key", self._address) or os.environ.get(API_KEY_VARIABLE) or None
 
     @property
     def _stub(self) -> AdminStub:
-        """A made key is looked up for each call, because a cluster that starts again has a new one."""
-        key = (
-            self._given_key
-            or find_key("admin-key", self._address)
-            or os.environ.get(API_KEY_VARIABLE)  # an API key is enough for `status`
-            or find_key("api-key", self._address)
-        )
-        return AdminStub(rpc.with_key(self._channel, key))
+        """Look a made key up for each call, because a cluster that starts again has a new one."""
+        if (key := self._find_key()) and key != self._key:
+            self._channel.close()
+            self._key = key
+            self._channel = rpc.client_channel(self._address, key, self._tls_ca)
+        return AdminStub(self._channel)
 
     def update_weights(
         self,

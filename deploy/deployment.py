@@ -7,6 +7,7 @@ from pathlib import Path
 from baton.config import AccessConfig, ClusterConfig, EngineConfig
 from baton.errors import StartupError
 from baton.models.description import ModelDescription
+from baton.router.access import is_loopback
 from baton.router.intake.intake import IntakeSetup
 from baton.transport.keys import MadeKeys
 from baton.transport.members import Member, RouterEndpoint
@@ -40,7 +41,7 @@ class Deployment:
         if vars(self).get("format_version") != _FORMAT_VERSION:
             raise StartupError(
                 "the Baton that is now installed cannot join a cluster that this other version started: "
-                "upgrade through a second cluster, as docs/deploy.md tells"
+                "install that version again, so that lost workers can be replaced, and upgrade through a second cluster"
             )
         os.environ.update(self.environment)
 
@@ -50,7 +51,9 @@ class Deployment:
         given = self.config.access
         made = self.made_keys
         api_keys = (made.api_key,) if made.api_key else given.api_key
-        return replace(given, api_key=api_keys, admin_key=made.admin_key or given.admin_key)
+        is_open_to_the_network = given.allow_unauthenticated and not is_loopback(self.config.router.host)
+        hosts = given.allowed_hosts or (("*",) if is_open_to_the_network else ())
+        return replace(given, api_key=api_keys, admin_key=made.admin_key or given.admin_key, allowed_hosts=hosts)
 
     def forget_keys(self, grpc_port: int) -> None:
         """Remove a router's key files. At a port that the operator chose, the API key waits for the next start."""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from baton.config import ROLES, ClusterConfig
+from baton.config import ROLES, ClusterConfig, EngineConfig
 from baton.engine.devices import choose_device, count_gpus
 from baton.engine.footprint import DoesNotFitError, check_options, check_workers_fit
 from baton.models.architecture import Architecture
@@ -17,7 +17,6 @@ def fitted(config: ClusterConfig, model: Architecture, draft: Architecture | Non
         _check_fit(config, model, draft)
         return config
     try:
-        _check_gpu_count(config)
         _check_fit(config, model, draft, min_tokens=_LEAST_TOKENS_OF_A_SPLIT)
     except DoesNotFitError:
         unsplit = replace(config, context=0)
@@ -26,16 +25,19 @@ def fitted(config: ClusterConfig, model: Architecture, draft: Architecture | Non
     return config
 
 
-def _check_gpu_count(config: ClusterConfig) -> None:
+def _check_gpu_count(workers: list[EngineConfig]) -> None:
     """Workers share a GPU only if each has one rank and the machine has no other GPU."""
-    engines = [choose_device(config.engine_of(role)) for role in ROLES]
-    degrees = [engine.tensor_parallel_size for engine in engines if engine.device == "cuda"]
-    if degrees and max(degrees) > 1 and sum(degrees) > count_gpus():
-        raise DoesNotFitError(f"the workers need {sum(degrees)} GPUs")
+    degrees = [engine.tensor_parallel_size for engine in workers if engine.device == "cuda"]
+    if degrees and sum(degrees) > count_gpus() and not max(degrees) == count_gpus() == 1:
+        raise DoesNotFitError(
+            f"the workers need {sum(degrees)} GPUs, and this machine has {count_gpus()}: "
+            "use fewer workers, or a lower --tensor-parallel-size"
+        )
 
 
 def _check_fit(config: ClusterConfig, model: Architecture, draft: Architecture | None, min_tokens: int = 2) -> None:
     engines = {role: choose_device(config.engine_of(role)) for role in ROLES if config.count_of(role)}
+    _check_gpu_count([engine for role, engine in engines.items() for _ in range(config.count_of(role))])
     for engine in engines.values():
         check_options(model, engine)
         place = engine.device, engine.tensor_parallel_size

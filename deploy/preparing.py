@@ -33,6 +33,8 @@ def prepare(config: ClusterConfig, on_this_machine: bool = False, has_private_ra
         check_tls_covers(config)
     for port in (config.router.port, config.router.grpc_port):
         rpc.listen(config.router.host, port).close()
+    made_keys = make_keys(config)
+    made_keys.check_storable()
     certificate = _read_certificate(config.access)
     engine = config.engine_of("generation")
     if endpoint := config.router.otlp_traces_endpoint:
@@ -63,7 +65,7 @@ def prepare(config: ClusterConfig, on_this_machine: bool = False, has_private_ra
         certificate=certificate,
         scratch_folder=f"/tmp/baton-{cluster_id}",
         state_folder=str(state_folder("clusters", state_dir) / f"{config.name}-{cluster_id}"),
-        made_keys=make_keys(config),
+        made_keys=made_keys,
         environment={name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)},
     )
 

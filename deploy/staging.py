@@ -73,7 +73,7 @@ def overlaid(old: WeightSet, version: str, key: str, store: Path, model: Archite
 
 def store_adapter(factors: dict[str, Factors], store: Path, chat_template: str | None = None) -> StoredAdapter:
     tensors = {name: np.ascontiguousarray(tensor) for name, tensor in as_tensors(factors).items()}
-    digest = xxhash.xxh3_128()
+    digest = xxhash.xxh3_128((chat_template or "").encode())
     for name, tensor in tensors.items():
         digest.update(f"{name}{tensor.shape}".encode())
         digest.update(tensor.data)

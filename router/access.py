@@ -28,8 +28,7 @@ class Gatekeeper:
         self._admin_key = config.admin_key
         self.allowed_origins = config.origins
         self._allowed_hosts = config.hosts
-        is_open_to_any_host = "*" in config.hosts or (config.allow_unauthenticated and not config.hosts)
-        self._checks_host = not (self._api_keys or is_open_to_any_host)
+        self._checks_host = not self._api_keys and "*" not in config.hosts
 
     def check(self, level: Level, authorization: str) -> None:
         if level is Level.OPEN or rpc.shows_key(authorization, self._admin_key):

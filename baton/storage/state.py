@@ -15,7 +15,8 @@ _FORMAT_VERSION = 1
 def state_folder(name: str, root: Path | None = None) -> Path:
     """Return a path that may start with `~`, so that each node can expand it to its own home."""
     if root is None:
-        root = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "baton")
+        home = os.environ.get("XDG_STATE_HOME", "")
+        root = Path(home if os.path.isabs(home) else "~/.local/state", "baton")  # XDG ignores a relative path
     return root / f"v{_FORMAT_VERSION}" / name
 
 
@@ -25,7 +26,7 @@ def make_private(folder: Path) -> None:
 
 
 @contextmanager
-def storing(folder: Path) -> Iterator[None]:
+def storing(folder: Path, advice: str = "or set --state-dir") -> Iterator[None]:
     """Turn a write that fails, as on a full disk, into one clear error."""
     try:
         yield
@@ -33,5 +34,4 @@ def storing(folder: Path) -> Iterator[None]:
         if isinstance(error, SafetensorError) and "I/O error" not in str(error):
             raise
         reason = getattr(error, "strerror", None) or error
-        advice = "make room there, or move Baton's state with XDG_STATE_HOME or --state-dir"
-        raise StorageError(f"cannot write to {folder} ({reason}): {advice}") from None
+        raise StorageError(f"cannot write to {folder} ({reason}): make room there, {advice}") from None

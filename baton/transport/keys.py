@@ -5,9 +5,11 @@ the folder of the address that it calls, so no key is sent to another machine or
 """
 
 import ipaddress
+import os
 import secrets
 import socket
-from contextlib import suppress
+import tempfile
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -24,9 +26,17 @@ def new_key() -> str:
     return secrets.token_hex(32)
 
 
+def _keys_folder() -> Path:
+    return state_folder("keys").expanduser()
+
+
+def _storing_keys() -> AbstractContextManager[None]:
+    return storing(_keys_folder(), advice="set XDG_STATE_HOME, or give the keys yourself")
+
+
 def key_file(name: KeyName, host: str, port: int) -> Path:
     """`host` and `port` are those that the router's gRPC door listens on."""
-    return state_folder("keys").expanduser() / f"{host}:{port}" / _file_name(name)
+    return _keys_folder() / f"{host}:{port}" / _file_name(name)
 
 
 def _file_name(name: KeyName) -> str:
@@ -42,12 +52,24 @@ class MadeKeys:
     api_key: str | None = None
 
     def store(self, host: str, port: int) -> None:
+        """Write only what has changed, so that a router can start again while the disk is full."""
         keys: dict[KeyName, str | None] = {"admin-key": self.admin_key, "api-key": self.api_key}
         for name, key in keys.items():
-            if key:
-                path = key_file(name, host, port)
-                with storing(path.parent), replacing(path) as file:
+            path = key_file(name, host, port)
+            if key and read_key(path) != key:
+                with _storing_keys(), replacing(path) as file:
                     file.write(f"{key}\n".encode())
+        if not self.admin_key:  # the key of a cluster that was killed would hide the operator's
+            with suppress(OSError):
+                key_file("admin-key", host, port).unlink()
+
+    def check_storable(self) -> None:
+        """Refuse a full or read-only home before a start has loaded anything."""
+        if self.admin_key or self.api_key:
+            with _storing_keys():
+                _keys_folder().mkdir(0o700, parents=True, exist_ok=True)
+                with tempfile.TemporaryFile(dir=_keys_folder(), buffering=0) as trial:
+                    trial.write(b"trial")
 
     def forget(self, host: str, port: int, keeps_api_key: bool) -> None:
         """Remove this cluster's files, but not those of another that has taken its address."""
@@ -69,24 +91,36 @@ def read_key(path: Path) -> str | None:
         return None
 
 
-def find_key(name: KeyName, address: str) -> str | None:
+@dataclass(frozen=True, repr=False)
+class FoundKey:
+    key: str
+    ip: str  # the caller must dial this one, because another program may listen on the host's other addresses
+
+
+def find_key(name: KeyName, address: str) -> FoundKey | None:
     """Return the key that this user's cluster made for `address`, if that cluster listens on this machine."""
     host, _, port = address.rpartition("/")[2].rpartition(":")
     if not port.isdecimal():
         return None
-    files = state_folder("keys").expanduser().glob(f"*:{port}/{_file_name(name)}")
-    fitting = [file for file in files if _leads_to(host.strip("[]"), file.parent.name.rpartition(":")[0])]
+    files = _keys_folder().glob(f"*:{port}/{_file_name(name)}")
     # A cluster that was killed leaves its files, so the newest are those of the one that runs.
-    return read_key(max(fitting, key=lambda file: file.stat().st_mtime)) if fitting else None
+    for file in sorted(files, key=os.path.getmtime, reverse=True):
+        listening_host = file.parent.name.rpartition(":")[0]
+        ips = [ip for ip in _addresses_of(host.strip("[]")) if _listens_on(listening_host, ip)]
+        if ips and (key := read_key(file)):
+            return FoundKey(key, min(ips))
+    return None
 
 
-def _leads_to(host: str, listening_host: str) -> bool:
-    called = _addresses_of(host)
+def _listens_on(listening_host: str, ip: str) -> bool:
     listening = _addresses_of(listening_host or "0.0.0.0")
-    if not any(ipaddress.ip_address(each).is_unspecified for each in listening):
-        return bool(called & listening)
-    own = {each.address for interface in psutil.net_if_addrs().values() for each in interface} | listening
-    return bool(called) and all(each in own or ipaddress.ip_address(each).is_loopback for each in called)
+    if ip in listening:
+        return True
+    takes_its_family = "::" in listening or ("0.0.0.0" in listening and ":" not in ip)  # gRPC's :: takes IPv4 too
+    if not takes_its_family:
+        return False
+    own = {each.address for interface in psutil.net_if_addrs().values() for each in interface}
+    return ip in own or ipaddress.ip_address(ip).is_loopback
 
 
 def _addresses_of(host: str) -> set[str]:

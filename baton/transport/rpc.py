@@ -27,7 +27,7 @@ from baton.errors import (
     UnavailableError,
     from_grpc_status,
 )
-from baton.transport.keys import find_key
+from baton.transport.keys import FoundKey, find_key
 from baton.transport.trust import PEER_NAME, Certificate, Trust
 from baton.validation.limits import MAX_BODY_BYTES
 
@@ -91,17 +91,11 @@ def _channel(address: str, key: str | None, tls: Any, aio: bool, *more_options: 
     module: Any = grpc.aio if aio else grpc
     options = [*CHANNEL_OPTIONS, *more_options]
     channel = module.secure_channel(address, tls, options) if tls else module.insecure_channel(address, options)
-    return with_key(channel, key)
-
-
-def with_key(channel: Any, key: str | None) -> Any:
-    if key and not (key.isascii() and key.isprintable()):
-        raise AuthenticationError("a key must be printable ASCII")
     return _KeyedChannel(channel, key) if key else channel
 
 
 def client_channel(
-    address: str, api_key: str | None = None, tls_ca: str | Path | None = None, aio: bool = False
+    address: str, api_key: str | FoundKey | None = None, tls_ca: str | Path | None = None, aio: bool = False
 ) -> Any:
     """A channel to a router. `grpcs://` turns TLS on, and so does `tls_ca`, a file of the authorities to trust.
 
@@ -110,8 +104,14 @@ def client_channel(
     tls = None
     if tls_ca or address.startswith("grpcs://"):
         tls = grpc.ssl_channel_credentials(Path(tls_ca).read_bytes() if tls_ca else None)
-    key = find_key("api-key", address) if api_key is None else api_key
-    return _channel(address.removeprefix("grpcs://").removeprefix("grpc://"), key, tls, aio)
+    target = address.removeprefix("grpcs://").removeprefix("grpc://")
+    key = find_key("api-key", target) if api_key is None else api_key
+    if isinstance(key, FoundKey):
+        dialed = join_address(key.ip, int(target.rpartition(":")[2]))
+        return _channel(dialed, key.key, tls, aio, ("grpc.default_authority", target))  # TLS still checks the name
+    if key and not (key.isascii() and key.isprintable()):
+        raise AuthenticationError("a key must be printable ASCII")
+    return _channel(target, key, tls, aio)
 
 
 def open_channel(address: str, trust: Trust = Trust(), aio: bool = True) -> Any:

@@ -21,7 +21,7 @@ from baton.config.findings import Findings
 from baton.deploy.cli.flags import with_absolute_paths, with_config_flags
 from baton.deploy.cli.reporting import one_line_errors
 from baton.deploy.cli.review import reviewed_config
-from baton.deploy.ray.remote import ask, deployment_names, find_controller, joined, num_nodes
+from baton.deploy.ray.remote import ask, deployment_names, find_controller, is_this_machine, joined
 from baton.errors import InvalidRequestError, StartupError
 from baton.transport.startup import StartReport
 
@@ -41,7 +41,8 @@ def _config(
     """A key in the environment counts only where neither a flag nor the file has one."""
     config = reviewed_config(file, flags | ({} if model is None else {"model": model}), findings, on_this_machine)
     access = config.access
-    if access.api_key is None and (api_key := os.environ.get("BATON_API_KEY")):
+    api_key = os.environ.get("BATON_API_KEY", os.environ.get("VLLM_API_KEY") or None)
+    if access.api_key is None and api_key is not None:  # a blank one is refused, and does not open the server
         access = replace(access, api_key=(api_key,))
     if access.admin_key is None and (admin_key := os.environ.get("BATON_ADMIN_KEY")):
         access = replace(access, admin_key=admin_key)
@@ -118,7 +119,7 @@ def up(
         with joined(_ray_address(address)):
             _check_free(config.name)
             catch_signals()
-            deployment = prepare(config, on_this_machine=num_nodes() == 1)
+            deployment = prepare(config, on_this_machine=is_this_machine())
             _check_free(config.name)  # a download takes long, and a start ends all that has this name
             cluster = start(deployment, name=config.name, lifetime="detached")
             typer.echo(banner(cluster.deployment, cluster.summary, asked=config))

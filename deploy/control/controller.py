@@ -46,7 +46,7 @@ from baton.transport.members import (
 
 logger = logging.getLogger(__name__)
 
-JOURNAL_VERSION = 1
+JOURNAL_VERSION = 2
 _MAX_WORKERS = 4096
 _LONGEST_SCALING_PAUSE_S = 300
 _FLOAT16_MAX = 65504.0
@@ -501,6 +501,7 @@ class Controller:
             logger.info("worker %s is draining", slot.id)
             slot.draining = True
         await self._routers.call_all("drain_workers", self._view())
+        await self._workers.refill_store(self._weights)  # one that leaves may have the only copy
         for slot in slots:
             await self._workers.drop_copies(slot)
             self._workers.remove(slot)

@@ -50,10 +50,14 @@ def _knock(address: str) -> None:
         raise UnavailableError(f"no Ray cluster answers at {address}: {error}") from None
 
 
-def num_nodes() -> int:
+def is_this_machine() -> bool:
+    """Whether the cluster is one node, whose GPUs are those that this process sees."""
     import ray
 
-    return sum(node["Alive"] for node in ray.nodes())
+    from baton.engine.devices import count_gpus
+
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    return len(nodes) == 1 and nodes[0]["Resources"].get("GPU", 0) == count_gpus()
 
 
 def deployment_names() -> list[str]:

@@ -9,10 +9,13 @@ import transformers
 
 from baton import StartupError
 from baton.config import AccessConfig, ClusterConfig, EngineConfig, RouterConfig
+from baton.config.findings import Findings
 from baton.deploy.cli.banner import banner
-from baton.deploy.deployment import Summary
+from baton.deploy.cli.cluster import _config
+from baton.deploy.deployment import Deployment, Summary
 from baton.deploy.preparing import prepare, prepare_restart
 from baton.deploy.securing import make_keys
+from baton.errors import StorageError
 from baton.transport.members import RouterEndpoint
 from tests.support.drivers import fake_gpus
 
@@ -56,6 +59,27 @@ def test_the_next_cluster_at_an_address_has_the_same_api_key_and_another_admin_k
     first.store("0.0.0.0", config.router.grpc_port)
     second = make_keys(config)
     assert (second.api_key == first.api_key, second.admin_key == first.admin_key) == (True, False)
+
+
+@pytest.mark.parametrize(("host", "allowed"), [("127.0.0.1", ()), ("0.0.0.0", ("*",))])
+def test_only_a_server_that_is_open_to_the_network_takes_any_host(host, allowed):
+    config = ClusterConfig(router=RouterConfig(host=host), access=AccessConfig(allow_unauthenticated=True))
+    assert Deployment(config, *[None] * 7).access.hosts == allowed
+
+
+def test_a_home_that_cannot_keep_a_key_is_refused_before_the_model_is_read(config, monkeypatch, tmp_path):
+    (tmp_path / "a-file").touch()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "a-file"))
+    with pytest.raises(StorageError, match="XDG_STATE_HOME"):
+        prepare(replace(config, model=str(tmp_path / "no-model")))
+
+
+def test_a_key_in_the_environment_is_never_dropped(tiny_folder, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "of-vllm")
+    assert _config(None, tiny_folder, {}, Findings()).access.api_key == ("of-vllm",)
+    monkeypatch.setenv("BATON_API_KEY", "")
+    with pytest.raises(StartupError, match="BATON_API_KEY"):
+        _config(None, tiny_folder, {}, Findings())
 
 
 def test_every_process_gets_the_launchers_token_and_tracing_but_not_its_folders(config, monkeypatch):
@@ -115,3 +139,6 @@ def test_counts_that_do_not_fit_are_refused(config, tiny_folder, tmp_path, monke
     config = replace(config, model=large_model(tiny_folder, tmp_path / "model", 64), counts_were_given=True)
     with pytest.raises(StartupError, match="--context 0"):
         prepare(config, on_this_machine=True)
+    fake_gpus(monkeypatch, count=8)
+    with pytest.raises(StartupError, match="need 16 GPUs, and this machine has 8"):
+        prepare(replace(config, engine=EngineConfig(tensor_parallel_size=8)), on_this_machine=True)

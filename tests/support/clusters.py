@@ -63,7 +63,10 @@ class Cluster:
 
     @property
     def admin_key(self):
-        return ADMIN_KEY if self.router else find_key("admin-key", self.grpc_address)
+        if self.router:
+            return ADMIN_KEY
+        found = find_key("admin-key", self.grpc_address)
+        return found and found.key
 
     @property
     def as_admin(self):

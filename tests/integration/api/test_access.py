@@ -20,6 +20,7 @@ from baton.router.admin import AdminService
 from baton.router.http import admin
 from baton.router.http.app import make_app
 from baton.transport import rpc, wire
+from baton.transport.keys import FoundKey
 from baton.transport.trust import Certificate, Trust
 from baton.v1 import workers_pb2 as pb
 from baton.v1.workers_pb2_grpc import ContextWorkerStub, GenerationWorkerStub, WorkerMonitorStub
@@ -149,6 +150,11 @@ def test_tls_on_both_doors_and_mutual_tls_inside(tiny, tmp_path):
         with Client(cluster.grpc_address, tls_ca=ca) as client:
             text = client.generate([5] * 40, max_tokens=4, temperature=0).outputs[0].text
         assert cluster.total("kv_bytes_received")
+        port = cluster.grpc_address.rpartition(":")[2]
+        with Client(f"localhost:{port}", FoundKey("made", "127.0.0.1"), ca) as client, pytest.raises(UnavailableError):
+            client.model_info()  # the certificate has the address that is dialed, but not the name that was asked for
+        with Client(cluster.grpc_address, FoundKey("made", "127.0.0.1"), ca) as client:
+            assert client.model_info().vocab_size == tiny.architecture.vocab_size
         with httpx.Client(verify=ssl.create_default_context(cafile=ca), trust_env=False) as https:
             url = cluster.http.base_url.copy_with(scheme="https", path="/v1/completions")
             reply = https.post(url, json={"prompt": [5] * 40, "max_tokens": 4, "temperature": 0})
