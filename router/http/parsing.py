@@ -1,7 +1,7 @@
 """Read the bodies of requests. Sampling fields go to `SamplingParams` under their own names."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from baton import chat, params
@@ -9,6 +9,7 @@ from baton.chat import Chat
 from baton.errors import InvalidRequestError
 from baton.params import MAX_TOP_LOGPROBS, SamplingParams
 from baton.requests.builder import MAX_TOKENIZED
+from baton.router.http.dialects import custom_chat
 from baton.router.intake.sizes import check_brackets
 from baton.validation import checks
 from baton.validation.checks import Check, allowing, boolean, ignored, integer, one_of, record, text
@@ -108,12 +109,13 @@ _CHAT_ONLY: dict[str, Check[Any]] = {
     "enable_thinking": boolean,
     "modalities": checks.many(one_of("text"), 1, 1),
 }
-CHAT = record(chat.CHECKS | _SHARED | _CHAT_ONLY, ("messages",))
+CHAT = record(chat.CHECKS | custom_chat.CHECKS | _SHARED | _CHAT_ONLY, ("messages",))
 TOKENIZE = record(
     {
         "model": _model,
         "prompt": text(MAX_PROMPT_LENGTH, 0),
         **{name: check for name, check in chat.CHECKS.items() if name != "return_token_ids"},
+        **custom_chat.CHECKS,
         "add_special_tokens": boolean,
         "enable_thinking": boolean,
         "return_token_strs": boolean,
@@ -134,6 +136,7 @@ class Call:
     return_token_ids: bool
     prompt_only: bool  # `max_tokens` was 0: the one token that is generated is dropped
     names_tokens_by_id: bool = False
+    custom_tools: frozenset[str] = frozenset()  # the names of a chat's
 
 
 def load(body: bytes) -> Any:
@@ -165,7 +168,7 @@ def parse_chat(content: Any) -> tuple[Call, Chat]:
         given["logprobs"] = given.get("top_logprobs", 0)
     elif given.get("top_logprobs"):
         raise checks.FieldError("top_logprobs needs logprobs", "top_logprobs")
-    return _call(given), _chat(given)
+    return replace(_call(given), custom_tools=custom_chat.custom_names(content)), _chat(given)
 
 
 def parse_tokenize(content: Any) -> tuple[dict[str, Any], str | Chat]:

@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import repeat
@@ -26,6 +27,7 @@ from baton.outputs import (
 from baton.requests.builder import Request
 from baton.requests.text import TextCursor
 from baton.router.chat.reader import ChatRequest, MessageReader
+from baton.router.http.dialects.custom_chat import CustomCalls
 from baton.router.http.parsing import Call
 from baton.router.http.replies import Base64, Json, NumberedPieces, error_body
 from baton.router.intake.intake import Intake
@@ -242,6 +244,7 @@ class ChatRenderer(ChoiceRenderer):
         kind = "chat.completion.chunk" if call.stream else "chat.completion"
         super().__init__(call, [chat.request], intake, "chatcmpl", kind)
         self._reader = MessageReader(chat)
+        self._custom_calls: dict[int, CustomCalls] = defaultdict(lambda: CustomCalls(call.custom_tools))  # by choice
         self._owes_prompt_logprobs = call.params.prompt_logprobs is not None
         self._has_begun = False  # a choice has its first token, so the prompt has all its scores
 
@@ -263,6 +266,10 @@ class ChatRenderer(ChoiceRenderer):
         message: Json = dict(delta.message or {})
         if "reasoning_content" in message:
             message["reasoning"] = message["reasoning_content"]  # clients read one name or the other
+        if self.call.custom_tools:
+            parts = message.pop("tool_calls", ())
+            if calls := list(self._custom_calls[delta.index].rewrite(parts, is_last=delta.finish is not None)):
+                message["tool_calls"] = calls
         if "tool_calls" in message:
             message["content"] = message["content"] or None
         choice["delta" if self.call.stream else "message"] = message

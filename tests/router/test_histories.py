@@ -16,10 +16,11 @@ from openai.types.responses.response_create_params import ResponseCreateParamsBa
 
 from baton.errors import InvalidRequestError
 from baton.router.http.dialects.conversation import Conversation
+from baton.router.http.dialects.custom_chat import CustomCalls
+from baton.router.http.dialects.custom_tools import InputStream, input_of
 from baton.router.http.dialects.messages import request as messages
 from baton.router.http.dialects.responses import request as responses
-from baton.router.http.dialects.responses.custom_input import InputStream, input_of
-from baton.router.http.parsing import parse_chat
+from baton.router.http.parsing import parse_chat, parse_tokenize
 
 ASK = {"role": "user", "content": "Go on."}
 PIXELS = "iVBORw0KGgo"
@@ -242,6 +243,39 @@ def test_a_custom_tool_is_a_function_of_one_string():
     ((key, schema),) = chat.tools[0]["function"]["parameters"]["properties"].items()
     assert schema["type"] == "string" and "start: A" in schema["description"]
     assert (chat.messages[0], calls(chat.messages[1])) == (ASK, [("patch", {key: 'a\n"b"'})])
+
+
+def test_a_chats_custom_tool_is_the_same_function_as_in_responses():
+    grammar = {"syntax": "regex", "definition": "a+"}
+    tool = {"name": "patch", "description": "Edits."}
+    in_responses = {"type": "custom", **tool, "format": {"type": "grammar", **grammar}}
+    in_chat = {"type": "custom", "custom": tool | {"format": {"type": "grammar", "grammar": grammar}}}
+    body = {"messages": [ASK], "tools": [in_chat, {"function": {"name": "look"}}]}
+    call, chat = parse_chat(body)
+    assert chat == parse_tokenize(body)[1] == of_items(ASK, tools=[in_responses, function("look")])
+    assert call.custom_tools == {"patch"}
+    named = {"type": "custom", "custom": {"name": "patch"}}
+    assert parse_chat(body | {"tool_choice": named})[1].tool_choice.name == "patch"
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [named]}}
+    assert parse_chat(body | {"tool_choice": allowed})[1].allowed_tools == ("patch",)
+
+
+def test_a_chats_stream_numbers_its_calls_without_a_custom_one_that_broke_off():
+    def begun(index, name, arguments):
+        return {"index": index, "id": name, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+    def more(index, arguments):
+        return {"index": index, "function": {"arguments": arguments}}
+
+    two_strings = '{"input": "a", "cwd": "b"}'
+    parts = [begun(0, "run", '{"input": "rm'), begun(1, "look", "{"), more(1, "}"), begun(2, "run", two_strings)]
+    parts += [begun(3, "run", '{"input": "l'), more(3, 's"}')]
+    assert list(CustomCalls({"run"}).rewrite(parts, is_last=True)) == [
+        begun(0, "look", "{"),
+        more(0, "}"),
+        begun(1, "run", two_strings),
+        {"index": 2, "id": "run", "type": "custom", "custom": {"name": "run", "input": "ls"}},
+    ]
 
 
 def test_items_change_the_tools_and_the_settings():

@@ -1,1 +1,1 @@
-"""The dialects that agents speak besides chat completions. Each only translates to and from the one chat."""
+"""The dialects that agents speak. Each only translates to and from the one chat."""

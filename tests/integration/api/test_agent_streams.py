@@ -5,12 +5,13 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from baton.errors import ContextLengthError, InvalidRequestError, UnavailableError
 from baton.router.http import sending
 from tests.integration.api.test_agents import ASKED, CHAT, MESSAGES, RESPONSES, claude, holding, post, stream
-from tests.support.chats import HELLO, chatting, save_chat_model
+from tests.support.chats import HELLO, chatting, events, save_chat_model
 from tests.support.clusters import run, wait_for
 from tests.support.queues import paused
 
@@ -83,12 +84,30 @@ def test_a_custom_call_that_is_cut_short_has_no_input_to_run(cluster):
     assert [(call["type"], call["status"], call["input"]) for call in calls] == [("custom_tool_call", "incomplete", "")]
 
 
+def chat_calls(cluster, **fields):
+    """Give the calls of each choice, which must be the same whole and streamed."""
+    fields = {"tools": [{"type": "custom", "custom": {"name": "notes__save"}}], "n": 2, "seed": 0} | fields
+    choices = ChatCompletion.model_validate(post(cluster, CHAT, **fields).json()).choices
+    whole = [[call.model_dump() for call in choice.message.tool_calls or ()] for choice in choices]
+    streamed = [[], []]
+    for chunk in events(post(cluster, CHAT, stream=True, **fields)):
+        (choice,) = chunk["choices"]
+        streamed[choice["index"]] += choice["delta"].get("tool_calls", ())
+    assert streamed == [[call | {"index": at} for at, call in enumerate(calls)] for calls in whole]
+    return whole
+
+
+def test_a_chat_gets_a_custom_call_whole_or_not_at_all(cluster):
+    for (call,) in chat_calls(cluster):
+        assert (call["type"], call["custom"]) == ("custom", {"name": "notes__save", "input": INPUT})
+    assert chat_calls(cluster, max_tokens=4) == [[], []]
+
+
 def test_a_clients_tool_search_is_called_in_its_own_form(cluster):
     parameters = {"type": "object", "properties": {"query": {"const": "mail"}}, "required": ["query"]}
     tools = [{"type": "tool_search", "execution": "client", "parameters": parameters | {"additionalProperties": False}}]
-    call = stream(cluster, RESPONSES, tools=tools, tool_choice="required", seed=0, parallel_tool_calls=False)[-2][
-        "item"
-    ]
+    found = stream(cluster, RESPONSES, tools=tools, tool_choice="required", seed=0, parallel_tool_calls=False)
+    call = found[-2]["item"]
     assert (call["type"], call["status"], call["arguments"]) == ("tool_search_call", "completed", {"query": "mail"})
 
 
@@ -158,6 +177,20 @@ def test_a_late_refusal_says_whether_another_try_can_help(cluster, quick_pings, 
 
     assert last_error(lines_after_pings(cluster, RESPONSES, lambda: run(refuse())))["code"] == code
     assert last_error(lines_after_pings(cluster, MESSAGES, lambda: run(refuse())))["type"] == kind
+
+
+@each_dialect
+def test_a_client_that_leaves_between_pings_frees_its_place_and_ends_them(cluster, quick_pings, path):
+    async def is_pinging():
+        return any("_ping_while_quiet" in repr(task) for task in asyncio.all_tasks())
+
+    with paused(cluster):
+        with cluster.http.stream("POST", path, json=BODIES[path] | {"stream": True}) as response:
+            lines = response.iter_lines()
+            assert PINGS[path] in lines
+            assert cluster.router._admission.num_queued == 1 and run(is_pinging())
+        wait_for(lambda: not cluster.router._admission.num_queued and not cluster.router._replies)
+        wait_for(lambda: not run(is_pinging()))
 
 
 @each_dialect

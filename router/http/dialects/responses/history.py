@@ -7,8 +7,8 @@ from baton.params import JSON_SCHEMA
 from baton.router.chat.forms import as_json
 from baton.router.http.dialects.content import content_text, history_text, spell, stand_in
 from baton.router.http.dialects.conversation import Conversation
+from baton.router.http.dialects.custom_tools import INPUT_KEY
 from baton.router.http.dialects.requests import by_type, label, resent, unsupported
-from baton.router.http.dialects.responses.custom_input import INPUT_KEY
 from baton.router.http.dialects.responses.tools import REFERENCE, TOOL, TOOL_SEARCH, TOOLS, Toolbox, ToolChanges
 from baton.router.http.replies import Json
 from baton.validation import checks

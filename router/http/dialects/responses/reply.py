@@ -10,7 +10,7 @@ from baton.errors import BatonError, ContextLengthError, InvalidRequestError, Ov
 from baton.outputs import is_object
 from baton.router.chat.reader import ChatRequest
 from baton.router.http.dialects.blocks import Block, BlockRenderer, parse_arguments
-from baton.router.http.dialects.responses.custom_input import InputStream, input_of
+from baton.router.http.dialects.custom_tools import InputStream, input_of
 from baton.router.http.dialects.responses.request import ResponseRequest
 from baton.router.http.dialects.responses.tools import TOOL_SEARCH
 from baton.router.http.replies import Json, error_body

@@ -9,8 +9,8 @@ from typing import Any
 from baton.chat import FUNCTION_NAME, MAX_TOOLS, function_name
 from baton.params import JSON_SCHEMA
 from baton.router.http.dialects.content import history_text
+from baton.router.http.dialects.custom_tools import parameters_of
 from baton.router.http.dialects.requests import any_text, by_type, function_tool, label, resent, unsupported
-from baton.router.http.dialects.responses.custom_input import INPUT_KEY
 from baton.router.http.replies import Json
 from baton.validation.checks import FieldError, boolean, ignored, many
 
@@ -156,18 +156,5 @@ class Toolbox:
         # What a namespace is for tells the model which of two namesakes to call.
         if name != tool.get("name", name) and (purpose := self._descriptions.get(tool["namespace"])):
             described["description"] = f"{purpose}\n{tool.get('description', '')}".rstrip()
-        return function_tool(described, _one_string(tool) if tool["type"] == "custom" else tool.get("parameters"))
-
-
-def _one_string(custom_tool: Json) -> Json:
-    """Give the parameters of the function that stands for a custom tool."""
-    description = "The tool's whole input, as plain text."
-    form = custom_tool.get("format", {})
-    if "definition" in form:
-        description += f" It must follow this {form.get('syntax', 'lark')} grammar:\n{form['definition']}"
-    return {
-        "type": "object",
-        "properties": {INPUT_KEY: {"type": "string", "description": description}},
-        "required": [INPUT_KEY],
-        "additionalProperties": False,
-    }
+        parameters = parameters_of(tool.get("format", {})) if tool["type"] == "custom" else tool.get("parameters")
+        return function_tool(described, parameters)

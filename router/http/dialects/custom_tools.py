@@ -3,6 +3,8 @@
 import json
 import re
 
+from baton.router.http.replies import Json
+
 INPUT_KEY = "input"
 
 _OPENING = re.compile(rf'\s*\{{\s*"{INPUT_KEY}"\s*:\s*"')
@@ -16,6 +18,19 @@ _WHOLE_CHARACTERS = re.compile(
     re.VERBOSE,
 )
 _MAX_ESCAPE = len(r"\ud83d\ude00")
+
+
+def parameters_of(grammar: Json) -> Json:
+    """Give the parameters of the function that stands for a custom tool. `grammar` is the tool's, or is empty."""
+    description = "The tool's whole input, as plain text."
+    if "definition" in grammar:
+        description += f" It must follow this {grammar.get('syntax', 'lark')} grammar:\n{grammar['definition']}"
+    return {
+        "type": "object",
+        "properties": {INPUT_KEY: {"type": "string", "description": description}},
+        "required": [INPUT_KEY],
+        "additionalProperties": False,
+    }
 
 
 def input_of(arguments: str) -> str | None:
