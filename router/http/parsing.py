@@ -33,7 +33,7 @@ ALIASES = {
     "response_format": "guided_decoding",
     **{f"guided_{kind}": "guided_decoding" for kind in _GUIDES},
 }
-_NO_EFFECT = (
+HINTS = (
     "prediction",
     "verbosity",
     "prompt_cache_options",
@@ -91,7 +91,7 @@ _model = text(4096)
 _SHARED: dict[str, Check[Any]] = {
     **params.CHECKS,
     **{alias: params.CHECKS[name] for alias, name in ALIASES.items()},
-    **dict.fromkeys(_NO_EFFECT, ignored),
+    **dict.fromkeys(HINTS, ignored),
     "response_format": _response_format,
     **{f"guided_{kind}": _guided(kind) for kind in _GUIDES},
     "model": _model,

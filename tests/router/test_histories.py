@@ -13,6 +13,7 @@ from anthropic.types.beta import BetaContentBlockParam, BetaToolUnionParam
 from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 from openai.types.responses import ResponseInputItemParam, ToolParam
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
+from openai.types.shared_params import Reasoning
 
 from baton.errors import InvalidRequestError
 from baton.router.http.dialects.conversation import Conversation
@@ -213,6 +214,71 @@ def test_unknown_fields_of_messages_are_hints():
         )
 
     assert translated(safeguards=[{"type": "dangerous_tool_use"}]) == translated()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"reasoning_effort": "none"},
+        {"enable_thinking": False},
+        {"parallel_tool_calls": False},
+        {"allowed_tools": ["look"]},
+        {"continue_final_message": False},
+        {"return_token_ids": True},
+        {"logprobs": 1},
+        {"guided_regex": "a+"},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_setting_of_chats_is_no_hint_in_messages(fields):
+    with pytest.raises(InvalidRequestError, match=f"{next(iter(fields))} is not supported"):
+        of_turns(ASK, **fields)
+
+
+def test_a_tool_in_the_form_of_another_api_is_refused():
+    in_chat = {"type": "function", "function": {"name": "a"}}
+    in_responses = function("a") | {"parameters": {}}
+    in_messages = {"name": "a", "input_schema": {}}
+    in_mcp = {"name": "a", "inputSchema": {}}
+    for tool in in_chat, in_responses, in_mcp:
+        with pytest.raises(InvalidRequestError, match="input_schema"):
+            of_turns(ASK, tools=[tool])
+    for tool in in_messages, in_mcp:
+        with pytest.raises(InvalidRequestError, match="use parameters"):
+            of_items(ASK, tools=[function("a") | tool])
+
+
+def test_reasoning_takes_openais_hints_but_no_other_servers_settings():
+    for reasoning in samples(Reasoning):
+        assert of_items(ASK, reasoning=reasoning).reasoning_effort == reasoning["effort"]
+    with pytest.raises(InvalidRequestError, match="enabled"):
+        of_items(ASK, reasoning={"enabled": False})
+
+
+def test_encrypted_thoughts_make_no_empty_turn():
+    assert of_items(ASK, {"type": "reasoning", "summary": [], "encrypted_content": "a"}, ASK).messages == (ASK, ASK)
+
+
+def test_a_choice_reaches_only_the_tools_that_it_names():
+    notes = namespace("notes", function("save"), function("find"))
+    search = {"type": "tool_search", "execution": "client"}
+    tools = [notes, namespace("files", function("save")), search]
+
+    def allowed(*entries):
+        choice = {"type": "allowed_tools", "mode": "auto", "tools": entries}
+        return set(of_items(ASK, tools=tools, tool_choice=choice).allowed_tools)
+
+    assert allowed({"type": "namespace", "name": "notes"}) == {"notes__save", "find"}
+    assert allowed(namespace("notes", function("save"))) == {"notes__save"}
+    assert allowed(search, function("find"), {"type": "web_search"}) == {"tool_search", "find"}
+    with pytest.raises(InvalidRequestError, match="no function in the namespace files"):
+        of_items(ASK, tools=tools, tool_choice=function("find") | {"namespace": "files"})
+
+
+def test_a_namespaces_long_description_is_not_repeated_for_each_namesake():
+    members = [function(f"f{number}") for number in range(100)]
+    tools = [namespace("a", *members) | {"description": "word " * 100_000}, namespace("b", *members)]
+    assert len(json.dumps(of_items(ASK, tools=tools).tools)) < len(json.dumps(tools))
 
 
 def test_namesakes_are_qualified_in_the_tools_the_history_and_the_choice():

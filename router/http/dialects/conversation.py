@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from baton.router.http.replies import Json
 
+FAILED = ("failed", "error")  # statuses of a result
 _ERROR_MARK = "Error"
 
 
@@ -44,9 +45,8 @@ class Conversation:
             reply.texts.append(text)
 
     def think(self, text: str) -> None:
-        reply = self._reply()
-        if text:
-            reply.thoughts.append(text)
+        if text:  # encrypted thoughts have none, and some templates refuse an empty turn
+            self._reply().thoughts.append(text)
 
     def call(self, call_id: str, name: str, arguments: str) -> None:
         self._reply().calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})

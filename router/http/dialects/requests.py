@@ -6,20 +6,20 @@ from typing import Any
 
 from baton import chat, params
 from baton.chat import Chat
-from baton.params import SamplingParams
+from baton.params import JSON_SCHEMA, SamplingParams
 from baton.router.http.replies import Json
 from baton.validation import checks
 from baton.validation.checks import Check, FieldError, allowing, one_of
 from baton.validation.limits import MAX_PROMPT_LENGTH
 
 # Their replies have one choice, and no place for logprobs, logits or a timeline.
-WITHOUT_A_PLACE = {
+_WITHOUT_A_PLACE = {
     *("logprobs", "prompt_logprobs", "logprobs_mode", "echo", "return_timeline", "return_routed_experts"),
     *("return_generation_logits", "return_context_logits", "logits_chunk_size"),
 }
 _CHAT_FIELDS = "chat_template_kwargs", "thinking_token_budget"
 OWN_SETTINGS: dict[str, Check[Any]] = {
-    **{name: check for name, check in params.CHECKS.items() if name not in WITHOUT_A_PLACE},
+    **{name: check for name, check in params.CHECKS.items() if name not in _WITHOUT_A_PLACE},
     **{name: chat.CHECKS[name] for name in _CHAT_FIELDS},
     "n": checks.integer(1, 1),
     "model": checks.text(4096),
@@ -28,6 +28,7 @@ OWN_SETTINGS: dict[str, Check[Any]] = {
 
 any_text = checks.text(MAX_PROMPT_LENGTH, 0)
 label = checks.text(1024, 0)
+any_id = any_text  # some gateways append a model's signature, of any length, to the id of a call
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,6 @@ def by_type(
     kinds: Mapping[str, Check[Json]], default: str | None = None, others: Check[Any] | None = None
 ) -> Check[Json]:
     """An object whose `type` says which check it must pass. Other types pass `others`, or are refused by name."""
-
     type_schema = {"type": "string"} if others else {"enum": list(kinds)}
     # An object of a type passes that type's schema. One without a type has the default.
     cases = [
@@ -84,6 +84,11 @@ def unsupported(advice: str) -> Check[None]:
         raise FieldError(f"{name} is not supported: {advice}", name)
 
     return check
+
+
+def schema_under(key: str) -> dict[str, Check[Any]]:
+    """Give the checks of a tool's schema. Under another API's key it is refused, since the tool would have none."""
+    return dict.fromkeys(["parameters", "input_schema", "inputSchema"], unsupported(f"use {key}")) | {key: JSON_SCHEMA}
 
 
 def function_tool(tool: Json, parameters: Json | None) -> Json:

@@ -4,30 +4,24 @@ from collections.abc import Iterator
 from typing import Any
 
 from baton.chat import MAX_PARTS, function_name
-from baton.params import JSON_SCHEMA
 from baton.router.chat.forms import as_json
 from baton.router.http.dialects.content import content_text, history_text, part_text, spell
-from baton.router.http.dialects.conversation import Conversation
-from baton.router.http.dialects.requests import by_type, label, resent, unsupported
+from baton.router.http.dialects.conversation import FAILED, Conversation
+from baton.router.http.dialects.requests import any_id, by_type, label, resent, schema_under, unsupported
 from baton.router.http.replies import Json
 from baton.validation import checks
 from baton.validation.checks import FieldError, allowing, boolean, many, one_of, string_or
 
 _ROLE_OF = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
-_FAILED = ("failed", "error")  # statuses that some clients send in place of is_error
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 
 _custom_tool = resent(
-    {
-        "name": function_name,
-        "description": history_text,
-        "input_schema": JSON_SCHEMA,
-        "strict": boolean,
-        "parameters": unsupported("use input_schema"),
-    },
-    "name",
+    {"name": function_name, "description": history_text, "strict": boolean, **schema_under("input_schema")}, "name"
 )
-TOOL = by_type({"custom": _custom_tool}, "custom", others=resent({"name": label}))
+# A tool in OpenAI's form must not pass for a hosted one, which is left out.
+_openais_field = unsupported("send a tool as its name and input_schema, without a type")
+_hosted_tool = resent({"name": label, "function": _openais_field, "parameters": _openais_field})
+TOOL = by_type({"custom": _custom_tool}, "custom", others=_hosted_tool)
 _tool_change = resent({"tool": resent({"type": label, "name": label, "definition": TOOL}, "type")}, "tool")
 
 
@@ -40,9 +34,9 @@ def _arguments(name: str, value: Any) -> str:
         raise FieldError(f"{name} is nested too deeply", name) from None
 
 
-_call = resent({"id": label, "name": label, "input": _arguments}, "id", "name")
-_result = resent({"tool_use_id": label, "content": content_text, "is_error": boolean, "status": label}, "tool_use_id")
-_result_id = resent({"tool_use_id": label}, "tool_use_id")
+_call = resent({"id": any_id, "name": label, "input": _arguments}, "id", "name")
+_result = resent({"tool_use_id": any_id, "content": content_text, "is_error": boolean, "status": label}, "tool_use_id")
+_result_id = resent({"tool_use_id": any_id}, "tool_use_id")
 
 
 @allowing(type="object")
@@ -168,7 +162,7 @@ def _add(conversation: Conversation, role: str, blocks: tuple[Json, ...]) -> Non
             case "tool_use" | "server_tool_use":
                 conversation.call(block["id"], block["name"], block.get("input", "{}"))
             case "tool_result" | "server_tool_result":
-                has_failed = block.get("is_error", False) or block.get("status") in _FAILED
+                has_failed = block.get("is_error", False) or block.get("status") in FAILED
                 conversation.result(block["tool_use_id"], block.get("content", ""), has_failed)
     if role != "assistant" and (texts := [block["text"] for block in blocks if block["type"] == "text"]):
         conversation.say(role, "\n".join(texts))

@@ -12,14 +12,13 @@ from baton.router.http.dialects.content import history_text, part_text
 from baton.router.http.dialects.messages.history import TOOL, final_tools, message, messages_of
 from baton.router.http.dialects.requests import (
     OWN_SETTINGS,
-    WITHOUT_A_PLACE,
     Translated,
     by_type,
     function_tool,
     resent,
     unsupported,
 )
-from baton.router.http.parsing import ALIASES
+from baton.router.http.parsing import CHAT, HINTS
 from baton.router.http.replies import Json
 from baton.validation import checks
 from baton.validation.checks import FieldError, boolean, ignored, many, one_of, string_or
@@ -34,8 +33,11 @@ _tool_choice = by_type(
 )
 _thinking = by_type({"enabled": resent({"budget_tokens": checks.integer(1)}, "budget_tokens")}, others=ignored)
 _format = resent({"type": one_of("json_schema"), "schema": JSON_SCHEMA}, "schema")
+# To ignore a setting of chat completions would give another answer than the one that was asked for.
+_CHAT_SETTINGS = [name for name in CHAT.schema["properties"] if name not in (*HINTS, "stream_options")]
 REQUEST = resent(
     {
+        **dict.fromkeys(_CHAT_SETTINGS, unsupported("use /v1/chat/completions")),  # apart from the fields below
         **OWN_SETTINGS,
         "messages": many(message, MAX_MESSAGES, 1),
         "system": string_or(history_text, many(part_text, MAX_PARTS)),
@@ -45,8 +47,6 @@ REQUEST = resent(
         "thinking": _thinking,
         "output_config": resent({"effort": checks.text(32), "format": _format}),
         "output_format": _format,
-        # To ignore one of the following would give another answer than the one that was asked for.
-        **dict.fromkeys(sorted({*WITHOUT_A_PLACE, *ALIASES}), unsupported("use /v1/chat/completions")),
         "thread": resent({"previous_message_id": unsupported(_SEND_ALL)}),
         "resumption": resent({"token": unsupported(_SEND_ALL)}),
         "compaction": unsupported("ask the model for a summary in a message"),

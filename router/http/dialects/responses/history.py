@@ -6,9 +6,9 @@ from baton.chat import MAX_TOOLS
 from baton.params import JSON_SCHEMA
 from baton.router.chat.forms import as_json
 from baton.router.http.dialects.content import content_text, history_text, spell, stand_in
-from baton.router.http.dialects.conversation import Conversation
+from baton.router.http.dialects.conversation import FAILED, Conversation
 from baton.router.http.dialects.custom_tools import INPUT_KEY
-from baton.router.http.dialects.requests import by_type, label, resent, unsupported
+from baton.router.http.dialects.requests import any_id, by_type, label, resent, unsupported
 from baton.router.http.dialects.responses.tools import REFERENCE, TOOL, TOOL_SEARCH, TOOLS, Toolbox, ToolChanges
 from baton.router.http.replies import Json
 from baton.validation import checks
@@ -32,13 +32,13 @@ _format = by_type(
 )
 # The request has these two settings, and an item can update them.
 TEXT = record({"format": _format, "verbosity": ignored})
-REASONING = resent({"effort": checks.text(32)})
+EFFORT = checks.text(32)
 
-_CALL = {"call_id": label, "name": label, "namespace": label}
+_CALL = {"call_id": any_id, "name": label, "namespace": label}
 _output = resent({**_CALL, "output": content_text, "status": label}, "output")
 _tool_entries = many(resent({"definition": TOOL, "reference": REFERENCE}), MAX_TOOLS)
 _tool_update = resent({"replace": _tool_entries, "add": _tool_entries, "remove": many(REFERENCE, MAX_TOOLS)})
-_ids = resent({"id": label, "call_id": label, "status": label})
+_ids = resent({"id": any_id, "call_id": any_id, "status": label})
 
 
 @allowing(type="object")
@@ -60,8 +60,8 @@ ITEM = by_type(
         "function_call_output": _output,
         "custom_tool_call_output": _output,
         "additional_tools": resent({"tools": TOOLS}, "tools"),
-        "tool_search_output": resent({"call_id": label, "tools": TOOLS}, "tools"),
-        "configuration_update": resent({"reasoning": REASONING, "text": TEXT, "tools": _tool_update}),
+        "tool_search_output": resent({"call_id": any_id, "tools": TOOLS}, "tools"),
+        "configuration_update": resent({"reasoning": resent({"effort": EFFORT}), "text": TEXT, "tools": _tool_update}),
         "item_reference": Check(lambda name, value: unsupported(SEND_ALL)(f"{name}, a reference,", value) or {}, {}),
     },
     default="message",
@@ -117,7 +117,7 @@ def _add(conversation: Conversation, item: Json, toolbox: Toolbox, spare_id: str
         case "function_call_output" | "custom_tool_call_output":
             if "call_id" not in item:  # templates take no result without a call
                 conversation.call(spare_id, toolbox.name_of({"name": "tool"} | item), "{}")
-            conversation.result(item.get("call_id", spare_id), item["output"], item.get("status") == "failed")
+            conversation.result(item.get("call_id", spare_id), item["output"], item.get("status") in FAILED)
         case "tool_search_call":
             if "call_id" in item:
                 conversation.call(item["call_id"], TOOL_SEARCH, spell(item["fields"].get("arguments", {})))
@@ -137,7 +137,7 @@ def _add_other(conversation: Conversation, item: Json, spare_id: str) -> None:
     """Show a built-in tool's item as a call of a function, or as its result. Any other item becomes a note."""
     kind = item["type"]
     fields = item["fields"]
-    has_failed = item.get("status") == "failed"
+    has_failed = item.get("status") in FAILED
     if kind.endswith("_output"):
         # local_shell_call_output names its call by `id`.
         call_id = item.get("call_id") or item.get("id", spare_id)

@@ -8,7 +8,7 @@ from baton.errors import InvalidRequestError
 from baton.params import GuidedDecoding
 from baton.router.http.dialects.content import history_text
 from baton.router.http.dialects.requests import OWN_SETTINGS, Translated, by_type, label, resent, unsupported
-from baton.router.http.dialects.responses.history import ITEM, REASONING, SEND_ALL, TEXT, final_tools, messages_of
+from baton.router.http.dialects.responses.history import EFFORT, ITEM, SEND_ALL, TEXT, final_tools, messages_of
 from baton.router.http.dialects.responses.tools import TOOLS, Toolbox
 from baton.router.http.replies import Json
 from baton.validation import checks
@@ -20,12 +20,12 @@ _NO_EFFECT = (
     *("access_programs", "storage_routing", "background_options", "image"),
     *("truncation", "context_management"),  # a prompt that is too long is refused all the same
 )
+_REASONING_HINTS = "summary", "generate_summary", "context", "mode", "experimental"
 _LOGPROBS = "message.output_text.logprobs"
 
 _NAMED = dict.fromkeys(["function", "custom"], resent({"name": label, "namespace": label}, "name"))
-_allowed_tools = resent(
-    {"mode": one_of("auto", "required"), "tools": many(by_type(_NAMED, others=ignored), MAX_TOOLS)}, "mode", "tools"
-)
+_allowed_tool = by_type({**_NAMED, "namespace": resent({"name": label, "tools": TOOLS}, "name")}, others=ignored)
+_allowed_tools = resent({"mode": one_of("auto", "required"), "tools": many(_allowed_tool, MAX_TOOLS)}, "mode", "tools")
 _tool_choice = by_type(
     {**_NAMED, "allowed_tools": _allowed_tools},
     others=unsupported("Baton runs no tools itself, so only a function or a custom tool can be forced"),
@@ -41,7 +41,7 @@ REQUEST = record(
         "parallel_tool_calls": boolean,
         "max_output_tokens": checks.integer(1),
         "text": TEXT,
-        "reasoning": REASONING,
+        "reasoning": record({"effort": EFFORT, **dict.fromkeys(_REASONING_HINTS, ignored)}),
         "include": many(label, 64),
         "top_logprobs": checks.integer(0, 20),
         "background": one_of(False),
@@ -96,8 +96,8 @@ def _choice(choice: str | Json | None, toolbox: Toolbox) -> Json:
         return {"tool_choice": choice}
     if choice["type"] in _NAMED:
         return {"tool_choice": {"function": {"name": toolbox.chosen(choice)}}}
-    if names := [toolbox.chosen(tool) for tool in choice["tools"] if tool["type"] in _NAMED]:
-        return {"tool_choice": choice["mode"], "allowed_tools": names}
+    if names := {name for tool in choice["tools"] for name in toolbox.allowed_by(tool)}:
+        return {"tool_choice": choice["mode"], "allowed_tools": sorted(names)}
     if choice["mode"] == "required":
         raise FieldError("tool_choice requires a tool, but allows no function", "tool_choice")
     return {"tool_choice": "none"}

@@ -10,23 +10,17 @@ from baton.chat import FUNCTION_NAME, MAX_TOOLS, function_name
 from baton.params import JSON_SCHEMA
 from baton.router.http.dialects.content import history_text
 from baton.router.http.dialects.custom_tools import parameters_of
-from baton.router.http.dialects.requests import any_text, by_type, function_tool, label, resent, unsupported
+from baton.router.http.dialects.requests import any_text, by_type, function_tool, label, resent, schema_under
 from baton.router.http.replies import Json
 from baton.validation.checks import FieldError, boolean, ignored, many
 
 TOOL_SEARCH = "tool_search"  # the type of that tool, and the name of its function
+_MAX_PURPOSE = 1024  # characters of a namespace's description, which each of its qualified tools repeats
 
 Key = tuple[str, str]  # a tool's namespace, which may be empty, and its name
 
 _function = resent(
-    {
-        "name": function_name,
-        "description": history_text,
-        "parameters": JSON_SCHEMA,
-        "strict": boolean,
-        "input_schema": unsupported("use parameters"),
-    },
-    "name",
+    {"name": function_name, "description": history_text, "strict": boolean, **schema_under("parameters")}, "name"
 )
 _input_format = resent({"type": label, "syntax": label, "definition": any_text}, "type")
 _custom = resent({"name": function_name, "description": history_text, "format": _input_format}, "name")
@@ -73,7 +67,7 @@ class ToolChanges:
     def define(self, tools: Iterable[Json]) -> None:
         for tool in tools:
             if tool["type"] == "namespace":
-                self._descriptions[tool["name"]] = tool.get("description", "")
+                self._descriptions[tool["name"]] = tool.get("description", "")[:_MAX_PURPOSE]
             for (namespace, name), member in _callable([tool]):
                 self._defined.setdefault(namespace, {})[name] = member
                 self._switch((namespace, name), is_on=True)
@@ -94,6 +88,8 @@ class ToolChanges:
             for name, tool in members.items()
             if self._is_offered(namespace, name)
         }
+        if len(offered) > MAX_TOOLS:
+            raise FieldError(f"the request may offer {MAX_TOOLS} tools in all, not {len(offered)}", "tools")
         return Toolbox(offered, self._descriptions)
 
     def _switch(self, key: Key, is_on: bool) -> None:
@@ -126,7 +122,7 @@ class Toolbox:
         return [self._function(name, tool) for name, tool in self.by_name.items()]
 
     def name_of(self, reference: Json) -> str:
-        """Give the model's name for the tool that a call or a choice names. The tool need not be offered any more."""
+        """Give the model's name for the tool that a call names. The tool need not be offered any more."""
         namespace = reference.get("namespace", "")
         name: str = reference["name"]
         if (namespace, name) in self._names:
@@ -137,11 +133,27 @@ class Toolbox:
         return [self.name_of({"namespace": namespace, "name": name}) for (namespace, name), _ in _callable(tools)]
 
     def chosen(self, reference: Json) -> str:
-        """As `name_of`, for a tool that the model must be able to call."""
-        name = self.name_of(reference)
-        if name not in self.by_name and self._num_named[name] > 1:
+        """Give the model's name for the offered tool that a choice names. A unique name needs no namespace."""
+        namespace = reference.get("namespace", "")
+        name: str = reference["name"]
+        if (namespace, name) in self._names:
+            return self._names[namespace, name]
+        if namespace or not self._num_named[name]:
+            where = f"the namespace {namespace}" if namespace else "tools"
+            raise FieldError(f"tool_choice names no function in {where}: {name}", "tool_choice")
+        if self._num_named[name] > 1:
             raise FieldError(f"tool_choice names {name}, which several namespaces have: add namespace", "tool_choice")
         return name
+
+    def allowed_by(self, entry: Json) -> list[str]:
+        """Give the model's names for the tools that one entry of `allowed_tools` allows. A hosted tool has none."""
+        if entry["type"] in _CALLABLE:
+            return [self.chosen(entry)]
+        if "tools" in entry:  # a namespace that lists some of its members
+            return [self.chosen(member) for _, member in _callable([entry])]
+        if entry["type"] == "namespace":
+            return [shown for (namespace, _), shown in self._names.items() if namespace == entry["name"]]
+        return [shown for shown, tool in self.by_name.items() if tool["type"] == entry["type"]]
 
     def _qualified(self, namespace: str, name: str) -> str:
         qualified = f"{namespace}__{name}"
