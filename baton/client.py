@@ -97,7 +97,7 @@ class _Connected:
 
         The key defaults to BATON_API_KEY. An address with `grpcs://` turns TLS on, and so does `tls_ca`.
         """
-        key = os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key
+        key = (os.environ.get(API_KEY_VARIABLE) or None) if api_key is None else api_key
         addresses = [each.strip() for each in (address.split(",") if isinstance(address, str) else address)]
         self._channels = [rpc.client_channel(each, key, tls_ca, self._aio) for each in addresses if each]
         if not self._channels:
