@@ -28,8 +28,8 @@ class StopCriteria:
         """Judge the newest generated token, and add it to the text. A handed-off token is like any other."""
         token_id = token_ids[-1]
         if token_id in self.end_ids:
-            if (stop := text.end()) is not None:
-                return Finish(FinishReason.STOP_WORDS, stop)
+            if finish := _stop_at_end(text):
+                return finish
             if text.include_stop:
                 text.push(token_id, may_stop=False)
             return Finish(FinishReason.END_ID, token_id)
@@ -37,15 +37,15 @@ class StopCriteria:
         # A stop string is cut from the text, so it counts even on the last allowed token.
         if (stop := text.push(token_id, may_stop)) is not None:
             return Finish(FinishReason.STOP_WORDS, stop)
-        finish = self._judge_ids(token_ids, may_stop)
-        if finish and (stop := text.end()) is not None:
-            return Finish(FinishReason.STOP_WORDS, stop)
-        return finish
-
-    def _judge_ids(self, token_ids: list[int], may_stop: bool) -> Finish | None:
         if self.max_tokens is not None and len(token_ids) >= self.max_tokens:
-            return Finish(FinishReason.LENGTH)
+            return _stop_at_end(text) or Finish(FinishReason.LENGTH)
         for sequence in self.stop_sequences if may_stop else ():
             if token_ids[-len(sequence) :] == sequence:
-                return Finish(FinishReason.STOP_WORDS, tuple(sequence))
+                return _stop_at_end(text) or Finish(FinishReason.STOP_WORDS, tuple(sequence))
         return None
+
+
+def _stop_at_end(text: TextStream) -> Finish | None:
+    """A stop string that waited to see whether a call follows takes effect when the text ends."""
+    stop = text.end()
+    return None if stop is None else Finish(FinishReason.STOP_WORDS, stop)
