@@ -2,6 +2,8 @@
 
 A stream cannot take back the start of a call that later breaks off or turns out to be ambiguous. So a call's last
 brace is sent only once the call is sure: the arguments of an unfinished call never become a JSON object.
+Some clients, such as LangChain and Anthropic's SDK, would complete that JSON and run the call. So the arguments of a
+call that the model broke end in text that they cannot complete.
 """
 
 from collections.abc import Mapping
@@ -13,6 +15,9 @@ from baton.router.chat.parsers.scanner import NoCallError
 from baton.router.chat.schemas import Schema
 
 Functions = Mapping[str, Schema]  # the parameters of each tool that was offered
+
+# The brackets do not match. If the arguments broke off inside a string, the quote ends it and the second pair counts.
+BROKEN_END = ' [} this call is broken " [}'
 
 
 @dataclass
@@ -83,9 +88,12 @@ class Calls:
             self.finished.append(CallPart(call.index, call.name, call.id, arguments))
         self._open = None
 
-    def abandon(self) -> None:
-        if self._open:
-            self._send(self._open, is_finished=False)
+    def abandon(self, is_cut: bool) -> None:
+        """Drop the open call, if any. One that a limit cut off just ends, as in OpenAI's and Anthropic's streams."""
+        if call := self._open:
+            self._send(call, is_finished=False)
+            if call.index is not None and not is_cut:
+                self._add_arguments(call.index, BROKEN_END)
         self._open = None
 
     def take_parts(self) -> list[CallPart]:
@@ -108,8 +116,10 @@ class Calls:
         news = call.held + "".join(call.arguments[call.num_sent :])
         call.num_sent = len(call.arguments)
         call.held = "}" if news.endswith("}") and not is_finished else ""
-        news = news.removesuffix(call.held)
-        if self._parts and self._parts[-1].index == call.index:
-            self._parts[-1].arguments += news
-        elif news:
-            self._parts.append(CallPart(call.index, "", "", news))
+        self._add_arguments(call.index, news.removesuffix(call.held))
+
+    def _add_arguments(self, index: int, text: str) -> None:
+        if self._parts and self._parts[-1].index == index:
+            self._parts[-1].arguments += text
+        elif text:
+            self._parts.append(CallPart(index, "", "", text))

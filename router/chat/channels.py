@@ -50,10 +50,10 @@ class ChannelParser:
         if name := self._function(header):
             try:
                 yield from text.run(SPACE)
-                yield from read_arguments(text, name, "", self._calls)
+                yield from read_arguments(text, name, "", self._functions or {}, self._calls)
                 self._calls.finish()
             except NoCallError:
-                self._calls.abandon()
+                self._calls.abandon(is_cut=text.ran_out)
             else:
                 return bool((yield from text.until(_BODY_ENDS, ignore)))
         is_thought = header.channel == "analysis" and not header.recipient.startswith("functions.") and not name

@@ -117,10 +117,10 @@ class CallForm:
         if self.needs_opener:
             return ()
         match call := self.call:
+            case TaggedCall(start=""):
+                shapes = [f"NAME{gap}{call.before_key}" for gap in ("", "\n")]
             case TaggedCall():
-                end = call.after_name.strip()
-                follows = (call.before_key, call.end) if call.end else (call.before_key,)
-                shapes = [f"{call.start}NAME{end}{gap}{tag}" for gap in ("", "\n") for tag in follows]
+                shapes = [f"{call.start}NAME{call.after_name.strip()}{after}" for after in ("\n", "<", " <")]
             case NamedCall(numbered=True):
                 shapes = [f"functions.NAME:{number}{call.middle}" for number in range(10)]
             case NamedCall():

@@ -99,11 +99,30 @@ def required_names(parameters: Schema) -> set[str]:
     return set(map(str, required)) if isinstance(required, list) else set()
 
 
-def types_of(parameters: Schema, key: str) -> set[str]:
-    """Return the types that an argument may have, or none if the schema does not tell."""
+def _alternatives_for(parameters: Schema, key: str) -> list[Schema]:
     listed = _listed_properties(parameters)
     schema = next((each[key] for each in listed if key in each), parameters.get("additionalProperties"))
-    return {name for each in alternatives(parameters, schema) for name in type_names(each)}
+    return alternatives(parameters, schema)
+
+
+def types_of(parameters: Schema, key: str) -> set[str]:
+    """Return the types that an argument may have, or none if the schema does not tell."""
+    return {name for each in _alternatives_for(parameters, key) for name in type_names(each)}
+
+
+def has_type(name: str | None, types: set[str]) -> bool:
+    return name in types or (name == "integer" and "number" in types)
+
+
+def may_take(parameters: Schema, key: str, value: Any) -> bool:
+    """Tell whether an argument may have this value, going by the types and the listed values alone."""
+
+    def allows(schema: Schema) -> bool:
+        listed = listed_values(schema)
+        return has_type(TYPE_NAMES[type(value)], type_names(schema)) if listed is None else value in listed
+
+    choices = _alternatives_for(parameters, key)
+    return not choices or any(map(allows, choices))
 
 
 def with_options(schema: Schema, options: dict[str, Any]) -> Schema:

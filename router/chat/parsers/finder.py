@@ -145,7 +145,7 @@ class CallFinder:
         text = self._text
         form = self._form
         was_begun = self._calls.is_open
-        self._calls.abandon()
+        self._calls.abandon(is_cut=text.ran_out)
         was_opened = text.since(start).lstrip().startswith(form.call_openers)
         has_tags = self._stray and (was_begun or (yield from text.take(*self._stray, _XML_START)))
         if text.mark() == start:

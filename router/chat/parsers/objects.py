@@ -6,8 +6,8 @@ import re
 from baton.router.chat.calls import Calls, Functions, offered_name
 from baton.router.chat.forms import CallForm, NamedCall
 from baton.router.chat.parsers.scanner import NoCallError, Scanner, Waiting
-from baton.router.chat.parsers.values import parse, read_value, read_whole_value, refuse_more_members
-from baton.router.chat.schemas import property_names
+from baton.router.chat.parsers.values import parse, read_value, read_whole_value, refuse_leftovers
+from baton.router.chat.schemas import property_names, required_names
 
 NAME = re.compile(r"[A-Za-z0-9_.:/-]*")
 FENCES = ("```json", "```")
@@ -43,16 +43,20 @@ def read_named_call(text: Scanner, form: CallForm, functions: Functions, calls: 
         is_regular = False
     # Where a marker is amiss, the name may have run into its neighbour.
     name = offered_name(written, functions) or (written if is_regular else "")
-    yield from read_arguments(text, name, call_id, calls)
+    yield from read_arguments(text, name, call_id, functions, calls)
 
 
-def read_arguments(text: Scanner, name: str, call_id: str, calls: Calls) -> Waiting[None]:
-    """Begin a call, if a JSON object comes next."""
-    if not (yield from text.sees("{")):
+def read_arguments(text: Scanner, name: str, call_id: str, functions: Functions, calls: Calls) -> Waiting[None]:
+    """Begin a call, if a JSON object comes next. A tool without parameters needs none at the end of the turn."""
+    if (yield from text.sees("{")):
+        calls.begin(name, call_id)
+        yield from read_value(text, calls.write)
+        yield from refuse_leftovers(text, may_precede_object=False)
+    elif name in functions and not property_names(functions[name]) and (yield from text.ends_turn()):
+        calls.begin(name, call_id)
+        calls.write("{}")
+    else:
         raise NoCallError
-    calls.begin(name, call_id)
-    yield from read_value(text, calls.write)
-    yield from refuse_more_members(text)
 
 
 class ObjectParser:
@@ -77,12 +81,14 @@ class ObjectParser:
             if (yield from text.take("}")) or (yield from self._lacks_only_its_brace()):
                 break
             yield from self._read_member()
-        yield from refuse_more_members(text)
         if self._calls.is_open:
             if self._members.keys() - _IDLE_KEYS - {"name"} not in ({key} for key in _ARGUMENTS_KEYS):
                 raise NoCallError  # the other member may be an argument that slipped out
+            yield from refuse_leftovers(text, may_precede_object=True)
             return
         name, arguments = self._interpret(self._members)
+        lacks_arguments = arguments == "{}" and required_names(self._functions.get(name, {}))
+        yield from refuse_leftovers(text, may_precede_object=not lacks_arguments)
         self._calls.begin(name, is_likely=False)
         self._calls.write(arguments)
 

@@ -2,19 +2,19 @@
 
 Nothing escapes a tag inside a value, so a tag can be markup or text. What follows it and the tool's schema tell which:
 
-- A closing tag ends its value if the next argument or the call's end follows. Otherwise it is text.
+- A closing tag ends its value if the next argument or the call's end follows. Otherwise it is text, unless what
+  follows could be an argument that has lost its opening tag.
 - The tag of a parameter that the tool has, and that is not yet given, ends a value whose closing tag was dropped.
 - A whole call inside a value is text.
 
-Each guess is safe only while nothing else is amiss. A call with a tag in a value and also a slip is refused, because
-that is how a misplaced tag looks. So is one that needed a guess and then does not fit its tool's schema.
+Each guess is safe only while nothing else is amiss. A call with a slip is refused if it also has a tag in a value or
+none of its arguments, because that is how a misplaced tag looks. So is one that needed a guess and then does not
+fit its tool's schema.
 """
 
-import ast
-import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from baton.requests.markers import markers_of
@@ -22,12 +22,12 @@ from baton.router.chat.calls import Calls, Functions, offered_name
 from baton.router.chat.forms import CallForm, TaggedCall, as_json
 from baton.router.chat.parsers.objects import NAME
 from baton.router.chat.parsers.scanner import SPACE, NoCallError, Scanner, Sink, Waiting, ignore
-from baton.router.chat.parsers.values import parse, read_value
-from baton.router.chat.schemas import TYPE_NAMES, Schema, property_names, required_names, types_of
+from baton.router.chat.parsers.values import NULLS, bare_as_json, parse, read_value
+from baton.router.chat.schemas import Schema, may_take, property_names, required_names, types_of
 
 _KEY = re.compile(r"[^<>\n]*")
 _QUOTES = re.compile(r"[\"' ]*")
-_NULLS = ("null", "None")
+_LAST_TAG = re.compile(r"</([\w:-]+)>\Z")
 
 
 class _Key(NamedTuple):
@@ -45,6 +45,7 @@ class _Value:
     sink: Sink
     parts: list[str] = field(default_factory=list)
     num_own_tags: int = 0  # opening tags that are its text, and that it has not closed
+    unsure_closers: list[int] = field(default_factory=list)  # their places in `parts`: each may end the value
 
     def add(self, part: str) -> None:
         self.parts.append(part)
@@ -76,6 +77,7 @@ class TaggedParser:
         self._has_tag_in_value = False
         self._has_guessed = False  # where an argument starts or ends
         self._has_wrong_type = False
+        self._tails: list[str] = []  # the text after each closing tag that was read as part of a value
 
     def read(self, is_opened: bool) -> Waiting[None]:
         text = self._text
@@ -104,11 +106,27 @@ class TaggedParser:
         self._calls.write("}")
 
     def _check(self, name: str) -> None:
-        if self._has_slip and (self._has_tag_in_value or name not in self._functions):
+        """Refuse a call that may be another than the model meant."""
+        lacks_argument = not required_names(self._schema) <= self._given
+        has_unknown_key = bool(self._parameters and self._given - self._parameters)
+        is_empty = lacks_argument and not self._given
+        if self._has_slip and (self._has_tag_in_value or is_empty or name not in self._functions):
             raise NoCallError
-        fits = required_names(self._schema) <= self._given <= (self._parameters or self._given)
-        if self._has_guessed and (self._has_wrong_type or not fits):
+        if self._has_guessed and (lacks_argument or has_unknown_key):
             raise NoCallError
+        if self._has_wrong_type and (self._has_guessed or self._has_tag_in_value):
+            raise NoCallError
+        if any(self._may_be_argument(tail, key) for tail in self._tails for key in self._parameters - self._given):
+            raise NoCallError
+
+    def _may_be_argument(self, written: str, key: str) -> bool:
+        """Tell whether a text could be the argument `key` without its opening tag, or with a mangled one."""
+        written = written.strip()
+        first_line = written.partition("\n")[0]
+        if re.search(rf"\b{re.escape(key)}\b", first_line):
+            return True
+        types = types_of(self._schema, key)
+        return may_take(self._schema, key, written) or may_take(self._schema, key, parse(bare_as_json(written, types)))
 
     # The parts of a call.
 
@@ -163,7 +181,8 @@ class TaggedParser:
         written = yield from text.word(_KEY)
         name = written if written in self._parameters else written.strip("\"' ")
         has_end = yield from text.take(tags.key_end)
-        is_regular = bool(opener == tags.before_key and name and has_end and not is_doubled)
+        is_key = name in self._parameters or (name and "=" not in name)  # `<parameter=limit=5>` has the value too
+        is_regular = bool(opener == tags.before_key and is_key and has_end and not is_doubled)
         is_inline = True
         if tags.value_start:
             after_key = text.mark()
@@ -199,7 +218,7 @@ class TaggedParser:
         may_be_string = not types or "string" in types
         if not may_be_string:
             yield from text.run(SPACE)
-        may_be_null = "null" in types and ((yield from text.sees(*_NULLS)) or text.ran_out)
+        may_be_null = "null" in types and ((yield from text.sees(*NULLS)) or text.ran_out)
         if types - {"null"} == {"string"} and not may_be_null:
             write('"')
             yield from self._read_bare(_Value(key, may_be_string, lambda part: write(as_json(part)[1:-1])))
@@ -211,7 +230,7 @@ class TaggedParser:
         else:
             value = _Value(key, may_be_string, ignore)
             yield from self._read_bare(value)
-            typed = _typed("".join(value.parts), types)
+            typed = bare_as_json("".join(value.parts), types)
             self._has_wrong_type |= typed.startswith('"') and not may_be_string
             write(typed)
 
@@ -275,6 +294,8 @@ class TaggedParser:
             tag = found.strip()
             if tag == self._value_closer:
                 if (yield from self._closes(value, found)):
+                    bounds = pairwise([*value.unsure_closers, len(value.parts)])
+                    self._tails += ("".join(value.parts[closer + 1 : end]) for closer, end in bounds)
                     return
             elif (yield from self._starts_what_follows(value, found)):
                 text.rewind(start)
@@ -308,12 +329,21 @@ class TaggedParser:
         else:
             at_end = (yield from text.sees(*self._ends)) or (yield from text.ends_turn())
             closes = bool(at_end) or (yield from self._sees_next_call())
+            if not closes and (yield from text.sees(self._form.opener, self._tags.start)):
+                raise NoCallError  # the value would swallow the next call, whose tags are amiss
         text.rewind(after)
         if not closes and value.num_own_tags:
             value.num_own_tags -= 1
-        elif not closes and found != self._value_closer:
-            self._has_guessed = True  # the tag that starts the next argument may have been dropped
+        elif not closes and self._may_end_value(value, found):
+            self._has_guessed = True
+            value.unsure_closers.append(len(value.parts))
         return closes
+
+    def _may_end_value(self, value: _Value, found: str) -> bool:
+        """Tell whether a closing tag stands where a value's own would. GLM's next argument would have left a tag."""
+        if self._tags.value_start:
+            return False
+        return found == self._tags.value_end or (value.key.is_inline and self._text.ahead(1) in ("\n", "<"))
 
     def _starts_what_follows(self, value: _Value, found: str) -> Waiting[bool]:
         """Tell whether a tag starts the next argument or the call's end, although the value is not closed."""
@@ -344,8 +374,10 @@ class TaggedParser:
         self._note_guess(True)
         written = "".join(value.parts)
         last_line = written.rpartition("\n")[2].strip()
-        mangled = (f"</{value.key.name}>", self._value_closer[:5])
-        if value.may_be_string and (not last_line or any(each in last_line for each in mangled)):
+        is_mangled = any(each in last_line for each in (f"</{value.key.name}>", self._value_closer[:5]))
+        if (tag := _LAST_TAG.search(last_line)) and f"<{tag[1]}" not in written:
+            is_mangled = True
+        if value.may_be_string and (not last_line or is_mangled):
             raise NoCallError
 
     def _read_inner_call(self, value: _Value) -> Waiting[None]:
@@ -370,24 +402,3 @@ class TaggedParser:
 def _spellings(tag: str) -> tuple[str, ...]:
     """For `<parameter=KEY>`, models also write `<parameter name="KEY">`."""
     return tag, tag.replace("=", " name=")
-
-
-def _typed(written: str, types: set[str]) -> str:
-    """Return a value as JSON. It is a string if it can be nothing else that the schema allows."""
-    if types == {"string", "null"}:
-        return "null" if written in _NULLS else as_json(written)
-    spelled = written.strip()
-    name = _type_of(spelled)
-    if not name and (types or spelled in ("True", "False", "None")):
-        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-            spelled = json.dumps(ast.literal_eval(spelled))
-            name = _type_of(spelled)
-    fits = "string" not in types or name in types or (name == "integer" and "number" in types)
-    return spelled if name not in (None, "string") and fits else as_json(written)
-
-
-def _type_of(written: str) -> str | None:
-    try:
-        return TYPE_NAMES[type(parse(written))]
-    except NoCallError:
-        return None

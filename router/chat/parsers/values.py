@@ -4,12 +4,17 @@ Valid JSON passes letter for letter. These slips have one meaning, and are mende
 a comma before a closing bracket, a key without quotes, Python's quotes and constants, and a regex's single backslashes.
 """
 
+import ast
 import json
 import re
+from contextlib import suppress
 from typing import Any, NoReturn
 
+from baton.router.chat.forms import as_json
 from baton.router.chat.parsers.scanner import SPACE, NoCallError, Scanner, Sink, Waiting
+from baton.router.chat.schemas import TYPE_NAMES, has_type
 
+NULLS = ("null", "None")
 _WORD = re.compile(r"[\w.+-]*")
 _NUMBER = re.compile(r"-?\d[\d.eE+-]*")
 _CONSTANTS = {"True": "true", "False": "false", "None": "null", "true": "true", "false": "false", "null": "null"}
@@ -17,6 +22,7 @@ _PLAIN = {quote: re.compile(rf'[^{quote}"\\\x00-\x1f]*') for quote in "\"'"}
 _JSON_ESCAPES = '"\\/bfnrtu'
 _REGEX_ESCAPES = "dDsSwW.()[]{}+*?|^"  # neither JSON nor Python gives them a meaning
 _BETWEEN_VALUES = re.compile(r"[\s:]*")
+_REST_OF_LINE = re.compile(r"[^\n{<]*")  # up to the next object or tag
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -60,10 +66,19 @@ def read_value(text: Scanner, sink: Sink) -> Waiting[None]:
         yield from text.run(_BETWEEN_VALUES, sink)
 
 
-def refuse_more_members(text: Scanner) -> Waiting[None]:
-    """In `{"a": 1}, "b": 2}` a brace came too early, so the object that was read is not the one that was meant."""
+def refuse_leftovers(text: Scanner, may_precede_object: bool) -> Waiting[None]:
+    """Look past an object for more of it, which shows that it is not the one that was meant.
+
+    A brace came too early in `{"a": 1}, "b": 2}`, and a quote in `{"a": "f("})"}`. In `{}{"a": 1}`, either object
+    may have the arguments.
+    """
     start = text.mark()
-    has_more = (yield from text.take_all(",")) and (yield from text.sees('"', "'"))
+    yield from text.take_all(",", "}", "]")
+    has_more = bool((yield from text.sees('"', "'")))
+    if not may_precede_object and (yield from text.sees("{")):
+        has_more = True
+    if "}" in (yield from text.word(_REST_OF_LINE)):
+        has_more = True
     text.rewind(start)
     if has_more:
         raise NoCallError
@@ -113,3 +128,24 @@ def _take_letter(text: Scanner) -> Waiting[str]:
     letter = text.ahead(1)
     text.skip(1)
     return letter
+
+
+def bare_as_json(written: str, types: set[str]) -> str:
+    """Return a value from between tags as JSON. It is a string if it can be nothing else that the schema allows."""
+    if types == {"string", "null"}:
+        return "null" if written in NULLS else as_json(written)
+    spelled = written.strip()
+    name = _type_of(spelled)
+    if not name and (types or spelled in ("True", "False", "None")):
+        with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            spelled = json.dumps(ast.literal_eval(spelled))
+            name = _type_of(spelled)
+    fits = "string" not in types or has_type(name, types)
+    return spelled if name not in (None, "string") and fits else as_json(written)
+
+
+def _type_of(written: str) -> str | None:
+    try:
+        return TYPE_NAMES[type(parse(written))]
+    except NoCallError:
+        return None

@@ -2,11 +2,13 @@
 
 import json
 
+import anthropic
 import pytest
 
 from baton import AsyncClient, SamplingParams
 from baton.chat import Chat
 from baton.outputs import ChoiceDelta, as_unstreamed, collect, is_object, join_deltas
+from baton.router.chat.calls import BROKEN_END
 from baton.transport import rpc, wire
 from baton.v1.inference_pb2_grpc import InferenceStub
 from tests.support.chats import HELLO, TOOLS, chat, chatting, events, post_chat, save_chat_model
@@ -60,7 +62,7 @@ def test_a_stream_of_chat_completions_has_the_whole_reply_and_no_other_finished_
     assert (whole["message"]["content"], whole["finish_reason"]) == REPLIES[max_tokens]
     parts = [part for each in chunks for part in each["delta"].get("tool_calls", ())]
     arguments = ["".join(part["function"]["arguments"] for part in parts if part["index"] == at) for at in (0, 1)]
-    assert arguments == [ARGUMENTS, "" if max_tokens == 7 else '{"city": "Zü"']
+    assert arguments == [ARGUMENTS, {7: "", 9: '{"city": "Zü"', 50: '{"city": "Zü"' + BROKEN_END}[max_tokens]]
     assert [call["id"] for call in whole["message"]["tool_calls"]] == [parts[0]["id"]]
 
 
@@ -86,6 +88,19 @@ def test_a_stream_of_messages_does_not_ask_for_a_broken_call_to_be_run(cluster):
     finished = [json.loads(each) for each in inputs.values() if is_object(each)]
     assert finished == [block["input"] for block in whole["content"] if "input" in block] == [{"city": "Oslo"}]
     assert "".join(each.get("delta", {}).get("text", "") for each in found) == REPLIES[50][0]
+
+    # Left to itself, the SDK would complete the broken call's JSON, and return it as a call.
+    with anthropic.Anthropic(base_url=str(cluster.http.base_url), api_key="none") as client:
+        stream = client.messages.stream(model=whole["model"], max_tokens=50, messages=HELLO, extra_body=fields)
+        with pytest.raises(ValueError, match="this call is broken"), stream as reply:
+            reply.get_final_message()
+
+
+def test_a_history_may_have_the_broken_call_that_a_stream_sent(cluster):
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": "weather", "arguments": '{"a' + BROKEN_END}}
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "That is not JSON."}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, result]
+    assert post_chat(cluster, messages=messages, tools=TOOLS, max_tokens=1).status_code == 200
 
 
 def test_a_reply_with_a_broken_call_is_the_same_across_a_lost_router(cluster):

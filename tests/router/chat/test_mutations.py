@@ -52,8 +52,11 @@ def mutate(rng, text):
 
 def is_written_out(name, call, text):
     """A marker that lands in a value can leave a flawless call with that value, which no reader could tell apart."""
-    spelled = getattr(forms, name).spell([call])
-    return "".join(spelled.split()) in "".join(text.split())
+    form = getattr(forms, name)
+    if not isinstance(form.call, forms.TaggedCall):
+        return False
+    has_values = all(form.call.spell_value(value) + form.call.value_end in text for value in call[1].values())
+    return has_values and "".join(form.spell([call]).split()) in "".join(text.split())
 
 
 def check(name, rng, num_slips):
@@ -77,9 +80,7 @@ def check(name, rng, num_slips):
         if call in unused:
             unused.remove(call)
         else:
-            # Without its opening tag, an optional argument is the rest of the value before it.
-            is_excused = "misplace" in kinds or ("drop" in kinds and call[0] == "find")
-            assert is_excused and is_written_out(name, call, text), (text, call)
+            assert "misplace" in kinds and is_written_out(name, call, text), (text, call)
     if not made:
         said = message["content"] + message.get("reasoning_content", "")
         assert all(key in said for _, arguments in meant for key in arguments if key in text), text

@@ -1,5 +1,6 @@
 """A model's slip is read where it can mean only one thing. Otherwise its text stays text, streamed or whole."""
 
+import jiter
 import pytest
 
 from baton.outputs import Finish, FinishReason, is_object
@@ -17,6 +18,7 @@ TEXT = "<parameter=text>\nhi\n</parameter>\n"
 GLM_PATH = "<arg_key>path</arg_key>\n<arg_value>a.txt</arg_value>\n"
 GLM_TEXT = "<arg_key>text</arg_key>\n<arg_value>hi</arg_value>\n"
 BEGIN, SEPARATOR, END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+QUERY = "<parameter=query>\nrain\n</parameter>\n"
 THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 
@@ -50,6 +52,8 @@ SLIPS = [
     ("QWEN_XML", f"<tool_call>\n<function=save>\n{PATH}{TEXT}</function>\n</parameter>\n</tool_call>"),
     ("QWEN_XML", f"<tool_call>\n{xml(PATH + TEXT)}\n</tool_call>"),
     ("QWEN_XML", tagged(OBJECT)),
+    ("QWEN_XML", f"<function=save>\n\n  {PATH}{TEXT}</function></tool_call>"),
+    ("QWEN_XML", f"<function=save> {PATH}{TEXT}</function></tool_call>"),
     ("GLM", f"<tool_call>save\n<arg_key>path</arg_key>\n<arg_value>a.txt\n{GLM_TEXT}</tool_call>"),
     ("GLM", f"<tool_call>save\n{GLM_PATH}<arg_key>text</arg_key>hi</arg_value></tool_call>"),
     ("GLM", f"<tool_call>save\n{GLM_PATH}<arg_key>text<arg_value>hi</arg_value></tool_call>"),
@@ -134,6 +138,47 @@ def test_a_marker_inside_a_value_belongs_to_it(name, value):
 
 
 @pytest.mark.parametrize(
+    ("optional", "after", "is_read"),
+    [
+        ({"type": "integer"}, "after", True),
+        ({"type": "integer"}, "5", False),
+        ({"type": "integer"}, "<parameter-extra>\n5", False),
+        ({"type": "boolean"}, "True", False),
+        ({"enum": ["w", "a"]}, "after", True),
+        ({"enum": ["w", "a"]}, "a", False),
+        ({"type": "string"}, "after", False),
+    ],
+)
+def test_a_closing_tag_is_text_unless_an_omitted_argument_could_follow_it(optional, after, is_read):
+    functions = {"save": {"properties": {"text": {"type": "string"}, "extra": optional}}}
+    call = "save", {"text": f"before\n</parameter>\n{after}"}
+    message, _ = read_both_ways("QWEN_XML", forms.QWEN_XML.spell([call]), functions=functions)
+    assert calls_in(message) == ([call] if is_read else [])
+
+
+def test_a_value_does_not_swallow_the_next_call():
+    second = "<tool_call></tool_call>\nfind\n<arg_key>query</arg_key>\n<arg_value>rain</arg_value>\n</tool_call>"
+    message, _ = read_both_ways("GLM", f"<tool_call>save\n{GLM_PATH}{GLM_TEXT}{second}")
+    assert calls_in(message) == [("find", {"query": "rain"})]
+
+
+def test_a_value_whose_closing_tag_was_dropped_may_end_in_a_tag_that_it_opened():
+    message, _ = read_both_ways("QWEN_XML", xml(f"{PATH}<parameter=text>\n<p>\nhi\n</p>\n"))
+    assert calls_in(message) == [("save", {"path": "a.txt", "text": "<p>\nhi\n</p>"})]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("HARMONY", "<|channel|>commentary to=functions.clock<|message|>"),
+        ("KIMI", "<|tool_call_begin|>functions.clock:0<|tool_call_argument_begin|><|tool_call_end|>"),
+    ],
+)
+def test_a_tool_without_parameters_needs_no_arguments(name, text):
+    assert calls_in(read_both_ways(name, text)[0]) == [CLOCK]
+
+
+@pytest.mark.parametrize(
     ("written", "meant"),
     [
         ('{"query": "a\n\tb"}', {"query": "a\n\tb"}),
@@ -162,9 +207,16 @@ NO_CALLS = [
     ("QWEN_XML", f"It looks so:\n```\n<function=save>\n{PATH}{TEXT}</function>\n```"),
     ("QWEN_XML", f"It looks so:\n<function=save>\n{PATH}{TEXT}</function>"),
     ("QWEN_XML", f"<function=unknown>\n{PATH}</function>\n</tool_call>"),
+    ("QWEN_XML", xml(f"{QUERY}src\n</parameter>\n", name="find")),  # a longer query, or `under` without its tag
+    ("QWEN_XML", xml("<parameter=query>rain</parameter>\n<parameter-limit>5</parameter>\n", name="find")),
+    ("QWEN_XML", xml(f"{QUERY}<parameter=limit=5>\n</parameter>\n", name="find")),
+    ("QWEN_XML", xml(f"{QUERY}<parameter=limit>\n</tool_call>\n5\n</parameter>\n", name="find")),
+    ("QWEN_XML", xml(f"{PATH}<parameter=text>\nhi\n</value>\n")),
+    ("QWEN_XML", "<function=find></tool_call>"),
     ("QWEN_XML", "Write <tool_call> and then <function=save>, and <parameter=path> next."),
     ("GLM", f"<tool_call>save\n{GLM_PATH}</tool_call>{GLM_TEXT}"),
     ("GLM", f"unsave\n{GLM_PATH}{GLM_TEXT}</tool_call>"),
+    ("GLM", f"<tool_call>save\n{GLM_PATH}<arg_key>text</arg_key>\n<arg_value>hi</value>\n</tool_call>"),
     ("GLM", "<tool_call>save is the tool.</tool_call>"),
     ("QWEN", OBJECT),
     ("QWEN", tagged('{"name": "save", "arguments": {"path": "a.txt"}, "text": "hi"}')),
@@ -176,6 +228,12 @@ NO_CALLS = [
     ("QWEN", with_arguments('{"path": "a.txt", "text": "say "hi" now"}')),
     ("QWEN", with_arguments(r'{"path": "C:\new\dir", "text": "hi"}')),
     ("QWEN", with_arguments('{"text": "so: "' + tagged('{"name": "clock"}') + '"}')),
+    ("QWEN", with_arguments(r'{"path": "a.json", "text": "{\"a\": {\"b\": \"c"}}\n"}')),
+    ("QWEN", tagged(f'{{"name": "save"}}\n{JSON}')),
+    ("MISTRAL_NAMED", r'[TOOL_CALLS]save[ARGS]{"path": "a.json", "text": "{\"a\": \"b"}"}'),
+    ("MISTRAL_NAMED", '[TOOL_CALLS]find[ARGS]{"query": "rain"}, limit: 5}'),
+    ("MISTRAL_NAMED", f"[TOOL_CALLS]save[ARGS]{{}}{JSON}"),
+    ("MISTRAL_NAMED", "[TOOL_CALLS]find[ARGS]"),
     ("MISTRAL", f"[{OBJECT}]"),
     ("MISTRAL_NAMED", '[TOOL_CALLS]save[ARGS]{"path": "a.txt"}, "text": "hi"}'),
     ("MISTRAL_WITH_IDS", f"[TOOL_CALLS]saveabcdefghi[ARGS]{JSON}"),
@@ -198,6 +256,18 @@ def test_a_broken_call_takes_no_other_with_it_and_its_stream_never_looks_finishe
     assert (calls_in(message), message["content"], label) == ([SAVE], f"So.\n{broken}", "stop")
     streamed, _ = read(reading_of("QWEN", streams_calls=True, parallel_calls=several), text)
     assert [is_object(call["function"]["arguments"]) for call in streamed["tool_calls"]] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "arguments", ["{", '{"path": ', '{"path": "a', '{"path": "a.txt"', '{"tags": [[1', '{"path": "a"}, "text": "b"}']
+)
+def test_a_client_that_completes_json_cannot_complete_a_broken_call(arguments):
+    """Anthropic's SDK reads a call with jiter. LangChain gives up only at a bracket that does not match."""
+    streamed, _ = read(reading_of("MISTRAL_NAMED", streams_calls=True), f"[TOOL_CALLS]save[ARGS]{arguments}")
+    sent = streamed["tool_calls"][0]["function"]["arguments"]
+    with pytest.raises(ValueError):
+        jiter.from_json(sent.encode(), partial_mode=True)
+    assert any("[}" in outside_strings for outside_strings in sent.split('"')[::2])
 
 
 def test_only_a_stop_string_that_is_the_closer_ends_a_call():
