@@ -443,3 +443,11 @@ def test_a_custom_input_streams_as_it_is_written_however_it_is_cut(ensure_ascii)
 )
 def test_arguments_that_are_not_one_string_are_no_input(arguments):
     assert input_of(arguments) is None
+
+
+def test_an_id_with_another_servers_signature_in_it_is_served():
+    signed = "call_1__thought__" + "A" * 3000
+    output = {"type": "function_call_output", "call_id": signed, "output": "ok"}
+    _, asked, found = of_items(ASK, {"type": "function_call", "call_id": signed, "name": "look"}, output).messages
+    assert asked["tool_calls"][0]["id"] == found["tool_call_id"] == signed
+    assert of_result(tool_use_id=signed)["tool_call_id"] == signed
