@@ -28,7 +28,7 @@ OWN_SETTINGS: dict[str, Check[Any]] = {
 
 any_text = checks.text(MAX_PROMPT_LENGTH, 0)
 label = checks.text(1024, 0)
-any_id = any_text  # some gateways append a signature to the id of a call; the chat checks its length
+any_id = any_text  # some gateways append a signature of any length to the id of a call
 
 
 @dataclass(frozen=True)
