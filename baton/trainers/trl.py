@@ -61,6 +61,8 @@ class Rollouts:
 
 def _check_supported(prompts: list[Any], trainer: Any) -> None:
     """Refuse all that would change the rollouts if TRL made them itself, and that these rollouts would ignore."""
+    if not hasattr(trainer, "eos_token_ids"):
+        raise InvalidRequestError("this TRL's trainer has no eos_token_ids, on which rollouts end: use TRL 1.20")
     messages = [message for prompt in prompts if not isinstance(prompt, str) for message in prompt]
     parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
     unsupported = {

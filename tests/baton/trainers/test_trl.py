@@ -87,3 +87,9 @@ def test_all_that_the_rollouts_would_ignore_is_refused_at_once(rollouts, trainer
     trainer.processing_class = SimpleNamespace(tokenizer=trainer.processing_class)
     with pytest.raises(InvalidRequestError, match=r"tools.*generation_kwargs.*outputs_regex.*a processor.*images"):
         rollouts([[{"role": "user", "content": [{"type": "image"}]}]], trainer)
+
+
+def test_a_trl_that_does_not_say_where_rollouts_end_is_refused(rollouts, trainer):
+    del trainer.eos_token_ids
+    with pytest.raises(InvalidRequestError, match="has no eos_token_ids"):
+        rollouts([CHAT], trainer)
