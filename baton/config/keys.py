@@ -19,7 +19,7 @@ OPTIONS = {name: kind for each in (ClusterConfig, *SECTIONS.values()) for name, 
 ENGINE_OPTIONS = options_of(SECTIONS["engine"]).keys()
 
 # Text options that name a file, unless they are one of these words.
-FILE_OR_WORD = {"generation_config": ("none", "auto", "vllm")}
+FILE_OR_WORD = {"generation_config": ("none", "auto")}
 
 GROUPS: dict[str, Role] = {"context_servers": "context", "generation_servers": "generation"}
 

@@ -21,13 +21,16 @@ from baton.config.findings import Findings
 from baton.config.objects import merge, nest, parse_object
 from baton.config.options import without_none
 from baton.config.vllm import flags as vllm
-from baton.config.vllm.reading import NAMES, TAKE_A_VALUE, read_flag
+from baton.config.vllm.reading import EMPTY_VALUES, NAMES, TAKE_A_VALUE, read_flag
 
 _FLAG = re.compile(r"--?[A-Za-z_]")
 _DASHES = re.compile(r"[\N{EN DASH}\N{EM DASH}][\N{EN DASH}-]?[a-z]")  # what a word processor makes of a flag's start
-_HUB_NAME_OR_PATH = re.compile(r"[\w.-]+/[\w.-]+|[./~][^=]*")
+_LONG_FLAG = re.compile(r"--[a-z][a-z0-9_-]*([.=]|$)")
+_HUB_NAME_OR_PATH = re.compile(r"[\w.-]+(/[\w.-]+)+/?|[./~][^=]*")
+_BASE64_KEY = re.compile(r"[A-Za-z0-9+/]{32,}=*")  # as from `openssl rand -base64 24`, whose slashes make no path
+_LONGEST_SHORT_FLAG = 5
 _BOOLEANS = {"true": True, "false": False}
-_FREE_TEXT = ("prompt", "served_model_name")  # their values may look like flags
+_NOT_TO_BE_REPEATED = ("admin_key", "config")  # the last value would win, and the first would be lost without a word
 
 
 @dataclass
@@ -47,10 +50,14 @@ def translate(words: list[str], context: Any, findings: Findings) -> list[str]:
     if line.takes_model and not models:
         models = _take_model_from_a_list(flags, findings)
     for flag in _with_objects_joined(flags, findings):
-        line.judge(flag)
+        if flag.name == "tokenizer" and models and flag.values == models:
+            findings.note(flag.written, "it names the model's own tokenizer")
+        else:
+            line.judge(flag)
     if len(models) > line.takes_model:
         expected = "one model" if line.takes_model else "none"
         findings.refuse(f"{len(models)} of the words follow no flag that takes them, and this command takes {expected}")
+        models = list(filter(_looks_like_a_model, models)) or models  # a stray key must not be looked up on the hub
     return [*line.words, "--", *models[: line.takes_model]]
 
 
@@ -103,18 +110,29 @@ class _Line:
             if not flag.values and remaining and remaining[0].lower() in _BOOLEANS:
                 flag.values.append(remaining.popleft())
             return
-        asks_nothing = bool(remaining) and remaining[0].lower() in ("false", "{}")  # a refused flag passes with these
+        if flag.values and flag.name != "lora_modules":  # as in vLLM, `--flag=value` has just that value
+            return
+        asks_nothing = bool(remaining) and remaining[0].lower() in EMPTY_VALUES
         is_sure_to_have_one = self._needs_a_value(flag.name) or bool(flag.path) or asks_nothing
-        if is_sure_to_have_one and not flag.values and remaining:
-            following = remaining[0]
-            is_forgotten = _is_flag(following) and self._flag_of(following).name in self._names
-            if not is_forgotten or flag.name in _FREE_TEXT:
-                flag.values.append(remaining.popleft())
-        if not (is_sure_to_have_one or flag.values):  # a refused flag may be a switch
+        if is_sure_to_have_one and not flag.values and not self._lacks_its_value(flag, remaining):
+            flag.values.append(remaining.popleft())
+        if not is_sure_to_have_one:  # a refused flag may be a switch
             flag.num_sure_values = 0
         if flag.num_sure_values == 0 or flag.name in vllm.TAKE_SEVERAL or _container_of(flag.name) is tuple:
             while remaining and remaining[0] != "--" and not _is_flag(remaining[0]):
                 flag.values.append(remaining.popleft())
+
+    def _lacks_its_value(self, flag: _Flag, remaining: deque[str]) -> bool:
+        """Whether the next flag follows at once, as in `--served-model-name $UNSET --api-key KEY`.
+
+        A prompt may look like a flag. So may a name at the end of the line, where it cannot swallow a flag's value.
+        """
+        if not remaining:
+            return True
+        word = remaining[0]
+        if flag.name == "prompt" or (flag.name == "served_model_name" and len(remaining) == 1 and "=" not in word):
+            return False
+        return bool(_LONG_FLAG.match(word)) or (_is_flag(word) and self._flag_of(word).name in self._names)
 
     def _is_switch(self, name: str) -> bool:
         return bool(self._options[name].is_flag)
@@ -124,10 +142,7 @@ class _Line:
 
     def judge(self, flag: _Flag) -> None:
         if flag.name not in self._names:
-            swapped = [name for name in sorted(self._names) if sorted(name) == sorted(flag.name)]  # as in --prot
-            nearest = swapped or difflib.get_close_matches(flag.name, sorted(self._names), n=1, cutoff=0.85)
-            hint = f"; the nearest is {_flag_for(nearest[0])}" if nearest else ""
-            self._findings.refuse(f"{flag.written} is not a flag of Baton's{hint}")  # its value could be a secret
+            self._findings.refuse(self._unknown(flag))
         elif not self._needs_a_value(flag.name):
             text = flag.values[0] if flag.values else "true"
             is_on = _BOOLEANS.get(text.lower())
@@ -138,10 +153,25 @@ class _Line:
             for value in flag.values:
                 self._judge_value(flag, value)
 
+    def _unknown(self, flag: _Flag) -> str:
+        """Say that a flag is unknown, and quote no part of the word that could be a key."""
+        start, *rest = re.split(r"[\s:]", flag.written)
+        if rest:  # as in a list of arguments in YAML, where no shell splits the words
+            return f"{start} has more in the same word: give the flag and its value as two words, or join them with ="
+        swapped = [name for name in sorted(self._names) if sorted(name) == sorted(flag.name)]  # as in --prot
+        nearest = swapped or difflib.get_close_matches(flag.name, sorted(self._names), n=1, cutoff=0.85)
+        if nearest:
+            return f"{start} is not a flag of Baton's; the nearest is {_flag_for(nearest[0])}"
+        if len(start) > _LONGEST_SHORT_FLAG and not (start.startswith("--") or start.islower()):
+            return f"{start[:3]}... is not a flag of Baton's: a value that starts with a dash goes after --flag="
+        return f"{start} is not a flag of Baton's"
+
     def _judge_value(self, flag: _Flag, value: str | bool) -> None:
-        reading = read_flag(flag.name, value)
+        is_the_commands_own = flag.name in self._options and flag.name not in keys.OPTIONS  # as `baton plan --seed` is
+        reading = None if is_the_commands_own else read_flag(flag.name, value)
         if reading is None:
-            self._set(flag, flag.name, value)
+            renamed = keys.RENAMED_VALUES.get((flag.name, str(value).lower()))
+            self._set(flag, flag.name, renamed or value)
             return
         self._findings.has_vllm_flags = True
         if reading.stored_format:
@@ -173,6 +203,8 @@ class _Line:
         first_name, first_value = self._first.setdefault(name, (flag.name, value))
         if first_name != flag.name and first_value != value:
             return f"disagrees with {_flag_for(first_name)}"
+        if name in _NOT_TO_BE_REPEATED and first_value != value:
+            return "is given twice, and takes only one value"
         try:
             option.process_value(self._context, [value] if option.multiple else value)
         except typer.BadParameter as error:
@@ -216,16 +248,23 @@ def _take_model_from_a_list(flags: list[_Flag], findings: Findings) -> list[str]
         is_refused = flag.num_sure_values == 0
         if len(flag.values) <= flag.num_sure_values:
             continue
-        if file_has_model and (is_refused or flag.name == "served_model_name"):
+        if file_has_model and flag.name == "served_model_name" and _looks_like_a_model(flag.values[-1]):
+            findings.note(flag.written, "its last word is taken for a name, and the config file's model is served")
+            continue
+        if file_has_model and is_refused:
             continue
         if is_refused and flag.name in vllm.ADVICE and len(flag.values) == 1:  # as in `--tokenizer org/model`
             continue
-        if os.path.isdir(flag.values[-1]) or _HUB_NAME_OR_PATH.fullmatch(flag.values[-1]):
+        if _looks_like_a_model(flag.values[-1]):
             return [flag.values.pop()]
     for flag in flags:
-        if len(flag.values) > 1 and not file_has_model:
+        if flag.name in ("api_key", "served_model_name") and len(flag.values) > 1 and not file_has_model:
             findings.note(flag.written, "no word after it is taken for the model; to name one, write it first")
     return []
+
+
+def _looks_like_a_model(word: str) -> bool:
+    return os.path.isdir(word) or bool(_HUB_NAME_OR_PATH.fullmatch(word) and not _BASE64_KEY.fullmatch(word))
 
 
 def _with_objects_joined(flags: list[_Flag], findings: Findings) -> list[_Flag]:

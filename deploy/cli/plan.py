@@ -77,7 +77,7 @@ def plan(
     from baton.deploy.planning.simulation import Scenario, Simulation
 
     with one_line_errors():
-        config = _config(file, model, flags, findings, gpus, cores)
+        config = _config(file, model, flags, findings, gpus, cores, loads_model=profile is None)
         if profile and save_profile:
             raise InvalidRequestError("--save-profile has no effect with --profile")
         if not plot and importlib.util.find_spec("matplotlib") and (output.is_file() or not output.exists()):
@@ -128,14 +128,21 @@ def plan(
 
 
 def _config(
-    file: Path | None, model: str | None, flags: dict[str, Any], findings: Findings, gpus: int | None, cores: int | None
+    file: Path | None,
+    model: str | None,
+    flags: dict[str, Any],
+    findings: Findings,
+    gpus: int | None,
+    cores: int | None,
+    loads_model: bool,
 ) -> ClusterConfig:
     for name in _CHOSEN:
         if name in flags:
             findings.refuse(f"--{name.replace('_', '-')} is what a plan chooses: give --gpus or --cores")
     if gpus and cores:
         findings.refuse("the budget is either --gpus or --cores")
-    config = reviewed_config(file, with_absolute_paths(flags | ({} if model is None else {"model": model})), findings)
+    flags = with_absolute_paths(flags | ({} if model is None else {"model": model}))
+    config = reviewed_config(file, flags, findings, loads_model=loads_model)
     if config.engine.backend != "native":
         raise InvalidRequestError("a plan replays Baton's own scheduler, so it is not for --backend tensorrt_llm")
     if (gpus and config.engine.device == "cpu") or (cores and config.engine.device == "cuda"):

@@ -10,30 +10,36 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from baton.config import DEFAULT_MODEL, ROLES, ClusterConfig, EngineConfig
 from baton.config.file import read_config
 from baton.config.findings import Findings
+from baton.config.keys import FILE_OR_WORD
 from baton.config.options import OptionError
 from baton.config.vllm.flags import STORED_FORMATS
 from baton.errors import StartupError
-from baton.models.architecture import Architecture
-from baton.models.source import Source
+
+if TYPE_CHECKING:
+    from baton.models.architecture import Architecture
 
 
 def reviewed_config(
-    file: Path | None, flags: dict[str, Any], findings: Findings, on_this_machine: bool = False
+    file: Path | None,
+    flags: dict[str, Any],
+    findings: Findings,
+    on_this_machine: bool = False,
+    loads_model: bool = True,
 ) -> ClusterConfig:
     """Return the config, or raise one error with every problem. `on_this_machine` says where the workers run."""
     config = read_config(file, flags, findings)
     # A line of Baton's own that is right so far is left to the start's checks, and a mere slip gets a quick answer.
-    if config and (findings.has_vllm_flags or (findings.problems and config.model != DEFAULT_MODEL)):
+    if config and loads_model and (findings.has_vllm_flags or (findings.problems and config.model != DEFAULT_MODEL)):
         _review(config, findings, on_this_machine)
-    if config and "VLLM_API_KEY" in os.environ and not (config.access.api_key or os.environ.get("BATON_API_KEY")):
-        findings.note("VLLM_API_KEY", "Baton does not ask clients for this key; set BATON_API_KEY")
+    elif findings.stored_format:
+        findings.note(f"--quantization {findings.stored_format}", "no checkpoint is read here, so it is not checked")
     report(findings)
     assert config
     return config
@@ -47,9 +53,18 @@ def report(findings: Findings) -> None:
 
 def _review(config: ClusterConfig, findings: Findings, on_this_machine: bool) -> None:
     from baton.models import hub
+    from baton.models.source import Source
 
-    if (template := config.intake.chat_template) and not template.exists():
-        findings.refuse(f"--chat-template names {template!s:.200}, and there is no such file")
+    _check_files(config, findings)
+    native_engines = []
+    for engine in [config.engine_of(role) for role in ROLES if config.count_of(role)]:
+        if engine.backend == "native":
+            settled = _check_device(engine, findings) if on_this_machine else None
+            native_engines.append(settled or engine)
+        else:
+            from baton.trtllm.arguments import llm_arguments
+
+            _without_refused(engine, partial(llm_arguments, role="generation"), findings)
     try:
         with hub.naming(config.model):
             hub.refuse_other_formats(config.model)
@@ -61,14 +76,21 @@ def _review(config: ClusterConfig, findings: Findings, on_this_machine: bool) ->
         return
     if findings.stored_format:
         _check_stored_format(findings.stored_format, stored, findings)
-    for engine in [config.engine_of(role) for role in ROLES if config.count_of(role)]:
-        if engine.backend == "native":
-            settled = _check_device(engine, findings) if on_this_machine else None
-            _check_model(config.model, config_file.parent, settled or engine, findings)
-        else:
-            from baton.trtllm.arguments import llm_arguments
+    for engine in native_engines:
+        _check_model(config.model, config_file.parent, engine, findings)
 
-            _without_refused(engine, partial(llm_arguments, role="generation"), findings)
+
+def _check_files(config: ClusterConfig, findings: Findings) -> None:
+    defaults = config.intake.generation_config
+    files = {
+        "--chat-template": config.intake.chat_template,
+        "--generation-config": None if defaults in FILE_OR_WORD["generation_config"] else defaults,
+        "--ssl-certfile": config.access.ssl_certfile,
+        "--ssl-keyfile": config.access.ssl_keyfile,
+    }
+    for flag, file in files.items():
+        if file and not os.path.exists(os.path.expanduser(file)):
+            findings.refuse(f"{flag} names {file!s:.200}, and there is no such file")
 
 
 def _check_stored_format(named: str, stored: dict[str, Any], findings: Findings) -> None:
@@ -107,7 +129,7 @@ def _check_model(name: str, folder: Path, engine: EngineConfig, findings: Findin
     from baton.engine.footprint import check_options
     from baton.models import hub
 
-    read = partial(hub.remember, folder, ["config.json"], _read_architecture, engine.max_model_len)
+    read = partial(hub.remember, folder, ["config.json"], _architecture_in, engine.max_model_len)
     try:
         with hub.naming(name):
             model = read(False)
@@ -121,7 +143,7 @@ def _check_model(name: str, folder: Path, engine: EngineConfig, findings: Findin
         findings.refuse(str(error))
 
 
-def _read_architecture(folder: Path, max_model_len: int | None, as_mtp: bool) -> Architecture:
+def _architecture_in(folder: Path, max_model_len: int | None, as_mtp: bool) -> "Architecture":
     from baton.models import hub
 
     return hub.architecture_of(hub.read_config(folder), max_model_len, as_mtp=as_mtp)

@@ -33,6 +33,7 @@ RENAMED = {
 RENAMED_VALUES = {
     ("compute_dtype", "half"): "float16",
     ("compute_dtype", "float"): "float32",
+    ("generation_config", "vllm"): "none",
     ("kv_dtype", "auto"): "float16",
     ("kv_dtype", "fp8_e4m3"): "fp8",
     ("load_format", "auto"): "safetensors",
@@ -84,6 +85,7 @@ SPECULATION_SHORTHANDS = {"spec_method": "method", "spec_model": "model", "spec_
 
 ALWAYS_SO = "Baton works that way already"
 _BY_TEMPLATE = "the chat template decides how a reply is read"
+_NO_REMOTE_CODE = "Baton runs no code from a model's folder"
 _OWN_KERNELS = "Baton chooses its own kernels and CUDA graphs"
 _OWN_SCHEDULER = "Baton's scheduler and caches tune themselves"
 _OWN_RANKS = "Baton starts its own ranks, and divides every expert among those of --tensor-parallel-size"
@@ -103,13 +105,18 @@ NOTED_SWITCHES = {
         """enable_auto_tool_choice enable_chunked_prefill enable_prompt_tokens_details enable_request_id_headers
         enable_sleep_mode disable_log_requests""",
     ),
-    "trust_remote_code": "Baton runs no code from a model's folder",
+    "enable_reasoning": _BY_TEMPLATE,
+    "trust_remote_code": _NO_REMOTE_CODE,
     **_because(
         _OWN_KERNELS,
         """enforce_eager disable_cascade_attn disable_custom_all_reduce enable_flashinfer_autotune
         enable_cumem_allocator specialize_active_lora""",
     ),
-    **_because(_OWN_SCHEDULER, "disable_hybrid_kv_cache_manager scheduler_reserve_full_isl"),
+    **_because(
+        _OWN_SCHEDULER,
+        """disable_hybrid_kv_cache_manager scheduler_reserve_full_isl use_v2_block_manager disable_async_output_proc
+        disable_frontend_multiprocessing""",
+    ),
     **_because(
         _OWN_RANKS,
         "enable_expert_parallel enable_eplb enable_ep_weight_filter enable_dbo fully_sharded_loras numa_bind",
@@ -118,9 +125,11 @@ NOTED_SWITCHES = {
     **_because(
         _OWN_LOGS,
         """disable_log_stats disable_uvicorn_access_log aggregate_engine_logging enable_server_load_tracking
-        enable_mfu_metrics kv_cache_metrics cudagraph_metrics log_error_stack""",
+        enable_mfu_metrics kv_cache_metrics cudagraph_metrics log_error_stack enable_log_outputs enable_log_deltas""",
     ),
-    **_because(_TEXT_ONLY, "language_model_only skip_mm_profiling disable_chunked_mm_input"),
+    **_because(
+        _TEXT_ONLY, "language_model_only skip_mm_profiling disable_chunked_mm_input disable_mm_preprocessor_cache"
+    ),
 }
 # Baton cannot do the opposite of these, and a client could tell.
 NOT_TO_BE_NEGATED = ("enable_auto_tool_choice", "language_model_only")
@@ -128,11 +137,12 @@ NOT_TO_BE_NEGATED = ("enable_auto_tool_choice", "language_model_only")
 # These are noted too, whatever their value.
 NOTED = {
     **_because(_BY_TEMPLATE, "tool_call_parser reasoning_parser"),
+    "code_revision": _NO_REMOTE_CODE,
     **_because(
         _OWN_KERNELS,
         """attention_backend attention_config compilation_config kernel_config optimization_level performance_mode
         cudagraph_capture_sizes cuda_graph_sizes max_cudagraph_capture_size max_seq_len_to_capture moe_backend
-        linear_backend mamba_backend mamba_ssu_algorithm gdn_prefill_backend guided_decoding_backend""",
+        linear_backend mamba_backend mamba_ssu_algorithm gdn_prefill_backend""",
     ),
     **_because(
         _OWN_SCHEDULER,
@@ -161,6 +171,9 @@ HARMLESS_VALUES = {
     "node_rank": ("0",),
     "cpu_offload_gb": ("0", "0.0"),
     "distributed_executor_backend": ("mp", "ray", "uni"),
+    "data_parallel_backend": ("mp", "ray"),
+    "kv_offloading_backend": ("native",),
+    "ssl_cert_reqs": ("0",),
     "tokenizer_mode": ("auto", "hf", "slow"),
     "config_format": ("auto", "hf"),
     "model_impl": ("auto", "vllm"),
@@ -196,6 +209,14 @@ ADVICE = {
     "seed": "give each request its own seed",
     "logprobs_mode": "give each request its own logprobs_mode",
     "return_tokens_as_token_ids": "set it in each request",
+    "enable_force_include_usage": "set stream_options.include_usage in each request",
+    "disable_sliding_window": "Baton attends as the model's config says",
+    "calculate_kv_scales": "serve a checkpoint that has KV scales",
+    "trust_request_chat_template": "use --chat-template",
+    "exclude_tools_when_tool_choice_none": "leave the tools out of such a request",
+    **_because(
+        "a prompt is text or token ids, and Baton needs the tokenizer", "enable_prompt_embeds skip_tokenizer_init"
+    ),
     **_because("put the tokenizer's files in the model's folder", "tokenizer tokenizer_revision"),
     **_because("Baton reads config.json, tokenizer.json and a Jinja chat template", "tokenizer_mode config_format"),
     "download_dir": "set HF_HOME",

@@ -10,7 +10,9 @@ from baton.config.objects import parse_object
 from baton.config.vllm import flags
 
 MAX_LOGPROBS = 20  # the most that `SamplingParams` takes
+EMPTY_VALUES = ("false", "none", "{}", "")  # with one of these, a flag that Baton lacks asks for nothing
 _SIZE = re.compile(r"(\d{1,12}(?:\.\d{1,12})?)([kmgKMG])")
+_OWN_GRAMMARS = "Baton's grammars come from llguidance"
 _SIZED_OPTIONS = ("max_model_len", "max_num_tokens")
 
 
@@ -47,7 +49,7 @@ def read_flag(name: str, value: Any) -> Reading | None:
             return Reading(note=flags.ALWAYS_SO)
         return _refusal(f"can only be {' or '.join(flags.HARMLESS_VALUES[name])}", flags.ADVICE.get(name))
     if name in flags.ADVICE:
-        asks_nothing = value is False or value in ({}, "{}")
+        asks_nothing = value is False or value == {} or (isinstance(value, str) and value.lower() in EMPTY_VALUES)
         return Reading(note=flags.ALWAYS_SO) if asks_nothing else _refusal("is not supported", flags.ADVICE[name])
     return None
 
@@ -65,7 +67,7 @@ def _read_value(name: str, text: str) -> Reading | None:
         # As in vLLM, 32k is 32,000 and 32K is 32,768.
         unit = (1000 if size[2].islower() else 1024) ** ("kmg".index(size[2].lower()) + 1)
         return Reading({name: str(int(Decimal(size[1]) * unit))})
-    if name == "max_model_len" and word in ("auto", "-1"):
+    if name == "max_model_len" and word in ("auto", "-1", "none"):
         return Reading({name: None})
     if name == "block_size" and word in ("1", "8"):
         return Reading({name: "16"}, note="a block has 16 tokens, which is Baton's least and changes no answer")
@@ -76,7 +78,7 @@ def _read_value(name: str, text: str) -> Reading | None:
     if name == "quantization" and word not in ("none", "int8"):
         stored = ", ".join(flags.STORED_FORMATS)
         return _refusal(f"must be one of none, int8, or the checkpoint's own format ({stored}), not {text!r:.60}")
-    if name == "log_level" and word != text:
+    if name in ("log_level", "quantization") and word != text:
         return Reading({name: word})
     return None
 
@@ -142,6 +144,19 @@ def _read_copies(value: Any) -> Reading:
     return Reading({"context": "0", "generation": value}, note=f"it is read as --context 0 --generation {value}")
 
 
+def _read_seed(value: Any) -> Reading:
+    if value in ("0", "None"):
+        return Reading(note="that is vLLM's default, and a request without a seed of its own gets a random one")
+    return _refusal("is not supported", flags.ADVICE["seed"])
+
+
+def _read_grammar_backend(value: Any) -> Reading:
+    """An option after a colon changes what a grammar allows, as in `xgrammar:disable-any-whitespace`."""
+    if isinstance(value, str) and ":" not in value:
+        return Reading(note=_OWN_GRAMMARS)
+    return _refusal("can only name a backend, without options")
+
+
 def _read_max_logprobs(value: Any) -> Reading:
     if value in [str(count) for count in range(MAX_LOGPROBS + 1)]:
         return Reading(note=f"a request may ask for up to {MAX_LOGPROBS}")
@@ -158,12 +173,14 @@ def _read_media_limits(limits: dict[str, Any]) -> Reading:
 def _read_structured_outputs(settings: dict[str, Any]) -> Reading:
     if others := [key for key in settings if str(key).replace("-", "_") not in ("backend", "reasoning_parser")]:
         return _refusal(f"has {', '.join(map(repr, others)):.200}, which Baton does not support")
-    return Reading(note="Baton's grammars come from llguidance")
+    return Reading(note=_OWN_GRAMMARS)
 
 
 _READERS: dict[str, Callable[[Any], Reading]] = {
     "speculative_config": _with_object(_read_speculation),
     "data_parallel_size": _read_copies,
+    "seed": _read_seed,
+    "guided_decoding_backend": _read_grammar_backend,
     "max_logprobs": _read_max_logprobs,
     "limit_mm_per_prompt": _with_object(_read_media_limits),
     "structured_outputs_config": _with_object(_read_structured_outputs),

@@ -26,6 +26,7 @@ from baton.params import MAX_TOP_LOGPROBS
 from tests.support.clusters import ROOT
 
 COMMAND = typer.main.get_command(app)
+BASE64_KEY = "q3Zr8hunter2Lk0/Xw5Tn7Bv1Ys9Cd4F"
 
 
 @dataclass
@@ -76,6 +77,11 @@ def stored_as(tiny_folder, tmp_path):
         ("MODEL --max-num-seqs=7 --max_model_len 0.5k", "MODEL --max-batch-size 7 --max-model-len 500"),
         ("MODEL --max-num-batched-tokens 8K --max-model-len auto", "MODEL --max-num-tokens 8192"),
         ("MODEL --max-model-len -1 --block-size 1 -pp 1 --load-format fastsafetensors", "MODEL"),
+        ("MODEL --generation-config vllm", "MODEL --generation-config none"),
+        ("MODEL --backend pytorch --speculation sa", "MODEL --speculation suffix"),
+        ("MODEL --seed 0 --ssl-cert-reqs 0 --data-parallel-backend mp --tokenizer MODEL", "MODEL"),
+        ("MODEL --quantization None --max-model-len None --download-dir None --no-disable-sliding-window", "MODEL"),
+        ("MODEL --guided-decoding-backend xgrammar --enable-reasoning --root-path ''", "MODEL"),
         ("MODEL --port 8001", "MODEL --port 8001 --grpc-port 0"),
         ("MODEL -dp 3 --kv-cache-dtype fp8_e4m3", "MODEL --context 0 --generation 3 --kv-dtype fp8"),
         (
@@ -160,6 +166,8 @@ def test_all_that_is_wrong_is_named_in_one_message(serve):
         """--speculative-config '{"method": "ngram", "rejection_sample_method": "synthetic"}'""",
         """--speculative-config '{"method": "medusa", "model": "org/heads"}'""",
         "--speculative-config {method:ngram}",
+        "--guided-decoding-backend xgrammar:disable-any-whitespace",
+        "--admin-key A --admin-key B",
         "--quantization modelopt",
         "--ssl-cert-reqs 2",
         "--enforce-eager=maybe",
@@ -194,6 +202,10 @@ def test_a_family_that_baton_lacks_is_named_with_the_flags(serve, stored_as):
         ("org/m --api-key A --api-key B --served-model-name a b", "org/m", ("A", "B"), ("a", "b")),
         ("--api-key A B --served-model-name a org/b --model org/m", "org/m", ("A", "B"), ("a", "org/b")),
         ("--api-key A org/m", "org/m", ("A",), ()),
+        ("--api-key A models/not/there", "models/not/there", ("A",), ()),
+        ("--api-key=A m", "m", ("A",), ()),
+        ("--served-model-name=a m -c FILE", "m", None, ("a",)),
+        (f"-c FILE --api-key A {BASE64_KEY}", "in/file", ("A", BASE64_KEY), ()),
         ("--served-model-name a b ./m --port 1", "./m", None, ("a", "b")),
         ("--served-model-name org/a --api-key A B", DEFAULT_MODEL, ("A", "B"), ("org/a",)),
         ("-c FILE --served-model-name a b", "in/file", None, ("a", "b")),
@@ -209,14 +221,47 @@ def test_a_list_neither_swallows_nor_replaces_the_model(serve, line, model, api_
     assert (config.model, config.access.api_key, config.intake.served_model_name) == (model, api_keys, names)
 
 
-def test_vllms_key_in_the_environment_is_not_passed_over_in_silence(serve, monkeypatch):
+def test_vllms_key_in_the_environment_is_used_unless_another_is_given(serve, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "hunter2")
-    assert "set BATON_API_KEY" in serve("MODEL").stderr
-    assert serve("MODEL --api-key A").stderr == ""
+    outcome = serve("MODEL")
+    assert (outcome.config.access.api_key, outcome.stderr) == (("hunter2",), "")
+    assert serve("MODEL --api-key A").config.access.api_key == ("A",)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("MODEL --served-model-name --api-key hunter2", "--served-model-name needs a value"),
+        ("MODEL --served-model-name --api-key=hunter2", "--served-model-name needs a value"),
+        ("MODEL --api-key --unheard-of", "--api-key needs a value"),
+        ("MODEL '--api-key hunter2'", "--api-key has more in the same word"),
+        ("MODEL --api-key A -Xhunter2Z", "a value that starts with a dash"),
+        ("--api-key=A hunter2 MODEL", "this command takes one model"),
+        (f"--apikey {BASE64_KEY}", "the nearest is --api-key"),
+    ],
+)
+def test_a_slip_neither_loses_a_key_nor_shows_it(serve, line, message):
+    outcome = serve(line)
+    assert message in outcome.problems[0]
+    assert "hunter2" not in outcome.stderr
+
+
+def test_missing_files_and_the_devices_limits_are_named_with_a_missing_model(serve, tmp_path):
+    line = "MODEL --dtype half --generation-config g.json --ssl-certfile c.pem --ssl-keyfile k.pem"
+    named = [problem.split()[0] for problem in serve(line, model=tmp_path / "nowhere").problems]
+    assert named == ["--generation-config", "--ssl-certfile", "--ssl-keyfile", "--compute-dtype", "model"]
+
+
+def test_a_file_may_be_named_from_the_home_folder(serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "chat.jinja").write_text("{{ messages }}")
+    assert serve("MODEL --enforce-eager --chat-template=~/chat.jinja").config is not None
 
 
 def test_a_list_that_may_have_swallowed_a_model_is_noted(serve):
     assert "--api-key: no word after it is taken for the model" in serve("--api-key A gpt2").stderr
+    assert serve("--lora-modules a=x b=y").stderr == ""
+    assert "the config file's model is served" in serve("-c FILE --served-model-name a MODEL", "model: a/b").stderr
 
 
 def test_a_second_model_is_refused(serve):
@@ -244,14 +289,16 @@ tool-call-parser: hermes
 compilation-config: {mode: 3}
 stream-interval: 20
 headless: false
-seed: null
+seed: 0
+tokenizer: null
+generation-config: vllm
 served-model-name: [a, b]
 api-key: A
 speculative-config: '{"method": "ngram", "num_speculative_tokens": 2}'
 """
     ours = (
         "MODEL --compute-dtype float32 --max-model-len 256 --no-enable-prefix-caching --served-model-name a b "
-        "--api-key A --speculation ngram --max-draft-len 2"
+        "--api-key A --speculation ngram --max-draft-len 2 --generation-config none"
     )
     outcome = serve("--config FILE", file)
     assert outcome.config == serve(ours).config is not None

@@ -9,6 +9,7 @@ from baton.deploy.cli.app import app
 from baton.deploy.planning.profile import read_profile
 from baton.deploy.planning.search import Outcome, rank
 from baton.deploy.planning.simulation import Setup
+from baton.models import hub
 from tests.support.profiles import gpu_profile
 
 LOAD = "--request-rate", "6", "--num-prompts", "60", "--input-len", "8192", "--output-len", "64"
@@ -142,3 +143,16 @@ def test_a_folder_keeps_its_meaning_in_a_config_that_lies_elsewhere(folder):
     replace(gpu_profile(), model=str(folder / "model")).save(folder / "h100.json")
     assert plan("./model", "--profile", "h100.json", "--gpus", "1", "-o", "out/plan.yaml").exit_code == 0
     assert load_config(folder / "out/plan.yaml", {}).model == str(folder / "model")
+
+
+def test_the_seed_is_that_of_the_arrivals_and_not_vllms():
+    words = "--profile h100.json --gpus 1 --request-rate 20 --num-prompts 20 --overwrite --seed"
+    first, second = (plan(*words.split(), seed) for seed in ("1", "2"))
+    assert (first.exit_code, second.exit_code) == (0, 0), first.output
+    assert first.stdout != second.stdout
+
+
+def test_with_a_profile_vllms_flags_are_not_held_against_the_default_model(folder, monkeypatch):
+    monkeypatch.setattr(hub, "config_file", lambda _: pytest.fail("a plan from a profile reads no model"))
+    result = plan("--profile", "h100.json", "--gpus", "1", "--num-prompts", "20", "--enforce-eager")
+    assert (result.exit_code, "note: --enforce-eager" in result.stderr) == (0, True)
