@@ -7,14 +7,14 @@ Or it is in OpenAI's batch format, and so is its reply.
 import asyncio
 import json
 from collections import deque
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from baton.client import AsyncClient
 from baton.concurrency.pacing import Pacer
-from baton.errors import BatonError, InvalidRequestError
+from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.outputs import LOWEST_LOGPROB, CompletionOutput, RequestOutput, TopLogprobs
 from baton.params import SamplingParams
 from baton.router.http.parsing import Call, parse_chat, parse_completion
@@ -32,6 +32,7 @@ _OPENAI_ROW = checks.record(
     },
     ("url", "body"),
 )
+_ABORTED = "an update or a sleep of the cluster cut the reply short"
 _WINDOW = 16  # rows under way or waiting for an earlier one, in multiples of the concurrency
 
 
@@ -47,8 +48,13 @@ class Answer(NamedTuple):
 
 
 class BatchRunner:
-    def __init__(self, client: AsyncClient, defaults: Json, concurrency: int) -> None:
+    """`check_server` is awaited after each reply. If it raises, the run ends before that row."""
+
+    def __init__(
+        self, client: AsyncClient, defaults: Json, concurrency: int, check_server: Callable[[], Awaitable[None]]
+    ) -> None:
         self._client = client
+        self._check_server = check_server
         self._defaults = defaults
         self._pacer = Pacer(concurrency)
         self._window = _WINDOW * concurrency
@@ -57,7 +63,7 @@ class BatchRunner:
         running: deque[asyncio.Task[Answer]] = deque()
         try:
             for number, row in rows:
-                running.append(asyncio.create_task(self._answer(number, row)))
+                running.append(asyncio.create_task(self._checked_answer(number, row)))
                 while running and (running[0].done() or len(running) >= self._window):
                     yield await running.popleft()
             while running:
@@ -66,11 +72,17 @@ class BatchRunner:
             for task in running:
                 task.cancel()
 
+    async def _checked_answer(self, number: int, row: str) -> Answer:
+        answer = await self._answer(number, row)
+        if not answer.transient:
+            await self._check_server()
+        return answer
+
     async def _answer(self, number: int, row: str) -> Answer:
         labels: Json = {}
         try:
             body = _load(row)
-            if "body" in body or "url" in body:
+            if _is_openai_row(body):
                 return await self._answer_as_openai(number, body)
             labels = {name: body.pop(name) for name in _LABELS if name in body}
             return Answer(labels | await self._pacer.run(lambda: self._send(self._with_defaults(body))))
@@ -83,9 +95,11 @@ class BatchRunner:
             given = _OPENAI_ROW("the row", row)
             body = json.dumps(self._with_defaults(given["body"]), ensure_ascii=False).encode(errors="backslashreplace")
             status, content = await self._pacer.run(lambda: self._client.answer_row(given["url"], body))
+            answer = json.loads(content)
+            if _is_aborted(answer):
+                raise UnavailableError(_ABORTED)
         except BatonError as error:
             return _failed(reply | {"error": {"code": error.openai_type, "message": str(error)}}, number, error)
-        answer = json.loads(content)
         reply["response"] = {"status_code": status, "request_id": answer.get("id", ""), "body": answer}
         if status == 200:
             return Answer(reply)
@@ -112,6 +126,12 @@ def _settings(call: Call) -> SamplingParams:
     return params
 
 
+def _is_aborted(body: Json) -> bool:
+    """The Responses API has no word for it, so such a reply is incomplete without a reason."""
+    is_unexplained = body.get("incomplete_details") == {"reason": None}
+    return is_unexplained or any(choice["finish_reason"] == "abort" for choice in body.get("choices", ()))
+
+
 def _failed(reply: Json, number: int, error: BatonError) -> Answer:
     return Answer(reply, f"line {number}: {error}", transient=error.http_status >= 500)
 
@@ -126,8 +146,19 @@ def models_in(rows: Iterable[tuple[int, str]]) -> set[str]:
     return names
 
 
-def is_reply(content: Json) -> bool:
-    return "choices" in content or "error" in content
+def is_reply_to(row: str, content: Json) -> bool:
+    """Return whether a line of output can be this row's reply. Only a row with a label can tell its own."""
+    labels = {}
+    with suppress(InvalidRequestError):
+        given = _load(row)
+        names = ["custom_id"] if _is_openai_row(given) else _LABELS
+        labels = {name: given[name] for name in names if name in given}
+    has_labels = all(str(content.get(name)) == str(label) for name, label in labels.items())
+    return has_labels and ("choices" in content or "error" in content)
+
+
+def _is_openai_row(row: Json) -> bool:
+    return "body" in row or "url" in row
 
 
 def has_failed(reply: Json) -> bool:
@@ -159,6 +190,8 @@ def _choice(output: CompletionOutput, call: Call) -> Json:
 
 
 def _reply(reply: RequestOutput, call: Call) -> Json:
+    if any(each.finish_reason == "abort" for each in reply.outputs):
+        raise UnavailableError(_ABORTED)
     assert reply.usage
     usage = {name: value for name, value in asdict(reply.usage).items() if name != "cached_tokens" and value != ()}
     choices = [_choice(each, call) for each in reply.outputs]

@@ -114,7 +114,7 @@ def _answer_file(
     server: Server, source: Path, target: Path | None, *, settings: dict[str, Any], concurrency: int, overwrite: bool
 ) -> None:
     from baton.deploy.cli.batch import BatchRunner
-    from baton.deploy.cli.resuming import ReplyFile, Run, line_of
+    from baton.deploy.cli.resuming import ReplyFile, Run, ServerWatch, line_of
 
     rows = _read_rows(source)
     if target and target.exists() and target.samefile(source):
@@ -123,15 +123,16 @@ def _answer_file(
     async def answer(client: AsyncClient, stack: ExitStack) -> str | None:
         """Return what went wrong, if any row failed."""
         with _reaching(server[0]):
-            info = await client.model_info()
-        file = stack.enter_context(ReplyFile(target, Run(rows, settings, info), overwrite)) if target else None
+            run = Run(rows, settings, await client.model_info())
+        file = stack.enter_context(ReplyFile(target, run, overwrite)) if target else None
         pending = [rows[index] for index in file.pending] if file else rows
         if num_done := len(rows) - len(pending):
-            typer.echo(f"resuming after {num_done} of {len(rows)} rows", err=True)
+            typer.echo(f"resuming after {num_done} of {len(rows)} rows; to start anew, delete {target}", err=True)
         report = stack.enter_context(_progress(num_done, len(rows), draw=bool(target) or not sys.stdout.isatty()))
         num_failed = file.num_failed if file else 0
         num_transient = 0
-        async for each in BatchRunner(client, settings, concurrency).run(pending):
+        runner = BatchRunner(client, settings, concurrency, check_server=ServerWatch(client, run).check)
+        async for each in runner.run(pending):
             if file:
                 file.write(each)
             else:

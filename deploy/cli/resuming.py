@@ -1,9 +1,11 @@
 """A batch's output file, which a run that was stopped goes on with.
 
 While a run is unfinished, the marker OUTPUT.resume says what its rows were answered with. A file is only ever
-continued if its marker fits, and only ever replaced if the user asks for that.
+continued if its marker fits, and only ever replaced if the user asks for that. A run also stops if its server changes,
+so no file has replies of two kinds.
 """
 
+import asyncio
 import fcntl
 import hashlib
 import json
@@ -12,13 +14,15 @@ import shutil
 import tempfile
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Self
 
-from baton.deploy.cli.batch import Answer, has_failed, is_reply, models_in
-from baton.errors import InvalidRequestError
+from baton.client import AsyncClient
+from baton.deploy.cli.batch import Answer, has_failed, is_reply_to, models_in
+from baton.errors import BatonError, InvalidRequestError
 from baton.outputs import ModelInfo
 
 _VERSION = 2
@@ -35,11 +39,13 @@ class Run:
 
     def digests(self) -> dict[str, str]:
         """Return a digest of each part, by its key in the marker."""
-        info = self.info
-        used = info.adapters.keys() & models_in(self.rows) if info.adapters else ()
+        own = {"input": _digest(self.rows), "flags": _digest(sorted(self.flags.items()))}
+        return own | self.digests_of_server(self.info)
+
+    def digests_of_server(self, info: ModelInfo) -> dict[str, str]:
+        """Return the digests of the parts that a server decides. Only the adapters that the rows name count."""
+        used = info.adapters.keys() & self._models if info.adapters else ()
         return {
-            "input": _digest(self.rows),
-            "flags": _digest(sorted(self.flags.items())),
             "model": _digest([info.model, info.max_model_len]),
             "weights": _digest([info.weights_version, info.weights_digest]),
             "adapters": _digest({name: info.adapters[name] for name in sorted(used)}),
@@ -51,6 +57,10 @@ class Run:
         model = info.model, info.max_model_len, info.weights_version, info.weights_digest
         return _digest([self.rows, self.flags, *model, *sorted(info.adapters.items())])
 
+    @cached_property
+    def _models(self) -> set[str]:
+        return models_in(self.rows)
+
 
 _CHANGES = {
     "input": "another input",
@@ -60,6 +70,43 @@ _CHANGES = {
     "adapters": "other adapters",
     "settings": "other server settings, such as the chat template, the sampling defaults or the KV dtype",
 }
+
+
+def _differences(before: dict[str, str], now: dict[str, str]) -> str:
+    return " and ".join(_CHANGES[key] for key, digest in now.items() if before.get(key) != digest)
+
+
+class ServerWatch:
+    """Notices an update, a restart with other options, or another server on the same address, during a run."""
+
+    def __init__(self, client: AsyncClient, run: Run) -> None:
+        self._client = client
+        self._run = run
+        self._asking = asyncio.Lock()
+        self._num_asked = 0
+        self._changes = ""
+
+    async def check(self) -> None:
+        """Raise if a reply that has just arrived may be of a changed server.
+
+        Only a question that is sent after the reply can tell. The replies that wait meanwhile share the next one.
+        """
+        num_before = self._num_asked
+        async with self._asking:
+            if self._num_asked == num_before and not self._changes:
+                self._num_asked += 1
+                with suppress(BatonError):  # the last replies of a server that has gone are kept
+                    self._changes = self._changes_in(await self._client.model_info())
+        if self._changes:
+            raise BatonError(
+                f"the run has stopped, because the server now has {self._changes}: undo that to go on, or start anew"
+            )
+
+    def _changes_in(self, info: ModelInfo) -> str:
+        first = self._run.info
+        if not (first.weights_digest and info.weights_digest):  # a router knows none until a worker is ready
+            info = replace(info, weights_digest=first.weights_digest)
+        return _differences(self._run.digests_of_server(first), self._run.digests_of_server(info))
 
 
 class _CannotResumeError(Exception):
@@ -129,7 +176,7 @@ class ReplyFile:
         size = 0
         try:
             if self._path.stat().st_size:
-                size = self._find_finished(_retry_from(marker, run, self._digests), len(run.rows))
+                size = self._find_finished(_retry_from(marker, run, self._digests), run.rows)
         except _CannotResumeError as reason:
             if not overwrite:
                 raise InvalidRequestError(
@@ -148,18 +195,21 @@ class ReplyFile:
             raise InvalidRequestError(f"{self._marker_path} is in the way: a run keeps its state under that name")
         return marker
 
-    def _find_finished(self, retry_from: int | None, num_rows: int) -> int:
+    def _find_finished(self, retry_from: int | None, rows: list[tuple[int, str]]) -> int:
         """Note which rows are finished, and return how many bytes of the file to keep."""
         failed = []
         num_kept = 0
         num_kept_bytes = 0
         with self._path.open("rb") as lines:
             for index, line in enumerate(lines):
-                if not line.endswith(b"\n") and line.startswith(b"{"):  # a kill can leave half a line
-                    break
                 reply = _as_object(line)
-                if index >= num_rows or reply is None or not is_reply(reply):
-                    raise _CannotResumeError(f"has something else than a reply of this run on line {index + 1}")
+                is_ended = line.endswith(b"\n")
+                if reply is None and not is_ended and line.startswith(b"{"):  # a kill can leave half a line
+                    break
+                if index >= len(rows) or reply is None or not is_reply_to(rows[index][1], reply):
+                    raise _CannotResumeError(f"does not have the reply to row {index + 1} on line {index + 1}")
+                if not is_ended:
+                    break
                 if has_failed(reply):
                     failed.append(index)
                 if not has_failed(reply) or retry_from is None or index < retry_from:
@@ -199,8 +249,8 @@ def _retry_from(marker: dict[str, Any] | None, run: Run, digests: dict[str, str]
             raise _CannotResumeError("was begun with another input, other sampling flags or another model")
     elif marker["version"] != _VERSION or not isinstance(marker["run"], dict):
         raise _CannotResumeError("was begun by a later version of Baton")
-    elif changes := [_CHANGES[key] for key, digest in digests.items() if marker["run"].get(key) != digest]:
-        raise _CannotResumeError(f"was begun with {' and '.join(changes)}")
+    elif changes := _differences(marker["run"], digests):
+        raise _CannotResumeError(f"was begun with {changes}")
     retry_from = marker["retry_from"]
     if not isinstance(retry_from, int | None):
         raise _CannotResumeError("has a damaged .resume file")

@@ -100,7 +100,13 @@ class Intake:
     """Owns the tokenizer, the chat templates and the sampling defaults of one router."""
 
     def __init__(self, setup: IntakeSetup, model: ModelDescription, max_model_len: int) -> None:
-        self.info = ModelInfo(setup.name, model.architecture.vocab_size, max_model_len, model.end_ids)
+        self.info = ModelInfo(
+            model=setup.name,
+            vocab_size=model.architecture.vocab_size,
+            max_model_len=max_model_len,
+            end_ids=model.end_ids,
+            settings_digest=_settings_digest(setup, model),
+        )
         self.names = setup.names
         self.tokenizer = Tokenizer(model.tokenizer_json)
         self._setup = setup
@@ -110,18 +116,6 @@ class Intake:
         self.adapters: Collection[str] = ()
         self._adapter_templates: dict[str, str] = {}  # by the adapter's name
         self._adapter_chats: dict[str, Callable[[], ChatBuilder]] = {}  # by the template's source
-        self._own_digest = _digest(
-            [
-                setup.template and asdict(setup.template),
-                setup.special_tokens,
-                setup.default_kwargs,
-                setup.sampling.settings(),
-                setup.engine_options,
-                sorted(model.end_ids),
-                hashlib.sha256(model.tokenizer_json.encode()).hexdigest(),
-            ]
-        )
-        self._update_digest()
 
     def set_adapters(self, names: Collection[str], templates: Mapping[str, str]) -> None:
         """The router calls this with each view. `templates` has those of the adapters that bring their own."""
@@ -134,7 +128,6 @@ class Intake:
             source: self._adapter_chats.get(source) or cache(partial(self._adapter_builder, source))
             for source in templates.values()
         }
-        self._update_digest()
 
     def can_chat(self, adapter: str | None) -> bool:
         """Return whether there is a chat template for this adapter, or for the model itself."""
@@ -213,9 +206,16 @@ class Intake:
         except StartupError as error:
             raise InvalidRequestError(f"the adapter's chat template cannot be used: {error}") from None
 
-    def _update_digest(self) -> None:
-        self.info = replace(self.info, settings_digest=_digest([self._own_digest, self._adapter_templates]))
 
-
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+def _settings_digest(setup: IntakeSetup, model: ModelDescription) -> str:
+    """Return a digest of what decides a reply, apart from weights and adapters, which have their own."""
+    settings = [
+        setup.template and asdict(setup.template),
+        setup.special_tokens,
+        setup.default_kwargs,
+        setup.sampling.settings(),
+        setup.engine_options,
+        sorted(model.end_ids),
+        hashlib.sha256(model.tokenizer_json.encode()).hexdigest(),
+    ]
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()

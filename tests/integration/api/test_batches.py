@@ -17,6 +17,7 @@ from baton.deploy.cli.batch import Answer
 from baton.deploy.cli.resuming import ReplyFile, Run
 from baton.models.hub import describe
 from baton.outputs import ModelInfo
+from baton.router.flight import Flight
 from tests.support.adapters import adapted_model, stored
 from tests.support.chats import HELLO, chat, chat_fixture
 from tests.support.clusters import BATON, in_process, run, served, wait_for
@@ -257,6 +258,48 @@ def test_a_run_that_would_mix_two_kinds_of_replies_is_refused(cluster, output, m
     assert not output.read_bytes().startswith(finished)
 
 
+@pytest.mark.parametrize("change", ["other weights", "other server settings", "another model", None])
+def test_a_run_stops_when_its_server_changes_and_resumes_when_that_is_undone(cluster, output, monkeypatch, change):
+    async def changing(self, prompt, params, generate=AsyncClient.generate, **fields):
+        if prompt == "d":
+            while output.read_bytes().count(b"\n") < 3:
+                await asyncio.sleep(0.01)
+            patch.setattr(*patches[change])
+        return await generate(self, prompt, params, **fields)
+
+    intake = cluster.router.intake
+    patches = {
+        "other weights": (type(cluster.router), "weights_digest", "other"),
+        "other server settings": (intake, "info", replace(intake.info, settings_digest="other")),
+        "another model": (intake, "info", replace(intake.info, model="other")),
+        None: (type(cluster.router), "weights_digest", ""),  # of a new router, whose workers are not ready
+    }
+    with monkeypatch.context() as patch:
+        patch.setattr(AsyncClient, "generate", changing)
+        result = run_batch(cluster, output.parent, "--concurrency", "1")
+    finished = output.read_bytes()
+    if change:
+        assert (result.exit_code, f"now has {change}" in result.stderr, finished.count(b"\n")) == (1, True, 3)
+        result = run_batch(cluster, output.parent)
+    check_complete(result, output)
+    assert output.read_bytes().startswith(finished)
+
+
+def test_a_reply_that_the_cluster_aborts_is_asked_for_again(cluster, output, monkeypatch):
+    async def aborted(self):
+        self.abort()
+        await asyncio.sleep(60)
+
+    bodies = {"completions": {"prompt": "a"}, "chat/completions": {"messages": HELLO}, "responses": {"input": "a"}}
+    rows = ["a", *({"url": f"/v1/{path}", "body": body} for path, body in bodies.items())]
+    output.with_name("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with monkeypatch.context() as patch:
+        patch.setattr(Flight, "_attempt", aborted)
+        result = run_batch(cluster, output.parent)
+    assert (result.stderr.count("cut the reply short"), "retry the 4" in result.stderr) == (4, True), result.stderr
+    assert run_batch(cluster, output.parent).exit_code == 0
+
+
 def test_a_finished_run_and_any_other_file_are_kept_unless_overwriting_is_asked_for(cluster, output):
     output.touch()
     check_complete(run_batch(cluster, output.parent), output)
@@ -324,6 +367,23 @@ def test_rows_that_were_tried_again_outlast_an_interruption_and_a_second_run_is_
         raise KeyboardInterrupt
     with ReplyFile(tmp_path / "out", RUN) as file:
         assert (file.pending, file.num_failed) == ([1, 3], 0)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"id": 1, "choices": []}\n{"id": 3, "choices": []}\n',  # the user has deleted the line of a row that failed
+        '{"id": 1, "choices": []}\n{"my": "notes"}',
+    ],
+)
+def test_an_unfinished_file_that_was_edited_is_neither_continued_nor_cut(tmp_path, content):
+    labelled = replace(RUN, rows=[(at, json.dumps({"id": at, "prompt": "a"})) for at in (1, 2, 3, 4)])
+    with ReplyFile(tmp_path / "out", labelled) as file:
+        file.write(LOST)
+    (tmp_path / "out").write_text(content)
+    with pytest.raises(InvalidRequestError, match="reply to row 2"):
+        ReplyFile(tmp_path / "out", labelled)
+    assert (tmp_path / "out").read_text() == content
 
 
 def test_only_the_adapters_that_rows_name_must_stay_the_same():

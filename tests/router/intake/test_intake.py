@@ -218,10 +218,8 @@ def test_the_settings_digest_changes_with_each_setting_that_decides_a_reply(tiny
         digest(generation_config=str(tmp_path)),
         digest(sampling_profiles={"a": TRAINING}),
         digest(engine=EngineConfig(kv_dtype="float32")),
-        adapted.info.settings_digest,
     ]
     assert len({digest(), *others}) == 1 + len(others)
-    adapted.set_adapters(["plain"], {})
     assert digest() == digest(engine=EngineConfig(kv_blocks=7, threads=1)) == adapted.info.settings_digest
 
 
