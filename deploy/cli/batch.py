@@ -121,6 +121,8 @@ class BatchRunner:
 
 def _settings(call: Call) -> SamplingParams:
     params = call.params
+    if call.custom_tools:
+        raise InvalidRequestError("a plain row takes only functions as tools: write the row in OpenAI's batch format")
     if call.stream or call.prompt_only or params.return_generation_logits or params.return_context_logits:
         raise InvalidRequestError("a row cannot ask for a stream, for logits or for a max_tokens of 0")
     return params

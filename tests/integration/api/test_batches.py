@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import psutil
 import pytest
 from typer.testing import CliRunner
@@ -15,6 +16,8 @@ from baton.concurrency.pacing import Pacer
 from baton.deploy.cli.app import app
 from baton.deploy.cli.batch import Answer
 from baton.deploy.cli.resuming import ReplyFile, Run
+from baton.deploy.staging import store_adapter
+from baton.models.adapters import Factors
 from baton.models.hub import describe
 from baton.outputs import ModelInfo
 from baton.router.flight import Flight
@@ -70,9 +73,10 @@ def test_a_bad_row_is_reported_by_line_and_loses_no_other(cluster, tmp_path):
         b'{"prompt": [9999]}': "vocabulary",
         b'{"prompt": "a", "model": "gpt"}': "model",
         b'{"prompt": "a", "stream": true}': "stream",
+        json.dumps({"messages": HELLO, "tools": [{"type": "custom", "custom": {"name": "p"}}]}).encode(): "functions",
     }
     result, replies = answer(cluster, tmp_path, b"".join(row + b'\n\n"fine"\n' for row in bad))
-    assert (result.returncode, result.stderr.splitlines()[-1]) == (1, b"error: 10 of 20 rows failed")
+    assert (result.returncode, result.stderr.splitlines()[-1]) == (1, b"error: 11 of 22 rows failed")
     for at, named in enumerate(bad.values()):
         assert (replies[2 * at]["line"], named in replies[2 * at]["error"]) == (3 * at + 1, True)
         assert f"in.jsonl, line {3 * at + 1}: ".encode() in result.stderr
@@ -391,6 +395,11 @@ def test_only_the_adapters_that_rows_name_must_stay_the_same():
     assert RUN.digests() == replace(RUN, info=changed).digests()
     for row in ('{"model": "red"}', '{"body": {"model": "red"}}'):
         assert Run([(1, row)], {}, INFO).digests() != Run([(1, row)], {}, changed).digests()
+
+
+def test_an_adapters_template_counts_in_its_digest(tmp_path):
+    factors = {"module": Factors(np.ones((1, 2), np.float32), np.ones((2, 1), np.float32))}
+    assert len({store_adapter(factors, tmp_path, template).digest for template in (None, "a", "b", "a")}) == 3
 
 
 def test_a_plain_row_may_name_an_adapter_which_brings_its_template_or_any_name_of_the_model(cluster, tmp_path, output):
