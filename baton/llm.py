@@ -28,6 +28,7 @@ from baton.config import DEFAULT_MODEL
 from baton.errors import InvalidRequestError, StartupError
 from baton.outputs import ModelInfo, RequestOutput
 from baton.params import Prompt, SamplingParams
+from baton.transport.keys import servers_key_in_environment
 from baton.transport.members import UpdateMode
 from baton.transport.startup import read_report
 
@@ -83,7 +84,7 @@ class LLM:
         self._server = _Server(str(model), {"port": 0, "grpc_port": 0} | options)
         self.http_url, self.grpc_address = self._server.addresses
         self._pacer = Pacer(concurrency)
-        api_keys = options.get("api_key")
+        api_keys = options.get("api_key") or servers_key_in_environment()
         api_key = api_keys[0] if isinstance(api_keys, list | tuple) else api_keys
         tls_ca = options.get("ssl_certfile")
         self._admin = Admin(self.grpc_address, options.get("admin_key"), tls_ca)

@@ -26,6 +26,11 @@ def new_key() -> str:
     return secrets.token_hex(32)
 
 
+def servers_key_in_environment() -> str | None:
+    """Return the API key that a server takes from its environment. A blank one is kept, so that it is refused."""
+    return os.environ.get("BATON_API_KEY", os.environ.get("VLLM_API_KEY") or None)
+
+
 def _keys_folder() -> Path:
     return state_folder("keys").expanduser()
 

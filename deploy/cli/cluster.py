@@ -23,6 +23,7 @@ from baton.deploy.cli.reporting import one_line_errors
 from baton.deploy.cli.review import reviewed_config
 from baton.deploy.ray.remote import ask, deployment_names, find_controller, is_this_machine, joined
 from baton.errors import InvalidRequestError, StartupError
+from baton.transport.keys import servers_key_in_environment
 from baton.transport.startup import StartReport
 
 ModelArgument = Annotated[
@@ -41,8 +42,7 @@ def _config(
     """A key in the environment counts only where neither a flag nor the file has one."""
     config = reviewed_config(file, flags | ({} if model is None else {"model": model}), findings, on_this_machine)
     access = config.access
-    api_key = os.environ.get("BATON_API_KEY", os.environ.get("VLLM_API_KEY") or None)
-    if access.api_key is None and api_key is not None:  # a blank one is refused, and does not open the server
+    if access.api_key is None and (api_key := servers_key_in_environment()) is not None:
         access = replace(access, api_key=(api_key,))
     if access.admin_key is None and (admin_key := os.environ.get("BATON_ADMIN_KEY")):
         access = replace(access, admin_key=admin_key)
