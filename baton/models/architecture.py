@@ -84,7 +84,7 @@ class Attention:
     key_norm: Norm | None = None
     sinks: Vector | None = None  # each head's score for a position that has no value
     gated: bool = False  # the output is multiplied by the sigmoid of the gates
-    # Of the keys, then of the values. They count in the weights' fingerprint, and so not in the model's name.
+    # The keys' scale comes first. The weights' fingerprint covers both, so the model's name leaves them out.
     kv_scales: tuple[KvScale, KvScale] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -329,6 +329,7 @@ class Architecture:
     taps: tuple[Tap, ...] = ()
     fusion: Fusion | None = None
     overflows_float16: bool = field(default=False, repr=False)  # its activations pass 65,504
+    ignores_kv_scales: bool = field(default=False, repr=False)  # its cache is not FP8, so it needs none
 
     @classmethod
     def opaque(cls, vocab_size: int, max_positions: int | None) -> "Architecture":

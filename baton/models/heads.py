@@ -12,6 +12,7 @@ from baton.models.architecture import NO_WINDOW, Architecture, Branch, Fusion, L
 from baton.models.checkpoint import Entry, read_entries
 from baton.models.description import ModelDescription
 from baton.models.families import parts
+from baton.models.formats.kv_scales import with_kv_scales, without_kv_scales
 from baton.models.formats.pickles import as_safetensors
 from baton.models.inventory import own_name
 from baton.models.rope import Rope
@@ -37,6 +38,8 @@ def describe_mtp(model: ModelDescription, max_model_len: int | None) -> ModelDes
         folder = hub.config_file(Source(model.name, model.commit)).parent
         stored = sorted(read_entries(model.weight_files))
         head = hub.remember(folder, ["config.json"], _read_mtp, max_model_len, stored)
+    if model.architecture.ignores_kv_scales:
+        head = without_kv_scales(head)
     draft = replace(model, architecture=replace(head, head=model.architecture.head))
     try:
         Weights(draft)
@@ -60,6 +63,7 @@ def describe_eagle3(
         own = read_entries(files)
         head = _eagle3(settings, own, _as_stored(model))
         head = changed(head, Rope, lambda rope: rope.for_length(max_model_len or head.max_positions or 0))
+        head = without_kv_scales(head) if model.architecture.ignores_kv_scales else with_kv_scales(head, own)
         draft = replace(
             model, name=name, architecture=head, weight_files=model.weight_files + files, commit=source.commit
         )

@@ -19,7 +19,7 @@ from baton.models import families
 from baton.models.architecture import EXPERT, Architecture, Experts, Linear, changed, parts_of
 from baton.models.checkpoint import Entry, holds_same_values, read_entries
 from baton.models.description import ModelDescription
-from baton.models.formats.kv_scales import with_kv_scales
+from baton.models.formats.kv_scales import with_kv_scales, without_kv_scales
 from baton.models.formats.quantization import Quantization
 from baton.models.inventory import EMBEDDING, HEAD, own_name
 from baton.models.rope import Rope
@@ -43,6 +43,7 @@ def describe(
     revision: str | None = None,
     max_model_len: int | None = None,
     check: Callable[[Architecture], None] = lambda _: None,
+    reads_kv_scales: bool = True,
 ) -> ModelDescription:
     """Fetch what is missing, with progress bars, and refuse what Baton would run wrongly.
 
@@ -65,9 +66,11 @@ def describe(
         generation_file = source.find("generation_config.json")
         listed = read_json(generation_file).get("eos_token_id") if generation_file else of_config
         files = find_weights(source) if with_weights else ()
+        if files:
+            architecture = _as_stored(name, folder, max_model_len, read_entries(files))
         model = ModelDescription(
             name=name,
-            architecture=_as_stored(name, folder, max_model_len, read_entries(files)) if files else architecture,
+            architecture=architecture if reads_kv_scales else without_kv_scales(architecture),
             end_ids=end_ids_of(end_id, listed, of_config, architecture.vocab_size),
             tokenizer_json=tokenizer_json,
             weight_files=files,

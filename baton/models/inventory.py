@@ -11,6 +11,7 @@ import numpy as np
 from baton.models.architecture import EXPERT, Architecture, Experts, KvScale, Linear, Stack, Vector, parts_of
 from baton.models.dtypes import FLOAT8, FLOATS
 from baton.models.formats.encodings import TensorSpec
+from baton.models.formats.kv_scales import is_kv_calibration
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -18,7 +19,7 @@ HEAD = "lm_head.weight"
 _ROTARY_BUFFER = re.compile(r"rotary_emb\w*\.\w*(inv_freq|cos_cached|sin_cached)$")
 # These are for engines that round the inputs of matmuls, queries or attention's weights. Baton rounds none of them.
 _ACTIVATION_ENDS = (
-    *(".input_scale", ".input_scale_ub", ".input_zero_point", ".activation_scale"),
+    *(".input_scale", ".input_scale_ub", ".input_zero_point", ".activation_scale", ".act_scale"),
     *(".q_scale", ".q_zero_point", ".q_proj.output_scale", ".prob_scale", ".prob_output_scale"),
 )
 _VALUE_HEADS = ("v_head.", "value_head.")  # a trainer's critic, which reads the last hidden states
@@ -97,6 +98,8 @@ class Inventory:
     def is_harmless(self, given: str, dtype: str = "", is_zero: Callable[[], bool] = lambda: True) -> bool:
         """Tell whether the answers stay right without a tensor that the model does not have."""
         if self.is_unused(given) or given.endswith(_ACTIVATION_ENDS) or _ROTARY_BUFFER.search(given):
+            return True
+        if self._model.ignores_kv_scales and is_kv_calibration(given):
             return True
         # GPTQ's writers add biases of zero, and compressed-tensors adds zero points to symmetric formats.
         is_offset = given.endswith("_zero_point") or (given.endswith(".bias") and dtype in FLOATS)

@@ -100,13 +100,11 @@ class Weights:
         gains: np.ndarray = (self.vector(norm.gains) + np.float32(norm.offset)) * np.float32(norm.scale)
         return gains
 
-    def kv_scales(self, scales: tuple[KvScale, KvScale] | None, kv_dtype: str) -> np.ndarray | None:
-        """Return a layer's scales as [KV heads, (keys, values)], or None unless it has some and the cache is FP8."""
+    def kv_scales(self, scales: tuple[KvScale, KvScale] | None) -> np.ndarray | None:
+        """Return a layer's scales as [KV heads, (keys, values)], or None if it has none."""
         if scales is None:
             return None
-        vectors = [self.vector(scale) for scale in scales]  # they count in the fingerprint with any cache
-        if kv_dtype != "fp8":
-            return None
+        vectors = [self.vector(scale) for scale in scales]
         for scale, vector in zip(scales, vectors, strict=True):
             try:
                 self._inventory.tensors[scale.name].check_values(vector)

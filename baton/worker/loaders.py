@@ -55,7 +55,9 @@ def describe_model(
     `check` sees what Baton's own engine would compute, before the weights are fetched.
     """
     describe = importlib.import_module(_DESCRIBERS[config.backend]).describe
-    native = {"max_model_len": config.max_model_len, "check": check} if config.backend == "native" else {}
+    native: dict[str, object] = {}
+    if config.backend == "native":
+        native = {"max_model_len": config.max_model_len, "check": check, "reads_kv_scales": config.kv_dtype == "fp8"}
     return cast(ModelDescription, describe(name, config.load_format != "dummy", revision, **native))
 
 

@@ -35,7 +35,6 @@ class Loader:
         self.packer = Packer(config, records)
         self.caches = caches
         self.max_positions = config.max_model_len
-        self.kv_dtype = config.kv_dtype
         self._pools = pools
         self._angles: dict[Rope, np.ndarray] = {}
 

@@ -101,7 +101,7 @@ class PackedAttention(_Mixer):
         self._qkv = loader.pack(qkv, features, loader.residual_columns(part.query.depth))
         self._out = loader.pack(part.out, columns=_heads([halves] * part.num_heads, part.head_dim))
         self._sinks = weights.vector(part.sinks) if part.sinks else None
-        self._kv_scales = weights.kv_scales(part.kv_scales, loader.kv_dtype)
+        self._kv_scales = weights.kv_scales(part.kv_scales)
         self._norms = self._head_norms(features[: num_turned * self._size])
 
     def _head_norms(self, features: np.ndarray) -> attention.HeadNorms:
@@ -160,7 +160,7 @@ class PackedLatentAttention(_Mixer):
         self._first_rotated = len(plain)
         self._query = loader.pack(part.query, np.append(plain, rotated))
         self._latent = loader.pack(part.latent, np.append(whole(part.latent_dim), shifted(turned, part.latent_dim)))
-        kv_scales = loader.weights.kv_scales(part.kv_scales, loader.kv_dtype)
+        kv_scales = loader.weights.kv_scales(part.kv_scales)
         self._kv_scale = 1.0 if kv_scales is None else float(kv_scales[0, attention.KEYS])
         self._gains = take(loader.weights.gains(part.latent_norm), whole(part.latent_dim)) / self._kv_scale
         self._width = len(self._gains) + len(turned)

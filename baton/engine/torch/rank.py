@@ -98,7 +98,7 @@ class Rank:
         shard = Shard(rank, len(spec.devices))
         weights = Weights(spec.model, progress, shard)
         try:
-            share = Share(weights, shard, like, spec.config, spec.caches)
+            share = Share(weights, shard, like, self._max_positions, spec.caches)
             self.decoder = Decoder(spec.model.architecture, share, kernels)
             if spec.num_adapters:
                 self.decoder.adapters = AdapterSlots(share.sites, spec.num_adapters, spec.config.max_lora_rank, like)

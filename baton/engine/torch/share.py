@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.config import EngineConfig
 from baton.engine.torch.kernels.interface import Gains, Weight
 from baton.errors import StartupError
 from baton.models.adapters import Site
@@ -25,19 +24,19 @@ class Share:
     """Floats of a matrix take the device and dtype of `like`. Quantized ones stay so, and vectors are float32."""
 
     def __init__(
-        self, weights: Weights, shard: Shard, like: Tensor, config: EngineConfig, caches: tuple[Cache, ...]
+        self, weights: Weights, shard: Shard, like: Tensor, max_positions: int, caches: tuple[Cache, ...]
     ) -> None:
         self.caches = caches
         self.weights = weights
         self.shard = shard
         self._like = like
-        self._config = config
+        self._max_positions = max_positions
         self._angles: dict[Rope, Tensor] = {}
         self.sites: list[Site] = []
 
     def on_host(self, weights: Weights) -> "Share":
         """For an update's parts on their way to this one's."""
-        other = Share(weights, self.shard, self._like.cpu(), self._config, self.caches)
+        other = Share(weights, self.shard, self._like.cpu(), self._max_positions, self.caches)
         other._angles = self._angles
         return other
 
@@ -51,7 +50,7 @@ class Share:
 
     def kv_scales(self, part: Attention | LatentAttention) -> Tensor | None:
         """Return the scales of this rank's KV heads, if the cache has any."""
-        scales = self.weights.kv_scales(part.kv_scales, self._config.kv_dtype)
+        scales = self.weights.kv_scales(part.kv_scales)
         if scales is None:
             return None
         if isinstance(part, LatentAttention):  # a latent is a key and a value at once
@@ -60,8 +59,7 @@ class Share:
 
     def angles(self, rope: Rope) -> Tensor:
         if rope not in self._angles:
-            assert self._config.max_model_len
-            self._angles[rope] = self.place(rope.table(self._config.max_model_len, len(rope.frequencies)))
+            self._angles[rope] = self.place(rope.table(self._max_positions, len(rope.frequencies)))
         return self._angles[rope]
 
     def weight(self, matrix: Matrix) -> Weight:

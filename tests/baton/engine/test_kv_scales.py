@@ -17,9 +17,11 @@ from baton.config import EngineConfig
 from baton.deploy.staging import Staging
 from baton.engine import torch_loading
 from baton.engine.kv.arithmetic import arithmetic_of
-from baton.models.hub import describe
+from baton.models.architecture import KvScale, parts_of
+from baton.worker.loaders import describe_draft, describe_model
 from tests.baton.engine.cpu.test_model import make_runner
 from tests.support.clusters import in_process
+from tests.support.heads import Eagle3
 from tests.support.models import FAMILIES, load_reference, save_tiny_model
 from tests.support.runners import all_logits, relative_error, torch_runner
 from tests.support.workloads import bits, random_prompt
@@ -30,12 +32,12 @@ BY_LAYER = {"k_scale": torch.tensor([0.005]), "v_scale": torch.tensor(0.003)}
 BY_HEAD = {"k_scale": torch.tensor([[[0.003]], [[0.3]]]), "v_scale": torch.tensor([[[0.007]], [[0.002]]])}
 
 
-def with_scales(source, folder, scales):
+def with_scales(source, folder, scales, kv_dtype="fp8"):
     """The second layer's scales are twice the first's."""
     shutil.copytree(source, folder)
     named = {f"model.layers.{i}.self_attn.{end}": each * (i + 1) for i in range(2) for end, each in scales.items()}
     save_file(load_file(Path(source, "model.safetensors")) | named, folder / "model.safetensors")
-    return describe(str(folder))
+    return describe_model(str(folder), EngineConfig(kv_dtype=kv_dtype))
 
 
 def through_fp8(floats, scale):
@@ -105,8 +107,11 @@ def test_other_writers_names_mean_the_same(tiny_folder, tmp_path, given, meant):
 @pytest.mark.parametrize("path", ["compiled", "plain"])
 @pytest.mark.parametrize("scale", [0.0, -1.0, torch.nan])
 def test_only_an_fp8_cache_uses_the_scales_or_refuses_bad_ones(tiny, tmp_path, path, scale):
-    model = with_scales(tiny.name, tmp_path / "scaled", BY_LAYER | {"v_scale": torch.tensor(scale)})
-    with runner_on(path, model, "float16") as ours, runner_on(path, tiny, "float16") as without:
+    scales = BY_LAYER | {"v_scale": torch.tensor(scale)}
+    model = with_scales(tiny.name, tmp_path / "for fp8", scales)
+    unscaled = with_scales(tiny.name, tmp_path / "for float16", scales | {"k_zero_point": torch.ones(1)}, "float16")
+    with runner_on(path, unscaled, "float16") as ours, runner_on(path, tiny, "float16") as without:
+        assert ours.fingerprint == without.fingerprint
         np.testing.assert_array_equal(all_logits(ours, TOKENS[:9]), all_logits(without, TOKENS[:9]))
     with pytest.raises(StartupError, match=r"layers\.0\.self_attn\.v_scale .* no positive number"):
         runner_on(path, model).__enter__()
@@ -146,3 +151,24 @@ def test_an_update_whose_scales_are_bad_missing_or_new_is_refused(tiny, tmp_path
         with pytest.raises(InvalidRequestError, match=named):
             Staging(tmp_path / str(index), running.architecture).add_checkpoint(Path(update.name))
     Staging(tmp_path / "accepted", scaled.architecture).add_checkpoint(Path(scaled.name))
+
+
+def test_without_an_fp8_cache_an_update_may_lack_the_scales_or_bring_new_ones(tiny, tmp_path):
+    scaled = with_scales(tiny.name, tmp_path / "scaled", BY_LAYER, "float16")
+    plain = describe_model(tiny.name, EngineConfig())
+    for index, (running, update) in enumerate([(scaled, plain), (plain, scaled)]):
+        Staging(tmp_path / str(index), running.architecture).add_checkpoint(Path(update.name))
+        saved = {path.stem for path in (tmp_path / str(index)).iterdir()}
+        assert saved == load_file(tiny.weight_files[0]).keys()
+
+
+def test_a_head_reads_its_scales_only_for_an_fp8_cache(tmp_path):
+    head = Eagle3(tmp_path)
+    file = head.head_folder / "model.safetensors"
+    tensors = {name: each.clone() for name, each in load_file(file).items()}
+    attention = next(name.partition("o_proj")[0] for name in tensors if "o_proj" in name)
+    save_file(tensors | {attention + end: each for end, each in BY_LAYER.items()}, file)
+    for kv_dtype, num_scales in [("fp8", 2), ("float16", 0)]:
+        config = EngineConfig(kv_dtype=kv_dtype, speculation="eagle3", draft_model=str(head.head_folder))
+        draft = describe_draft(config, describe_model(head.model.name, config))
+        assert len(list(parts_of(draft.architecture, KvScale))) == num_scales

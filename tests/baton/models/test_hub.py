@@ -111,6 +111,7 @@ def test_tensors_that_are_known_to_be_harmless_are_left_out(folder, tiny, caplog
         "model.layers.1.mlp.up_proj.bias": torch.zeros(100, dtype=torch.bfloat16),
         "model.layers.0.mlp.up_proj.weight_zero_point": torch.zeros(100, 1, dtype=torch.int8),
         "model.layers.0.mlp.up_proj.input_scale": torch.ones(1),
+        "model.layers.1.mlp.up_proj.act_scale": torch.ones(1),
         "model.layers.0.self_attn.q_scale": torch.ones(1),
         "model.layers.2.eh_proj.weight": torch.ones(72, 144),  # multi-token prediction that the config does not count
         "model.layers.2.mlp.up_proj.weight": torch.ones(100, 72),
@@ -137,7 +138,7 @@ def test_a_tensor_that_nothing_reads_is_refused_in_a_model_and_in_a_draft_model(
     with pytest.raises(StartupError, match=f"has the tensor {name}, which its config.json does not explain"):
         describe(str(folder))
     with pytest.raises(StartupError, match=name):
-        describe_draft(EngineConfig(speculation="draft", draft_model=str(folder)), tiny)
+        describe_draft(EngineConfig(speculation="draft", draft_model=str(folder), kv_dtype="fp8"), tiny)
 
 
 def test_a_gptq_override_is_refused_only_if_it_changes_the_format(tmp_path):
