@@ -34,6 +34,7 @@ T = TypeVar("T")
 _CODE = source_digest("models")
 
 _GGUF_NAME = re.compile(r"[.-]gguf(:\w+)?$", re.IGNORECASE)
+_DRAFTING_LAYER = re.compile(r"(.+\.\d+\.)eh_proj\.")  # only such a layer has this module
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
@@ -54,7 +55,7 @@ def describe(
         source = Source.pin(name, revision)
         folder = config_file(source).parent
         architecture, of_config, names_format = remember(folder, ["config.json"], _summarize_config, max_model_len)
-        if not names_format and source.find("hf_quant_config.json"):
+        if not names_format and _has_modelopt_config(source):
             raise UnsupportedError("quant_method, in hf_quant_config.json,", "modelopt")
         check(architecture)
         tokenizer_files = {file: source.find(file) for file in _TOKENIZER_FILES}
@@ -78,6 +79,17 @@ def describe(
         )
         refuse_unread(name, Weights(model).unread())
         return model
+
+
+def _has_modelopt_config(source: Source) -> bool:
+    """Look for ModelOpt's file, so that its format is refused by name and before the download.
+
+    Few caches have a record of that file, and the start needs none: ModelOpt's quantized tensors are refused too.
+    """
+    try:
+        return source.find("hf_quant_config.json") is not None
+    except StartupError:
+        return False
 
 
 def refuse_unread(name: str, unread: list[str]) -> None:
@@ -175,7 +187,7 @@ def _as_stored(name: str, folder: Path, max_model_len: int | None, entries: dict
         logger.warning("model %r says that it ties its embeddings, but its %s differs, and so is used", name, HEAD)
         model = read(True)
     # A fine-tune often keeps the layer of multi-token prediction, although its config no longer counts that layer.
-    drafting = [own_name(model, key).partition("eh_proj.")[0] for key in entries if ".eh_proj." in key]
+    drafting = [match[1] for key in entries if (match := _DRAFTING_LAYER.match(own_name(model, key)))]
     return replace(model, unused=tuple(dict.fromkeys([*model.unused, *drafting])))
 
 

@@ -10,6 +10,7 @@ from baton.config.options import OptionError
 from baton.errors import StartupError
 
 _LISTING_VERSION = 1  # of the lists of files in the hub's cache
+_TEMPLATES_FOLDER = "additional_chat_templates/"
 
 
 @dataclass(frozen=True)
@@ -96,10 +97,17 @@ class Source:
 
     def _is_recorded_as_absent(self, file: str) -> bool:
         """The cache notes each file that the hub has denied. `hf download` also leaves a list of all that exist."""
+        from huggingface_hub import constants, try_to_load_from_cache
+
         repository = self._cached_repository()
         if repository is None or (repository / "snapshots" / str(self.commit) / file).exists():
             return False
         if (repository / ".no_exist" / str(self.commit) / file).exists():
+            return True
+        # Transformers fetches every template of that folder with a tokenizer, and notes none as absent.
+        # It has done so if the cache has a record of added_tokens.json, which Baton never asks for.
+        is_offline_template = constants.HF_HUB_OFFLINE and file.startswith(_TEMPLATES_FOLDER)
+        if is_offline_template and try_to_load_from_cache(self.name, "added_tokens.json", revision=self.commit):
             return True
         try:
             listing = json.loads((repository / "trees" / f"{self.commit}.json").read_bytes())

@@ -131,6 +131,7 @@ def test_tensors_that_are_known_to_be_harmless_are_left_out(folder, tiny, caplog
         "model.layers.0.self_attn.k_zero_point",
         "model.layers.0.self_attn.q_proj.lora_A.weight",
         "model.layers.2.input_layernorm.weight",
+        "model.eh_proj.weight",
     ],
 )
 def test_a_tensor_that_nothing_reads_is_refused_in_a_model_and_in_a_draft_model(folder, tiny, name):

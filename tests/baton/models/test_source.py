@@ -2,14 +2,19 @@
 
 import hashlib
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
+from safetensors.torch import load_file, save_file
 
 from baton import InvalidRequestError, StartupError
 from baton.config import IntakeConfig
@@ -28,6 +33,8 @@ NEW = "b" * 40
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub = self.server
+        if self.path.startswith("/api/"):
+            return self.list_files()
         revision, _, file = self.path.partition("/resolve/")[2].partition("/")
         commit = hub.refs.get(revision, revision)
         content = b""
@@ -49,6 +56,16 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         return content
+
+    def list_files(self):
+        """Answer with the files of the oldest commit, or with those of its folder of templates."""
+        root = self.server.commits[OLD]
+        folder = root / "additional_chat_templates" if "additional_chat_templates" in self.path else root
+        paths = (str(path.relative_to(root)) for path in folder.glob("*.*"))
+        files = [{"type": "file", "path": path, "size": 1, "oid": ""} for path in paths]
+        self.send_response(200)
+        self.end_headers()
+        return json.dumps(files if "/tree/" in self.path else {"id": NAME, "sha": OLD}).encode()
 
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
@@ -145,6 +162,45 @@ def test_a_cache_without_notes_of_absent_files_needs_the_list_of_all_files(hub, 
     assert start() == first
     (repository / "snapshots" / OLD / "generation_config.json").unlink()
     with pytest.raises(StartupError, match=r"generation_config\.json of .* is not in the cache"):
+        start()
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize("tool_use", [None, "{{ tools }}{{ messages }}"], ids=["one template", "two"])
+def test_a_cache_that_transformers_has_filled_is_enough_without_the_hub(hub, tool_use):
+    if tool_use:
+        (hub.commits[OLD] / "additional_chat_templates").mkdir()
+        (hub.commits[OLD] / "additional_chat_templates/tool_use.jinja").write_text(tool_use)
+    script = f"import transformers; transformers.pipeline('text-generation', {NAME!r})"
+    settings = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_HUB_OFFLINE": "0"}
+    settings |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | settings, check=True)
+    hub.go_offline()
+    model, template = start()
+    assert (model.end_ids, template.default, template.tool_use) == ({END_ID, OTHER_END_ID}, "{{ messages }}", tool_use)
+
+
+def test_a_template_that_was_never_fetched_is_not_taken_as_absent_without_the_hub(hub):
+    file = "additional_chat_templates/tool_use.jinja"
+    hub.failures["HEAD", file] = 503
+    with pytest.raises(StartupError):
+        start()
+    hub.go_offline()
+    with pytest.raises(StartupError, match=f"{file} of .* is not in the cache"):
+        start()
+
+
+def test_modelopts_weights_are_refused_even_if_the_hub_hides_their_config(hub):
+    (hub.commits[OLD] / "hf_quant_config.json").write_text("{}")
+    file = hub.commits[OLD] / "model.safetensors"
+    name = "model.layers.0.mlp.up_proj.weight"
+    tensors = {key: each.clone() for key, each in load_file(file).items()}
+    save_file(tensors | {name: tensors[name].to(torch.float8_e4m3fn)}, file)
+    hub.failures["HEAD", "hf_quant_config.json"] = 503
+    with pytest.raises(StartupError, match=f"{name} .* is 'float8"):
+        start()
+    hub.failures.clear()
+    with pytest.raises(StartupError, match="modelopt"):
         start()
 
 
