@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,9 @@ import numpy as np
 from baton.errors import InvalidRequestError, StartupError
 from baton.models.adapters import Factors, adaptable_linears
 from baton.models.architecture import Architecture
-from baton.models.checkpoint import all_finite, holds_same_values, read_entries
+from baton.models.checkpoint import Entry, all_finite, holds_same_values, read_entries
 from baton.models.dtypes import FLOATS
-from baton.models.inventory import Inventory, own_name
+from baton.models.inventory import Inventory, Piece, Stored, own_name
 from baton.models.source import Source
 
 logger = logging.getLogger(__name__)
@@ -113,12 +113,17 @@ def read_factors(
     """
     shapes = _shapes(model)
     inventory = Inventory.of(model)
+    base = _BaseTensors(inventory, weight_files)
     found: dict[str, dict[str, np.ndarray]] = {}
     for name, tensor in tensors:
         if inventory.is_unused(name):
             continue
-        if inventory.find(whole_name := _WHOLE_COPY.sub("", name)):
-            _check_copy(whole_name, tensor, inventory, weight_files)
+        if stored := inventory.find(_WHOLE_COPY.sub("", name)):
+            if not base.equal(stored, tensor):
+                raise InvalidRequestError(
+                    f"the adapter has tensor {name!r:.200}, which differs from the model's own: "
+                    "merge the adapter into the model, and serve that"
+                )
             continue
         match = _FACTOR.fullmatch(own_name(model, name))
         if not match or match["module"] not in shapes:
@@ -147,20 +152,33 @@ def read_factors(
     return factors
 
 
-def _check_copy(name: str, tensor: np.ndarray, inventory: Inventory, weight_files: tuple[str, ...]) -> None:
-    """Refuse a tensor that would replace one of the model's own with other values."""
-    try:
-        entries = read_entries(weight_files)
-    except StartupError as error:
-        raise InvalidRequestError(f"cannot compare the adapter's {name:.200} with the model's: {error}") from None
-    wanted = inventory.find(name)
-    own = [entry for key, entry in entries.items() if inventory.find(key) == wanted]  # an update's comes last
-    # A trainer saves the copy in the type that it computed in.
-    if not (own and tensor.dtype.name in FLOATS and holds_same_values(tensor, own[-1].view(), tensor.dtype)):
-        raise InvalidRequestError(
-            f"the adapter has tensor {name!r:.200}, which differs from the model's own: "
-            "merge the adapter into the model, and serve that"
-        )
+class _BaseTensors:
+    """The model's current tensors. Its files are opened once, and only for an adapter that has a copy of one."""
+
+    def __init__(self, inventory: Inventory, files: tuple[str, ...]) -> None:
+        self._inventory = inventory
+        self._files = files
+
+    def equal(self, stored: Stored, copy: np.ndarray) -> bool:
+        """Compare in the copy's type, which is the one that its trainer computed in. Either side may stack experts."""
+        if copy.dtype.name not in FLOATS or not stored.spec.fits(copy.shape):
+            return False
+        for piece in stored.pieces:
+            if piece.name not in self._places:
+                return False
+            entry, own = self._places[piece.name]
+            if not holds_same_values(piece.of(copy), own.of(entry.view()), copy.dtype):
+                return False
+        return True
+
+    @cached_property
+    def _places(self) -> dict[str, tuple[Entry, Piece]]:
+        try:
+            entries = read_entries(self._files)  # an update's tensors come last, and so replace the others
+        except StartupError as error:
+            raise InvalidRequestError(f"cannot compare the adapter's tensors with the model's: {error}") from None
+        found = ((entry, self._inventory.find(name)) for name, entry in entries.items())
+        return {piece.name: (entry, piece) for entry, stored in found if stored for piece in stored.pieces}
 
 
 @lru_cache(1)

@@ -13,11 +13,12 @@ from safetensors.torch import load_file, save_file
 from baton import InvalidRequestError
 from baton.engine.runner import Chunk
 from baton.models import peft as reading
+from baton.models.checkpoint import read_entries
 from baton.models.hub import describe
 from tests.baton.engine.cpu.test_model import make_runner
 from tests.baton.engine.test_families import save_gemma_with_vision, save_qwen_with_vision
 from tests.support.adapters import adapted_model, stored
-from tests.support.models import reference_logits
+from tests.support.models import FAMILIES, reference_logits, save_tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -63,6 +64,23 @@ def test_copies_of_the_models_own_tensors_are_left_out_and_changed_ones_are_refu
             save_file(tensors | {name: other}, tmp_path / reading.WEIGHTS_FILE)
             with pytest.raises(InvalidRequestError, match="differs from the model's own"):
                 stored(tiny, tmp_path, tmp_path)
+
+
+def test_a_trainers_whole_state_is_compared_in_one_pass_although_it_stacks_the_experts(tmp_path, monkeypatch):
+    model = describe(save_tiny_model(tmp_path, **FAMILIES["mixtral"]))
+    reference = adapted_model(model.name, target_modules=["q_proj"])
+    tensors = {name: each.numpy().copy() for name, each in reference.state_dict().items()}
+    passes = []
+    monkeypatch.setattr(reading, "read_entries", lambda files: passes.append(files) or read_entries(files))
+
+    def read():
+        return reading.read_factors({"lora_alpha": 9}, tensors.items(), model.architecture, 16, model.weight_files)
+
+    assert list(read()) == [f"model.layers.{index}.self_attn.q_proj" for index in range(2)]
+    assert len(passes) == 1
+    tensors["base_model.model.model.layers.1.mlp.experts.gate_up_proj"][-1, -1, -1] += 1
+    with pytest.raises(InvalidRequestError, match=r"gate_up_proj.* differs from the model's own"):
+        read()
 
 
 def test_a_tensor_that_no_adapter_could_have_is_refused_by_its_header(tiny):
