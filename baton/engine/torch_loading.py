@@ -29,16 +29,11 @@ PLAIN_KERNELS = "baton.engine.torch.kernels.plain"
 def rank_devices(degree: int) -> tuple[str, ...]:
     """One GPU for each rank, from the current one on."""
     if not torch.cuda.is_available():
-        cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
-        raise StartupError(f"torch {torch.__version__} {cause}; --device cpu runs without one")
+        raise StartupError(f"torch {torch.__version__} finds no GPU; --device cpu runs without one")
     first = torch.cuda.current_device()
     count = torch.cuda.device_count()
     if first + degree > count:
         raise OptionError("tensor_parallel_size", f"is {degree}, but the worker has {count - first} GPUs")
-    for gpu in range(first, first + degree):
-        if torch.cuda.get_device_capability(gpu) < (8, 0):
-            name = torch.cuda.get_device_name(gpu)
-            raise StartupError(f"{name} is older than Ampere, which the kernels need; --device cpu runs without it")
     return tuple(f"cuda:{gpu}" for gpu in range(first, first + degree))
 
 
