@@ -124,6 +124,9 @@ class Source:
                 record.touch()
 
     def _unreachable(self, file: str, cause: BaseException) -> str:
+        from huggingface_hub import constants
+
+        reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else _one_line(cause)
         at_revision = f" at {self.commit!r}" if self.commit else ""
         problem = f"{file} of {self.name!r}{at_revision} is not in the cache, and the hub does not answer"
         if repository := self._cached_repository():
@@ -131,7 +134,7 @@ class Source:
             remedy = f"start once with the hub in reach, or name the folder {snapshot} if it has all the files"
         else:
             remedy = "check the name, which is no folder here either, and the connection"
-        return f"{problem} ({_one_line(cause):.200}): {remedy}"
+        return f"{problem} ({reason:.200}): {remedy}"
 
 
 def _one_line(error: BaseException) -> str:

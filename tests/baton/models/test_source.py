@@ -186,7 +186,7 @@ def test_a_template_that_was_never_fetched_is_not_taken_as_absent_without_the_hu
     with pytest.raises(StartupError):
         start()
     hub.go_offline()
-    with pytest.raises(StartupError, match=f"{file} of .* is not in the cache"):
+    with pytest.raises(StartupError, match=f"{file} of .* is not in the cache.*HF_HUB_OFFLINE is set"):
         start()
 
 
