@@ -22,7 +22,7 @@ from baton.models.checkpoint import all_finite, read_entries
 from baton.models.dtypes import FLOAT8, FLOATS, numpy_dtype
 from baton.models.inventory import EMBEDDING, HEAD, Inventory, Stored
 from baton.storage.state import storing
-from baton.transport.members import FIRST_VERSION
+from baton.transport.members import FIRST_VERSION, AdapterTemplate
 from baton.transport.tensors import TensorReader
 from baton.v1.admin_pb2 import WeightFrame
 
@@ -49,7 +49,7 @@ class WeightSet:
 class StoredAdapter:
     digest: str  # of its content
     key: str  # its folder's name
-    chat_template: str | None = None  # if it has one of its own
+    chat_template: AdapterTemplate | None = None  # if it has one of its own
 
 
 def new_key() -> str:
@@ -71,9 +71,11 @@ def overlaid(old: WeightSet, version: str, key: str, store: Path, model: Archite
     return WeightSet(version, tuple(keys), old.has_first_files and not inventory.required <= covered)
 
 
-def store_adapter(factors: dict[str, Factors], store: Path, chat_template: str | None = None) -> StoredAdapter:
+def store_adapter(
+    factors: dict[str, Factors], store: Path, chat_template: AdapterTemplate | None = None
+) -> StoredAdapter:
     tensors = {name: np.ascontiguousarray(tensor) for name, tensor in as_tensors(factors).items()}
-    digest = xxhash.xxh3_128((chat_template or "").encode())
+    digest = xxhash.xxh3_128(repr(chat_template).encode() if chat_template else b"")
     for name, tensor in tensors.items():
         digest.update(f"{name}{tensor.shape}".encode())
         digest.update(tensor.data)

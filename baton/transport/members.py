@@ -60,6 +60,14 @@ class Restart:
 
 
 @dataclass(frozen=True)
+class AdapterTemplate:
+    """The chat template that an adapter was trained on, and the token with which it learned to end its turn."""
+
+    source: str
+    eos_token: str | None = None
+
+
+@dataclass(frozen=True)
 class View:
     """All that a router needs, so one that restarts has nothing to catch up on."""
 
@@ -73,4 +81,4 @@ class View:
     restart: Restart = Restart()
     weights_id: str = FIRST_VERSION  # a version's name may be used again
     adapters: dict[str, str] = field(default_factory=dict)  # each name's digest
-    adapter_templates: dict[str, str] = field(default_factory=dict)  # by name, for those with a chat template
+    adapter_templates: dict[str, AdapterTemplate] = field(default_factory=dict)  # by name, of those that have one

@@ -13,6 +13,7 @@ from baton.models import peft
 from baton.models.source import Source
 from baton.router.chat.template import ChatTemplate
 from baton.router.intake.model_files import read_template
+from baton.transport.members import AdapterTemplate
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,10 @@ class AdapterReader:
         return self.from_tensors(config, read_tensors((file,)), self._chat_template_of(path))
 
     def from_tensors(
-        self, config: dict[str, Any], tensors: Iterable[tuple[str, np.ndarray]], chat_template: str | None = None
+        self,
+        config: dict[str, Any],
+        tensors: Iterable[tuple[str, np.ndarray]],
+        chat_template: AdapterTemplate | None = None,
     ) -> StoredAdapter:
         model = self.deployment.model
         store = self.deployment.store
@@ -41,20 +45,25 @@ class AdapterReader:
         )
         return store_adapter(factors, store, chat_template)
 
-    def _chat_template_of(self, path: str) -> str | None:
+    def _chat_template_of(self, path: str) -> AdapterTemplate | None:
         """A trainer saves the tokenizer beside an adapter, with the template that the adapter was trained on.
 
-        A mere copy of the model's template does not count, so `--chat-template` still replaces it.
+        A mere copy of the model's template and end token does not count, so `--chat-template` still replaces it.
         """
         model = self.deployment.model
         try:
-            own = read_template(Source.pin(path, first_file=peft.CONFIG_FILE), None)
+            own = _template_in(Source.pin(path, first_file=peft.CONFIG_FILE))
             if own is None:
                 return None
-            of_model = read_template(Source(model.name, model.commit), None)
-            if of_model and of_model.default == own.default:
+            of_model = _template_in(Source(model.name, model.commit))
+            if of_model and own.source == of_model.source and own.eos_token in (None, of_model.eos_token):
                 return None
-            ChatTemplate(own.default, {})  # a broken one is refused here, and not at each request
+            ChatTemplate(own.source, {})  # a broken one is refused here, and not at each request
         except StartupError as error:
             raise InvalidRequestError(f"cannot use the chat template of adapter {path!r:.200}: {error}") from None
-        return own.default
+        return own
+
+
+def _template_in(files: Source) -> AdapterTemplate | None:
+    found = read_template(files, None)
+    return AdapterTemplate(found.default, found.special_tokens.get("eos_token")) if found else None

@@ -11,7 +11,7 @@ from baton.concurrency.tasks import BackgroundTasks
 from baton.deploy.control.workers import WorkerSet
 from baton.deploy.staging import StoredAdapter, remove_folder
 from baton.errors import BatonError, InvalidRequestError, NotFoundError
-from baton.transport.members import MAX_VERSION_LENGTH
+from baton.transport.members import MAX_VERSION_LENGTH, AdapterTemplate
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class AdapterSet:
         return {name: adapter.digest for name, adapter in self.named.items()}
 
     @property
-    def templates(self) -> dict[str, str]:
+    def templates(self) -> dict[str, AdapterTemplate]:
         return {name: adapter.chat_template for name, adapter in self.named.items() if adapter.chat_template}
 
     def journal(self) -> tuple[dict[str, StoredAdapter], set[StoredAdapter]]:

@@ -30,6 +30,7 @@ from baton.router.chat.template import ChatTemplate, TemplateSource
 from baton.router.intake import model_files
 from baton.router.intake.sampling_policy import Defaults, Profiles
 from baton.router.intake.sizes import SHORT, UnreadBytes, run_sized
+from baton.transport.members import AdapterTemplate
 
 # These options of the engine change what the model answers, and not only how fast or on which devices.
 _DECISIVE_OPTIONS = ("backend", "load_format", "quantization", "compute_dtype", "kv_dtype", "draft_acceptance")
@@ -114,10 +115,10 @@ class Intake:
         self._chats = setup.template and ChatBuilder(setup.template, self.info, self.tokenizer)
         self.unread = UnreadBytes()
         self.adapters: Collection[str] = ()
-        self._adapter_templates: dict[str, str] = {}  # by the adapter's name
-        self._adapter_chats: dict[str, Callable[[], ChatBuilder]] = {}  # by the template's source
+        self._adapter_templates: dict[str, AdapterTemplate] = {}  # by the adapter's name
+        self._adapter_chats: dict[AdapterTemplate, Callable[[], ChatBuilder]] = {}
 
-    def set_adapters(self, names: Collection[str], templates: Mapping[str, str]) -> None:
+    def set_adapters(self, names: Collection[str], templates: Mapping[str, AdapterTemplate]) -> None:
         """The router calls this with each view. `templates` has those of the adapters that bring their own."""
         self.adapters = names
         if templates == self._adapter_templates:
@@ -125,8 +126,8 @@ class Intake:
         self._adapter_templates = dict(templates)
         # Trying a template out takes a while, so its first request does that, off the event loop.
         self._adapter_chats = {
-            source: self._adapter_chats.get(source) or cache(partial(self._adapter_builder, source))
-            for source in templates.values()
+            template: self._adapter_chats.get(template) or cache(partial(self._adapter_builder, template))
+            for template in templates.values()
         }
 
     def can_chat(self, adapter: str | None) -> bool:
@@ -169,7 +170,7 @@ class Intake:
     ) -> ChatRequest:
         """`size` is that of the call as it arrived. A template is a program, so it never runs on the event loop."""
         adapter = self.check_model(model)
-        params = await self._settle(params)
+        params = self._with_adapters_end(await self._settle(params), adapter)
         builder = self._builder_for(adapter)
         built = await run_sized(SHORT + 1 + size, lambda: builder().build(chat, params, streaming))
         return replace(built, request=replace(built.request, adapter_name=adapter))
@@ -199,8 +200,17 @@ class Intake:
             raise InvalidRequestError("the model has no chat template: start the server with --chat-template FILE")
         return lambda: chats
 
-    def _adapter_builder(self, source: str) -> ChatBuilder:
-        template = TemplateSource(source, None, self._setup.special_tokens, self._setup.default_kwargs)
+    def _with_adapters_end(self, params: SamplingParams, adapter: str | None) -> SamplingParams:
+        """An adapter that teaches a base model to chat ends its turn on a token that is no end id of that model."""
+        template = self._adapter_templates.get(adapter or "")
+        end_id = self.tokenizer.added_ids.get(template.eos_token or "") if template else None
+        if end_id is None or end_id in self.info.end_ids or params.ignore_eos:
+            return params
+        return params.unchecked(stop_token_ids=(*params.stop_token_ids, end_id))
+
+    def _adapter_builder(self, own: AdapterTemplate) -> ChatBuilder:
+        special_tokens = self._setup.special_tokens | ({"eos_token": own.eos_token} if own.eos_token else {})
+        template = TemplateSource(own.source, None, special_tokens, self._setup.default_kwargs)
         try:
             return ChatBuilder(template, self.info, self.tokenizer)
         except StartupError as error:

@@ -21,6 +21,7 @@ from baton.models.adapters import Factors
 from baton.models.hub import describe
 from baton.outputs import ModelInfo
 from baton.router.flight import Flight
+from baton.transport.members import AdapterTemplate
 from tests.support.adapters import adapted_model, stored
 from tests.support.chats import HELLO, chat, chat_fixture
 from tests.support.clusters import BATON, in_process, run, served, wait_for
@@ -399,7 +400,8 @@ def test_only_the_adapters_that_rows_name_must_stay_the_same():
 
 def test_an_adapters_template_counts_in_its_digest(tmp_path):
     factors = {"module": Factors(np.ones((1, 2), np.float32), np.ones((2, 1), np.float32))}
-    assert len({store_adapter(factors, tmp_path, template).digest for template in (None, "a", "b", "a")}) == 3
+    templates = None, AdapterTemplate("a"), AdapterTemplate("b"), AdapterTemplate("a"), AdapterTemplate("a", "<end>")
+    assert len({store_adapter(factors, tmp_path, each).digest for each in templates}) == 4
 
 
 def test_a_plain_row_may_name_an_adapter_which_brings_its_template_or_any_name_of_the_model(cluster, tmp_path, output):
@@ -412,7 +414,7 @@ def test_a_plain_row_may_name_an_adapter_which_brings_its_template_or_any_name_o
     output.with_name("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
     with in_process(model, context=0, enable_lora=True, intake={"served_model_name": ["a", "b"]}) as adapted:
         adapted.backends[0].set_adapters({digest: files})
-        templates = {"red": "{{ messages[0].content.replace('quick ', '') }}"}
+        templates = {"red": AdapterTemplate("{{ messages[0].content.replace('quick ', '') }}")}
 
         async def announce():
             adapted.router.follow(replace(adapted.router.view, adapters={"red": digest}, adapter_templates=templates))

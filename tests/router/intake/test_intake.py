@@ -16,6 +16,7 @@ from baton.errors import NotFoundError
 from baton.router.chat import forms
 from baton.router.chat.template import ChatTemplate
 from baton.router.intake.intake import Intake, IntakeSetup
+from baton.transport.members import AdapterTemplate
 from tests.support.models import VOCAB_SIZE
 
 MESSAGES = [{"role": "user", "content": "<é> & 'b'"}, {"role": "assistant", "content": " c "}]
@@ -188,20 +189,33 @@ def test_default_template_kwargs_give_way_to_all_that_a_request_says(tiny, tmp_p
 def test_an_adapters_own_template_makes_its_prompts_and_decides_its_form_of_calls(tiny, tmp_path):
     intake = intake_of(tiny, tmp_path, "base {{ messages | length }}", default_chat_template_kwargs={"tone": "dry"})
     own = "{{ eos_token }}{{ tone }} {{ messages | length }}{{ tools or '' }}{# [TOOL_CALLS] #}"
-    intake.set_adapters(["own", "plain", "broken"], {"own": own, "broken": "{% for %}"})
+    intake.set_adapters(
+        ["own", "plain", "broken"], {"own": AdapterTemplate(own), "broken": AdapterTemplate("{% for %}")}
+    )
     assert [prompt_of(intake, name) for name in (None, "plain", "own")] == ["base 1", "base 1", "</s>dry 1"]
     chat = Chat.parse({"messages": MESSAGES[:1], "tools": [{"function": {"name": "f"}}]})
     built = [asyncio.run(intake.build_chat(chat, SamplingParams(), False, 0, name)) for name in ("plain", "own")]
     assert [each.reading.form for each in built] == [forms.QWEN, forms.MISTRAL]
     with pytest.raises(InvalidRequestError, match="adapter's chat template cannot be used: line 1"):
         prompt_of(intake, "broken")
-    intake.set_adapters(["own"], {"own": "new {{ messages | length }}"})
+    intake.set_adapters(["own"], {"own": AdapterTemplate("new {{ messages | length }}")})
     assert prompt_of(intake, "own") == "new 1"
+
+
+def test_a_chat_with_an_adapter_also_ends_on_the_adapters_own_end_token(tiny):
+    intake = Intake(read(tiny), tiny, 1000)
+    intake.set_adapters(["own"], {"own": AdapterTemplate("{{ messages | length }}{{ eos_token }}", eos_token="<s>")})
+    chat = Chat.parse({"messages": MESSAGES[:1]})
+    (end_id,) = intake.tokenizer.encode("<s>", add_special_tokens=False)
+    assert prompt_of(intake, "own") == "1<s>"
+    for settings, stops in [({"stop_token_ids": [7]}, [7, end_id]), ({"ignore_eos": True}, [])]:
+        built = asyncio.run(intake.build_chat(chat, SamplingParams(**settings), False, 0, "own"))
+        assert list(built.request.params.stop_token_ids) == stops
 
 
 def test_an_adapter_can_chat_where_the_model_cannot(tiny):
     intake = Intake(read(tiny), tiny, 1000)
-    intake.set_adapters(["own"], {"own": "{{ messages | length }}{{ eos_token }}"})
+    intake.set_adapters(["own"], {"own": AdapterTemplate("{{ messages | length }}{{ eos_token }}")})
     assert (intake.can_chat(None), intake.can_chat("own"), prompt_of(intake, "own")) == (False, True, "1</s>")
 
 
@@ -211,7 +225,7 @@ def test_the_settings_digest_changes_with_each_setting_that_decides_a_reply(tiny
 
     with_generation_config(tiny, tmp_path, {"top_k": 20})
     adapted = intake_of(tiny, tmp_path)
-    adapted.set_adapters(["own"], {"own": "{{ messages }}"})
+    adapted.set_adapters(["own"], {"own": AdapterTemplate("{{ messages }}")})
     others = [
         digest(source="{{ messages }}"),
         digest(default_chat_template_kwargs={"tone": "dry"}),
