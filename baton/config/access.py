@@ -56,7 +56,7 @@ class AccessConfig:
         if self.admin_key in (self.api_key or ()):
             raise OptionError("admin_key", "must differ from --api-key")
         if self.api_key and self.allow_unauthenticated:
-            raise OptionError("allow_unauthenticated", "cannot go with --api-key or BATON_API_KEY")
+            raise OptionError("allow_unauthenticated", "cannot go with --api-key, BATON_API_KEY or VLLM_API_KEY")
 
     @property
     def origins(self) -> tuple[str, ...]:

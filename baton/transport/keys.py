@@ -64,6 +64,9 @@ class MadeKeys:
             if key and read_key(path) != key:
                 with _storing_keys(), replacing(path) as file:
                     file.write(f"{key}\n".encode())
+            elif key:
+                with suppress(OSError):
+                    path.touch()  # `find_key` takes the newest file
         if not self.admin_key:  # the key of a cluster that was killed would hide the operator's
             with suppress(OSError):
                 key_file("admin-key", host, port).unlink()

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -36,8 +37,8 @@ class Grammar:
         self._matcher = matcher
         self._num_consumed = num_consumed
 
-    def fork(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._end_ids, self._num_consumed)
+    def fork(self, more_end_ids: Sequence[int] = ()) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), [*self._end_ids, *more_end_ids], self._num_consumed)
 
     def allowed(self, token_ids: list[int], num_prompt_tokens: int) -> bytes:
         """One bit for each token that may come next. Generated tokens are consumed once, whoever drew them."""
@@ -89,18 +90,20 @@ class GrammarCompiler:
         """The request's grammar, past the part of the answer that is in the prompt."""
         guide = request.params.guided_decoding
         assert guide
+        stop_ids = request.params.stop_token_ids
         if request.begun:
-            grammar = self.compile(guide)
+            grammar = self.compile(guide, stop_ids)
             if grammar.skip(self._get_tokenizer().tokenize_str(request.begun)):
                 return grammar
             if request.begun_must_fit:
                 raise InvalidRequestError("the final message, which the reply continues, does not fit guided_decoding")
-        return self.compile(guide)
+        return self.compile(guide, stop_ids)
 
-    def compile(self, guide: GuidedDecoding) -> Grammar:
+    def compile(self, guide: GuidedDecoding, stop_ids: Sequence[int] = ()) -> Grammar:
+        """Wherever the grammar lets the model end, it may also end on one of `stop_ids`."""
         pristine = self._compiled(guide)
         with self._lock:
-            return pristine.fork()
+            return pristine.fork(stop_ids)
 
     def _compile(self, guide: GuidedDecoding) -> Grammar:
         try:

@@ -10,6 +10,7 @@ import re
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from baton.requests.markers import markers_of
 from baton.router.chat.forms import as_json
 from baton.router.chat.parsers.scanner import SPACE, NoCallError, Scanner, Sink, Waiting
 from baton.router.chat.schemas import TYPE_NAMES, has_type
@@ -22,7 +23,8 @@ _PLAIN = {quote: re.compile(rf'[^{quote}"\\\x00-\x1f]*') for quote in "\"'"}
 _JSON_ESCAPES = '"\\/bfnrtu'
 _REGEX_ESCAPES = "dDsSwW.()[]{}+*?|^"  # neither JSON nor Python gives them a meaning
 _BETWEEN_VALUES = re.compile(r"[\s:]*")
-_REST_OF_LINE = re.compile(r"[^\n{<]*")  # up to the next object or tag
+# What is left of a broken string reaches to the line's end, the next object or a marker. It may have tags of its own.
+_LEFTOVERS_END = markers_of("\n", "{", "<|", "<｜", "<tool_call>", "</tool_call>")
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -74,10 +76,12 @@ def refuse_leftovers(text: Scanner, may_precede_object: bool) -> Waiting[None]:
     """
     start = text.mark()
     yield from text.take_all(",", "}", "]")
-    has_more = bool((yield from text.sees('"', "'")))
+    has_more = bool((yield from text.sees('"', "'", "\\")))
     if not may_precede_object and (yield from text.sees("{")):
         has_more = True
-    if "}" in (yield from text.word(_REST_OF_LINE)):
+    rest = text.mark()
+    yield from text.until(_LEFTOVERS_END)
+    if "}" in text.since(rest):
         has_more = True
     text.rewind(start)
     if has_more:

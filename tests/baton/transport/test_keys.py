@@ -75,6 +75,9 @@ def test_the_key_of_a_cluster_that_was_killed_does_not_hide_the_next_ones():
     os.utime(key_file("admin-key", "127.0.0.1", 8001), (0, 0))
     MadeKeys("new").store("0.0.0.0", 8001)
     assert key_for("admin-key", "127.0.0.1:8001") == "new"
+    os.utime(key_file("admin-key", "0.0.0.0", 8001), (1, 1))
+    KEYS.store("127.0.0.1", 8001)  # with the key that its file has already
+    assert key_for("admin-key", "127.0.0.1:8001") == "for-admins"
 
 
 def test_a_cluster_that_ends_removes_its_own_keys_alone():

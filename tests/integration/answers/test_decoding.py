@@ -321,3 +321,10 @@ def test_rejection_sampling_through_the_cluster_keeps_the_distribution(tiny, bas
     chances = np.exp([top[earlier] for earlier, _, top in steps])
     repeats = sum(earlier == token_id for earlier, token_id, _ in steps)
     assert abs(repeats - chances.sum()) < 4 * np.sqrt((chances * (1 - chances)).sum())
+
+
+def test_a_stop_id_ends_a_reply_wherever_its_grammar_could_end(split):
+    (stop_id,) = split.router.intake.tokenizer.encode("<s>", add_special_tokens=False)
+    settings = {"stop_token_ids": [stop_id], "logit_bias": {stop_id: 100}, "temperature": 0, "max_tokens": 20}
+    (output,) = split.client.generate("the", guided_decoding={"regex": "abc(d)*"}, **settings).outputs
+    assert (output.text[:3], output.token_ids[-1], output.finish_reason) == ("abc", stop_id, "stop")
