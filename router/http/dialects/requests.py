@@ -49,21 +49,25 @@ class Translated:
         return cls(given, Chat.parse(chat_fields), SamplingParams(**settings))
 
 
+def _schema_of_type(kind: str, schema: Json, is_default: bool) -> Json:
+    """Narrow an object's schema to one `type`. Only an object of the default type may leave that field out."""
+    required = list(schema.get("required", ()))
+    if not is_default and "type" not in required:
+        required.append("type")
+    properties = schema.get("properties", {}) | {"type": {"enum": [kind, None] if is_default else [kind]}}
+    return schema | {"type": "object", "properties": properties, "required": required}
+
+
 def by_type(
     kinds: Mapping[str, Check[Json]], default: str | None = None, others: Check[Any] | None = None
 ) -> Check[Json]:
     """An object whose `type` says which check it must pass. Other types pass `others`, or are refused by name."""
-    type_schema = {"type": "string"} if others else {"enum": list(kinds)}
-    # An object of a type passes that type's schema. One without a type has the default.
-    cases = [
-        {
-            "if": {"properties": {"type": {"const": kind}}, "required": [] if kind == default else ["type"]},
-            "then": each.schema,
-        }
-        for kind, each in kinds.items()
-    ]
+    cases = [_schema_of_type(kind, each.schema, is_default=kind == default) for kind, each in kinds.items()]
+    if others:
+        other_type = {"type": "string", "not": {"enum": list(kinds)}}
+        cases.append({"type": "object", "properties": {"type": other_type}, "required": ["type"]})
 
-    @allowing(type="object", properties={"type": type_schema}, allOf=cases)
+    @allowing(anyOf=cases)
     def check(name: str, value: Any) -> Json:
         kind = checks.mapping(name, value).get("type", default)
         if others and isinstance(kind, str) and kind not in kinds:
