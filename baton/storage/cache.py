@@ -55,6 +55,8 @@ def remembered(folder: str, inputs: object, make: Callable[[], T]) -> T:
     path = cache_folder(folder) / f"{hashlib.sha256(repr(inputs).encode()).hexdigest():.32}.v{_FORMAT_VERSION}"
     with suppress(OSError, zlib.error):  # zlib also checks it
         found: T = pickle.loads(zlib.decompress(path.read_bytes()))
+        with suppress(OSError):  # the cache may be read-only
+            path.touch()  # the files that were used longest ago are dropped first
         return found
     made = make()
     with suppress(OSError):
