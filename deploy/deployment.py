@@ -34,11 +34,11 @@ class Deployment:
     controller_address: str = ""
     controller_node: str = ""
     restart_number: int = 0  # of the restart that brought these settings
-    format_version: int = field(default_factory=lambda: _FORMAT_VERSION)
+    format_version: int = _FORMAT_VERSION
 
     def enter(self) -> None:
         """Make this process one of the cluster's. Call it before importing anything that reads the environment."""
-        if vars(self).get("format_version") != _FORMAT_VERSION:
+        if vars(self).get("format_version") != _FORMAT_VERSION:  # the class's default would hide that it has none
             raise StartupError(
                 "the Baton that is now installed cannot join a cluster that this other version started: "
                 "install that version again, so that lost workers can be replaced, and upgrade through a second cluster"

@@ -1,19 +1,21 @@
 """How a cluster is protected when its operator has not said: which keys Baton makes, and when members use TLS."""
 
+import secrets
+
 from baton.config import ROLES, ClusterConfig
 from baton.errors import StartupError
 from baton.router.access import is_loopback
-from baton.transport.keys import MadeKeys, key_file, new_key, read_key
+from baton.transport.keys import MadeKeys, key_file, read_key
 
 
 def make_keys(config: ClusterConfig) -> MadeKeys:
     """An API key is used again by the next cluster at that address, so that its clients keep working."""
     access = config.access
     router = config.router
-    admin_key = None if access.admin_key else new_key()
+    admin_key = None if access.admin_key else secrets.token_hex()
     if access.api_key or access.allow_unauthenticated or is_loopback(router.host):
         return MadeKeys(admin_key)
-    return MadeKeys(admin_key, read_key(key_file("api-key", router.host, router.grpc_port)) or new_key())
+    return MadeKeys(admin_key, read_key(key_file("api-key", router.host, router.grpc_port)) or secrets.token_hex())
 
 
 def uses_tls(config: ClusterConfig, has_private_ray: bool) -> bool:

@@ -6,7 +6,6 @@ the folder of the address that it calls, so no key is sent to another machine or
 
 import ipaddress
 import os
-import secrets
 import socket
 import tempfile
 from contextlib import AbstractContextManager, suppress
@@ -20,10 +19,6 @@ from baton.storage.cache import replacing
 from baton.storage.state import state_folder, storing
 
 KeyName = Literal["admin-key", "api-key"]
-
-
-def new_key() -> str:
-    return secrets.token_hex(32)
 
 
 def servers_key_in_environment() -> str | None:
@@ -57,16 +52,10 @@ class MadeKeys:
     api_key: str | None = None
 
     def store(self, host: str, port: int) -> None:
-        """Write only what has changed, so that a router can start again while the disk is full."""
         keys: dict[KeyName, str | None] = {"admin-key": self.admin_key, "api-key": self.api_key}
         for name, key in keys.items():
-            path = key_file(name, host, port)
-            if key and read_key(path) != key:
-                with _storing_keys(), replacing(path) as file:
-                    file.write(f"{key}\n".encode())
-            elif key:
-                with suppress(OSError):
-                    path.touch()  # `find_key` takes the newest file
+            if key:
+                _write_key(key_file(name, host, port), key)
         if not self.admin_key:  # the key of a cluster that was killed would hide the operator's
             with suppress(OSError):
                 key_file("admin-key", host, port).unlink()
@@ -90,6 +79,16 @@ class MadeKeys:
                 path.unlink(missing_ok=True)
         with suppress(OSError):  # the folder still has a key
             key_file("admin-key", host, port).parent.rmdir()
+
+
+def _write_key(path: Path, key: str) -> None:
+    """Write only a key that has changed, so that a router can start again while the disk is full."""
+    if read_key(path) == key:
+        with suppress(OSError):
+            path.touch()  # `find_key` takes the newest file
+        return
+    with _storing_keys(), replacing(path) as file:
+        file.write(f"{key}\n".encode())
 
 
 def read_key(path: Path) -> str | None:
