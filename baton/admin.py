@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, get_args
 
+from baton import checks
 from baton.client import API_KEY_VARIABLE, DEFAULT_ADDRESS
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.transport import rpc
@@ -16,7 +17,6 @@ from baton.transport.tensors import weight_frames
 from baton.transport.uploads import Tensors, local_upload, named_arrays, write_upload
 from baton.v1 import admin_pb2 as pb
 from baton.v1.admin_pb2_grpc import AdminStub
-from baton.validation import checks
 
 WeightSource = str | os.PathLike[str] | Tensors
 

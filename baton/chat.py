@@ -7,11 +7,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
+from baton import checks
+from baton.checks import (
+    MAX_PROMPT_LENGTH,
+    MAX_TEMPLATE_KWARGS_LENGTH,
+    Check,
+    allowing,
+    boolean,
+    ignored,
+    many,
+    one_of,
+    record,
+    string_or,
+    text,
+)
 from baton.errors import InvalidRequestError
 from baton.params import JSON_SCHEMA
-from baton.validation import checks
-from baton.validation.checks import Check, allowing, boolean, ignored, many, one_of, record, string_or, text
-from baton.validation.limits import MAX_PROMPT_LENGTH, MAX_TEMPLATE_KWARGS_LENGTH
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512

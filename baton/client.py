@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from baton import chat
+from baton import chat, checks
 from baton.chat import Chat
 from baton.errors import InvalidRequestError, UnavailableError
 from baton.outputs import ModelInfo, Piece, RequestOutput, as_unstreamed, collect
@@ -19,7 +19,6 @@ from baton.transport import rpc, wire
 from baton.transport.resuming import Resumer, Routers, WireRequest
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import BatchStub, InferenceStub
-from baton.validation import checks
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
 API_KEY_VARIABLE = "BATON_API_KEY"

@@ -23,7 +23,7 @@ import yaml
 
 from baton.admin import Admin, WeightSource
 from baton.client import AsyncClient, Messages
-from baton.concurrency.pacing import DEFAULT_CONCURRENCY, Pacer
+from baton.concurrency import DEFAULT_CONCURRENCY, Pacer
 from baton.config import DEFAULT_MODEL
 from baton.errors import InvalidRequestError, StartupError
 from baton.outputs import ModelInfo, RequestOutput

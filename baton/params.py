@@ -7,9 +7,8 @@ from copy import copy
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from baton.errors import InvalidRequestError
-from baton.validation import checks
-from baton.validation.checks import (
+from baton import checks
+from baton.checks import (
     Check,
     allowing,
     boolean,
@@ -22,6 +21,7 @@ from baton.validation.checks import (
     texts,
     token_ids,
 )
+from baton.errors import InvalidRequestError
 
 Prompt = str | Sequence[int]
 

@@ -15,17 +15,17 @@ from llvmlite import ir
 from numba.core import types
 
 from baton.config import DEFAULT_MODEL, EngineConfig
-from baton.engine.cpu.kernels.jit import I64, Array, emitted
-from baton.engine.cpu.kernels.tiles import LANES, LINE_BYTES, REGISTER, Sums, loop
-from baton.engine.cpu.kernels.vector import multiply_add, prefetch_line, read, shift
+from baton.engine.cpu.kernels.base.jit import I64, Array, emitted
+from baton.engine.cpu.kernels.base.tiles import LANES, LINE_BYTES, REGISTER, Sums, loop
+from baton.engine.cpu.kernels.base.vector import multiply_add, prefetch_line, read, shift
 from baton.engine.cpu.memory import allocate
 from baton.engine.cpu.runner import CpuRunner
 from baton.engine.runner import Chunk
 from baton.models.architecture import Architecture, Attention, DeltaNet, Experts, Linear, parts_of
 from baton.models.caches import caches_of
 from baton.models.hub import describe
-from baton.models.sharding import whole_bytes
-from baton.models.weights import Weights
+from baton.models.tensors.sharding import whole_bytes
+from baton.models.tensors.weights import Weights
 from baton.worker.cores import Cores
 from baton.worker.resources import available_cores
 from benchmarks.common import in_turns, seconds

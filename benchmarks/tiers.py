@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from baton.bench.workloads import Workload, preset, read_trace, synthetic
-from baton.requests.hashing import extend_hashes
+from baton.requests.builder import extend_hashes
 from benchmarks.common import bench, new_prompts, without_drafts
 from tests.support.clusters import wait_for
 from tests.support.models import save_tiny_model

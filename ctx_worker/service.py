@@ -18,7 +18,7 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontex
 from dataclasses import dataclass
 from functools import partial
 
-from baton.concurrency.mailbox import Mailbox
+from baton.concurrency import Mailbox
 from baton.errors import InvalidRequestError, NotFoundError
 from baton.outputs import Piece
 from baton.requests.builder import check_request

@@ -18,9 +18,9 @@ from safetensors.numpy import save_file
 from baton.errors import BatonError, InvalidRequestError, StartupError, TransferError
 from baton.models.adapters import Factors, as_tensors
 from baton.models.architecture import Architecture
-from baton.models.checkpoint import all_finite, read_entries
-from baton.models.dtypes import FLOAT8, FLOATS, numpy_dtype
-from baton.models.inventory import EMBEDDING, HEAD, Inventory, Stored
+from baton.models.formats.dtypes import FLOAT8, FLOATS, numpy_dtype
+from baton.models.tensors.checkpoint import all_finite, read_entries
+from baton.models.tensors.inventory import EMBEDDING, HEAD, Inventory, Stored
 from baton.storage.state import storing
 from baton.transport.members import FIRST_VERSION, AdapterTemplate
 from baton.transport.tensors import TensorReader

@@ -22,7 +22,7 @@ from typing import Any
 
 import grpc
 
-from baton.concurrency.interrupts import Interruptible
+from baton.concurrency import Interruptible
 from baton.config import RouterConfig
 from baton.errors import BatonError, DeadlineError, NotFoundError, StepError, TransferError, UnavailableError
 from baton.outputs import Piece

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from baton.concurrency.mailbox import Mailbox
+from baton.concurrency import Mailbox
 from baton.outputs import ChoiceDelta, LogitRows, Piece
 from baton.transport.members import FIRST_VERSION
 

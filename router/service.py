@@ -14,8 +14,8 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from baton.concurrency.interrupts import until
-from baton.concurrency.tasks import BackgroundTasks
+from baton.checks import FieldError
+from baton.concurrency import BackgroundTasks, until
 from baton.config import RouterConfig
 from baton.errors import BatonError, UnavailableError
 from baton.requests.builder import Request
@@ -30,7 +30,6 @@ from baton.router.workers import Worker, describe
 from baton.transport.members import UpdateMode, View
 from baton.transport.trust import Trust
 from baton.v1.inference_pb2 import Resumption
-from baton.validation.checks import FieldError
 
 logger = logging.getLogger(__name__)
 

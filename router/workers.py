@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from baton.concurrency.interrupts import OpenCalls, until
+from baton.concurrency import OpenCalls, until
 from baton.errors import BatonError
 from baton.models.caches import Cache
 from baton.router.scheduling.placement import Candidate

@@ -10,6 +10,7 @@ from typing import Any
 
 import aiohttp
 
+from baton import checks
 from baton.bench.workloads import Item
 from baton.client import generate_request
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
@@ -17,7 +18,6 @@ from baton.params import FIELD_NAMES, SamplingParams
 from baton.transport import rpc
 from baton.v1.inference_pb2 import GetModelInfoRequest
 from baton.v1.inference_pb2_grpc import InferenceStub
-from baton.validation import checks
 
 _CONNECT_TIMEOUT_S = 30
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from baton import checks
 from baton.errors import InvalidRequestError
-from baton.validation import checks
 
 Preset = Literal["solo", "prefill", "batch", "mixed"]
 

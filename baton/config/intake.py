@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from baton import checks
+from baton.checks import MAX_TEMPLATE_KWARGS_LENGTH
 from baton.config.options import OptionError, check_options, option
 from baton.errors import InvalidRequestError
-from baton.validation import checks
-from baton.validation.limits import MAX_TEMPLATE_KWARGS_LENGTH
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any, get_type_hints
 
 from baton.config.cluster import ClusterConfig, Role
-from baton.config.document import Entry
+from baton.config.files.document import Entry
 
 SECTIONS: dict[str, Any] = {name: kind for name, kind in get_type_hints(ClusterConfig).items() if is_dataclass(kind)}
 

@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from baton.concurrency.interrupts import OpenCalls, until
-from baton.concurrency.mailbox import Mailbox
+from baton.concurrency import Mailbox, OpenCalls, until
 from baton.config import EngineConfig
 from baton.engine.core.blocks import CachedBlock
 from baton.engine.core.delivery import EventBatcher

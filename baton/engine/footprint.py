@@ -13,7 +13,7 @@ from baton.errors import StartupError
 from baton.models.adapters import values_per_rank
 from baton.models.architecture import Architecture, Attention, DeltaNet, Experts, LatentAttention, Mixer, Mlp
 from baton.models.caches import Cache, blocks_within, caches_of
-from baton.models.sharding import check_degree, rank_block_bytes, rank_weight_bytes, whole_bytes
+from baton.models.tensors.sharding import check_degree, rank_block_bytes, rank_weight_bytes, whole_bytes
 from baton.worker import resources
 
 _LEAST_SHARED_BYTES = 2**25  # less is packed in a moment

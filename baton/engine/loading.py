@@ -14,7 +14,7 @@ from filelock import FileLock
 from baton.config import EngineConfig, Role
 from baton.engine.backend import NativeBackend
 from baton.engine.core.engine import Engine
-from baton.engine.cpu.kernels.jit import CACHE_FOLDER
+from baton.engine.cpu.kernels.base.jit import CACHE_FOLDER
 from baton.engine.cpu.layout import block_bytes
 from baton.engine.cpu.routines import CpuRoutines
 from baton.engine.cpu.runner import CpuRunner
@@ -33,7 +33,7 @@ from baton.engine.kv.mover import KvMover
 from baton.engine.kv.shared_pool import SharedPool
 from baton.engine.kv.tiers.stores import private_folder
 from baton.engine.kv.traffic import Traffic
-from baton.engine.parts import Parts
+from baton.engine.parts import DeviceParts
 from baton.engine.runner import Chunk
 from baton.engine.sampling.routines import Edits, Strategy
 from baton.engine.sampling.sampler import Sampler
@@ -43,8 +43,8 @@ from baton.engine.speculation.trained import HeadDrafter, ModelDrafter
 from baton.errors import StartupError
 from baton.models.caches import Cache, blocks_within, caches_of
 from baton.models.description import ModelDescription, Progress
-from baton.models.sharding import rank_block_bytes
-from baton.models.weights import Weights
+from baton.models.tensors.sharding import rank_block_bytes
+from baton.models.tensors.weights import Weights
 from baton.worker import resources
 from baton.worker.cores import BusyFlag, Cores
 
@@ -159,7 +159,7 @@ def _load_compiled(
     draft: ModelDescription | None,
     busy_flag: BusyFlag | None,
     progress: Progress,
-) -> Parts:
+) -> DeviceParts:
     cores = Cores(config.threads) if config.threads else Cores(resources.available_cores(), busy_flag)
     caches = caches_of(model.architecture, config)
     # A memory file seldom gets huge pages, which decoding gains from.
@@ -173,10 +173,12 @@ def _load_compiled(
         drafting = CpuRunner(draft.architecture, Weights(draft, progress), config, cores, caches)
     movers: list[KvMover] = [CpuMover(blocks, config, pool) for blocks, pool in zip(runner.pools, shared, strict=True)]
     draft_routines = CpuRoutines(draft.architecture.head.features) if draft else None
-    return Parts(runner, drafting, CpuRoutines(model.architecture.vocab_size), movers, draft_routines=draft_routines)
+    return DeviceParts(
+        runner, drafting, CpuRoutines(model.architecture.vocab_size), movers, draft_routines=draft_routines
+    )
 
 
-def _drafter(parts: Parts, config: EngineConfig, draft: ModelDescription | None) -> Drafter | None:
+def _drafter(parts: DeviceParts, config: EngineConfig, draft: ModelDescription | None) -> Drafter | None:
     if draft and parts.draft_runner and parts.draft_routines:
         sampler = Sampler(parts.draft_routines)
         if fusion := draft.architecture.fusion:
@@ -187,7 +189,7 @@ def _drafter(parts: Parts, config: EngineConfig, draft: ModelDescription | None)
     return NgramDrafter() if config.speculation == "ngram" else None
 
 
-def _compile(parts: Parts, drafter: Drafter | None, progress: Progress) -> None:
+def _compile(parts: DeviceParts, drafter: Drafter | None, progress: Progress) -> None:
     """Run every kernel once, so that no request waits for the compiler."""
     runner = parts.runner
     routines = parts.routines

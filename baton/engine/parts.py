@@ -8,7 +8,7 @@ from baton.engine.runner import Runner
 from baton.engine.sampling.routines import Routines
 
 
-class Parts(NamedTuple):
+class DeviceParts(NamedTuple):
     runner: Runner
     draft_runner: Runner | None
     routines: Routines

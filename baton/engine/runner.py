@@ -7,7 +7,7 @@ import numpy as np
 
 from baton.models.caches import Cache
 from baton.models.description import ModelDescription
-from baton.models.weights import Weights
+from baton.models.tensors.weights import Weights
 
 MAX_HEAD_ROWS = 1024  # in one step of a drafting head
 # On a GPU, a step of up to this many rows is padded to the next size and replays a graph.

@@ -16,7 +16,7 @@ from baton.engine.kv.cpu_ranks import CpuRanksMover
 from baton.engine.kv.gpu import KV_LAYOUT, GpuMover
 from baton.engine.kv.mover import KvMover
 from baton.engine.kv.shared_pool import SharedPool
-from baton.engine.parts import Parts
+from baton.engine.parts import DeviceParts
 from baton.engine.torch.rank import RunnerSpec
 from baton.engine.torch.runner import TorchRunner
 from baton.errors import StartupError
@@ -47,7 +47,7 @@ def blocks_that_fit(
 
 def load_on_gpus(
     model: ModelDescription, config: EngineConfig, draft: ModelDescription | None, progress: Progress
-) -> Parts:
+) -> DeviceParts:
     devices = rank_devices(config.tensor_parallel_size)
     from baton.engine.torch.routines import CudaRoutines
 
@@ -68,7 +68,7 @@ def load_on_gpus(
             draft_routines = CudaRoutines(draft.architecture.head.features, torch.device(devices[0]))
             drafting.closing.callback(draft_routines.close)
         on_failure.pop_all()
-    return Parts(runner, drafting, routines, movers, runner.on_loss, draft_routines)
+    return DeviceParts(runner, drafting, routines, movers, runner.on_loss, draft_routines)
 
 
 def load_on_cpu_ranks(
@@ -77,7 +77,7 @@ def load_on_cpu_ranks(
     draft: ModelDescription | None,
     progress: Progress,
     kernels: str = PLAIN_KERNELS,
-) -> Parts:
+) -> DeviceParts:
     def load(model: ModelDescription, degree: int, is_draft: bool = False) -> TorchRunner:
         spec = RunnerSpec(model, replace(config, compute_dtype="float32"), ("cpu",) * degree, kernels, is_draft)
         pools = [SharedPool(degree * spec.pool_bytes(index)) for index in range(len(spec.caches))]
@@ -98,7 +98,7 @@ def load_on_cpu_ranks(
     routines = TensorRoutines(model.architecture.vocab_size)
     movers: list[KvMover] = [CpuRanksMover(runner.spec, index) for index in range(len(runner.caches))]
     draft_routines = TensorRoutines(draft.architecture.head.features) if draft else None
-    return Parts(runner, drafting, routines, movers, runner.on_loss, draft_routines)
+    return DeviceParts(runner, drafting, routines, movers, runner.on_loss, draft_routines)
 
 
 def tune(model: ModelDescription, config: EngineConfig) -> Iterator[str]:

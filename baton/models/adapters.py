@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from baton.models.architecture import EXPERT, Architecture, LatentAttention, Linear, Mlp, parts_of
-from baton.models.checkpoint import read_entries
 from baton.models.formats.matrix import take
+from baton.models.tensors.checkpoint import read_entries
 
 _ROWS = 2**32  # an origin is a module's number times this, plus a row, plus one; 0 is padding
 

@@ -9,15 +9,15 @@ import numpy as np
 from baton.errors import StartupError, UnsupportedError
 from baton.models import hub
 from baton.models.architecture import NO_WINDOW, Architecture, Branch, Fusion, Linear, Norm, Tap, changed
-from baton.models.checkpoint import Entry, read_entries
 from baton.models.description import ModelDescription
 from baton.models.families import parts
 from baton.models.formats.kv_scales import with_kv_scales, without_kv_scales
 from baton.models.formats.pickles import as_safetensors
-from baton.models.inventory import own_name
 from baton.models.rope import Rope
 from baton.models.source import Source
-from baton.models.weights import Weights
+from baton.models.tensors.checkpoint import Entry, read_entries
+from baton.models.tensors.inventory import own_name
+from baton.models.tensors.weights import Weights
 
 _LAYER_TYPES = ("llama", "qwen3")
 _VARIANTS = ("parallel_drafting", "quantization_config")

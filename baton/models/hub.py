@@ -17,14 +17,14 @@ import xxhash
 from baton.errors import StartupError, UnsupportedError
 from baton.models import families
 from baton.models.architecture import EXPERT, Architecture, Experts, Linear, changed, parts_of
-from baton.models.checkpoint import Entry, holds_same_values, read_entries
 from baton.models.description import ModelDescription
 from baton.models.formats.kv_scales import with_kv_scales, without_kv_scales
 from baton.models.formats.quantization import Quantization
-from baton.models.inventory import EMBEDDING, HEAD, own_name
 from baton.models.rope import Rope
 from baton.models.source import Source
-from baton.models.weights import Weights
+from baton.models.tensors.checkpoint import Entry, holds_same_values, read_entries
+from baton.models.tensors.inventory import EMBEDDING, HEAD, own_name
+from baton.models.tensors.weights import Weights
 from baton.storage.cache import remembered, source_digest
 
 logger = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ import numpy as np
 from baton.errors import InvalidRequestError, StartupError
 from baton.models.adapters import Factors, adaptable_linears
 from baton.models.architecture import Architecture
-from baton.models.checkpoint import Entry, all_finite, holds_same_values, read_entries
-from baton.models.dtypes import FLOATS
-from baton.models.inventory import Inventory, Piece, Stored, own_name
+from baton.models.formats.dtypes import FLOATS
 from baton.models.source import Source
+from baton.models.tensors.checkpoint import Entry, all_finite, holds_same_values, read_entries
+from baton.models.tensors.inventory import Inventory, Stored, TensorPart, own_name
 
 logger = logging.getLogger(__name__)
 
@@ -172,7 +172,7 @@ class _BaseTensors:
         return True
 
     @cached_property
-    def _places(self) -> dict[str, tuple[Entry, Piece]]:
+    def _places(self) -> dict[str, tuple[Entry, TensorPart]]:
         try:
             entries = read_entries(self._files)  # an update's tensors come last, and so replace the others
         except StartupError as error:

@@ -1,21 +1,24 @@
-"""The one builder of requests: it checks a prompt and its settings against the served model."""
+"""A request: how it is built and checked against the served model, and how its blocks of KV are named."""
 
+import hashlib
 import secrets
 import uuid
+from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from baton import checks
+from baton.checks import MAX_LOGIT_BYTES, MAX_PROMPT_LENGTH
 from baton.errors import ContextLengthError, InvalidRequestError
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import ModelInfo
 from baton.params import SamplingParams
-from baton.requests.hashing import Salt
 from baton.requests.markup import NO_MARKUP, Markup
 from baton.requests.text import TextCursor
 from baton.requests.thoughts import ThoughtLimit
-from baton.validation import checks
-from baton.validation.limits import MAX_LOGIT_BYTES, MAX_PROMPT_LENGTH
+
+Salt = str | bytes | None  # bytes name an adapter too, so no client's text can stand for them
 
 LOGITS_CHUNK_SIZE = 8
 MAX_TOKENIZED = 2**20  # tokens of a text that is only tokenized, or is cut to fit
@@ -178,3 +181,22 @@ def check_logits(requests: Sequence[Request], info: ModelInfo) -> None:
             f"the logits could take {num_bytes >> 20} MiB and the limit is {MAX_LOGIT_BYTES >> 20}: "
             "lower max_tokens or n, or send shorter or fewer prompts"
         )
+
+
+def extend_hashes(hashes: list[bytes], token_ids: list[int], block_size: int, salt: Salt) -> list[bytes]:
+    """Add to `hashes` one for each full block of `token_ids` that it lacks.
+
+    Each hash covers the one before it, so equal hashes mean equal tokens from the start of the sequence.
+    """
+    for start in range(len(hashes) * block_size, len(token_ids) - block_size + 1, block_size):
+        parent = hashes[-1] if hashes else _digest(_root(salt))
+        hashes.append(_digest(parent + array("i", token_ids[start : start + block_size]).tobytes()))
+    return hashes
+
+
+def _root(salt: Salt) -> bytes:
+    return b"adapter:" + salt if isinstance(salt, bytes) else b"salt:" + (salt or "").encode()
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()  # a collision would serve another user's KV

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import xxhash
 
 from baton.client import Client
-from baton.concurrency.pacing import DEFAULT_CONCURRENCY
+from baton.concurrency import DEFAULT_CONCURRENCY
 from baton.outputs import RequestOutput
 from baton.params import SamplingParams
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import grpc
 
-from baton.concurrency.mailbox import Mailbox
-from baton.concurrency.tasks import BackgroundTasks
+from baton.checks import MAX_BODY_BYTES
+from baton.concurrency import BackgroundTasks, Mailbox
 from baton.errors import (
     AuthenticationError,
     BatonError,
@@ -29,7 +29,6 @@ from baton.errors import (
 )
 from baton.transport.keys import FoundKey, find_key
 from baton.transport.trust import PEER_NAME, Certificate, Trust
-from baton.validation.limits import MAX_BODY_BYTES
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from baton.errors import BatonError, InvalidRequestError
-from baton.models.dtypes import numpy_dtype
+from baton.models.formats.dtypes import numpy_dtype
 from baton.storage.state import storing
 from baton.transport import rpc
 from baton.v1 import admin_pb2 as pb

@@ -10,6 +10,7 @@ import numpy as np
 from google.protobuf.message import Message as ProtoMessage
 
 from baton.chat import Chat, Message, NamedTool
+from baton.checks import MAX_LOGIT_BYTES
 from baton.errors import InvalidRequestError
 from baton.outputs import (
     ChoiceDelta,
@@ -32,7 +33,6 @@ from baton.requests.thoughts import ThoughtLimit
 from baton.transport.tensors import FRAME_BYTES, TensorReader, new_floats, to_frames
 from baton.v1 import inference_pb2 as pb
 from baton.v1 import workers_pb2
-from baton.validation.limits import MAX_LOGIT_BYTES
 
 _ENUMS: dict[str, list[Any]] = {"early_stopping": [False, True, "never"], "logprobs_mode": ["raw", "processed"]}
 _aside_fields = attrgetter(*Aside._fields)

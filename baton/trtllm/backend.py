@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any
 
-from baton.concurrency.mailbox import Mailbox
+from baton.concurrency import Mailbox
 from baton.errors import BatonError
 from baton.models.caches import Cache
 from baton.models.description import ModelDescription

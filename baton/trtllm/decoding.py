@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from baton.concurrency.mailbox import Mailbox
+from baton.concurrency import Mailbox
 from baton.errors import BatonError, TransferError
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import LogitRows, Piece

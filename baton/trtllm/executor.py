@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from baton.concurrency.tasks import BackgroundTasks
+from baton.concurrency import BackgroundTasks
 from baton.errors import BatonError, ContextLengthError, InvalidRequestError, StepError, TransferError, UnavailableError
 from baton.trtllm.package import Package
 from baton.trtllm.processes import await_exit

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from baton.concurrency.mailbox import Mailbox
+from baton.concurrency import Mailbox
 from baton.models.caches import Cache
 from baton.models.description import ModelDescription
 from baton.models.tokenizer import Tokenizer

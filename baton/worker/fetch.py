@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from baton.concurrency.tasks import BackgroundTasks
+from baton.concurrency import BackgroundTasks
 from baton.errors import ForbiddenError, PeerMismatchError, TransferError
 from baton.transport import rpc
 from baton.transport.tensors import TensorReader

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
-from baton.concurrency.interrupts import OpenCalls, until
+from baton.concurrency import OpenCalls, until
 from baton.errors import UnavailableError
 from baton.transport.members import FIRST_VERSION
 from baton.worker.backend import Backend

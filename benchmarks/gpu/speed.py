@@ -23,7 +23,7 @@ from baton.config import EngineConfig
 from baton.engine import loading, torch_loading
 from baton.gen_worker.verdict import judge
 from baton.models.caches import caches_of
-from baton.models.sharding import rank_block_bytes, rank_weight_bytes
+from baton.models.tensors.sharding import rank_block_bytes, rank_weight_bytes
 from baton.requests.builder import Request
 from tests.support.gpus import LLAMA_8B, like_llama_8b, with_random_weights
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from baton.deploy.cli import bench, client, cluster, plan
-from baton.deploy.cli.command import Command, StartCommand
+from baton.deploy.cli.arguments.command import Command, StartCommand
 from baton.version import __version__
 
 app = typer.Typer(

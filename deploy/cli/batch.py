@@ -12,13 +12,13 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from baton import checks
 from baton.client import AsyncClient
-from baton.concurrency.pacing import Pacer
+from baton.concurrency import Pacer
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.outputs import LOWEST_LOGPROB, CompletionOutput, RequestOutput, TopLogprobs
 from baton.params import SamplingParams
 from baton.router.http.parsing import Call, parse_chat, parse_completion
-from baton.validation import checks
 
 Json = dict[str, Any]
 

@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, Option
 
+from baton import checks
 from baton.bench import workloads
 from baton.deploy.cli.reporting import one_line_errors
 from baton.errors import InvalidRequestError
-from baton.validation import checks
 
 SHAPE = (
     "num_prompts",

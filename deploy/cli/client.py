@@ -15,7 +15,7 @@ from typer import Argument, Option
 
 from baton.chat import Message
 from baton.client import API_KEY_VARIABLE, DEFAULT_ADDRESS, AsyncClient, Client
-from baton.concurrency.pacing import DEFAULT_CONCURRENCY
+from baton.concurrency import DEFAULT_CONCURRENCY
 from baton.deploy.cli.reporting import one_line_errors
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.params import FIELD_NAMES, SamplingParams

@@ -16,11 +16,11 @@ from baton.admin import Admin, await_restart
 from baton.client import Client
 from baton.config import DEFAULT_MODEL, ROLES, ClusterConfig
 from baton.config.changes import options_for_restart
-from baton.config.file import load_config
+from baton.config.files.reading import load_config
 from baton.config.findings import Findings
-from baton.deploy.cli.flags import with_absolute_paths, with_config_flags
+from baton.deploy.cli.arguments.flags import with_absolute_paths, with_config_flags
+from baton.deploy.cli.arguments.review import reviewed_config
 from baton.deploy.cli.reporting import one_line_errors
-from baton.deploy.cli.review import reviewed_config
 from baton.deploy.ray.remote import ask, deployment_names, find_controller, is_this_machine, joined
 from baton.errors import InvalidRequestError, StartupError
 from baton.transport.keys import servers_key_in_environment

@@ -13,11 +13,11 @@ from typer import Option
 from baton.bench import workloads
 from baton.config import DEFAULT_MODEL, ClusterConfig
 from baton.config.findings import Findings
+from baton.deploy.cli.arguments.flags import with_absolute_paths, with_config_flags
+from baton.deploy.cli.arguments.review import reviewed_config
 from baton.deploy.cli.bench import OVERWRITE_HELP, SHAPE, check_outputs, load_option, workload_of
 from baton.deploy.cli.cluster import FileOption, ModelArgument
-from baton.deploy.cli.flags import with_absolute_paths, with_config_flags
 from baton.deploy.cli.reporting import one_line_errors
-from baton.deploy.cli.review import reviewed_config
 from baton.errors import BatonError, InvalidRequestError
 
 _CHOSEN = "context", "generation", "tensor_parallel_size", "threads"

@@ -6,8 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from baton.concurrency.interrupts import until
-from baton.concurrency.tasks import BackgroundTasks
+from baton.concurrency import BackgroundTasks, until
 from baton.deploy.control.workers import WorkerSet
 from baton.deploy.staging import StoredAdapter, remove_folder
 from baton.errors import BatonError, InvalidRequestError, NotFoundError

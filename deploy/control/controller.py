@@ -16,7 +16,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from baton.concurrency.tasks import BackgroundTasks
+from baton.concurrency import BackgroundTasks
 from baton.config import ROLES, ClusterConfig, Role
 from baton.config.changes import with_options
 from baton.deploy.control.adapter_reader import AdapterReader

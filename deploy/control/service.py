@@ -11,6 +11,7 @@ from typing import Any, Protocol, get_args
 import grpc
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from baton import checks
 from baton.deploy.control.adapter_reader import AdapterReader
 from baton.deploy.copying import WeightStoreService
 from baton.deploy.deployment import Deployment
@@ -32,7 +33,6 @@ from baton.transport.trust import Trust
 from baton.v1 import admin_pb2 as pb
 from baton.v1.admin_pb2_grpc import add_AdminServicer_to_server
 from baton.v1.workers_pb2_grpc import add_WeightStoreServicer_to_server
-from baton.validation import checks
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from itertools import count
 from typing import Any, TypeVar
 
-from baton.concurrency.interrupts import OpenCalls
+from baton.concurrency import OpenCalls
 from baton.deploy.control.runtime import Actor
 from baton.deploy.hosts.host import READY
 from baton.errors import UnavailableError

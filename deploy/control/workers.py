@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-from baton.concurrency.interrupts import until
+from baton.concurrency import until
 from baton.config import ClusterConfig, EngineConfig, Role
 from baton.deploy import broadcast
 from baton.deploy.control.nodes import GPU_SHARE, Demand, Node, place

@@ -9,7 +9,7 @@ import yaml
 from baton.bench.plot import drawing
 from baton.config import ROLES, ClusterConfig, keys
 from baton.config.changes import options_in
-from baton.config.migration import VERSION
+from baton.config.files.migration import VERSION
 from baton.deploy.planning.search import REQUIRED_SHARE, Outcome
 from baton.deploy.planning.simulation import START_S, Scenario, Setup, Simulation
 from baton.storage.cache import replacing

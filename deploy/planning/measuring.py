@@ -20,7 +20,7 @@ from baton.errors import BatonError, InvalidRequestError, StartupError
 from baton.llm import LLM
 from baton.models.architecture import Architecture
 from baton.models.caches import Cache, caches_of
-from baton.models.sharding import rank_block_bytes
+from baton.models.tensors.sharding import rank_block_bytes
 from baton.worker.loaders import describe_model
 from baton.worker.resources import available_cores
 

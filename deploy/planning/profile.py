@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
+from baton import checks
 from baton.config import ClusterConfig, EngineConfig, keys
 from baton.config.engine import Device
 from baton.errors import InvalidRequestError
 from baton.models.caches import Cache, Kind
-from baton.validation import checks
 
 FORMAT = "baton-profile/1"
 # A plan chooses the first three, and leaves drafts and tiers out of its reckoning.
@@ -33,7 +33,7 @@ def seconds_at(curve: Curve, size: float) -> float:
     return low_s + (high_s - low_s) * (size - low) / (high - low)
 
 
-class Batch(NamedTuple):
+class StepLoad(NamedTuple):
     """What a step computes."""
 
     num_decoding: int
@@ -52,7 +52,7 @@ class WorkerProfile:
     max_model_len: int
     caches: tuple[Cache, ...]
 
-    def step_s(self, batch: Batch) -> float:
+    def step_s(self, batch: StepLoad) -> float:
         seconds = batch.context_tokens * self.context_token_s + batch.prompt_pairs * self.prompt_pair_s
         rows = batch.num_decoding
         if not batch.prompt_tokens:

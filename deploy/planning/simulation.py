@@ -11,7 +11,7 @@ from baton.bench.targets import Record
 from baton.bench.workloads import Item, Workload
 from baton.config import ROLES, ClusterConfig, EngineConfig, Role
 from baton.deploy.control.autoscaler import INTERVAL_S, Autoscaler, Decision
-from baton.deploy.planning.profile import Batch, Profile, WorkerProfile, profiled_options, seconds_at
+from baton.deploy.planning.profile import Profile, StepLoad, WorkerProfile, profiled_options, seconds_at
 from baton.deploy.planning.worker import Clock, Machine, SimulatedWorker
 from baton.engine.core.scheduler import Fetch, SequenceGroup
 from baton.engine.core.tables import Sequence
@@ -119,7 +119,7 @@ class Simulation:
         if longest > (limit := min(self.profile_of(worker.role).max_model_len for worker in self._workers)):
             raise InvalidRequestError(f"the load has a request of {longest} tokens, and a worker takes {limit}")
 
-    def _shared_step_s(self, batch: Batch, num_busy: int) -> float:
+    def _shared_step_s(self, batch: StepLoad, num_busy: int) -> float:
         profile = self.scenario.profile
         num_sharing = num_busy if profile.lends_cores else self._num_sharing
         if num_sharing in profile.workers:

@@ -13,7 +13,7 @@ from itertools import count
 from typing import Protocol
 
 from baton.config import EngineConfig
-from baton.deploy.planning.profile import Batch
+from baton.deploy.planning.profile import StepLoad
 from baton.engine.core.scheduler import Fetch, Scheduler, SequenceGroup, State, Work
 from baton.models.caches import Cache
 from baton.router.scheduling.placement import Candidate
@@ -55,7 +55,7 @@ class Caller(Protocol):
 class Machine:
     """Its workers slow each other down."""
 
-    step_s: Callable[[Batch, int], float]  # with so many busy workers
+    step_s: Callable[[StepLoad, int], float]  # with so many busy workers
     busy: list["SimulatedWorker"] = field(default_factory=list)
 
 
@@ -75,7 +75,7 @@ class SimulatedWorker(Candidate):
         self._waking: dict[int, list[SequenceGroup]] = defaultdict(list)  # after which step
         self._context_tokens = 0  # of the coasting ones
         self._num_steps = 0
-        self._batch: Batch | None = None  # of the step under way
+        self._batch: StepLoad | None = None  # of the step under way
         self._duration_s = 0.0
         self._ends_at = 0.0
         self._timing = 0  # a step's end counts only if it is of the latest
@@ -150,10 +150,10 @@ class SimulatedWorker(Candidate):
             for sequence, stop in work.pieces:
                 num_tokens += stop - sequence.num_computed
                 num_pairs += (stop**2 - sequence.num_computed**2) / 2
-        self._batch = Batch(len(self._coasting), self._context_tokens, num_tokens, num_pairs)
+        self._batch = StepLoad(len(self._coasting), self._context_tokens, num_tokens, num_pairs)
         self._time_step(self._batch, share_left=1)
 
-    def _time_step(self, batch: Batch, share_left: float) -> None:
+    def _time_step(self, batch: StepLoad, share_left: float) -> None:
         self._duration_s = self._machine.step_s(batch, len(self._machine.busy))
         self._ends_at = self._clock.now + share_left * self._duration_s
         self._timing += 1

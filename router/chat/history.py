@@ -8,10 +8,10 @@ from enum import Enum, auto
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from baton import checks
 from baton.chat import Message, ToolCall
+from baton.checks import MAX_PROMPT_LENGTH
 from baton.errors import InvalidRequestError
-from baton.validation import checks
-from baton.validation.limits import MAX_PROMPT_LENGTH
 
 Turn = dict[str, Any]  # a message on its way to a template
 

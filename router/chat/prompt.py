@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from baton import checks
 from baton.chat import RESERVED_VARIABLES, Chat
 from baton.errors import InvalidRequestError
 from baton.models.tokenizer import Tokenizer
@@ -21,7 +22,6 @@ from baton.router.chat.history import Turn, in_strict_order
 from baton.router.chat.reader import ChatRequest, Reading
 from baton.router.chat.template import ChatTemplate, TemplateSource
 from baton.router.chat.turns import TurnWriter, with_plain_schema
-from baton.validation import checks
 
 _LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _TAIL_TOKENS = 16  # enough of a prompt's end to see an empty pair of think markers

@@ -21,8 +21,8 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from baton.checks import MAX_PROMPT_LENGTH
 from baton.errors import ContextLengthError, InvalidRequestError, StartupError
-from baton.validation.limits import MAX_PROMPT_LENGTH
 
 MAX_STEPS = 1_000_000  # loop turns and calls
 _DICT_ATTRIBUTES = frozenset(dir(dict))

@@ -6,6 +6,7 @@ import fastapi
 from fastapi.responses import Response
 from starlette.datastructures import QueryParams
 
+from baton import checks
 from baton.errors import InvalidRequestError
 from baton.router.admin import AdminService
 from baton.router.http.parsing import load
@@ -14,7 +15,6 @@ from baton.router.http.replies import json_response
 from baton.router.intake.sizes import UnreadBytes, run_sized
 from baton.transport.members import MAX_VERSION_LENGTH, MEMORY_TAGS, UpdateMode
 from baton.v1 import admin_pb2 as pb
-from baton.validation import checks
 
 _CHECKS: dict[str, checks.Check[Any]] = {
     "context": checks.integer(0),

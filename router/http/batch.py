@@ -1,5 +1,6 @@
 """The rows of batch files in OpenAI's format. They come over gRPC, and get the reply that HTTP would give."""
 
+from baton import checks
 from baton.errors import BatonError, OverloadedError, UnavailableError
 from baton.router.grpc.inference import call_id_in
 from baton.router.http import routes
@@ -8,7 +9,6 @@ from baton.router.http.sending import GeneratedResponse
 from baton.router.service import Router
 from baton.transport import rpc
 from baton.v1 import inference_pb2 as pb
-from baton.validation import checks
 
 _ROUTES = {"/v1/completions": routes.completions, "/v1/chat/completions": routes.chat, "/v1/responses": routes.respond}
 _MESSAGE_BYTES = 2**20

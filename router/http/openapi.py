@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from baton.checks import Schema
 from baton.router.http.replies import ANTHROPIC_PATH
-from baton.validation.checks import Schema
 
 _STRING = {"type": "string"}
 _INTEGER = {"type": "integer"}

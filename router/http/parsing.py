@@ -4,16 +4,14 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from baton import chat, params
+from baton import chat, checks, params
 from baton.chat import Chat
+from baton.checks import MAX_PROMPT_LENGTH, Check, allowing, boolean, ignored, integer, one_of, record, text
 from baton.errors import InvalidRequestError
 from baton.params import MAX_TOP_LOGPROBS, SamplingParams
 from baton.requests.builder import MAX_TOKENIZED
 from baton.router.http.dialects import custom_chat
 from baton.router.intake.sizes import check_brackets
-from baton.validation import checks
-from baton.validation.checks import Check, allowing, boolean, ignored, integer, one_of, record, text
-from baton.validation.limits import MAX_PROMPT_LENGTH
 
 MAX_SEQUENCES = 1024  # prompts times choices
 MAX_STRINGS = 2**20  # no stream moves while a run of them is parsed

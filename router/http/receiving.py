@@ -8,8 +8,8 @@ import fastapi
 from starlette.requests import ClientDisconnect
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from baton.checks import MAX_BODY_BYTES
 from baton.errors import DeadlineError, EncodingError, InvalidRequestError
-from baton.validation.limits import MAX_BODY_BYTES
 
 PATIENCE_S = 20.0  # for the headers, and for each next part of a body
 MIN_BYTES_PER_S = 2**14  # a body may fall that patience behind this rate; being early earns nothing

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from fastapi.responses import Response
 
+from baton.checks import FieldError
 from baton.errors import (
     AuthenticationError,
     BatonError,
@@ -18,7 +19,6 @@ from baton.errors import (
     OverloadedError,
 )
 from baton.outputs import Piece
-from baton.validation.checks import FieldError
 
 Json = dict[str, Any]
 NumberedPieces = list[tuple[int, Piece]]  # each piece with the number of its prompt

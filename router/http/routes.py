@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import fastapi
 from fastapi.responses import Response
 
+from baton.checks import Check
 from baton.router.chat.reader import ChatRequest
 from baton.router.http import parsing
 from baton.router.http.dialects.messages import request as messages
@@ -22,7 +23,6 @@ from baton.router.http.sending import GeneratedResponse
 from baton.router.intake.intake import Intake
 from baton.router.intake.sizes import run_sized
 from baton.router.service import Router
-from baton.validation.checks import Check
 
 T = TypeVar("T")
 Asked = TypeVar("Asked", bound=Translated)

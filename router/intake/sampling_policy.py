@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from baton import checks
 from baton.errors import InvalidRequestError, StartupError
 from baton.params import CHECKS, SERVER_DEFAULTS, SamplingParams
 from baton.requests.builder import check_vocabulary
-from baton.validation import checks
 
 PINNED = ("temperature", "top_p", "top_k", "stop_token_ids")
 

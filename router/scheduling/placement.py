@@ -9,8 +9,7 @@ from typing import Generic, TypeVar
 from baton.config import Role, RouterConfig
 from baton.errors import UnavailableError
 from baton.models.caches import IN_TIER, Cache, block_name, resume_point
-from baton.requests.builder import Request
-from baton.requests.hashing import extend_hashes
+from baton.requests.builder import Request, extend_hashes
 
 # Costs are in prompt tokens. One more running sequence slows a worker about as much as reading this many.
 SEQUENCE_COST = 256

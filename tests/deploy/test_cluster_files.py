@@ -12,7 +12,7 @@ import jsonschema
 import pytest
 import yaml
 
-from baton.config.file import load_config
+from baton.config.files.reading import load_config
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

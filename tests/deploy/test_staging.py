@@ -17,8 +17,8 @@ from baton import InvalidRequestError
 from baton.deploy import broadcast
 from baton.deploy.staging import Staging, WeightSet, files_in, overlaid, read_tensors
 from baton.errors import TransferError
-from baton.models.checkpoint import all_finite
 from baton.models.hub import describe
+from baton.models.tensors.checkpoint import all_finite
 from baton.transport.tensors import weight_frames
 from baton.transport.uploads import named_arrays
 from tests.baton.engine.cpu.test_model import make_runner

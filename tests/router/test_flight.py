@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from baton import InvalidRequestError, SamplingParams, UnavailableError
-from baton.concurrency.interrupts import OpenCalls
+from baton.concurrency import OpenCalls
 from baton.config import RouterConfig
 from baton.errors import DeadlineError, StepError
 from baton.outputs import ChoiceDelta, Finish, FinishReason, collect

@@ -9,7 +9,7 @@ import pytest
 
 from baton import InvalidRequestError
 from baton.config import EngineConfig
-from baton.config.file import load_config
+from baton.config.files.reading import load_config
 from baton.errors import StartupError
 from baton.trtllm import processes
 from baton.trtllm.loading import check_update, describe, load_backend, size_pool

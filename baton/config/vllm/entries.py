@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from baton.config import keys
-from baton.config.document import Entry
+from baton.config.files.document import Entry
 from baton.config.objects import nest
 from baton.config.options import without_none
 from baton.config.vllm.flags import NOTED_SWITCHES, SPECULATION_SHORTHANDS

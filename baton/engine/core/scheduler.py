@@ -15,7 +15,7 @@ from typing import NamedTuple
 from baton.config import EngineConfig
 from baton.engine.core.tables import Copy, Sequence, Tables, Wanted
 from baton.models.caches import Cache
-from baton.requests.hashing import Salt
+from baton.requests.builder import Salt
 
 
 class State(Enum):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from baton.config import EngineConfig
 from baton.engine.core.blocks import BlockPool
 from baton.models.caches import NO_BLOCK, Cache, block_name, resume_point
-from baton.requests.hashing import Salt, extend_hashes
+from baton.requests.builder import Salt, extend_hashes
 
 _REWRITTEN_TOKENS = 64  # a follow-up turn may spell the end of a prompt otherwise
 

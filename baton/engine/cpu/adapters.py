@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from baton.engine.cpu.kernels import lora
-from baton.engine.cpu.kernels.formats import GROUP
-from baton.engine.cpu.kernels.vector import WIDTH
+from baton.engine.cpu.kernels.base.vector import WIDTH
+from baton.engine.cpu.kernels.linear import lora
+from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.memory import Arena, round_up
 from baton.models.adapters import Adapter, Block, Site
 

@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from baton.engine.cpu.kernels import matmul, norms, step
-from baton.engine.cpu.kernels.matmul import How
-from baton.engine.cpu.kernels.tiles import STRIP
+from baton.engine.cpu.kernels import norms, step
+from baton.engine.cpu.kernels.base.tiles import STRIP
+from baton.engine.cpu.kernels.linear import matmul
+from baton.engine.cpu.kernels.linear.matmul import How
 from baton.engine.cpu.loader import Loader, PackedNorm, whole
 from baton.engine.cpu.packing import PackedMatrix
 from baton.engine.cpu.program import Program
 from baton.models.architecture import Fusion, Norm
-from baton.models.arranging import places
+from baton.models.tensors.arranging import places
 
 
 class PackedFusion:

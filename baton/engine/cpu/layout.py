@@ -6,12 +6,12 @@ import numpy as np
 
 from baton.config import EngineConfig
 from baton.engine.cpu.kernels.attention import KEYS, PAGE, VALUES
-from baton.engine.cpu.kernels.tiles import STRIP
+from baton.engine.cpu.kernels.base.tiles import STRIP
 from baton.engine.cpu.memory import round_up
 from baton.models.architecture import DeltaNet, LatentAttention, Mixer, Tap
 from baton.models.caches import Cache
-from baton.models.dtypes import numpy_dtype
-from baton.models.sharding import dtype_name, rank_block_shape
+from baton.models.formats.dtypes import numpy_dtype
+from baton.models.tensors.sharding import dtype_name, rank_block_shape
 
 
 def block_shape(cache: Cache) -> tuple[int, ...]:

@@ -5,18 +5,18 @@ import numpy as np
 from baton.config import EngineConfig
 from baton.engine.cpu.kernels import norms
 from baton.engine.cpu.kernels.attention import Layer
-from baton.engine.cpu.kernels.formats import GROUP
-from baton.engine.cpu.kernels.tiles import STRIP
-from baton.engine.cpu.kernels.vector import WIDTH, seen_by_kernels
+from baton.engine.cpu.kernels.base.tiles import STRIP
+from baton.engine.cpu.kernels.base.vector import WIDTH, seen_by_kernels
+from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.memory import padded, round_up
 from baton.engine.cpu.packing import PackedMatrix, Packer
-from baton.engine.cpu.shelf import Record
+from baton.engine.cpu.weight_cache import Record
 from baton.models.architecture import Architecture, DeltaNet, Linear, Mixer, Norm, Tap
-from baton.models.arranging import places
 from baton.models.caches import Cache, place_of
 from baton.models.formats.matrix import Matrix
 from baton.models.rope import Rope
-from baton.models.weights import Weights
+from baton.models.tensors.arranging import places
+from baton.models.tensors.weights import Weights
 
 
 class Loader:

@@ -2,19 +2,20 @@
 
 import numpy as np
 
-from baton.engine.cpu.kernels import attention, delta, drafting, latent, matmul, norms, step
-from baton.engine.cpu.kernels.formats import GROUP
-from baton.engine.cpu.kernels.matmul import How
-from baton.engine.cpu.kernels.tiles import STRIP
+from baton.engine.cpu.kernels import attention, delta, drafting, latent, norms, step
+from baton.engine.cpu.kernels.base.tiles import STRIP
+from baton.engine.cpu.kernels.linear import matmul
+from baton.engine.cpu.kernels.linear.formats import GROUP
+from baton.engine.cpu.kernels.linear.matmul import How
 from baton.engine.cpu.loader import Loader, PackedNorm, whole
 from baton.engine.cpu.memory import round_up
 from baton.engine.cpu.packing import PackedMatrix
 from baton.engine.cpu.program import Program
 from baton.models.architecture import NO_WINDOW, Architecture, Attention, DeltaNet, LatentAttention, Mixer
-from baton.models.arranging import DeltaWeights, head_matrices, places, queries_and_gates, shifted
 from baton.models.caches import taps_in
 from baton.models.formats.matrix import Matrix, take
 from baton.models.rope import Rope
+from baton.models.tensors.arranging import DeltaWeights, head_matrices, places, queries_and_gates, shifted
 
 ATTENTION_ROWS = 48  # query rows that share one pass over the keys
 

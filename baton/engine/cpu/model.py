@@ -5,19 +5,20 @@ from typing import Protocol
 import numpy as np
 
 from baton.engine.cpu.fusion import PackedFusion
-from baton.engine.cpu.kernels import drafting, experts, matmul, norms, step
+from baton.engine.cpu.kernels import drafting, experts, norms, step
 from baton.engine.cpu.kernels.attention import Layer
-from baton.engine.cpu.kernels.formats import GROUP
-from baton.engine.cpu.kernels.matmul import How
-from baton.engine.cpu.kernels.tiles import STRIP
+from baton.engine.cpu.kernels.base.tiles import STRIP
+from baton.engine.cpu.kernels.linear import matmul
+from baton.engine.cpu.kernels.linear.formats import GROUP
+from baton.engine.cpu.kernels.linear.matmul import How
 from baton.engine.cpu.loader import Loader, PackedNorm, whole
 from baton.engine.cpu.memory import padded, round_up
 from baton.engine.cpu.mixers import PackedAttention, PackedDeltaNet, PackedLatentAttention
 from baton.engine.cpu.packing import PackedMatrix
 from baton.engine.cpu.program import Program
 from baton.models.architecture import Attention, Branch, DeltaNet, Experts, LatentAttention, Mlp, parts_of
-from baton.models.arranging import shifted
 from baton.models.caches import taps_in
+from baton.models.tensors.arranging import shifted
 
 
 class _Body(Protocol):

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from baton.config import EngineConfig
-from baton.engine.cpu.kernels import formats
-from baton.engine.cpu.kernels.formats import GROUP
-from baton.engine.cpu.kernels.matmul import Packed, Scales
-from baton.engine.cpu.kernels.squeeze import squeeze
-from baton.engine.cpu.kernels.tiles import STRIP
-from baton.engine.cpu.kernels.vector import seen_by_kernels
+from baton.engine.cpu.kernels.base.tiles import STRIP
+from baton.engine.cpu.kernels.base.vector import seen_by_kernels
+from baton.engine.cpu.kernels.linear import formats
+from baton.engine.cpu.kernels.linear.formats import GROUP
+from baton.engine.cpu.kernels.linear.matmul import Packed, Scales
+from baton.engine.cpu.kernels.linear.squeeze import squeeze
 from baton.engine.cpu.memory import Arena, padded
-from baton.engine.cpu.shelf import Record
+from baton.engine.cpu.weight_cache import Record
 from baton.errors import StartupError
 from baton.models.adapters import Site
-from baton.models.dtypes import numpy_dtype
+from baton.models.formats.dtypes import numpy_dtype
 from baton.models.formats.matrix import MIDDLE_CODE, Matrix, take
 
 _PACK_ROWS = 4 * GROUP  # packed at a time, to keep the temporary copies small

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from baton.engine.cpu.adapters import narrowed_width
-from baton.engine.cpu.kernels import lora, matmul, runs, step
-from baton.engine.cpu.kernels.formats import FORMATS, GROUP, Format
-from baton.engine.cpu.kernels.tiles import STRIP
+from baton.engine.cpu.kernels import step
+from baton.engine.cpu.kernels.base.tiles import STRIP
+from baton.engine.cpu.kernels.linear import lora, matmul, runs
+from baton.engine.cpu.kernels.linear.formats import FORMATS, GROUP, Format
 from baton.engine.cpu.memory import allocate, round_up
 from baton.engine.cpu.packing import PackedMatrix
 from baton.models.adapters import Site

@@ -3,7 +3,7 @@
 import numpy as np
 
 from baton.engine.cpu.kernels import sampling
-from baton.engine.cpu.kernels.formats import GROUP
+from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.memory import round_up
 from baton.engine.runner import Rows
 from baton.engine.sampling.routines import Edits, Later, Setting, Strategy

@@ -12,12 +12,12 @@ import numpy as np
 from filelock import FileLock
 
 from baton.config import EngineConfig
-from baton.engine.cpu import shelf
+from baton.engine.cpu import weight_cache
 from baton.engine.cpu.adapters import PackedAdapter
 from baton.engine.cpu.kernels import step
 from baton.engine.cpu.kernels.attention import PAGE, PAGES_AHEAD
-from baton.engine.cpu.kernels.formats import GROUP
-from baton.engine.cpu.kernels.threads import fair_share
+from baton.engine.cpu.kernels.base.threads import fair_share
+from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.layout import block_shape
 from baton.engine.cpu.loader import Loader
 from baton.engine.cpu.memory import allocate, padded, round_up
@@ -32,9 +32,9 @@ from baton.models.adapters import Adapter
 from baton.models.architecture import Architecture
 from baton.models.caches import NO_BLOCK, Cache
 from baton.models.description import ModelDescription
-from baton.models.dtypes import numpy_dtype
-from baton.models.sharding import dtype_name
-from baton.models.weights import Weights, fingerprint
+from baton.models.formats.dtypes import numpy_dtype
+from baton.models.tensors.sharding import dtype_name
+from baton.models.tensors.weights import Weights, fingerprint
 from baton.worker import resources
 from baton.worker.cores import Cores
 
@@ -290,22 +290,24 @@ def _packed(model: Architecture, weights: Weights, config: EngineConfig, loader:
         return PackedModel(loader())
     weights.hash_all()
     options = config.quantization, config.compute_dtype, config.squeeze_weights
-    path = shelf.path_of(weights.model.scratch_folder, model, fingerprint(weights.digests), weights.dtypes(), options)
-    if (records := shelf.read(path)) is not None:
+    path = weight_cache.path_of(
+        weights.model.scratch_folder, model, fingerprint(weights.digests), weights.dtypes(), options
+    )
+    if (records := weight_cache.read(path)) is not None:
         return PackedModel(loader(records))
     own = None
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # one worker packs, and the others map what it wrote
-            if (records := shelf.read(path)) is None:
+            if (records := weight_cache.read(path)) is None:
                 own = _own_copy(model, config, loader)
                 weights.check_unchanged()
-                shelf.write(path, own.records)
+                weight_cache.write(path, own.records)
     except OSError as error:
         logger.warning("cannot keep the packed weights in %s, so this worker has its own: %s", path.parent, error)
         return own or _own_copy(model, config, loader)
     del own
-    return PackedModel(loader(records or shelf.read(path)))
+    return PackedModel(loader(records or weight_cache.read(path)))
 
 
 def _own_copy(model: Architecture, config: EngineConfig, loader: Callable[..., Loader]) -> PackedModel:

@@ -4,7 +4,7 @@ import hashlib
 import importlib.metadata
 
 from baton.config import EngineConfig
-from baton.engine.cpu.kernels.jit import FEATURES
+from baton.engine.cpu.kernels.base.jit import FEATURES
 from baton.engine.footprint import is_compiled
 from baton.engine.runner import Runner
 from baton.models.description import ModelDescription

@@ -15,8 +15,8 @@ from baton.engine.kv.cpu import fill
 from baton.engine.kv.mover import Received, to_the_end
 from baton.engine.kv.regions import RANK_LAYOUT, Regions
 from baton.engine.torch.rank import RunnerSpec
-from baton.models.dtypes import numpy_dtype
-from baton.models.sharding import Shard, dtype_name
+from baton.models.formats.dtypes import numpy_dtype
+from baton.models.tensors.sharding import Shard, dtype_name
 from baton.worker.backend import KvOffer, RemoteKv
 
 

@@ -23,8 +23,8 @@ from baton.engine.kv.regions import RANK_LAYOUT, Regions
 from baton.engine.torch.gpu.driver import Copy, DriverError, Mapping, start_copies
 from baton.engine.torch.runner import TorchRunner
 from baton.errors import StartupError, TransferError
-from baton.models.dtypes import numpy_dtype
-from baton.models.sharding import Shard, dtype_name, overlaps
+from baton.models.formats.dtypes import numpy_dtype
+from baton.models.tensors.sharding import Shard, dtype_name, overlaps
 from baton.worker.backend import KvOffer, RemoteKv
 
 logger = logging.getLogger(__name__)

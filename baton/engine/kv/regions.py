@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from baton.models.sharding import Shard, overlaps
+from baton.models.tensors.sharding import Shard, overlaps
 
 Copy = tuple[int, int, int]  # target address, source address, bytes
 RANK_LAYOUT = "heads-layers-kv-positions"

@@ -15,7 +15,7 @@ from baton.engine.torch.adapters import AdapterSlots
 from baton.engine.torch.group import Alone, RankGroup
 from baton.engine.torch.kernels.batch import Batch
 from baton.engine.torch.kernels.interface import Choices, Kernels, Parts, Weight
-from baton.engine.torch.mixers import RankAttention, RankDeltaNet, RankLatentAttention, Step, normed
+from baton.engine.torch.mixers import LayerContext, RankAttention, RankDeltaNet, RankLatentAttention, normed
 from baton.engine.torch.share import Share, copy_into
 from baton.models.architecture import (
     Architecture,
@@ -30,11 +30,11 @@ from baton.models.architecture import (
 )
 from baton.models.caches import place_of, taps_in
 from baton.models.formats.matrix import Matrix
-from baton.models.weights import Weights
+from baton.models.tensors.weights import Weights
 
 
 class _Body(Protocol):
-    def forward(self, inputs: Tensor, step: Step) -> Tensor:
+    def forward(self, inputs: Tensor, step: LayerContext) -> Tensor:
         """This rank's partial sum."""
 
 
@@ -59,7 +59,7 @@ class _Mlp:
         self._gate_up = load(gate_and_up)
         self._down = load(lambda mlp: weights.matrix(mlp.down, columns=inner))
 
-    def forward(self, inputs: Tensor, step: Step, choices: Choices | None = None) -> Tensor:
+    def forward(self, inputs: Tensor, step: LayerContext, choices: Choices | None = None) -> Tensor:
         gated = step.kernels.gated_matmul(
             inputs, self._gate_up, self._activation, choices, step.adapted(inputs, self._gate_up)
         )
@@ -80,7 +80,7 @@ class _Experts:
         tap = share.weights.model.architecture.routes[part]
         self._routes = place_of(tap, share.caches) if tap in taps_in(share.caches) else None
 
-    def forward(self, inputs: Tensor, step: Step) -> Tensor:
+    def forward(self, inputs: Tensor, step: LayerContext) -> Tensor:
         kernels = step.kernels
         logits = step.in_float32(inputs, self._router)
         choices = kernels.choose(logits, self._routing, self._choice_bias, step.batches[0])
@@ -191,7 +191,7 @@ class Decoder:
     ) -> None:
         """A drafting head has `states` for its rows. It leaves those of its outputs at their start."""
         kernels = self._kernels
-        step = Step(kernels, batches, pools, group, self.adapters)
+        step = LayerContext(kernels, batches, pools, group, self.adapters)
         batch = batches[0]
         token_ids = group.gather(batch.token_ids)[0]  # only rank 0 knows those that have just been drawn
         start = self._embedding.index_select(0, token_ids)

@@ -12,12 +12,12 @@ from baton.engine.torch.kernels.batch import Batch
 from baton.engine.torch.kernels.interface import Choices, Gains, Heads, Kernels, Latents, Parts, Recurrence, Weight
 from baton.engine.torch.share import Share
 from baton.models.architecture import NO_WINDOW, Attention, DeltaNet, LatentAttention
-from baton.models.arranging import DeltaWeights, head_matrices, queries_and_gates
 from baton.models.caches import place_of
 from baton.models.formats.matrix import Matrix
+from baton.models.tensors.arranging import DeltaWeights, head_matrices, queries_and_gates
 
 
-class Step(NamedTuple):
+class LayerContext(NamedTuple):
     kernels: Kernels
     batches: list[Batch]  # by cache
     pools: list[Tensor]  # by cache: [blocks, heads, layers, ...]
@@ -77,7 +77,7 @@ class RankAttention:
         self._heads = Heads(norm, share.angles(part.rope))
         self._kv_scales = share.kv_scales(part)
 
-    def forward(self, inputs: Tensor, step: Step) -> Tensor:
+    def forward(self, inputs: Tensor, step: LayerContext) -> Tensor:
         kernels = step.kernels
         cache, batch = step.of_layer(*self._place)
         qkv = step.project(inputs, self._qkv)
@@ -121,7 +121,7 @@ class RankLatentAttention:
         values = share.shard.of(part.num_heads, part.out.depth // part.num_heads)
         self._out = share.weight(weights.matrix(part.out, columns=values))
 
-    def forward(self, inputs: Tensor, step: Step) -> Tensor:
+    def forward(self, inputs: Tensor, step: LayerContext) -> Tensor:
         kernels = step.kernels
         cache, batch = step.of_layer(*self._place)
         by_head = len(inputs), len(self._into_latent.values), -1
@@ -150,7 +150,7 @@ class RankDeltaNet:
         values = share.shard.of(part.num_heads, part.sharing * part.value_dim)
         self._out = share.weight(share.weights.matrix(part.out, columns=values))
 
-    def forward(self, inputs: Tensor, step: Step) -> Tensor:
+    def forward(self, inputs: Tensor, step: LayerContext) -> Tensor:
         kernels = step.kernels
         projected = step.project(inputs, self._projection)
         outputs = kernels.recur(

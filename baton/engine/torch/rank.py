@@ -24,8 +24,8 @@ from baton.errors import StartupError
 from baton.models.adapters import Adapter
 from baton.models.caches import Cache, caches_of
 from baton.models.description import ModelDescription, Progress
-from baton.models.sharding import Shard, dtype_name, rank_block_bytes, rank_block_shape
-from baton.models.weights import Weights
+from baton.models.tensors.sharding import Shard, dtype_name, rank_block_bytes, rank_block_shape
+from baton.models.tensors.weights import Weights
 
 
 @dataclass(frozen=True)

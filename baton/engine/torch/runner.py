@@ -16,7 +16,7 @@ from baton.engine.torch.kernels.batch import pack
 from baton.engine.torch.rank import Rank, RunnerSpec
 from baton.errors import StartupError
 from baton.models.description import ModelDescription, Progress
-from baton.models.weights import fingerprint
+from baton.models.tensors.weights import fingerprint
 
 
 class TorchRunner:

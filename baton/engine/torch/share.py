@@ -11,11 +11,11 @@ from baton.errors import StartupError
 from baton.models.adapters import Site
 from baton.models.architecture import Attention, LatentAttention, Norm
 from baton.models.caches import Cache
-from baton.models.dtypes import FLOAT4
+from baton.models.formats.dtypes import FLOAT4
 from baton.models.formats.matrix import Matrix
 from baton.models.rope import Rope
-from baton.models.sharding import Shard
-from baton.models.weights import Weights
+from baton.models.tensors.sharding import Shard
+from baton.models.tensors.weights import Weights
 
 _PACKED_ROWS = 64  # at a time, so that the temporary arrays stay in the processor's cache
 

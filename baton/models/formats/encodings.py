@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from baton.errors import StartupError
-from baton.models.dtypes import FLOAT4, FLOAT8, FLOATS, numpy_dtype
+from baton.models.formats.dtypes import FLOAT4, FLOAT8, FLOATS, numpy_dtype
 from baton.models.formats.matrix import Matrix
 
 Shape = tuple[int, int]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from baton.errors import StartupError
-from baton.models.checkpoint import read_entries
+from baton.models.tensors.checkpoint import read_entries
 from baton.storage.cache import cache_folder, drop_old_files, replacing
 
 _FORMAT_VERSION = 1

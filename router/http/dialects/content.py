@@ -10,12 +10,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from baton import checks
 from baton.chat import MAX_PARTS
+from baton.checks import Check, allowing, many, string_or
 from baton.router.chat.forms import as_json
 from baton.router.http.dialects.requests import any_text, label, resent
 from baton.router.http.replies import Json
-from baton.validation import checks
-from baton.validation.checks import Check, allowing, many, string_or
 
 _MEDIA = {
     **dict.fromkeys(["image", "input_image", "image_url", "computer_screenshot"], "An image"),

@@ -5,11 +5,11 @@ from typing import Any
 
 from baton import chat
 from baton.chat import MAX_TOOLS, ToolCall, function_name
+from baton.checks import Check, allowing, ignored, one_of, record
 from baton.outputs import is_object
 from baton.router.http.dialects.custom_tools import input_of, parameters_of
 from baton.router.http.dialects.requests import any_text, label
 from baton.router.http.replies import Json
-from baton.validation.checks import Check, allowing, ignored, one_of, record
 
 _grammar = record({"syntax": label, "definition": any_text}, ("definition",))
 _format = record({"type": one_of("text", "grammar"), "grammar": _grammar}, ("type",))

@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from baton import chat, params
+from baton import chat, checks, params
 from baton.chat import Chat
+from baton.checks import MAX_PROMPT_LENGTH, Check, FieldError, allowing, one_of
 from baton.params import JSON_SCHEMA, SamplingParams
 from baton.router.http.replies import Json
-from baton.validation import checks
-from baton.validation.checks import Check, FieldError, allowing, one_of
-from baton.validation.limits import MAX_PROMPT_LENGTH
 
 # Their replies have one choice, and no place for logprobs, logits or a timeline.
 _WITHOUT_A_PLACE = {

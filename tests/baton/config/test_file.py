@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.config import AccessConfig, ClusterConfig, EngineConfig, IntakeConfig, RouterConfig, keys
-from baton.config.file import load_config
+from baton.config.files.reading import load_config
 from baton.errors import StartupError
 
 DISAGGREGATED = """\

@@ -3,7 +3,7 @@
 import pytest
 
 from baton.config import AccessConfig, ClusterConfig, EngineConfig, IntakeConfig
-from baton.config.file import load_config
+from baton.config.files.reading import load_config
 from baton.errors import StartupError
 from baton.trtllm.arguments import llm_arguments
 

@@ -12,8 +12,8 @@ from baton.deploy.launch import prepare
 from baton.engine.loading import load_backend, size_pool
 from baton.errors import StartupError
 from baton.models.hub import describe
-from baton.models.sharding import whole_bytes
-from baton.models.weights import Weights
+from baton.models.tensors.sharding import whole_bytes
+from baton.models.tensors.weights import Weights
 from tests.support.clusters import in_process
 from tests.support.drivers import fake_gpus
 from tests.support.models import END_ID, MAX_POSITIONS, OTHER_END_ID, save_tiny_model

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from baton import InvalidRequestError
 from baton.engine.runner import Chunk
 from baton.models import peft as reading
-from baton.models.checkpoint import read_entries
 from baton.models.hub import describe
+from baton.models.tensors.checkpoint import read_entries
 from tests.baton.engine.cpu.test_model import make_runner
 from tests.baton.engine.test_families import save_gemma_with_vision, save_qwen_with_vision
 from tests.support.adapters import adapted_model, stored

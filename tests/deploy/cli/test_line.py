@@ -13,13 +13,13 @@ from typer.testing import CliRunner
 
 from baton.config import DEFAULT_MODEL, ClusterConfig, keys
 from baton.config.changes import options_for_restart, with_options
-from baton.config.file import load_config
+from baton.config.files.reading import load_config
 from baton.config.findings import Findings
 from baton.config.vllm import flags as vllm
 from baton.config.vllm import reading
 from baton.deploy import launch
 from baton.deploy.cli.app import app
-from baton.deploy.cli.line import translate
+from baton.deploy.cli.arguments.line import translate
 from baton.engine import devices
 from baton.errors import InvalidRequestError, StartupError
 from baton.params import MAX_TOP_LOGPROBS

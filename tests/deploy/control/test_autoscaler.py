@@ -4,7 +4,7 @@ import pytest
 
 from baton import StartupError
 from baton.config import AutoscalingConfig
-from baton.config.file import load_config
+from baton.config.files.reading import load_config
 from baton.deploy.control.autoscaler import Autoscaler
 
 LIMITS = AutoscalingConfig(max_context=4, max_generation=4)

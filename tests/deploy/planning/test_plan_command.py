@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
-from baton.config.file import load_config
+from baton.config.files.reading import load_config
 from baton.deploy.cli.app import app
 from baton.deploy.planning.profile import read_profile
 from baton.deploy.planning.search import Outcome, rank

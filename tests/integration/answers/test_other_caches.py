@@ -15,7 +15,7 @@ from baton.config import EngineConfig
 from baton.engine.loading import size_pool
 from baton.models.caches import block_name
 from baton.models.hub import describe
-from baton.requests.hashing import extend_hashes
+from baton.requests.builder import extend_hashes
 from tests.support.clusters import in_process, run, served, wait_for
 from tests.support.faults import num_recoveries, sever, streamed
 from tests.support.models import FAMILIES, OTHER_CACHES, save_tiny_model

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoTokenizer
 
 from baton import SamplingParams
-from baton.engine.cpu.kernels.formats import BFloat16Dot
+from baton.engine.cpu.kernels.linear.formats import BFloat16Dot
 from baton.models.hub import describe
 from tests.support.clusters import in_process, served
 from tests.support.models import REAL_MODEL, load_reference

@@ -13,7 +13,7 @@ import pytest
 from baton import SamplingParams
 from baton.client import generate_request
 from baton.models.hub import describe
-from baton.requests.hashing import extend_hashes
+from baton.requests.builder import extend_hashes
 from tests.support.clusters import in_process, run, served, wait_for
 from tests.support.faults import num_recoveries, sever
 from tests.support.models import FAMILIES, save_tiny_model

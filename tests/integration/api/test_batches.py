@@ -12,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 from baton import LLM, AsyncClient, InvalidRequestError, OverloadedError, SamplingParams, StartupError, UnavailableError
-from baton.concurrency.pacing import Pacer
+from baton.concurrency import Pacer
 from baton.deploy.cli.app import app
 from baton.deploy.cli.batch import Answer
 from baton.deploy.cli.resuming import ReplyFile, Run

@@ -17,7 +17,7 @@ import pytest
 
 from baton import SamplingParams
 from baton.admin import Admin
-from baton.config.file import load_config
+from baton.config.files.reading import load_config
 from baton.models.hub import describe
 from baton.transport import rpc
 from tests.support.clusters import BATON, Cluster, in_process, wait_for

@@ -3,8 +3,7 @@ import pytest
 from baton import SamplingParams, UnavailableError
 from baton.config import RouterConfig
 from baton.models.caches import ALL, Cache, block_name
-from baton.requests.builder import Request
-from baton.requests.hashing import extend_hashes
+from baton.requests.builder import Request, extend_hashes
 from baton.router.scheduling.placement import Candidate, Placement
 
 PROMPT = list(range(400))

@@ -12,12 +12,9 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from baton.engine.cpu.kernels.formats import put_inputs
-from baton.engine.cpu.kernels.jit import I64, Array, emitted, inlined, kernel
-from baton.engine.cpu.kernels.norms import inverse_rms
-from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel, rows_of
-from baton.engine.cpu.kernels.tiles import LANES, PANEL, STRIP, TILE_ROWS, Sums, each_height, loop
-from baton.engine.cpu.kernels.vector import (
+from baton.engine.cpu.kernels.base.jit import I64, Array, emitted, inlined, kernel
+from baton.engine.cpu.kernels.base.tiles import LANES, PANEL, STRIP, TILE_ROWS, Sums, each_height, loop
+from baton.engine.cpu.kernels.base.vector import (
     WIDTH,
     exp,
     keep_first,
@@ -32,6 +29,9 @@ from baton.engine.cpu.kernels.vector import (
     store_column,
     total,
 )
+from baton.engine.cpu.kernels.linear.formats import put_inputs
+from baton.engine.cpu.kernels.norms import inverse_rms
+from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel, rows_of
 
 PAGE = WIDTH
 KEYS = 0

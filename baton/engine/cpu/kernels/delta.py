@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from baton.engine.cpu.kernels.attention import Layer
-from baton.engine.cpu.kernels.formats import put_inputs
-from baton.engine.cpu.kernels.jit import inlined
+from baton.engine.cpu.kernels.base.jit import inlined
+from baton.engine.cpu.kernels.base.tiles import STRIP
+from baton.engine.cpu.kernels.base.vector import WIDTH, fma, load, sigmoid, splat, store
+from baton.engine.cpu.kernels.linear.formats import put_inputs
 from baton.engine.cpu.kernels.norms import inverse_rms
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel
-from baton.engine.cpu.kernels.tiles import STRIP
-from baton.engine.cpu.kernels.vector import WIDTH, fma, load, sigmoid, splat, store
 from baton.models.architecture import DeltaNet
 
 _TAIL = DeltaNet.TAPS - 1

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from baton.engine.cpu.kernels.jit import kernel
+from baton.engine.cpu.kernels.base.jit import kernel
+from baton.engine.cpu.kernels.base.vector import WIDTH, exp, largest, load, maximum, sigmoid, splat, store, total
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel, rows_of
-from baton.engine.cpu.kernels.vector import WIDTH, exp, largest, load, maximum, sigmoid, splat, store, total
 
 _LOWEST = -1e30  # of a key that can still be chosen
 

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from baton.engine.cpu.kernels.formats import put_inputs
-from baton.engine.cpu.kernels.jit import inlined
+from baton.engine.cpu.kernels.base.jit import inlined
+from baton.engine.cpu.kernels.base.tiles import STRIP
+from baton.engine.cpu.kernels.base.vector import WIDTH, load, splat, store, total
+from baton.engine.cpu.kernels.linear.formats import put_inputs
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel, rows_of
-from baton.engine.cpu.kernels.tiles import STRIP
-from baton.engine.cpu.kernels.vector import WIDTH, load, splat, store, total
 
 
 class Norming(NamedTuple):

@@ -10,9 +10,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from baton.engine.cpu.kernels.formats import GROUP
-from baton.engine.cpu.kernels.jit import F32, I32, emitted, entry, kernel
-from baton.engine.cpu.kernels.vector import (
+from baton.engine.cpu.kernels.base.jit import F32, I32, emitted, entry, kernel
+from baton.engine.cpu.kernels.base.vector import (
     WIDTH,
     any_above,
     exp,
@@ -24,6 +23,7 @@ from baton.engine.cpu.kernels.vector import (
     store,
     total,
 )
+from baton.engine.cpu.kernels.linear.formats import GROUP
 
 # Rows of the scratch array: a row's weights, then the values and weights that survive a first, coarse cut.
 _WEIGHTS, _KEPT_VALUES, _KEPT_WEIGHTS = range(3)

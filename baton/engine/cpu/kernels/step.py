@@ -17,8 +17,8 @@ import numpy as np
 from numba.core import types
 from numba.extending import intrinsic
 
-from baton.engine.cpu.kernels.jit import I8, entry, inlined
-from baton.engine.cpu.kernels.threads import compiled_fair_share, fetch_add, peek, wait_until
+from baton.engine.cpu.kernels.base.jit import I8, entry, inlined
+from baton.engine.cpu.kernels.base.threads import compiled_fair_share, fetch_add, peek, wait_until
 
 # Places in `StepRows.counts`. Each layer of experts has one more, for how many of them it uses.
 ROWS, OUTPUT_ROWS, SPANS, OUTPUT_SPANS, CHUNKS, COPIES, TAPPED_ROWS, ADAPTED_ROWS, ONE, NUM_COUNTS = range(10)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from baton.engine.cpu.kernels.jit import entry, inlined
+from baton.engine.cpu.kernels.base.jit import entry, inlined
 
 ORDERS = (6, 2, 1)  # a short context may have too many entries to reach the best ones
 LONGEST = 32  # tokens of a match that count

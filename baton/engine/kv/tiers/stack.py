@@ -15,7 +15,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from baton.concurrency.mailbox import Mailbox
+from baton.concurrency import Mailbox
 from baton.config import EngineConfig
 from baton.engine.core.blocks import CachedBlock
 from baton.engine.core.pace import Pace
@@ -25,7 +25,7 @@ from baton.engine.kv.tiers.stores import Changed, DiskStore, HostStore, Store
 from baton.engine.runner import Fence
 from baton.errors import TransferError
 from baton.models.caches import IN_TIER, Cache, block_name, resume_point
-from baton.requests.hashing import Salt, extend_hashes
+from baton.requests.builder import Salt, extend_hashes
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import torch
 from baton.engine.runner import Chunk, slot_copies
 from baton.models.architecture import LatentAttention, Tap
 from baton.models.caches import NO_BLOCK, Cache
-from baton.models.sharding import Shard
+from baton.models.tensors.sharding import Shard
 
 ATTENTION_ROWS = 64  # pairs of a token and a query head that share one pass over the keys
 LATENT_ROWS = 16  # the same over latents, whose outputs take several times the registers

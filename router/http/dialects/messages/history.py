@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from baton import checks
 from baton.chat import MAX_PARTS, function_name
+from baton.checks import FieldError, allowing, boolean, many, one_of, string_or
 from baton.router.chat.forms import as_json
 from baton.router.http.dialects.content import content_text, history_text, part_text, spell
 from baton.router.http.dialects.conversation import FAILED, Conversation
 from baton.router.http.dialects.requests import any_id, by_type, label, resent, schema_under, unsupported
 from baton.router.http.replies import Json
-from baton.validation import checks
-from baton.validation.checks import FieldError, allowing, boolean, many, one_of, string_or
 
 _ROLE_OF = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
 _TOOL_CHANGES = ("tool_addition", "tool_removal")

@@ -5,8 +5,9 @@ Anthropic's clients add fields from one release to the next, so a field that Bat
 
 from typing import Any
 
-from baton import params
+from baton import checks, params
 from baton.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, function_name
+from baton.checks import FieldError, boolean, ignored, many, one_of, string_or
 from baton.params import JSON_SCHEMA, GuidedDecoding
 from baton.router.http.dialects.content import history_text, part_text
 from baton.router.http.dialects.messages.history import TOOL, final_tools, message, messages_of
@@ -20,8 +21,6 @@ from baton.router.http.dialects.requests import (
 )
 from baton.router.http.parsing import CHAT, HINTS
 from baton.router.http.replies import Json
-from baton.validation import checks
-from baton.validation.checks import FieldError, boolean, ignored, many, one_of, string_or
 
 # Claude Code opens its system prompt with this block. It changes with each request, and is not meant for a model.
 _BILLING_HEADER = "x-anthropic-billing-header:"

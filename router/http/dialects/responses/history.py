@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from baton import checks
 from baton.chat import MAX_TOOLS
+from baton.checks import Check, allowing, boolean, ignored, many, one_of, record
 from baton.params import JSON_SCHEMA
 from baton.router.chat.forms import as_json
 from baton.router.http.dialects.content import content_text, history_text, spell, stand_in
@@ -11,8 +13,6 @@ from baton.router.http.dialects.custom_tools import INPUT_KEY
 from baton.router.http.dialects.requests import any_id, by_type, label, resent, unsupported
 from baton.router.http.dialects.responses.tools import REFERENCE, TOOL, TOOL_SEARCH, TOOLS, Toolbox, ToolChanges
 from baton.router.http.replies import Json
-from baton.validation import checks
-from baton.validation.checks import Check, allowing, boolean, ignored, many, one_of, record
 
 SEND_ALL = "Baton stores no conversation, so send all earlier input and output items in `input`"
 

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from baton import checks
 from baton.chat import MAX_PARTS, MAX_TOOLS
+from baton.checks import FieldError, boolean, ignored, many, one_of, record, string_or
 from baton.errors import InvalidRequestError
 from baton.params import GuidedDecoding
 from baton.router.http.dialects.content import history_text
@@ -11,8 +13,6 @@ from baton.router.http.dialects.requests import OWN_SETTINGS, Translated, by_typ
 from baton.router.http.dialects.responses.history import EFFORT, ITEM, SEND_ALL, TEXT, final_tools, messages_of
 from baton.router.http.dialects.responses.tools import TOOLS, Toolbox
 from baton.router.http.replies import Json
-from baton.validation import checks
-from baton.validation.checks import FieldError, boolean, ignored, many, one_of, record, string_or
 
 _NO_EFFECT = (
     *("store", "user", "metadata", "client_metadata", "safety_identifier", "service_tier", "stream_options"),

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from baton.chat import FUNCTION_NAME, MAX_TOOLS, function_name
+from baton.checks import FieldError, boolean, ignored, many
 from baton.params import JSON_SCHEMA
 from baton.router.http.dialects.content import history_text
 from baton.router.http.dialects.custom_tools import parameters_of
 from baton.router.http.dialects.requests import any_text, by_type, function_tool, label, resent, schema_under
 from baton.router.http.replies import Json
-from baton.validation.checks import FieldError, boolean, ignored, many
 
 TOOL_SEARCH = "tool_search"  # the type of that tool, and the name of its function
 _MAX_PURPOSE = 1024  # characters of a namespace's description, which each of its qualified tools repeats

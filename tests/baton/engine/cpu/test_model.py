@@ -15,13 +15,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton.config import EngineConfig
-from baton.engine.cpu.kernels import formats, squeeze, vector
-from baton.engine.cpu.kernels.jit import FEATURES
-from baton.engine.cpu.kernels.threads import fair_share
+from baton.engine.cpu.kernels.base import vector
+from baton.engine.cpu.kernels.base.jit import FEATURES
+from baton.engine.cpu.kernels.base.threads import fair_share
+from baton.engine.cpu.kernels.linear import formats, squeeze
 from baton.engine.cpu.runner import CpuRunner
 from baton.models.caches import caches_of
 from baton.models.hub import describe
-from baton.models.weights import Weights
+from baton.models.tensors.weights import Weights
 from baton.worker.cores import BusyFlag, Cores
 from tests.support import runners
 from tests.support.models import (

@@ -11,7 +11,7 @@ from baton.engine.runner import Chunk
 from baton.engine.torch import group
 from baton.engine.torch.rank import Rank, RunnerSpec
 from baton.models.hub import describe
-from baton.models.sharding import Shard, overlaps
+from baton.models.tensors.sharding import Shard, overlaps
 from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model
 from tests.support.runners import all_logits, check_same_bits_in_any_chunk_and_batch, torch_runner
 from tests.support.workloads import random_prompt

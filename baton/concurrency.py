@@ -1,0 +1,155 @@
+"""The few things that Baton adds to asyncio: interruptible blocks, mailboxes, background tasks and a pacer."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, Generic, Self, TypeVar
+
+from baton.errors import OverloadedError, UnavailableError
+
+T = TypeVar("T")
+
+_POLL_S = 0.01
+
+
+class Interruptible:
+    """A block that another task can end with an error. A cancel would end the whole task, and give no cause.
+
+    Each one is entered once, with `async with`.
+    """
+
+    def __init__(self) -> None:
+        self._timeout: asyncio.Timeout | None = None
+        self._error: Exception | None = None
+
+    def interrupt(self, error: Exception) -> None:
+        """The first error counts, even before the block is entered. After the block, nothing happens."""
+        if self._error is None:
+            self._error = error
+            if self._timeout:
+                self._timeout.reschedule(0)
+
+    async def __aenter__(self) -> Self:
+        if self._error:
+            raise self._error
+        self._timeout = await asyncio.timeout(None).__aenter__()
+        return self
+
+    async def __aexit__(self, *exception: Any) -> None:
+        timeout = self._timeout
+        self._timeout = None
+        assert timeout
+        try:
+            await timeout.__aexit__(*exception)
+        except TimeoutError:
+            assert self._error
+            raise self._error from None
+
+
+class OpenCalls:
+    """The blocks that wait for one thing, and would hang if it went away."""
+
+    def __init__(self) -> None:
+        self._calls: dict[object, Interruptible] = {}  # a block can be in it more than once
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    @contextmanager
+    def including(self, call: Interruptible) -> Iterator[None]:
+        self._calls[key := object()] = call
+        try:
+            yield
+        finally:
+            del self._calls[key]
+
+    @asynccontextmanager
+    async def new(self) -> AsyncIterator[None]:
+        async with Interruptible() as call:
+            with self.including(call):
+                yield
+
+    def interrupt(self, reason: str) -> None:
+        for call in self._calls.values():
+            call.interrupt(UnavailableError(reason))
+
+
+async def until(condition: Callable[[], object], timeout_s: float | None = None) -> bool:
+    """Wait for a condition, and return whether it came true in time. This polls, so it is for rare events."""
+    loop = asyncio.get_running_loop()
+    start = loop.time()
+    while not condition():
+        if timeout_s is not None and loop.time() - start >= timeout_s:
+            return False
+        await asyncio.sleep(_POLL_S)
+    return True
+
+
+class Mailbox(Generic[T]):
+    """A queue for one reader, who takes all that has piled up. So a busy stream sends fewer, larger messages."""
+
+    def __init__(self) -> None:
+        self._items: list[T] = []
+        self._closed = False
+        self._error: BaseException | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, items: Iterable[T]) -> None:
+        self._items += items
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """The reader gets what is left, and then the error, if any."""
+        if not self._closed:
+            self._closed = True
+            self._error = error
+            self.put(())
+
+    def __aiter__(self) -> "Mailbox[T]":
+        return self
+
+    async def __anext__(self) -> list[T]:
+        while not self._items:
+            if self._closed:
+                raise self._error or StopAsyncIteration
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        items = self._items
+        self._items = []
+        return items
+
+
+class BackgroundTasks:
+    """Keeps tasks that outlive the call which started them, since the event loop holds its tasks only weakly."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, object]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def __iter__(self) -> Iterator[asyncio.Task[Any]]:
+        return iter(list(self._tasks))
+
+
+DEFAULT_CONCURRENCY = 256  # enough to fill a worker's steps, and well below a router's queue
+
+
+class Pacer:
+    """Sends a batch of any size without having a request refused."""
+
+    def __init__(self, concurrency: int = DEFAULT_CONCURRENCY) -> None:
+        self._open = asyncio.Semaphore(concurrency)
+
+    async def run(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Wait for a turn. If other clients have filled the queue, wait as long as the server asks."""
+        async with self._open:
+            while True:
+                try:
+                    return await call()
+                except OverloadedError as error:
+                    await asyncio.sleep(error.retry_after_s * random.uniform(0.5, 1.5))  # or all would return at once

@@ -1,1 +1,0 @@
-"""The few things that Baton adds to asyncio."""

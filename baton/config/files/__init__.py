@@ -1,0 +1,1 @@
+"""Config files: their YAML, their keys, and the migration of older versions."""

@@ -1,0 +1,1 @@
+"""The kernels of linear layers: matrix multiplication, the formats of its weights, and LoRA."""

@@ -1,0 +1,287 @@
+"""Matrix multiplication. A task is some rows times one group of packed weights."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+
+from baton.engine.cpu.kernels.base.jit import I64, Array, emitted, inlined, kernel
+from baton.engine.cpu.kernels.base.tiles import LINE_BYTES, PANEL, STRIP, Sums, each_height
+from baton.engine.cpu.kernels.base.vector import (
+    WIDTH,
+    exp,
+    keep_first,
+    load,
+    maximum,
+    minimum,
+    pointer_to,
+    prefetch_line,
+    shift,
+    splat,
+    store,
+)
+from baton.engine.cpu.kernels.linear.formats import FORMATS, GROUP, Format, TileOperands, put_inputs
+from baton.engine.cpu.kernels.linear.lora import NO_SITE, widen
+from baton.engine.cpu.kernels.linear.runs import SUM, UNIT
+from baton.engine.cpu.kernels.linear.squeeze import expand, first_patch
+from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel
+
+_STRIP_BYTES = 2 * GROUP * STRIP  # of a group, once expanded
+_EXPANDED_STRIPS = 4
+EXPANDED_BYTES = _EXPANDED_STRIPS * _STRIP_BYTES
+ROW_BLOCK = 96  # rows that are multiplied together: their inputs stay in the second-level cache
+
+STORE, ADD, GATE = range(3)
+
+
+class Packed(NamedTuple):
+    data: np.ndarray  # its dtype tells the format
+    patches: np.ndarray  # empty unless it is squeezed
+    num_groups: int  # of each expert
+    group_bytes: int
+    num_strips: int
+
+
+class Scales(NamedTuple):
+    """Of a quantized checkpoint. The arrays are views of the packed data, from the first group's own on."""
+
+    scales: np.ndarray
+    zeros: np.ndarray  # empty if all are `zero`
+    zero: float
+    num_strips: int  # that share a scale
+    factors: np.ndarray  # the format's
+
+
+class How(NamedTuple):
+    """What becomes of a product."""
+
+    kind: int
+    scale: float = 1.0  # for ADD
+    num_real: int = 2**30  # for STORE: the features past these get -inf
+    linear: float = 1.0  # for GATE, as in `Activation`. A group is a strip of gates, then their strip of ups
+    cubic: float = 0.0
+    limit: float = np.inf
+    up_offset: float = 0.0
+    num_heads: int = 1  # each has an equal share of the groups, and its own strips of the inputs; only without scales
+
+
+class Product(NamedTuple):
+    inputs: np.ndarray  # in strips
+    totals: np.ndarray  # of their runs, if there are scales
+    packed: Packed
+    scales: Scales | None
+    bias: np.ndarray  # may be empty
+    used: np.ndarray  # [experts, (expert, first row, rows)]; empty without experts
+    how: How
+    rows: np.ndarray  # the target of STORE and ADD
+    strips: np.ndarray  # the target of GATE
+    products: np.ndarray  # [threads, 2, digits * ROW_BLOCK, GROUP]
+    expanded: np.ndarray  # [threads, ...]
+    site: int  # for adapters
+    narrowed: np.ndarray
+
+
+@emitted(types.int64)
+def _tile_rows(b: ir.IRBuilder, weights: Array) -> ir.Value:
+    return I64(FORMATS[weights.dtype].tile_rows)
+
+
+@emitted(types.int64)
+def _strip_bytes(b: ir.IRBuilder, weights: Array) -> ir.Value:
+    return I64(FORMATS[weights.dtype].group_bytes(1))
+
+
+@emitted(types.int64)
+def _digits(b: ir.IRBuilder, weights: Array) -> ir.Value:
+    return I64(FORMATS[weights.dtype].digits)
+
+
+@emitted(types.void)
+def _prefetch(b: ir.IRBuilder, address: ir.Value) -> None:
+    prefetch_line(b, pointer_to(b, address))
+
+
+def _num_panels(form: Format, height: int) -> int:
+    """A low tile spans several panels, or it would wait on the latency of too few sums."""
+    return max(p for p in (1, 2, 4) if p == 1 or (p * PANEL <= GROUP and p * height < form.tile_rows))
+
+
+@emitted(types.int64)
+def _tile(b: ir.IRBuilder, left: list[Any], right: list[Any], ahead: list[Any], result: list[Any]) -> ir.Value:
+    """Add the product of some rows and as many panels as fit beside them. Returns how many that is.
+
+    In a format with scales, it replaces what was there.
+    """
+    inputs, strip, num_strips, row, num_rows = left
+    weights, offset, panel = right
+    out, out_row = result
+    form = FORMATS[weights.dtype]
+    first = inputs.at(strip, row)
+    strip_bytes = b.mul(inputs.size(1), I64(form.input_width * np.dtype(form.input_dtype).itemsize))
+    group = shift(b, weights.at(), offset)
+    target = out.at(out_row, b.mul(panel, I64(PANEL)))
+    prefetch = pointer_to(b, ahead[0]), ahead[1]
+    for height in each_height(b, num_rows, form.tile_rows):
+        count = _num_panels(form, height)
+        sums = Sums(b, height, 2 * count)
+        if not form.factors:
+            sums.load(target, GROUP)
+        form.multiply(TileOperands(b, first, strip_bytes, num_strips, group, panel, count, height, *prefetch), sums)
+        sums.store(target, GROUP)
+    taken = I64(1)
+    for height in range(1, form.tile_rows):
+        taken = b.select(b.icmp_signed("==", num_rows, I64(height)), I64(_num_panels(form, height)), taken)
+    return taken
+
+
+@inlined
+def _pass_over(left: Any, weights: Any, ahead: Any, out: np.ndarray) -> float:
+    """Multiply some strips of all rows by the whole group.
+
+    `ahead` is (address, pace, bytes for each panel of a pass). Returns how far the prefetching got.
+    """
+    inputs, strip, num_strips, first_row, num_rows = left
+    data, offset = weights
+    fetched, pace, panel_bytes = ahead
+    num_passes = (num_rows + _tile_rows(data) - 1) // _tile_rows(data)
+    start = 0
+    for index in range(num_passes):
+        stop = num_rows * (index + 1) // num_passes
+        panel = 0
+        while panel < GROUP // PANEL:
+            rows = (inputs, strip, num_strips, first_row + start, stop - start)
+            taken = _tile(rows, (data, offset, panel), (int(fetched), pace), (out, start))
+            panel += taken
+            fetched = fetched + taken * panel_bytes
+        start = stop
+    return fetched
+
+
+@inlined
+def _multiply_floats(product: Product, rows: Any, offset: int, task: Task) -> None:
+    first_row, num_rows = rows
+    data, patches, num_groups, group_bytes, num_strips = product.packed
+    first_strip = task.number % num_groups * product.how.num_heads // num_groups * num_strips
+    out = product.products[task.thread, 0]
+    expanded = product.expanded[task.thread]
+    squeezed = len(patches) > 0
+    num_passes = (num_rows + _tile_rows(data) - 1) // _tile_rows(data)
+    num_shares = num_passes + squeezed  # expanding takes about as long as a pass of one row
+    pace = ((192 if squeezed else 256) + num_shares - 1) // num_shares
+    panel_share = group_bytes / (num_strips * num_shares * (GROUP // PANEL))  # bytes, for one strip
+    weights, start_byte, chunk = (expanded, 0, _EXPANDED_STRIPS) if squeezed else (data, offset, num_strips)
+    patch = first_patch(data, offset)
+    fetched = float(task.ahead)
+    for strip in range(0, num_strips, chunk):
+        count = min(chunk, num_strips - strip)
+        if squeezed:
+            span = (strip * _STRIP_BYTES, count * _STRIP_BYTES, int(fetched), pace)
+            patch = expand(data, offset, span, patches, patch, expanded)
+            fetched += GROUP // PANEL * count * panel_share
+        left = (product.inputs, first_strip + strip, count, first_row, num_rows)
+        fetched = _pass_over(left, (weights, start_byte), (fetched, pace, count * panel_share), out)
+
+
+@inlined
+def _multiply_scaled(product: Product, scaling: Scales, rows: Any, offset: int, task: Task) -> None:
+    """For each run of strips, out += (sum of value * input - zero * sum of input) * scale."""
+    first_row, num_rows = rows
+    data, _, _, group_bytes, num_strips = product.packed
+    digits = _digits(data)
+    out = product.products[task.thread, 0]
+    sums = product.products[task.thread, 1]
+    num_passes = (digits * num_rows + _tile_rows(data) - 1) // _tile_rows(data)
+    pace = (256 + num_passes - 1) // num_passes  # a quicker one would skip lines
+    panel_share = _strip_bytes(data) / (num_passes * (GROUP // PANEL))
+    weight_bytes = num_strips * _strip_bytes(data)
+    tail_share = (group_bytes - weight_bytes) // len(product.totals)
+    fetched = float(task.ahead)
+    first_scale = offset // scaling.scales.itemsize
+    for run in range(len(product.totals)):
+        strip = run * scaling.num_strips
+        count = min(scaling.num_strips, num_strips - strip)
+        left = (product.inputs, strip, count, digits * first_row, digits * num_rows)
+        weights = (data, offset + strip * _strip_bytes(data))
+        fetched = _pass_over(left, weights, (fetched, pace, count * panel_share), sums)
+        for at in range(0, tail_share, LINE_BYTES):
+            _prefetch(task.ahead + weight_bytes + run * tail_share + at)
+        for at in range(0, GROUP, WIDTH):
+            place = run * GROUP + at
+            scale = load(scaling.scales, first_scale + place)
+            zero = load(scaling.zeros, offset + place) if len(scaling.zeros) else splat(scaling.zero)
+            factor = load(scaling.factors, at)
+            for row in range(num_rows):
+                value = load(sums, digits * row + digits - 1, at)
+                for digit in range(digits - 2, -1, -1):
+                    value = value * splat(256.0) + load(sums, digits * row + digit, at)
+                totals = product.totals[run, np.uint64(first_row + row)]
+                value = value * factor * splat(totals[UNIT]) - zero * splat(totals[SUM])
+                store(load(out, row, at) + value * scale, out, row, at)
+
+
+@kernel
+def _multiply_group(product: Product, scaling: Scales | None, rows: Any, offset: int, task: Task) -> None:
+    """Multiply `rows` (first, count) by the group at byte `offset`. Numba compiles only the branch that is needed.
+
+    The weights at `task.ahead` are prefetched meanwhile, at an even pace over all the tiles.
+    """
+    for row in range(rows[1]):
+        for at in range(0, GROUP, WIDTH):
+            store(splat(0.0), product.products, task.thread, 0, row, at)
+    if scaling is None:
+        _multiply_floats(product, rows, offset, task)
+    else:
+        _multiply_scaled(product, scaling, rows, offset, task)
+
+
+@inlined
+def _gated(gate: Any, up: Any, how: How) -> Any:
+    gate = minimum(splat(how.limit), gate)
+    up = maximum(splat(-how.limit), minimum(splat(how.limit), up)) + splat(how.up_offset)
+    slope = splat(how.linear) + splat(how.cubic) * gate * gate
+    return gate / (splat(1.0) + exp(splat(0.0) - gate * slope)) * up
+
+
+@kernel
+def _deliver(out: np.ndarray, rows: Any, group: int, bias: np.ndarray, how: How, to: np.ndarray, strips: Any) -> None:
+    first_row, num_rows = rows
+    for index in range(num_rows):
+        row = first_row + index
+        for at in range(0, GROUP if len(bias) else 0, WIDTH):
+            store(load(out, index, at) + load(bias, at), out, index, at)
+        if how.kind == GATE:
+            low = _gated(load(out, index, 0), load(out, index, STRIP), how)
+            high = _gated(load(out, index, WIDTH), load(out, index, STRIP + WIDTH), how)
+            put_inputs(low, high, strips, group, row)
+            continue
+        for at in range(0, GROUP, WIDTH):
+            value = load(out, index, at)
+            column = group * GROUP + at
+            if how.kind == STORE:
+                store(keep_first(value, how.num_real - column, -np.inf), to, row, column)
+            else:
+                store(load(to, row, column) + value * splat(how.scale), to, row, column)
+
+
+@phase_kernel
+def multiply(given: Any, batch: StepRows, task: Task) -> None:
+    """A task has one block of the step's rows, or all the rows of one expert."""
+    product = given[0]
+    num_groups = product.packed.num_groups
+    part, group = divmod(task.number, num_groups)
+    expert, first, size = 0, 0, task.size
+    first_block, num_blocks = part, 1
+    if len(product.used):
+        expert, first, size = product.used[part, 0], product.used[part, 1], product.used[part, 2]
+        first_block, num_blocks = 0, (size + ROW_BLOCK - 1) // ROW_BLOCK
+    all_blocks = (size + ROW_BLOCK - 1) // ROW_BLOCK
+    index = expert * num_groups + group
+    for block in range(first_block, first_block + num_blocks):
+        row = size * block // all_blocks
+        rows = first + row, size * (block + 1) // all_blocks - row
+        _multiply_group(product, product.scales, rows, index * product.packed.group_bytes, task)
+        out = product.products[task.thread, 0]
+        if len(batch.adapted) and product.site != NO_SITE:
+            widen(product.site, product.narrowed, batch.adapters, rows, group, out)
+        _deliver(out, rows, group, product.bias[index * GROUP :], product.how, product.rows, product.strips)

@@ -1,0 +1,1 @@
+"""A model's tensors: which there are, how they are read, and which part each rank holds."""

@@ -1,0 +1,101 @@
+"""Which part of a model each rank holds."""
+
+import math
+from dataclasses import dataclass, replace
+
+from baton.config import EngineConfig
+from baton.config.options import OptionError
+from baton.models.architecture import Architecture, Attention, Experts, LatentAttention, Linear, Mlp, parts_of
+from baton.models.caches import Cache
+from baton.models.formats.dtypes import kv_dtype_name, numpy_dtype
+from baton.models.formats.encodings import Encoding
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int = 0
+    degree: int = 1
+
+    def of(self, size: int, unit: int = 1) -> slice:
+        """This rank's share of `size` things, each `unit` wide. With fewer things than ranks, neighbours share one."""
+        first = size * self.rank // self.degree
+        return slice(first * unit, max(size * (self.rank + 1) // self.degree, first + 1) * unit)
+
+    def count(self, size: int) -> int:
+        return len(range(size)[self.of(size)])
+
+
+def check_degree(model: Architecture, degree: int) -> None:
+    """Heads divide among the ranks. So do those of keys and values, or several ranks hold each."""
+    counts = {(mixer.num_heads, mixer.kept.num_heads) for mixer in model.mixers}
+    fitting = [
+        n
+        for n in range(1, max(counts)[0] + 1)
+        if all(heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0) for heads, kv_heads in counts)
+    ]
+    if degree not in fitting:
+        listed = ", and ".join(f"{heads} heads and {kv_heads} KV heads" for heads, kv_heads in sorted(counts))
+        raise OptionError(
+            "tensor_parallel_size", f"is {degree}, but {listed} allow only {', '.join(map(str, fitting))}"
+        )
+
+
+def rank_block_shape(cache: Cache, degree: int) -> tuple[int, ...]:
+    """[heads, layers, (K, V) or the latent, tokens, size], or [heads, layers, floats] of state.
+
+    A block's heads lie one after another, so re-slicing it copies whole runs of memory.
+    """
+    kept = cache.layers[0].kept
+    inner = kept.shape if kept.is_state else (kept.shape[0], cache.span, kept.shape[1])
+    return Shard(0, degree).count(kept.num_heads), len(cache.layers), *inner
+
+
+def dtype_name(cache: Cache, config: EngineConfig) -> str:
+    """State is rounded again with every token, a residual stream can outgrow float16, and experts' ids are exact."""
+    return {"state": "float32", "taps": "bfloat16", "routes": "float16"}.get(cache.kind) or kv_dtype_name(
+        config.kv_dtype
+    )
+
+
+def rank_block_bytes(cache: Cache, config: EngineConfig, degree: int) -> int:
+    return math.prod(rank_block_shape(cache, degree)) * numpy_dtype(dtype_name(cache, config)).itemsize
+
+
+def whole_bytes(linear: Linear, float_bytes: float, num_slices: int = 1) -> int:
+    return int(linear.encoding.held_bytes((linear.features, linear.depth), float_bytes, num_slices))
+
+
+def rank_weight_bytes(model: Architecture, degree: int, float_bytes: float) -> int:
+    """One rank's share of the matrices but the embedding, if a weight that is not quantized takes `float_bytes`."""
+    mixtures = list(parts_of(model, Experts))
+    counts = {linear: experts.count for experts in mixtures for linear in parts_of(experts.template, Linear)}
+    by_columns = {mixer.out for mixer in model.mixers} | {mlp.down for mlp in parts_of(model, Mlp)}
+    num_parts = {linear: 1 for experts in mixtures for linear in (experts.router, experts.shared_gate)}
+    for latent in parts_of(model, LatentAttention):
+        num_parts |= dict.fromkeys([latent.latent, latent.query_down], 1)
+    for attention in parts_of(model, Attention):
+        num_parts |= dict.fromkeys([attention.key, attention.value], min(degree, attention.num_kv_heads))
+    total = 0
+    for linear in set(parts_of(model, Linear)) - {model.embedding}:
+        each = whole_bytes(linear, float_bytes, degree if linear in by_columns else 1)
+        total += counts.get(linear, 1) * each // num_parts.get(linear, degree)
+    for latent in parts_of(model, LatentAttention):  # `head_matrices` widens it
+        widened = whole_bytes(replace(latent.expand, encoding=Encoding()), max(float_bytes, 2))
+        total += (widened - whole_bytes(latent.expand, float_bytes)) // degree
+    return total
+
+
+def overlaps(num_kv_heads: int, target: Shard, source_degree: int) -> list[tuple[int, int, int, int]]:
+    """Where a rank finds its KV heads among the ranks of another degree.
+
+    Each entry is (source rank, first head there, first head here, heads).
+    """
+    wanted = target.of(num_kv_heads)
+    found = []
+    head = wanted.start
+    for rank in range(source_degree):
+        held = Shard(rank, source_degree).of(num_kv_heads)
+        if (count := min(held.stop, wanted.stop) - head) > 0:
+            found.append((rank, head - held.start, head - wanted.start, count))
+            head += count
+    return found
