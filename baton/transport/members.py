@@ -26,7 +26,8 @@ class Member:
     address: str
     max_batch_size: int = 1024
     draining: bool = False
-    restarts: int = 0
+    restarts: int = 0  # how often its process has been lost and started again
+    restart_number: int = 0  # the `baton restart` whose code and settings it runs; 0 is the cluster's start
 
 
 @dataclass(frozen=True)

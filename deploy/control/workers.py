@@ -61,7 +61,7 @@ class WorkerSlot:
     def member(self) -> Member:
         pid, address = (self.pid, self.address) if self.up else (0, "")
         batch_size = (self.engine or EngineConfig).max_batch_size
-        return Member(self.id, self.role, pid, address, batch_size, self.draining, self.restarts)
+        return Member(self.id, self.role, pid, address, batch_size, self.draining, self.restarts, self.restart_number)
 
 
 class WorkerSet:
