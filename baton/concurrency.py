@@ -1,8 +1,9 @@
-"""The few things that Baton adds to asyncio: interruptible blocks, mailboxes, background tasks and a pacer."""
+"""The few things that Baton adds to asyncio: interruptible blocks, mailboxes, a pacer and work off the loop."""
 
 import asyncio
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Generic, Self, TypeVar
 
@@ -11,6 +12,13 @@ from baton.errors import OverloadedError, UnavailableError
 T = TypeVar("T")
 
 _POLL_S = 0.01
+
+# Sizes are in characters, ids or bytes. Work of up to `SHORT` takes about a millisecond.
+SHORT = 4096
+LONG = 2**18
+# Tokenizing a long text takes much memory, so few run at once, and ordinary prompts never wait behind them.
+_ORDINARY_WORK = ThreadPoolExecutor(4, "ordinary-work")
+_LONG_WORK = ThreadPoolExecutor(2, "long-work")
 
 
 class Interruptible:
@@ -153,3 +161,11 @@ class Pacer:
                     return await call()
                 except OverloadedError as error:
                     await asyncio.sleep(error.retry_after_s * random.uniform(0.5, 1.5))  # or all would return at once
+
+
+async def run_sized(size: int, work: Callable[..., T], *arguments: Any) -> T:
+    """Do work whose cost grows with `size`: at once if it is short, and else in a thread, where no stream waits."""
+    if size <= SHORT:
+        return work(*arguments)
+    threads = _LONG_WORK if size > LONG else _ORDINARY_WORK
+    return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)

@@ -22,13 +22,12 @@ from typing import Any
 
 import grpc
 
-from baton.concurrency import Interruptible
+from baton.concurrency import Interruptible, run_sized
 from baton.config import RouterConfig
 from baton.errors import BatonError, DeadlineError, NotFoundError, StepError, TransferError, UnavailableError
 from baton.outputs import Piece
 from baton.params import SamplingParams
 from baton.requests.builder import Request
-from baton.router.intake.sizes import run_sized
 from baton.router.metrics import Metrics
 from baton.router.metrics.spans import SpanSender
 from baton.router.reply import Reply
