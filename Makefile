@@ -9,7 +9,7 @@ GPU_PYTHON ?= $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
 GPU_PYTHON_VERSION ?= 3.12
 OUT ?= build/gpu-report
 
-.PHONY: run check test test-gpu gpu-report gpu-wheels chaos acceptance lint protos check-protos
+.PHONY: run check test test-gpu gpu-report gpu-wheels chaos acceptance golden lint protos check-protos
 
 run: .venv/.base
 	exec $(BIN)/baton serve --prompt "The capital of France is" $(ARGS)
@@ -40,6 +40,10 @@ chaos: .venv/.dev
 
 acceptance: .venv/.dev
 	$(BIN)/pytest -m acceptance -rP $(ARGS)
+
+# Records the replies that tests/golden lacks for this kind of processor and this version of the arithmetic.
+golden: .venv/.dev
+	$(BIN)/python -m tests.golden.record $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
