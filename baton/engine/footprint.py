@@ -107,7 +107,9 @@ def sized_for_pool(
     fits = kv_blocks * config.block_size
     if longest and kv_blocks and not has_draft:
         caches = caches_of(model, config.with_blocks(kv_blocks))
-        if all(cache.most(longest) <= cache.num_blocks for cache in caches):  # as where windows give their blocks back
+        if all(
+            cache.policy.peak_blocks(longest) <= cache.num_blocks for cache in caches
+        ):  # as where windows give their blocks back
             fits = longest
     wanted = 2 if config.kv_blocks else min(min_tokens, longest or min_tokens)
     if fits < (config.max_model_len or wanted):
@@ -178,6 +180,5 @@ def gpu_blocks_that_fit(config: EngineConfig, model: Architecture, draft: Archit
 
 
 def _gpu_pool_bytes(cache: Cache, config: EngineConfig) -> int:
-    return cache.num_blocks * rank_block_bytes(
-        cache, config, 1 if cache.kind == "draft" else config.tensor_parallel_size
-    )
+    degree = config.tensor_parallel_size if cache.policy.is_divided_by_ranks else 1
+    return cache.num_blocks * rank_block_bytes(cache, config, degree)

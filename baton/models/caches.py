@@ -1,112 +1,285 @@
-"""A model's caches. Layers that keep the same thing share one, and each cache has a pool of equal blocks.
+"""The kinds of cache that a model can have, and the policy of each.
 
-A sequence has a table of blocks for each. To the scheduler, the router and a transfer, a cache is only how many tokens
-a block spans and how far back they are needed. Recurrent state fits that too: its block holds the state after the last
-computed token of its span, and only the block of the token before is needed. A full one is a snapshot.
+Layers that keep the same thing share a `Cache`, which has a pool of equal blocks. A sequence has a table of blocks for
+each cache. The scheduler, the router, the planner and the transfers never ask a cache for its kind. They ask its
+`policy` what a sequence needs, how it grows and what it gives back.
+
+To add a kind of cache:
+
+1. Let the new mixer say what it keeps of a sequence, as `Kept` in `architecture.py`.
+2. If no policy below fits, write a subclass of `Policy`, and list it in `Kind` and `POLICIES`. Then have `_kind_of`
+   choose it. Recurrent state of any shape fits `StatePolicy`, and any entry for every token fits `FullPolicy`.
+3. Give each runner the layout of a block: `block_shape` in `baton/engine/cpu/layout.py`, `rank_block_shape` in
+   `baton/models/tensors/sharding.py` and `Paging` in `baton/engine/torch/kernels/batch.py`.
 """
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from itertools import takewhile
+from typing import ClassVar, Literal
 
 from baton.config import EngineConfig
 from baton.models.architecture import NO_WINDOW, Architecture, Kept, Mixer, Tap
 
-NO_BLOCK = -1  # in a table, where a block has been given back
-ALL = NO_WINDOW - 1
-SNAPSHOT_TOKENS = 128
-IN_TIER = b"\xff"  # after a block's name, for one that lies behind the pool
-_TOKENS_PER_STATE = 1024  # of the first pool, for each block of state
-_LEAST_STATES = 16
-_WINDOW_SEQUENCES = 64  # that a window's pool holds at least, beside a pool of whole sequences
+NO_BLOCK = -1  # stands in a table where a block has been given back
+ALL = NO_WINDOW - 1  # the reach of a layer that sees every earlier token
+IN_TIER = b"\xff"  # follows the name of a block that lies in a tier behind the pool
+
+# These four are choices, and `--state-blocks` overrides the two on states. docs/models.md has the sizes that follow.
+SNAPSHOT_TOKENS = 128  # a later request can take up a recurrent state at each multiple of this
+_TOKENS_PER_STATE = 1024  # there is one block of state for so many tokens of the first pool
+_MIN_STATES = 16
+_WINDOW_SEQUENCES = 64  # beside a full cache, a window's pool has room for at least so many sequences
 
 Kind = Literal["full", "window", "state", "routes", "taps", "draft"]
 
 
 @dataclass(frozen=True)
 class Cache:
+    """The shape of one cache. A router makes it again from the four values that a worker's heartbeat has."""
+
     kind: Kind
-    span: int  # tokens of a block
+    span: int  # how many tokens a block covers; a multiple of `block_size`
     reach: int  # how many tokens back the next token needs
     num_blocks: int
     layers: tuple[Mixer | Tap, ...] = ()  # only runners know them
 
-    @property
-    def keeps_all(self) -> bool:
-        return self.reach == ALL
+    @cached_property
+    def policy(self) -> "Policy":
+        return POLICIES[self.kind](self)
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.span)
 
     def live(self, num_computed: int) -> range:
-        """The places in a table that a sequence needs to go on from here."""
+        """Return the places in its table that a sequence needs to go on after `num_computed` tokens.
+
+        With a span of 16 and a reach of 20, token 50 needs tokens 30 to 49, which lie in places 1, 2 and 3.
+        """
         return range(max(num_computed - self.reach, 0) // self.span, self.blocks_for(num_computed))
 
-    def unwritten(self, num_computed: int, length: int) -> range:
-        """The full blocks that are live at `length`, and that a sequence has yet to finish."""
+    def needed_to_skip(self, num_computed: int, length: int) -> range:
+        """Return the places whose full blocks a sequence must find, to skip from `num_computed` tokens to `length`.
+
+        With a span of 16, a full cache needs places 1 to 3 to skip from 20 to 64. A reach of 20 needs only 2 and 3.
+        """
         return range(max(self.live(length).start, num_computed // self.span), length // self.span)
 
-    def most(self, num_tokens: int) -> int:
-        """The blocks that a sequence cannot do without at some point up to this length."""
-        return 1 if self.kind == "state" else min(self.blocks_for(num_tokens), self.blocks_for(self.reach) + 1)
+    @property
+    def keeps_all(self) -> bool:
+        return self.reach == ALL
 
     def most_together(self, num_shared: int, num_tokens: int, width: int, lockstep: bool = True) -> int:
-        """The same for sequences that share their first tokens."""
-        if self.kind == "state":
-            # At a snapshot, beams that share a state each leave it for a block of their own.
-            return 2 * width - 1 if lockstep else width
-        shared = num_shared // self.span
-        return min(shared + width * (self.blocks_for(num_tokens) - shared), width * self.most(num_tokens))
+        return self.policy.peak_blocks_together(num_shared, num_tokens, width, lockstep)
 
 
-def resume_point(caches: Sequence[Cache], has: Callable[[int, int], bool], start: int, limit: int) -> int:
-    """The furthest length from `start` to `limit` that every cache can go on from.
+class Policy(ABC):
+    """How sequences use the blocks of one kind of cache. A policy only answers questions, and holds no blocks."""
 
-    `has(index, length)` tells whether a cache has the block that ends at that length.
+    noun: ClassVar[str] = "KV"  # what a message calls its blocks
+    dtype: ClassVar[str | None] = None  # None stands for `--kv-dtype`
+    is_shared: ClassVar[bool] = True  # other requests, other workers and the tiers can have its blocks
+    is_divided_by_ranks: ClassVar[bool] = True
+    gives_blocks_back: ClassVar[bool]  # a sequence lets go of blocks that are out of reach, while it still runs
+    holds_drafts: ClassVar[bool] = True  # a drafted token is written like any other, and can be taken back
+    can_reuse_last_block: ClassVar[bool] = False  # in an empty pool, a sequence can write over its last full block
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+
+    @classmethod
+    def pool_shape(cls, reach: int, config: EngineConfig, is_first: bool) -> tuple[int, int]:
+        """Return the span and the number of blocks that a worker gives a cache of this kind."""
+        assert config.kv_blocks
+        return config.block_size, config.kv_blocks
+
+    # What a sequence needs
+
+    @abstractmethod
+    def peak_blocks(self, num_tokens: int) -> int:
+        """Return the most blocks that a sequence must hold at one time, on its way to this length."""
+
+    def peak_blocks_together(self, num_shared: int, num_tokens: int, width: int, are_beams: bool) -> int:
+        """Return `peak_blocks` for `width` sequences that share their first `num_shared` tokens.
+
+        With a span of 16, three sequences of 60 tokens that share 40 hold 2 blocks together, and 2 more each: 8.
+        """
+        shared_blocks = num_shared // self.cache.span
+        own_blocks = self.cache.blocks_for(num_tokens) - shared_blocks
+        return min(shared_blocks + width * own_blocks, width * self.peak_blocks(num_tokens))
+
+    def blocks_to_fork(self, num_shared: int, lengths: list[int]) -> int:
+        """Return how many more blocks sequences of these lengths need, when they fork after `num_shared` tokens."""
+        shared_blocks = num_shared // self.cache.span
+        return sum(min(self.cache.blocks_for(each) - shared_blocks, self.peak_blocks(each)) for each in lengths)
+
+    def spare_blocks(self, num_sequences: int) -> int:
+        """Return how many blocks to keep free for decoding sequences, so that admitting one does not preempt them."""
+        return num_sequences
+
+    # How it grows
+
+    @abstractmethod
+    def tokens_to_reserve(self, num_tokens: int) -> int:
+        """Return for how many of its tokens a sequence gets blocks at once. The others get theirs step by step."""
+
+    @abstractmethod
+    def blocks_to_skip(self, length: int) -> int:
+        """Return how many free blocks a running sequence needs, to skip ahead to `length` and write its next token."""
+
+    # What it gives back
+
+    @abstractmethod
+    def lasting_blocks(self, num_tokens: int) -> int:
+        """Return how many blocks at the start of its table these tokens fill, which a sequence holds until it ends."""
+
+    def out_of_reach(self, before: int, after: int) -> range:
+        """Return the places that a sequence stops needing, as its computed tokens go from `before` to `after`."""
+        return range(self.cache.live(before).start, self.cache.live(after).start)
+
+
+class FullPolicy(Policy):
+    """The cache has an entry for every token, and each later token needs them all."""
+
+    gives_blocks_back = False
+
+    def peak_blocks(self, num_tokens: int) -> int:
+        return self.cache.blocks_for(num_tokens)
+
+    def tokens_to_reserve(self, num_tokens: int) -> int:
+        """Reserve them all, because two prompts that each got half of their blocks would wait for each other."""
+        return num_tokens
+
+    def blocks_to_skip(self, length: int) -> int:
+        """The sequence needs none, because it trades blocks that it has reserved for the cached ones."""
+        return 0
+
+    def lasting_blocks(self, num_tokens: int) -> int:
+        return num_tokens // self.cache.span
+
+
+class WindowPolicy(Policy):
+    """The cache has an entry for every token, but a token needs only those of the last `reach` tokens."""
+
+    gives_blocks_back = True
+
+    @classmethod
+    def pool_shape(cls, reach: int, config: EngineConfig, is_first: bool) -> tuple[int, int]:
+        span, num_blocks = super().pool_shape(reach, config, is_first)
+        if is_first:
+            return span, num_blocks
+        per_sequence = config.blocks_for(reach) + 2  # one for a window that straddles blocks, and one spare
+        return span, min(num_blocks, max(num_blocks // 4, _WINDOW_SEQUENCES * per_sequence))
+
+    def peak_blocks(self, num_tokens: int) -> int:
+        """With a span of 16 and a reach of 20, token 50 and those that it needs (30 to 49) touch 2 + 1 blocks."""
+        return min(self.cache.blocks_for(num_tokens), self.cache.blocks_for(self.cache.reach) + 1)
+
+    def tokens_to_reserve(self, num_tokens: int) -> int:
+        return 0
+
+    def blocks_to_skip(self, length: int) -> int:
+        return self.peak_blocks(length + 1)
+
+    def lasting_blocks(self, num_tokens: int) -> int:
+        return 0
+
+
+class StatePolicy(WindowPolicy):
+    """The cache has a recurrent state, which acts as a window that reaches one token back.
+
+    A block holds the state after the last computed token of its span. So a full block is a snapshot, from which another
+    request can go on.
     """
-    unit = max(cache.span for cache in caches)
-    length = limit // unit * unit
-    checked = None
-    while start < length != checked:
-        checked = length
-        for index, cache in enumerate(caches):
-            places = cache.unwritten(start, length) if cache.kind != "draft" else ()
-            gap = next((at for at in places if not has(index, (at + 1) * cache.span)), None)
-            length = length if gap is None else gap * cache.span // unit * unit
-    return max(length, start)
+
+    noun = "state"
+    dtype = "float32"
+    holds_drafts = False  # a state cannot be wound back, so the next step computes the accepted drafts again
+    can_reuse_last_block = True
+
+    @classmethod
+    def pool_shape(cls, reach: int, config: EngineConfig, is_first: bool) -> tuple[int, int]:
+        assert config.kv_blocks
+        span = config.block_size * config.blocks_for(SNAPSHOT_TOKENS)
+        by_tokens = min(config.kv_blocks * config.block_size // _TOKENS_PER_STATE, 4 * config.max_batch_size)
+        return span, config.state_blocks or max(by_tokens, _MIN_STATES)
+
+    def peak_blocks(self, num_tokens: int) -> int:
+        return 1
+
+    def peak_blocks_together(self, num_shared: int, num_tokens: int, width: int, are_beams: bool) -> int:
+        """At a snapshot, beams that share a state each leave it for a block of their own."""
+        return 2 * width - 1 if are_beams else width
+
+    def blocks_to_fork(self, num_shared: int, lengths: list[int]) -> int:
+        """The last sequence to write keeps the shared state, and each of the others copies it."""
+        return max(len(lengths) - 1, 0)
+
+    def spare_blocks(self, num_sequences: int) -> int:
+        return 0
 
 
-def block_name(index: int, block_hash: bytes) -> bytes:
-    """How a worker tells the routers of a block in one of its caches."""
-    return block_hash + bytes([index]) if index else block_hash
+class RoutesPolicy(FullPolicy):
+    """The cache has the ids of the experts that each token was routed to."""
+
+    dtype = "float16"
+
+
+class TapsPolicy(FullPolicy):
+    """The cache has the hidden states that a drafting head reads."""
+
+    dtype = "bfloat16"
+
+
+class DraftPolicy(FullPolicy):
+    """The cache belongs to a drafter, which has one rank and computes each sequence for itself."""
+
+    is_shared = False
+    is_divided_by_ranks = False
+
+
+POLICIES: dict[Kind, type[Policy]] = {
+    "full": FullPolicy,
+    "window": WindowPolicy,
+    "state": StatePolicy,
+    "routes": RoutesPolicy,
+    "taps": TapsPolicy,
+    "draft": DraftPolicy,
+}
+
+
+def _kind_of(kept: Kept) -> Kind:
+    if kept.is_state:
+        return "state"
+    return "full" if kept.reach == ALL else "window"
 
 
 def caches_of(model: Architecture, config: EngineConfig, is_draft: bool = False) -> tuple[Cache, ...]:
-    """The one that reaches furthest comes first, and has `kv_blocks`. A draft model keeps everything in one."""
-    assert config.kv_blocks
+    """Return a model's caches, of which the first reaches furthest. A draft model keeps everything in one."""
+    caches: list[Cache] = []
+
+    def add(kind: Kind, reach: int, layers: Sequence[Mixer | Tap]) -> None:
+        span, num_blocks = POLICIES[kind].pool_shape(reach, config, is_first=not caches)
+        caches.append(Cache(kind, span, reach, num_blocks, tuple(layers)))
+
     if is_draft:
-        return (Cache("draft", config.block_size, ALL, config.kv_blocks, model.mixers),)
+        add("draft", ALL, model.mixers)
+        return tuple(caches)
     groups: dict[Kept, list[Mixer]] = {}
     for mixer in model.mixers:
-        never_passed = not mixer.kept.is_state and mixer.kept.reach + 1 >= (model.max_positions or NO_WINDOW)
-        groups.setdefault(mixer.kept._replace(reach=ALL) if never_passed else mixer.kept, []).append(mixer)
-    caches: list[Cache] = []
+        kept = mixer.kept
+        if not kept.is_state and kept.reach + 1 >= (model.max_positions or NO_WINDOW):
+            kept = kept._replace(reach=ALL)  # no sequence outgrows this window
+        groups.setdefault(kept, []).append(mixer)
     for kept in sorted(groups, key=lambda kept: (kept.is_state, -kept.reach)):
-        span = config.block_size
-        num_blocks = config.kv_blocks
-        kind: Kind = "state" if kept.is_state else "full" if kept.reach == ALL else "window"
-        if kind == "state":
-            span *= config.blocks_for(SNAPSHOT_TOKENS)
-            by_tokens = min(num_blocks * config.block_size // _TOKENS_PER_STATE, 4 * config.max_batch_size)
-            num_blocks = config.state_blocks or max(by_tokens, _LEAST_STATES)
-        elif caches:
-            num_blocks = min(num_blocks, max(num_blocks // 4, _WINDOW_SEQUENCES * (config.blocks_for(kept.reach) + 2)))
-        caches.append(Cache(kind, span, kept.reach, num_blocks, tuple(groups[kept])))
+        add(_kind_of(kept), kept.reach, groups[kept])
     if config.enable_return_routed_experts:
-        caches.append(Cache("routes", config.block_size, ALL, config.kv_blocks, tuple(model.routes.values())))
+        add("routes", ALL, list(model.routes.values()))
     if model.taps:
-        caches.append(Cache("taps", config.block_size, ALL, config.kv_blocks, model.taps))
+        add("taps", ALL, model.taps)
     return tuple(caches)
 
 
@@ -117,7 +290,7 @@ def blocks_within(
     pool_bytes: Callable[[Cache, EngineConfig], int],
     num_bytes: float,
 ) -> int:
-    """The most `kv_blocks` with which all of a worker's pools fit."""
+    """Return the largest `kv_blocks` with which all of a worker's pools fit into `num_bytes`."""
 
     def all_bytes(kv_blocks: int) -> int:
         sized = config.with_blocks(kv_blocks)
@@ -128,9 +301,51 @@ def blocks_within(
 
 
 def place_of(mixer: Mixer | Tap, caches: tuple[Cache, ...]) -> tuple[int, int]:
-    """Its cache, and which of that one's layers it is."""
+    """Return the index of a layer's cache, and the layer's index in that cache."""
     return next((index, cache.layers.index(mixer)) for index, cache in enumerate(caches) if mixer in cache.layers)
 
 
 def taps_in(caches: tuple[Cache, ...]) -> list[Tap]:
     return [layer for cache in caches for layer in cache.layers if isinstance(layer, Tap)]
+
+
+def block_name(index: int, block_hash: bytes) -> bytes:
+    """Return what the routers and the tiers call a block of a worker's `index`-th cache."""
+    return block_hash + bytes([index]) if index else block_hash
+
+
+def resume_point(caches: Sequence[Cache], has: Callable[[int, int], bool], start: int, limit: int) -> int:
+    """Return the furthest length from `start` to `limit` that every cache can go on from.
+
+    `has(index, length)` tells whether a cache has the block that ends at that length.
+
+    Say that a full cache has the first 300 tokens, and a cache of states has only the snapshot at 128. From a limit of
+    400, the search tries 384. The full cache lowers that to 256, and the states lower it to 128, which both have.
+    """
+    unit = max(cache.span for cache in caches)
+    length = limit // unit * unit
+    while length > start:
+        tried = length
+        for index, cache in enumerate(caches):
+            if not cache.policy.is_shared:
+                continue
+            for place in cache.needed_to_skip(start, length):
+                if not has(index, (place + 1) * cache.span):
+                    length = place * cache.span // unit * unit
+                    break
+        if length == tried:
+            return length
+    return start
+
+
+def cached_tokens(
+    caches: Sequence[Cache], hashes: list[bytes], block_size: int, is_found: Callable[[bytes], bool]
+) -> int:
+    """Return how many tokens of a sequence a worker need not compute, if it has the blocks whose names are found."""
+    if not any(cache.policy.gives_blocks_back for cache in caches):  # such caches fill and empty together
+        return block_size * len(list(takewhile(is_found, hashes)))
+
+    def has(index: int, length: int) -> bool:
+        return is_found(block_name(index, hashes[length // block_size - 1]))
+
+    return resume_point(caches, has, 0, block_size * len(hashes))

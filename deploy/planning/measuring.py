@@ -141,7 +141,7 @@ class _Stopwatch:
         return max(step_s - seconds_at(decode_s, len(prompts)), 0) / (len(prompts) * length)
 
     def _num_fitting(self, length: int) -> int:
-        return min(cache.num_blocks // (cache.most(length) + 1) for cache in self._caches)
+        return min(cache.num_blocks // (cache.policy.peak_blocks(length) + 1) for cache in self._caches)
 
     def _new_prompt(self, length: int) -> list[int]:
         return self._prompts.make(next(self._keys), length)

@@ -86,7 +86,7 @@ class Profile:
         caches = next(iter(self.workers.values())).caches
         fewest = min(cache.num_blocks for worker in self.workers.values() for cache in worker.caches)
         factor = min(span // caches[0].span, fewest // _LEAST_BLOCKS)
-        if factor < 2 or not all(cache.keeps_all for cache in caches):
+        if factor < 2 or any(cache.policy.gives_blocks_back for cache in caches):
             return self
 
         def larger(cache: Cache) -> Cache:

@@ -269,19 +269,24 @@ class Scheduler:
         cache = self.tables.caches[index]
         assert trunk
         length = len(trunk.token_ids)
-        num_needed = max(cache.most(length), len(cache.live(group.num_remote)))
+        num_needed = max(cache.policy.peak_blocks(length), len(cache.live(group.num_remote)))
         if cache.keeps_all:
             num_needed -= self.tables.num_held_by_others(trunk, group.num_remote or num_cached, index)
         if self.running and cache.kind == "state":
             num_needed += max(len(group.sequences) - 1, 0)
         elif self.running:
             num_needed += num_spare + sum(
-                min(cache.blocks_for(len(each.token_ids)) - length // cache.span, cache.most(len(each.token_ids)))
+                min(
+                    cache.blocks_for(len(each.token_ids)) - length // cache.span,
+                    cache.policy.peak_blocks(len(each.token_ids)),
+                )
                 for each in group.sequences
             )
         for other in self.running if not cache.keeps_all else ():  # their windows are still filling
             if other.trunk and other.state is State.RUNNING:
-                num_needed += max(cache.most(len(other.trunk.token_ids)) - len(other.trunk.tables[index]), 0)
+                num_needed += max(
+                    cache.policy.peak_blocks(len(other.trunk.token_ids)) - len(other.trunk.tables[index]), 0
+                )
         return num_needed <= self.tables.pools[index].num_free
 
     def _cached_length(self, group: SequenceGroup) -> int:

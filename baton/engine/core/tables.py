@@ -192,13 +192,13 @@ class Tables:
         """Of a cache's blocks that `reuse` would take, those that cost no free one."""
         cache = self.caches[index]
         pool = self.pools[index]
-        found = self._find(sequence, index, cache.unwritten(sequence.num_computed, length))
+        found = self._find(sequence, index, cache.needed_to_skip(sequence.num_computed, length))
         return sum(pool.num_holders(block_id) > 0 for block_id in found)
 
     def can_reuse(self, sequence: Sequence, length: int) -> bool:
         """Whether one that has blocks can jump ahead to `length`, and then write its next token."""
         return length > sequence.num_computed and all(
-            cache.keeps_all or pool.num_free >= cache.most(length + 1) for _, (cache, pool) in self._all
+            cache.keeps_all or pool.num_free >= cache.policy.peak_blocks(length + 1) for _, (cache, pool) in self._all
         )
 
     def reuse(self, sequence: Sequence, length: int) -> None:
@@ -208,7 +208,7 @@ class Tables:
             return
         for index, (cache, pool) in self._shared:
             table = sequence.tables[index]
-            places = cache.unwritten(sequence.num_computed, length)
+            places = cache.needed_to_skip(sequence.num_computed, length)
             found = self._find(sequence, index, places)
             first = cache.live(length).start
             pool.hold(found)
