@@ -4,6 +4,7 @@ Each part is a process with a time limit. It writes its log as it goes, so one t
 """
 
 import argparse
+import importlib.util
 import os
 import signal
 import subprocess
@@ -22,6 +23,7 @@ TESTS = {  # files of tests/gpu
 _PYTEST = ["-m", "pytest", "-m", "", "-v", "-ra", "--durations=5", "-p", "no:cacheprovider"]
 PARTS = {
     **{part: [*_PYTEST, *(f"tests/gpu/test_{name}.py" for name in names)] for part, names in TESTS.items()},
+    "verify": ["-m", "baton", "verify", "--device", "cuda"],
     "speed": ["-m", "benchmarks.gpu.speed"],
     "tune": ["-m", "benchmarks.gpu.tune"],
     "tuned-speed": ["-m", "benchmarks.gpu.speed"],
@@ -47,6 +49,13 @@ def run_part(arguments: list[str], log: Path, limit_s: float = LIMIT_S) -> str:
             process.wait()
 
 
+def reason_to_skip(part: str) -> str | None:
+    """Some GPU hosts have no Ray. The other parts do without it, but `baton verify` starts real clusters."""
+    if part == "verify" and importlib.util.find_spec("ray") is None:
+        return "Ray is not installed"
+    return None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(PARTS)}")
@@ -56,15 +65,21 @@ def main() -> None:
         parser.error(f"there is no part {unknown[0]}; there are {', '.join(PARTS)}")
     given.out.mkdir(parents=True, exist_ok=True)
 
+    def say(line: str) -> None:
+        print(line, flush=True)
+        with (given.out / "summary.txt").open("a") as summary:
+            print(line, file=summary)
+
     def report(name: str, arguments: list[str]) -> bool:
+        """Run one part, and return False if it failed."""
+        if reason := reason_to_skip(name):
+            say(f"{name}: skipped: {reason}")
+            return True
         log = given.out / f"{name}.log"
         start = time.monotonic()
         outcome = run_part(arguments, log)
         last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        line = f"{name}: {outcome} in {time.monotonic() - start:.0f} s: {last}"
-        print(line, flush=True)
-        with (given.out / "summary.txt").open("a") as summary:
-            print(line, file=summary)
+        say(f"{name}: {outcome} in {time.monotonic() - start:.0f} s: {last}")
         return outcome == "passed"
 
     if not report("ready", ["-c", _READY]):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from baton.deploy.cli import bench, client, cluster, plan
+from baton.deploy.cli import bench, client, cluster, plan, verify
 from baton.deploy.cli.arguments.command import Command, StartCommand
 from baton.version import __version__
 
@@ -32,7 +32,7 @@ def _options(
     """The options that come before a command."""
 
 
-for command in (cluster.serve, cluster.up, cluster.restart, plan.plan, cluster.tune):
+for command in (cluster.serve, cluster.up, cluster.restart, verify.verify, plan.plan, cluster.tune):
     app.command(cls=StartCommand)(command)
 for other in (
     cluster.status,

@@ -1,5 +1,6 @@
 """`make gpu-report`, as far as it goes without a GPU."""
 
+import sys
 from itertools import chain
 from pathlib import Path
 
@@ -13,6 +14,13 @@ from tests.support.runners import torch_runner
 def test_every_file_of_gpu_tests_is_in_one_part():
     files = (Path(__file__).parents[1] / "gpu").glob("test_*.py")
     assert sorted(chain(*report.TESTS.values())) == sorted(file.stem.removeprefix("test_") for file in files)
+
+
+def test_verify_follows_the_tests_and_is_skipped_without_ray(monkeypatch):
+    assert list(report.PARTS)[len(report.TESTS)] == "verify"
+    assert report.reason_to_skip("verify") is None
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert [part for part in report.PARTS if report.reason_to_skip(part)] == ["verify"]
 
 
 @pytest.mark.parametrize(

@@ -52,9 +52,7 @@ def rank_block_shape(cache: Cache, degree: int) -> tuple[int, ...]:
 
 def dtype_name(cache: Cache, config: EngineConfig) -> str:
     """State is rounded again with every token, a residual stream can outgrow float16, and experts' ids are exact."""
-    return {"state": "float32", "taps": "bfloat16", "routes": "float16"}.get(cache.kind) or kv_dtype_name(
-        config.kv_dtype
-    )
+    return cache.policy.dtype or kv_dtype_name(config.kv_dtype)
 
 
 def rank_block_bytes(cache: Cache, config: EngineConfig, degree: int) -> int:

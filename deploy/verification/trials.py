@@ -1,0 +1,162 @@
+"""The trials. Each serves probes in one way, and reads from the workers' counters whether that way was really taken.
+
+Equal replies alone prove nothing: a cache that never hits gives equal replies too. No trial compares replies itself.
+"""
+
+import secrets
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
+
+from baton.deploy.verification.clusters import Counters, RunningCluster
+from baton.deploy.verification.workload import Probe, Workload
+from baton.outputs import RequestOutput
+
+# Whether requests meet in a worker depends on timing. A trial that needs them to meet tries this often, with more
+# copies of its probes each time.
+_NUM_ROUNDS = 4
+_POLL_S = 0.005
+_TOKENS_BEFORE_THE_KILL = 16  # over all replies, so that several of them have begun
+_SHORTCUTS = "kv_bytes_received", "prompt_tokens_cached", "drafts_proposed", "preemptions"
+
+Reply = tuple[Probe, RequestOutput]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What came of serving probes in one way."""
+
+    replies: list[Reply]
+    has_run: bool  # the counters show that the probes were served in that way
+    evidence: str  # those counters, in words
+
+
+def alone(cluster: RunningCluster, workload: Workload) -> Trial:
+    """Serve one request at a time on an unsplit cluster without drafts. The other trials are compared with this."""
+    before = cluster.counters()
+    replies = _in_turn(cluster, workload.probes)
+    after = cluster.counters()
+    if taken := [f"{name} grew by {count}" for name in _SHORTCUTS if (count := after.since(before, name))]:
+        return Trial(replies, False, ", ".join(taken))
+    num_computed = after.since(before, "prompt_tokens_computed")
+    return Trial(replies, num_computed > 0, f"{num_computed:,} prompt tokens computed, none cached or moved")
+
+
+def batched(cluster: RunningCluster, workload: Workload) -> Trial:
+    """Send requests at once. Each has one choice and no drafts, so only a batch gives more tokens than steps."""
+    replies: list[Reply] = []
+    for num_copies in range(1, _NUM_ROUNDS + 1):
+        before = cluster.counters()
+        replies += _at_once(cluster, workload.batchable * num_copies)
+        after = cluster.counters()
+        num_tokens = after.since(before, "tokens_generated")
+        num_steps = after.since(before, "steps")
+        if num_tokens > num_steps > 0:
+            break
+    return Trial(replies, num_tokens > num_steps > 0, f"{num_tokens:,} tokens in {num_steps:,} steps")
+
+
+def split(cluster: RunningCluster, workload: Workload) -> Trial:
+    """Hand each prompt off. A generation worker would hide a failed transfer by computing the prompt itself."""
+    before = cluster.counters()
+    replies = _in_turn(cluster, workload.probes)
+    after = cluster.counters()
+    num_bytes = after.since(before, "kv_bytes_received", "generation")
+    num_recomputed = after.since(before, "prompt_tokens_computed", "generation")
+    evidence = f"{num_bytes:,} bytes of KV handed off, {num_recomputed:,} tokens recomputed"
+    return Trial(replies, num_bytes > 0 and num_recomputed == 0, evidence)
+
+
+def cached(cluster: RunningCluster, workload: Workload) -> Trial:
+    """Send each prompt twice, and keep the second reply."""
+    replies = []
+    num_cached = 0
+    for probe in workload.cacheable:
+        salt = secrets.token_hex()
+        cluster.send(replace(probe, params=replace(probe.params, max_tokens=1)), salt).result()
+        before = cluster.counters()
+        replies.append((probe, cluster.send(probe, salt).result()))
+        num_cached += cluster.counters().since(before, "prompt_tokens_cached")
+    return Trial(replies, num_cached > 0, f"{num_cached:,} prompt tokens from the cache")
+
+
+def drafted(cluster: RunningCluster, workload: Workload) -> Trial:
+    """Serve one request at a time, on a cluster that checks every draft."""
+    before = cluster.counters()
+    replies = _in_turn(cluster, workload.probes)
+    after = cluster.counters()
+    num_accepted = after.since(before, "drafts_accepted")
+    num_proposed = after.since(before, "drafts_proposed")
+    return Trial(replies, num_accepted > 0, f"{num_accepted:,} of {num_proposed:,} drafts accepted")
+
+
+def preempted(cluster: RunningCluster, workload: Workload) -> Trial:
+    """Send more requests at once than the pool holds."""
+    replies: list[Reply] = []
+    before = cluster.counters()
+    for num_copies in range(2, _NUM_ROUNDS + 2):
+        replies += _at_once(cluster, workload.probes * num_copies)
+        if num_preemptions := cluster.counters().since(before, "preemptions"):
+            break
+    return Trial(replies, num_preemptions > 0, f"{num_preemptions:,} preemptions")
+
+
+def killed(cluster: RunningCluster, workload: Workload) -> Trial:
+    """Kill the only generation worker in the middle of replies. Its successor has to finish them."""
+    replies: list[Reply] = []
+    for num_copies in range(2, _NUM_ROUNDS + 2):
+        probes = workload.batchable * num_copies
+        before = cluster.counters()
+        (pid,) = [worker["pid"] for worker in before.workers if worker["role"] == "generation"]
+        pending = [cluster.send(probe) for probe in probes]
+        is_in_time = _await_first_tokens(cluster, before, pending)
+        if is_in_time:
+            cluster.kill(pid)
+        replies += _collect(probes, pending)
+        if is_in_time and (num_resumed := sum(_was_resumed(output) for _, output in replies)):
+            return Trial(replies, True, f"{num_resumed:,} replies resumed after SIGKILL to pid {pid}")
+        cluster.send(probes[0]).result()  # if the worker was killed just too late, this waits for its successor
+    return Trial(replies, False, "no reply was under way when the worker was killed")
+
+
+def all_at_once(cluster: RunningCluster, workload: Workload) -> Trial:
+    """Send everything at once, and then again under the same salt, so that all that the cluster does is combined."""
+    before = cluster.counters()
+    num_workers = sum(worker["role"] == "generation" for worker in before.workers)
+    salts = [secrets.token_hex() for _ in range(num_workers)]
+    probes = workload.probes * num_workers
+    replies = []
+    for _ in range(2):
+        replies += _collect(probes, [cluster.send(probe, salt) for salt in salts for probe in workload.probes])
+    after = cluster.counters()
+    num_tokens = after.since(before, "tokens_generated")
+    num_busy = sum(Counters([worker]).since(before, "steps") > 0 for worker in after.workers)
+    return Trial(replies, num_tokens > 0, f"{num_tokens:,} tokens from {num_busy} of {len(after.workers)} workers")
+
+
+def _in_turn(cluster: RunningCluster, probes: Sequence[Probe]) -> list[Reply]:
+    return [(probe, cluster.send(probe).result()) for probe in probes]
+
+
+def _at_once(cluster: RunningCluster, probes: Sequence[Probe]) -> list[Reply]:
+    return _collect(probes, [cluster.send(probe) for probe in probes])
+
+
+def _collect(probes: Sequence[Probe], pending: Sequence[Future[RequestOutput]]) -> list[Reply]:
+    wait(pending)  # even if one fails, none may run on into the next trial
+    return [(probe, future.result()) for probe, future in zip(probes, pending, strict=True)]
+
+
+def _await_first_tokens(cluster: RunningCluster, before: Counters, pending: Sequence[Future[RequestOutput]]) -> bool:
+    """Wait until the replies have begun. Return False if they have all ended by then."""
+    while wait(pending, _POLL_S).not_done:
+        if cluster.counters().since(before, "tokens_generated") >= _TOKENS_BEFORE_THE_KILL:
+            return not all(future.done() for future in pending)
+    return False
+
+
+def _was_resumed(output: RequestOutput) -> bool:
+    """Tell whether a request went back to the queue after it had begun to decode."""
+    assert output.usage
+    stages = [span.stage for span in output.usage.timeline]
+    return "decode" in stages and "queue" in stages[stages.index("decode") :]

@@ -1,0 +1,129 @@
+"""The requests whose replies are compared. Their lengths suit the model's caches and the cluster's limits."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from baton.config import EngineConfig
+from baton.errors import StartupError
+from baton.models.architecture import Architecture
+from baton.models.caches import SNAPSHOT_TOKENS
+from baton.params import GuidedDecoding, SamplingParams
+
+_LEAST_MODEL_LEN = 16  # a shorter reply repeats too little for a draft to be right
+_REPLY_TOKENS = 48
+# A worker admits a sequence with one block to spare, so only one that grows by more can make it preempt another.
+_REPLY_BLOCKS = 3
+# By device, a length that is more than a step takes by default (192 and 4,096 tokens), and that ends inside a block.
+_LONG_PROMPT_TOKENS = {"cpu": 300, "cuda": 4500}
+# The long prompt also passes the model's windows up to this width. A wider one could take a CPU many minutes.
+_WIDEST_WINDOW_TO_PASS = 1024
+_MOST_ADAPTERS = 2  # two are enough to mix adapters in one batch
+_SENTENCE = "On day {} the ferry left the harbour at dawn, and the pilot wrote the weather in the log."
+_FORCED_TEXT = "The ferry left the harbour at dawn with (cars|mail|sheep), and it came back to the harbour at dusk"
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One request. The router cuts its text down to `num_prompt_tokens`, so no tokenizer is needed here."""
+
+    name: str
+    text: str
+    params: SamplingParams
+    adapter: str | None = None
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        assert self.params.truncate_prompt_tokens
+        return self.params.truncate_prompt_tokens
+
+    @property
+    def num_tokens(self) -> int:
+        """The most tokens that its prompt and one choice have together."""
+        assert self.params.max_tokens
+        return self.num_prompt_tokens + self.params.max_tokens
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All probes, and those among them that suit a particular trial."""
+
+    probes: list[Probe]
+    batchable: list[Probe]  # they have one choice each, and they all fit in `num_blocks` at once
+    cacheable: list[Probe]  # their prompts are long enough to leave something in the prefix cache
+    num_blocks: int  # of a pool that holds any one probe, but not all of them
+    can_preempt: bool
+    unpassed_window: int | None  # the width of a window that no probe is long enough to slide
+
+
+def make_workload(
+    model: Architecture, engine: EngineConfig, max_model_len: int, adapters: Iterable[str], prompt: str | None = None
+) -> Workload:
+    """Make the probes for a cluster whose `engine` has its device settled. `prompt` is a text of the user's own."""
+    if max_model_len < _LEAST_MODEL_LEN:
+        raise StartupError(
+            f"verifying takes sequences of {_LEAST_MODEL_LEN} tokens, and these options allow {max_model_len}: "
+            "raise --max-model-len or --kv-blocks"
+        )
+    # The prefix cache keeps whole blocks, and recurrent state only at its snapshots.
+    cached_tokens = engine.block_size * (engine.blocks_for(SNAPSHOT_TOKENS) if model.has_state else 1)
+    reaches = [mixer.kept.reach for mixer in model.mixers if not mixer.kept.is_state]
+    windows = [reach + 1 for reach in reaches if reach + 1 < max_model_len]
+    past_windows = [width + 2 * engine.block_size for width in windows if width <= _WIDEST_WINDOW_TO_PASS]
+    long_tokens = max([_LONG_PROMPT_TOKENS[engine.device], *past_windows])
+    reply_tokens = max(_REPLY_TOKENS, _REPLY_BLOCKS * engine.block_size)
+
+    def probe(name: str, num_prompt: int, text: str | None = None, adapter: str | None = None, **fields: Any) -> Probe:
+        num_prompt = min(num_prompt, max_model_len * 3 // 4)
+        params = SamplingParams(
+            truncate_prompt_tokens=num_prompt,
+            max_tokens=min(reply_tokens, max_model_len - num_prompt),
+            ignore_eos="guided_decoding" not in fields,
+            logprobs=5,
+            seed=num_prompt,
+            return_timeline=True,
+            **fields,
+        )
+        return Probe(name, text or _text_of(num_prompt), params, adapter)
+
+    batchable = [
+        probe("greedy", 5, temperature=0),
+        probe("sampled", cached_tokens + 21, temperature=0.8, top_p=0.95),
+        probe("penalties", 23, temperature=1.0, top_k=40, repetition_penalty=1.2, prompt_logprobs=1),
+        # Three tokens that are about equally likely repeat themselves. So on any model, drafts from earlier text are
+        # often right and often wrong, and a sampler that looks at the drafts soon draws another token.
+        probe("three tokens", 3, temperature=100, allowed_token_ids=_middle_ids(model, 3)),
+        # A grammar drafts the text that it forces. Those drafts are right even where a trained drafter never is.
+        probe("grammar", 7, temperature=1.0, guided_decoding=GuidedDecoding(regex=_FORCED_TEXT)),
+    ]
+    for name in itertools.islice(adapters, _MOST_ADAPTERS):
+        batchable.append(probe(f"adapter {name}", 11, adapter=name, temperature=0.8))
+    others = [probe("long prompt", long_tokens, temperature=0), probe("two choices", 9, n=2)]
+    if prompt:
+        others.append(probe("--prompt", long_tokens, text=prompt, temperature=0))
+    probes = others + batchable
+
+    def blocks_of(each: Probe) -> int:
+        return each.params.n * (engine.blocks_for(each.num_tokens) + 1)  # with the block that the worker keeps spare
+
+    longest = max(each.num_tokens for each in probes)
+    return Workload(
+        probes=probes,
+        batchable=batchable,
+        cacheable=[each for each in probes if each.num_prompt_tokens > cached_tokens and not each.params.scores_prompt],
+        num_blocks=max(sum(map(blocks_of, batchable)), *map(blocks_of, others)),
+        can_preempt=max_model_len >= _REPLY_BLOCKS * engine.block_size,
+        unpassed_window=min((width for width in windows if width >= longest), default=None),
+    )
+
+
+def _text_of(num_tokens: int) -> str:
+    """Return a text with at least that many words, and so with at least that many tokens."""
+    num_sentences = num_tokens // len(_SENTENCE.split()) + 1
+    return " ".join(_SENTENCE.format(day) for day in range(1, num_sentences + 1))
+
+
+def _middle_ids(model: Architecture, count: int) -> list[int]:
+    """Return ids from the middle of the vocabulary, since special tokens lie at its ends."""
+    return [model.vocab_size // 2 + offset for offset in range(count)]

@@ -1,0 +1,68 @@
+"""`baton verify` with real processes."""
+
+import re
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+import trustme
+
+from tests.support.adapters import adapted_model
+from tests.support.clusters import BATON
+from tests.support.models import FAMILIES, save_tiny_model
+
+pytestmark = pytest.mark.acceptance
+
+PATHS = ["batched", "split", "cached", "drafted", "preempted", "killed worker", "all at once"]
+
+
+def verify(*arguments):
+    """Return the exit status, each path's outcome, and all that was printed."""
+    done = subprocess.run([*BATON, "verify", *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+    print(done.stdout)
+    outcomes = dict(re.findall(rf"^({'|'.join(PATHS)})  +(\S+(?: RUN)?)", done.stdout, re.MULTILINE))
+    return done.returncode, outcomes, done.stdout
+
+
+def test_every_path_passes_with_the_options_of_a_cluster_that_is_running(tmp_path):
+    model = save_tiny_model(tmp_path / "model", **FAMILIES["qwen3.5"])
+    adapted_model(model).save_pretrained(tmp_path / "red")
+    trustme.CA().issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(tmp_path / "tls.pem")
+    (tmp_path / "kv").mkdir(0o700)
+    (tmp_path / "cluster.yaml").write_text("kv_cache_dir: kv\nssl_certfile: tls.pem\nssl_keyfile: tls.pem\n")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, outcomes, printed = verify(
+            *(model, "-c", tmp_path / "cluster.yaml", "--port", taken.getsockname()[1], "--api-key", "theirs"),
+            *("--max-num-seqs", 16, "--lora-modules", f"red={tmp_path / 'red'}", "--prompt", "the quick brown fox"),
+        )
+    assert (status, outcomes) == (0, dict.fromkeys(PATHS, "same"))
+    assert "no KV was written to disk" in printed
+    assert not any((tmp_path / "kv").iterdir())
+
+
+def test_rejection_sampling_fails_where_there_are_drafts_and_nowhere_else(tiny_folder):
+    status, outcomes, printed = verify(
+        tiny_folder, "--draft-acceptance", "rejection", "--context", 0, "--max-model-len", 48
+    )
+    expected = dict.fromkeys(PATHS, "same") | {"drafted": "DIFFERENT", "all at once": "DIFFERENT", "split": "skipped"}
+    assert (status, outcomes) == (1, expected)
+    assert "--draft-acceptance rejection is on" in printed
+
+
+def test_ctrl_c_leaves_no_process(tiny_folder):
+    with subprocess.Popen([*BATON, "verify", tiny_folder], stderr=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("Checking") for line in process.stderr)
+        started = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
+        assert len(started) > 4
+        assert psutil.wait_procs(started, timeout=10)[1] == []
+        assert "Traceback" not in process.stderr.read()
+
+
+def test_a_start_that_fails_says_why_in_one_line(tiny_folder):
+    done = subprocess.run([*BATON, "verify", tiny_folder, "--state-blocks", "4"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.splitlines()[-1] == "error: --state-blocks has no effect on a model without recurrent state"
