@@ -1,4 +1,4 @@
-"""A conversation in OpenAI's form, and its one check, whichever entry point it came from."""
+"""A conversation in OpenAI's form. Every entry point checks its conversations here."""
 
 import json
 import re
@@ -28,7 +28,8 @@ MAX_MESSAGES = 4096
 MAX_TOOLS = 512
 MAX_PARTS = 65_536  # content parts and tool calls of all messages
 
-RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")  # of a template; its kwargs cannot set them
+# Each request gives a template these variables, so `chat_template_kwargs` cannot set them.
+RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 FUNCTION_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 _ASSISTANTS_ONLY = ("tool_calls", "reasoning_content", "prompt_token_ids", "generation_token_ids")
 
@@ -73,9 +74,9 @@ def function_name(name: str, value: Any) -> str:
 
 
 # Clients send a reply's message back whole, with whatever they have added to it.
-_resent = partial(record, drops_unknown=True)
-_text_part = _resent({"type": one_of("text"), "text": _any_text}, ("type", "text"))
-_refusal_part = _resent({"type": one_of("refusal"), "refusal": _any_text}, ("type", "refusal"))
+_open_record = partial(record, drops_unknown=True)
+_text_part = _open_record({"type": one_of("text"), "text": _any_text}, ("type", "text"))
+_refusal_part = _open_record({"type": one_of("refusal"), "refusal": _any_text}, ("type", "refusal"))
 _MEDIA = {
     **dict.fromkeys(["image_url", "image", "input_image", "image_embeds"], "images"),
     **dict.fromkeys(["input_audio", "audio_url", "audio"], "audio"),
@@ -95,19 +96,19 @@ def _part(name: str, value: Any) -> str:
     return str(_text_part(name, value)["text"])
 
 
-_function_call = _resent(
+_function_call = _open_record(
     {
         "id": _call_id,
         "type": one_of("function"),
-        "function": _resent({"name": _label, "arguments": _any_text}, ("name",)),
+        "function": _open_record({"name": _label, "arguments": _any_text}, ("name",)),
     },
     ("function",),
 )
-_custom_call = _resent(
+_custom_call = _open_record(
     {
         "id": _call_id,
         "type": one_of("custom"),
-        "custom": _resent({"name": _label, "input": _any_text}, ("name", "input")),
+        "custom": _open_record({"name": _label, "input": _any_text}, ("name", "input")),
     },
     ("type", "custom"),
 )
@@ -124,7 +125,7 @@ def _call(name: str, value: Any) -> dict[str, Any]:
     return call | {"type": "function", "function": {"name": custom["name"], "arguments": arguments}}
 
 
-_message_fields = _resent(
+_message_fields = _open_record(
     {
         "role": one_of("system", "developer", "user", "assistant", "tool"),
         "content": string_or(_any_text, many(_part, MAX_PARTS)),
@@ -151,6 +152,7 @@ _UNSUPPORTED = {
 
 @allowing(**_message_fields.schema)
 def _message(name: str, value: Any) -> Message:
+    # An empty list means the same as a field that is left out, but empty content is still content.
     message = {key: item for key, item in _message_fields(name, value).items() if item != () or key == "content"}
     for key, advice in _UNSUPPORTED.items():
         if value.get(key):
@@ -185,8 +187,9 @@ def _conversation(name: str, value: Any) -> tuple[Message, ...]:
         if sum(len(each) for each in lists if isinstance(each, list | tuple)) > MAX_PARTS:
             raise InvalidRequestError(f"{name} may have {MAX_PARTS} content parts and tool calls in all")
     messages = _messages(name, value)
-    for message in [each for each in messages if "prompt_token_ids" in each][:-1]:
-        del message["prompt_token_ids"], message["generation_token_ids"]  # the last such turn's ids include them
+    with_ids = [message for message in messages if "prompt_token_ids" in message]
+    for message in with_ids[:-1]:  # the ids of the last such turn include those of the earlier ones
+        del message["prompt_token_ids"], message["generation_token_ids"]
     return messages
 
 
@@ -265,7 +268,7 @@ class Chat:
 
     @classmethod
     def of_checked(cls, fields: dict[str, Any]) -> "Chat":
-        """From values that have passed `CHECKS`."""
+        """Make a chat of values that have already passed `CHECKS`."""
         if isinstance(choice := fields.get("tool_choice"), _AllowedTools):
             if "allowed_tools" in fields:
                 raise InvalidRequestError("allowed_tools is given twice")

@@ -1,4 +1,8 @@
-"""Checks on values from outside. Each returns the clean value or names the field that is wrong."""
+"""Checks on values from outside.
+
+A check is called with a field's name and its value. It returns the clean value, or raises an error that names the
+field. Checks are built from each other: `many(integer(0), 8)` takes a list of up to 8 integers that are not negative.
+"""
 
 import json
 import numbers
@@ -14,6 +18,7 @@ MAX_BODY_BYTES = 32 * 2**20  # of an HTTP body or a gRPC message
 MAX_LOGIT_BYTES = 2**31
 MAX_PROMPT_LENGTH = 2**24  # characters or ids
 MAX_TEMPLATE_KWARGS_LENGTH = 2**20  # characters, as JSON
+MAX_BRACKETS = 2**21  # an empty list is 2 bytes of JSON, and 80 bytes in memory
 
 
 T = TypeVar("T")
@@ -21,12 +26,12 @@ Schema = dict[str, Any]
 
 MAX_INT = 2**31 - 1
 MAX_DEPTH = 100  # of free-form JSON; llguidance stops at 128
-_MOST_NAMED = 32  # unknown fields in one message
+_MOST_NAMED = 32  # an error's message names at most this many unknown fields
 
 
 @dataclass(frozen=True)
 class Check(Generic[T]):
-    """It refuses whatever its JSON schema does not allow, and may refuse more."""
+    """A check, with the JSON schema that /openapi.json shows for it. It refuses all that the schema does, or more."""
 
     run: Callable[[str, Any], T]
     schema: Schema
@@ -36,11 +41,12 @@ class Check(Generic[T]):
 
 
 def allowing(**schema: Any) -> Callable[[Callable[[str, Any], T]], Check[T]]:
+    """Return a decorator that makes a function a `Check` with this schema."""
     return lambda run: Check(run, schema)
 
 
 class FieldError(InvalidRequestError):
-    """It knows its field, which OpenAI's error bodies name apart from the message."""
+    """An error that knows the wrong field, which OpenAI's error bodies name apart from the message."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
@@ -48,8 +54,15 @@ class FieldError(InvalidRequestError):
 
 
 def refuse(name: str, expected: str, value: Any) -> InvalidRequestError:
+    """Return the error for a field that has another value than is expected."""
     shown = reprlib.repr(value).encode(errors="backslashreplace").decode()
     return FieldError(f"{name} must be {expected}, not {shown}", name)
+
+
+def check_brackets(body: bytes) -> None:
+    """Refuse JSON that would take far more memory than its text. Call this before the JSON is parsed."""
+    if len(body) > MAX_BRACKETS and body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise InvalidRequestError(f"the request has more than {MAX_BRACKETS} opening brackets")
 
 
 def integer(low: int, high: int = MAX_INT) -> Check[int]:
@@ -84,7 +97,7 @@ def boolean(name: str, value: Any) -> bool:
 
 @allowing()
 def ignored(name: str, value: Any) -> None:
-    """For a field that cannot change the answer."""
+    """Accept any value, and drop it. This is the check of a field that cannot change the answer."""
 
 
 def text(max_length: int, min_length: int = 1) -> Check[str]:
@@ -126,13 +139,18 @@ def token_ids(max_length: int, min_length: int = 0) -> Check[tuple[int, ...]]:
 
     @allowing(**check.schema)
     def quick_check(name: str, value: Any) -> tuple[int, ...]:
-        plain = isinstance(value, list | tuple) and 0 < len(value) <= max_length and set(map(type, value)) == {int}
-        return tuple(value) if plain and min(value) >= 0 and max(value) <= MAX_INT else check(name, value)
+        # A list can have millions of ids, so each is checked in Python only to find the one that is wrong.
+        are_ints = isinstance(value, list | tuple) and 0 < len(value) <= max_length and set(map(type, value)) == {int}
+        if are_ints and min(value) >= 0 and max(value) <= MAX_INT:
+            return tuple(value)
+        return check(name, value)
 
     return quick_check
 
 
 def string_or(string: Check[Any], other: Check[Any]) -> Check[Any]:
+    """Return a check that gives a string to the first check, and any other value to the second."""
+
     @allowing(anyOf=[string.schema, other.schema])
     def check(name: str, value: Any) -> Any:
         return (string if isinstance(value, str) else other)(name, value)
@@ -141,13 +159,13 @@ def string_or(string: Check[Any], other: Check[Any]) -> Check[Any]:
 
 
 def texts(max_count: int, max_length: int, min_length: int = 1) -> Check[tuple[str, ...]]:
-    """A list of strings, or one string alone."""
+    """Return a check that takes a list of strings, or one string alone."""
     one = text(max_length, min_length)
     return string_or(Check(lambda name, value: (one(name, value),), one.schema), many(one, max_count))
 
 
 def json_object(max_length: int) -> Check[dict[str, Any]]:
-    """Any JSON object, or its text."""
+    """Return a check that takes any JSON object, or its text."""
     written = text(max_length)
 
     @allowing(anyOf=[{"type": "object"}, written.schema])
@@ -156,7 +174,8 @@ def json_object(max_length: int) -> Check[dict[str, Any]]:
             content = json.loads(written(name, value)) if isinstance(value, str) else value
             if not isinstance(content, dict):
                 raise refuse(name, "an object", value)
-            if len(spelled := json.dumps(content, ensure_ascii=False, allow_nan=False)) > max_length:
+            spelled = json.dumps(content, ensure_ascii=False, allow_nan=False)
+            if len(spelled) > max_length:
                 raise FieldError(f"{name} may have {max_length} characters as JSON, not {len(spelled)}", name)
         except FieldError:
             raise
@@ -164,7 +183,7 @@ def json_object(max_length: int) -> Check[dict[str, Any]]:
             raise FieldError(f"{name} may be nested {MAX_DEPTH} levels deep", name) from None
         except (ValueError, TypeError) as error:
             raise FieldError(f"{name} is not JSON: {error}", name) from None
-        written(name, spelled)
+        written(name, spelled)  # this refuses a lone surrogate anywhere in the object
         if _depth(content) > MAX_DEPTH:
             raise FieldError(f"{name} may be nested {MAX_DEPTH} levels deep", name)
         return content
@@ -182,7 +201,7 @@ def _depth(value: Any) -> int:
 
 
 def mapping(name: str, value: Any, known: Any = None) -> dict[str, Any]:
-    """An object without its nulls, which mean unset. With `known`, it may have no other keys."""
+    """Return an object without its nulls, which mean unset. If `known` is given, any other key is refused."""
     if not isinstance(value, Mapping):
         raise refuse(name, "an object", value)
     given = {key: item for key, item in value.items() if item is not None}
@@ -198,7 +217,10 @@ def mapping(name: str, value: Any, known: Any = None) -> dict[str, Any]:
 def record(
     fields: Mapping[str, Check[Any]], required: Collection[str] = (), drops_unknown: bool = False
 ) -> Check[dict[str, Any]]:
-    """An object with these fields. One without a name is a request itself. Ignored fields are left out."""
+    """Return a check that takes an object with these fields, and leaves out those that are `ignored`.
+
+    The body of a request has no name, so its check is called with the name "".
+    """
     null = {"type": "null"}
     properties = {
         key: each.schema if key in required else {"anyOf": [each.schema, null]} for key, each in fields.items()

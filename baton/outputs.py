@@ -1,4 +1,4 @@
-"""The pieces that a reply travels in, and the whole that they add up to."""
+"""The pieces in which a reply travels from a worker to a client, and the whole reply that they add up to."""
 
 import json
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, cast
 import numpy as np
 
 from baton.chat import Message, ToolCall
+from baton.concurrency import LONG, SHORT
 
 TopLogprobs = dict[int, float]  # token id -> logprob, likeliest first
 
@@ -22,18 +23,18 @@ class ModelInfo:
     vocab_size: int
     max_model_len: int
     end_ids: frozenset[int]
-    # These change while the model stays the same.
+    # The following fields can change while the model stays the same, so they are not compared.
     weights_version: str = field(default="", compare=False)
-    weights_digest: str = field(default="", compare=False)  # of the weights and the arithmetic, if a worker can tell
-    adapters: dict[str, str] = field(default_factory=dict, compare=False)  # each name's digest
-    settings_digest: str = field(default="", compare=False)  # of the server's other settings that decide a reply
+    weights_digest: str = field(default="", compare=False)  # it covers the arithmetic too; "" if unknown
+    adapters: dict[str, str] = field(default_factory=dict, compare=False)  # each adapter's digest, by its name
+    settings_digest: str = field(default="", compare=False)  # it covers the other settings that decide a reply
 
 
 class FinishReason(Enum):
     END_ID = 1
     LENGTH = 2
     STOP_WORDS = 3
-    ABORT = 4  # by a weight update or sleep that did not wait
+    ABORT = 4  # a weight update or a sleep did not wait for the reply
     TOOL_CALLS = 5  # a chat reply that called tools, and then stopped by itself
 
 
@@ -86,11 +87,13 @@ class ChoiceDelta:
     finish: Finish | None = None
     score: float | None = None
     message: Message | None = None  # in a chat, what these tokens add to the assistant's message
-    weights_changes: tuple[WeightsChange, ...] = ()  # with `finish`
+    weights_changes: tuple[WeightsChange, ...] = ()  # only a delta with a `finish` has them
 
 
 @dataclass(frozen=True)
 class PromptScores:
+    """The logprobs of a prompt's tokens, from `position` on."""
+
     position: int
     logprobs: list[float]
     top_logprobs: list[TopLogprobs]
@@ -112,7 +115,7 @@ class RoutedExperts:
 
 @dataclass(frozen=True)
 class Span:
-    """A stage of a request, in seconds since the router took it."""
+    """A stage of a request. Its times are in seconds since the router took the request."""
 
     stage: str  # queue, prefill, transfer or decode
     worker: str  # empty in the queue
@@ -131,6 +134,50 @@ class Usage:
 
 
 Piece = ChoiceDelta | PromptScores | LogitRows | RoutedExperts | Usage
+NumberedPieces = list[tuple[int, Piece]]  # a call may have several requests, and each piece has the number of its own
+
+
+def as_text_delta(batch: NumberedPieces) -> ChoiceDelta | None:
+    """Return the pieces as one delta, if they only add a little text to the middle of one choice. Else return None.
+
+    Nearly every chunk of a stream is like that, so the front doors have a quick way to send such a delta.
+    """
+    number, first = batch[0]
+    if type(first) is not ChoiceDelta or not first.position or first.finish or first.logprobs:
+        return None
+    if len(batch) == 1:
+        return first if len(first.token_ids) <= SHORT else None
+    token_ids: list[int] = []
+    texts = []
+    for other_number, piece in batch:
+        if type(piece) is not ChoiceDelta or other_number != number or piece.index != first.index or piece.finish:
+            return None
+        token_ids += piece.token_ids
+        texts.append(piece.text)
+        if len(token_ids) > SHORT:
+            return None
+    return ChoiceDelta(first.index, first.position, token_ids, "".join(texts))
+
+
+def estimate_size(pieces: Iterable[Piece]) -> int:
+    """Return a size for `run_sized` that reflects how long it takes to render these pieces.
+
+    A piece and a logprob count as 1 each. Ids and tensors are rendered in bulk, so many of their numbers count as 1.
+    """
+    total = 0
+    for piece in pieces:
+        if isinstance(piece, ChoiceDelta | PromptScores):
+            num_alternatives = len(piece.top_logprobs[0]) if piece.top_logprobs else 0
+            total += 1 + len(piece.logprobs) * (1 + num_alternatives)
+        if isinstance(piece, ChoiceDelta):
+            total += len(piece.token_ids) // 16
+        elif isinstance(piece, LogitRows):
+            total += piece.rows.size // 64
+        elif isinstance(piece, RoutedExperts):
+            total += piece.experts.size // 64
+        if total > LONG:  # counting them all would itself hold up the event loop
+            break
+    return total
 
 
 def is_object(text: str) -> bool:
@@ -146,7 +193,7 @@ def _refuse_constant(name: str) -> NoReturn:
 
 
 def _join_calls(parts: list[ToolCall]) -> list[ToolCall]:
-    """A part without an id has more of the arguments of the call before it."""
+    """Join the streamed parts of calls. A part without an id has more of the arguments of the call before it."""
     calls: list[tuple[ToolCall, list[str]]] = []
     for part in parts:
         if "id" in part or not calls:
@@ -190,13 +237,18 @@ def _join_choice(deltas: list[ChoiceDelta]) -> ChoiceDelta:
 
 
 def join_deltas(pieces: Iterable[Piece]) -> list[Piece]:
-    """The same pieces, with each choice's deltas joined into one. Routed experts stay ahead of a choice's end."""
+    """Return the same pieces, with each choice's deltas joined into one. Routed experts move to the front.
+
+    A joined delta takes the place of the choice's first. Without the move, its finish could overtake those experts.
+    """
     routes: list[Piece] = []
     others: list[Piece | list[ChoiceDelta]] = []
     choices: dict[int, list[ChoiceDelta]] = {}
     for piece in pieces:
-        if not isinstance(piece, ChoiceDelta):
-            (routes if isinstance(piece, RoutedExperts) else others).append(piece)
+        if isinstance(piece, RoutedExperts):
+            routes.append(piece)
+        elif not isinstance(piece, ChoiceDelta):
+            others.append(piece)
         elif piece.index in choices:
             choices[piece.index].append(piece)
         else:
@@ -220,7 +272,7 @@ def as_unstreamed(message: Message) -> Message:
 class CompletionOutput:
     index: int
     text: str = ""
-    message: Message = field(default_factory=Message)  # of a chat; `text` has the same before it was parsed
+    message: Message = field(default_factory=Message)  # in a chat, this is `text` after it has been parsed
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[TopLogprobs] = field(default_factory=list)
@@ -229,7 +281,7 @@ class CompletionOutput:
     finish_reason: FinishLabel | None = None
     stop_reason: int | str | tuple[int, ...] | None = None
     score: float | None = None
-    weights_changes: tuple[WeightsChange, ...] = ()  # the usage has the version that it began with
+    weights_changes: tuple[WeightsChange, ...] = ()  # the usage has the version that drew the first token
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,6 +313,7 @@ def _output_of(delta: ChoiceDelta) -> CompletionOutput:
 
 
 def collect(request_id: str, pieces: Iterable[Piece]) -> RequestOutput:
+    """Add pieces up to the output that the Python clients return."""
     outputs: dict[int, CompletionOutput] = {}
     scores: list[PromptScores] = []
     logits: dict[int | None, list[np.ndarray]] = {}

@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Any, Literal
 
 from baton import checks
@@ -35,6 +35,7 @@ _GREEDY_BELOW = 1e-6  # a temperature so low that dividing by it could overflow
 
 _token_id = integer(0)
 _bias = number(-100, 100)
+_SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p")  # a beam search has no use for these
 _any_64_bits = integer(-(2**63), 2**64 - 1)
 _RULE = re.compile(r"^[^\n:\"/|]+:", re.MULTILINE)
 
@@ -52,16 +53,26 @@ class _UnsetInt(_Unset, int):
 
 
 def _checked(default: Any, check: Check[Any]) -> Any:
+    """Declare a field of a dataclass, with the check that its value must pass."""
     return field(default=default, metadata={"check": check})
 
 
+@cache
+def _defaults_and_checks(settings: type) -> list[tuple[str, Any, Check[Any]]]:
+    return [(each.name, each.default, each.metadata["check"]) for each in fields(settings)]
+
+
 def _clean(settings: Any, prefix: str = "") -> None:
-    for each in fields(settings):
-        value = getattr(settings, each.name)
-        if value is not each.default:
-            unset = value is None or isinstance(value, _Unset)
-            clean = each.default if unset else each.metadata["check"](prefix + each.name, value)
-            object.__setattr__(settings, each.name, clean)
+    """Check each field that was given, and replace it with its clean value."""
+    values = vars(settings)
+    for name, default, check in _defaults_and_checks(settings.__class__):
+        value = values[name]
+        if value is default:
+            continue
+        if value is None or isinstance(value, _Unset):
+            values[name] = default
+        else:
+            values[name] = check(prefix + name, value)
 
 
 def _checks_of(settings: type) -> dict[str, Check[Any]]:
@@ -95,7 +106,9 @@ class GuidedDecoding:
             raise InvalidRequestError("guided_decoding.strict can be false only with json")
         if sum(map(len, self.choice)) > MAX_GRAMMAR_LENGTH:
             raise InvalidRequestError(f"guided_decoding.choice may have {MAX_GRAMMAR_LENGTH} characters in all")
-        if str(self.json or self.grammar).count('"$ref"') + len(_RULE.findall(self.grammar or "")) > MAX_GRAMMAR_RULES:
+        num_references = str(self.json or self.grammar).count('"$ref"')
+        num_rules = len(_RULE.findall(self.grammar or ""))
+        if num_references + num_rules > MAX_GRAMMAR_RULES:
             raise InvalidRequestError(f"guided_decoding may have at most {MAX_GRAMMAR_RULES} rules or $refs")
 
 
@@ -119,10 +132,9 @@ def _biases(name: str, value: Any) -> dict[int, float] | None:
         raise refuse(name, f"an object with at most {MAX_BIASES} token ids as keys", value)
     biases = {}
     for key, bias in value.items():
-        spelled = (
-            isinstance(key, str) and key.isascii() and key.isdecimal() and len(key) <= 10
-        )  # JSON's keys are strings
-        token_id = _token_id(f"a key of {name}", int(key) if spelled else key)
+        # The keys of a JSON object are always strings.
+        is_digits = isinstance(key, str) and key.isascii() and key.isdecimal() and len(key) <= 10
+        token_id = _token_id(f"a key of {name}", int(key) if is_digits else key)
         biases[token_id] = _bias(f"{name}[{token_id}]", bias)
     return biases or None
 
@@ -132,7 +144,7 @@ _stop_texts = texts(64, 1024, 0)
 
 @allowing(**_stop_texts.schema)
 def _stops(name: str, value: Any) -> tuple[str, ...]:
-    """Clients send an empty string for none."""
+    """Drop empty strings, which some clients send when they mean no stop string."""
     return tuple(filter(None, _stop_texts(name, value)))
 
 
@@ -143,7 +155,10 @@ def _seed(name: str, value: Any) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """`None` gives a field its default. docs/api.md says what each means."""
+    """How a request's tokens are drawn, and what its reply has. docs/api.md says what each field means.
+
+    A field that is given as `None` takes its default.
+    """
 
     max_tokens: int | None = _checked(None, integer(1))
     min_tokens: int = _checked(0, integer(0))
@@ -219,15 +234,26 @@ class SamplingParams:
                 raise InvalidRequestError(message)
 
     def unchecked(self, **changes: Any) -> "SamplingParams":
-        """A copy with values that Baton chose itself. Checking every list again would be slow."""
-        changed = copy(self)
-        vars(changed).update(changes)
+        """Return a copy with values that Baton chose itself. It skips the checks, which are slow for long lists."""
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **changes)
         return changed
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "SamplingParams":
+        """Return a copy in which the server's `defaults`, or else Baton's, fill what the caller left open."""
+        values = {**SERVER_DEFAULTS, **defaults}
+        if self.use_beam_search:
+            values |= {name: SERVER_DEFAULTS[name] for name in _SAMPLING_ONLY}
+        if "max_tokens" in values:
+            values["max_tokens"] = max(values["max_tokens"], self.min_tokens)
+        return self.unchecked(**{name: value for name, value in values.items() if not self.is_set(name)})
+
     def is_set(self, name: str) -> bool:
-        """Whether the caller chose this value. A `temperature` of 1 that was given wins over the server's default."""
+        """Return whether the caller chose this value. A `temperature` of 1 counts as chosen if it was given."""
         value = getattr(self, name)
-        return not isinstance(value, _Unset) and (name in SERVER_DEFAULTS or value != getattr(SamplingParams, name))
+        if name in SERVER_DEFAULTS:
+            return not isinstance(value, _Unset)
+        return bool(value != getattr(SamplingParams, name))
 
     @property
     def width(self) -> int:
@@ -251,7 +277,7 @@ class SamplingParams:
 
 CHECKS = _checks_of(SamplingParams)
 FIELD_NAMES = frozenset(CHECKS)
-# The fields whose default a server may replace, with Baton's own.
+# A server may replace the defaults of these fields. The values here are Baton's own.
 SERVER_DEFAULTS: dict[str, float] = {
     each.name: each.default.real for each in fields(SamplingParams) if isinstance(each.default, _UnsetFloat | _UnsetInt)
 }

@@ -2,6 +2,7 @@
 
 import ipaddress
 from enum import Enum, auto
+from functools import lru_cache
 
 from baton.config import AccessConfig
 from baton.config.access import host_name
@@ -10,9 +11,11 @@ from baton.transport import rpc
 
 
 class Level(Enum):
-    OPEN = auto()
-    USER = auto()
-    ADMIN = auto()  # changes the cluster
+    """The key that a call needs."""
+
+    OPEN = auto()  # it needs none
+    USER = auto()  # it needs an API key, if the cluster has any
+    ADMIN = auto()  # it changes the cluster, and always needs the admin key
 
 
 def is_loopback(host: str) -> bool:
@@ -23,6 +26,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Gatekeeper:
+    """Owns a router's keys, and its allowed hosts and origins. An `authorization` is the value of that header."""
+
     def __init__(self, config: AccessConfig) -> None:
         self._api_keys = config.api_key or ()
         self._admin_key = config.admin_key
@@ -43,30 +48,39 @@ class Gatekeeper:
 
     def check_host(self, header: str, authorization: str) -> None:
         """Refuse a name that a web page could have pointed at this server. Such a page would have no key to show."""
-        if not self._checks_host or self.knows(authorization):
+        if not self._checks_host:
             return
-        name = host_name(header)
-        if not (_cannot_be_rebound(name) or name in self._allowed_hosts):
+        if not (_is_allowed_host(header, self._allowed_hosts) or self.knows(authorization)):
+            name = host_name(header)
             raise ForbiddenError(f"the host {name!a:.200} is not allowed: name it in --allowed-hosts, or set --api-key")
 
     def knows(self, authorization: str) -> bool:
+        """Return whether the caller shows any of the cluster's keys."""
         return any(rpc.shows_key(authorization, key) for key in (*self._api_keys, self._admin_key))
 
-    def allows(self, origin: str, authorization: str) -> bool:
-        """Whether a web page of this origin is welcome. One that has a key was given it."""
+    def allows_origin(self, origin: str, authorization: str) -> bool:
+        """Return whether a web page may call the API. A page that shows a key may, since someone gave it that key."""
         return self.knows(authorization) or "*" in self.allowed_origins or origin in self.allowed_origins
 
     def check_grpc(self, method: str, authorization: str) -> None:
         service, _, name = method.lstrip("/").partition("/")
-        changes = service == "baton.v1.Admin" and name != "GetCluster"
-        level = Level.OPEN if service == "grpc.health.v1.Health" else Level.ADMIN if changes else Level.USER
+        if service == "grpc.health.v1.Health":
+            level = Level.OPEN
+        elif service == "baton.v1.Admin" and name != "GetCluster":
+            level = Level.ADMIN
+        else:
+            level = Level.USER
         self.check(level, authorization)
 
 
-def _cannot_be_rebound(name: str) -> bool:
-    """No site's DNS answers for an IP address, or for a name under `localhost`."""
+@lru_cache(maxsize=8)  # parsing an address is slow, and a router is called under only a few names
+def _is_allowed_host(header: str, allowed_hosts: tuple[str, ...]) -> bool:
+    """An IP address and a name under `localhost` are always allowed, because no site's DNS answers for them."""
+    name = host_name(header)
+    if name in allowed_hosts or name == "localhost" or name.endswith(".localhost"):
+        return True
     try:
         ipaddress.ip_address(name)
     except ValueError:
-        return name == "localhost" or name.endswith(".localhost")
+        return False
     return True

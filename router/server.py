@@ -1,4 +1,4 @@
-"""Open a router's two front doors."""
+"""Starts and stops a router's two front doors: the HTTP server and the gRPC server."""
 
 import asyncio
 import tempfile
@@ -22,9 +22,9 @@ from baton.transport import rpc
 from baton.transport.trust import Certificate
 from baton.v1.inference_pb2_grpc import add_BatchServicer_to_server
 
-_BACKLOG = 4096
-LEAVING_S = 600
-_GRACE_S = 1  # for the last bytes of replies that are complete
+_BACKLOG = 4096  # connections that wait to be accepted; Linux allows this many by default
+LEAVING_S = 600  # how long a router that has been replaced lets its running requests go on
+_GRACE_S = 1  # how long the last bytes of complete replies get to leave
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ async def serving(
             http_server.config.timeout_graceful_shutdown = LEAVING_S if router.is_leaving else _GRACE_S
             http_server.should_exit = True
             reporting.cancel()
-            if router.is_leaving:  # a watch of its health would never end by itself
+            if router.is_leaving:
+                # gRPC would wait for every open call, but a watch of the health service never ends. So the server
+                # only refuses new calls here, and is stopped for good once the replies are complete.
                 refusing = asyncio.create_task(grpc_server.stop(LEAVING_S))
                 await asyncio.sleep(_GRACE_S)  # for calls that are on their way
                 await router.await_replies(LEAVING_S)
@@ -79,6 +81,7 @@ def _http_server(app: Any, certificate: Certificate | None) -> uvicorn.Server:
         app,
         http=ImpatientProtocol,
         log_level="warning",
+        access_log=False,
         lifespan="off",
         ws="none",
         backlog=_BACKLOG,

@@ -11,7 +11,7 @@ _DEFAULT_PORT = re.compile(r"^(https://.*(?=:443$)|http://.*(?=:80$)):\d+$")
 _HOST = re.compile(r"\*|[\w.-]+|[0-9a-f]*:[0-9a-f:.]+")
 
 
-@dataclass(frozen=True, repr=False)  # keys stay out of logs
+@dataclass(frozen=True, repr=False)  # without a repr, no key can reach a log
 class AccessConfig:
     api_key: tuple[str, ...] | None = option(
         None, "Access", "Requests need one of these. Or set BATON_API_KEY. Beyond loopback, Baton makes one."
@@ -33,7 +33,7 @@ class AccessConfig:
     )
 
     def __post_init__(self) -> None:
-        if isinstance(self.api_key, str):  # or each of its letters would be a key
+        if isinstance(self.api_key, str):  # otherwise each of its letters would be a key
             object.__setattr__(self, "api_key", (self.api_key,))
         check_options(self)
         self._check_keys()
@@ -60,7 +60,7 @@ class AccessConfig:
 
     @property
     def origins(self) -> tuple[str, ...]:
-        """The allowed origins, as browsers send them."""
+        """Return the allowed origins as browsers send them: in lower case, and without a default port."""
         return tuple(_DEFAULT_PORT.sub(r"\1", each.lower().rstrip("/")) for each in _listed(self.allowed_origins))
 
     @property
@@ -76,6 +76,6 @@ def host_name(written: str) -> str:
 
 
 def _listed(values: tuple[str, ...]) -> list[str]:
-    """One value may list several, with commas or as vLLM's JSON."""
+    """Split values that list several names, with commas or as the JSON list that vLLM takes."""
     parts = (each for value in values for each in re.split(r"^\s*\[|(?<=['\"\[])\s*\]\s*$|[\s,'\"]+", value))
     return [each for each in parts if each]

@@ -29,15 +29,15 @@ class IntakeConfig:
 
     def __post_init__(self) -> None:
         check_options(self)
-        self._settle_names()
+        self._normalize_names()
         self._check_template_kwargs()
         if self.generation_config == "":
             raise OptionError("generation_config", "is empty")
         if self.sampling_profiles is not None and self.generation_config not in (None, "none"):
             raise OptionError("generation_config", "cannot go with sampling_profiles, which never default")
 
-    def _settle_names(self) -> None:
-        """Python's callers may give one name alone, or a list."""
+    def _normalize_names(self) -> None:
+        """Make a tuple of the model's names. Callers in Python may give one name alone, or a list."""
         given: Any = self.served_model_name
         names = [given] if isinstance(given, str) else given or ()
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):

@@ -126,6 +126,11 @@ class MessageReader:
     def read(self, pieces: Iterable[Piece]) -> list[Piece]:
         return [self._read(piece) if isinstance(piece, ChoiceDelta) else piece for piece in pieces]
 
+    def read_message(self, delta: ChoiceDelta) -> Message:
+        message = self._read(delta).message
+        assert message is not None
+        return message
+
     def _read(self, delta: ChoiceDelta) -> ChoiceDelta:
         chat = self._chat
         text = delta.text

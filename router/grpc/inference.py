@@ -1,6 +1,6 @@
-"""The gRPC front door."""
+"""The gRPC front door's `Inference` service: it builds a call's request, runs it and sends back its pieces."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import grpc
 
 from baton.chat import Chat
+from baton.concurrency import run_sized
 from baton.errors import BatonError, InvalidRequestError
-from baton.outputs import Piece, join_deltas
+from baton.outputs import ChoiceDelta, Piece, as_text_delta, estimate_size, join_deltas
 from baton.params import SamplingParams
 from baton.requests.builder import Request
 from baton.router.chat.reader import MessageReader
 from baton.router.grpc.parsing import load
-from baton.router.intake.sizes import run_sized, weight
 from baton.router.reply import Reply
 from baton.router.service import Router, call_id_of
 from baton.transport import rpc, wire
@@ -23,11 +23,9 @@ from baton.v1 import inference_pb2 as pb
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _MAX_UNARY_LOGIT_BYTES = 3 * 2**20  # clients refuse messages past 4 MiB by default
 
-Read = Callable[[Iterable[Piece]], list[Piece]]
-
 
 class _Unparsed(NamedTuple):
-    """What a call gets, since gRPC would parse a request of any size on the event loop."""
+    """The bytes of a request. A handler gets these, because gRPC would parse even a huge request on the event loop."""
 
     kind: type[pb.GenerateRequest | pb.ChatRequest]
     data: bytes
@@ -43,11 +41,11 @@ class _Unparsed(NamedTuple):
             message.params.seed = resumed.seed
         params = wire.params_from_wire(message.params)
         if resumed and resumed.choices:
-            _check_known(resumed, params)
+            _check_resumed_choices(resumed, params)
         return _Parsed(message.model if message.HasField("model") else None, source, params, resumed)
 
 
-def _check_known(resumed: pb.Resumption, params: SamplingParams) -> None:
+def _check_resumed_choices(resumed: pb.Resumption, params: SamplingParams) -> None:
     if params.picks_best or params.use_beam_search or params.return_generation_logits:
         raise InvalidRequestError("with beams, best_of or generation logits, a reply resumes without its tokens")
     indices = {choice.index for choice in resumed.choices[: params.width]}
@@ -59,18 +57,38 @@ def _check_known(resumed: pb.Resumption, params: SamplingParams) -> None:
 
 class _Parsed(NamedTuple):
     model: str | None
-    source: str | list[int] | Chat  # what to continue
+    source: str | list[int] | Chat  # the prompt, or the conversation
     params: SamplingParams
     resumed: pb.Resumption | None
 
 
 class _Built(NamedTuple):
+    """A call's request, and what is needed to send its reply."""
+
     request: Request
-    read: Read
+    reader: MessageReader | None  # only a chat has one
     resumed: pb.Resumption | None
+
+    def responses(self, pieces: Iterable[Piece]) -> Iterable[pb.GenerateResponse]:
+        joined = join_deltas(pieces)
+        if self.reader:
+            joined = self.reader.read(joined)
+        return wire.pieces_to_wire(joined, self.request.id)
+
+    def text_response(self, delta: ChoiceDelta) -> pb.GenerateResponse:
+        """Return the one message that `responses` would give for a delta that has only text."""
+        response = pb.GenerateResponse(request_id=self.request.id)
+        choice = response.choices.add(
+            index=delta.index, position=delta.position, token_ids=delta.token_ids, text=delta.text
+        )
+        if self.reader:
+            message: Any = self.reader.read_message(delta)
+            choice.message.CopyFrom(pb.ChatMessage(**message))
+        return response
 
 
 def _resumption(request: Request, reply: Reply) -> pb.Resumption:
+    """Return what a client must send back to resume this reply at another router."""
     return pb.Resumption(
         seed=request.params.seed,
         weights_version=reply.weights_versions[0],
@@ -114,27 +132,30 @@ class InferenceService:
 
     @rpc.handler
     async def Generate(self, message: _Unparsed, context: rpc.Context) -> pb.GenerateResponse:
-        async with self._generating(message, context, streaming=False) as (request, read, reply):
+        async with self._generating(message, context, streaming=False) as (built, reply):
             pieces = [piece async for batch in reply for _, piece in batch]
 
         def as_one_message() -> pb.GenerateResponse:
             whole = pb.GenerateResponse()
-            for part in wire.pieces_to_wire(read(join_deltas(pieces)), request.id):
+            for part in built.responses(pieces):
                 whole.MergeFrom(part)
             return whole
 
-        return await run_sized(weight(pieces), as_one_message)
+        return await run_sized(estimate_size(pieces), as_one_message)
 
     @rpc.handler
     async def GenerateStream(self, message: _Unparsed, context: rpc.Context) -> None:
-        told = None  # the weights that the client knows of
-        async with self._generating(message, context, streaming=True) as (request, read, reply):
+        sent_weights_id = None
+        async with self._generating(message, context, streaming=True) as (built, reply):
             async for batch in reply:
-                for part in wire.pieces_to_wire(read(join_deltas(piece for _, piece in batch)), request.id):
-                    if told != reply.weights_id:
-                        told = reply.weights_id
-                        part.resume.CopyFrom(_resumption(request, reply))
-                    await context.write(part)
+                delta = as_text_delta(batch)
+                responses = [built.text_response(delta)] if delta else built.responses(piece for _, piece in batch)
+                for response in responses:
+                    # The first message says how to resume, and so does the first after each change of weights.
+                    if sent_weights_id != reply.weights_id:
+                        sent_weights_id = reply.weights_id
+                        response.resume.CopyFrom(_resumption(built.request, reply))
+                    await context.write(response)
 
     @rpc.handler
     async def GetModelInfo(self, data: bytes, context: rpc.Context) -> pb.ModelInfo:
@@ -153,12 +174,13 @@ class InferenceService:
     @asynccontextmanager
     async def _generating(
         self, message: _Unparsed, context: rpc.Context, streaming: bool
-    ) -> AsyncIterator[tuple[Request, Read, Reply]]:
+    ) -> AsyncIterator[tuple[_Built, Reply]]:
         call_id = call_id_in(context)
-        request, read, resumed = await self._build(message, call_id, streaming)
+        built = await self._build(message, call_id, streaming)
+        timeout_s = context.time_remaining()
         traceparent = _header(context, "traceparent")
-        async with self._router.generate([request], context.time_remaining(), call_id, traceparent, resumed) as reply:
-            yield request, read, reply
+        async with self._router.generate([built.request], timeout_s, call_id, traceparent, built.resumed) as reply:
+            yield built, reply
 
     async def _build(self, message: _Unparsed, call_id: str, streaming: bool) -> _Built:
         info = self._router.intake.info
@@ -166,10 +188,8 @@ class InferenceService:
             with self._router.intake.unread.counting() as count:
                 count(len(message.data))
                 built = await self._read(message, streaming)
-            if (
-                not streaming
-                and 4 * info.vocab_size * built.request.num_logit_rows(info.max_model_len) > _MAX_UNARY_LOGIT_BYTES
-            ):
+            logit_bytes = 4 * info.vocab_size * built.request.num_logit_rows(info.max_model_len)
+            if not streaming and logit_bytes > _MAX_UNARY_LOGIT_BYTES:
                 raise InvalidRequestError("these logits may not fit one message: call GenerateStream or ChatStream")
         except BatonError as error:
             self._router.refused(error, call_id)
@@ -182,6 +202,6 @@ class InferenceService:
         model, source, params, resumed = await run_sized(size, message.parse)
         if not isinstance(source, Chat):
             (request,) = await intake.build([source], params, streaming, model)
-            return _Built(request, list, resumed)
+            return _Built(request, None, resumed)
         chat = await intake.build_chat(source, params, streaming, size, model)
-        return _Built(chat.request, MessageReader(chat).read, resumed)
+        return _Built(chat.request, MessageReader(chat), resumed)

@@ -16,7 +16,7 @@ _HEALTH_POLL_S = 0.25
 
 
 def add_services(server: grpc.aio.Server, router: Router, admin: AdminService) -> asyncio.Task[None]:
-    """Returns the task that keeps the health service current."""
+    """Add the services to a server, and return the task that keeps the health service current."""
     checks = health.aio.HealthServicer()
     InferenceService(router).add_to(server)
     add_AdminServicer_to_server(admin, server)

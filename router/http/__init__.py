@@ -1,1 +1,1 @@
-"""The HTTP front door, in the form of OpenAI's API."""
+"""The HTTP front door, with OpenAI's and Anthropic's APIs. `sending.py` tells the life of a request here."""

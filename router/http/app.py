@@ -1,40 +1,33 @@
-"""The HTTP server's routes, put together."""
+"""The HTTP server's application: all of its routes, behind the guard."""
 
 import fastapi
 from fastapi.responses import JSONResponse, Response
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
+from starlette.routing import Route
 
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
-from baton.router.access import Gatekeeper
+from baton.router.access import Gatekeeper, Level
 from baton.router.admin import AdminService
 from baton.router.http import admin, page, routes
-from baton.router.http.guard import Guard, foreign
+from baton.router.http.receiving import Guard
 from baton.router.http.replies import error_body, error_response, json_response
+from baton.router.http.sending import GenerationEndpoint
 from baton.router.service import Router
 from baton.version import __version__
 
-
-class _Cors(CORSMiddleware):
-    def __init__(self, app: ASGIApp, origins: tuple[str, ...]) -> None:
-        super().__init__(
-            app,
-            allow_origins=origins,
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
-            expose_headers=["x-request-id", "request-id", "retry-after"],
-        )
-
-    def preflight_response(self, request_headers: Headers) -> Response:
-        if self.is_allowed_origin(origin := request_headers["origin"]):
-            return super().preflight_response(request_headers)
-        return error_response(foreign(origin))
+_NO_WORKER = "no generation worker is ready"
 
 
-def make_app(router: Router, changes: AdminService, gatekeeper: Gatekeeper) -> fastapi.FastAPI:
+def make_app(router: Router, changes: AdminService, gatekeeper: Gatekeeper) -> Guard:
+    streaming = {path: GenerationEndpoint(router, dialect) for path, dialect in routes.DIALECTS.items()}
     app = fastapi.FastAPI(title="Baton", openapi_url=None)
+    # The guard calls these endpoints itself. FastAPI has them too, to answer a wrong method or a trailing slash.
+    app.router.routes += [Route(path, endpoint, methods=["POST"]) for path, endpoint in streaming.items()]
+    app.include_router(routes.tokenizer_routes(router))
+    app.include_router(routes.model_routes(router))
+    app.include_router(admin.routes(changes, router.intake.unread))
+    app.include_router(page.routes(router))
+    app.include_router(_status_routes(router))
 
     @app.exception_handler(BatonError)
     async def refuse(request: fastapi.Request, error: BatonError) -> Response:
@@ -47,23 +40,27 @@ def make_app(router: Router, changes: AdminService, gatekeeper: Gatekeeper) -> f
         body = error_body(InvalidRequestError(f"{request.method} {request.url.path}: {error.detail}"), request.url.path)
         return JSONResponse(body, error.status_code, error.headers)
 
-    app.include_router(routes.inference(router))
-    app.include_router(admin.routes(changes, router.intake.unread))
-    app.include_router(page.routes(router))
-    app.add_middleware(Guard, router=router, gatekeeper=gatekeeper, open_paths={"/health", "/ready", *page.OPEN_PATHS})
-    app.add_middleware(_Cors, origins=gatekeeper.allowed_origins)
+    levels = dict.fromkeys(["/health", "/ready", *page.OPEN_PATHS], Level.OPEN)
+    levels |= dict.fromkeys(admin.CALLS, Level.ADMIN)
+    return Guard(app, streaming=streaming, levels=levels, router=router, gatekeeper=gatekeeper)
+
+
+def _status_routes(router: Router) -> fastapi.APIRouter:
+    app = fastapi.APIRouter()
 
     @app.get("/health")
     async def health() -> Response:
         if not router.healthy:
-            draining = router.view.state == "draining"
-            raise UnavailableError("the cluster is shutting down" if draining else "no generation worker is ready")
+            is_draining = router.view.state == "draining"
+            raise UnavailableError("the cluster is shutting down" if is_draining else _NO_WORKER)
         return json_response({"status": "ok", "state": router.view.state})
 
     @app.get("/ready")
     async def ready() -> Response:
-        if refusal := router.refusal or (not router.healthy and "no generation worker is ready"):
-            raise UnavailableError(refusal)
+        if router.refusal:
+            raise UnavailableError(router.refusal)
+        if not router.healthy:
+            raise UnavailableError(_NO_WORKER)
         return json_response({"status": "ok", "state": router.view.state})
 
     @app.get("/is_sleeping")

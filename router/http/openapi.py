@@ -71,7 +71,7 @@ def _operation(path: str, summary: str) -> Schema:
 
 
 def describe_api(posts: Mapping[str, tuple[str, Schema]], models: list[str]) -> Schema:
-    """`posts` has each route's summary and body."""
+    """Return the body of /openapi.json. `posts` has each path's summary and the schema of its body."""
     paths = {"/v1/models": {"get": _operation("/v1/models", "List the served model's names, and its adapters.")}}
     for path, (summary, body) in posts.items():
         served = body | {"properties": body["properties"] | {"model": {"enum": [*models, None]}}}

@@ -1,46 +1,54 @@
-"""A request on its way in. No client holds a connection or memory for long by sending slowly, or not at all."""
+"""An HTTP request on its way in, from its first byte until its body is parsed.
+
+1. `ImpatientProtocol` closes a connection whose headers come too slowly.
+2. `Guard` gives the request an id, and checks its host, its origin and its key.
+3. The route calls `read_body`, which limits the body's size and the time that it may take.
+4. `parse_body` parses the JSON, in a thread if it is long.
+"""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
-import fastapi
-from starlette.requests import ClientDisconnect
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from baton.checks import MAX_BODY_BYTES
-from baton.errors import DeadlineError, EncodingError, InvalidRequestError
+from baton.checks import MAX_BODY_BYTES, check_brackets
+from baton.concurrency import run_sized
+from baton.errors import (
+    AuthenticationError,
+    BatonError,
+    DeadlineError,
+    EncodingError,
+    ForbiddenError,
+    InvalidRequestError,
+)
+from baton.router.access import Gatekeeper, Level, is_loopback
+from baton.router.http.replies import ANTHROPIC_PATH, error_response
+from baton.router.service import Router, call_id_of
 
-PATIENCE_S = 20.0  # for the headers, and for each next part of a body
-MIN_BYTES_PER_S = 2**14  # a body may fall that patience behind this rate; being early earns nothing
+T = TypeVar("T")
+
+# docs/api.md lists these limits.
+PATIENCE_S = 20.0  # how long the router waits for the headers, and for each next part of a body
+MIN_BYTES_PER_S = 2**14  # a body may fall `PATIENCE_S` behind this rate, and earns no credit for being ahead of it
 MAX_HEADER_BYTES = 2**20
+MAX_STRINGS = 2**20  # the parser keeps the GIL through a run of strings, so no stream moves meanwhile
 
-
-async def read_body(request: fastapi.Request, count: Callable[[int], None]) -> bytes:
-    """`count` hears of the bytes as they arrive, and may refuse them."""
-    if (encoding := request.headers.get("content-encoding", "")).strip().lower() not in ("", "identity"):
-        raise EncodingError(f"Content-Encoding {encoding!a:.100} is not supported: send the body uncompressed")
-    parts = []
-    size = 0
-    loop = asyncio.get_running_loop()
-    start = on_time_until = loop.time()
-    try:
-        async with asyncio.timeout(PATIENCE_S) as deadline:
-            async for part in request.stream():
-                size += len(part)
-                if size > MAX_BODY_BYTES:
-                    raise InvalidRequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-                count(len(part))
-                parts.append(part)
-                on_time_until = min(loop.time(), on_time_until + len(part) / MIN_BYTES_PER_S)
-                deadline.reschedule(on_time_until + PATIENCE_S)
-        return b"".join(parts)
-    except ClientDisconnect:
-        raise InvalidRequestError("the body was cut off") from None
-    except TimeoutError:
-        raise DeadlineError(f"the body came too slowly: {size} bytes in {loop.time() - start:.0f} s") from None
-    finally:
-        parts.clear()  # an error's traceback would keep them
+# Python's JSON parser keeps the GIL until it has finished, unless it calls Python code on its way. These hooks change
+# no value, and only let other threads run. They are slow, so only a long body is parsed with them.
+_LONG_BODY_BYTES = 2**18
+_YIELDING_HOOKS: dict[str, Any] = {
+    "parse_int": lambda digits: int(digits),
+    "parse_float": lambda digits: float(digits),
+    "object_hook": lambda value: value,
+}
 
 
 class ImpatientProtocol(HttpToolsProtocol):
@@ -48,7 +56,7 @@ class ImpatientProtocol(HttpToolsProtocol):
 
     _deadline: asyncio.TimerHandle | None = None
     _num_open = 0  # requests whose headers have come, and whose reply has not ended
-    _header_bytes: int | None = None  # while they are coming
+    _header_bytes: int | None = None  # None unless headers are arriving
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -88,3 +96,164 @@ class ImpatientProtocol(HttpToolsProtocol):
         if self._deadline:
             self._deadline.cancel()
             self._deadline = None
+
+
+class Guard:
+    """The application that uvicorn calls. No route runs, and no body is read, until the guard has admitted the request.
+
+    `levels` has the paths that need another key than a user's. A POST to one of the paths in `streaming` goes straight
+    to its endpoint and not through `app`, because each of FastAPI's layers would cost time for every chunk of a stream.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        *,
+        streaming: Mapping[str, ASGIApp],
+        levels: Mapping[str, Level],
+        router: Router,
+        gatekeeper: Gatekeeper,
+    ) -> None:
+        self.app = app
+        self._streaming = streaming
+        self._levels = levels
+        self._router = router
+        self._gatekeeper = gatekeeper
+        self._admit_with_cors = _Cors(self._admit, gatekeeper.allowed_origins)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if any(name == b"origin" for name, _ in scope["headers"]):
+            await self._admit_with_cors(scope, receive, send)
+        else:
+            await self._admit(scope, receive, send)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # If a header comes twice, the first counts.
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
+        path = scope["path"]
+        call_id = call_id_of(headers.get("x-request-id"))
+        scope["call_id"] = call_id
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", call_id.encode())]
+                if path.startswith(ANTHROPIC_PATH):
+                    message["headers"].append((b"request-id", call_id.encode()))
+            return send(message)
+
+        try:
+            self._check(path, headers)
+        except BatonError as error:
+            self._router.refused(error, call_id)
+            response = error_response(error, path)
+            if isinstance(error, AuthenticationError):
+                response.headers["www-authenticate"] = "Bearer"
+            await response(scope, receive, send_with_id)
+            return
+        if scope["method"] == "POST" and path in self._streaming:
+            await self._streaming[path](scope, receive, send_with_id)
+        else:
+            await self.app(scope, receive, send_with_id)
+
+    def _check(self, path: str, headers: dict[str, str]) -> None:
+        # A route's pattern also matches its path with a line feed after it.
+        level = self._levels.get(path.rstrip("\n"), Level.USER)
+        authorization = headers.get("authorization", "")
+        # Anthropic's clients send their key as x-api-key, and may send something else as their authorization.
+        if "x-api-key" in headers and not self._gatekeeper.knows(authorization):
+            authorization = f"Bearer {headers['x-api-key']}"
+        if "host" in headers:
+            self._gatekeeper.check_host(headers["host"], authorization)
+        # Any site can make a browser post to loopback. Only the Origin header shows that a site did.
+        if "origin" in headers and level is Level.ADMIN:
+            raise ForbiddenError("a web page may not change the cluster")
+        if "origin" in headers and level is Level.USER:
+            origin = headers["origin"]
+            if not (self._gatekeeper.allows_origin(origin, authorization) or _is_local_page(origin, headers)):
+                raise _origin_error(origin)
+        self._gatekeeper.check(level, authorization)
+
+
+class _Cors(CORSMiddleware):
+    """Lets the pages of allowed origins read replies. It tells any other origin which option would allow it."""
+
+    def __init__(self, app: ASGIApp, origins: tuple[str, ...]) -> None:
+        super().__init__(
+            app,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "request-id", "retry-after"],
+        )
+
+    def preflight_response(self, request_headers: Headers) -> Response:
+        origin = request_headers["origin"]
+        if self.is_allowed_origin(origin):
+            return super().preflight_response(request_headers)
+        return error_response(_origin_error(origin))
+
+
+def _origin_error(origin: str) -> ForbiddenError:
+    return ForbiddenError(f"the origin {origin!a:.200} is not allowed: name it in --allowed-origins")
+
+
+def _is_local_page(origin: str, headers: dict[str, str]) -> bool:
+    """Return whether the page is on loopback or is this router's own, under whatever name a proxy gives it."""
+    # A page of another origin can set neither header without a preflight, which only allowed origins pass.
+    if headers.get("sec-fetch-site") == "same-origin" or "x-baton-page" in headers:
+        return True
+    try:
+        parts = urlsplit(origin)
+    except ValueError:
+        return False
+    return is_loopback(parts.hostname or "") or parts.netloc in {headers.get("host"), headers.get("x-forwarded-host")}
+
+
+async def read_body(request: Request, count: Callable[[int], None]) -> bytes:
+    """Return the whole body. `count` is called with the size of each part that arrives, and may raise to refuse it."""
+    encoding = request.headers.get("content-encoding", "")
+    if encoding.strip().lower() not in ("", "identity"):
+        raise EncodingError(f"Content-Encoding {encoding!a:.100} is not supported: send the body uncompressed")
+    parts = []
+    size = 0
+    loop = asyncio.get_running_loop()
+    started_at = loop.time()
+    on_time_until = started_at
+    try:
+        async with asyncio.timeout(PATIENCE_S) as deadline:
+            while True:
+                message = await request.receive()
+                if message["type"] == "http.disconnect":
+                    raise InvalidRequestError("the body was cut off")
+                part = message.get("body", b"")
+                size += len(part)
+                if size > MAX_BODY_BYTES:
+                    raise InvalidRequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+                count(len(part))
+                parts.append(part)
+                if not message.get("more_body"):
+                    return b"".join(parts)
+                on_time_until = min(loop.time(), on_time_until + len(part) / MIN_BYTES_PER_S)
+                deadline.reschedule(on_time_until + PATIENCE_S)
+    except TimeoutError:
+        raise DeadlineError(f"the body came too slowly: {size} bytes in {loop.time() - started_at:.0f} s") from None
+    finally:
+        parts.clear()  # otherwise an error's traceback would keep them in memory
+
+
+async def parse_body(body: bytes, parse: Callable[[Any], T]) -> T:
+    """Load the body's JSON, and return what `parse` makes of it."""
+    return await run_sized(len(body), lambda: parse(load_json(body)))
+
+
+def load_json(body: bytes) -> Any:
+    check_brackets(body)
+    if len(body) > MAX_STRINGS:
+        num_quotes = body.count(b'"') - body.count(b'\\"')
+        if num_quotes > 2 * MAX_STRINGS:
+            raise InvalidRequestError(f"the body has more than {MAX_STRINGS} strings")
+    hooks = _YIELDING_HOOKS if len(body) > _LONG_BODY_BYTES else {}
+    try:
+        return json.loads(body, **hooks)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"the body is not JSON: {error}") from None

@@ -1,4 +1,4 @@
-"""JSON bodies on their way out."""
+"""Encoding the JSON of replies and of errors."""
 
 import base64
 import json
@@ -18,14 +18,12 @@ from baton.errors import (
     NotFoundError,
     OverloadedError,
 )
-from baton.outputs import Piece
 
 Json = dict[str, Any]
-NumberedPieces = list[tuple[int, Piece]]  # each piece with the number of its prompt
 
 ANTHROPIC_PATH = "/v1/messages"
-PART_BYTES = 2**20
-_SLICE = 256  # items of a list
+PART_BYTES = 2**20  # a long body is rendered and sent in parts of about this size
+_ITEMS_PER_SLICE = 256  # so many items of a long list are encoded at once
 _CODES: dict[type[BatonError], str] = {
     ContextLengthError: "context_length_exceeded",
     NotFoundError: "model_not_found",
@@ -36,13 +34,13 @@ _ANTHROPIC_TYPES = {404: "not_found_error", 500: "api_error", 503: "overloaded_e
 
 
 class Base64:
-    """A string of JSON that is made a slice at a time, so that a tensor is never copied whole."""
+    """The bytes of arrays as one JSON string. It is made a slice at a time, so that a tensor is never copied whole."""
 
     def __init__(self, arrays: list[np.ndarray]) -> None:
         self._arrays = arrays
 
     def parts(self) -> Iterator[str]:
-        left = b""  # three bytes make four letters
+        left = b""  # Base64 encodes three bytes at a time, so up to two wait for the next slice
         for array in self._arrays:
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
             for start in range(0, len(data), PART_BYTES):
@@ -53,15 +51,25 @@ class Base64:
         yield base64.b64encode(left).decode()
 
 
-def _lazy(value: Any) -> Any:
+def tensor_json(parts: list[np.ndarray]) -> Json:
+    """Return the JSON of the tensor that these arrays make if they are joined along their first axis."""
+    shape = (sum(map(len, parts)), *parts[0].shape[1:])
+    return {"dtype": parts[0].dtype.name, "shape": shape, "data": Base64(parts)}
+
+
+def _expand(value: Any) -> Any:
+    """Turn a `Base64` or a generator, which `json` does not know, into a string or a list."""
     return "".join(value.parts()) if isinstance(value, Base64) else list(value)
 
 
-encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_lazy).encode
+encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_expand).encode
 
 
 def encode_in_parts(value: Any) -> Iterator[str]:
-    """As `encode`, for a thread. `encode` never lets go of the GIL, and would make all of a lazy list at once."""
+    """Yield the text that `encode` would return, in small parts.
+
+    A thread uses this for a large value, because `encode` never lets go of the GIL and expands a generator at once.
+    """
     if isinstance(value, dict):
         for at, (key, item) in enumerate(value.items()):
             yield f"{',' if at else '{'}{encode(key)}:"
@@ -77,8 +85,10 @@ def encode_in_parts(value: Any) -> Iterator[str]:
     elif isinstance(value, list | Iterator):
         items = iter(value)
         yield "["
-        for at, part in enumerate(iter(lambda: list(islice(items, _SLICE)), [])):
-            yield "," * bool(at) + encode(part)[1:-1]
+        separator = ""
+        while part := list(islice(items, _ITEMS_PER_SLICE)):
+            yield separator + encode(part)[1:-1]
+            separator = ","
         yield "]"
     else:
         yield encode(value)
@@ -89,7 +99,7 @@ def json_response(body: Json, status: int = 200, headers: dict[str, str] | None 
 
 
 def error_body(error: BatonError, path: str = "") -> Json:
-    """In the dialect of the route."""
+    """Return an error in the form that the clients of this path expect: Anthropic's or OpenAI's."""
     if path.startswith(ANTHROPIC_PATH):
         kind = _ANTHROPIC_TYPES.get(error.http_status, error.openai_type)
         return {"type": "error", "error": {"type": kind, "message": str(error)}}
@@ -100,5 +110,7 @@ def error_body(error: BatonError, path: str = "") -> Json:
 
 
 def error_response(error: BatonError, path: str = "") -> Response:
-    hint = {"retry-after": str(math.ceil(error.retry_after_s))} if isinstance(error, OverloadedError) else None
-    return json_response(error_body(error, path), error.http_status, hint)
+    headers = {}
+    if isinstance(error, OverloadedError):
+        headers["retry-after"] = str(math.ceil(error.retry_after_s))
+    return json_response(error_body(error, path), error.http_status, headers)

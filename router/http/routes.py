@@ -1,155 +1,154 @@
-"""The routes of inference: OpenAI's, Anthropic's, and vLLM's for the tokenizer."""
+"""The routes of inference: the four that generate text, those of the tokenizer, and the list of models."""
 
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple
 
 import fastapi
 from fastapi.responses import Response
 
-from baton.checks import Check
-from baton.router.chat.reader import ChatRequest
-from baton.router.http import parsing
+from baton import chat, checks
+from baton.chat import Chat
+from baton.checks import MAX_PROMPT_LENGTH, Check, boolean, record, text
+from baton.concurrency import run_sized
+from baton.errors import InvalidRequestError
+from baton.requests.builder import MAX_TOKENIZED
+from baton.router.http.dialects import chat_completions, completions, custom_chat
+from baton.router.http.dialects.logprobs import token_name
 from baton.router.http.dialects.messages import request as messages
 from baton.router.http.dialects.messages.reply import MessageRenderer
-from baton.router.http.dialects.requests import Translated
 from baton.router.http.dialects.responses import request as responses
 from baton.router.http.dialects.responses.reply import ResponseRenderer
 from baton.router.http.openapi import describe_api
-from baton.router.http.receiving import read_body
-from baton.router.http.rendering import ChatRenderer, CompletionRenderer, token_name
+from baton.router.http.receiving import parse_body, read_body
 from baton.router.http.replies import Json, json_response
-from baton.router.http.sending import GeneratedResponse
+from baton.router.http.sending import Dialect
 from baton.router.intake.intake import Intake
-from baton.router.intake.sizes import run_sized
 from baton.router.service import Router
 
-T = TypeVar("T")
-Asked = TypeVar("Asked", bound=Translated)
-Handler = Callable[[Router, bytes], Awaitable[Response]]
+Handler = Callable[[Intake, bytes], Awaitable[Json]]
+
+DIALECTS: dict[str, Dialect[Any]] = {
+    "/v1/completions": Dialect(completions.parse, completions.build),
+    "/v1/chat/completions": Dialect(chat_completions.parse, chat_completions.build),
+    "/v1/responses": Dialect(responses.parse, ResponseRenderer.build),
+    "/v1/messages": Dialect(messages.parse, MessageRenderer.build),
+}
+
+_TOKENIZE = record(
+    {
+        "model": completions.MODEL_NAME,
+        "prompt": text(MAX_PROMPT_LENGTH, 0),
+        **{name: check for name, check in chat.CHECKS.items() if name != "return_token_ids"},
+        **custom_chat.CHECKS,
+        "add_special_tokens": boolean,
+        "enable_thinking": boolean,
+        "return_token_strs": boolean,
+    }
+)
+_DETOKENIZE = record({"model": completions.MODEL_NAME, "tokens": checks.token_ids(MAX_TOKENIZED)}, ("tokens",))
 
 
-async def _parse(parse: Callable[[Any], T], body: bytes) -> T:
-    return await run_sized(len(body), lambda: parse(parsing.load(body)))
+class Description(NamedTuple):
+    """What /openapi.json says of a route."""
+
+    summary: str
+    body: Check[Any]
 
 
-async def completions(router: Router, body: bytes) -> GeneratedResponse:
-    """Continue one or more prompts."""
-    intake = router.intake
-    call, prompts = await _parse(parsing.parse_completion, body)
-    requests = await intake.build(prompts, call.params, call.stream, call.model)
-    return GeneratedResponse(router, CompletionRenderer(call, requests, intake))
+POSTS = {
+    "/v1/completions": Description("Continue one or more prompts.", completions.REQUEST),
+    "/v1/chat/completions": Description("Answer a conversation.", chat_completions.REQUEST),
+    "/v1/responses": Description("Answer a conversation in OpenAI's Responses form.", responses.REQUEST),
+    "/v1/messages": Description("Answer a conversation in Anthropic's form.", messages.REQUEST),
+    "/v1/messages/count_tokens": Description(
+        "Count the prompt of a conversation in Anthropic's form.", messages.REQUEST
+    ),
+    "/tokenize": Description("Give the token ids of a prompt or a conversation.", _TOKENIZE),
+    "/detokenize": Description("Give the text of token ids.", _DETOKENIZE),
+}
 
 
-async def chat(router: Router, body: bytes) -> GeneratedResponse:
-    """Answer a conversation."""
-    intake = router.intake
-    call, conversation = await _parse(parsing.parse_chat, body)
-    request = await intake.build_chat(conversation, call.params, call.stream, len(body), call.model)
-    return GeneratedResponse(router, ChatRenderer(call, request, intake))
+def parse_tokenize(content: Any) -> tuple[Json, str | Chat]:
+    """Return the checked fields of a body for /tokenize, and the prompt or the chat that is to be tokenized."""
+    given = _TOKENIZE("", content)
+    if "prompt" in given:
+        chat_fields = [name for name in given if name in chat.CHECKS or name == "enable_thinking"]
+        if chat_fields:
+            raise InvalidRequestError(f"prompt and {chat_fields[0]} cannot go together")
+        return given, given["prompt"]
+    if "messages" not in given:
+        raise InvalidRequestError("the request needs prompt or messages")
+    return given, chat_completions.chat_of(given)
 
 
-async def _translated(router: Router, body: bytes, parse: Callable[[Any], Asked]) -> tuple[Asked, ChatRequest, Intake]:
-    intake = router.intake
-    asked = await _parse(parse, body)
-    streams = asked.given.get("stream", False)
-    return (
-        asked,
-        await intake.build_chat(asked.chat, asked.params, streams, len(body), asked.given.get("model")),
-        intake,
-    )
-
-
-async def respond(router: Router, body: bytes) -> GeneratedResponse:
-    """Answer a conversation in OpenAI's Responses form."""
-    return GeneratedResponse(router, ResponseRenderer(*await _translated(router, body, responses.parse)))
-
-
-async def create_message(router: Router, body: bytes) -> GeneratedResponse:
-    """Answer a conversation in Anthropic's form."""
-    return GeneratedResponse(router, MessageRenderer(*await _translated(router, body, messages.parse)))
-
-
-async def count_tokens(router: Router, body: bytes) -> Response:
-    """Count the prompt of a conversation in Anthropic's form."""
-    asked = await _parse(messages.parse, body)
-    model = asked.given.get("model")
-    token_ids = await router.intake.tokenize(asked.chat, asked.params.add_special_tokens, len(body), model)
-    return json_response({"input_tokens": len(token_ids)})
-
-
-async def tokenize(router: Router, body: bytes) -> Response:
-    """Give the token ids of a prompt or a conversation."""
-    intake = router.intake
-    given, source = await _parse(parsing.parse_tokenize, body)
+async def _tokenize(intake: Intake, body: bytes) -> Json:
+    given, source = await parse_body(body, parse_tokenize)
     token_ids = await intake.tokenize(source, given.get("add_special_tokens"), len(body), given.get("model"))
     reply: Json = {"count": len(token_ids), "max_model_len": intake.info.max_model_len, "tokens": token_ids}
     if given.get("return_token_strs"):
-        reply["token_strs"] = await run_sized(
-            len(token_ids), list, (token_name(intake.tokenizer, i) for i in token_ids)
-        )
-    return json_response(reply)
+        names = (token_name(intake.tokenizer, token_id) for token_id in token_ids)
+        reply["token_strs"] = await run_sized(len(token_ids), list, names)
+    return reply
 
 
-async def detokenize(router: Router, body: bytes) -> Response:
-    """Give the text of token ids."""
-    given = await _parse(lambda content: parsing.DETOKENIZE("", content), body)
-    router.intake.check_model(given.get("model"))
-    return json_response({"prompt": await router.intake.detokenize(given["tokens"])})
+async def _detokenize(intake: Intake, body: bytes) -> Json:
+    given = await parse_body(body, partial(_DETOKENIZE, ""))
+    intake.check_model(given.get("model"))
+    return {"prompt": await intake.detokenize(given["tokens"])}
 
 
-POSTS: dict[str, tuple[Handler, Check[Any]]] = {
-    "/v1/completions": (completions, parsing.COMPLETION),
-    "/v1/chat/completions": (chat, parsing.CHAT),
-    "/v1/responses": (respond, responses.REQUEST),
-    "/v1/messages": (create_message, messages.REQUEST),
-    "/v1/messages/count_tokens": (count_tokens, messages.REQUEST),
-    "/tokenize": (tokenize, parsing.TOKENIZE),
-    "/detokenize": (detokenize, parsing.DETOKENIZE),
-}
+async def _count_tokens(intake: Intake, body: bytes) -> Json:
+    translated = await parse_body(body, messages.parse)
+    model = translated.given.get("model")
+    token_ids = await intake.tokenize(translated.chat, translated.params.add_special_tokens, len(body), model)
+    return {"input_tokens": len(token_ids)}
 
 
 def _endpoint(router: Router, handle: Handler) -> Callable[[fastapi.Request], Awaitable[Response]]:
     async def endpoint(request: fastapi.Request) -> Response:
         with router.intake.unread.counting() as count:
-            return await handle(router, await read_body(request, count))
+            return json_response(await handle(router.intake, await read_body(request, count)))
 
     return endpoint
 
 
-def inference(router: Router) -> fastapi.APIRouter:
+def tokenizer_routes(router: Router) -> fastapi.APIRouter:
+    app = fastapi.APIRouter()
+    app.add_api_route("/tokenize", _endpoint(router, _tokenize), methods=["POST"])
+    app.add_api_route("/detokenize", _endpoint(router, _detokenize), methods=["POST"])
+    app.add_api_route("/v1/messages/count_tokens", _endpoint(router, _count_tokens), methods=["POST"])
+    return app
+
+
+def model_routes(router: Router) -> fastapi.APIRouter:
+    """Return the routes that describe the served models and the API."""
     app = fastapi.APIRouter()
     started = int(time.time())
-    for path, (handle, _) in POSTS.items():
-        app.add_api_route(path, _endpoint(router, handle), methods=["POST"])
 
     def served_names() -> list[str]:
         return [*router.intake.names, *router.intake.adapters]
 
-    def card(name: str) -> Json:
+    def describe_model(name: str) -> Json:
         intake = router.intake
         adapter = intake.check_model(name)
-        return {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "baton",
-            **({"parent": intake.info.model} if adapter else {}),
-            "max_model_len": intake.info.max_model_len,
-            "has_chat_template": intake.can_chat(adapter),
-        }
+        model: Json = {"id": name, "object": "model", "created": started, "owned_by": "baton"}
+        if adapter:
+            model["parent"] = intake.info.model
+        return model | {"max_model_len": intake.info.max_model_len, "has_chat_template": intake.can_chat(adapter)}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(map(card, served_names()))})
+        return json_response({"object": "list", "data": [describe_model(name) for name in served_names()]})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        return json_response(card(name))
+        return json_response(describe_model(name))
 
     @app.get("/openapi.json")
     async def openapi() -> Response:
-        posts = {path: (str(handle.__doc__), check.schema) for path, (handle, check) in POSTS.items()}
+        posts = {path: (route.summary, route.body.schema) for path, route in POSTS.items()}
         return json_response(describe_api(posts, served_names()))
 
     return app

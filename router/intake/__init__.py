@@ -1,1 +1,1 @@
-"""From what a client sends to a request."""
+"""The intake turns what a client sends into requests. Both front doors use it."""

@@ -1,16 +1,18 @@
-"""From what a client sends to a request. Both front doors come through here."""
+"""Turns the prompts and chats that clients send into requests: tokenized, with defaults filled in, and checked."""
 
 import asyncio
 import hashlib
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from baton.chat import RESERVED_VARIABLES, Chat
+from baton.concurrency import LONG, SHORT, run_sized
 from baton.config import EngineConfig, IntakeConfig
-from baton.errors import InvalidRequestError, NotFoundError, StartupError
+from baton.errors import InvalidRequestError, NotFoundError, OverloadedError, StartupError
 from baton.models.description import ModelDescription
 from baton.models.source import Source
 from baton.models.tokenizer import Tokenizer
@@ -29,8 +31,11 @@ from baton.router.chat.schemas import enforceable
 from baton.router.chat.template import ChatTemplate, TemplateSource
 from baton.router.intake import model_files
 from baton.router.intake.sampling_policy import Defaults, Profiles
-from baton.router.intake.sizes import SHORT, UnreadBytes, run_sized
 from baton.transport.members import AdapterTemplate
+
+T = TypeVar("T")
+
+MAX_UNREAD_BYTES = 2**30  # of all the long calls that are arriving, or that wait to be parsed and tokenized
 
 # These options of the engine change what the model answers, and not only how fast or on which devices.
 _DECISIVE_OPTIONS = ("backend", "load_format", "quantization", "compute_dtype", "kv_dtype", "draft_acceptance")
@@ -48,11 +53,11 @@ class IntakeSetup:
     # An adapter's template needs these two, even if the model has no template of its own.
     special_tokens: dict[str, str] = field(default_factory=dict)
     default_kwargs: dict[str, Any] = field(default_factory=dict)
-    engine_options: dict[str, str] = field(default_factory=dict)  # those that decide a reply
+    engine_options: dict[str, str] = field(default_factory=dict)  # the values of `_DECISIVE_OPTIONS`
 
     @classmethod
     def read(cls, config: IntakeConfig, model: ModelDescription, engine: EngineConfig | None = None) -> "IntakeSetup":
-        """`engine` is the generation workers'."""
+        """Read the model's files. `engine` is the config of the generation workers."""
         files = Source(model.name, model.commit)
         template = model_files.read_template(files, config.chat_template)
         kwargs = config.default_chat_template_kwargs or {}
@@ -83,11 +88,11 @@ class IntakeSetup:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Every name that the model answers to. Replies have the first."""
+        """Return every name that the model answers to. Replies have the first."""
         return self.name, *self.aliases
 
     def describe(self) -> list[str]:
-        """Lines for the operator, at start."""
+        """Return the lines that the operator is shown at the start."""
         lines = self.sampling.describe()
         if not self.template:
             lines.append("no chat: the model has no chat template, and --chat-template gives none")
@@ -97,8 +102,42 @@ class IntakeSetup:
         return [f"  {line}" for line in lines]
 
 
+class UnreadBytes:
+    """Counts the bytes of the calls whose requests are not built yet.
+
+    Long calls can arrive much faster than they are parsed and tokenized, and would otherwise fill the router's memory.
+    """
+
+    def __init__(self) -> None:
+        self.total = 0
+
+    @contextmanager
+    def counting(self) -> Iterator[Callable[[int], None]]:
+        """Count one call until the block ends. This yields a function that takes the size of each of the call's parts.
+
+        That function raises `OverloadedError` once a long call no longer fits. A short call always fits.
+        """
+        own = 0
+
+        def add(num_bytes: int) -> None:
+            nonlocal own
+            if own + num_bytes > LONG and self.total + num_bytes > MAX_UNREAD_BYTES:
+                others_mib = (self.total - own) >> 20
+                raise OverloadedError(f"the router has {others_mib} MiB of requests that it has yet to read")
+            own += num_bytes
+            self.total += num_bytes
+
+        try:
+            yield add
+        finally:
+            self.total -= own
+
+
 class Intake:
-    """Owns the tokenizer, the chat templates and the sampling defaults of one router."""
+    """Owns the tokenizer, the chat templates and the sampling defaults of one router.
+
+    The front doors call it on the event loop. It moves long work to a thread, so that no stream waits for it.
+    """
 
     def __init__(self, setup: IntakeSetup, model: ModelDescription, max_model_len: int) -> None:
         self.info = ModelInfo(
@@ -135,7 +174,7 @@ class Intake:
         return self._chats is not None or adapter in self._adapter_templates
 
     def check_model(self, name: str | None) -> str | None:
-        """Returns it if it names an adapter."""
+        """Refuse a name that is not served. Return the name if it is an adapter's, and None if it is the model's."""
         if name is None or name in self.names:
             return None
         if name not in self.adapters:
@@ -146,33 +185,39 @@ class Intake:
     async def build(
         self, prompts: Sequence[Any], params: SamplingParams, streaming: bool, model: str | None = None
     ) -> list[Request]:
-        """The requests of one call."""
+        """Return a request for each prompt of one call."""
         adapter = self.check_model(model)
-        params = await self._settle(params)
+        params = await self._with_defaults(params)
         requests = []
         for prompt in prompts:
-            await asyncio.sleep(0)  # streams must go on between them
+            if requests:
+                await asyncio.sleep(0)  # other streams must go on while a call's many prompts are built
             size = (len(prompt) if isinstance(prompt, str | list) else 0) + len(params.allowed_token_ids or ())
             request = await run_sized(size, build_request, prompt, params, self.info, self.tokenizer, streaming)
             requests.append(replace(request, adapter_name=adapter) if adapter else request)
         check_logits(requests, self.info)
         return requests
 
-    async def _settle(self, params: SamplingParams) -> SamplingParams:
-        """Add the server's defaults, and make a schema one that can be enforced."""
-        params = self._sampling.apply(params)
-        if (guide := params.guided_decoding) and not guide.strict:
-            return params.unchecked(guided_decoding=await run_sized(SHORT + len(str(guide.json)), enforceable, guide))
+    async def _with_defaults(self, params: SamplingParams) -> SamplingParams:
+        """Add the server's sampling defaults. A schema that is not strict loses what cannot be enforced of it."""
+        if isinstance(self._sampling, Profiles):
+            params = self._sampling.apply(params)
+        else:
+            params = params.with_defaults(self._sampling.values)
+        guide = params.guided_decoding
+        if guide and not guide.strict:
+            guide = await _run_in_thread(len(str(guide.json)), partial(enforceable, guide))
+            return params.unchecked(guided_decoding=guide)
         return params
 
     async def build_chat(
         self, chat: Chat, params: SamplingParams, streaming: bool, size: int, model: str | None = None
     ) -> ChatRequest:
-        """`size` is that of the call as it arrived. A template is a program, so it never runs on the event loop."""
+        """Return the request of a chat. `size` is the number of bytes that the call arrived in."""
         adapter = self.check_model(model)
-        params = self._with_adapters_end(await self._settle(params), adapter)
+        params = self._with_adapters_end_id(await self._with_defaults(params), adapter)
         builder = self._builder_for(adapter)
-        built = await run_sized(SHORT + 1 + size, lambda: builder().build(chat, params, streaming))
+        built = await _run_in_thread(size, lambda: builder().build(chat, params, streaming))
         return replace(built, request=replace(built.request, adapter_name=adapter))
 
     async def tokenize(
@@ -184,8 +229,8 @@ class Intake:
             encode = partial(encode_prompt, source, add_special_tokens is not False, self.info, self.tokenizer)
             return await run_sized(size, partial(encode, must_fit=False))
         builder = self._builder_for(adapter)
-        return await run_sized(
-            SHORT + 1 + size, lambda: builder().prompt_ids(source, bool(add_special_tokens), must_fit=False)
+        return await _run_in_thread(
+            size, lambda: builder().prompt_ids(source, bool(add_special_tokens), must_fit=False)
         )
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -193,15 +238,16 @@ class Intake:
         return await run_sized(len(token_ids), self.tokenizer.decode, token_ids)
 
     def _builder_for(self, adapter: str | None) -> Callable[[], ChatBuilder]:
-        """Return what gives the builder of this adapter's chats. Call that off the event loop."""
+        """Return a function that gives the builder of this adapter's chats. Call it off the event loop."""
         if adapter in self._adapter_templates:
             return self._adapter_chats[self._adapter_templates[adapter]]
-        if not (chats := self._chats):
+        chats = self._chats
+        if not chats:
             raise InvalidRequestError("the model has no chat template: start the server with --chat-template FILE")
         return lambda: chats
 
-    def _with_adapters_end(self, params: SamplingParams, adapter: str | None) -> SamplingParams:
-        """An adapter that teaches a base model to chat ends its turn on a token that is no end id of that model."""
+    def _with_adapters_end_id(self, params: SamplingParams, adapter: str | None) -> SamplingParams:
+        """Add the token that ends an adapter's turn. If it taught a base model to chat, that is no end id yet."""
         template = self._adapter_templates.get(adapter or "")
         end_id = self.tokenizer.added_ids.get(template.eos_token or "") if template else None
         if end_id is None or end_id in self.info.end_ids or params.ignore_eos:
@@ -215,6 +261,11 @@ class Intake:
             return ChatBuilder(template, self.info, self.tokenizer)
         except StartupError as error:
             raise InvalidRequestError(f"the adapter's chat template cannot be used: {error}") from None
+
+
+async def _run_in_thread(size: int, work: Callable[[], T]) -> T:
+    """Keep work off the event loop even if its input is short. A template or a schema can be slow at any size."""
+    return await run_sized(SHORT + 1 + size, work)
 
 
 def _settings_digest(setup: IntakeSetup, model: ModelDescription) -> str:

@@ -21,10 +21,12 @@ def read_special_tokens(model: Source) -> dict[str, str]:
 
 
 def read_template(model: Source, option: Path | None) -> TemplateSource | None:
-    """Look where transformers would, unless `option` names a file."""
+    """Return the model's chat template, from where transformers would read it. `option` may name another file."""
     tokens = read_special_tokens(model)
-    if file := Path(option).expanduser() if option else model.find("chat_template.jinja"):
-        tool_use = None if option else model.find("additional_chat_templates/tool_use.jinja")
+    if option:
+        return TemplateSource(_read(Path(option).expanduser()), None, tokens)
+    if file := model.find("chat_template.jinja"):
+        tool_use = model.find("additional_chat_templates/tool_use.jinja")
         return TemplateSource(_read(file), _read(tool_use) if tool_use else None, tokens)
     listed = _read_json(model.find(_TOKENIZER_CONFIG)).get("chat_template")
     named = {each["name"]: each["template"] for each in listed} if isinstance(listed, list) else {"default": listed}
@@ -32,6 +34,7 @@ def read_template(model: Source, option: Path | None) -> TemplateSource | None:
 
 
 def read_defaults(model: Source, option: str | None) -> Defaults:
+    """Return the sampling defaults that this value of --generation-config asks for."""
     if option is None:
         return Defaults.of_model(_read_json(model.find(_GENERATION_CONFIG)))
     if option == "none":

@@ -12,7 +12,7 @@ from baton.requests.builder import check_vocabulary
 PINNED = ("temperature", "top_p", "top_k", "stop_token_ids")
 
 _OFF = {"top_p": 1.0, "top_k": 0, "stop_token_ids": ()}  # what null means in a profile
-_NOT_FOR_BEAMS = ("temperature", "top_k", "top_p", "min_p")
+# These are the keys of a generation_config.json that Baton takes, each with the name of its setting.
 _FROM_FILE = {name: name for name in SERVER_DEFAULTS} | {"max_new_tokens": "max_tokens"}
 _NO_SAMPLING = {"do_sample", "transformers_version", "use_cache", "output_attentions", "output_hidden_states"}
 
@@ -20,8 +20,12 @@ Values = dict[str, Any]
 
 
 def _normal(name: str, value: Any) -> Any:
-    """One spelling for values that mean the same."""
-    return max(value, 0) if name == "top_k" else tuple(sorted(set(value))) if name == "stop_token_ids" else value
+    """Give values that mean the same one form, so that they compare equal."""
+    if name == "top_k":
+        return max(value, 0)  # both -1 and 0 turn it off
+    if name == "stop_token_ids":
+        return tuple(sorted(set(value)))
+    return value
 
 
 def _spell(values: Values) -> str:
@@ -30,6 +34,8 @@ def _spell(values: Values) -> str:
 
 @dataclass(frozen=True)
 class Defaults:
+    """The server's own defaults, for `SamplingParams.with_defaults`."""
+
     values: Values = field(default_factory=dict)
     unused: tuple[str, ...] = ()  # keys of the file that Baton has no default for
     faults: tuple[str, ...] = ()  # what is wrong with the values that were left out
@@ -56,7 +62,7 @@ class Defaults:
 
     @classmethod
     def parse(cls, content: Any, source: str) -> "Defaults":
-        """From a generation_config.json."""
+        """Read the content of a generation_config.json. `source` names the file in an error."""
         try:
             given = checks.mapping("its content", content)
             values = {name: CHECKS[name](key, given[key]) for key, name in _FROM_FILE.items() if key in given}
@@ -66,15 +72,6 @@ class Defaults:
             raise StartupError(f"{source}: {error}") from None
         others = [key for key in given if key not in _FROM_FILE and key not in _NO_SAMPLING]
         return cls(values, tuple(key for key in others if not key.startswith("_") and not key.endswith("token_id")))
-
-    def apply(self, params: SamplingParams) -> SamplingParams:
-        own = {
-            name: each for name, each in self.values.items() if not (params.use_beam_search and name in _NOT_FOR_BEAMS)
-        }
-        if "max_tokens" in own:
-            own["max_tokens"] = max(own["max_tokens"], params.min_tokens)
-        defaults = SERVER_DEFAULTS | own
-        return params.unchecked(**{name: each for name, each in defaults.items() if not params.is_set(name)})
 
     def settings(self) -> Any:
         """Return all that decides a request's sampling, as JSON."""
@@ -88,7 +85,7 @@ class Defaults:
 
 @dataclass(frozen=True)
 class Profiles:
-    """A request takes the first profile that agrees with all that it set itself."""
+    """The only sampling settings that requests may have. A request takes the first profile that agrees with it."""
 
     by_name: dict[str, Values]
 
@@ -109,7 +106,7 @@ class Profiles:
         given = {name: _normal(name, getattr(params, name)) for name in PINNED if params.is_set(name)}
         for profile in self.by_name.values():
             if given.items() <= profile.items():
-                return Defaults().apply(params).unchecked(**profile)
+                return params.with_defaults({}).unchecked(**profile)
         known = "; ".join(f"{name} has {_spell(profile)}" for name, profile in self.by_name.items())
         raise InvalidRequestError(f"a request with {_spell(given)} matches no sampling profile: {known}")
 

@@ -1,6 +1,5 @@
-"""What a router measures of its requests, and what its workers report, for Prometheus."""
+"""What a router measures of its requests, and how that reaches Prometheus and OpenTelemetry."""
 
-from baton.router.metrics.exposition import CONTENT_TYPE, Metrics
-from baton.router.metrics.tracing import Trace
+from baton.router.metrics.tracing import Metrics, Trace
 
-__all__ = ["CONTENT_TYPE", "Metrics", "Trace"]
+__all__ = ["Metrics", "Trace"]

@@ -1,7 +1,5 @@
 """The body of /metrics. Where vLLM has a name for a figure, Baton's is the same after the prefix."""
 
-import time
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any, get_args
@@ -11,16 +9,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from baton.outputs import FinishLabel
-from baton.requests.builder import Request
-from baton.router.metrics.tracing import FAILURES, Histogram, Tally, Trace
+from baton.router.metrics.tracing import FAILURES, Histogram, Metrics, Tally
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _LABELS = ["model_name", "role", "worker"]
-_REFUSED_WITH = 400, 401, 403, 404, 408, 415, 429, 503
 _STATES = "serving", "paused", "asleep", "draining"
 
-# A name that ends in _total is a counter. Each is the sum of the named stats of a worker.
+# Each metric has its help text, and the names of the worker's stats that it is the sum of.
+# A metric whose name ends in _total is a counter, and any other is a gauge.
 _WORKER_STATS = {
     "num_requests_running": ("Requests in the worker's batch.", "running"),
     "num_requests_waiting": ("Requests that wait for the worker's blocks or batch.", "waiting"),
@@ -49,7 +46,8 @@ _WORKER_STATS = {
     "worker_up": ("1 while the worker takes requests.", "up"),
 }
 
-# The roles are those whose series exist from the start, at zero, so that a rate includes the first request.
+# Each metric has its help text, some roles, and where a tally keeps it. A worker of one of those roles has the series
+# from the start, at zero, so that a rate includes the first request.
 _ANY = ("router", "context", "generation")
 _ROUTER = ("router",)
 _CONTEXT = ("context",)
@@ -72,36 +70,24 @@ _COUNTERS: dict[str, tuple[str, tuple[str, ...], Callable[[Tally], int]]] = {
 }
 
 
-class Metrics:
-    def __init__(self, model_name: str, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._model_name = model_name
-        self._clock = clock
-        self._tallies: defaultdict[str, Tally] = defaultdict(Tally)  # by worker; the router's own is under ""
-        self.refusals = Counter(dict.fromkeys(_REFUSED_WITH, 0))  # by HTTP status
-        self._roles = {"": "router"}  # a worker that has left keeps its series, or its last requests would be lost
-
-    def trace(self, request: Request) -> Trace:
-        return Trace(self._tallies, len(request.prompt_ids), self._clock)
-
-    def render(self, info: dict[str, Any]) -> bytes:
-        """`info` is the body of /cluster_info."""
-        self._roles |= {worker["id"]: worker["role"] for worker in info["workers"]}
-        tallies = [
-            ([self._model_name, self._roles.get(worker, ""), worker], self._tallies[worker])
-            for worker in sorted(self._roles.keys() | self._tallies.keys())
-        ]
-        refusals = _family(
-            "request_refusals_total", "Calls that were refused before the queue.", ["model_name", "status"]
-        )
-        for status, count in self.refusals.items():
-            refusals.add_metric([self._model_name, str(status)], count)
-        families = (
-            refusals,
-            *_of_router(self._model_name, info),
-            *_of_workers(self._model_name, info),
-            *_of_requests(tallies),
-        )
-        return generate_latest(_Snapshot(families))
+def render(metrics: Metrics, info: dict[str, Any]) -> bytes:
+    """Return the body of /metrics. `info` is the body of /cluster_info, which has the workers' own figures."""
+    model_name = metrics.model_name
+    metrics.roles |= {worker["id"]: worker["role"] for worker in info["workers"]}
+    tallies = [
+        ([model_name, metrics.roles.get(worker, ""), worker], metrics.tallies[worker])
+        for worker in sorted(metrics.roles.keys() | metrics.tallies.keys())
+    ]
+    refusals = _family("request_refusals_total", "Calls that were refused before the queue.", ["model_name", "status"])
+    for status, count in metrics.refusals.items():
+        refusals.add_metric([model_name, str(status)], count)
+    families = (
+        refusals,
+        *_router_metrics(model_name, info),
+        *_worker_metrics(model_name, info),
+        *_request_metrics(tallies),
+    )
+    return generate_latest(_Snapshot(families))
 
 
 class _Snapshot(Collector):
@@ -117,7 +103,7 @@ def _family(name: str, text: str, labels: list[str]) -> CounterMetricFamily | Ga
     return kind(f"baton:{name}", text, labels=labels)
 
 
-def _of_router(model_name: str, info: dict[str, Any]) -> Iterator[Metric]:
+def _router_metrics(model_name: str, info: dict[str, Any]) -> Iterator[Metric]:
     queued = _family("num_requests_queued", "Requests in the router's queue.", ["model_name"])
     queued.add_metric([model_name], info.get("queued") or 0)
     states = _family("cluster_state", "1 for the state that the router is in.", ["model_name", "state"])
@@ -128,7 +114,7 @@ def _of_router(model_name: str, info: dict[str, Any]) -> Iterator[Metric]:
     yield from (queued, states, weights)
 
 
-def _of_workers(model_name: str, info: dict[str, Any]) -> Iterator[Metric]:
+def _worker_metrics(model_name: str, info: dict[str, Any]) -> Iterator[Metric]:
     """A stat that a worker did not report has no sample, which is not the same as zero."""
     workers = [worker | {"up": worker.get("state") == "ready", "usage": _usage(worker)} for worker in info["workers"]]
     for name, (text, stats) in _WORKER_STATS.items():
@@ -141,24 +127,22 @@ def _of_workers(model_name: str, info: dict[str, Any]) -> Iterator[Metric]:
 
 
 def _usage(worker: dict[str, Any]) -> float | None:
-    """Of its fullest pool."""
+    """Return the share of the worker's fullest pool that is in use, or None if the worker reported no pool."""
     pools = [name for name in worker if name.endswith("blocks") and worker[name]]
-    return max(
-        (worker[f"{name}_in_use"] / worker[name] for name in pools if worker.get(f"{name}_in_use") is not None),
-        default=None,
-    )
+    shares = [worker[f"{name}_in_use"] / worker[name] for name in pools if worker.get(f"{name}_in_use") is not None]
+    return max(shares, default=None)
 
 
-def _of_requests(tallies: list[tuple[list[str], Tally]]) -> Iterator[Metric]:
+def _request_metrics(tallies: list[tuple[list[str], Tally]]) -> Iterator[Metric]:
+    """Each tally comes with the values of its `_LABELS`, of which the second is the role."""
     for name, (text, roles, histogram_of) in _HISTOGRAMS.items():
         histograms = HistogramMetricFamily(f"baton:{name}", text, labels=_LABELS)
         for labels, tally in tallies:
             histogram = histogram_of(tally)
             if labels[1] in roles or any(histogram.counts):
                 bounds = *(str(float(bound)) for bound in histogram.bounds), "+Inf"
-                histograms.add_metric(
-                    labels, list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.sum
-                )
+                buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+                histograms.add_metric(labels, buckets, histogram.sum)
         yield histograms
     for name, (text, roles, count_of) in _COUNTERS.items():
         counters = _family(name, text, _LABELS)
@@ -169,8 +153,9 @@ def _of_requests(tallies: list[tuple[list[str], Tally]]) -> Iterator[Metric]:
     successes = _family("request_success_total", "Choices of complete replies.", [*_LABELS, "finished_reason"])
     failures = _family("request_failure_total", "Requests that got no complete reply.", [*_LABELS, "reason"])
     for labels, tally in tallies:
-        for reason in get_args(FinishLabel) if labels[1] in _GENERATION or tally.finishes else ():
-            successes.add_metric([*labels, reason], tally.finishes[reason])
+        if labels[1] in _GENERATION or tally.finishes:
+            for reason in get_args(FinishLabel):
+                successes.add_metric([*labels, reason], tally.finishes[reason])
         for reason in FAILURES:
             failures.add_metric([*labels, reason], tally.failures[reason])
     yield from (successes, failures)

@@ -16,12 +16,13 @@ from openai.types.responses.response_create_params import ResponseCreateParamsBa
 from openai.types.shared_params import Reasoning
 
 from baton.errors import InvalidRequestError
+from baton.router.http.dialects.chat_completions import parse as parse_chat
 from baton.router.http.dialects.conversation import Conversation
 from baton.router.http.dialects.custom_chat import CustomCalls
 from baton.router.http.dialects.custom_tools import InputStream, input_of
 from baton.router.http.dialects.messages import request as messages
 from baton.router.http.dialects.responses import request as responses
-from baton.router.http.parsing import parse_chat, parse_tokenize
+from baton.router.http.routes import parse_tokenize
 
 ASK = {"role": "user", "content": "Go on."}
 PIXELS = "iVBORw0KGgo"

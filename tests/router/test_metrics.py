@@ -7,7 +7,7 @@ from baton.errors import DeadlineError, InvalidRequestError, OverloadedError, Un
 from baton.outputs import ChoiceDelta, Finish, FinishReason, Span, Usage
 from baton.params import SamplingParams
 from baton.requests.builder import Request
-from baton.router.metrics import Metrics
+from baton.router.metrics import Metrics, exposition
 
 REQUEST = Request("id", [5] * 30, SamplingParams())
 WORKERS = [
@@ -23,7 +23,8 @@ class Measured:
         self.metrics = Metrics(model_name, lambda: self.now)
 
     def read(self, name, workers=WORKERS, **labels):
-        text = self.metrics.render({"state": "paused", "weights_version": "7", "queued": 3, "workers": workers})
+        info = {"state": "paused", "weights_version": "7", "queued": 3, "workers": workers}
+        text = exposition.render(self.metrics, info)
         return [
             sample.value
             for family in text_string_to_metric_families(text.decode())

@@ -8,7 +8,8 @@ import pytest
 
 from baton import InvalidRequestError
 from baton.router.grpc import parsing as grpc_parsing
-from baton.router.http import parsing
+from baton.router.http import receiving
+from baton.router.http.dialects import chat_completions
 from baton.v1 import inference_pb2 as pb
 
 
@@ -46,7 +47,8 @@ def test_a_grpc_message_may_have_exactly_as_many_fields_as_the_limit(monkeypatch
 def test_a_chat_with_the_most_tool_calls_fits_both_doors():
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     messages = [{"role": "assistant", "content": "", "tool_calls": [call] * 16}] * 4096
-    assert len(parsing.parse_chat(parsing.load(json.dumps({"messages": messages}).encode()))[1].messages) == 4096
+    _, chat = chat_completions.parse(receiving.load_json(json.dumps({"messages": messages}).encode()))
+    assert len(chat.messages) == 4096
     assert (
         len(grpc_parsing.load(pb.ChatRequest, pb.ChatRequest(messages=messages).SerializeToString()).messages) == 4096
     )
@@ -72,7 +74,7 @@ def test_other_threads_run_while_a_long_body_is_parsed(request, item):
     found = []
     turns = 0
     body = json.dumps(content).encode()
-    parser = threading.Thread(target=lambda: found.append(parsing.load(body)))
+    parser = threading.Thread(target=lambda: found.append(receiving.load_json(body)))
     parser.start()
     while parser.is_alive():
         parser.join(0.0001)
@@ -82,5 +84,5 @@ def test_other_threads_run_while_a_long_body_is_parsed(request, item):
 
 
 def test_quotes_in_a_text_are_no_strings():
-    content = {"prompt": '"' * 3 * parsing.MAX_STRINGS}
-    assert parsing.load(json.dumps(content).encode()) == content
+    content = {"prompt": '"' * 3 * receiving.MAX_STRINGS}
+    assert receiving.load_json(json.dumps(content).encode()) == content

@@ -1,1 +1,1 @@
-"""The dialects that agents speak. Each only translates to and from the one chat."""
+"""The APIs in which a client can ask for text. Each dialect only translates its requests and its replies."""

@@ -1,17 +1,17 @@
-"""A reply as one block after another: thoughts, text and each call."""
+"""What the replies of Responses and Messages share: they are a list of blocks, for thoughts, text and each call."""
 
 import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from baton.chat import Message
-from baton.outputs import ChoiceDelta, Finish, Usage, WeightsChange, join_deltas
+from baton.outputs import ChoiceDelta, Finish, NumberedPieces, Usage, WeightsChange, join_deltas
 from baton.router.chat.reader import ChatRequest, MessageReader
 from baton.router.http.dialects.requests import Translated
-from baton.router.http.replies import Json, NumberedPieces
+from baton.router.http.replies import Json, encode
 from baton.router.intake.intake import Intake
 
 Kind = Literal["thoughts", "text", "call"]
@@ -21,7 +21,7 @@ Kind = Literal["thoughts", "text", "call"]
 class Block:
     kind: Kind
     index: int
-    name: str = ""  # of a call
+    name: str = ""  # only a call has a name and an id
     call_id: str = ""
     parts: list[str] = field(default_factory=list)
 
@@ -36,15 +36,15 @@ def parse_arguments(text: str) -> Any:
 
 
 class BlockRenderer(ABC):
-    """Owns one reply's blocks. A dialect says which events tell of them, and what the whole looks like."""
+    """Owns one reply's blocks, and is a `sending.Renderer`. A subclass writes its dialect's events and its body."""
 
     names_events = True
 
-    def __init__(self, asked: Translated, chat: ChatRequest, intake: Intake) -> None:
-        self.streams: bool = asked.given.get("stream", False)
+    def __init__(self, translated: Translated, chat: ChatRequest, intake: Intake) -> None:
+        self.streams: bool = translated.given.get("stream", False)
         self.requests = [chat.request]
         self._request = chat.request
-        self._asked = asked
+        self._translated = translated
         self._intake = intake
         self._reader = MessageReader(chat)
         self._blocks: list[Block] = []
@@ -52,6 +52,12 @@ class BlockRenderer(ABC):
         self._usage = Usage(len(chat.request.prompt_ids), 0, 0, chat.request.params.seed or 0)
         self._version: str | None = None
         self._changes: tuple[WeightsChange, ...] = ()
+
+    @classmethod
+    async def build(cls, intake: Intake, translated: Translated, size: int) -> Self:
+        streams = translated.given.get("stream", False)
+        chat = await intake.build_chat(translated.chat, translated.params, streams, size, translated.given.get("model"))
+        return cls(translated, chat, intake)
 
     def whole(self, batch: NumberedPieces, versions: Sequence[str]) -> Json:
         for _ in self.events(batch, versions):
@@ -70,19 +76,37 @@ class BlockRenderer(ABC):
                 self._finish = piece.finish
                 self._changes = piece.weights_changes
 
+    def text_events(self, delta: ChoiceDelta, version: str) -> str:
+        message = self._reader.read_message(delta)
+        if self._blocks and "tool_calls" not in message:
+            block = self._blocks[-1]
+            content = message["content"]
+            thoughts = message.get("reasoning_content")
+            if block.kind == "text" and content and not thoughts:
+                block.parts.append(content)
+                return self._encoded_delta(block, content)
+            if block.kind == "thoughts" and thoughts and not content:
+                block.parts.append(thoughts)
+                return self._encoded_delta(block, thoughts)
+        return "".join(f"event: {event['type']}\ndata: {encode(event)}\n\n" for event in self._add(message))
+
     def last_events(self, versions: Sequence[str]) -> Iterator[Json]:
         if self._blocks:
             yield from self._closed(self._blocks[-1], is_last=True)
         yield from self._final_events()
 
     @property
-    def _own_fields(self) -> Json:
+    def _common_fields(self) -> Json:
+        """Return the fields of a body that are the same in both dialects."""
         model = self._request.adapter_name or self._intake.info.model
-        changes = {"weights_changes": [each._asdict() for each in self._changes]} if self._changes else {}
-        return {"model": model, "seed": self._usage.seed, "weights_version": self._version, **changes}
+        fields: Json = {"model": model, "seed": self._usage.seed, "weights_version": self._version}
+        if self._changes:
+            fields["weights_changes"] = [change._asdict() for change in self._changes]
+        return fields
 
     def _add(self, message: Message) -> Iterator[Json]:
-        """The rest of an open call comes first, since a block that was closed takes no more."""
+        """Add the next part of the message to the blocks, and yield the events that tell of it."""
+        # The rest of an open call comes first, because a block that has been closed takes no more.
         calls = message.get("tool_calls", [])
         for call in (each for each in calls if "id" not in each):
             yield from self._write("call", call["function"]["arguments"])
@@ -108,19 +132,28 @@ class BlockRenderer(ABC):
 
     @abstractmethod
     def _body(self) -> Json:
-        """The reply so far."""
+        """Return the reply so far, as one object."""
 
     @abstractmethod
-    def _first_events(self) -> Iterator[Json]: ...
+    def _first_events(self) -> Iterator[Json]:
+        """Yield the events that open the stream."""
 
     @abstractmethod
-    def _opened(self, block: Block) -> Iterator[Json]: ...
+    def _opened(self, block: Block) -> Iterator[Json]:
+        """Yield the events for a new block, which is still empty."""
 
     @abstractmethod
-    def _grew(self, block: Block, text: str) -> Iterator[Json]: ...
+    def _grew(self, block: Block, text: str) -> Iterator[Json]:
+        """Yield the events for text that has been added to a block."""
 
     @abstractmethod
-    def _closed(self, block: Block, is_last: bool) -> Iterator[Json]: ...
+    def _encoded_delta(self, block: Block, text: str) -> str:
+        """Return the event that `_grew` would yield for a block of text or thoughts, as it is sent."""
 
     @abstractmethod
-    def _final_events(self) -> Iterator[Json]: ...
+    def _closed(self, block: Block, is_last: bool) -> Iterator[Json]:
+        """Yield the events for a block that is complete."""
+
+    @abstractmethod
+    def _final_events(self) -> Iterator[Json]:
+        """Yield the events that end a complete stream."""

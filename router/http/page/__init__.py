@@ -6,7 +6,7 @@ from importlib.resources import files
 import fastapi
 from fastapi.responses import Response
 
-from baton.router.metrics import CONTENT_TYPE
+from baton.router.metrics import exposition
 from baton.router.service import Router
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -22,7 +22,7 @@ _POLICY = (
 )
 _HEADERS = {"content-security-policy": _POLICY, "x-content-type-options": "nosniff", "cache-control": "no-cache"}
 
-OPEN_PATHS = frozenset(_FILES)  # they say nothing about the cluster, so they need no key
+OPEN_PATHS = frozenset(_FILES)  # the page's files say nothing about the cluster, so they need no key
 
 
 def _sender(content: bytes, media_type: str) -> Callable[[], Awaitable[Response]]:
@@ -39,6 +39,7 @@ def routes(router: Router) -> fastapi.APIRouter:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(router.metrics.render(await router.describe()), media_type=CONTENT_TYPE)
+        body = exposition.render(router.metrics, await router.describe())
+        return Response(body, media_type=exposition.CONTENT_TYPE)
 
     return app

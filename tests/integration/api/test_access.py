@@ -19,6 +19,7 @@ from baton.router.access import Gatekeeper
 from baton.router.admin import AdminService
 from baton.router.http import admin
 from baton.router.http.app import make_app
+from baton.router.http.routes import DIALECTS
 from baton.transport import rpc, wire
 from baton.transport.keys import FoundKey
 from baton.transport.trust import Certificate, Trust
@@ -44,8 +45,9 @@ def methods(*services):
 
 
 def test_every_http_route_needs_its_key(guarded):
-    app = make_app(guarded.router, AdminService(guarded.router), Gatekeeper(KEYS))
+    app = make_app(guarded.router, AdminService(guarded.router), Gatekeeper(KEYS)).app
     routes = [(method, path) for path, verbs in app.openapi()["paths"].items() for method in verbs]
+    routes += [("post", path) for path in DIALECTS]
     assert {"/v1/completions", "/v1/chat/completions", "/cluster_info", "/sleep"} < {path for _, path in routes}
     unguarded = set()
     for method, path in routes:

@@ -180,9 +180,15 @@ def test_a_late_refusal_says_whether_another_try_can_help(cluster, quick_pings, 
 
 
 @each_dialect
-def test_a_client_that_leaves_between_pings_frees_its_place_and_ends_them(cluster, quick_pings, path):
+def test_a_client_that_leaves_between_pings_frees_its_place_and_ends_them(cluster, quick_pings, monkeypatch, path):
+    ping_if_quiet = sending._EventStream._ping_if_quiet
+    ticks = []
+    monkeypatch.setattr(sending._EventStream, "_ping_if_quiet", lambda self: ticks.append(ping_if_quiet(self)))
+
     async def is_pinging():
-        return any("_ping_while_quiet" in repr(task) for task in asyncio.all_tasks())
+        ticks.clear()
+        await asyncio.sleep(3 * sending.PING_INTERVAL_S)  # the loop runs its timers in order
+        return bool(ticks)
 
     with paused(cluster):
         with cluster.http.stream("POST", path, json=BODIES[path] | {"stream": True}) as response:

@@ -122,7 +122,7 @@ def places(value):
 def bodies(draw, path):
     """A good request with a few things changed, so that most get past the first check."""
     body = dict(draw(st.sampled_from(GOOD_BODIES[path])))
-    known = list(POSTS[path][1].schema["properties"])
+    known = list(POSTS[path].body.schema["properties"])
     if "max_tokens" in known:
         body |= {"max_tokens": 3, "stream": draw(st.booleans()) and "count" not in path}
         for name in draw(st.lists(st.sampled_from([each for each in VALUES if each in known]), max_size=4)):

@@ -9,7 +9,7 @@ import pytest
 from baton import InvalidRequestError, StartupError
 from baton.config import AccessConfig
 from baton.router.http import receiving
-from baton.router.intake import sizes
+from baton.router.intake import intake
 from tests.support.clusters import ADMIN_KEY, in_process, wait_for
 
 URL = "/v1/completions"
@@ -109,7 +109,7 @@ def test_a_compressed_body_is_refused_by_its_encoding(cluster, path):
 
 @pytest.mark.parametrize("path", [URL, "/sleep"])
 def test_bodies_count_as_they_arrive(cluster, monkeypatch, path):
-    monkeypatch.setattr(sizes, "MAX_UNREAD_BYTES", 3 * MIB)
+    monkeypatch.setattr(intake, "MAX_UNREAD_BYTES", 3 * MIB)
     unread = cluster.router.intake.unread
     with ExitStack() as links:
         links.enter_context(connect(cluster, start_of(path, 9 * MIB) + b" " * 2 * MIB))

@@ -160,8 +160,8 @@ def test_long_requests_that_pile_up_unread_are_refused_and_short_ones_are_served
     text = "a " * (MIB // 2)
     resume = threading.Event()
     with ThreadPoolExecutor(1) as busy, ThreadPoolExecutor(3) as clients:
-        monkeypatch.setattr("baton.router.intake.sizes.MAX_UNREAD_BYTES", 2.5 * MIB)
-        monkeypatch.setattr("baton.router.intake.sizes._LONG_WORK", busy)
+        monkeypatch.setattr("baton.router.intake.intake.MAX_UNREAD_BYTES", 2.5 * MIB)
+        monkeypatch.setattr("baton.concurrency._LONG_WORK", busy)
         busy.submit(resume.wait)
         try:
             posts = [clients.submit(cluster.http.post, COMPLETIONS, json={"prompt": text}) for _ in range(3)]

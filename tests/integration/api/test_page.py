@@ -209,7 +209,7 @@ def test_the_focus_moves_between_send_and_stop(browser, counter, steps):
 
 
 def test_a_reply_that_a_lost_router_cut_off_stays_marked(browser, counter, steps, monkeypatch):
-    async def lose_the_connection(*_, **__):
+    def lose_the_connection(*_, **__):
         raise ConnectionResetError  # uvicorn then closes the connection in the middle of the body
 
     with opened(browser, counter) as page:
@@ -217,7 +217,7 @@ def test_a_reply_that_a_lost_router_cut_off_stays_marked(browser, counter, steps
         steps.release(2)
         expect(page.locator("#reply")).to_contain_text("line 1")
         with monkeypatch.context() as patch:
-            patch.setattr(sending._EventStream, "_write", lose_the_connection)
+            patch.setattr(sending, "as_text_delta", lose_the_connection)
             steps.release(1)
             expect(page.locator("#outcome")).to_have_text("The router is back.")
         expect(page.locator("#cut-off")).to_be_visible()
@@ -275,6 +275,23 @@ def test_the_page_follows_a_worker_that_dies_and_a_router_that_comes_back(browse
         expect(page.locator("#state")).to_have_text("not serving")
         expect(page.locator("#trouble")).to_contain_text("no generation worker is ready")
         expect(page.locator(".worker .state")).to_have_text("restarting")
+
+
+def test_the_page_names_a_frozen_worker_and_does_not_blame_the_router(browser, cluster, monkeypatch):
+    describe = cluster.router.describe
+
+    async def with_a_frozen_worker():
+        info = await describe()
+        info["workers"][1] |= {"state": "unreachable", "running": None, "blocks_in_use": None}
+        return info
+
+    with opened(browser, cluster) as page:
+        with monkeypatch.context() as patch:
+            patch.setattr(cluster.router, "describe", with_a_frozen_worker)
+            expect(page.locator("#trouble")).to_have_text("The worker generation-1 does not answer.")
+            expect(page.locator(".worker .state")).to_have_text(["ready", "unreachable"])
+            expect(page.locator("#state")).to_have_text("serving")
+        expect(page.locator("#trouble")).to_be_hidden()
 
 
 def test_a_restarted_workers_counter_counts_at_once(browser, cluster):

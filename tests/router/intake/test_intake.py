@@ -104,6 +104,10 @@ def test_a_bad_file_stops_the_start(tiny, tmp_path, option, content, complaint):
         read(tiny, **{option: str(tmp_path / "file")})
 
 
+def defaults_of(setup):
+    return lambda params: params.with_defaults(setup.sampling.values)
+
+
 def test_a_generation_config_fills_in_only_what_a_request_left_open(tiny, tmp_path):
     folder = shutil.copytree(tiny.name, tmp_path / "model")
     content = {"temperature": 0.6, "top_k": 20, "max_new_tokens": 9, "num_beams": 4, "eos_token_id": 2}
@@ -111,7 +115,7 @@ def test_a_generation_config_fills_in_only_what_a_request_left_open(tiny, tmp_pa
     model = replace(tiny, name=str(folder))
     setup = read(model, generation_config="auto")
     assert setup == read(model, generation_config=str(folder))
-    apply = setup.sampling.apply
+    apply = defaults_of(setup)
     assert apply(SamplingParams(top_k=None)) == SamplingParams(temperature=0.6, top_k=20, max_tokens=9)
     assert apply(replace(SamplingParams(temperature=1), top_k=0, max_tokens=50)) == SamplingParams(max_tokens=50)
     assert apply(SamplingParams(use_beam_search=True)) == SamplingParams(use_beam_search=True, max_tokens=9)
@@ -119,7 +123,7 @@ def test_a_generation_config_fills_in_only_what_a_request_left_open(tiny, tmp_pa
         "  sampling defaults  temperature 0.6, top_k 20, top_p 1.0, min_p 0.0, repetition_penalty 1.0, max_tokens 9",
         "  not taken from the generation config: num_beams",
     ]
-    assert read(model, generation_config="none").sampling.apply(SamplingParams()) == SamplingParams()
+    assert defaults_of(read(model, generation_config="none"))(SamplingParams()) == SamplingParams()
 
 
 def with_generation_config(model, folder, content):
@@ -130,22 +134,22 @@ def with_generation_config(model, folder, content):
 def test_the_models_generation_config_gives_the_defaults_apart_from_a_length(tiny, tmp_path):
     content = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.1, "max_new_tokens": 9}
     model = with_generation_config(tiny, tmp_path, content)
-    apply = read(model).sampling.apply
+    apply = defaults_of(read(model))
     assert apply(SamplingParams()) == SamplingParams(temperature=0.6, top_k=20, top_p=0.9, repetition_penalty=1.1)
     assert apply(SamplingParams(temperature=1, top_k=0, top_p=1, repetition_penalty=1)) == SamplingParams()
     assert apply(SamplingParams(use_beam_search=True)) == SamplingParams(use_beam_search=True, repetition_penalty=1.1)
     assert read(model, sampling_profiles={"a": TRAINING}).sampling.apply(SamplingParams()) == SamplingParams()
-    greedy = read(with_generation_config(tiny, tmp_path, {"do_sample": False, "temperature": 0.6})).sampling
-    assert greedy.apply(SamplingParams()).greedy and not greedy.apply(SamplingParams(temperature=0.5)).greedy
+    greedy = defaults_of(read(with_generation_config(tiny, tmp_path, {"do_sample": False, "temperature": 0.6})))
+    assert greedy(SamplingParams()).greedy and not greedy(SamplingParams(temperature=0.5)).greedy
 
 
 def test_odd_values_in_the_models_generation_config_are_named_and_stop_no_start(tiny, tmp_path):
     content = {"temperature": 0.6, "top_k": None, "top_p": 2, "repetition_penalty": 0, "do_sample": "true"}
     setup = read(with_generation_config(tiny, tmp_path, content | {"max_new_tokens": -1}))
-    assert setup.sampling.apply(SamplingParams()) == SamplingParams(temperature=0.6)
+    assert defaults_of(setup)(SamplingParams()) == SamplingParams(temperature=0.6)
     named = [line.split(": ")[1].split()[0] for line in setup.describe() if "not taken" in line]
     assert named == ["top_p", "repetition_penalty", "do_sample"]
-    assert read(with_generation_config(tiny, tmp_path, [])).sampling.apply(SamplingParams()) == SamplingParams()
+    assert defaults_of(read(with_generation_config(tiny, tmp_path, [])))(SamplingParams()) == SamplingParams()
 
 
 def intake_of(model, folder, source="{{ messages[0].content }}", engine=None, **options):

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from baton.errors import BatonError, OverloadedError
 from baton.outputs import FinishReason
 from baton.router.http.dialects.blocks import Block, BlockRenderer, parse_arguments
-from baton.router.http.replies import ANTHROPIC_PATH, Json, error_body
+from baton.router.http.replies import ANTHROPIC_PATH, Json, encode, error_body
 
-_SIGNATURE = "unsigned"  # some clients drop thoughts that have none
+_SIGNATURE = "unsigned"  # some clients drop thoughts that have no signature
 
 
 class MessageRenderer(BlockRenderer):
@@ -28,18 +28,19 @@ class MessageRenderer(BlockRenderer):
             "content": [self._content(block) for block in self._blocks],
             **self._stop(),
             "usage": self._counts(),
-            **self._own_fields,
+            **self._common_fields,
         }
 
     def _stop(self) -> Json:
         finish = self._finish
-        reason = None
-        if finish and finish.reason is FinishReason.LENGTH:
-            is_asked = self._usage.completion_tokens == self._request.params.max_tokens
-            reason = "max_tokens" if is_asked else "model_context_window_exceeded"
-        elif finish and finish.reason is FinishReason.STOP_WORDS and isinstance(finish.stop_reason, str):
+        if finish is None:
+            reason = None
+        elif finish.reason is FinishReason.LENGTH:
+            has_max_tokens = self._usage.completion_tokens == self._request.params.max_tokens
+            reason = "max_tokens" if has_max_tokens else "model_context_window_exceeded"
+        elif finish.reason is FinishReason.STOP_WORDS and isinstance(finish.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": finish.stop_reason}
-        elif finish:
+        else:
             reason = {"tool_calls": "tool_use", "abort": "pause_turn", "stop": "end_turn"}[finish.label]
         return {"stop_reason": reason, "stop_sequence": None}
 
@@ -74,6 +75,14 @@ class MessageRenderer(BlockRenderer):
             "call": {"type": "input_json_delta", "partial_json": text},
         }
         yield {"type": "content_block_delta", "index": block.index, "delta": deltas[block.kind]}
+
+    def _encoded_delta(self, block: Block, text: str) -> str:
+        key = "thinking" if block.kind == "thoughts" else "text"
+        return (
+            "event: content_block_delta\n"
+            f'data: {{"type":"content_block_delta","index":{block.index},'
+            f'"delta":{{"type":"{key}_delta","{key}":{encode(text)}}}}}\n\n'
+        )
 
     def _closed(self, block: Block, is_last: bool) -> Iterator[Json]:
         if block.kind == "thoughts":

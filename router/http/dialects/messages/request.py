@@ -9,6 +9,8 @@ from baton import checks, params
 from baton.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, function_name
 from baton.checks import FieldError, boolean, ignored, many, one_of, string_or
 from baton.params import JSON_SCHEMA, GuidedDecoding
+from baton.router.http.dialects import chat_completions
+from baton.router.http.dialects.completions import HINTS
 from baton.router.http.dialects.content import history_text, part_text
 from baton.router.http.dialects.messages.history import TOOL, final_tools, message, messages_of
 from baton.router.http.dialects.requests import (
@@ -19,7 +21,6 @@ from baton.router.http.dialects.requests import (
     resent,
     unsupported,
 )
-from baton.router.http.parsing import CHAT, HINTS
 from baton.router.http.replies import Json
 
 # Claude Code opens its system prompt with this block. It changes with each request, and is not meant for a model.
@@ -33,7 +34,9 @@ _tool_choice = by_type(
 _thinking = by_type({"enabled": resent({"budget_tokens": checks.integer(1)}, "budget_tokens")}, others=ignored)
 _format = resent({"type": one_of("json_schema"), "schema": JSON_SCHEMA}, "schema")
 # To ignore a setting of chat completions would give another answer than the one that was asked for.
-_CHAT_SETTINGS = [name for name in CHAT.schema["properties"] if name not in (*HINTS, "stream_options")]
+_CHAT_SETTINGS = [
+    name for name in chat_completions.REQUEST.schema["properties"] if name not in (*HINTS, "stream_options")
+]
 REQUEST = resent(
     {
         **dict.fromkeys(_CHAT_SETTINGS, unsupported("use /v1/chat/completions")),  # apart from the fields below

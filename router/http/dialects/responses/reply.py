@@ -13,10 +13,10 @@ from baton.router.http.dialects.blocks import Block, BlockRenderer, parse_argume
 from baton.router.http.dialects.custom_tools import InputStream, input_of
 from baton.router.http.dialects.responses.request import ResponseRequest
 from baton.router.http.dialects.responses.tools import TOOL_SEARCH
-from baton.router.http.replies import Json, error_body
+from baton.router.http.replies import Json, encode, error_body
 from baton.router.intake.intake import Intake
 
-# These two are by a block's kind or, for a call, by its tool's type.
+# The keys of these two tables are a block's kind or, for a call, the type of its tool.
 _ID_PREFIXES = {"thoughts": "rs", "text": "msg", "function": "fc", "custom": "ctc", TOOL_SEARCH: "tsc"}
 _EVENT_NAMES = {
     "thoughts": "reasoning_text",
@@ -27,7 +27,10 @@ _EVENT_NAMES = {
 
 
 def _failure_details(error: BatonError) -> Json:
-    """Codex sends a request again unless the code blames the prompt. It reads the time to wait from the message."""
+    """Return an error's code and message.
+
+    Codex sends a request again unless the code blames the prompt, and it reads the time to wait from the message.
+    """
     if isinstance(error, OverloadedError):
         message = f"{error}. Please try again in {math.ceil(error.retry_after_s)}s."
         return {"code": "rate_limit_exceeded", "message": message}
@@ -40,14 +43,14 @@ def _failure_details(error: BatonError) -> Json:
 
 
 class ResponseRenderer(BlockRenderer):
-    def __init__(self, asked: ResponseRequest, chat: ChatRequest, intake: Intake) -> None:
-        super().__init__(asked, chat, intake)
+    def __init__(self, translated: ResponseRequest, chat: ChatRequest, intake: Intake) -> None:
+        super().__init__(translated, chat, intake)
         self._created = int(time.time())
         self._numbers = count()
-        self._tools = asked.toolbox.by_name
-        self._text_format = asked.text_format
+        self._tools = translated.toolbox.by_name
+        self._text_format = translated.text_format
         self._is_announced = False
-        self._input = InputStream()  # of the open block, if that calls a custom tool
+        self._input = InputStream()  # it reads the open block, if that is a call of a custom tool
 
     def ping(self) -> Iterator[Json]:
         """Codex counts only events as signs of life, and the `openai` package wants response.created first."""
@@ -68,10 +71,12 @@ class ResponseRenderer(BlockRenderer):
         return "incomplete" if self._finish.label in ("length", "abort") else "completed"
 
     def _body(self) -> Json:
-        given = self._asked.given
+        given = self._translated.given
         params = self._request.params
         reason = "max_output_tokens" if self._finish and self._finish.label == "length" else None
         text_format = self._text_format
+        if "schema" in text_format:
+            text_format = {"name": ""} | text_format  # the API's clients need a name
         last = len(self._blocks) - 1
         return {
             "id": f"resp_{self._request.id}",
@@ -88,13 +93,13 @@ class ResponseRenderer(BlockRenderer):
                 for tool in self._tools.values()
             ],
             "tool_choice": given.get("tool_choice", "auto"),
-            "parallel_tool_calls": self._asked.chat.parallel_tool_calls,
-            "text": {"format": {"name": ""} | text_format if "schema" in text_format else text_format},
+            "parallel_tool_calls": self._translated.chat.parallel_tool_calls,
+            "text": {"format": text_format},
             "temperature": params.temperature,
             "top_p": params.top_p,
             "max_output_tokens": params.max_tokens,
             "store": False,
-            **self._own_fields,
+            **self._common_fields,
         }
 
     def _counts(self) -> Json:
@@ -122,7 +127,9 @@ class ResponseRenderer(BlockRenderer):
         item = {"id": self._id(block), "status": status}
         if block.kind == "call":
             call, is_valid = self._call(block)
-            return item | call | ({"status": "incomplete"} if status == "completed" and not is_valid else {})
+            if status == "completed" and not is_valid:
+                item["status"] = "incomplete"
+            return item | call
         content = [self._part(block)] if block.parts else []
         if block.kind == "thoughts":
             return item | {"type": "reasoning", "summary": [], "content": content}
@@ -156,8 +163,11 @@ class ResponseRenderer(BlockRenderer):
 
     def _block_event(self, kind: str, block: Block, **fields: Any) -> Json:
         place = {"item_id": self._id(block), "output_index": block.index}
-        place |= {} if block.kind == "call" else {"content_index": 0}
-        return self._event(f"response.{kind}", **place, **fields | ({"logprobs": []} if "output_text" in kind else {}))
+        if block.kind != "call":
+            place["content_index"] = 0
+        if kind.startswith("output_text"):
+            fields["logprobs"] = []
+        return self._event(f"response.{kind}", **place, **fields)
 
     def _first_events(self) -> Iterator[Json]:
         return self.ping()
@@ -174,6 +184,15 @@ class ResponseRenderer(BlockRenderer):
             text = self._input.add(text)
         if text and kind != TOOL_SEARCH:  # the API has no deltas for a search
             yield self._block_event(f"{_EVENT_NAMES[kind]}.delta", block, delta=text)
+
+    def _encoded_delta(self, block: Block, text: str) -> str:
+        name = f"response.{_EVENT_NAMES[block.kind]}.delta"
+        logprobs = ',"logprobs":[]' if block.kind == "text" else ""
+        return (
+            f"event: {name}\n"
+            f'data: {{"type":"{name}","sequence_number":{next(self._numbers)},"item_id":"{self._id(block)}",'
+            f'"output_index":{block.index},"content_index":0,"delta":{encode(text)}{logprobs}}}\n\n'
+        )
 
     def _closed(self, block: Block, is_last: bool) -> Iterator[Json]:
         item = self._item(block, self._status if is_last else "completed")

@@ -21,17 +21,27 @@ function showState(state, trouble = "") {
   document.querySelector("main").classList.toggle("stale", state === "unreachable");
 }
 
+/** Says what is wrong, if anything. `refusal` is the router's reason for not serving, or is empty. */
+function describeTrouble(refusal, workers) {
+  const silent = workers.filter(({ state }) => state === "unreachable").map(({ id }) => id);
+  const sentences = [];
+  if (silent.length === 1) sentences.push(`The worker ${silent[0]} does not answer.`);
+  if (silent.length > 1) sentences.push(`The workers ${silent.join(", ")} do not answer.`);
+  if (refusal) sentences.push(`Requests cannot be served: ${refusal}.`);
+  return sentences.join(" ");
+}
+
 async function refresh() {
   const polledAt = performance.now();
   const signal = AbortSignal.timeout(TIMEOUT_MS);
-  const [info, text, trouble] = await Promise.all([
+  const [info, text, refusal] = await Promise.all([
     call("cluster_info", { signal }).then((response) => response.json()),
     call("metrics", { signal }).then((response) => response.text()),
     call("health", { signal }).then(() => "", (error) => (error instanceof Refusal ? error.message : Promise.reject(error))),
   ]);
   const reading = new Reading(text, performance.now() / 1000);
-  showState(trouble && info.state === "serving" ? "not serving" : info.state, trouble && `Requests cannot be served: ${trouble}.`);
-  clearPassedError(polledAt, !trouble && info.state === "serving");
+  showState(refusal && info.state === "serving" ? "not serving" : info.state, describeTrouble(refusal, info.workers));
+  clearPassedError(polledAt, !refusal && info.state === "serving");
   setText($("model"), reading.samples("weights_info")[0].labels.model_name);
   setText($("weights"), `weights ${info.weights_version}`);
   showWorkers(info.workers);

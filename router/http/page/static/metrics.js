@@ -34,7 +34,7 @@ export class Reading {
     return this.growth(name, earlier) / (this.time - earlier.time);
   }
 
-  /** Of what a histogram gained, interpolated inside a bucket as Prometheus does. NaN if it gained nothing. */
+  /** Returns a quantile of what a histogram has gained, interpolated as Prometheus does. It is NaN if there is no gain. */
   quantile(name, share, earlier) {
     const counts = new Map();
     for (const { labels, value } of this.#changes(`${name}_bucket`, earlier)) {
@@ -50,7 +50,7 @@ export class Reading {
     return NaN;
   }
 
-  /** Call it with the reading before, so that counters add up across a silent or restarted process. */
+  /** Takes over the previous reading's counters, so that they add up across a silent or restarted process. */
   follow(previous) {
     this.#counters = new Map(previous?.#counters);
     const restarts = new Map(this.samples("worker_restarts_total").map(({ labels, value }) => [labels.worker, value]));

@@ -7,7 +7,7 @@ const NO_ROUTER = "The router does not answer.";
 const ENDINGS = { stop: "the model ended its reply", length: "cut off at the token limit", abort: "aborted by the cluster" };
 
 let running = null; // the open request's AbortController
-let passingError = null; // the one on show, if it is the cluster's fault or the key's, and so can pass
+let passingError = null; // the error on show, if the cluster or the key caused it, so that it may go away
 
 function tell(text, failed = false) {
   passingError = null;
@@ -42,7 +42,7 @@ export function clearPassedError(polledAt, isServing) {
   else if (isServing) tell(`The cluster is serving now. Earlier: ${error.message}`);
 }
 
-/** A model with a chat template often ends raw text at once. */
+/** Returns the path and the options of the call. A chat model gets a chat, because it often ends raw text at once. */
 async function request(signal) {
   const [model] = (await (await call("v1/models", { signal })).json()).data;
   const text = $("prompt").value;

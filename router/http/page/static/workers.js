@@ -55,7 +55,7 @@ export function showWorkers(workers) {
   });
 }
 
-/** Without a router, nothing is known of them. */
+/** Marks every worker's state as unknown, for as long as the router does not answer. */
 export function doubtWorkers() {
   for (const card of cards.values()) showBadge(card.badge, "unknown");
 }
