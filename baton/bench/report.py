@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from baton.bench.targets import Record
+from baton.bench.run import Record
 
 FORMAT = "baton-bench/1"
 

@@ -18,7 +18,8 @@ from baton.concurrency import Pacer
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.outputs import LOWEST_LOGPROB, CompletionOutput, RequestOutput, TopLogprobs
 from baton.params import SamplingParams
-from baton.router.http.parsing import Call, parse_chat, parse_completion
+from baton.router.http.dialects import chat_completions, completions
+from baton.router.http.dialects.completions import CompletionOptions
 
 Json = dict[str, Any]
 
@@ -111,15 +112,15 @@ class BatchRunner:
 
     async def _send(self, body: Json) -> Json:
         if "messages" in body:
-            call, chat = parse_chat(body)
+            call, chat = chat_completions.parse(body)
             return _reply(await self._client.chat(chat, _settings(call), model=call.model), call)
-        call, prompts = parse_completion(body)
+        call, prompts = completions.parse(body)
         if len(prompts) > 1:
             raise InvalidRequestError("prompt must be one prompt: give each a row of its own")
         return _reply(await self._client.generate(prompts[0], _settings(call), model=call.model), call)
 
 
-def _settings(call: Call) -> SamplingParams:
+def _settings(call: CompletionOptions) -> SamplingParams:
     params = call.params
     if call.custom_tools:
         raise InvalidRequestError("a plain row takes only functions as tools: write the row in OpenAI's batch format")
@@ -185,13 +186,13 @@ def _scores(prefix: str, logprobs: list[float], tops: list[TopLogprobs]) -> Json
     return {prefix + name: values for name, values in given.items() if values}
 
 
-def _choice(output: CompletionOutput, call: Call) -> Json:
+def _choice(output: CompletionOutput, call: CompletionOptions) -> Json:
     choice: Json = {"message": output.message} if output.message else {"text": output.text}
     choice |= {"finish_reason": output.finish_reason} | _scores("", output.logprobs, output.top_logprobs)
     return choice | {"token_ids": output.token_ids} if call.return_token_ids else choice
 
 
-def _reply(reply: RequestOutput, call: Call) -> Json:
+def _reply(reply: RequestOutput, call: CompletionOptions) -> Json:
     if any(each.finish_reason == "abort" for each in reply.outputs):
         raise UnavailableError(_ABORTED)
     assert reply.usage

@@ -9,11 +9,11 @@ from baton.deploy.verification.workload import Workload
 from baton.errors import StartupError
 from baton.models.architecture import Architecture, parts_of
 from baton.models.rope import Rope
+from baton.params import MAX_CHOICES
 
 _RESTART_TIMEOUT_S = 1800  # replies wait for the killed worker's successor, which has to load the model
 # The plain cluster cuts long prompts at other places than the served one does, and not at the edges of blocks.
 _PLAIN_TOKEN_BUDGET = 100
-_PLAIN_BATCH_SIZE = 64  # more sequences than its pool holds, so that the pool is what runs out
 _DRAFT_OPTIONS = "draft_model", "max_draft_len", "draft_acceptance", "max_draft_branches", "adaptive_drafts"
 
 
@@ -75,7 +75,7 @@ def plain_config(served: ClusterConfig, model: Architecture, workload: Workload)
             max_model_len=max_model_len,
             state_blocks=None,
             max_num_tokens=_PLAIN_TOKEN_BUDGET,
-            max_batch_size=_PLAIN_BATCH_SIZE,
+            max_batch_size=MAX_CHOICES,  # so that the pool is what runs out
             speculation="none",
             **{name: getattr(EngineConfig, name) for name in _DRAFT_OPTIONS},
         )

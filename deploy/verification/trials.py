@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from baton.deploy.verification.clusters import Counters, RunningCluster
 from baton.deploy.verification.workload import Probe, Workload
 from baton.outputs import RequestOutput
+from baton.params import MAX_CHOICES
 
 # Whether requests meet in a worker depends on timing. A trial that needs them to meet tries this often, with more
 # copies of its probes each time.
@@ -91,13 +92,18 @@ def drafted(cluster: RunningCluster, workload: Workload) -> Trial:
 
 
 def preempted(cluster: RunningCluster, workload: Workload) -> Trial:
-    """Send more requests at once than the pool holds."""
-    replies: list[Reply] = []
+    """Send more at once than the pool holds.
+
+    Quick requests may end before the next ones arrive. So the last request has enough choices to overfill the pool by
+    itself. It is greedy, so each of its choices is a reply to the greedy probe.
+    """
+    greedy = workload.greedy
+    num_choices = min(workload.num_blocks // 2 + 1, MAX_CHOICES)  # each takes more than two blocks
+    crowd = replace(greedy, params=replace(greedy.params, n=num_choices))
     before = cluster.counters()
-    for num_copies in range(2, _NUM_ROUNDS + 2):
-        replies += _at_once(cluster, workload.probes * num_copies)
-        if num_preemptions := cluster.counters().since(before, "preemptions"):
-            break
+    *replies, (_, of_crowd) = _at_once(cluster, [*workload.probes, *workload.probes, crowd])
+    replies += [(greedy, replace(of_crowd, outputs=[choice])) for choice in of_crowd.outputs]
+    num_preemptions = cluster.counters().since(before, "preemptions")
     return Trial(replies, num_preemptions > 0, f"{num_preemptions:,} preemptions")
 
 

@@ -50,6 +50,7 @@ class Workload:
     """All probes, and those among them that suit a particular trial."""
 
     probes: list[Probe]
+    greedy: Probe  # it has a short prompt, and all its choices would be equal
     batchable: list[Probe]  # they have one choice each, and they all fit in `num_blocks` at once
     cacheable: list[Probe]  # their prompts are long enough to leave something in the prefix cache
     num_blocks: int  # of a pool that holds any one probe, but not all of them
@@ -87,8 +88,9 @@ def make_workload(
         )
         return Probe(name, text or _text_of(num_prompt), params, adapter)
 
+    greedy = probe("greedy", 5, temperature=0)
     batchable = [
-        probe("greedy", 5, temperature=0),
+        greedy,
         probe("sampled", cached_tokens + 21, temperature=0.8, top_p=0.95),
         probe("penalties", 23, temperature=1.0, top_k=40, repetition_penalty=1.2, prompt_logprobs=1),
         # Three tokens that are about equally likely repeat themselves. So on any model, drafts from earlier text are
@@ -110,6 +112,7 @@ def make_workload(
     longest = max(each.num_tokens for each in probes)
     return Workload(
         probes=probes,
+        greedy=greedy,
         batchable=batchable,
         cacheable=[each for each in probes if each.num_prompt_tokens > cached_tokens and not each.params.scores_prompt],
         num_blocks=max(sum(map(blocks_of, batchable)), *map(blocks_of, others)),

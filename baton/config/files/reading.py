@@ -18,8 +18,7 @@ from baton.config.files.document import Entry, Mistake, read_document
 from baton.config.files.migration import Migration
 from baton.config.findings import Findings
 from baton.config.options import OptionError
-from baton.config.vllm.entries import read_key
-from baton.config.vllm.reading import Reading
+from baton.config.vllm.reading import Reading, read_key
 from baton.errors import StartupError
 
 logger = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
 """What the flags of `vllm serve` mean in Baton.
 
-`flags.py` lists them, `reading.py` judges one with its value, and `entries.py` finds one in a config file.
+`flags.py` lists them, and `reading.py` judges one with its value, from a command line or from a config file.
 """

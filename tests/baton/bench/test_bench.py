@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from baton import InvalidRequestError
 from baton.bench.report import Limits, summarize
-from baton.bench.targets import Record
+from baton.bench.run import Record
 from baton.bench.workloads import Prompts, read_trace, synthetic
 from baton.deploy.cli.app import app
 from tests.integration.cluster.test_serve import assert_one_line, baton

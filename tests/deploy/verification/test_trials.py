@@ -16,6 +16,7 @@ from baton.deploy.verification.configs import plain_config, served_config
 from baton.deploy.verification.procedure import reasons_to_skip
 from baton.deploy.verification.workload import make_workload
 from baton.models.hub import describe
+from tests.support.clusters import in_process
 from tests.support.models import FAMILIES, MAX_POSITIONS, save_tiny_model
 
 ON_A_CPU = EngineConfig(device="cpu")
@@ -47,6 +48,15 @@ def test_a_trial_knows_whether_its_path_ran(request, tiny, trial, cluster, has_r
         result = trial(running, workload_of(tiny, max_model_len=64))
     assert result.replies
     assert result.has_run == has_run, result.evidence
+
+
+@pytest.mark.parametrize("max_model_len", [48, MAX_POSITIONS])
+def test_the_small_pool_runs_out_even_if_no_two_requests_meet(tiny, max_model_len):
+    workload = workload_of(tiny, max_model_len)
+    with in_process(tiny, context=0, kv_blocks=workload.num_blocks) as cluster, connected(cluster) as running:
+        result = trials.preempted(running, replace(workload, probes=[]))
+    assert result.has_run
+    assert len({tuple(output.outputs[0].logprobs) for _, output in result.replies}) == 1 < len(result.replies)
 
 
 def test_a_pool_that_never_runs_out_is_not_taken_for_preemption(tiny, baseline):
