@@ -1,10 +1,10 @@
-"""The few things that Baton adds to asyncio: interruptible blocks, mailboxes, a pacer and work off the loop."""
+"""The few things that Baton adds to asyncio: cancel scopes, mailboxes, a pacer and work off the loop."""
 
 import asyncio
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager
 from typing import Any, Generic, Self, TypeVar
 
 from baton.errors import OverloadedError, UnavailableError
@@ -21,66 +21,61 @@ _ORDINARY_WORK = ThreadPoolExecutor(4, "ordinary-work")
 _LONG_WORK = ThreadPoolExecutor(2, "long-work")
 
 
-class Interruptible:
-    """A block that another task can end with an error. A cancel would end the whole task, and give no cause.
+class CancelScope:
+    """An `async with` block that can be ended early. Its task goes on after the block, where a cancel would end it.
 
-    Each one is entered once, with `async with`.
+    The scope can be entered again afterwards.
     """
 
     def __init__(self) -> None:
         self._timeout: asyncio.Timeout | None = None
-        self._error: Exception | None = None
 
-    def interrupt(self, error: Exception) -> None:
-        """The first error counts, even before the block is entered. After the block, nothing happens."""
-        if self._error is None:
-            self._error = error
-            if self._timeout:
-                self._timeout.reschedule(0)
+    def cancel(self) -> None:
+        """End the block at its next wait. Outside the block, nothing happens."""
+        if self._timeout and self._timeout.when() is None:
+            self._timeout.reschedule(0)
 
     async def __aenter__(self) -> Self:
-        if self._error:
-            raise self._error
         self._timeout = await asyncio.timeout(None).__aenter__()
         return self
 
-    async def __aexit__(self, *exception: Any) -> None:
+    async def __aexit__(self, *exception: Any) -> bool:
         timeout = self._timeout
         self._timeout = None
         assert timeout
         try:
             await timeout.__aexit__(*exception)
         except TimeoutError:
-            assert self._error
-            raise self._error from None
+            return True
+        return False
 
 
 class OpenCalls:
-    """The blocks that wait for one thing, and would hang if it went away."""
+    """The calls that wait for one thing, and would hang if it went away."""
 
     def __init__(self) -> None:
-        self._calls: dict[object, Interruptible] = {}  # a block can be in it more than once
+        self._reasons: dict[CancelScope, str] = {}  # why each call was interrupted, if it was
 
     def __len__(self) -> int:
-        return len(self._calls)
-
-    @contextmanager
-    def including(self, call: Interruptible) -> Iterator[None]:
-        self._calls[key := object()] = call
-        try:
-            yield
-        finally:
-            del self._calls[key]
+        return len(self._reasons)
 
     @asynccontextmanager
     async def new(self) -> AsyncIterator[None]:
-        async with Interruptible() as call:
-            with self.including(call):
+        """Surround one call. If it is interrupted, it ends with an `UnavailableError`."""
+        scope = CancelScope()
+        self._reasons[scope] = ""
+        try:
+            async with scope:
                 yield
+                return
+            raise UnavailableError(self._reasons[scope])
+        finally:
+            del self._reasons[scope]
 
     def interrupt(self, reason: str) -> None:
-        for call in self._calls.values():
-            call.interrupt(UnavailableError(reason))
+        for scope, earlier_reason in self._reasons.items():
+            self._reasons[scope] = earlier_reason or reason
+            scope.cancel()
 
 
 async def until(condition: Callable[[], object], timeout_s: float | None = None) -> bool:

@@ -10,19 +10,13 @@ import numpy as np
 import psutil
 import uvloop
 
-from baton import SamplingParams
 from baton.config import EngineConfig
 from baton.engine.core.tables import Wanted
 from baton.engine.kv.cpu import CpuMover
 from baton.engine.kv.mover import Movers
 from baton.engine.kv.nixl import Link, NixlMover
-from baton.requests.builder import Request
-from baton.transport import rpc, wire
-from baton.v1 import workers_pb2 as pb
-from baton.v1.workers_pb2_grpc import ContextWorkerStub
 from baton.worker.fetch import KvPull
-from benchmarks.common import new_prompts
-from benchmarks.transfer import BLOCK_SHAPE, NUM_BLOCKS, serve_context_worker
+from benchmarks.transfer import BLOCK_SHAPE, NUM_BLOCKS, held_prompt, serve_context_worker
 
 IDLE_S = 10
 
@@ -47,13 +41,14 @@ def serve_bare(pipe: Any) -> None:
 
 
 async def compare(address: str, pipe: Any) -> None:
+    async with held_prompt(address) as (stub, source):
+        await race(stub, source, pipe)
+
+
+async def race(stub: Any, source: Any, pipe: Any) -> None:
     pool = np.ones((NUM_BLOCKS, *BLOCK_SHAPE), np.float16)
     plain = CpuMover(pool, EngineConfig(kv_transport="nixl"), None)
     movers = Movers([NixlMover(plain, Link([plain.regions], "127.0.0.1"), lambda: lambda: None)], (), "nixl")
-    stub = ContextWorkerStub(rpc.open_channel(address))
-    request = Request("", new_prompts().make(0, 16 * NUM_BLOCKS), SamplingParams(seed=0))
-    prefill = stub.Prefill(pb.PrefillRequest(request=wire.request_to_wire(request)))
-    source = (await prefill.read()).handoff.kv_source
     agent = bare_agent(pool)
     metadata, theirs = pipe.recv()
     peer = agent.add_remote_agent(metadata)
@@ -71,7 +66,6 @@ async def compare(address: str, pipe: Any) -> None:
         rates.append((pool.nbytes / (middle - start), pool.nbytes / (time.perf_counter() - middle)))
         pipe.send(True)
     pipe.send(False)
-    prefill.cancel()
     ours, bare = (statistics.median(column) / 1e9 for column in zip(*rates, strict=True))
     print(f"KV {ours:.2f} GB/s, bare {bare:.2f} GB/s, {ours / bare:.0%}")
 

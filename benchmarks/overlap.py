@@ -19,6 +19,7 @@ import uvloop
 
 from baton import SamplingParams
 from baton.config import EngineConfig
+from baton.config.arithmetic import Arithmetic
 from baton.deploy.hosts.host import calm_garbage_collector
 from baton.deploy.hosts.worker import SWITCH_INTERVAL_S, serve_worker
 from baton.engine.backend import NativeBackend
@@ -31,10 +32,10 @@ from baton.engine.torch.kernels.batch import Paging, pack
 from baton.models.caches import caches_of
 from baton.models.description import ModelDescription
 from baton.requests.builder import Request
-from baton.transport import rpc, wire
+from baton.router.workers import Worker
+from baton.transport import wire
 from baton.transport.trust import Trust
 from baton.v1.workers_pb2 import DecodeRequest
-from baton.v1.workers_pb2_grpc import GenerationWorkerStub
 from baton.worker.holder import BackendHolder
 
 STEP_S = 0.010
@@ -88,15 +89,16 @@ def draw_anything(work: torch.Tensor, slots: torch.Tensor, settings: torch.Tenso
 
 
 def read_streams(address: str) -> None:
-    async def read(stub: GenerationWorkerStub, seed: int) -> None:
+    from tests.support.streams import Recorded, connected
+
+    async def read(worker: Worker, seed: int) -> None:
         params = SamplingParams(seed=seed, max_tokens=STEPS, **SETTINGS)
         request = Request(str(seed), random.choices(range(3, 300), k=PROMPT), params)
-        async for _ in stub.Decode(DecodeRequest(request=wire.request_to_wire(request))):
-            pass
+        await Recorded(worker, decode=DecodeRequest(request=wire.request_to_wire(request))).until("end")
 
     async def read_all() -> None:
-        stub = GenerationWorkerStub(rpc.open_channel(address, Trust()))
-        await asyncio.gather(*(read(stub, seed) for seed in range(STREAMS)))
+        async with connected(address) as worker:
+            await asyncio.gather(*(read(worker, seed) for seed in range(STREAMS)))
 
     uvloop.run(read_all())
 
@@ -107,7 +109,7 @@ async def busy_share(model: ModelDescription, overlap: bool) -> float:
     device = StandIn(model, config)
     sampler = Sampler(routines.CudaRoutines(model.architecture.vocab_size, torch.device("cpu")))
     holder = BackendHolder()
-    traffic = Traffic(device, [], config, "", "127.0.0.1")
+    traffic = Traffic(device, [], config, Arithmetic(), "127.0.0.1")
     holder.install(NativeBackend(model, config, Engine(device, sampler, None, config), traffic))
     server, address = await serve_worker(holder, Trust())
     calm_garbage_collector()

@@ -4,6 +4,8 @@ import multiprocessing
 import statistics
 import threading
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
@@ -16,9 +18,11 @@ from baton.requests.builder import Request
 from baton.transport import rpc, wire
 from baton.transport.tensors import FRAME_BYTES
 from baton.v1 import workers_pb2 as pb
-from baton.v1.workers_pb2_grpc import ContextWorkerStub
+from baton.v1.kv_pb2 import KvSource
+from baton.v1.kv_pb2_grpc import KvTransferStub
 from baton.worker.fetch import KvPull
 from benchmarks.common import new_prompts
+from tests.support.streams import Recorded, connected
 
 NUM_BLOCKS = 128
 BLOCK_SHAPE = (1, 30, 3, 2, 1024)  # of the default model
@@ -52,20 +56,28 @@ def serve_context_worker(addresses: Any, transport: str = "grpc") -> None:
         threading.Event().wait()
 
 
-async def compare(context_address: str, bare_address: str, pool: np.ndarray) -> None:
-    stub = ContextWorkerStub(rpc.open_channel(context_address))
-    bare = rpc.open_channel(bare_address)
+@asynccontextmanager
+async def held_prompt(address: str) -> AsyncIterator[tuple[KvTransferStub, KvSource]]:
+    """Have a context worker compute `NUM_BLOCKS` blocks, and hold them."""
     request = Request("", new_prompts().make(0, 16 * NUM_BLOCKS), SamplingParams(seed=0))
-    prefill = stub.Prefill(pb.PrefillRequest(request=wire.request_to_wire(request)))
-    source = (await prefill.read()).handoff.kv_source
+    async with connected(address) as worker:
+        prefill = Recorded(worker, prefill=pb.PrefillRequest(request=wire.request_to_wire(request)))
+        yield KvTransferStub(rpc.open_channel(address)), (await prefill.until("handoff")).kv_source
+
+
+async def compare(context_address: str, bare_address: str, pool: np.ndarray) -> None:
+    async with held_prompt(context_address) as (stub, source):
+        await race(stub, source, rpc.open_channel(bare_address), pool)
+
+
+async def race(stub: KvTransferStub, source: KvSource, bare: Any, pool: np.ndarray) -> None:
     rates: list[tuple[float, float]] = []
     for _ in range(31):
         start = time.perf_counter()
-        await KvPull(stub, source).fetch(0, list(pool), source.identity["kv_layout"])
+        await KvPull(stub, source).fetch(0, list(pool), source.arithmetic.kv_layout)
         middle = time.perf_counter()
         num_bytes = sum([len(frame) async for frame in bare.unary_stream("/Bare/Send")(b"")])
         rates.append((pool.nbytes / (middle - start), num_bytes / (time.perf_counter() - middle)))
-    prefill.cancel()
     ours, theirs = (statistics.median(column) / 1e9 for column in zip(*rates, strict=True))
     print(f"KV {ours:.2f} GB/s, bare stream {theirs:.2f} GB/s, {ours / theirs:.0%}")
 

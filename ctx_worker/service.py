@@ -16,20 +16,19 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 from baton.concurrency import Mailbox
 from baton.errors import InvalidRequestError, NotFoundError
-from baton.outputs import Piece
 from baton.requests.builder import check_request
 from baton.transport import rpc, wire
 from baton.transport.tensors import FRAME_BYTES, to_frames
 from baton.transport.trust import Trust
-from baton.v1 import workers_pb2 as pb
+from baton.v1 import kv_pb2 as pb
+from baton.v1 import workers_pb2
 from baton.worker.backend import Backend, Handoff, KvOffer, PrefillPlan, Prefix
+from baton.worker.channel import Stream
 from baton.worker.fetch import Peers
 from baton.worker.holder import BackendHolder
-from baton.worker.monitor import accept
 
 
 @dataclass
@@ -48,41 +47,31 @@ class ContextService:
         self._held: dict[str, _Held] = {}
         self._unwatched: dict[str, Mailbox[pb.KvPart]] = {}
 
-    @rpc.handler
-    async def Prefill(self, message: pb.PrefillRequest, context: rpc.Context) -> None:
-        async with self._holder.using(message.request.weights_version) as backend:
-            await accept(context)
-            await self._prefill(backend, message, context)
-
-    async def _prefill(self, backend: Backend, message: pb.PrefillRequest, context: rpc.Context) -> None:
+    async def prefill(self, backend: Backend, message: workers_pb2.PrefillRequest, stream: Stream) -> None:
+        """Serve one Prefill. The channel cancels this coroutine when the router cancels the stream."""
         request = wire.request_from_wire(message.request)
         check_request(request, backend.info)
         has_source = message.HasField("kv_source")
         if has_source and (request.params.scores_prompt or not 0 < message.source_tokens < len(request.prompt_ids)):
             raise InvalidRequestError("a KV source must hold only the start of a prompt, and that cannot be scored")
 
-        async def send(pieces: list[Piece]) -> None:
-            for output in wire.pieces_to_wire(pieces):
-                await context.write(pb.PrefillResponse(output=output))
-
         handoff_id = uuid.uuid4().hex
         release = AsyncExitStack()
-        release_kv = partial(context.write, pb.PrefillResponse(kv_released=True))
         parts: Mailbox[pb.KvPart] = Mailbox()
-        async with self._offering_early(backend, handoff_id, parts, context) as offer_early:
-            with self._peers.open(message.kv_source, backend.identity) if has_source else nullcontext() as kv:
-                prefix = Prefix(kv, message.source_tokens, release_kv) if kv else None
-                plan = PrefillPlan(prefix, offer_early if message.offers_early else None, message.is_loan)
-                handoff = await release.enter_async_context(backend.prefill(request, send, plan))
+        async with self._offering_early(backend, handoff_id, parts, stream) as offer_early:
+            with self._peers.open(message.kv_source, backend.arithmetic) if has_source else nullcontext() as kv:
+                prefix = Prefix(kv, message.source_tokens, stream.release_kv) if kv else None
+                plan = PrefillPlan(prefix, offer_early if message.offers_early else None, message.is_cached_prefix)
+                handoff = await release.enter_async_context(backend.prefill(request, stream.send, plan))
             self._held[handoff_id] = _Held(handoff.kv, release)
             async with self._holding(handoff_id):
                 parts.close()
-                await context.write(pb.PrefillResponse(handoff=self._to_wire(backend, handoff_id, handoff)))
+                stream.send_event(handoff=self._to_wire(backend, handoff_id, handoff))
                 await _until_cancelled()
 
     @asynccontextmanager
     async def _offering_early(
-        self, backend: Backend, handoff_id: str, parts: Mailbox[pb.KvPart], context: rpc.Context
+        self, backend: Backend, handoff_id: str, parts: Mailbox[pb.KvPart], stream: Stream
     ) -> AsyncIterator[Callable[[KvOffer | None], Awaitable[None]]]:
         """Yields what takes each part, or None to withdraw them all. Parts can be fetched until the block ends."""
         numbers = itertools.count()
@@ -98,7 +87,7 @@ class ContextService:
             parts.put([pb.KvPart(handoff_id=part_id, opaque=offer.opaque, num_blocks=offer.num_blocks)])
             if not number:
                 self._unwatched[handoff_id] = parts
-                await context.write(pb.PrefillResponse(early_source=self._source(backend, handoff_id, b"")))
+                stream.send_event(early_source=self._source(backend, handoff_id, b""))
 
         async with AsyncExitStack() as offered:
             offered.callback(self._unwatched.pop, handoff_id, None)
@@ -109,14 +98,13 @@ class ContextService:
         return pb.KvSource(
             address=self._address,
             handoff_id=handoff_id,
-            identity=backend.identity,
             opaque=opaque,
             signature=self._trust.sign(self._address.encode(), handoff_id.encode(), opaque),
-            arithmetic=backend.arithmetic,
+            arithmetic=wire.arithmetic_to_wire(backend.arithmetic),
         )
 
-    def _to_wire(self, backend: Backend, handoff_id: str, handoff: Handoff) -> pb.Handoff:
-        return pb.Handoff(
+    def _to_wire(self, backend: Backend, handoff_id: str, handoff: Handoff) -> workers_pb2.Handoff:
+        return workers_pb2.Handoff(
             first_tokens=map(wire.sample_to_wire, handoff.first_tokens),
             kv_source=self._source(backend, handoff_id, handoff.kv.opaque),
             cached_tokens=handoff.num_cached,
@@ -133,7 +121,7 @@ class ContextService:
     @rpc.handler
     async def FetchKv(self, message: pb.FetchKvRequest, context: rpc.Context) -> None:
         # A handoff does not outlive its weights, so its id names their version.
-        async with self._holder.using(""), self._holding(message.handoff_id) as offer:
+        async with self._holder.using(), self._holding(message.handoff_id) as offer:
             if not offer.is_intact():
                 raise NotFoundError("the blocks have been freed")
             if message.hold_only:

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import re
 import uuid
+from array import array
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict
@@ -19,13 +20,13 @@ from baton.concurrency import BackgroundTasks, until
 from baton.config import RouterConfig
 from baton.errors import BatonError, UnavailableError
 from baton.requests.builder import Request
-from baton.router.flight import Flight, Shared
+from baton.router.flight import Flight, Phase, Resumed, Shared
 from baton.router.intake.intake import Intake
 from baton.router.metrics import Metrics
 from baton.router.metrics.spans import SpanSender
-from baton.router.reply import Reply
+from baton.router.reply import KnownTokens, Pins, Reply
 from baton.router.scheduling.admission import Admission
-from baton.router.scheduling.suspects import Suspects
+from baton.router.scheduling.retries import Suspects
 from baton.router.workers import Worker, describe
 from baton.transport.members import UpdateMode, View
 from baton.transport.trust import Trust
@@ -59,6 +60,7 @@ class Router:
         self._flights: set[Flight] = set()
         self._arrivals = count()
         self._replies: set[Reply] = set()
+        self._conflicts: set[str | None] = set()  # between the roles' arithmetics; each is logged once
         self._last_digest: dict[str, str] = {}  # by the weights' id
         self.follow(view)
 
@@ -109,9 +111,8 @@ class Router:
             self.refused(error, call_id)
         tasks = []
         for index, request in enumerate(() if refusal else requests):
-            self._flights.add(flight := Flight(self._shared, request, reply, index, next(self._arrivals)))
-            if resumed:
-                flight.resume(resumed)
+            flight = Flight(self._shared, request, reply, index, next(self._arrivals), _resumed(resumed))
+            self._flights.add(flight)
             tasks.append(asyncio.create_task(flight.run(timeout_s)))
             tasks[-1].add_done_callback(partial(ended, flight))
         self._replies.add(reply)
@@ -136,7 +137,7 @@ class Router:
         """It stays the same while the workers restart."""
         serving = (each for each in self._workers.values() if each.ready and each.role == "generation")
         version = self.view.weights_id
-        if digest := min((each.weights_digest for each in serving), default=""):
+        if digest := min((each.arithmetic.weights for each in serving), default=""):
             self._last_digest = {version: digest}
         return self._last_digest.get(version, "")
 
@@ -153,7 +154,7 @@ class Router:
         for member in (each for each in view.members if each.address):
             key = member.pid, member.address
             worker = before.pop(key, None) or Worker(
-                member, self.trust, self._config.worker_timeout, admission.dispatch
+                member, self.trust, self._config.worker_timeout, self._worker_changed
             )
             worker.follow(member, view.weights_id)
             self._workers[key] = worker
@@ -163,6 +164,16 @@ class Router:
         admission.num_routers = max(view.num_living_routers, 1)
         admission.paused = view.state == "paused"
         admission.dispatch()
+
+    def _worker_changed(self) -> None:
+        self._admission.dispatch()
+        ready = [each for each in self._workers.values() if each.ready]
+        contexts = {each.arithmetic for each in ready if each.role == "context"}
+        generations = {each.arithmetic for each in ready if each.role == "generation"}
+        conflicts = {context.kv_conflict(each) for context in contexts for each in generations}
+        for conflict in conflicts - self._conflicts - {None}:
+            logger.warning("no request is split between some context and generation workers, since %s", conflict)
+        self._conflicts = conflicts
 
     async def reach(self, timeout_s: float) -> list[str]:
         """Wait for every worker to be ready. Returns the addresses of those that are not."""
@@ -179,13 +190,13 @@ class Router:
         state = self.view.state
 
         def in_the_way() -> list[Flight]:
-            return [each for each in self._flights if (each.running if state == "paused" else not each.suspended)]
+            phases = {Phase.RUNNING} if state == "paused" else {Phase.QUEUED, Phase.RUNNING, Phase.PAUSED}
+            return [each for each in self._flights if each.phase in phases]
 
-        await asyncio.sleep(0)  # a request that has just been admitted counts as running only after its next turn
         for flight in in_the_way() if mode == "abort" else ():
             flight.abort()
         for flight in self._flights if mode == "keep" else ():
-            if flight.can_be_kept and (flight.running or flight.suspended):
+            if flight.can_be_kept and flight.phase in (Phase.RUNNING, Phase.SUSPENDED):
                 flight.keep()
         if state == "draining":
             if not await self.await_replies(self._config.drain_timeout):
@@ -196,12 +207,12 @@ class Router:
 
     async def await_unkeepable(self) -> None:
         """For the requests that have to finish before an update, while the others need not pause yet."""
-        await asyncio.sleep(0)  # as in `settle`
-        await until(lambda: all(each.can_be_kept for each in self._flights if each.running))
+        await until(lambda: all(each.can_be_kept for each in self._flights if each.phase is Phase.RUNNING))
 
     async def old_adapters_in_use(self) -> set[str]:
         """The digests of those that the view has dropped, and that requests still run on."""
-        return {each.adapter for each in self._flights if not each.suspended} - {"", *self.view.adapters.values()}
+        in_use = {each.pins.adapter for each in self._flights if each.phase is not Phase.SUSPENDED}
+        return in_use - {"", *self.view.adapters.values()}
 
     async def await_replies(self, timeout_s: float) -> bool:
         """Returns whether all have ended."""
@@ -212,16 +223,20 @@ class Router:
 
         That takes a worker with the same arithmetic, so the last one that has it gets all the time that it needs.
         """
-        staying = [each for each in self._workers.values() if each.role == "generation" and not each.member.draining]
-        versions = {each.arithmetic_version for each in staying}
-        workers = [worker for worker in self._workers.values() if worker.member.draining]
-        is_last = versions and any(
-            each.role == "generation" and each.arithmetic_version not in versions for each in workers
-        )
-        await until(
-            lambda: not any(worker.calls or worker.reserved_sequences or worker.load for worker in workers),
-            None if is_last else self._config.drain_timeout,
-        )
+        draining = [worker for worker in self._workers.values() if worker.member.draining]
+        generations = [worker for worker in self._workers.values() if worker.role == "generation"]
+        staying_keys = {worker.reply_key for worker in generations if not worker.member.draining}
+        last_keys = {worker.reply_key for worker in generations if staying_keys} - staying_keys - {0}
+
+        def is_drained() -> bool:
+            return not any(worker.streams or worker.reserved_sequences or worker.load for worker in draining)
+
+        def needs_last_keys() -> bool:
+            phases = Phase.RUNNING, Phase.PAUSED
+            return any(each.pins.reply_key in last_keys and each.phase in phases for each in self._flights)
+
+        await until(is_drained, self._config.drain_timeout)
+        await until(lambda: not needs_last_keys())
 
     async def describe(self) -> dict[str, Any]:
         """The body of /cluster_info."""
@@ -243,3 +258,19 @@ class Router:
         await asyncio.gather(*self._closing, *(worker.close() for worker in self._workers.values()))
         if self._shared.spans:
             await asyncio.to_thread(self._shared.spans.close)
+
+
+def _resumed(message: Resumption | None) -> Resumed | None:
+    if message is None:
+        return None
+    known = [
+        KnownTokens(each.index, array("i", each.token_ids), array("d", each.logprobs))
+        for each in message.choices
+        if each.token_ids
+    ]
+    pins = Pins(message.adapter_digest, message.weights_id, message.weights_version, {}, message.arithmetic_version)
+    lengths = {each.choice: len(each.token_ids) for each in known}
+    for each in message.weights_changes:  # the client may have heard of a change before its last tokens of the old
+        position = min(each.position, lengths.get(each.choice, 0))
+        pins.weights_changes.setdefault(each.choice, {})[position] = each.weights_version
+    return Resumed(pins, known)

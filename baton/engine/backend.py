@@ -10,12 +10,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-import xxhash
-
 from baton.concurrency import Mailbox, OpenCalls, until
 from baton.config import EngineConfig
+from baton.config.arithmetic import Arithmetic
+from baton.engine.arithmetic import arithmetic_of
 from baton.engine.core.blocks import CachedBlock
-from baton.engine.core.delivery import EventBatcher
 from baton.engine.core.engine import Engine
 from baton.engine.core.jobs import (
     Ended,
@@ -30,7 +29,6 @@ from baton.engine.core.jobs import (
 )
 from baton.engine.core.scheduler import shared_tokens
 from baton.engine.core.watchdog import until_stuck
-from baton.engine.kv.arithmetic import arithmetic_of
 from baton.engine.kv.mover import to_the_end
 from baton.engine.kv.traffic import Source, Traffic
 from baton.engine.runner import Fence
@@ -43,7 +41,6 @@ from baton.outputs import ModelInfo, Piece
 from baton.requests.builder import Request
 from baton.requests.search import Search
 from baton.requests.stopping import StopCriteria
-from baton.version import ARITHMETIC_VERSION
 from baton.worker.backend import CacheChange, Handoff, KvOffer, PeerKv, PrefillPlan, RemoteKv, Replies
 
 _QUICKLY_SORTED = 4096  # tokens
@@ -64,14 +61,6 @@ class NativeBackend:
         assert config.max_model_len
         self.info = ModelInfo(model.name, model.architecture.vocab_size, config.max_model_len, model.end_ids)
         self.tokenizer = Tokenizer(model.tokenizer_json)
-        self.identity = {
-            "model": xxhash.xxh3_64_hexdigest(repr(model.architecture).encode()),
-            "weights": engine.runner.fingerprint,
-            "kv_dtype": config.kv_dtype,
-            "block_size": str(config.block_size),
-            "kv_layout": engine.runner.kv_layout,
-            "arithmetic_version": str(ARITHMETIC_VERSION),
-        }
         self.shares_memory = config.kv_transport == "auto" and (
             config.device == "cuda" or config.tensor_parallel_size == 1
         )
@@ -88,12 +77,11 @@ class NativeBackend:
         self._compilers = ThreadPoolExecutor(2, "baton-grammar")  # of their own, so that no KV copy waits for one
 
     @property
-    def arithmetic(self) -> str:
+    def arithmetic(self) -> Arithmetic:
         return self._traffic.arithmetic
 
     def start(self, on_failure: Callable[[str], None]) -> None:
         self._loop = loop = asyncio.get_running_loop()
-        self._batcher = EventBatcher()
         post = loop.call_soon_threadsafe
         crashed = partial(post, on_failure, "the worker's engine has crashed")
         threading.stack_size(STACK_BYTES)  # for the engine's thread and those that compile grammars
@@ -124,7 +112,6 @@ class NativeBackend:
             await asyncio.wrap_future(self._engine.between_steps(commit))
             if tiers := self._traffic.tiers:
                 await tiers.close()
-            self.identity["weights"] = self._engine.runner.fingerprint
             self._traffic.rename(arithmetic_of(model, self._config, self._engine.runner))
             self._cached.clear()
             if tiers := self._traffic.tiers:
@@ -152,10 +139,10 @@ class NativeBackend:
 
     @asynccontextmanager
     async def prefill(
-        self, request: Request, send: Callable[[list[Piece]], Awaitable[None]], plan: PrefillPlan = PrefillPlan()
+        self, request: Request, send: Callable[[list[Piece]], None], plan: PrefillPlan = PrefillPlan()
     ) -> AsyncIterator[Handoff]:
         if (prefix := plan.prefix) and self._traffic.tiers and prefix.kv.arithmetic != self.arithmetic:
-            await prefix.release()  # it would end the writing to the tiers
+            prefix.release()  # it would end the writing to the tiers
             prefix = None
         if prefix:
             source: Source | None = self._traffic.from_peer(request, prefix.kv, prefix.num_tokens)
@@ -166,12 +153,12 @@ class NativeBackend:
         job.offers_early = bool(plan.offer_early) and self.caches[0].keeps_all
         async with self._running(job):
             async for events in mailbox:
-                await send([event for event in events if isinstance(event, Piece)])
+                send([event for event in events if isinstance(event, Piece)])
                 for event in events:
                     if isinstance(event, Reserved) and source:
                         self._engine.fetched(job, await source.fill(event.wanted))
                         if prefix:
-                            await prefix.release()
+                            prefix.release()
                     elif isinstance(event, Progressed | Withdrawn) and plan.offer_early:
                         await plan.offer_early(await self._part(event, job))
                 if isinstance(done := events[-1], Prefilled):
@@ -212,25 +199,22 @@ class NativeBackend:
         else:
             source = await self._from_tiers(request, search)
         job, mailbox = await self._new_job(request, search, source.num_tokens if source else 0)
+        job.receive = partial(_forward, replies, mailbox)
         if kv and (early := self._early.get(kv.handoff_id)):
             await early.is_over.wait()
             early.is_taken.set()  # if it held on until this job has room, two such could wait for each other
             job.early_id = kv.handoff_id
         async with self._running(job):
             async for events in mailbox:
-                pieces = []
                 for event in events:
-                    if isinstance(event, Piece):
-                        pieces.append(event)
-                    elif isinstance(event, PromptComputed):
+                    if isinstance(event, PromptComputed):
                         replies.prompt_computed(event.num_cached)
                     elif isinstance(event, Reserved) and source:
                         self._engine.fetched(job, arrived := await source.fill(event.wanted))
                         if kv and not arrived:
                             replies.prompt_computed(event.num_cached)
                         if kv:
-                            await replies.release_kv()
-                await replies.send(pieces)
+                            replies.release_kv()
 
     def decline(self, request: Request, kv: RemoteKv) -> None:
         """The router's closing of `Prefill` frees the blocks."""
@@ -320,7 +304,8 @@ class NativeBackend:
     def _deliver(self, events: dict[Job, list[Event]], changes: dict[bytes, bool]) -> None:
         if changes:
             self._note_changes(changes)
-        self._batcher.deliver(events)
+        for job, news in events.items():
+            job.receive(news)
 
     def _keep(self, blocks: list[tuple[int, CachedBlock]], written: Fence) -> None:
         assert self._traffic.tiers
@@ -331,6 +316,15 @@ class NativeBackend:
             (self._cached.add if is_cached else self._cached.discard)(name)
         for watcher in self._watchers:
             watcher.put(changes.items())
+
+
+def _forward(replies: Replies, mailbox: Mailbox[Event], events: list[Event]) -> None:
+    """Send output straight to the channel. The job's coroutine wakes only for the other events."""
+    pieces = [event for event in events if isinstance(event, Piece)]
+    if pieces:
+        replies.send(pieces)
+    if len(pieces) < len(events):
+        _post(mailbox, [event for event in events if not isinstance(event, Piece)])
 
 
 def _post(mailbox: Mailbox[Event], events: list[Event]) -> None:

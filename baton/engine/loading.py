@@ -12,6 +12,7 @@ import numpy as np
 from filelock import FileLock
 
 from baton.config import EngineConfig, Role
+from baton.engine.arithmetic import arithmetic_of
 from baton.engine.backend import NativeBackend
 from baton.engine.core.engine import Engine
 from baton.engine.cpu.kernels.base.jit import CACHE_FOLDER
@@ -27,7 +28,6 @@ from baton.engine.footprint import (
     sized_for_pool,
     weight_bytes,
 )
-from baton.engine.kv.arithmetic import arithmetic_of
 from baton.engine.kv.cpu import CpuMover
 from baton.engine.kv.mover import KvMover
 from baton.engine.kv.shared_pool import SharedPool

@@ -115,10 +115,11 @@ def client_channel(
 
 def open_channel(address: str, trust: Trust = Trust(), aio: bool = True) -> Any:
     """A channel to another member of the cluster."""
+    limit = "grpc.max_receive_message_length", _MAX_MEMBER_MESSAGE_BYTES
     if (ours := trust.certificate) is None:
-        return _channel(address, trust.secret, None, aio)
+        return _channel(address, trust.secret, None, aio, limit)
     tls = grpc.ssl_channel_credentials(ours.chain, ours.key, ours.chain)
-    return _channel(address, trust.secret, tls, aio, ("grpc.ssl_target_name_override", PEER_NAME))
+    return _channel(address, trust.secret, tls, aio, limit, ("grpc.ssl_target_name_override", PEER_NAME))
 
 
 def shows_key(authorization: str, key: str | None) -> bool:
@@ -190,18 +191,21 @@ def handler(method: Callable[[Any, Any, Context], Awaitable[Any]]) -> Callable[.
     async def handle(self: Any, request: Any, context: Context) -> Any:
         try:
             return await method(self, request, context)
-        except BatonError as error:
-            await _refuse(error, request, context)
         except Exception as error:
-            if not context.done() and not isinstance(error, grpc.aio.BaseError):  # else the caller has left
-                # Without the error's own text, which could quote a prompt.
-                name = type(error).__name__
-                trace = "".join(traceback.format_tb(error.__traceback__))
-                request_id = getattr(getattr(request, "request", None), "request_id", "without an id")
-                logger.error("request %s: %s raised %s\n%s", request_id, method.__name__, name, trace)
-            await _refuse(BatonError(f"{method.__name__} failed: {error!r}"), request, context)
+            has_caller_left = context.done() or isinstance(error, grpc.aio.BaseError)
+            if isinstance(error, BatonError) or not has_caller_left:
+                await _refuse(as_baton_error(error, method.__name__), request, context)
 
     return handle
+
+
+def as_baton_error(error: Exception, what: str) -> BatonError:
+    """Pass on one of Baton's own errors. Any other is a bug, so log where `what` raised it."""
+    if isinstance(error, BatonError):
+        return error
+    trace = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("%s raised %s\n%s", what, type(error).__name__, trace)  # its own text could quote a prompt
+    return BatonError(f"{what} failed: {error!r}")
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from google.protobuf.message import Message as ProtoMessage
 
 from baton.chat import Chat, Message, NamedTool
 from baton.checks import MAX_LOGIT_BYTES
+from baton.config.arithmetic import Arithmetic
 from baton.errors import InvalidRequestError
 from baton.outputs import (
     ChoiceDelta,
@@ -32,7 +33,7 @@ from baton.requests.markup import NO_MARKUP, Aside, Markup
 from baton.requests.thoughts import ThoughtLimit
 from baton.transport.tensors import FRAME_BYTES, TensorReader, new_floats, to_frames
 from baton.v1 import inference_pb2 as pb
-from baton.v1 import workers_pb2
+from baton.v1 import kv_pb2, workers_pb2
 
 _ENUMS: dict[str, list[Any]] = {"early_stopping": [False, True, "never"], "logprobs_mode": ["raw", "processed"]}
 _aside_fields = attrgetter(*Aside._fields)
@@ -162,11 +163,19 @@ def _limit_from_wire(limit: workers_pb2.ThoughtLimit) -> ThoughtLimit:
     )
 
 
-def _top_to_wire(top: TopLogprobs) -> pb.TopLogprobs:
+def arithmetic_to_wire(arithmetic: Arithmetic) -> kv_pb2.Arithmetic:
+    return kv_pb2.Arithmetic(**vars(arithmetic))
+
+
+def arithmetic_from_wire(message: kv_pb2.Arithmetic) -> Arithmetic:
+    return Arithmetic(**{each.name: getattr(message, each.name) for each in fields(Arithmetic)})
+
+
+def top_to_wire(top: TopLogprobs) -> pb.TopLogprobs:
     return pb.TopLogprobs(token_ids=top.keys(), logprobs=top.values())
 
 
-def _top_from_wire(message: pb.TopLogprobs) -> TopLogprobs:
+def top_from_wire(message: pb.TopLogprobs) -> TopLogprobs:
     return dict(zip(message.token_ids, message.logprobs, strict=False))
 
 
@@ -175,14 +184,14 @@ def _optional(message: Any, name: str) -> Any:
 
 
 def sample_to_wire(sample: Sample) -> workers_pb2.Sample:
-    top = None if sample.top_logprobs is None else _top_to_wire(sample.top_logprobs)
+    top = None if sample.top_logprobs is None else top_to_wire(sample.top_logprobs)
     return workers_pb2.Sample(
         choice=sample.choice, token_id=sample.token_id, logprob=sample.logprob, top_logprobs=top, score=sample.score
     )
 
 
 def sample_from_wire(message: workers_pb2.Sample) -> Sample:
-    top = _top_from_wire(message.top_logprobs) if message.HasField("top_logprobs") else None
+    top = top_from_wire(message.top_logprobs) if message.HasField("top_logprobs") else None
     return Sample(message.choice, message.token_id, _optional(message, "logprob"), top, _optional(message, "score"))
 
 
@@ -217,7 +226,7 @@ def _delta_to_wire(delta: ChoiceDelta) -> pb.ChoiceDelta:
     message = pb.ChoiceDelta(index=delta.index, position=delta.position, token_ids=delta.token_ids, text=delta.text)
     if delta.logprobs:
         message.logprobs.extend(delta.logprobs)
-        message.top_logprobs.extend(map(_top_to_wire, delta.top_logprobs))
+        message.top_logprobs.extend(map(top_to_wire, delta.top_logprobs))
     if delta.finish:
         message.MergeFrom(pb.ChoiceDelta(finish=_finish_to_wire(delta.finish), score=delta.score))
         message.weights_changes.extend(pb.WeightsChange(**each._asdict()) for each in delta.weights_changes)
@@ -243,7 +252,7 @@ def _parts(pieces: Iterable[Piece]) -> Iterator[tuple[str, Any]]:
             for delta in _split(piece) if len(piece.token_ids) > _TOKENS_PER_DELTA else (piece,):
                 yield "choices", _delta_to_wire(delta)
         elif isinstance(piece, PromptScores):
-            top = map(_top_to_wire, piece.top_logprobs)
+            top = map(top_to_wire, piece.top_logprobs)
             yield "prompt_scores", pb.PromptScores(position=piece.position, logprobs=piece.logprobs, top_logprobs=top)
         elif isinstance(piece, LogitRows):
             for header, data in to_frames(piece.rows):
@@ -284,7 +293,7 @@ class PieceReader:
     def read(self, message: pb.GenerateResponse) -> list[Piece]:
         pieces: list[Piece] = []
         for scores in message.prompt_scores:
-            top = [_top_from_wire(each) for each in scores.top_logprobs]
+            top = [top_from_wire(each) for each in scores.top_logprobs]
             pieces.append(PromptScores(scores.position, list(scores.logprobs), top))
         for part in message.logits:
             if (rows := self._tensors.add(part.frame)) is not None:
@@ -296,7 +305,7 @@ class PieceReader:
             delta = ChoiceDelta(each.index, each.position, each.token_ids[:], each.text)
             if each.logprobs:
                 delta.logprobs = each.logprobs[:]
-                delta.top_logprobs = list(map(_top_from_wire, each.top_logprobs))
+                delta.top_logprobs = list(map(top_from_wire, each.top_logprobs))
             if each.HasField("finish"):
                 delta.finish = _finish_from_wire(each.finish)
                 delta.score = _optional(each, "score")

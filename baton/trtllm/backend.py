@@ -7,11 +7,12 @@ generation worker is pulled, even for a choice that has finished or a call that 
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any
 
 from baton.concurrency import Mailbox
+from baton.config.arithmetic import Arithmetic
 from baton.errors import BatonError
 from baton.models.caches import Cache
 from baton.models.description import ModelDescription
@@ -40,14 +41,14 @@ class TrtllmBackend:
         self.caches: tuple[Cache, ...] = ()
         self.info = ModelInfo(model.name, model.architecture.vocab_size, arguments["max_seq_len"], model.end_ids)
         self.tokenizer = Tokenizer(model.tokenizer_json)
-        self.arithmetic = ""
         self.shares_memory = False
-        self.identity = {
-            "backend": f"tensorrt_llm {package.version}",
-            "model": model.name,
-            "kv_dtype": str(arguments["kv_cache_config"].get("dtype", "auto")),
-            "block_size": str(arguments["kv_cache_config"]["tokens_per_block"]),
-        }
+        self.arithmetic = Arithmetic(
+            backend=f"tensorrt_llm {package.version}",
+            model=model.name,
+            kv_dtype=str(arguments["kv_cache_config"].get("dtype", "auto")),
+            block_size=arguments["kv_cache_config"]["tokens_per_block"],
+            tensor_parallel_size=arguments.get("tensor_parallel_size", 1),
+        )
         self._executor = executor
         self._settings = Settings(package, self.info, arguments)
         self._tickets = Tickets(package)
@@ -63,7 +64,7 @@ class TrtllmBackend:
 
     @asynccontextmanager
     async def prefill(
-        self, request: Request, send: Callable[[list[Piece]], Awaitable[None]], plan: PrefillPlan = PrefillPlan()
+        self, request: Request, send: Callable[[list[Piece]], None], plan: PrefillPlan = PrefillPlan()
     ) -> AsyncIterator[Handoff]:
         params = request.params
         await self._settings.prepare(request)
@@ -79,7 +80,7 @@ class TrtllmBackend:
             pieces = prompt_pieces(results[0], request.prompt_ids, params)
             if params.return_generation_logits:
                 pieces += [LogitRows(i, 0, logits_of(each.outputs[0], 1)) for i, each in enumerate(results)]
-            await send(pieces)
+            send(pieces)
             tickets = {choice: ticket for choice, each in enumerate(results) if (ticket := ticket_of(each))}
             offer = KvOffer(self._tickets.pack(tickets))
             yield Handoff(_first_tokens(results, params), results[0].cached_tokens, offer)

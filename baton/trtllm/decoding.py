@@ -62,9 +62,9 @@ class Decoding:
         finished.add_done_callback(lambda _: self._pieces.close())
         try:
             async for pieces in self._pieces:
-                await self._replies.send([piece for piece in pieces if piece is not None])
+                self._replies.send([piece for piece in pieces if piece is not None])
                 if any(piece is None for piece in pieces):
-                    await self._replies.release_kv()
+                    self._replies.release_kv()
         finally:
             for task in tasks:
                 task.cancel()

@@ -14,77 +14,64 @@ _sym_db = _symbol_database.Default()
 
 from baton.v1 import admin_pb2 as baton_dot_v1_dot_admin__pb2
 from baton.v1 import inference_pb2 as baton_dot_v1_dot_inference__pb2
+from baton.v1 import kv_pb2 as baton_dot_v1_dot_kv__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/workers.proto\x12\x08\x62\x61ton.v1\x1a\x14\x62\x61ton/v1/admin.proto\x1a\x18\x62\x61ton/v1/inference.proto\"\"\n\x13\x46\x65tchWeightsRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\"\xf1\x01\n\rWorkerRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12(\n\x06params\x18\x03 \x01(\x0b\x32\x18.baton.v1.SamplingParams\x12\x17\n\x0fweights_version\x18\x04 \x01(\t\x12 \n\x06markup\x18\t \x01(\x0b\x32\x10.baton.v1.Markup\x12\r\n\x05\x62\x65gun\x18\x06 \x01(\t\x12-\n\rthought_limit\x18\x07 \x01(\x0b\x32\x16.baton.v1.ThoughtLimit\x12\x0f\n\x07\x61\x64\x61pter\x18\x08 \x01(\t\"m\n\x0cThoughtLimit\x12\x12\n\nnum_tokens\x18\x01 \x01(\x05\x12\x0e\n\x06opener\x18\x02 \x01(\t\x12\x0e\n\x06\x63loser\x18\x03 \x01(\t\x12\x12\n\nending_ids\x18\x04 \x03(\x05\x12\x15\n\rreopening_ids\x18\x05 \x03(\x05\"\x81\x01\n\x06Markup\x12\x12\n\nmarker_ids\x18\x01 \x03(\x05\x12!\n\x08thoughts\x18\x02 \x01(\x0b\x32\x0f.baton.v1.Aside\x12\x1e\n\x05\x63\x61lls\x18\x03 \x03(\x0b\x32\x0f.baton.v1.Aside\x12\x14\n\x07\x63hannel\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\n\n\x08_channel\"I\n\x05\x41side\x12\x0e\n\x06opener\x18\x01 \x01(\t\x12\x0e\n\x06\x63loser\x18\x02 \x01(\t\x12\x0f\n\x07leading\x18\x03 \x01(\x08\x12\x0f\n\x07is_json\x18\x04 \x01(\x08\"\x9f\x01\n\x0ePrefillRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.baton.v1.WorkerRequest\x12%\n\tkv_source\x18\x02 \x01(\x0b\x32\x12.baton.v1.KvSource\x12\x15\n\rsource_tokens\x18\x03 \x01(\x05\x12\x14\n\x0coffers_early\x18\x04 \x01(\x08\x12\x0f\n\x07is_loan\x18\x05 \x01(\x08\"\xa0\x01\n\x0fPrefillResponse\x12*\n\x06output\x18\x01 \x01(\x0b\x32\x1a.baton.v1.GenerateResponse\x12\"\n\x07handoff\x18\x02 \x01(\x0b\x32\x11.baton.v1.Handoff\x12\x13\n\x0bkv_released\x18\x03 \x01(\x08\x12(\n\x0c\x65\x61rly_source\x18\x04 \x01(\x0b\x32\x12.baton.v1.KvSource\"$\n\x0eWatchKvRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\"@\n\x06KvPart\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x0e\n\x06opaque\x18\x02 \x01(\x0c\x12\x12\n\nnum_blocks\x18\x03 \x01(\x05\"f\n\x10ReceiveKvRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.baton.v1.WorkerRequest\x12(\n\x0c\x65\x61rly_source\x18\x02 \x01(\x0b\x32\x12.baton.v1.KvSource\"\x13\n\x11ReceiveKvResponse\"o\n\x07Handoff\x12&\n\x0c\x66irst_tokens\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\x12%\n\tkv_source\x18\x02 \x01(\x0b\x32\x12.baton.v1.KvSource\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\x97\x01\n\x06Sample\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\x05\x12\x10\n\x08token_id\x18\x02 \x01(\x05\x12\x14\n\x07logprob\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12+\n\x0ctop_logprobs\x18\x04 \x01(\x0b\x32\x15.baton.v1.TopLogprobs\x12\x12\n\x05score\x18\x05 \x01(\x01H\x01\x88\x01\x01\x42\n\n\x08_logprobB\x08\n\x06_score\"\xcb\x01\n\x08KvSource\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x12\n\nhandoff_id\x18\x02 \x01(\t\x12\x32\n\x08identity\x18\x03 \x03(\x0b\x32 .baton.v1.KvSource.IdentityEntry\x12\x0e\n\x06opaque\x18\x04 \x01(\x0c\x12\x11\n\tsignature\x18\x05 \x01(\x0c\x12\x12\n\narithmetic\x18\x06 \x01(\t\x1a/\n\rIdentityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"`\n\x0e\x46\x65tchKvRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\x05\x12\x12\n\nnum_blocks\x18\x03 \x01(\x05\x12\x11\n\thold_only\x18\x04 \x01(\x08\"8\n\x0f\x46\x65tchKvResponse\x12%\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x15.baton.v1.TensorFrame\"\xb6\x01\n\rDecodeRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.baton.v1.WorkerRequest\x12&\n\x0cknown_tokens\x18\x02 \x03(\x0b\x32\x10.baton.v1.Sample\x12%\n\tkv_source\x18\x03 \x01(\x0b\x32\x12.baton.v1.KvSource\x12,\n\rknown_choices\x18\x04 \x03(\x0b\x32\x15.baton.v1.KnownChoice\"A\n\x0bKnownChoice\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\"\x7f\n\x0e\x44\x65\x63odeResponse\x12*\n\x06output\x18\x01 \x01(\x0b\x32\x1a.baton.v1.GenerateResponse\x12\x13\n\x0bkv_released\x18\x02 \x01(\x08\x12\x1a\n\rcached_tokens\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x10\n\x0e_cached_tokens\"\x12\n\x10GetStatusRequest\"\x83\x01\n\x0cWorkerStatus\x12\x34\n\x07\x66igures\x18\x01 \x03(\x0b\x32#.baton.v1.WorkerStatus.FiguresEntry\x12\r\n\x05state\x18\x02 \x01(\t\x1a.\n\x0c\x46iguresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x13\n\x11WatchCacheRequest\"\xe1\x01\n\x0c\x43\x61\x63heChanges\x12\x0e\n\x06stored\x18\x01 \x03(\x0c\x12\x0f\n\x07\x65victed\x18\x02 \x03(\x0c\x12\x17\n\x0fweights_version\x18\x03 \x01(\t\x12\x17\n\nnum_blocks\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x16\n\x0eweights_digest\x18\x05 \x01(\t\x12$\n\x06\x63\x61\x63hes\x18\x06 \x03(\x0b\x32\x14.baton.v1.CacheShape\x12\x15\n\rshares_memory\x18\x07 \x01(\x08\x12\x1a\n\x12\x61rithmetic_version\x18\x08 \x01(\x05\x42\r\n\x0b_num_blocks\"K\n\nCacheShape\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04span\x18\x02 \x01(\x05\x12\r\n\x05reach\x18\x03 \x01(\x05\x12\x12\n\nnum_blocks\x18\x04 \x01(\x05\x32\xcc\x01\n\rContextWorker\x12@\n\x07Prefill\x12\x18.baton.v1.PrefillRequest\x1a\x19.baton.v1.PrefillResponse0\x01\x12@\n\x07\x46\x65tchKv\x12\x18.baton.v1.FetchKvRequest\x1a\x19.baton.v1.FetchKvResponse0\x01\x12\x37\n\x07WatchKv\x12\x18.baton.v1.WatchKvRequest\x1a\x10.baton.v1.KvPart0\x01\x32\x99\x01\n\x10GenerationWorker\x12=\n\x06\x44\x65\x63ode\x12\x17.baton.v1.DecodeRequest\x1a\x18.baton.v1.DecodeResponse0\x01\x12\x46\n\tReceiveKv\x12\x1a.baton.v1.ReceiveKvRequest\x1a\x1b.baton.v1.ReceiveKvResponse0\x01\x32\x95\x01\n\rWorkerMonitor\x12?\n\tGetStatus\x12\x1a.baton.v1.GetStatusRequest\x1a\x16.baton.v1.WorkerStatus\x12\x43\n\nWatchCache\x12\x1b.baton.v1.WatchCacheRequest\x1a\x16.baton.v1.CacheChanges0\x01\x32U\n\x0bWeightStore\x12\x46\n\x0c\x46\x65tchWeights\x12\x1d.baton.v1.FetchWeightsRequest\x1a\x15.baton.v1.WeightFrame0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/workers.proto\x12\x08\x62\x61ton.v1\x1a\x14\x62\x61ton/v1/admin.proto\x1a\x18\x62\x61ton/v1/inference.proto\x1a\x11\x62\x61ton/v1/kv.proto\"\"\n\x13\x46\x65tchWeightsRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\"C\n\x0bRouterFrame\x12#\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x11.baton.v1.Command\x12\x0f\n\x07\x63redits\x18\x02 \x01(\x05\"\xb4\x01\n\x07\x43ommand\x12\x11\n\tstream_id\x18\x01 \x01(\x03\x12+\n\x07prefill\x18\x02 \x01(\x0b\x32\x18.baton.v1.PrefillRequestH\x00\x12)\n\x06\x64\x65\x63ode\x18\x03 \x01(\x0b\x32\x17.baton.v1.DecodeRequestH\x00\x12$\n\x07handoff\x18\x04 \x01(\x0b\x32\x11.baton.v1.HandoffH\x00\x12\x10\n\x06\x63\x61ncel\x18\x05 \x01(\x08H\x00\x42\x06\n\x04kind\"\xb5\x01\n\x0bWorkerFrame\x12\x1e\n\x05hello\x18\x01 \x01(\x0b\x32\x0f.baton.v1.Hello\x12-\n\rcache_changes\x18\x02 \x01(\x0b\x32\x16.baton.v1.CacheChanges\x12 \n\x06\x64\x65ltas\x18\x03 \x01(\x0b\x32\x10.baton.v1.Deltas\x12\x1f\n\x06\x65vents\x18\x04 \x03(\x0b\x32\x0f.baton.v1.Event\x12\x14\n\x0ctakes_credit\x18\x05 \x01(\x08\"\xaa\x01\n\x05Hello\x12\x12\n\nweights_id\x18\x01 \x01(\t\x12(\n\narithmetic\x18\x02 \x01(\x0b\x32\x14.baton.v1.Arithmetic\x12$\n\x06\x63\x61\x63hes\x18\x03 \x03(\x0b\x32\x14.baton.v1.CacheShape\x12\x17\n\nnum_blocks\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rshares_memory\x18\x05 \x01(\x08\x42\r\n\x0b_num_blocks\"K\n\nCacheShape\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04span\x18\x02 \x01(\x05\x12\r\n\x05reach\x18\x03 \x01(\x05\x12\x12\n\nnum_blocks\x18\x04 \x01(\x05\"/\n\x0c\x43\x61\x63heChanges\x12\x0e\n\x06stored\x18\x01 \x03(\x0c\x12\x0f\n\x07\x65victed\x18\x02 \x03(\x0c\"\xe8\x01\n\x06\x44\x65ltas\x12\x12\n\nstream_ids\x18\x01 \x03(\x03\x12\x0f\n\x07\x63hoices\x18\x02 \x03(\x05\x12\x11\n\tpositions\x18\x03 \x03(\x05\x12\r\n\x05texts\x18\x04 \x03(\t\x12\x15\n\rnum_token_ids\x18\x05 \x03(\x05\x12\x14\n\x0cnum_logprobs\x18\x06 \x03(\x05\x12\x18\n\x10num_top_logprobs\x18\x07 \x03(\x05\x12\x11\n\ttoken_ids\x18\x08 \x03(\x05\x12\x10\n\x08logprobs\x18\t \x03(\x02\x12+\n\x0ctop_logprobs\x18\n \x03(\x0b\x32\x15.baton.v1.TopLogprobs\"\xf0\x01\n\x05\x45vent\x12\x11\n\tstream_id\x18\x01 \x01(\x03\x12,\n\x06output\x18\x02 \x01(\x0b\x32\x1a.baton.v1.GenerateResponseH\x00\x12*\n\x0c\x65\x61rly_source\x18\x03 \x01(\x0b\x32\x12.baton.v1.KvSourceH\x00\x12$\n\x07handoff\x18\x04 \x01(\x0b\x32\x11.baton.v1.HandoffH\x00\x12\x15\n\x0bkv_released\x18\x05 \x01(\x08H\x00\x12\x17\n\rcached_tokens\x18\x06 \x01(\x05H\x00\x12\x1c\n\x03\x65nd\x18\x07 \x01(\x0b\x32\r.baton.v1.EndH\x00\x42\x06\n\x04kind\"&\n\x03\x45nd\x12\x0e\n\x06status\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xd8\x01\n\rWorkerRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12(\n\x06params\x18\x03 \x01(\x0b\x32\x18.baton.v1.SamplingParams\x12 \n\x06markup\x18\x04 \x01(\x0b\x32\x10.baton.v1.Markup\x12\r\n\x05\x62\x65gun\x18\x05 \x01(\t\x12-\n\rthought_limit\x18\x06 \x01(\x0b\x32\x16.baton.v1.ThoughtLimit\x12\x0f\n\x07\x61\x64\x61pter\x18\x07 \x01(\t\"m\n\x0cThoughtLimit\x12\x12\n\nnum_tokens\x18\x01 \x01(\x05\x12\x0e\n\x06opener\x18\x02 \x01(\t\x12\x0e\n\x06\x63loser\x18\x03 \x01(\t\x12\x12\n\nending_ids\x18\x04 \x03(\x05\x12\x15\n\rreopening_ids\x18\x05 \x03(\x05\"\x81\x01\n\x06Markup\x12\x12\n\nmarker_ids\x18\x01 \x03(\x05\x12!\n\x08thoughts\x18\x02 \x01(\x0b\x32\x0f.baton.v1.Aside\x12\x1e\n\x05\x63\x61lls\x18\x03 \x03(\x0b\x32\x0f.baton.v1.Aside\x12\x14\n\x07\x63hannel\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\n\n\x08_channel\"I\n\x05\x41side\x12\x0e\n\x06opener\x18\x01 \x01(\t\x12\x0e\n\x06\x63loser\x18\x02 \x01(\t\x12\x0f\n\x07leading\x18\x03 \x01(\x08\x12\x0f\n\x07is_json\x18\x04 \x01(\x08\"\xa8\x01\n\x0ePrefillRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.baton.v1.WorkerRequest\x12%\n\tkv_source\x18\x02 \x01(\x0b\x32\x12.baton.v1.KvSource\x12\x15\n\rsource_tokens\x18\x03 \x01(\x05\x12\x14\n\x0coffers_early\x18\x04 \x01(\x08\x12\x18\n\x10is_cached_prefix\x18\x05 \x01(\x08\"o\n\x07Handoff\x12&\n\x0c\x66irst_tokens\x18\x01 \x03(\x0b\x32\x10.baton.v1.Sample\x12%\n\tkv_source\x18\x02 \x01(\x0b\x32\x12.baton.v1.KvSource\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\x97\x01\n\x06Sample\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\x05\x12\x10\n\x08token_id\x18\x02 \x01(\x05\x12\x14\n\x07logprob\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12+\n\x0ctop_logprobs\x18\x04 \x01(\x0b\x32\x15.baton.v1.TopLogprobs\x12\x12\n\x05score\x18\x05 \x01(\x01H\x01\x88\x01\x01\x42\n\n\x08_logprobB\x08\n\x06_score\"\xc2\x01\n\rDecodeRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.baton.v1.WorkerRequest\x12$\n\x07handoff\x18\x02 \x01(\x0b\x32\x11.baton.v1.HandoffH\x00\x12*\n\x0c\x65\x61rly_source\x18\x03 \x01(\x0b\x32\x12.baton.v1.KvSourceH\x00\x12,\n\rknown_choices\x18\x04 \x03(\x0b\x32\x15.baton.v1.KnownChoiceB\x07\n\x05start\"A\n\x0bKnownChoice\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\"\x12\n\x10GetStatusRequest\"\x83\x01\n\x0cWorkerStatus\x12\x34\n\x07\x66igures\x18\x01 \x03(\x0b\x32#.baton.v1.WorkerStatus.FiguresEntry\x12\r\n\x05state\x18\x02 \x01(\t\x1a.\n\x0c\x46iguresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32\x86\x01\n\x06Worker\x12;\n\x07\x43onnect\x12\x15.baton.v1.RouterFrame\x1a\x15.baton.v1.WorkerFrame(\x01\x30\x01\x12?\n\tGetStatus\x12\x1a.baton.v1.GetStatusRequest\x1a\x16.baton.v1.WorkerStatus2U\n\x0bWeightStore\x12\x46\n\x0c\x46\x65tchWeights\x12\x1d.baton.v1.FetchWeightsRequest\x1a\x15.baton.v1.WeightFrame0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.v1.workers_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_KVSOURCE_IDENTITYENTRY']._options = None
-  _globals['_KVSOURCE_IDENTITYENTRY']._serialized_options = b'8\001'
   _globals['_WORKERSTATUS_FIGURESENTRY']._options = None
   _globals['_WORKERSTATUS_FIGURESENTRY']._serialized_options = b'8\001'
-  _globals['_FETCHWEIGHTSREQUEST']._serialized_start=84
-  _globals['_FETCHWEIGHTSREQUEST']._serialized_end=118
-  _globals['_WORKERREQUEST']._serialized_start=121
-  _globals['_WORKERREQUEST']._serialized_end=362
-  _globals['_THOUGHTLIMIT']._serialized_start=364
-  _globals['_THOUGHTLIMIT']._serialized_end=473
-  _globals['_MARKUP']._serialized_start=476
-  _globals['_MARKUP']._serialized_end=605
-  _globals['_ASIDE']._serialized_start=607
-  _globals['_ASIDE']._serialized_end=680
-  _globals['_PREFILLREQUEST']._serialized_start=683
-  _globals['_PREFILLREQUEST']._serialized_end=842
-  _globals['_PREFILLRESPONSE']._serialized_start=845
-  _globals['_PREFILLRESPONSE']._serialized_end=1005
-  _globals['_WATCHKVREQUEST']._serialized_start=1007
-  _globals['_WATCHKVREQUEST']._serialized_end=1043
-  _globals['_KVPART']._serialized_start=1045
-  _globals['_KVPART']._serialized_end=1109
-  _globals['_RECEIVEKVREQUEST']._serialized_start=1111
-  _globals['_RECEIVEKVREQUEST']._serialized_end=1213
-  _globals['_RECEIVEKVRESPONSE']._serialized_start=1215
-  _globals['_RECEIVEKVRESPONSE']._serialized_end=1234
-  _globals['_HANDOFF']._serialized_start=1236
-  _globals['_HANDOFF']._serialized_end=1347
-  _globals['_SAMPLE']._serialized_start=1350
-  _globals['_SAMPLE']._serialized_end=1501
-  _globals['_KVSOURCE']._serialized_start=1504
-  _globals['_KVSOURCE']._serialized_end=1707
-  _globals['_KVSOURCE_IDENTITYENTRY']._serialized_start=1660
-  _globals['_KVSOURCE_IDENTITYENTRY']._serialized_end=1707
-  _globals['_FETCHKVREQUEST']._serialized_start=1709
-  _globals['_FETCHKVREQUEST']._serialized_end=1805
-  _globals['_FETCHKVRESPONSE']._serialized_start=1807
-  _globals['_FETCHKVRESPONSE']._serialized_end=1863
-  _globals['_DECODEREQUEST']._serialized_start=1866
-  _globals['_DECODEREQUEST']._serialized_end=2048
-  _globals['_KNOWNCHOICE']._serialized_start=2050
-  _globals['_KNOWNCHOICE']._serialized_end=2115
-  _globals['_DECODERESPONSE']._serialized_start=2117
-  _globals['_DECODERESPONSE']._serialized_end=2244
-  _globals['_GETSTATUSREQUEST']._serialized_start=2246
-  _globals['_GETSTATUSREQUEST']._serialized_end=2264
-  _globals['_WORKERSTATUS']._serialized_start=2267
-  _globals['_WORKERSTATUS']._serialized_end=2398
-  _globals['_WORKERSTATUS_FIGURESENTRY']._serialized_start=2352
-  _globals['_WORKERSTATUS_FIGURESENTRY']._serialized_end=2398
-  _globals['_WATCHCACHEREQUEST']._serialized_start=2400
-  _globals['_WATCHCACHEREQUEST']._serialized_end=2419
-  _globals['_CACHECHANGES']._serialized_start=2422
-  _globals['_CACHECHANGES']._serialized_end=2647
-  _globals['_CACHESHAPE']._serialized_start=2649
-  _globals['_CACHESHAPE']._serialized_end=2724
-  _globals['_CONTEXTWORKER']._serialized_start=2727
-  _globals['_CONTEXTWORKER']._serialized_end=2931
-  _globals['_GENERATIONWORKER']._serialized_start=2934
-  _globals['_GENERATIONWORKER']._serialized_end=3087
-  _globals['_WORKERMONITOR']._serialized_start=3090
-  _globals['_WORKERMONITOR']._serialized_end=3239
-  _globals['_WEIGHTSTORE']._serialized_start=3241
-  _globals['_WEIGHTSTORE']._serialized_end=3326
+  _globals['_FETCHWEIGHTSREQUEST']._serialized_start=103
+  _globals['_FETCHWEIGHTSREQUEST']._serialized_end=137
+  _globals['_ROUTERFRAME']._serialized_start=139
+  _globals['_ROUTERFRAME']._serialized_end=206
+  _globals['_COMMAND']._serialized_start=209
+  _globals['_COMMAND']._serialized_end=389
+  _globals['_WORKERFRAME']._serialized_start=392
+  _globals['_WORKERFRAME']._serialized_end=573
+  _globals['_HELLO']._serialized_start=576
+  _globals['_HELLO']._serialized_end=746
+  _globals['_CACHESHAPE']._serialized_start=748
+  _globals['_CACHESHAPE']._serialized_end=823
+  _globals['_CACHECHANGES']._serialized_start=825
+  _globals['_CACHECHANGES']._serialized_end=872
+  _globals['_DELTAS']._serialized_start=875
+  _globals['_DELTAS']._serialized_end=1107
+  _globals['_EVENT']._serialized_start=1110
+  _globals['_EVENT']._serialized_end=1350
+  _globals['_END']._serialized_start=1352
+  _globals['_END']._serialized_end=1390
+  _globals['_WORKERREQUEST']._serialized_start=1393
+  _globals['_WORKERREQUEST']._serialized_end=1609
+  _globals['_THOUGHTLIMIT']._serialized_start=1611
+  _globals['_THOUGHTLIMIT']._serialized_end=1720
+  _globals['_MARKUP']._serialized_start=1723
+  _globals['_MARKUP']._serialized_end=1852
+  _globals['_ASIDE']._serialized_start=1854
+  _globals['_ASIDE']._serialized_end=1927
+  _globals['_PREFILLREQUEST']._serialized_start=1930
+  _globals['_PREFILLREQUEST']._serialized_end=2098
+  _globals['_HANDOFF']._serialized_start=2100
+  _globals['_HANDOFF']._serialized_end=2211
+  _globals['_SAMPLE']._serialized_start=2214
+  _globals['_SAMPLE']._serialized_end=2365
+  _globals['_DECODEREQUEST']._serialized_start=2368
+  _globals['_DECODEREQUEST']._serialized_end=2562
+  _globals['_KNOWNCHOICE']._serialized_start=2564
+  _globals['_KNOWNCHOICE']._serialized_end=2629
+  _globals['_GETSTATUSREQUEST']._serialized_start=2631
+  _globals['_GETSTATUSREQUEST']._serialized_end=2649
+  _globals['_WORKERSTATUS']._serialized_start=2652
+  _globals['_WORKERSTATUS']._serialized_end=2783
+  _globals['_WORKERSTATUS_FIGURESENTRY']._serialized_start=2737
+  _globals['_WORKERSTATUS_FIGURESENTRY']._serialized_end=2783
+  _globals['_WORKER']._serialized_start=2786
+  _globals['_WORKER']._serialized_end=2920
+  _globals['_WEIGHTSTORE']._serialized_start=2922
+  _globals['_WEIGHTSTORE']._serialized_end=3007
 # @@protoc_insertion_point(module_scope)

@@ -1,5 +1,6 @@
 from baton.v1 import admin_pb2 as _admin_pb2
 from baton.v1 import inference_pb2 as _inference_pb2
+from baton.v1 import kv_pb2 as _kv_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -13,12 +14,131 @@ class FetchWeightsRequest(_message.Message):
     key: str
     def __init__(self, key: _Optional[str] = ...) -> None: ...
 
+class RouterFrame(_message.Message):
+    __slots__ = ("commands", "credits")
+    COMMANDS_FIELD_NUMBER: _ClassVar[int]
+    CREDITS_FIELD_NUMBER: _ClassVar[int]
+    commands: _containers.RepeatedCompositeFieldContainer[Command]
+    credits: int
+    def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., credits: _Optional[int] = ...) -> None: ...
+
+class Command(_message.Message):
+    __slots__ = ("stream_id", "prefill", "decode", "handoff", "cancel")
+    STREAM_ID_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    stream_id: int
+    prefill: PrefillRequest
+    decode: DecodeRequest
+    handoff: Handoff
+    cancel: bool
+    def __init__(self, stream_id: _Optional[int] = ..., prefill: _Optional[_Union[PrefillRequest, _Mapping]] = ..., decode: _Optional[_Union[DecodeRequest, _Mapping]] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ..., cancel: bool = ...) -> None: ...
+
+class WorkerFrame(_message.Message):
+    __slots__ = ("hello", "cache_changes", "deltas", "events", "takes_credit")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    CACHE_CHANGES_FIELD_NUMBER: _ClassVar[int]
+    DELTAS_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_CREDIT_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    cache_changes: CacheChanges
+    deltas: Deltas
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    takes_credit: bool
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., cache_changes: _Optional[_Union[CacheChanges, _Mapping]] = ..., deltas: _Optional[_Union[Deltas, _Mapping]] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., takes_credit: bool = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("weights_id", "arithmetic", "caches", "num_blocks", "shares_memory")
+    WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
+    ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
+    CACHES_FIELD_NUMBER: _ClassVar[int]
+    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SHARES_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    weights_id: str
+    arithmetic: _kv_pb2.Arithmetic
+    caches: _containers.RepeatedCompositeFieldContainer[CacheShape]
+    num_blocks: int
+    shares_memory: bool
+    def __init__(self, weights_id: _Optional[str] = ..., arithmetic: _Optional[_Union[_kv_pb2.Arithmetic, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[CacheShape, _Mapping]]] = ..., num_blocks: _Optional[int] = ..., shares_memory: bool = ...) -> None: ...
+
+class CacheShape(_message.Message):
+    __slots__ = ("kind", "span", "reach", "num_blocks")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    REACH_FIELD_NUMBER: _ClassVar[int]
+    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    span: int
+    reach: int
+    num_blocks: int
+    def __init__(self, kind: _Optional[str] = ..., span: _Optional[int] = ..., reach: _Optional[int] = ..., num_blocks: _Optional[int] = ...) -> None: ...
+
+class CacheChanges(_message.Message):
+    __slots__ = ("stored", "evicted")
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
+    stored: _containers.RepeatedScalarFieldContainer[bytes]
+    evicted: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, stored: _Optional[_Iterable[bytes]] = ..., evicted: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Deltas(_message.Message):
+    __slots__ = ("stream_ids", "choices", "positions", "texts", "num_token_ids", "num_logprobs", "num_top_logprobs", "token_ids", "logprobs", "top_logprobs")
+    STREAM_IDS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    NUM_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    NUM_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    NUM_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    stream_ids: _containers.RepeatedScalarFieldContainer[int]
+    choices: _containers.RepeatedScalarFieldContainer[int]
+    positions: _containers.RepeatedScalarFieldContainer[int]
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    num_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    num_logprobs: _containers.RepeatedScalarFieldContainer[int]
+    num_top_logprobs: _containers.RepeatedScalarFieldContainer[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    top_logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TopLogprobs]
+    def __init__(self, stream_ids: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., texts: _Optional[_Iterable[str]] = ..., num_token_ids: _Optional[_Iterable[int]] = ..., num_logprobs: _Optional[_Iterable[int]] = ..., num_top_logprobs: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TopLogprobs, _Mapping]]] = ...) -> None: ...
+
+class Event(_message.Message):
+    __slots__ = ("stream_id", "output", "early_source", "handoff", "kv_released", "cached_tokens", "end")
+    STREAM_ID_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    EARLY_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_FIELD_NUMBER: _ClassVar[int]
+    KV_RELEASED_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    stream_id: int
+    output: _inference_pb2.GenerateResponse
+    early_source: _kv_pb2.KvSource
+    handoff: Handoff
+    kv_released: bool
+    cached_tokens: int
+    end: End
+    def __init__(self, stream_id: _Optional[int] = ..., output: _Optional[_Union[_inference_pb2.GenerateResponse, _Mapping]] = ..., early_source: _Optional[_Union[_kv_pb2.KvSource, _Mapping]] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ..., kv_released: bool = ..., cached_tokens: _Optional[int] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
+
+class End(_message.Message):
+    __slots__ = ("status", "message")
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    status: str
+    message: str
+    def __init__(self, status: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+
 class WorkerRequest(_message.Message):
-    __slots__ = ("request_id", "prompt_token_ids", "params", "weights_version", "markup", "begun", "thought_limit", "adapter")
+    __slots__ = ("request_id", "prompt_token_ids", "params", "markup", "begun", "thought_limit", "adapter")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
-    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
     MARKUP_FIELD_NUMBER: _ClassVar[int]
     BEGUN_FIELD_NUMBER: _ClassVar[int]
     THOUGHT_LIMIT_FIELD_NUMBER: _ClassVar[int]
@@ -26,12 +146,11 @@ class WorkerRequest(_message.Message):
     request_id: str
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     params: _inference_pb2.SamplingParams
-    weights_version: str
     markup: Markup
     begun: str
     thought_limit: ThoughtLimit
     adapter: str
-    def __init__(self, request_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[_inference_pb2.SamplingParams, _Mapping]] = ..., weights_version: _Optional[str] = ..., markup: _Optional[_Union[Markup, _Mapping]] = ..., begun: _Optional[str] = ..., thought_limit: _Optional[_Union[ThoughtLimit, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[_inference_pb2.SamplingParams, _Mapping]] = ..., markup: _Optional[_Union[Markup, _Mapping]] = ..., begun: _Optional[str] = ..., thought_limit: _Optional[_Union[ThoughtLimit, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class ThoughtLimit(_message.Message):
     __slots__ = ("num_tokens", "opener", "closer", "ending_ids", "reopening_ids")
@@ -72,58 +191,18 @@ class Aside(_message.Message):
     def __init__(self, opener: _Optional[str] = ..., closer: _Optional[str] = ..., leading: bool = ..., is_json: bool = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("request", "kv_source", "source_tokens", "offers_early", "is_loan")
+    __slots__ = ("request", "kv_source", "source_tokens", "offers_early", "is_cached_prefix")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     KV_SOURCE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     OFFERS_EARLY_FIELD_NUMBER: _ClassVar[int]
-    IS_LOAN_FIELD_NUMBER: _ClassVar[int]
+    IS_CACHED_PREFIX_FIELD_NUMBER: _ClassVar[int]
     request: WorkerRequest
-    kv_source: KvSource
+    kv_source: _kv_pb2.KvSource
     source_tokens: int
     offers_early: bool
-    is_loan: bool
-    def __init__(self, request: _Optional[_Union[WorkerRequest, _Mapping]] = ..., kv_source: _Optional[_Union[KvSource, _Mapping]] = ..., source_tokens: _Optional[int] = ..., offers_early: bool = ..., is_loan: bool = ...) -> None: ...
-
-class PrefillResponse(_message.Message):
-    __slots__ = ("output", "handoff", "kv_released", "early_source")
-    OUTPUT_FIELD_NUMBER: _ClassVar[int]
-    HANDOFF_FIELD_NUMBER: _ClassVar[int]
-    KV_RELEASED_FIELD_NUMBER: _ClassVar[int]
-    EARLY_SOURCE_FIELD_NUMBER: _ClassVar[int]
-    output: _inference_pb2.GenerateResponse
-    handoff: Handoff
-    kv_released: bool
-    early_source: KvSource
-    def __init__(self, output: _Optional[_Union[_inference_pb2.GenerateResponse, _Mapping]] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ..., kv_released: bool = ..., early_source: _Optional[_Union[KvSource, _Mapping]] = ...) -> None: ...
-
-class WatchKvRequest(_message.Message):
-    __slots__ = ("handoff_id",)
-    HANDOFF_ID_FIELD_NUMBER: _ClassVar[int]
-    handoff_id: str
-    def __init__(self, handoff_id: _Optional[str] = ...) -> None: ...
-
-class KvPart(_message.Message):
-    __slots__ = ("handoff_id", "opaque", "num_blocks")
-    HANDOFF_ID_FIELD_NUMBER: _ClassVar[int]
-    OPAQUE_FIELD_NUMBER: _ClassVar[int]
-    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    handoff_id: str
-    opaque: bytes
-    num_blocks: int
-    def __init__(self, handoff_id: _Optional[str] = ..., opaque: _Optional[bytes] = ..., num_blocks: _Optional[int] = ...) -> None: ...
-
-class ReceiveKvRequest(_message.Message):
-    __slots__ = ("request", "early_source")
-    REQUEST_FIELD_NUMBER: _ClassVar[int]
-    EARLY_SOURCE_FIELD_NUMBER: _ClassVar[int]
-    request: WorkerRequest
-    early_source: KvSource
-    def __init__(self, request: _Optional[_Union[WorkerRequest, _Mapping]] = ..., early_source: _Optional[_Union[KvSource, _Mapping]] = ...) -> None: ...
-
-class ReceiveKvResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    is_cached_prefix: bool
+    def __init__(self, request: _Optional[_Union[WorkerRequest, _Mapping]] = ..., kv_source: _Optional[_Union[_kv_pb2.KvSource, _Mapping]] = ..., source_tokens: _Optional[int] = ..., offers_early: bool = ..., is_cached_prefix: bool = ...) -> None: ...
 
 class Handoff(_message.Message):
     __slots__ = ("first_tokens", "kv_source", "cached_tokens")
@@ -131,9 +210,9 @@ class Handoff(_message.Message):
     KV_SOURCE_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     first_tokens: _containers.RepeatedCompositeFieldContainer[Sample]
-    kv_source: KvSource
+    kv_source: _kv_pb2.KvSource
     cached_tokens: int
-    def __init__(self, first_tokens: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., kv_source: _Optional[_Union[KvSource, _Mapping]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, first_tokens: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., kv_source: _Optional[_Union[_kv_pb2.KvSource, _Mapping]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Sample(_message.Message):
     __slots__ = ("choice", "token_id", "logprob", "top_logprobs", "score")
@@ -149,58 +228,17 @@ class Sample(_message.Message):
     score: float
     def __init__(self, choice: _Optional[int] = ..., token_id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_logprobs: _Optional[_Union[_inference_pb2.TopLogprobs, _Mapping]] = ..., score: _Optional[float] = ...) -> None: ...
 
-class KvSource(_message.Message):
-    __slots__ = ("address", "handoff_id", "identity", "opaque", "signature", "arithmetic")
-    class IdentityEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: str
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-    ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    HANDOFF_ID_FIELD_NUMBER: _ClassVar[int]
-    IDENTITY_FIELD_NUMBER: _ClassVar[int]
-    OPAQUE_FIELD_NUMBER: _ClassVar[int]
-    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
-    ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
-    address: str
-    handoff_id: str
-    identity: _containers.ScalarMap[str, str]
-    opaque: bytes
-    signature: bytes
-    arithmetic: str
-    def __init__(self, address: _Optional[str] = ..., handoff_id: _Optional[str] = ..., identity: _Optional[_Mapping[str, str]] = ..., opaque: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., arithmetic: _Optional[str] = ...) -> None: ...
-
-class FetchKvRequest(_message.Message):
-    __slots__ = ("handoff_id", "first_block", "num_blocks", "hold_only")
-    HANDOFF_ID_FIELD_NUMBER: _ClassVar[int]
-    FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
-    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    HOLD_ONLY_FIELD_NUMBER: _ClassVar[int]
-    handoff_id: str
-    first_block: int
-    num_blocks: int
-    hold_only: bool
-    def __init__(self, handoff_id: _Optional[str] = ..., first_block: _Optional[int] = ..., num_blocks: _Optional[int] = ..., hold_only: bool = ...) -> None: ...
-
-class FetchKvResponse(_message.Message):
-    __slots__ = ("frames",)
-    FRAMES_FIELD_NUMBER: _ClassVar[int]
-    frames: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TensorFrame]
-    def __init__(self, frames: _Optional[_Iterable[_Union[_inference_pb2.TensorFrame, _Mapping]]] = ...) -> None: ...
-
 class DecodeRequest(_message.Message):
-    __slots__ = ("request", "known_tokens", "kv_source", "known_choices")
+    __slots__ = ("request", "handoff", "early_source", "known_choices")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
-    KNOWN_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    KV_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_FIELD_NUMBER: _ClassVar[int]
+    EARLY_SOURCE_FIELD_NUMBER: _ClassVar[int]
     KNOWN_CHOICES_FIELD_NUMBER: _ClassVar[int]
     request: WorkerRequest
-    known_tokens: _containers.RepeatedCompositeFieldContainer[Sample]
-    kv_source: KvSource
+    handoff: Handoff
+    early_source: _kv_pb2.KvSource
     known_choices: _containers.RepeatedCompositeFieldContainer[KnownChoice]
-    def __init__(self, request: _Optional[_Union[WorkerRequest, _Mapping]] = ..., known_tokens: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., kv_source: _Optional[_Union[KvSource, _Mapping]] = ..., known_choices: _Optional[_Iterable[_Union[KnownChoice, _Mapping]]] = ...) -> None: ...
+    def __init__(self, request: _Optional[_Union[WorkerRequest, _Mapping]] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ..., early_source: _Optional[_Union[_kv_pb2.KvSource, _Mapping]] = ..., known_choices: _Optional[_Iterable[_Union[KnownChoice, _Mapping]]] = ...) -> None: ...
 
 class KnownChoice(_message.Message):
     __slots__ = ("index", "token_ids", "logprobs")
@@ -211,16 +249,6 @@ class KnownChoice(_message.Message):
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
-
-class DecodeResponse(_message.Message):
-    __slots__ = ("output", "kv_released", "cached_tokens")
-    OUTPUT_FIELD_NUMBER: _ClassVar[int]
-    KV_RELEASED_FIELD_NUMBER: _ClassVar[int]
-    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    output: _inference_pb2.GenerateResponse
-    kv_released: bool
-    cached_tokens: int
-    def __init__(self, output: _Optional[_Union[_inference_pb2.GenerateResponse, _Mapping]] = ..., kv_released: bool = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ()
@@ -240,39 +268,3 @@ class WorkerStatus(_message.Message):
     figures: _containers.ScalarMap[str, int]
     state: str
     def __init__(self, figures: _Optional[_Mapping[str, int]] = ..., state: _Optional[str] = ...) -> None: ...
-
-class WatchCacheRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
-class CacheChanges(_message.Message):
-    __slots__ = ("stored", "evicted", "weights_version", "num_blocks", "weights_digest", "caches", "shares_memory", "arithmetic_version")
-    STORED_FIELD_NUMBER: _ClassVar[int]
-    EVICTED_FIELD_NUMBER: _ClassVar[int]
-    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
-    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
-    CACHES_FIELD_NUMBER: _ClassVar[int]
-    SHARES_MEMORY_FIELD_NUMBER: _ClassVar[int]
-    ARITHMETIC_VERSION_FIELD_NUMBER: _ClassVar[int]
-    stored: _containers.RepeatedScalarFieldContainer[bytes]
-    evicted: _containers.RepeatedScalarFieldContainer[bytes]
-    weights_version: str
-    num_blocks: int
-    weights_digest: str
-    caches: _containers.RepeatedCompositeFieldContainer[CacheShape]
-    shares_memory: bool
-    arithmetic_version: int
-    def __init__(self, stored: _Optional[_Iterable[bytes]] = ..., evicted: _Optional[_Iterable[bytes]] = ..., weights_version: _Optional[str] = ..., num_blocks: _Optional[int] = ..., weights_digest: _Optional[str] = ..., caches: _Optional[_Iterable[_Union[CacheShape, _Mapping]]] = ..., shares_memory: bool = ..., arithmetic_version: _Optional[int] = ...) -> None: ...
-
-class CacheShape(_message.Message):
-    __slots__ = ("kind", "span", "reach", "num_blocks")
-    KIND_FIELD_NUMBER: _ClassVar[int]
-    SPAN_FIELD_NUMBER: _ClassVar[int]
-    REACH_FIELD_NUMBER: _ClassVar[int]
-    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    kind: str
-    span: int
-    reach: int
-    num_blocks: int
-    def __init__(self, kind: _Optional[str] = ..., span: _Optional[int] = ..., reach: _Optional[int] = ..., num_blocks: _Optional[int] = ...) -> None: ...

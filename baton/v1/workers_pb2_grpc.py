@@ -6,7 +6,7 @@ from baton.v1 import admin_pb2 as baton_dot_v1_dot_admin__pb2
 from baton.v1 import workers_pb2 as baton_dot_v1_dot_workers__pb2
 
 
-class ContextWorkerStub(object):
+class WorkerStub(object):
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -15,250 +15,28 @@ class ContextWorkerStub(object):
         Args:
             channel: A grpc.Channel.
         """
-        self.Prefill = channel.unary_stream(
-                '/baton.v1.ContextWorker/Prefill',
-                request_serializer=baton_dot_v1_dot_workers__pb2.PrefillRequest.SerializeToString,
-                response_deserializer=baton_dot_v1_dot_workers__pb2.PrefillResponse.FromString,
+        self.Connect = channel.stream_stream(
+                '/baton.v1.Worker/Connect',
+                request_serializer=baton_dot_v1_dot_workers__pb2.RouterFrame.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_workers__pb2.WorkerFrame.FromString,
                 )
-        self.FetchKv = channel.unary_stream(
-                '/baton.v1.ContextWorker/FetchKv',
-                request_serializer=baton_dot_v1_dot_workers__pb2.FetchKvRequest.SerializeToString,
-                response_deserializer=baton_dot_v1_dot_workers__pb2.FetchKvResponse.FromString,
-                )
-        self.WatchKv = channel.unary_stream(
-                '/baton.v1.ContextWorker/WatchKv',
-                request_serializer=baton_dot_v1_dot_workers__pb2.WatchKvRequest.SerializeToString,
-                response_deserializer=baton_dot_v1_dot_workers__pb2.KvPart.FromString,
-                )
-
-
-class ContextWorkerServicer(object):
-    """Missing associated documentation comment in .proto file."""
-
-    def Prefill(self, request, context):
-        """Computes the prompt and answers with a handoff. It then stays open, holding the prompt's
-        blocks, until the caller cancels it.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def FetchKv(self, request, context):
-        """Sends a handoff's blocks, and holds them while it is open.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def WatchKv(self, request, context):
-        """Names each part of an early source as it is computed. It ends when no more will come.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-
-def add_ContextWorkerServicer_to_server(servicer, server):
-    rpc_method_handlers = {
-            'Prefill': grpc.unary_stream_rpc_method_handler(
-                    servicer.Prefill,
-                    request_deserializer=baton_dot_v1_dot_workers__pb2.PrefillRequest.FromString,
-                    response_serializer=baton_dot_v1_dot_workers__pb2.PrefillResponse.SerializeToString,
-            ),
-            'FetchKv': grpc.unary_stream_rpc_method_handler(
-                    servicer.FetchKv,
-                    request_deserializer=baton_dot_v1_dot_workers__pb2.FetchKvRequest.FromString,
-                    response_serializer=baton_dot_v1_dot_workers__pb2.FetchKvResponse.SerializeToString,
-            ),
-            'WatchKv': grpc.unary_stream_rpc_method_handler(
-                    servicer.WatchKv,
-                    request_deserializer=baton_dot_v1_dot_workers__pb2.WatchKvRequest.FromString,
-                    response_serializer=baton_dot_v1_dot_workers__pb2.KvPart.SerializeToString,
-            ),
-    }
-    generic_handler = grpc.method_handlers_generic_handler(
-            'baton.v1.ContextWorker', rpc_method_handlers)
-    server.add_generic_rpc_handlers((generic_handler,))
-
-
- # This class is part of an EXPERIMENTAL API.
-class ContextWorker(object):
-    """Missing associated documentation comment in .proto file."""
-
-    @staticmethod
-    def Prefill(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(request, target, '/baton.v1.ContextWorker/Prefill',
-            baton_dot_v1_dot_workers__pb2.PrefillRequest.SerializeToString,
-            baton_dot_v1_dot_workers__pb2.PrefillResponse.FromString,
-            options, channel_credentials,
-            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
-
-    @staticmethod
-    def FetchKv(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(request, target, '/baton.v1.ContextWorker/FetchKv',
-            baton_dot_v1_dot_workers__pb2.FetchKvRequest.SerializeToString,
-            baton_dot_v1_dot_workers__pb2.FetchKvResponse.FromString,
-            options, channel_credentials,
-            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
-
-    @staticmethod
-    def WatchKv(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(request, target, '/baton.v1.ContextWorker/WatchKv',
-            baton_dot_v1_dot_workers__pb2.WatchKvRequest.SerializeToString,
-            baton_dot_v1_dot_workers__pb2.KvPart.FromString,
-            options, channel_credentials,
-            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
-
-
-class GenerationWorkerStub(object):
-    """Missing associated documentation comment in .proto file."""
-
-    def __init__(self, channel):
-        """Constructor.
-
-        Args:
-            channel: A grpc.Channel.
-        """
-        self.Decode = channel.unary_stream(
-                '/baton.v1.GenerationWorker/Decode',
-                request_serializer=baton_dot_v1_dot_workers__pb2.DecodeRequest.SerializeToString,
-                response_deserializer=baton_dot_v1_dot_workers__pb2.DecodeResponse.FromString,
-                )
-        self.ReceiveKv = channel.unary_stream(
-                '/baton.v1.GenerationWorker/ReceiveKv',
-                request_serializer=baton_dot_v1_dot_workers__pb2.ReceiveKvRequest.SerializeToString,
-                response_deserializer=baton_dot_v1_dot_workers__pb2.ReceiveKvResponse.FromString,
-                )
-
-
-class GenerationWorkerServicer(object):
-    """Missing associated documentation comment in .proto file."""
-
-    def Decode(self, request, context):
-        """A handoff, an unsplit request and a recovery are all this call. It first answers with its
-        verdict on the known tokens: their text, and the reason of each choice that they finish.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def ReceiveKv(self, request, context):
-        """Pulls the parts of an early source, and holds them until the handoff's Decode takes over. It sends nothing.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-
-def add_GenerationWorkerServicer_to_server(servicer, server):
-    rpc_method_handlers = {
-            'Decode': grpc.unary_stream_rpc_method_handler(
-                    servicer.Decode,
-                    request_deserializer=baton_dot_v1_dot_workers__pb2.DecodeRequest.FromString,
-                    response_serializer=baton_dot_v1_dot_workers__pb2.DecodeResponse.SerializeToString,
-            ),
-            'ReceiveKv': grpc.unary_stream_rpc_method_handler(
-                    servicer.ReceiveKv,
-                    request_deserializer=baton_dot_v1_dot_workers__pb2.ReceiveKvRequest.FromString,
-                    response_serializer=baton_dot_v1_dot_workers__pb2.ReceiveKvResponse.SerializeToString,
-            ),
-    }
-    generic_handler = grpc.method_handlers_generic_handler(
-            'baton.v1.GenerationWorker', rpc_method_handlers)
-    server.add_generic_rpc_handlers((generic_handler,))
-
-
- # This class is part of an EXPERIMENTAL API.
-class GenerationWorker(object):
-    """Missing associated documentation comment in .proto file."""
-
-    @staticmethod
-    def Decode(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(request, target, '/baton.v1.GenerationWorker/Decode',
-            baton_dot_v1_dot_workers__pb2.DecodeRequest.SerializeToString,
-            baton_dot_v1_dot_workers__pb2.DecodeResponse.FromString,
-            options, channel_credentials,
-            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
-
-    @staticmethod
-    def ReceiveKv(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(request, target, '/baton.v1.GenerationWorker/ReceiveKv',
-            baton_dot_v1_dot_workers__pb2.ReceiveKvRequest.SerializeToString,
-            baton_dot_v1_dot_workers__pb2.ReceiveKvResponse.FromString,
-            options, channel_credentials,
-            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
-
-
-class WorkerMonitorStub(object):
-    """Every worker offers this, and both of the above.
-    """
-
-    def __init__(self, channel):
-        """Constructor.
-
-        Args:
-            channel: A grpc.Channel.
-        """
         self.GetStatus = channel.unary_unary(
-                '/baton.v1.WorkerMonitor/GetStatus',
+                '/baton.v1.Worker/GetStatus',
                 request_serializer=baton_dot_v1_dot_workers__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_workers__pb2.WorkerStatus.FromString,
                 )
-        self.WatchCache = channel.unary_stream(
-                '/baton.v1.WorkerMonitor/WatchCache',
-                request_serializer=baton_dot_v1_dot_workers__pb2.WatchCacheRequest.SerializeToString,
-                response_deserializer=baton_dot_v1_dot_workers__pb2.CacheChanges.FromString,
-                )
 
 
-class WorkerMonitorServicer(object):
-    """Every worker offers this, and both of the above.
-    """
+class WorkerServicer(object):
+    """Missing associated documentation comment in .proto file."""
+
+    def Connect(self, request_iterator, context):
+        """Opens the channel. It ends when the worker's engine crashes, sticks or gives up its weights, so one channel
+        serves one set of weights. An idle worker sends empty frames, so silence means that it is lost.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def GetStatus(self, request, context):
         """Missing associated documentation comment in .proto file."""
@@ -266,37 +44,45 @@ class WorkerMonitorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def WatchCache(self, request, context):
-        """Waits for the weights to be loaded, then sends every cached block and each change. An idle worker sends empty
-        messages, so silence means that it is lost. The call ends if the engine crashes, sticks or is unloaded.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
 
-
-def add_WorkerMonitorServicer_to_server(servicer, server):
+def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Connect': grpc.stream_stream_rpc_method_handler(
+                    servicer.Connect,
+                    request_deserializer=baton_dot_v1_dot_workers__pb2.RouterFrame.FromString,
+                    response_serializer=baton_dot_v1_dot_workers__pb2.WorkerFrame.SerializeToString,
+            ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
                     request_deserializer=baton_dot_v1_dot_workers__pb2.GetStatusRequest.FromString,
                     response_serializer=baton_dot_v1_dot_workers__pb2.WorkerStatus.SerializeToString,
             ),
-            'WatchCache': grpc.unary_stream_rpc_method_handler(
-                    servicer.WatchCache,
-                    request_deserializer=baton_dot_v1_dot_workers__pb2.WatchCacheRequest.FromString,
-                    response_serializer=baton_dot_v1_dot_workers__pb2.CacheChanges.SerializeToString,
-            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'baton.v1.WorkerMonitor', rpc_method_handlers)
+            'baton.v1.Worker', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
 
 
  # This class is part of an EXPERIMENTAL API.
-class WorkerMonitor(object):
-    """Every worker offers this, and both of the above.
-    """
+class Worker(object):
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Connect(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/baton.v1.Worker/Connect',
+            baton_dot_v1_dot_workers__pb2.RouterFrame.SerializeToString,
+            baton_dot_v1_dot_workers__pb2.WorkerFrame.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
     def GetStatus(request,
@@ -309,26 +95,9 @@ class WorkerMonitor(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(request, target, '/baton.v1.WorkerMonitor/GetStatus',
+        return grpc.experimental.unary_unary(request, target, '/baton.v1.Worker/GetStatus',
             baton_dot_v1_dot_workers__pb2.GetStatusRequest.SerializeToString,
             baton_dot_v1_dot_workers__pb2.WorkerStatus.FromString,
-            options, channel_credentials,
-            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
-
-    @staticmethod
-    def WatchCache(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(request, target, '/baton.v1.WorkerMonitor/WatchCache',
-            baton_dot_v1_dot_workers__pb2.WatchCacheRequest.SerializeToString,
-            baton_dot_v1_dot_workers__pb2.CacheChanges.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

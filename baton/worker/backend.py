@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from baton.concurrency import Mailbox
+from baton.config.arithmetic import Arithmetic
 from baton.models.caches import Cache
 from baton.models.description import ModelDescription
 from baton.models.tokenizer import Tokenizer
@@ -58,7 +59,7 @@ class PeerKv(RemoteKv, Protocol):
     """The KV of another worker."""
 
     handoff_id: str
-    arithmetic: str
+    arithmetic: Arithmetic
 
     def parts(self) -> AsyncGenerator[tuple[RemoteKv, int], None]:
         """Of an early source: each part as it is computed, and how many blocks it has."""
@@ -69,7 +70,7 @@ class Prefix(NamedTuple):
 
     kv: PeerKv
     num_tokens: int
-    release: Callable[[], Awaitable[None]]
+    release: Callable[[], None]
 
 
 class PrefillPlan(NamedTuple):
@@ -81,11 +82,11 @@ class PrefillPlan(NamedTuple):
 
 
 class Replies(Protocol):
-    """Where a backend sends its results."""
+    """Where a backend sends its results. Call it on the event loop. No call waits for the router."""
 
-    async def send(self, pieces: list[Piece]) -> None: ...
+    def send(self, pieces: list[Piece]) -> None: ...
 
-    async def release_kv(self) -> None:
+    def release_kv(self) -> None:
         """The KV source is no longer needed."""
 
     def prompt_computed(self, num_cached: int) -> None: ...
@@ -94,13 +95,11 @@ class Replies(Protocol):
 class Backend(Protocol):
     info: ModelInfo
     tokenizer: Tokenizer
-    identity: dict[str, str]  # what two workers must agree on to share KV
     caches: tuple[Cache, ...]  # none if it does not tell
     shares_memory: bool  # with a peer on its host
 
     @property
-    def arithmetic(self) -> str:
-        """Equal for those whose pools have the very same bits for the same tokens."""
+    def arithmetic(self) -> Arithmetic: ...
 
     def start(self, on_failure: Callable[[str], None]) -> None:
         """Call it on the event loop that will serve. There, `on_failure` hears why it can compute no more.
@@ -112,7 +111,7 @@ class Backend(Protocol):
         """Give back all memory, threads and processes. It blocks, and no call may still be open."""
 
     def prefill(
-        self, request: Request, send: Callable[[list[Piece]], Awaitable[None]], plan: PrefillPlan = PrefillPlan()
+        self, request: Request, send: Callable[[list[Piece]], None], plan: PrefillPlan = PrefillPlan()
     ) -> AbstractAsyncContextManager[Handoff]:
         """Compute a prompt and its first tokens. Its blocks are held until the context is left."""
 

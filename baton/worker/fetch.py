@@ -10,22 +10,23 @@ from typing import Any
 import numpy as np
 
 from baton.concurrency import BackgroundTasks
+from baton.config.arithmetic import Arithmetic
 from baton.errors import ForbiddenError, PeerMismatchError, TransferError
-from baton.transport import rpc
+from baton.transport import rpc, wire
 from baton.transport.tensors import TensorReader
 from baton.transport.trust import Trust
-from baton.v1 import workers_pb2 as pb
-from baton.v1.workers_pb2_grpc import ContextWorkerStub
+from baton.v1 import kv_pb2 as pb
+from baton.v1.kv_pb2_grpc import KvTransferStub
 
 IDLE_S = 30  # a channel is closed after this long, since its worker may have left
 
 
 class KvPull:
-    def __init__(self, stub: ContextWorkerStub, source: pb.KvSource) -> None:
+    def __init__(self, stub: KvTransferStub, source: pb.KvSource) -> None:
         self._stub = stub
         self.handoff_id = source.handoff_id
         self.opaque = source.opaque
-        self.arithmetic = source.arithmetic
+        self.arithmetic = wire.arithmetic_from_wire(source.arithmetic)
 
     async def parts(self) -> AsyncGenerator[tuple["KvPull", int], None]:
         with rpc.open_call(self._stub.WatchKv(pb.WatchKvRequest(handoff_id=self.handoff_id))) as call:
@@ -66,7 +67,7 @@ class KvPull:
 @dataclass
 class _Peer:
     channel: Any
-    stub: ContextWorkerStub
+    stub: KvTransferStub
     num_calls: int = 0
     closing: asyncio.TimerHandle | None = None
 
@@ -80,16 +81,16 @@ class Peers:
         self._closing = BackgroundTasks()
 
     @contextmanager
-    def open(self, source: pb.KvSource, identity: dict[str, str]) -> Iterator[KvPull]:
+    def open(self, source: pb.KvSource, arithmetic: Arithmetic) -> Iterator[KvPull]:
         signature = self._trust.sign(source.address.encode(), source.handoff_id.encode(), source.opaque)
         if not hmac.compare_digest(signature, source.signature):
             raise ForbiddenError("the KV source was not made by a member of this cluster")
-        for name, ours in identity.items():
-            if (theirs := source.identity.get(name)) != ours:
-                raise PeerMismatchError(f"the workers differ in {name}: context has {theirs}, generation has {ours}")
+        theirs = wire.arithmetic_from_wire(source.arithmetic)
+        if theirs != arithmetic and (conflict := arithmetic.kv_conflict(theirs)):
+            raise PeerMismatchError(conflict)
         if (address := source.address) not in self._peers:
             channel = rpc.open_channel(address, self._trust)
-            self._peers[address] = _Peer(channel, ContextWorkerStub(channel))
+            self._peers[address] = _Peer(channel, KvTransferStub(channel))
         peer = self._peers[address]
         if peer.closing:
             peer.closing.cancel()

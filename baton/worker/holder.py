@@ -60,17 +60,15 @@ class BackendHolder:
         return backend
 
     @asynccontextmanager
-    async def using(self, weights_id: str) -> AsyncIterator[Backend]:
-        """An empty id stands for any."""
+    async def using(self) -> AsyncIterator[Backend]:
+        """Use the backend. The block ends with an error if the backend fails, leaves or takes other weights."""
         if self.backend is None or self.failure:
             raise UnavailableError(self.failure or _UNLOADED)
-        if weights_id not in ("", self.weights_id):
-            raise UnavailableError(f"the worker has weights {self.weights_id!r}, not {weights_id!r}")
         async with self._calls.new():
             yield self.backend
 
     def _fail(self, failure: str) -> None:
-        """Ending `WatchCache` with the other calls also tells the routers to send no more."""
+        """End every call. The end of their channels tells the routers to send no more."""
         if self._is_running:
             self.failure = failure
             self._calls.interrupt(failure)

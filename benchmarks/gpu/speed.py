@@ -63,7 +63,7 @@ async def serve(backend: Any, num_streams: int, length: int, **fields: Any) -> l
     marks: list[list[tuple[float, int]]] = [[] for _ in range(num_streams)]
 
     async def stream(index: int) -> None:
-        async def send(pieces: list[Any]) -> None:
+        def send(pieces: list[Any]) -> None:
             if pieces:
                 marks[index].append((time.perf_counter(), pieces[-1].position))
 

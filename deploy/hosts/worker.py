@@ -30,12 +30,13 @@ from baton.storage.state import make_private
 from baton.transport import rpc
 from baton.transport.trust import Trust
 from baton.v1 import workers_pb2_grpc as services
+from baton.v1.kv_pb2_grpc import add_KvTransferServicer_to_server
 from baton.worker import resources
 from baton.worker.backend import Changeable
+from baton.worker.channel import WorkerService
 from baton.worker.cores import BusyFlag
 from baton.worker.holder import BackendHolder
 from baton.worker.loaders import describe_draft, describe_model, loader_of
-from baton.worker.monitor import Monitor
 
 SWITCH_INTERVAL_S = 0.0005  # how long the engine's thread can wait for the GIL
 _COLLECTIONS = 20
@@ -56,9 +57,10 @@ async def serve_worker(
 ) -> tuple[grpc.aio.Server, str]:
     """It offers both roles' services, so the role is only what the routers call it for."""
     server, address = rpc.bind_member_server(host, port, trust)
-    services.add_ContextWorkerServicer_to_server(ContextService(holder, address, trust), server)
-    services.add_GenerationWorkerServicer_to_server(GenerationService(holder, trust), server)
-    services.add_WorkerMonitorServicer_to_server(Monitor(holder), server)
+    context = ContextService(holder, address, trust)
+    generation = GenerationService(trust)
+    services.add_WorkerServicer_to_server(WorkerService(holder, context.prefill, generation.decode), server)
+    add_KvTransferServicer_to_server(context, server)
     if store:
         services.add_WeightStoreServicer_to_server(store, server)
     await server.start()
@@ -162,7 +164,7 @@ class WorkerHost(Host):
             backend = self._holder.backend
             assert backend
             num_blocks = backend.caches[0].num_blocks if backend.caches else backend.stats().get("blocks")
-            return Loaded(backend.identity.get("weights", ""), _processor(), num_blocks, backend.info.max_model_len)
+            return Loaded(backend.arithmetic.weights, _processor(), num_blocks, backend.info.max_model_len)
 
     def unload(self, epoch: int) -> None:
         with self._obeying(epoch):

@@ -6,7 +6,8 @@ So the wait comes before the first token, and a stream that has begun does not s
 import asyncio
 from bisect import insort
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ HEADROOM_TOKENS = 512
 
 
 class QueueOrder(NamedTuple):
-    """The lowest goes first."""
+    """A request's place in the queue. The lowest goes first."""
 
     new: bool  # false for a recovery, which is neither refused nor paused
     priority: int
@@ -31,11 +32,12 @@ class QueueOrder(NamedTuple):
 
 @dataclass(eq=False)
 class Ticket:
-    """What a request has reserved on its generation worker."""
+    """What an admitted request has reserved on its workers."""
 
     request: Request
     route: Route[Worker]
-    blocks: Counter[int]  # by cache
+    blocks: Counter[int]  # in each of the generation worker's caches
+    num_known: int  # the length of the reply when `blocks` was worked out
 
 
 @dataclass(eq=False)
@@ -43,8 +45,14 @@ class _Waiter:
     order: QueueOrder
     request: Request
     num_known: int
-    arithmetic_version: int
-    admitted: asyncio.Future[Ticket]
+    reply_key: int
+    hashes: list[bytes] | None
+    on_admitted: Callable[[], None]
+    admitted: asyncio.Future[Ticket] = field(default_factory=asyncio.Future)
+
+    def fail(self, error: BatonError) -> None:
+        if not self.admitted.cancelled():
+            self.admitted.set_exception(error)
 
 
 class Admission:
@@ -55,24 +63,38 @@ class Admission:
         self._block_size = block_size
         self._max_model_len = max_model_len
         self._placement = Placement(config, block_size)
+        self.block_hashes = self._placement.block_hashes
         self._queue: list[_Waiter] = []
-        self._outage: asyncio.TimerHandle | None = None
+        self._outage_timer: asyncio.TimerHandle | None = None
         # Call `dispatch` after a change to these.
         self.workers: list[Worker] = []
-        self.num_routers = 1  # each hands out its share of every worker
+        self.num_routers = 1  # each router hands out its share of every worker
         self.paused = False
 
     @property
     def num_queued(self) -> int:
         return len(self._queue)
 
-    async def admit(self, request: Request, order: QueueOrder, num_known: int, arithmetic_version: int = 0) -> Ticket:
-        """`num_known` is the length of the reply so far, which that arithmetic drew. The ticket must be released."""
-        waiter = _Waiter(order, request, num_known, arithmetic_version, asyncio.get_running_loop().create_future())
+    async def admit(
+        self,
+        request: Request,
+        order: QueueOrder,
+        num_known: int,
+        *,
+        reply_key: int = 0,
+        hashes: list[bytes] | None = None,
+        on_admitted: Callable[[], None] = lambda: None,
+    ) -> Ticket:
+        """Wait for a ticket, which the caller must release.
+
+        `num_known` is the length of the reply so far, and `reply_key` names the arithmetic that drew it. `on_admitted`
+        is called at the very moment of admission, which is before this coroutine wakes.
+        """
+        waiter = _Waiter(order, request, num_known, reply_key, hashes, on_admitted)
         insort(self._queue, waiter, key=attrgetter("order"))
         self.dispatch()
         if len(self._queue) > self._config.max_queued_requests:
-            self._refuse_one()
+            self._refuse_last()
         try:
             return await waiter.admitted
         except asyncio.CancelledError:
@@ -84,68 +106,80 @@ class Admission:
             raise
 
     def extend(self, ticket: Ticket, num_known: int) -> None:
-        """Keep the headroom of a reply that has grown."""
+        """Keep the headroom of a reply without `max_tokens`, each time that it has grown by a block."""
+        if num_known < ticket.num_known + self._block_size:
+            return
         worker = ticket.route.generation
         worker.reserved_blocks -= ticket.blocks
+        ticket.num_known = num_known
         ticket.blocks = self._blocks_for(ticket.request, num_known, worker)
         worker.reserved_blocks += ticket.blocks
 
     def release(self, ticket: Ticket) -> None:
         self.release_context(ticket)
-        self._book(ticket, -1)
+        worker = ticket.route.generation
+        worker.load -= ticket.route.generation_cost
+        worker.reserved_blocks -= ticket.blocks
+        worker.reserved_sequences -= ticket.request.params.width
         self.dispatch()
 
     @staticmethod
     def release_context(ticket: Ticket) -> None:
+        """Take the request off its context worker's load, since its prompt is computed."""
         if context := ticket.route.context:
             context.load -= ticket.route.context_cost
             ticket.route.context_cost = 0
 
     def dispatch(self) -> None:
         """Admit from the head of the queue. Nobody overtakes, so a large request is not starved by small ones."""
-        while self._queue and not (self.paused and self._queue[0].order.new):
-            waiter = self._queue[0]
-            if self._is_stranded(waiter):
-                _fail(waiter, PeerMismatchError("no worker is left with the arithmetic that began this reply"))
+        while self._queue and not self._is_held(waiter := self._queue[0]):
+            if self._is_stranded(waiter.reply_key):
+                waiter.fail(PeerMismatchError("no worker is left with the arithmetic that began this reply"))
             elif not waiter.admitted.cancelled():
-                if (ticket := self.reserve(waiter.request, waiter.num_known, waiter.arithmetic_version)) is None:
+                ticket = self.reserve(waiter.request, waiter.num_known, waiter.reply_key, waiter.hashes)
+                if ticket is None:
                     break
                 waiter.admitted.set_result(ticket)
+                waiter.on_admitted()
             del self._queue[0]
-        held = self.paused and all(waiter.order.new for waiter in self._queue[:1])
-        if not self._queue or held or any(each.ready and each.role == "generation" for each in self.workers):
-            if self._outage:
-                self._outage.cancel()
-            self._outage = None
-        elif self._outage is None:
-            self._outage = asyncio.get_running_loop().call_later(self._config.restart_timeout, self._give_up)
+        self._watch_for_outage()
 
-    def _is_stranded(self, waiter: _Waiter) -> bool:
-        if not waiter.arithmetic_version:
-            return False
-        staying = [each for each in self.workers if each.role == "generation" and not each.member.draining]
-        have_said = all(each.ready or each.arithmetic_version for each in staying)
-        versions = {each.arithmetic_version for each in staying}
-        return bool(staying) and have_said and waiter.arithmetic_version not in versions
-
-    def reserve(self, request: Request, num_known: int = 0, arithmetic_version: int = 0) -> Ticket | None:
-        """Without a place in the queue. None if no generation worker has room."""
-        able = [each for each in self.workers if arithmetic_version in (0, each.arithmetic_version)]
-        roomy = [each for each in able if self._has_room(each, request, num_known)]
-        if not roomy:
+    def reserve(
+        self, request: Request, num_known: int = 0, reply_key: int = 0, hashes: list[bytes] | None = None
+    ) -> Ticket | None:
+        """Make a ticket without a place in the queue. Return None if no generation worker has room."""
+        workers = [each for each in self._generation_workers_for(reply_key) if self._has_room(each, request, num_known)]
+        if not workers:
             return None
-        # A reply that has begun is recomputed where it goes on.
-        contexts = [each for each in self.workers if each.role == "context" and not num_known]
-        route = self._placement.route(request, contexts + roomy)
-        ticket = Ticket(request, route, self._blocks_for(request, num_known, route.generation))
-        if ticket.route.context:
-            ticket.route.context.load += ticket.route.context_cost
-        self._book(ticket, 1)
+        if not num_known:  # a reply that has begun is computed again where it goes on
+            workers += [each for each in self.workers if each.role == "context" and each.ready]
+        route = self._placement.route(request, workers, hashes)
+        ticket = Ticket(request, route, self._blocks_for(request, num_known, route.generation), num_known)
+        if route.context:
+            route.context.load += route.context_cost
+        route.generation.load += route.generation_cost
+        route.generation.reserved_blocks += ticket.blocks
+        route.generation.reserved_sequences += request.params.width
         return ticket
 
-    def _has_room(self, worker: Worker, request: Request, num_known: int) -> bool:
-        if not worker.ready or worker.role != "generation":
+    def _generation_workers_for(self, reply_key: int) -> list[Worker]:
+        """A draining worker takes only a reply that has begun, and only if no worker that stays has its arithmetic."""
+        alike = [each for each in self.workers if each.role == "generation" and reply_key in (0, each.reply_key)]
+        if reply_key and all(each.member.draining for each in alike):
+            return [each for each in alike if each.is_finishing]
+        return [each for each in alike if each.ready]
+
+    def _is_held(self, waiter: _Waiter) -> bool:
+        return self.paused and waiter.order.new
+
+    def _is_stranded(self, reply_key: int) -> bool:
+        """Tell whether every generation worker has told its arithmetic, and none has this one."""
+        if not reply_key:
             return False
+        keys = {each.reply_key for each in self.workers if each.role == "generation"}
+        return bool(keys) and 0 not in keys and reply_key not in keys
+
+    def _has_room(self, worker: Worker, request: Request, num_known: int) -> bool:
         if not worker.reserved_sequences:  # the worker itself copes with a request that is larger than its pool
             return True
         if (worker.reserved_sequences + request.params.width) * self.num_routers > worker.member.max_batch_size:
@@ -163,39 +197,38 @@ class Admission:
         return [Cache("full", self._block_size, ALL, worker.num_blocks)]
 
     def _blocks_for(self, request: Request, num_known: int, worker: Worker) -> Counter[int]:
+        params = request.params
         num_new = request.max_new_tokens(self._max_model_len)
-        if request.params.max_tokens is None:
+        if params.max_tokens is None:
             num_new = min(num_new, num_known + HEADROOM_TOKENS)
         num_prompt = len(request.prompt_ids)
-        width = request.params.width
         blocks = Counter[int]()
         for index, cache in enumerate(self._caches(worker)):
-            blocks[index] = cache.most_together(num_prompt, num_prompt + num_new, width, request.params.use_beam_search)
-            if cache.kind != "state":
-                blocks[index] += width  # the spare that a worker's scheduler keeps for each sequence
+            peak = cache.policy.peak_blocks_together(
+                num_prompt, num_prompt + num_new, params.width, params.use_beam_search
+            )
+            blocks[index] = peak + cache.policy.spare_blocks(params.width)
         return blocks
 
-    @staticmethod
-    def _book(ticket: Ticket, sign: int) -> None:
-        worker = ticket.route.generation
-        worker.load += sign * ticket.route.generation_cost
-        worker.reserved_blocks += Counter({index: sign * count for index, count in ticket.blocks.items()})
-        worker.reserved_sequences += sign * ticket.request.params.width
-
-    def _refuse_one(self) -> None:
-        """The last in line goes, so a full queue still takes a request of higher priority."""
+    def _refuse_last(self) -> None:
+        """Refuse the last request in line, so that a full queue still takes one of higher priority."""
         if self._queue[-1].order.new:
             limit = self._config.max_queued_requests
-            _fail(self._queue.pop(), OverloadedError(f"the cluster is overloaded, and its queue of {limit} is full"))
+            self._queue.pop().fail(OverloadedError(f"the cluster is overloaded, and its queue of {limit} is full"))
+
+    def _watch_for_outage(self) -> None:
+        """Run a timer for as long as requests wait and no generation worker is ready."""
+        is_waiting = self._queue and not self._is_held(self._queue[0])
+        if is_waiting and not any(each.ready and each.role == "generation" for each in self.workers):
+            if self._outage_timer is None:
+                self._outage_timer = asyncio.get_running_loop().call_later(self._config.restart_timeout, self._give_up)
+        elif self._outage_timer:
+            self._outage_timer.cancel()
+            self._outage_timer = None
 
     def _give_up(self) -> None:
         waiters = self._queue
         self._queue = []
-        self._outage = None
+        self._outage_timer = None
         for waiter in waiters:
-            _fail(waiter, UnavailableError(f"no generation worker came up in {self._config.restart_timeout:g} s"))
-
-
-def _fail(waiter: _Waiter, error: BatonError) -> None:
-    if not waiter.admitted.cancelled():
-        waiter.admitted.set_exception(error)
+            waiter.fail(UnavailableError(f"no generation worker came up in {self._config.restart_timeout:g} s"))

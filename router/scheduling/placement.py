@@ -3,35 +3,49 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count, takewhile
+from itertools import count
 from typing import Generic, TypeVar
 
-from baton.config import Role, RouterConfig
+from baton.config import ROLES, Role, RouterConfig
+from baton.config.arithmetic import Arithmetic
 from baton.errors import UnavailableError
-from baton.models.caches import IN_TIER, Cache, block_name, resume_point
+from baton.models.caches import IN_TIER, Cache, cached_tokens
 from baton.requests.builder import Request, extend_hashes
 
 # Costs are in prompt tokens. One more running sequence slows a worker about as much as reading this many.
 SEQUENCE_COST = 256
 _LOADING_COST = 1 / 8  # of a token that comes from a tier
-_EARLY_TOKENS = 128  # fewer cross a link in less time than the calls for it take
+_EARLY_TOKENS = 128  # fewer cross a network in less time than an early transfer takes to set up
 
 
 @dataclass(eq=False)
 class Candidate:
-    """A worker, as placement sees it."""
+    """A worker, as the queue and placement see it."""
 
     role: Role
     host: str
     ready: bool = False
-    load: int = 0  # the cost of this router's open calls on it
-    cached: set[bytes] = field(default_factory=set)
+    load: int = 0  # the cost of this router's requests on it
+    cached: set[bytes] = field(default_factory=set)  # the names of its cached blocks
     num_blocks: int | None = None  # in its pool, if it knows
-    caches: list[Cache] = field(default_factory=list)  # if it tells; else its one pool keeps every token
+    caches: list[Cache] = field(default_factory=list)  # if it names none, its one pool keeps every token
     shares_memory: bool = False
-    arithmetic_version: int = 0  # workers of two share no KV and no stream
+    arithmetic: Arithmetic = Arithmetic()
+    reply_key: int = 0  # that of its arithmetic, or 0 until the worker has told it
+    restart_number: int = 0  # of the restart whose settings it runs
+    is_finishing: bool = False  # it would be ready, but is draining
     reserved_blocks: Counter[int] = field(default_factory=Counter)  # by this router's requests, in each cache
     reserved_sequences: int = 0
+
+    def can_pair_with(self, other: "Candidate") -> bool:
+        """Tell whether a request may be split between the two workers.
+
+        Roles that differ in degree or processor are the operator's choice. But in the middle of a restart, an old and a
+        new worker that differ at all would give an answer that neither the old nor the new cluster gives.
+        """
+        if self.arithmetic == other.arithmetic:
+            return True
+        return self.restart_number == other.restart_number and not self.arithmetic.kv_conflict(other.arithmetic)
 
 
 W = TypeVar("W", bound=Candidate)
@@ -43,71 +57,79 @@ class Route(Generic[W]):
     generation: W
     context_cost: int
     generation_cost: int
-    num_lent: int = 0  # tokens of the prompt whose KV the context worker is to take from the generation worker
-    is_early: bool = False  # KV is to leave the context worker while it is computed
+    num_lent: int = 0  # tokens of the prompt whose KV the context worker takes from the generation worker's cache
+    is_early: bool = False  # the KV leaves the context worker while it is being computed
 
 
 class Placement:
     def __init__(self, config: RouterConfig, block_size: int) -> None:
-        self._config = config
+        self._max_local_tokens = config.max_local_prefill_length
+        self._routings = {role: config.routing_of(role) for role in ROLES}
         self._block_size = block_size
-        self._turns = {"context": count(), "generation": count()}
+        self._turns = {role: count() for role in ROLES}
 
-    def route(self, request: Request, workers: Sequence[W]) -> Route[W]:
-        params = request.params
+    def block_hashes(self, request: Request) -> list[bytes]:
+        """Name the blocks of a prompt that a worker could take from its cache. Any thread may call this."""
+        if request.params.scores_prompt:
+            return []
+        return extend_hashes([], request.prompt_ids[:-1], self._block_size, request.salt)
+
+    def route(self, request: Request, workers: Sequence[W], hashes: list[bytes] | None = None) -> Route[W]:
+        """Choose among `workers`, all of which can take the request. A context worker is chosen first."""
+        if hashes is None:
+            hashes = self.block_hashes(request)
         num_tokens = len(request.prompt_ids)
-        may_reuse = not params.scores_prompt and any(worker.cached for worker in workers)
-        reusable = request.prompt_ids[:-1] if may_reuse else []
-        hashes = extend_hashes([], reusable, self._block_size, request.salt)
-        ready = [worker for worker in workers if worker.ready]
-        unpooled = {worker: num_tokens - self._num_cached(hashes, worker, tiers=False) for worker in ready}
-        missing = {worker: num_tokens - self._num_cached(hashes, worker, tiers=True) for worker in ready}
-        work = {worker: missing[worker] + int(_LOADING_COST * (unpooled[worker] - missing[worker])) for worker in ready}
-        versions = {worker.arithmetic_version for worker in ready if worker.role == "generation"}
-        context = self._choose("context", {each: work[each] for each in ready if each.arithmetic_version in versions})
-        peers = [each for each in ready if context is None or each.arithmetic_version == context.arithmetic_version]
-        generation = self._choose("generation", {each: work[each] for each in peers}, near=context)
-        if generation is None:
+        not_in_pool = {worker: num_tokens - self._num_cached(hashes, worker, tiers=False) for worker in workers}
+        to_compute = {worker: num_tokens - self._num_cached(hashes, worker, tiers=True) for worker in workers}
+        work = {
+            worker: to_compute[worker] + int(_LOADING_COST * (not_in_pool[worker] - to_compute[worker]))
+            for worker in workers
+        }
+
+        generations = [worker for worker in workers if worker.role == "generation"]
+        if not generations:
             raise UnavailableError("no generation worker is ready")
-        cost = SEQUENCE_COST * params.width
-        is_local = missing[generation] <= self._config.max_local_prefill_length and 2 * missing[generation] < num_tokens
-        if is_local or context is None:
+        contexts = [each for each in workers if each.role == "context" and any(map(each.can_pair_with, generations))]
+        context = self._choose("context", contexts, work) if contexts else None
+        peers = [each for each in generations if context is None or context.can_pair_with(each)]
+        generation = self._choose("generation", peers, work, near=context)
+
+        cost = SEQUENCE_COST * request.params.width
+        is_mostly_cached = to_compute[generation] <= self._max_local_tokens and 2 * to_compute[generation] < num_tokens
+        if context is None or is_mostly_cached:
             return Route(None, generation, 0, cost)
-        is_near = context.host == generation.host
-        crosses_a_link = not (is_near and context.shares_memory and generation.shares_memory)
-        is_early = crosses_a_link and params.max_tokens != 1 and unpooled[generation] >= _EARLY_TOKENS
+        is_same_host = context.host == generation.host
+        needs_socket = not (is_same_host and context.shares_memory and generation.shares_memory)
+        is_early = needs_socket and request.params.max_tokens != 1 and not_in_pool[generation] >= _EARLY_TOKENS
         # Between hosts, a GPU computes a prompt sooner than a socket carries its KV.
-        if is_near and generation.caches and unpooled[generation] < missing[context]:
-            num_lent = min(num_tokens - unpooled[generation] + 1, num_tokens - 1)  # a worker computes a prompt's last
+        if is_same_host and generation.caches and not_in_pool[generation] < to_compute[context]:
+            # A Prefill always computes its last token, so the generation worker's is one longer than its cached part.
+            num_lent = min(num_tokens - not_in_pool[generation] + 1, num_tokens - 1)
             return Route(context, generation, num_tokens - num_lent, cost, num_lent, is_early)
         return Route(context, generation, work[context], cost, is_early=is_early)
 
-    def _choose(self, role: Role, missing: dict[W, int], near: W | None = None) -> W | None:
-        workers = [worker for worker in missing if worker.role == role]
-        if not workers:
-            return None
-        turn = next(self._turns[role]) % len(workers)  # ties go round too
-        workers = workers[turn:] + workers[:turn]
-        if (routing := self._config.routing_of(role)) == "round_robin":
+    def _choose(self, role: Role, workers: list[W], work: dict[W, int], near: W | None = None) -> W:
+        turn = next(self._turns[role]) % len(workers)
+        workers = workers[turn:] + workers[:turn]  # so ties go round too
+        routing = self._routings[role]
+        if routing == "round_robin":
             return workers[0]
-        aware = routing == "kv_cache_aware"
 
         def cost(worker: W) -> float:
-            far = near is not None and worker.host != near.host
-            return worker.load + missing[worker] * aware + far * min(missing[worker], SEQUENCE_COST) / 2
+            total: float = worker.load
+            if routing == "kv_cache_aware":
+                total += work[worker]
+            if near and worker.host != near.host:
+                total += min(work[worker], SEQUENCE_COST) / 2
+            return total
 
         return min(workers, key=cost)
 
     def _num_cached(self, hashes: list[bytes], worker: Candidate, tiers: bool) -> int:
-        """The tokens that the worker will find, in its pools or also behind them."""
-        size = self._block_size
+        """Count the tokens that the worker will find in its pools, or also in the tiers behind them."""
 
-        def is_found(name: bytes) -> bool:
-            return name in worker.cached or (tiers and name + IN_TIER in worker.cached)
+        def is_anywhere(name: bytes) -> bool:
+            return name in worker.cached or name + IN_TIER in worker.cached
 
-        def has(index: int, length: int) -> bool:
-            return is_found(block_name(index, hashes[length // size - 1]))
-
-        if all(cache.keeps_all for cache in worker.caches):
-            return size * sum(1 for _ in takewhile(is_found if tiers else worker.cached.__contains__, hashes))
-        return resume_point(worker.caches, has, 0, size * len(hashes))
+        is_found = is_anywhere if tiers else worker.cached.__contains__
+        return cached_tokens(worker.caches, hashes, self._block_size, is_found)

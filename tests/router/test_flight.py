@@ -3,66 +3,60 @@
 import asyncio
 from dataclasses import dataclass, field
 
-import grpc
 import pytest
 
 from baton import InvalidRequestError, SamplingParams, UnavailableError
-from baton.concurrency import OpenCalls
 from baton.config import RouterConfig
-from baton.errors import DeadlineError, StepError
+from baton.errors import DeadlineError, PeerMismatchError, StepError
 from baton.outputs import ChoiceDelta, Finish, FinishReason, collect
 from baton.requests.builder import Request
-from baton.router.flight import Flight, Shared
+from baton.router.flight import Flight, Phase, Shared
 from baton.router.metrics import Metrics
 from baton.router.reply import Reply
 from baton.router.scheduling.admission import Admission
 from baton.router.scheduling.placement import Candidate
-from baton.router.scheduling.suspects import Suspects
-from baton.transport import wire
+from baton.router.scheduling.retries import Suspects
+from baton.router.workers import SilenceError
 from baton.transport.members import Member, View
 from baton.v1 import workers_pb2 as pb
 from tests.support.loops import in_a_loop, settled
 
 LENGTH = 6
 WHOLE = list(range(100, 100 + LENGTH))
-HANGS = object()
+HANGS = None
 LOST = UnavailableError("the socket closed")
+ENDED = pb.Event(end=pb.End())
 
 
-class Call:
-    """It gives its messages, and then its ending."""
+class Stream:
+    """It tells its listener of each step's output and events, and then of its ending."""
 
-    def __init__(self, messages, ending):
-        self.messages = messages
-        self.ending = ending
-        self.closed = asyncio.Event()
+    def __init__(self, listener, steps, ending):
+        self.listener = listener
+        self.is_open = True
+        self._playing = asyncio.create_task(self._play([*(each for step in steps for each in step), ending]))
 
-    async def initial_metadata(self):
-        return [("accepted", "1")]
-
-    async def read(self):
-        await settled()
-        if self.messages:
-            return self.messages.pop(0)
-        if self.ending is HANGS:
-            await self.closed.wait()
-        elif self.ending:
-            raise self.ending
-        return grpc.aio.EOF
+    async def _play(self, script):
+        for each in script:
+            await settled()
+            if isinstance(each, ChoiceDelta):
+                self.listener.on_output([each])
+            elif each is not HANGS:
+                self.listener.on_event(self, each)
 
     def cancel(self):
-        self.closed.set()
+        self.is_open = False
+        self._playing.cancel()
 
 
 @dataclass(eq=False)
 class Worker(Candidate):
-    """`faults` has, for each call in turn, how many messages it gives and how it then ends. Later calls are whole."""
+    """`faults` has, for each stream in turn, how many steps it makes and how it then ends. Later streams are whole."""
 
     faults: list = field(default_factory=list)
     opened: list = field(default_factory=list)
     known: list = field(default_factory=list)
-    calls: OpenCalls = field(default_factory=OpenCalls)
-    alive: bool = True
+    is_responsive: bool = True
     draining: bool = False
     num_doubts: int = 0
 
@@ -73,24 +67,28 @@ class Worker(Candidate):
     def doubt(self):
         self.num_doubts += 1
 
-    def prefill(self, message, timeout):
-        handoff = pb.Handoff(first_tokens=[pb.Sample(token_id=100)], kv_source=pb.KvSource(handoff_id="held"))
-        return self._open([pb.PrefillResponse(handoff=handoff)], HANGS)
+    def fail(self, error):
+        self.opened[-1].listener.on_event(self.opened[-1], error)
 
-    def decode(self, message, timeout):
-        known = [each.token_id for each in message.known_tokens]
-        known += [token_id for each in message.known_choices for token_id in each.token_ids]
-        self.known.append((known, message.HasField("kv_source")))
-        deltas = [ChoiceDelta(0, at, [token_id], str(at)) for at, token_id in enumerate(WHOLE)]
-        deltas[-1].finish = Finish(FinishReason.LENGTH)
-        messages = [pb.DecodeResponse(output=next(wire.pieces_to_wire([delta]))) for delta in deltas]
-        messages[1].kv_released = message.HasField("kv_source")
-        return self._open(messages, None)
-
-    def _open(self, messages, ending):
+    def open(self, listener, weights_id, prefill=None, decode=None):
+        if prefill:
+            handoff = pb.Handoff(first_tokens=[pb.Sample(token_id=100)], kv_source={"handoff_id": "held"})
+            steps, ending = [[pb.Event(handoff=handoff)]], HANGS
+        else:
+            steps, ending = self._decode(decode), ENDED
         count, ending = self.faults.pop(0) if self.faults else (None, ending)
-        self.opened.append(Call(messages[:count], ending))
+        self.opened.append(Stream(listener, steps[:count], ending))
         return self.opened[-1]
+
+    def _decode(self, message):
+        known = [each.token_id for each in message.handoff.first_tokens]
+        known += [token_id for each in message.known_choices for token_id in each.token_ids]
+        self.known.append((known, message.HasField("handoff")))
+        steps = [[ChoiceDelta(0, at, [token_id], str(at))] for at, token_id in enumerate(WHOLE)]
+        steps[-1][0].finish = Finish(FinishReason.LENGTH)
+        if message.HasField("handoff"):
+            steps[1].append(pb.Event(kv_released=True))
+        return steps
 
 
 class Scene:
@@ -103,7 +101,7 @@ class Scene:
         self.shared = Shared(config, admission, Suspects(config.max_retries), Metrics("tiny"), View(()))
 
     async def ask(self, **fields):
-        """The reply's one choice. However the request ends, it leaves no call open and nothing reserved."""
+        """The reply's one choice. However the request ends, it leaves no stream open and nothing reserved."""
         reply = Reply(1)
         request = Request("id", [1, 2, 3], SamplingParams(seed=0, max_tokens=LENGTH, **fields))
         self.flight = Flight(self.shared, request, reply, index=0, arrival=0)
@@ -111,8 +109,8 @@ class Scene:
             await self.flight.run(None)
         finally:
             for worker in (self.context, self.generation):
-                assert all(call.closed.is_set() for call in worker.opened)
-                assert (worker.load, worker.reserved_blocks.total(), len(worker.calls)) == (0, 0, 0)
+                assert not any(stream.is_open for stream in worker.opened)
+                assert (worker.load, worker.reserved_blocks.total()) == (0, 0)
         return collect("id", [piece for _, piece in await anext(reply)]).outputs[0]
 
     async def hanging(self):
@@ -147,8 +145,8 @@ async def test_a_loss_before_the_first_token_starts_over_with_a_handoff(role):
 async def test_the_prompt_is_held_until_its_kv_has_arrived_and_a_silent_worker_is_left(count, held):
     scene = Scene(generation=[(count, HANGS)])
     task = await scene.hanging()
-    assert scene.context.opened[0].closed.is_set() != held
-    scene.generation.calls.interrupt("it has been silent")
+    assert scene.context.opened[0].is_open == held
+    scene.generation.fail(SilenceError("it has been silent"))
     assert (await task).token_ids == WHOLE
 
 
@@ -199,7 +197,7 @@ async def test_a_reply_that_cannot_go_on_ends_with_its_tokens_so_far(cause):
         scene.flight.abort()
     else:
         scene.shared.view = View((), weights_version="1", weights_id="1")
-        scene.generation.calls.interrupt("it has left")
+        scene.generation.fail(SilenceError("it has left"))
     output = await task
     assert (output.token_ids, output.finish_reason, len(scene.generation.opened)) == (WHOLE[:3], "abort", 1)
 
@@ -208,8 +206,67 @@ async def test_a_reply_that_cannot_go_on_ends_with_its_tokens_so_far(cause):
 async def test_a_context_worker_that_freezes_during_the_fetch_is_the_one_that_is_doubted(caplog):
     scene = Scene(generation=[(1, HANGS)])
     task = await scene.hanging()
-    scene.context.alive = False
-    scene.context.calls.interrupt("it has been silent")
+    scene.context.fail(SilenceError("it has been silent"))
     assert (await task).token_ids == WHOLE
     assert (scene.context.num_doubts, scene.generation.num_doubts) == (1, 0)
     assert "a fault on context-0" in caplog.text
+
+
+@in_a_loop
+async def test_a_context_worker_that_dies_after_its_handoff_does_not_end_the_attempt():
+    scene = Scene(context=[(1, LOST)])
+    assert (await scene.ask()).token_ids == WHOLE
+    assert len(scene.generation.opened) == 1
+
+
+@in_a_loop
+async def test_a_worker_that_was_frozen_before_the_request_came_costs_no_strike():
+    scene = Scene(generation=[(0, LOST)] * 3, max_retries=0)
+    scene.generation.is_responsive = False
+    assert (await scene.ask()).token_ids == WHOLE
+
+
+@in_a_loop
+async def test_a_kept_reply_waits_without_a_worker_and_names_the_weights_of_each_token():
+    scene = Scene(generation=[(3, HANGS)])
+    task = await scene.hanging()
+    scene.shared.view = View((), state="paused")
+    scene.flight.keep()
+    await settled()
+    assert (scene.flight.phase, scene.generation.opened[0].is_open) == (Phase.PAUSED, False)
+    scene.shared.view = View((), weights_version="next", weights_id="1")
+    scene.shared.unpaused.set()
+    output = await task
+    assert (output.token_ids, list(output.weights_changes)) == (WHOLE, [(3, "next")])
+
+
+@in_a_loop
+async def test_a_request_is_running_from_the_very_moment_of_its_admission():
+    scene = Scene()
+    admission = scene.shared.admission
+    admission.paused = True
+    task = await scene.hanging()
+    assert scene.flight.phase is Phase.QUEUED
+    admission.paused = False
+    admission.dispatch()
+    assert scene.flight.phase is Phase.RUNNING
+    await task
+
+
+@pytest.mark.parametrize("old_worker", ["draining", "gone"])
+@in_a_loop
+async def test_a_reply_goes_on_only_with_the_arithmetic_that_began_it(old_worker):
+    scene = Scene(generation=[(3, HANGS)])
+    old = scene.generation
+    old.reply_key = 1
+    task = await scene.hanging()
+    new = Worker("generation", "a", ready=True, reply_key=2)
+    old.ready, old.is_finishing, old.draining = False, True, True
+    scene.shared.admission.workers = [new, old] if old_worker == "draining" else [new]
+    old.fail(StepError("a step failed"))
+    if old_worker == "draining":
+        assert (await task).token_ids == WHOLE
+    else:
+        with pytest.raises(PeerMismatchError, match="the arithmetic that began this reply"):
+            await task
+    assert new.opened == []

@@ -21,9 +21,10 @@ def num_recoveries(output):
 
 
 async def sever(cluster, role):
-    """Close every socket of the in-process worker of this role that has a call, and let it listen again."""
+    """Close every socket of the in-process worker of this role that has a stream, and let it listen again."""
     members = cluster.router.view.members
-    (index,) = [i for i, each in enumerate(members) if each.role == role and len(cluster.holders[i]._calls) > 1]
+    (busy,) = [each.member for each in cluster.router._workers.values() if each.role == role and each.streams]
+    index = members.index(busy)
     await cluster.servers[index].stop(None)
     port = int(members[index].address.rpartition(":")[2])
     cluster.servers[index], _ = await serve_worker(cluster.holders[index], Trust(), port=port)

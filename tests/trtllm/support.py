@@ -5,14 +5,12 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-import grpc
-
 from baton.outputs import collect
 from baton.requests.builder import Request
-from baton.transport import rpc, wire
+from baton.transport import wire
 from baton.v1 import workers_pb2 as pb
-from baton.v1.workers_pb2_grpc import ContextWorkerStub, GenerationWorkerStub
 from tests.support.clusters import in_process, wait_for
+from tests.support.streams import channel_to
 from tests.support.workloads import random_prompt
 
 STANDIN = Path(__file__).parent / "standin"
@@ -41,27 +39,19 @@ def assert_nothing_held(cluster):
     wait_for(lambda: not held_blocks(cluster), timeout_s=20)
 
 
-def _channel(cluster, role):
-    return grpc.insecure_channel(cluster.workers(role)[0]["address"], rpc.CHANNEL_OPTIONS)
-
-
 def _request(params):
     return wire.request_to_wire(Request("id", PROMPT, params))
 
 
 @contextmanager
 def prefilled(cluster, params):
-    """The handoff, while its call is open."""
-    with _channel(cluster, "context") as channel:
-        call = ContextWorkerStub(channel).Prefill(pb.PrefillRequest(request=_request(params)))
-        yield next(message.handoff for message in call if message.HasField("handoff"))
+    """The handoff, while its stream is open."""
+    with channel_to(cluster, "context") as channel:
+        yield channel.prefill(_request(params))[0]
 
 
 def decode(cluster, params, known_tokens=(), kv_source=None):
     """The outputs, and how often the worker said that it was done with the KV source."""
-    with _channel(cluster, "generation") as channel:
-        request = pb.DecodeRequest(request=_request(params), known_tokens=known_tokens, kv_source=kv_source)
-        messages = list(GenerationWorkerStub(channel).Decode(request))
-        reader = wire.PieceReader()
-    pieces = [piece for message in messages for piece in reader.read(message.output)]
-    return collect("", pieces).outputs, sum(message.kv_released for message in messages)
+    with channel_to(cluster, "generation") as channel:
+        recorded = channel.decode(_request(params), handoff=pb.Handoff(first_tokens=known_tokens, kv_source=kv_source))
+    return collect("", recorded.pieces).outputs, sum(event.kv_released for event in recorded.events)

@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
 
-import grpc
 import pytest
 
-from baton import InvalidRequestError, SamplingParams, UnavailableError
+from baton import BatonError, InvalidRequestError, SamplingParams, UnavailableError
 from baton.outputs import Sample
 from baton.transport import wire
 from tests.support.clusters import run, wait_for
@@ -136,15 +135,15 @@ def test_a_handoff_that_times_out_is_freed_and_its_prompt_computed_again(trtllm,
 
 def test_a_reply_with_a_grammar_is_not_resumed_without_it(trtllm):
     params = SamplingParams(seed=0, guided_decoding={"regex": ".{9}"})
-    with pytest.raises(grpc.RpcError, match="cannot resume a reply with guided_decoding"):
+    with pytest.raises(BatonError, match="cannot resume a reply with guided_decoding"):
         decode(trtllm, params, [wire.sample_to_wire(Sample(0, 70))])
 
 
 def test_a_damaged_kv_source_is_refused(trtllm):
     with prefilled(trtllm, GREEDY) as handoff:
-        damaged = type(handoff.kv_source)(address=handoff.kv_source.address, identity=handoff.kv_source.identity)
+        damaged = type(handoff.kv_source)(address=handoff.kv_source.address, arithmetic=handoff.kv_source.arithmetic)
         damaged.opaque = handoff.kv_source.opaque[:-3]
-        with pytest.raises(grpc.RpcError, match="KV source is not one of"):
+        with pytest.raises(BatonError, match="KV source is not one of"):
             decode(trtllm, GREEDY, handoff.first_tokens, damaged)
         decode(trtllm, GREEDY, handoff.first_tokens, handoff.kv_source)
 
@@ -211,7 +210,7 @@ def test_an_engine_that_dies_fails_its_requests_and_the_health_check(model):
             reply = pool.submit(decode, cluster, GREEDY)
             wait_for(lambda: probe.calls)
             probe.healthy = False
-            assert reply.exception().code().name == UnavailableError.grpc_status
+            assert isinstance(reply.exception(), UnavailableError)
         wait_for(lambda: cluster.http.get("/health").status_code == 503)
 
 

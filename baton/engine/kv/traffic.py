@@ -5,10 +5,12 @@ import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from baton.config import EngineConfig
+from baton.config.arithmetic import Arithmetic
 from baton.engine.core.tables import Wanted
 from baton.engine.kv.mover import KvMover, Movers
 from baton.engine.kv.nixl import Link, NixlMover
@@ -36,11 +38,13 @@ class Source(NamedTuple):
 class Traffic:
     """Owns the movers, the tiers, NIXL's link and their counters. Only `close` is not for the event loop."""
 
-    def __init__(self, runner: Runner, movers: list[KvMover], config: EngineConfig, arithmetic: str, host: str) -> None:
+    def __init__(
+        self, runner: Runner, movers: list[KvMover], config: EngineConfig, arithmetic: Arithmetic, host: str
+    ) -> None:
         self.arithmetic = arithmetic
         has_tiers = config.kv_offloading_size or config.kv_cache_dir
         self._new_tiers = partial(Tiers, config, caches=runner.caches, movers=movers)
-        self.tiers = self._new_tiers(arithmetic) if has_tiers else None
+        self.tiers = self._new_tiers(arithmetic.storage_key) if has_tiers else None
         self._link = Link([mover.regions for mover in movers], host) if config.kv_transport == "nixl" else None
         if self._link:
             movers = [NixlMover(mover, self._link, runner.fence) for mover in movers]
@@ -48,11 +52,11 @@ class Traffic:
         self.offer = self._movers.offer
         self._counters = Counter(dict.fromkeys(_COUNTERS, 0))
 
-    def rename(self, arithmetic: str) -> None:
+    def rename(self, arithmetic: Arithmetic) -> None:
         """For new weights, with empty pools. The caller closes the old tiers, and starts the new ones."""
         self.arithmetic = arithmetic
         if old := self.tiers:
-            self.tiers = self._new_tiers(arithmetic)
+            self.tiers = self._new_tiers(arithmetic.storage_key)
             self.tiers.counters = old.counters
 
     def close(self) -> None:
@@ -89,7 +93,7 @@ class Traffic:
 
     def _check_arithmetic(self, kv: PeerKv) -> None:
         if kv.arithmetic != self.arithmetic:
-            self.arithmetic = uuid.uuid4().hex  # its pool is now like no other's
+            self.arithmetic = replace(self.arithmetic, foreign_kv=uuid.uuid4().hex)
             if self.tiers:
                 self.tiers.stop_writing()
 

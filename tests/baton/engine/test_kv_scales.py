@@ -16,7 +16,7 @@ from baton import InvalidRequestError, SamplingParams, StartupError
 from baton.config import EngineConfig
 from baton.deploy.staging import Staging
 from baton.engine import torch_loading
-from baton.engine.kv.arithmetic import arithmetic_of
+from baton.engine.arithmetic import arithmetic_of
 from baton.models.architecture import KvScale, parts_of
 from baton.worker.loaders import describe_draft, describe_model
 from tests.baton.engine.cpu.test_model import make_runner

@@ -26,7 +26,7 @@ def folder(tiny_folder, tmp_path):
 
 
 def fingerprint(model):
-    return load_backend("generation", model, EngineConfig(device="cpu", kv_blocks=4, threads=1)).identity["weights"]
+    return load_backend("generation", model, EngineConfig(device="cpu", kv_blocks=4, threads=1)).arithmetic.weights
 
 
 def test_end_ids_are_the_tokenizers_and_the_generation_configs(tiny):

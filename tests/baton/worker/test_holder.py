@@ -14,7 +14,7 @@ async def holding():
     holder.install(backend := Mock())
 
     async def call():
-        async with holder.using(""):
+        async with holder.using():
             await asyncio.Event().wait()
 
     task = asyncio.create_task(call())
@@ -29,7 +29,7 @@ async def test_a_failure_ends_the_open_calls_and_refuses_new_ones():
     with pytest.raises(UnavailableError, match="it crashed"):
         await call
     with pytest.raises(UnavailableError, match="it crashed"):
-        await holder.using("").__aenter__()
+        await holder.using().__aenter__()
 
 
 @in_a_loop

@@ -21,10 +21,12 @@ from baton.outputs import Sample, collect
 from baton.requests.builder import Request
 from baton.transport import rpc, wire
 from baton.v1 import workers_pb2 as pb
-from baton.v1.workers_pb2_grpc import ContextWorkerStub, GenerationWorkerStub
+from baton.v1.kv_pb2 import FetchKvRequest
+from baton.v1.kv_pb2_grpc import KvTransferStub
 from baton.worker.fetch import KvPull
 from tests.support.clusters import in_process, run, wait_for
 from tests.support.models import END_ID, MAX_POSITIONS, OTHER_END_ID, save_tiny_model
+from tests.support.streams import channel_to
 from tests.support.workloads import bits, random_prompt
 
 PROMPT = random_prompt(random.Random(0), 50)
@@ -35,10 +37,6 @@ SETTINGS = SamplingParams(max_tokens=12, seed=3, ignore_eos=True, logprobs=2)
 @pytest.fixture(params=["split", "drafting"])
 def cluster(request):
     return request.getfixturevalue(request.param)
-
-
-def stub(kind, cluster, role):
-    return kind(grpc.insecure_channel(cluster.workers(role)[0]["address"], rpc.CHANNEL_OPTIONS))
 
 
 def worker_request(params=SETTINGS):
@@ -111,44 +109,49 @@ def test_decode_replays_known_tokens_and_goes_on_as_if_it_had_drawn_them(split):
     known = [
         Sample(each.index, i) for each, count in zip(expected, [9, 0, 14], strict=True) for i in each.token_ids[:count]
     ]
-    request = pb.DecodeRequest(request=worker_request(params), known_tokens=map(wire.sample_to_wire, known))
-    reader = wire.PieceReader()
-    call = stub(GenerationWorkerStub, split, "generation").Decode(request)
-    assert collect("", [piece for message in call for piece in reader.read(message.output)]).outputs == expected
+    with channel_to(split, "generation") as channel:
+        handoff = pb.Handoff(first_tokens=map(wire.sample_to_wire, known))
+        assert collect("", channel.decode(worker_request(params), handoff=handoff).pieces).outputs == expected
 
 
 @pytest.mark.parametrize("field", ["model", "weights", "kv_dtype", "block_size"])
-def test_a_peer_that_differs_is_refused_by_name(tiny, tmp_path, field):
+def test_a_peer_that_differs_is_never_paired_and_is_refused_by_name(tiny, baseline, tmp_path, caplog, field):
     other = {"kv_dtype": "float32"} if field == "kv_dtype" else {"block_size": 32}
     if field in ("model", "weights"):
         other = {
             "model": describe(save_tiny_model(tmp_path, **{"rms_norm_eps": 0.1} if field == "model" else {"seed": 1}))
         }
-    with in_process(tiny, on_context=other) as cluster, pytest.raises(PeerMismatchError, match=f"differ in {field}:"):
-        cluster.client.generate(PROMPT, SETTINGS)
+    with in_process(tiny, on_context=other) as cluster:
+        assert bits(cluster.client.generate(PROMPT, SETTINGS)) == bits(baseline.client.generate(PROMPT, SETTINGS))
+        assert (cluster.total("steps", "context"), f"differ in {field}:" in caplog.text) == (0, True)
+        with channel_to(cluster, "context") as context, channel_to(cluster, "generation") as generation:
+            handoff, _ = context.prefill(worker_request())
+            with pytest.raises(PeerMismatchError, match=f"differ in {field}:"):
+                generation.decode(worker_request(), handoff=handoff)
 
 
 def test_blocks_are_held_while_prefill_or_a_fetch_is_open(split):
-    context = stub(ContextWorkerStub, split, "context")
-    prefill = context.Prefill(pb.PrefillRequest(request=worker_request()))
-    fetch = pb.FetchKvRequest(handoff_id=next(prefill).handoff.kv_source.handoff_id, hold_only=True)
-    holding = context.FetchKv(fetch)
-    next(holding)
-    prefill.cancel()
-    split.client.generate([3], max_tokens=1)  # by now the cancel has arrived
-    wait_for(lambda: split.total("blocks_in_use") == 4)
-    holding.cancel()
-    split.assert_idle()
+    context = KvTransferStub(grpc.insecure_channel(split.workers("context")[0]["address"], rpc.CHANNEL_OPTIONS))
+    with channel_to(split, "context") as channel:
+        handoff, cancel = channel.prefill(worker_request())
+        fetch = FetchKvRequest(handoff_id=handoff.kv_source.handoff_id, hold_only=True)
+        holding = context.FetchKv(fetch)
+        next(holding)
+        cancel()
+        split.client.generate([3], max_tokens=1)  # by now the cancel has arrived
+        wait_for(lambda: split.total("blocks_in_use") == 4)
+        holding.cancel()
+        split.assert_idle()
     with pytest.raises(grpc.RpcError, match="no longer held"):
         next(context.FetchKv(fetch))
 
 
 def test_a_router_that_dies_strands_no_handoff(split):
-    channel = grpc.insecure_channel(split.workers("context")[0]["address"], rpc.CHANNEL_OPTIONS)
-    calls = [ContextWorkerStub(channel).Prefill(pb.PrefillRequest(request=worker_request())) for _ in range(5)]
-    assert all(next(call).HasField("handoff") for call in calls)
-    assert split.total("blocks_in_use") == 20
-    channel.close()
+    with channel_to(split, "context") as channel:
+        for _ in range(5):
+            channel.prefill(worker_request())
+        assert split.total("blocks_in_use") == 20
+        channel.worker.streams.clear()  # so no cancel is sent
     split.assert_idle()
 
 

@@ -11,7 +11,7 @@ from baton.client import generate_request
 from baton.ctx_worker import service as context_service
 from baton.gen_worker.service import GenerationService
 from baton.models.hub import describe
-from baton.v1 import workers_pb2 as pb
+from baton.worker import channel
 from tests.support.clusters import in_process, wait_for
 from tests.support.models import save_tiny_model
 from tests.support.workloads import bits, random_prompt
@@ -70,8 +70,9 @@ def test_no_message_of_a_prompt_near_the_context_limit_nears_4_mib(tmp_path, mon
 
     model = describe(save_tiny_model(tmp_path, max_position_embeddings=8192))
     with in_process(model, kv_transport="grpc", kv_dtype="float32", max_num_tokens=8192) as cluster:
-        kinds = {name: measured(getattr(pb, name)) for name in ("PrefillResponse", "FetchKvResponse")}
-        monkeypatch.setattr(context_service, "pb", SimpleNamespace(**vars(pb) | kinds))
+        for module, name in [(context_service, "FetchKvResponse"), (channel, "WorkerFrame")]:
+            kinds = vars(module.pb)
+            monkeypatch.setattr(module, "pb", SimpleNamespace(**kinds | {name: measured(kinds[name])}))
         output = cluster.client.generate([5] * 8190, SETTINGS, prompt_logprobs=20, return_context_logits=True)
         assert (len(output.context_logits), cluster.total("kv_bytes_received")) == (8190, 8 * 2**20)
     assert 2**19 < max(message.ByteSize() for message in sizes) < 2**21 + 2**16

@@ -24,9 +24,10 @@ from baton.transport import rpc, wire
 from baton.transport.keys import FoundKey
 from baton.transport.trust import Certificate, Trust
 from baton.v1 import workers_pb2 as pb
-from baton.v1.workers_pb2_grpc import ContextWorkerStub, GenerationWorkerStub, WorkerMonitorStub
+from baton.v1.workers_pb2_grpc import WorkerStub
 from tests.support.clusters import in_process, run
 from tests.support.faults import status_of
+from tests.support.streams import channel_to
 
 KEYS = AccessConfig(api_key=("for-users", "for-others"), admin_key="for-admins")
 TRUST = Trust.mint(tls=False)
@@ -83,7 +84,7 @@ def test_every_public_call_needs_its_key(guarded):
 
 def test_every_call_of_a_worker_needs_the_secret(guarded):
     for worker in guarded.workers():
-        for method in methods("baton.v1.ContextWorker", "baton.v1.GenerationWorker", "baton.v1.WorkerMonitor"):
+        for method in methods("baton.v1.Worker", "baton.v1.KvTransfer"):
             for secret in ["", TRUST.secret[:-1], *KEYS.api_key, KEYS.admin_key, TRUST.secret]:
                 code = status_of(rpc.open_channel(worker["address"], Trust(secret), aio=False), method)
                 assert (code == "UNAUTHENTICATED") == (secret != TRUST.secret), method
@@ -91,15 +92,13 @@ def test_every_call_of_a_worker_needs_the_secret(guarded):
 
 @pytest.mark.parametrize("field", ["address", "handoff_id", "opaque"])
 def test_kv_is_fetched_only_from_a_source_that_a_member_made(guarded, field):
-    context, generation = (rpc.open_channel(each["address"], TRUST, aio=False) for each in guarded.workers())
     request = wire.request_to_wire(Request("id", [5] * 20, SamplingParams(seed=0, max_tokens=3, ignore_eos=True)))
-    with rpc.open_call(ContextWorkerStub(context).Prefill(pb.PrefillRequest(request=request))) as prefill:
-        handoff = next(prefill).handoff
-        decode = pb.DecodeRequest(request=request, known_tokens=handoff.first_tokens, kv_source=handoff.kv_source)
-        assert any(message.kv_released for message in GenerationWorkerStub(generation).Decode(decode))
-        setattr(decode.kv_source, field, b"x" if field == "opaque" else guarded.grpc_address)
-        with pytest.raises(ForbiddenError, match="not made by a member"), rpc.raising_errors():
-            next(GenerationWorkerStub(generation).Decode(decode))
+    with channel_to(guarded, "context", TRUST) as context, channel_to(guarded, "generation", TRUST) as generation:
+        handoff, _ = context.prefill(request)
+        assert any(event.kv_released for event in generation.decode(request, handoff=handoff).events)
+        setattr(handoff.kv_source, field, b"x" if field == "opaque" else guarded.grpc_address)
+        with pytest.raises(ForbiddenError, match="not made by a member"):
+            generation.decode(request, handoff=handoff)
 
 
 def test_every_call_of_the_controller_needs_the_secret(tmp_path):
@@ -116,10 +115,9 @@ def test_every_call_of_the_controller_needs_the_secret(tmp_path):
     run(server.stop(None))
 
 
-def test_a_worker_refuses_a_call_for_other_weights(guarded):
-    stub = GenerationWorkerStub(rpc.open_channel(guarded.workers()[1]["address"], TRUST, aio=False))
-    with pytest.raises(UnavailableError, match="has weights '0', not '7'"), rpc.raising_errors():
-        next(stub.Decode(pb.DecodeRequest(request=pb.WorkerRequest(weights_version="7"))))
+def test_no_stream_is_opened_on_a_worker_with_other_weights(guarded):
+    with channel_to(guarded, "generation", TRUST) as channel, pytest.raises(UnavailableError, match="'0', not '7'"):
+        channel.worker.open(None, "7", decode=pb.DecodeRequest())
 
 
 def test_a_web_page_cannot_change_the_cluster(split):
@@ -177,4 +175,4 @@ def test_tls_on_both_doors_and_mutual_tls_inside(tiny, tmp_path):
             )
             with pytest.raises(UnavailableError), rpc.raising_errors():
                 metadata = [("authorization", f"Bearer {trust.secret}")]
-                WorkerMonitorStub(channel).GetStatus(pb.GetStatusRequest(), metadata=metadata)
+                WorkerStub(channel).GetStatus(pb.GetStatusRequest(), metadata=metadata)

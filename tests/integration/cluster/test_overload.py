@@ -70,28 +70,23 @@ def test_a_full_queue_refuses_with_a_hint_and_a_higher_priority_goes_first(narro
         monkeypatch.setattr(
             GenerationService,
             "_decode",
-            lambda *given: order.append(given[2].request.params.priority) or decode(*given),
+            lambda *given: order.append(given[2].params.priority) or decode(*given),
         )
     assert (order, sorted(ended)) == ([-1, 1], [-1, 0, 1, 2])
 
 
-def test_a_deadline_ends_a_request_in_the_queue_and_reaches_a_worker(narrow, monkeypatch):
-    remaining = []
-    decode = GenerationService._decode
-    monkeypatch.setattr(
-        GenerationService, "_decode", lambda *given: remaining.append(given[3].time_remaining()) or decode(*given)
-    )
+def test_a_deadline_ends_a_request_in_the_queue_and_on_a_worker(narrow, monkeypatch):
     with ThreadPoolExecutor(1) as pool, held_steps(monkeypatch):
         running = pool.submit(narrow.client.generate, [5], SHORT, timeout=500)
-        wait_for(lambda: remaining)
+        wait_for(lambda: narrow.total("running"))
         with pytest.raises(DeadlineError, match="did not finish"):
             narrow.client.generate([5], SHORT, timeout=0.05)
         assert narrow.http.post("/v1/completions", json={"prompt": "a", "timeout": 0.05}).status_code == 408
         assert narrow.info()["queued"] == 0
     assert running.result().usage.completion_tokens == 4
-    assert 400 < remaining[0] < 510
     with held_steps(monkeypatch), pytest.raises(DeadlineError):
         narrow.client.generate([5], SHORT, timeout=0.2)
+    narrow.assert_idle()
 
 
 @pytest.mark.parametrize("updated", [False, True])

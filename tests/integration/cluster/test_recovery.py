@@ -11,14 +11,14 @@ from dataclasses import replace
 import pytest
 
 from baton import BatonError, InvalidRequestError, SamplingParams, UnavailableError
-from baton.ctx_worker.service import ContextService
 from baton.engine.backend import NativeBackend
 from baton.engine.core import watchdog
 from baton.engine.core.scheduler import Scheduler
 from baton.engine.cpu.runner import CpuRunner
-from baton.gen_worker import service as generation_service
 from baton.outputs import ChoiceDelta
 from baton.transport.tensors import TensorReader
+from baton.v1.workers_pb2 import End
+from baton.worker.channel import Stream
 from baton.worker.fetch import KvPull
 from tests.support.clusters import in_process, run, wait_for
 from tests.support.faults import held_steps, num_recoveries, sever
@@ -31,7 +31,6 @@ KINDS = [
     replace(LONG, n=2, use_beam_search=True),
     replace(LONG, n=2, ignore_eos=False, guided_decoding={"regex": "[a-m]{60}"}, stop=["abcd"]),
 ]
-Replies = generation_service._Replies
 
 
 @pytest.fixture(scope="module")
@@ -56,27 +55,35 @@ def inject(monkeypatch, cluster, boundary):
     """The worker that first reaches the boundary loses its sockets there. Returns the list of times that it did."""
     hits = []
     decode = NativeBackend.decode
-    send = Replies.send
+    send = Stream.send
 
     async def strike(role):
         if not hits:
             hits.append(asyncio.ensure_future(sever(cluster, role)))
             await asyncio.Event().wait()
 
-    async def prefill_first(*arguments, prefill=ContextService._prefill):
-        await strike("context")
-        await prefill(*arguments)
+    def silence(stream, role):
+        """The router hears no more of this stream, and then loses its worker."""
+        if not hits:
+            stream.send = stream.send_event = lambda *_, **__: None
+            hits.append(asyncio.ensure_future(sever(cluster, role)))
+
+    def send_event_but_no_handoff(self, send_event=Stream.send_event, **kind):
+        if "handoff" in kind and not hits:
+            silence(self, "context")
+        else:
+            send_event(self, **kind)
 
     async def decode_first(*arguments):
         await strike("generation")
         await decode(*arguments)
 
-    async def send_each(self, pieces):
+    def send_each(self, pieces):
         for piece in pieces:
             is_token = isinstance(piece, ChoiceDelta)
-            if is_token and (piece.finish if boundary == "on the last token" else piece.position == 1):
-                await strike("generation")
-            await send(self, [piece])
+            if is_token and not hits and (piece.finish if boundary == "on the last token" else piece.position == 1):
+                return silence(self, "generation")
+            send(self, [piece])
 
     def add_frame(self, frame, add=TensorReader.add):
         if not hits and frame.header and b"row-major" not in frame.header:
@@ -89,14 +96,14 @@ def inject(monkeypatch, cluster, boundary):
         await fetch(self, first_block + 1, targets[1:], layout)
 
     if boundary == "before the handoff":
-        monkeypatch.setattr(ContextService, "_prefill", prefill_first)
+        monkeypatch.setattr(Stream, "send_event", send_event_but_no_handoff)
     elif boundary == "between verdict and fetch":
         monkeypatch.setattr(NativeBackend, "decode", decode_first)
     elif boundary.endswith("mid-transfer"):
         monkeypatch.setattr(TensorReader, "add", add_frame)
         monkeypatch.setattr(KvPull, "fetch", fetch_slowly)
     else:
-        monkeypatch.setattr(Replies, "send", send_each)
+        monkeypatch.setattr(Stream, "send", send_each)
     return hits
 
 
@@ -126,28 +133,33 @@ def test_a_worker_lost_at_a_boundary_changes_nothing(spare, baseline, monkeypatc
     assert_unchanged(output, baseline, PROMPT, params)
 
 
+def cut(stream):
+    stream.send_event(end=End(status="UNAVAILABLE", message="cut"))
+    stream.send = stream.send_event = lambda *_, **__: None
+
+
 def test_a_cut_after_any_piece_of_any_request_changes_nothing(spare, baseline, monkeypatch):
     rng = random.Random(0)
-    send = Replies.send
+    send = Stream.send
     requests = random_requests(seed=4, count=120)
-    decode = generation_service.GenerationService._decode
+    decode = NativeBackend.decode
     cuts = {}
 
-    async def plan_a_cut(self, backend, message, context):
-        left = cuts.setdefault(message.request.request_id, [rng.randrange(20), rng.randrange(40)])
-        cuts[context] = left.pop(0) if left else -1
-        await decode(self, backend, message, context)
+    async def plan_a_cut(self, request, search, kv, stream):
+        left = cuts.setdefault(request.id, [rng.randrange(20), rng.randrange(40)])
+        cuts[stream] = left.pop(0) if left else -1
+        await decode(self, request, search, kv, stream)
 
-    async def send_until_the_cut(self, pieces):
+    def send_until_the_cut(self, pieces):
         for piece in pieces:
-            if cuts[self._context] == 0:
-                raise UnavailableError("cut")
-            cuts[self._context] -= 1
-            await send(self, [piece])
+            if cuts.get(self) == 0:
+                return cut(self)
+            cuts[self] = cuts.get(self, 0) - 1
+            send(self, [piece])
 
     with monkeypatch.context() as patch:
-        patch.setattr(generation_service.GenerationService, "_decode", plan_a_cut)
-        patch.setattr(Replies, "send", send_until_the_cut)
+        patch.setattr(NativeBackend, "decode", plan_a_cut)
+        patch.setattr(Stream, "send", send_until_the_cut)
         with spare.counting() as grew:
             outputs = generate_together(spare.client, [(p, replace(s, return_timeline=True)) for p, s in requests])
     assert sum(map(num_recoveries, outputs)) > 60
@@ -157,15 +169,15 @@ def test_a_cut_after_any_piece_of_any_request_changes_nothing(spare, baseline, m
 
 
 def test_decoding_that_fails_for_good_after_three_tokens_is_an_error(spare, monkeypatch):
-    send = Replies.send
+    send = Stream.send
     received = []
 
-    async def send_three(self, pieces):
-        await send(self, [piece for piece in pieces if piece.position < 3])
+    def send_three(self, pieces):
+        send(self, [piece for piece in pieces if piece.position < 3])
         if any(piece.position >= 3 for piece in pieces):
-            raise UnavailableError("lost")
+            cut(self)
 
-    monkeypatch.setattr(Replies, "send", send_three)
+    monkeypatch.setattr(Stream, "send", send_three)
     with pytest.raises(UnavailableError, match="given up after 3 attempts"):
         received.extend(news.outputs[0] for news in spare.client.stream([7, 8], LONG))
     assert (sum(len(each.token_ids) for each in received), {each.finish_reason for each in received}) == (3, {None})
@@ -252,7 +264,7 @@ def test_every_log_line_names_its_request_and_holds_no_prompt(tiny, monkeypatch,
 
 def test_a_request_that_a_draining_worker_could_not_finish_moves_and_uses_no_retry(tiny, baseline, monkeypatch):
     async def drain_and_remove(router):
-        busy, idle = sorted(router.view.members, key=lambda each: len(cluster.holders[int(each.id[-1])]._calls))[::-1]
+        idle, busy = (each.member for each in sorted(router._workers.values(), key=lambda each: len(each.streams)))
         router.follow(replace(router.view, members=(replace(busy, draining=True), idle)))
         await router.drain_workers()
         router.follow(replace(router.view, members=(idle,)))

@@ -24,13 +24,14 @@ LONG = SamplingParams(max_tokens=300, ignore_eos=True, logprobs=2, n=2, presence
 def resumed(monkeypatch):
     """How many tokens each resumed request brought along."""
     counts = []
-    resume = Flight.resume
+    init = Flight.__init__
 
-    def count(flight, resumption):
-        counts.append(sum(len(choice.token_ids) for choice in resumption.choices))
-        resume(flight, resumption)
+    def note(self, shared, request, reply, index, arrival, resumed):
+        if resumed:
+            counts.append(sum(len(each.token_ids) for each in resumed.known))
+        init(self, shared, request, reply, index, arrival, resumed)
 
-    monkeypatch.setattr(Flight, "resume", count)
+    monkeypatch.setattr(Flight, "__init__", note)
     return counts
 
 
@@ -97,7 +98,7 @@ def test_a_stream_never_goes_on_with_other_weights_or_arithmetic(tiny, split, wh
             other.router._shared.view = replace(other.router.view, weights_version="1", weights_id="1")
         else:
             (worker,) = other.router._workers.values()
-            worker.arithmetic_version += 1
+            worker.reply_key += 1
         with in_order([lost, other.grpc_address]) as client:
             if what == "weights_version":
                 choices, usage = joined(client.stream([5, 6], LONG))
@@ -112,7 +113,7 @@ def test_a_stream_never_goes_on_with_other_weights_or_arithmetic(tiny, split, wh
 def test_workers_of_two_arithmetics_are_never_paired(tiny):
     with in_process(tiny) as cluster:
         context, _ = cluster.router._workers.values()
-        context.arithmetic_version += 1
+        context.arithmetic = replace(context.arithmetic, version=0)
         cluster.client.generate(list(range(3, 99)), max_tokens=4)
         assert (cluster.total("steps", "context"), cluster.total("prompt_tokens_computed", "generation")) == (0, 96)
 

@@ -2,6 +2,7 @@ import pytest
 
 from baton import SamplingParams, UnavailableError
 from baton.config import RouterConfig
+from baton.config.arithmetic import Arithmetic
 from baton.models.caches import ALL, Cache, block_name
 from baton.requests.builder import Request, extend_hashes
 from baton.router.scheduling.placement import Candidate, Placement
@@ -9,8 +10,8 @@ from baton.router.scheduling.placement import Candidate, Placement
 PROMPT = list(range(400))
 
 
-def worker(role, cached_tokens=0, host="a", load=0, ready=True):
-    return Candidate(role, host, ready, load, set(extend_hashes([], PROMPT[:cached_tokens], 16, None)))
+def worker(role, cached_tokens=0, host="a", load=0):
+    return Candidate(role, host, True, load, set(extend_hashes([], PROMPT[:cached_tokens], 16, None)))
 
 
 def routes(workers, count=1, fields=None, **config):
@@ -59,10 +60,28 @@ def test_a_mostly_cached_prompt_skips_the_context_worker(cached, limit, fields, 
     assert (route.context is None) == local
 
 
-def test_workers_that_are_down_get_nothing():
-    assert routes([worker("context", ready=False), worker("generation")])[0].context is None
+def test_a_request_needs_a_generation_worker_but_no_context_worker():
+    assert routes([worker("generation")])[0].context is None
     with pytest.raises(UnavailableError):
-        routes([worker("context"), worker("generation", ready=False)])
+        routes([worker("context")])
+
+
+@pytest.mark.parametrize(
+    ("difference", "restart_number", "is_split"),
+    [
+        ({}, 1, True),
+        ({"tensor_parallel_size": 2}, 0, True),
+        ({"tensor_parallel_size": 2}, 1, False),
+        ({"build": "new kernels"}, 1, False),
+        ({"version": 2}, 0, False),
+    ],
+    ids=str,
+)
+def test_unlike_workers_pair_only_if_they_were_meant_to_differ(difference, restart_number, is_split):
+    context = worker("context")
+    context.arithmetic = Arithmetic(**difference)
+    context.restart_number = restart_number
+    assert (routes([context, worker("generation")])[0].context is context) == is_split
 
 
 @pytest.mark.parametrize(("num_full", "num_missing"), [(64, 20), (40, 1044 - 512), (0, 1044)])

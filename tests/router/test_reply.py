@@ -3,13 +3,13 @@ import pytest
 from baton import BatonError, SamplingParams
 from baton.outputs import ChoiceDelta, Finish, FinishReason, PromptScores, Usage
 from baton.requests.builder import Request
-from baton.router.stitching import Stitcher
+from baton.router.reply import Pins, Stitcher
 
 DONE = Finish(FinishReason.LENGTH)
 
 
 def stitcher(**fields):
-    return Stitcher(Request("id", [1, 2, 3], SamplingParams(seed=9, **fields)))
+    return Stitcher(Request("id", [1, 2, 3], SamplingParams(seed=9, **fields)), Pins())
 
 
 def test_nothing_leaves_before_the_first_token():

@@ -1,0 +1,83 @@
+"""Fill in the `Arithmetic` of a worker that runs Baton's own engine."""
+
+import ast
+import dataclasses
+import importlib.metadata
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from baton.config import EngineConfig
+from baton.config.arithmetic import Arithmetic
+from baton.engine.cpu.kernels.base.jit import FEATURES
+from baton.engine.footprint import is_compiled
+from baton.engine.runner import Runner
+from baton.models.description import ModelDescription
+from baton.storage.cache import remembered, source_digest
+from baton.version import ARITHMETIC_VERSION
+
+_FOLDERS_THAT_COMPUTE = "engine/cpu", "engine/torch", "models/formats"
+
+
+def arithmetic_of(model: ModelDescription, config: EngineConfig, runner: Runner) -> Arithmetic:
+    processor = _digest(sorted(FEATURES))
+    libraries = ["numpy", "numba" if is_compiled(config) else "torch"]
+    versions = [importlib.metadata.version(name) for name in libraries]
+    if config.device == "cuda":
+        import torch
+
+        processor = torch.cuda.get_device_name()
+        versions.append(importlib.import_module("triton").__version__)
+    formats = runner.weights.dtypes(), [cache.kind for cache in runner.caches]
+    return Arithmetic(
+        backend=config.backend,
+        version=ARITHMETIC_VERSION,
+        model=_digest(without_defaults(model.architecture)),
+        weights=runner.fingerprint,
+        quantization=config.quantization or "",
+        kv_dtype=config.kv_dtype,
+        block_size=config.block_size,
+        kv_layout=runner.kv_layout,
+        compute_dtype=config.compute_dtype,
+        device=config.device,
+        tensor_parallel_size=config.tensor_parallel_size,
+        processor=processor,
+        build=_digest([_KERNELS, versions, formats]),
+    )
+
+
+def without_defaults(part: Any) -> Any:
+    """Spell out a description, but for the fields that have their default.
+
+    A later release adds fields for new kinds of model. The models that do not use those keep their digest.
+    """
+    if dataclasses.is_dataclass(part):
+        given = (each.name for each in dataclasses.fields(part) if getattr(part, each.name) != each.default)
+        return type(part).__name__, {name: without_defaults(getattr(part, name)) for name in sorted(given)}
+    if isinstance(part, tuple):
+        return [without_defaults(each) for each in part]
+    return part
+
+
+def without_prose(source: str) -> str:
+    """Spell out a module's code, but for its comments, docstrings and layout."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+            del node.body[0]
+    return ast.dump(tree)
+
+
+def _digest_of_kernels() -> str:
+    package = Path(__file__).parents[1]
+    paths = sorted(path for folder in _FOLDERS_THAT_COMPUTE for path in (package / folder).rglob("*.py"))
+    return _digest([without_prose(path.read_text(encoding="utf-8")) for path in paths])
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(value).encode())
+
+
+# The files are read now, because an upgrade may replace them under this process.
+_KERNELS = remembered("arithmetic", source_digest(*_FOLDERS_THAT_COMPUTE), _digest_of_kernels)

@@ -1,0 +1,258 @@
+"""The worker's end of its channel to a router. `router/workers.py` is the other end.
+
+A router opens a stream on the channel for each Prefill or Decode, and each stream runs as a task here. A cancel from
+the router cancels that task, and the end of the channel cancels them all. So a lost client or router strands nothing.
+
+No stream writes to the socket. Each adds its output to the channel, and one writer sends all that has gathered as a
+frame. The engine delivers a step's tokens together, so there is one frame a step.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, cast
+
+from baton.concurrency import Mailbox
+from baton.errors import UnavailableError
+from baton.outputs import ChoiceDelta, Piece, join_deltas
+from baton.transport import frames, rpc, wire
+from baton.transport.tensors import FRAME_BYTES
+from baton.v1 import workers_pb2 as pb
+from baton.worker.backend import Backend, CacheChange
+from baton.worker.holder import BackendHolder
+
+HEARTBEAT_S = 0.25
+_CHANGES_PER_FRAME = 32_768  # about 600 KiB
+# Without credits, frames would queue up in the socket of a busy router, and a new request's first token would wait
+# behind seconds of them. With credits they gather here, and the router gets several steps in one frame.
+_CREDITS = 2
+_BYTES_PER_CREDIT = 4096  # about 300 deltas, so a few streams seldom cost the router a message
+
+
+class Stream:
+    """One Prefill or Decode. Its service and its backend send through it, and none of them waits for the router."""
+
+    def __init__(self, stream_id: int, on_output: Callable[["Stream"], None]) -> None:
+        self.id = stream_id
+        self._on_output = on_output
+        self.handoff: asyncio.Future[pb.Handoff] = asyncio.Future()  # for a Decode that was opened early
+        # The deltas were sent before the events. An event is made only when a frame has room for it.
+        self.unsent_deltas: list[Piece] = []
+        self.unsent_events: deque[Iterator[pb.Event]] = deque()
+
+    def send(self, pieces: list[Piece]) -> None:
+        if not self.unsent_events and all(map(frames.fits_columns, pieces)):
+            self.unsent_deltas += pieces
+        else:
+            outputs = wire.pieces_to_wire(join_deltas(pieces))
+            self.unsent_events.append(pb.Event(stream_id=self.id, output=output) for output in outputs)
+        self._on_output(self)
+
+    def send_event(self, **kind: Any) -> None:
+        self.unsent_events.append(iter([pb.Event(stream_id=self.id, **kind)]))
+        self._on_output(self)
+
+    def release_kv(self) -> None:
+        self.send_event(kv_released=True)
+
+    def prompt_computed(self, num_cached: int) -> None:
+        self.send_event(cached_tokens=num_cached)
+
+
+Serve = Callable[[Backend, Any, Stream], Awaitable[None]]  # it takes a PrefillRequest or a DecodeRequest
+
+
+class Outbox:
+    """Owns all that one router has yet to hear, and packs it into frames."""
+
+    def __init__(self) -> None:
+        self.may_have_frame = asyncio.Event()
+        self._streams: dict[Stream, None] = {}  # those with unsent output, the one that has waited longest first
+        self._cache_changes: dict[bytes, bool] = {}
+        self._credits = _CREDITS
+        self._unpaid_bytes = 0
+
+    def add_output(self, stream: Stream) -> None:
+        self._streams[stream] = None
+        self.may_have_frame.set()
+
+    def drop_output(self, stream: Stream) -> None:
+        self._streams.pop(stream, None)
+
+    def add_cache_changes(self, changes: list[CacheChange]) -> None:
+        self._cache_changes.update(changes)
+        self.may_have_frame.set()
+
+    def add_credits(self, count: int) -> None:
+        self._credits += count
+        self.may_have_frame.set()
+
+    def take_frame(self) -> pb.WorkerFrame | None:
+        """Return None if there is nothing to send, or no credit to send it with."""
+        if not self._credits or not (self._streams or self._cache_changes):
+            return None
+        streams = list(self._streams)
+        frame = pb.WorkerFrame(deltas=_take_deltas(streams))
+        self._move_events(streams, frame)
+        if self._cache_changes:
+            self._move_cache_changes(frame.cache_changes)
+        self._unpaid_bytes += frame.ByteSize()
+        if self._unpaid_bytes >= _BYTES_PER_CREDIT:
+            self._unpaid_bytes = 0
+            self._credits -= 1
+            frame.takes_credit = True
+        return frame
+
+    def _move_events(self, streams: list[Stream], frame: pb.WorkerFrame) -> None:
+        """Fill the frame with about 1 MiB of events. The streams take turns, so one's logits hold up no other."""
+        room = FRAME_BYTES
+        for stream in streams:
+            events = stream.unsent_events
+            if events and room <= 0:
+                continue  # it keeps its place in line
+            while events and room > 0:
+                if (event := next(events[0], None)) is None:
+                    events.popleft()
+                else:
+                    frame.events.append(event)
+                    room -= event.ByteSize()
+            del self._streams[stream]
+            if events:
+                self._streams[stream] = None
+
+    def _move_cache_changes(self, message: pb.CacheChanges) -> None:
+        for name in list(islice(self._cache_changes, _CHANGES_PER_FRAME)):
+            is_cached = self._cache_changes.pop(name)
+            (message.stored if is_cached else message.evicted).append(name)
+
+
+def _take_deltas(streams: list[Stream]) -> pb.Deltas:
+    stream_ids: list[int] = []
+    deltas: list[Piece] = []
+    for stream in streams:
+        own = stream.unsent_deltas
+        stream.unsent_deltas = []
+        if len(own) > 1:
+            own = join_deltas(own)
+        deltas += own
+        stream_ids += [stream.id] * len(own)
+    return frames.to_columns(stream_ids, cast(list[ChoiceDelta], deltas))
+
+
+class _Channel:
+    """Owns the streams of one router, for as long as that router's call is open and the backend stays."""
+
+    def __init__(self, backend: Backend, context: rpc.Context, prefill: Serve, decode: Serve) -> None:
+        self._backend = backend
+        self._context = context
+        self._prefill = prefill
+        self._decode = decode
+        self._outbox = Outbox()
+        self._open: dict[int, tuple[Stream, asyncio.Task[None]]] = {}
+        self._tasks = asyncio.TaskGroup()  # it ends only once every stream has freed what it held
+        self._is_heartbeat_due = False
+
+    async def run(self, incoming: AsyncIterator[pb.RouterFrame]) -> None:
+        try:
+            async with self._backend.watch_cache() as cache_changes, self._tasks:
+                self._tasks.create_task(self._write_frames())
+                self._tasks.create_task(self._beat())
+                self._tasks.create_task(self._report_cache(cache_changes))
+                async for frame in incoming:
+                    self._obey(frame)
+                raise UnavailableError("the router has closed the channel")
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    def _obey(self, frame: pb.RouterFrame) -> None:
+        if frame.credits:
+            self._outbox.add_credits(frame.credits)
+        for command in frame.commands:
+            kind = command.WhichOneof("kind")
+            if kind == "prefill":
+                self._start(command.stream_id, self._prefill, command.prefill)
+            elif kind == "decode":
+                self._start(command.stream_id, self._decode, command.decode)
+            elif command.stream_id in self._open:  # or else the stream has just ended by itself
+                stream, task = self._open[command.stream_id]
+                if kind == "handoff":
+                    stream.handoff.set_result(command.handoff)
+                else:
+                    self._outbox.drop_output(stream)
+                    # The task gets one turn first, so that a Decode can decline the handoff that it was just given.
+                    task.get_loop().call_soon(task.cancel)
+
+    def _start(self, stream_id: int, serve: Serve, message: pb.PrefillRequest | pb.DecodeRequest) -> None:
+        stream = Stream(stream_id, self._outbox.add_output)
+        self._open[stream_id] = stream, self._tasks.create_task(self._serve(stream, serve, message))
+
+    async def _serve(self, stream: Stream, serve: Serve, message: pb.PrefillRequest | pb.DecodeRequest) -> None:
+        """Run one stream. Its error ends that stream alone."""
+        try:
+            await serve(self._backend, message, stream)
+        except Exception as error:
+            failure = rpc.as_baton_error(error, f"request {message.request.request_id}")
+            stream.send_event(end=pb.End(status=failure.grpc_status, message=str(failure)))
+        else:
+            stream.send_event(end=pb.End())
+        finally:
+            del self._open[stream.id]
+
+    async def _write_frames(self) -> None:
+        while True:
+            self._outbox.may_have_frame.clear()
+            frame = self._outbox.take_frame()
+            if frame is None and not self._is_heartbeat_due:
+                await self._outbox.may_have_frame.wait()
+                continue
+            self._is_heartbeat_due = False
+            await self._context.write(frame or pb.WorkerFrame())
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            self._is_heartbeat_due = True
+            self._outbox.may_have_frame.set()
+
+    async def _report_cache(self, cache_changes: Mailbox[CacheChange]) -> None:
+        async for changes in cache_changes:
+            self._outbox.add_cache_changes(changes)
+
+
+class WorkerService:
+    """Serves the routers' channels, and the worker's status."""
+
+    def __init__(self, holder: BackendHolder, prefill: Serve, decode: Serve) -> None:
+        self._holder = holder
+        self._prefill = prefill
+        self._decode = decode
+
+    @rpc.handler
+    async def Connect(self, incoming: AsyncIterator[pb.RouterFrame], context: rpc.Context) -> None:
+        while not self._holder.loaded.is_set():
+            await context.write(pb.WorkerFrame())
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._holder.loaded.wait(), HEARTBEAT_S)
+        async with self._holder.using() as backend:
+            await context.write(pb.WorkerFrame(hello=_hello(backend, self._holder.weights_id)))
+            await _Channel(backend, context, self._prefill, self._decode).run(incoming)
+
+    @rpc.handler
+    async def GetStatus(self, request: pb.GetStatusRequest, context: rpc.Context) -> pb.WorkerStatus:
+        if (backend := self._holder.backend) is None:
+            return pb.WorkerStatus(state="loading")
+        return pb.WorkerStatus(figures=backend.stats(), state="failed" if self._holder.failure else "ready")
+
+
+def _hello(backend: Backend, weights_id: str) -> pb.Hello:
+    hello = pb.Hello(
+        weights_id=weights_id,
+        arithmetic=wire.arithmetic_to_wire(backend.arithmetic),
+        num_blocks=backend.stats().get("blocks"),
+        shares_memory=backend.shares_memory,
+    )
+    for cache in backend.caches:
+        hello.caches.add(kind=cache.kind, span=cache.span, reach=cache.reach, num_blocks=cache.num_blocks)
+    return hello

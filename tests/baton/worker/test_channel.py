@@ -1,0 +1,73 @@
+"""How a worker packs its streams' output into frames."""
+
+import numpy as np
+
+from baton.outputs import ChoiceDelta, Finish, FinishReason, LogitRows
+from baton.transport.frames import from_columns
+from baton.worker.channel import Outbox, Stream
+
+
+def streams(count):
+    outbox = Outbox()
+    return outbox, [Stream(index, outbox.add_output) for index in range(count)]
+
+
+def delta(position, choice=0, **fields):
+    return ChoiceDelta(choice, position, [100 + position], str(position), **fields)
+
+
+def test_a_step_of_many_streams_is_one_frame_of_columns():
+    outbox, many = streams(50)
+    sent = [(each.id, delta(each.id, choice=each.id % 3)) for each in many]
+    sent[7][1].logprobs = [-0.5]
+    sent[9][1].logprobs, sent[9][1].top_logprobs = [-0.25], [{109: -0.25, 4: -2.0}]
+    for stream, (_, own) in zip(many, sent, strict=True):
+        stream.send([own])
+    frame = outbox.take_frame()
+    assert (list(from_columns(frame.deltas)), len(frame.events), outbox.take_frame()) == (sent, 0, None)
+
+
+def test_a_stream_keeps_its_order_between_columns_and_events():
+    outbox, (stream,) = streams(1)
+    stream.send([delta(0)])
+    stream.release_kv()
+    stream.send([delta(1)])
+    stream.send([delta(2, finish=Finish(FinishReason.LENGTH))])
+    frame = outbox.take_frame()
+    assert list(frame.deltas.token_ids) == [100]
+    assert [event.kv_released or event.output.choices[0].position for event in frame.events] == [True, 1, 2]
+
+
+def test_without_credits_steps_gather_and_then_leave_as_one_delta():
+    outbox, many = streams(1000)
+    frames = []
+    for position in range(5):
+        for stream in many:
+            stream.send([delta(position)])
+        frames.append(outbox.take_frame())
+    assert [frame and frame.takes_credit for frame in frames] == [True, True, None, None, None]
+    outbox.add_credits(1)
+    joined = ChoiceDelta(0, 2, [102, 103, 104], "234")
+    assert list(from_columns(outbox.take_frame().deltas)) == [(each.id, joined) for each in many]
+
+
+def test_logits_hold_up_no_other_stream_and_take_turns():
+    outbox, (first, second, chat) = streams(3)
+    for stream in (first, second):
+        stream.send([LogitRows(None, 0, np.zeros((4, 2**18), np.float32))])  # 4 MiB
+    turns = []
+    for position in range(8):
+        chat.send([delta(position)])
+        frame = outbox.take_frame()
+        outbox.add_credits(frame.takes_credit)
+        assert list(frame.deltas.token_ids) == [100 + position]
+        assert frame.ByteSize() < 2**20 + 1024
+        turns += [event.stream_id for event in frame.events]
+    assert turns == [0, 1] * 4
+
+
+def test_a_cancelled_stream_sends_no_more():
+    outbox, (stream,) = streams(1)
+    stream.send([LogitRows(None, 0, np.zeros((4, 2**18), np.float32))])
+    outbox.drop_output(stream)
+    assert outbox.take_frame() is None
