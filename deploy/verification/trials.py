@@ -13,9 +13,10 @@ from baton.deploy.verification.workload import Probe, Workload
 from baton.outputs import RequestOutput
 from baton.params import MAX_CHOICES
 
-# Whether requests meet in a worker depends on timing. A trial that needs them to meet tries this often, with more
-# copies of its probes each time.
-_NUM_ROUNDS = 4
+# Whether requests meet in a worker depends on timing. A trial that needs them to meet sends this many copies of its
+# probes, and goes on to the next number if they did not.
+_COPIES_FOR_A_BATCH = 1, 3, 6, 12
+_COPIES_FOR_A_KILL = 3, 6, 12, 24
 _POLL_S = 0.005
 _TOKENS_BEFORE_THE_KILL = 16  # over all replies, so that several of them have begun
 _SHORTCUTS = "kv_bytes_received", "prompt_tokens_cached", "drafts_proposed", "preemptions"
@@ -46,7 +47,7 @@ def alone(cluster: RunningCluster, workload: Workload) -> Trial:
 def batched(cluster: RunningCluster, workload: Workload) -> Trial:
     """Send requests at once. Each has one choice and no drafts, so only a batch gives more tokens than steps."""
     replies: list[Reply] = []
-    for num_copies in range(1, _NUM_ROUNDS + 1):
+    for num_copies in _COPIES_FOR_A_BATCH:
         before = cluster.counters()
         replies += _at_once(cluster, workload.batchable * num_copies)
         after = cluster.counters()
@@ -110,7 +111,7 @@ def preempted(cluster: RunningCluster, workload: Workload) -> Trial:
 def killed(cluster: RunningCluster, workload: Workload) -> Trial:
     """Kill the only generation worker in the middle of replies. Its successor has to finish them."""
     replies: list[Reply] = []
-    for num_copies in range(2, _NUM_ROUNDS + 2):
+    for num_copies in _COPIES_FOR_A_KILL:
         probes = workload.batchable * num_copies
         before = cluster.counters()
         (pid,) = [worker["pid"] for worker in before.workers if worker["role"] == "generation"]
