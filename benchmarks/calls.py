@@ -1,9 +1,9 @@
 """How long reading a streamed tool call takes, by its length. It arrives four letters at a time."""
 
-from baton.router.chat import forms
-from baton.router.chat.grammar import Thinking
-from baton.router.chat.parsers.scanner import Ending
-from baton.router.chat.reader import Reading, TextReader
+from baton.requests.replies import forms
+from baton.requests.replies.forms import Thinking
+from baton.requests.replies.parser import ReplyFormat, ReplyParser
+from baton.requests.replies.scanner import Ending
 from benchmarks.common import seconds
 
 FUNCTIONS = {"write": {"properties": {"text": {"type": "string"}}}}
@@ -13,7 +13,7 @@ LINE = 'print("a line of a file", [1, 2])\n'
 def read_s(form: forms.CallForm, num_letters: int) -> float:
     text = form.spell([("write", {"text": LINE * (num_letters // len(LINE))})])
     thoughts = forms.ANALYSIS if form == forms.HARMONY else forms.THINK
-    reader = TextReader(Reading(Thinking.MAY_START, form, FUNCTIONS, streams_calls=True, thoughts=thoughts))
+    reader = ReplyParser(ReplyFormat(Thinking.MAY_START, form, FUNCTIONS, streams_calls=True, thoughts=thoughts))
 
     def read() -> None:
         for start in range(0, len(text), 4):

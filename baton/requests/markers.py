@@ -34,7 +34,7 @@ class Markers:
         self._initial = re.compile("|".join(initials) or "(?!)")
 
     def match(self, text: str, at: int) -> str | None:
-        """Return the marker that starts at `at`. It is "" if the text ends in what may become one, and else None."""
+        """Return the marker that starts at `at`, or "" if the text ends in what may become one, or else None."""
         piece = text[at : at + self._longest]
         after = bisect_right(self._sorted, piece)
         if after and piece.startswith(self._sorted[after - 1]):
@@ -43,7 +43,11 @@ class Markers:
         return "" if may_grow else None
 
     def find(self, text: str, start: int = 0, final: bool = False) -> tuple[int, str]:
-        """Return the first marker and its place. Without one, return "" and how much of the text can be no marker."""
+        """Return the place of the first marker, and that marker.
+
+        If there is none, return "" and the place from which the text's end could still grow into one. A text that is
+        `final` cannot grow, so that place is then its length.
+        """
         while initial := self._initial.search(text, start):
             marker = self.match(text, initial.start())
             if marker or (marker == "" and not final):

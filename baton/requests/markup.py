@@ -1,201 +1,179 @@
-"""Which parts of a chat's reply are its content, as far as a worker must know it to match stop strings.
+"""Keeps a chat's stop strings from matching in its thoughts and its tool calls.
 
-A masker takes the text in parts and gives it back letter for letter, with `MASK` for each letter that is no content.
-It is immutable, so beams share it, and it follows from the tokens alone, so a recovery arrives at the same state.
+A worker passes a choice's text through a `Masker`, and looks for stop strings in what comes out. The masker asks the
+parser that the router builds the message with, so the two agree on what the content is. For example, with the stop
+string `Q`, the text `<think>Q</think>aQ` comes out with its first `Q` masked, and the choice stops at the second.
 """
 
-import re
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from baton.requests import headers
-from baton.requests.markers import Markers, markers_of
+from baton.requests.markers import start_of_piece
+from baton.requests.replies.channels import FINAL
+from baton.requests.replies.forms import Thinking
+from baton.requests.replies.parser import ReplyFormat, ReplyParser
+from baton.requests.replies.scanner import Ending, Label
 
-MASK = "\ud800"  # no stop string has it
-# Whitespace before a call is layout. A longer run is content, or else a model could write line breaks for ever.
+MASK = "\ud800"  # it is half of a surrogate pair, which the checks let no stop string have
+# Whitespace before a call is layout, and no content. Only so many characters of it are, or else a model that writes
+# line breaks for ever would never reach the stop string "\n\n".
 _MAX_LAYOUT = 32
-_JSON_SIGNS = ('"', "{", "}")
-_REST_OF_STRING = re.compile(r'(?:[^"\\]|\\.)*+', re.DOTALL)
-
-
-class Aside(NamedTuple):
-    """A stretch of a reply that is not its content: thoughts, or tool calls."""
-
-    opener: str  # empty if the prompt has opened it
-    closer: str  # empty if it lasts to the end of the reply, or of its JSON object
-    leading: bool = False  # it can come only at the start, or right after another aside
-    is_json: bool = False  # a closer inside a JSON string does not close it
 
 
 @dataclass(frozen=True)
 class Markup:
-    """What a worker knows of the markers in one chat's reply."""
+    """What a worker knows of the format of one chat's reply."""
 
-    marker_ids: frozenset[int] = frozenset()  # special tokens that stay in the text, since the router reads them
-    thoughts: Aside | None = None
-    calls: tuple[Aside, ...] = ()
-    channel: str | None = None  # only for gpt-oss: the channel that the prompt ends in, or "" if a header comes first
+    marker_ids: frozenset[int] = frozenset()  # special tokens that stay in the text, because the parser needs them
+    content_stops: tuple[str, ...] = ()  # the stop strings that may match only in the content
+    reply_format: ReplyFormat | None = None  # None unless there are such stop strings
+
+    @classmethod
+    def of(cls, reply_format: ReplyFormat, stops: Sequence[str], added_ids: Mapping[str, int]) -> "Markup":
+        marker_ids = frozenset(added_ids[marker] for marker in reply_format.markers if marker in added_ids)
+        boundaries = _boundaries(reply_format)
+        content_stops = tuple(stop for stop in stops if not any(marker in stop for marker in boundaries))
+        is_all_content = not (boundaries or reply_format.form)
+        if is_all_content or not content_stops:
+            return cls(marker_ids)
+        return cls(marker_ids, content_stops, reply_format)
 
     def new_masker(self) -> "Masker | None":
-        if self.channel is not None:
-            return _ChannelMasker(in_body=bool(self.channel), is_content=self.channel == "final")
-        return _AsideMasker(self) if self.thoughts or self.calls else None
+        return Masker(self.reply_format, self.content_stops) if self.reply_format else None
 
     def has_marker(self, stop: str) -> bool:
-        """Tell whether a stop string is meant to match the markup itself."""
-        if self.channel is not None:
-            return headers.FINAL in stop
-        asides = [*self.calls, self.thoughts] if self.thoughts else self.calls
-        return any(marker and marker in stop for each in asides for marker in (each.opener, each.closer))
-
-    @cached_property
-    def calls_by_opener(self) -> dict[str, Aside]:
-        return {each.opener: each for each in self.calls}
-
-    @cached_property
-    def leading_openers(self) -> Markers:
-        return Markers([each.opener for each in self.calls if each.leading])
-
-    @cached_property
-    def other_openers(self) -> Markers | None:
-        openers = [each.opener for each in self.calls if not each.leading]
-        return Markers(openers) if openers else None
+        """Return whether a stop string watches the whole text, as one like `</think>` is meant to."""
+        return stop not in self.content_stops
 
 
 NO_MARKUP = Markup()
 
 
-class _Inside(NamedTuple):
-    """How far an aside has been read."""
-
-    aside: Aside
-    depth: int = 0  # of braces
-    in_string: bool = False
-
-    def skip(self, text: str) -> tuple["_Inside | None", int]:
-        """Return the next state, which is None once the aside has ended, and how many letters are surely its own."""
-        aside, depth, in_string = self
-        signs = markers_of(*filter(None, [aside.closer]), *(_JSON_SIGNS if aside.is_json else ()))
-        at = 0
-        while True:
-            if in_string:
-                rest = _REST_OF_STRING.match(text, at)
-                assert rest
-                at = rest.end()
-                if not text.startswith('"', at):
-                    return _Inside(aside, depth, in_string=True), at
-                at += 1
-            at, sign = signs.find(text, at)
-            if not sign:
-                return _Inside(aside, depth), at
-            at += len(sign)
-            depth += (sign == "{") - (sign == "}")
-            in_string = sign == '"'
-            if sign == aside.closer or (sign == "}" and not depth and not aside.closer):
-                return None, at
+def _boundaries(reply_format: ReplyFormat) -> list[str]:
+    """Return the markers at which the content can start or end."""
+    if reply_format.has_channels:
+        return [FINAL]
+    markers = []
+    if reply_format.thinking is Thinking.MAY_START:
+        markers.append(reply_format.thoughts.opener)
+    if reply_format.thinking is not Thinking.NO:
+        markers.append(reply_format.thoughts.closer)
+    if form := reply_format.form:
+        markers += filter(None, [*form.call_openers, form.closer])
+    return markers
 
 
-@dataclass(frozen=True)
-class _AsideMasker:
-    """Masks thoughts, calls, the whitespace after both, and the whitespace before a call."""
+class _History(NamedTuple):
+    """A text as a linked list of its parts, newest first. Beams share the parts from before they forked."""
 
-    markup: Markup
-    inside: _Inside | None = None
-    after_aside: bool = False  # only whitespace has come since an aside ended
-    at_start: bool = True  # only whitespace has come at all
-    undecided: str = ""
+    part: str
+    earlier: "_History | None"
 
-    def add(self, text: str, final: bool) -> tuple["_AsideMasker", str]:
-        """Return the next state, and as much of the masked text as is decided."""
-        inside = self.inside
-        after_aside = self.after_aside
-        at_start = self.at_start
-        rest = self.undecided + text
-        masked = ""
-        while rest:
-            if inside:
-                inside, length = inside.skip(rest)
-                masked += MASK * length
-                rest = rest[length:]
-                if inside:
-                    break
-                after_aside = True
-                continue
-            if after_aside:
-                masked += MASK * (len(rest) - len(rest.lstrip()))
-                rest = rest.lstrip()
-            aside, start = self._next_aside(rest, at_start, at_start or after_aside, final)
-            is_undecided = not aside and not final
-            if aside or (is_undecided and (self.markup.other_openers or not rest[:start].strip())):
-                length = max(len(rest[:start].rstrip()), start - _MAX_LAYOUT)
+    def since(self, start: "_History | None") -> str:
+        parts = []
+        node: _History | None = self
+        while node is not None and node is not start:
+            parts.append(node.part)
+            node = node.earlier
+        return "".join(reversed(parts))
+
+
+class _MaskingParser:
+    """Runs the parser over a text, and replaces each character that is no content with `MASK`."""
+
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        self.history: _History | None = None  # the text that it has parsed
+        self.num_masked = 0  # how much of that text it has returned
+        self._format = reply_format
+        self._parser = ReplyParser(reply_format)
+        self._unlabelled = ""
+        self._space = ""  # the whitespace at the content's end, which is layout if a marker follows
+        self._has_content = False
+
+    def advance(self, history: _History, final: bool) -> str:
+        """Parse on to the end of `history`, and return the masked text that is newly decided."""
+        text = history.since(self.history)
+        self.history = history
+        self._parser.add(text, Ending.TURN if final else None)
+        text = self._unlabelled + text
+        parts = []
+        start = 0
+        for label, length in self._parser.take_labels():
+            if label is Label.CONTENT:
+                parts.append(self._without_layout(self._space + text[start : start + length]))
             else:
-                length = start
-            if aside or rest[:length].strip():
-                at_start = after_aside = False
-            masked += rest[:length]
-            if not aside:
-                rest = rest[length:]
-                break
-            masked += MASK * (start - length)
-            rest = rest[start:]
-            inside = _Inside(aside)
-        return _AsideMasker(self.markup, inside, after_aside, at_start, rest), masked
+                parts.append(MASK * (len(self._space) + length))
+                self._space = ""
+            start += length
+        self._unlabelled = text[start:]
+        if final:
+            parts.append(self._space)
+            self._space = ""
+        masked = "".join(parts)
+        self.num_masked += len(masked)
+        return masked
 
-    def _next_aside(self, text: str, may_think: bool, may_lead: bool, final: bool) -> tuple[Aside | None, int]:
-        """Return the first aside and its start. Without one, return how much of the text can start none."""
-        markup = self.markup
-        first = len(text) - len(text.lstrip())
-        if may_think and (thoughts := markup.thoughts):
-            if text.startswith(thoughts.opener, first):
-                return thoughts, first if thoughts.opener else 0
-            if not final and thoughts.opener.startswith(text[first:]):
-                return None, first
-        if may_lead:
-            if opener := markup.leading_openers.match(text, first):
-                return markup.calls_by_opener[opener], first
-            if opener == "" and not final:
-                return None, first
-        if not markup.other_openers:
-            return None, len(text)
-        start, opener = markup.other_openers.find(text, final=final)
-        return markup.calls_by_opener.get(opener), start
+    def _without_layout(self, content: str) -> str:
+        """Return the content without the whitespace at its end that may yet turn out to be layout, and keep that."""
+        words = content.rstrip()
+        if words:
+            self._has_content = True
+        form = self._format.form
+        # Thoughts can come only at the start, and so can a call in a form that has no opener.
+        marker_may_follow = not self._has_content or bool(form and form.opener)
+        end = len(content)
+        if marker_may_follow and not self._format.has_channels:
+            end = max(len(words), len(content) - _MAX_LAYOUT)
+        self._space = content[end:]
+        return content[:end]
 
 
-@dataclass(frozen=True)
-class _ChannelMasker:
-    """Masks all of a reply of gpt-oss but the bodies of its answer.
+class Masker(NamedTuple):
+    """Takes one choice's text in parts, and gives it back so that a stop string can match only in the content.
 
-    A remark in the commentary channel is masked too: it announces a call, which a stop there would lose.
+    Most text has no stop string in it, and is given back as it is. The parser runs only once a stop string appears, and
+    then catches up. So a reply in which none appears costs a worker no parsing at all.
+
+    A masker never changes, so beams can share one. Their parser cannot be copied, though. The first beam that needs it
+    takes it along, and any other starts a new one from the text's beginning.
     """
 
-    in_body: bool
-    is_content: bool
-    undecided: str = ""
+    reply_format: ReplyFormat
+    stops: tuple[str, ...]
+    history: _History | None = None
+    num_returned: int = 0
+    tail: str = ""  # the end of the returned text, if a stop string could start in it
+    undecided: str = ""  # the text that has not been returned yet
+    parser: _MaskingParser | None = None
+    parsed: _History | None = None  # where `parser` stood when this choice last used it
 
-    def add(self, text: str, final: bool) -> tuple["_ChannelMasker", str]:
-        """Return the next state, and as much of the masked text as is decided."""
-        state = self
-        rest = self.undecided + text
-        masked = ""
-        while rest:
-            if state.in_body:
-                length, end = markers_of(*headers.BODY_ENDS).find(rest, final=final)
-                length += len(end) if end in headers.ENDS else 0
-                masked += rest[:length] if state.is_content else MASK * length
-                rest = rest[length:]
-                if not end:
-                    break
-                state = _ChannelMasker(in_body=False, is_content=False)
-            elif header := headers.read_header(rest, final):
-                masked += MASK * header.length
-                rest = rest[header.length :]
-                is_answer = header.channel == "final" or not (header.channel or header.recipient)
-                is_call = header.recipient.startswith("functions.")
-                state = _ChannelMasker(in_body=True, is_content=is_answer and not is_call)
-            else:
-                break
-        return replace(state, undecided=rest), masked
-
-
-Masker = _AsideMasker | _ChannelMasker
+    def add(self, text: str, final: bool) -> tuple["Masker", str]:
+        """Return the next masker, and as much more of the masked text as is decided."""
+        history = _History(text, self.history)
+        undecided = self.undecided + text
+        watched = self.tail + undecided
+        parser = self.parser
+        parsed = self.parsed
+        if any(stop in watched for stop in self.stops):
+            if parser is None or parser.history is not parsed:
+                parser = _MaskingParser(self.reply_format)
+            num_known = self.num_returned - parser.num_masked  # these were returned without the parser
+            masked = parser.advance(history, final)[num_known:]
+            parsed = history
+        elif final:
+            masked = undecided
+        else:
+            masked = watched[len(self.tail) : start_of_piece(watched, self.stops)]
+        returned = self.tail + masked
+        following = Masker(
+            self.reply_format,
+            self.stops,
+            history=history,
+            num_returned=self.num_returned + len(masked),
+            tail=returned[start_of_piece(returned, self.stops) :],
+            undecided=undecided[len(masked) :],
+            parser=parser,
+            parsed=parsed,
+        )
+        return following, masked

@@ -1,9 +1,9 @@
-"""Between Baton's values and its protobuf messages, which stop at each service's edge."""
+"""Converts Baton's values to its protobuf messages and back, so that protobuf's types stop at each service's edge."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, fields, replace
-from operator import attrgetter
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -29,24 +29,26 @@ from baton.outputs import (
 )
 from baton.params import SamplingParams
 from baton.requests.builder import Request
-from baton.requests.markup import NO_MARKUP, Aside, Markup
+from baton.requests.markup import NO_MARKUP, Markup
+from baton.requests.replies.forms import CALL_FORMS, THOUGHT_FORMS, Thinking
+from baton.requests.replies.parser import ReplyFormat
 from baton.requests.thoughts import ThoughtLimit
 from baton.transport.tensors import FRAME_BYTES, TensorReader, new_floats, to_frames
 from baton.v1 import inference_pb2 as pb
 from baton.v1 import kv_pb2, workers_pb2
 
+# These settings are enums on the wire. A value's number is its place in the list.
 _ENUMS: dict[str, list[Any]] = {"early_stopping": [False, True, "never"], "logprobs_mode": ["raw", "processed"]}
-_aside_fields = attrgetter(*Aside._fields)
-_SLICE = 2**16
-_TOKENS_PER_DELTA = 4096  # with 20 alternatives each, under 1 MiB
+_FORM_NAMES = {form: name for name, form in CALL_FORMS.items()}
+_SLICE = 2**16  # so many items of a repeated field are copied at once
+_TOKENS_PER_DELTA = 4096  # even with 20 alternatives for each token, such a delta is under 1 MiB
 
 
 def params_to_wire(params: SamplingParams) -> pb.SamplingParams:
+    """Return a message with only the settings that were chosen, so that a server's defaults can fill the others."""
     given: dict[str, Any] = {}
-    for each in fields(params):
-        name = each.name
-        value = getattr(params, each.name)
-        if not params.is_set(name):
+    for name, value in vars(params).items():
+        if value is getattr(SamplingParams, name) or not params.is_set(name):
             continue
         if name in _ENUMS:
             value = _ENUMS[name].index(value)
@@ -59,7 +61,7 @@ def params_to_wire(params: SamplingParams) -> pb.SamplingParams:
 
 
 def _given(message: Any) -> dict[str, Any]:
-    """The fields that are set, as JSON would have them."""
+    """Return the fields of a message that are set, as JSON would have them."""
     return {field.name: _plain(value) for field, value in message.ListFields()}
 
 
@@ -74,7 +76,7 @@ def _plain(value: Any) -> Any:
 
 
 def to_list(values: Any) -> list[Any]:
-    """A repeated field, a slice at a time: one copy of millions would keep the GIL from the streams."""
+    """Copy a repeated field a slice at a time. One copy of millions of items would keep the GIL from the streams."""
     return [each for start in range(0, len(values), _SLICE) for each in values[start : start + _SLICE]]
 
 
@@ -110,16 +112,18 @@ def chat_from_wire(message: pb.ChatRequest) -> Chat:
 
 
 def _message_from_wire(message: pb.ChatMessage) -> Message:
-    carried: dict[str, Any] = {"generation_token_ids": [], "generation_log_probs": []}  # protobuf drops empty lists
-    return cast(Message, (carried if message.prompt_token_ids else {}) | _given(message))
+    given = _given(message)
+    if message.prompt_token_ids:  # the two lists that go with these may be empty, and protobuf then drops them
+        given.setdefault("generation_token_ids", [])
+        given.setdefault("generation_log_probs", [])
+    return cast(Message, given)
 
 
 def request_to_wire(request: Request) -> workers_pb2.WorkerRequest:
-    params = params_to_wire(request.params)
     return workers_pb2.WorkerRequest(
         request_id=request.id,
         prompt_token_ids=request.prompt_ids,
-        params=params,
+        params=params_to_wire(request.params),
         markup=None if request.markup == NO_MARKUP else _markup_to_wire(request.markup),
         begun=request.begun,
         adapter=request.adapter,
@@ -142,19 +146,35 @@ def request_from_wire(message: workers_pb2.WorkerRequest) -> Request:
 def _markup_to_wire(markup: Markup) -> workers_pb2.Markup:
     return workers_pb2.Markup(
         marker_ids=markup.marker_ids,
-        thoughts=markup.thoughts._asdict() if markup.thoughts else None,
-        calls=[each._asdict() for each in markup.calls],
-        channel=markup.channel,
+        content_stops=markup.content_stops,
+        reply_format=_format_to_wire(markup.reply_format) if markup.reply_format else None,
     )
 
 
 def _markup_from_wire(message: workers_pb2.Markup) -> Markup:
     return Markup(
         marker_ids=frozenset(message.marker_ids),
-        thoughts=Aside(*_aside_fields(message.thoughts)) if message.HasField("thoughts") else None,
-        calls=tuple(Aside(*_aside_fields(each)) for each in message.calls),
-        channel=_optional(message, "channel"),
+        content_stops=tuple(message.content_stops),
+        reply_format=_format_from_wire(message.reply_format) if message.HasField("reply_format") else None,
     )
+
+
+def _format_to_wire(reply_format: ReplyFormat) -> workers_pb2.ReplyFormat:
+    """Leave out what only says how the router sends the calls."""
+    message = workers_pb2.ReplyFormat(thinking=reply_format.thinking.name, thoughts_opener=reply_format.thoughts.opener)
+    if form := reply_format.form:
+        message.call_form = _FORM_NAMES[replace(form, needs_opener=False)]
+        message.needs_opener = form.needs_opener
+        message.functions = json.dumps(reply_format.functions, ensure_ascii=False, separators=(",", ":"))
+    return message
+
+
+def _format_from_wire(message: workers_pb2.ReplyFormat) -> ReplyFormat:
+    reply_format = ReplyFormat(thinking=Thinking[message.thinking], thoughts=THOUGHT_FORMS[message.thoughts_opener])
+    if not message.call_form:
+        return reply_format
+    form = replace(CALL_FORMS[message.call_form], needs_opener=message.needs_opener)
+    return replace(reply_format, form=form, functions=json.loads(message.functions))
 
 
 def _limit_from_wire(limit: workers_pb2.ThoughtLimit) -> ThoughtLimit:
@@ -214,12 +234,14 @@ def _finish_from_wire(message: pb.Finish) -> Finish:
 
 
 def _split(delta: ChoiceDelta) -> Iterator[ChoiceDelta]:
-    """Parts of bounded size. The text goes with the last."""
+    """Cut a long delta into parts of bounded size. The last part has all of its text, and its finish."""
     for start in range(0, len(delta.token_ids), _TOKENS_PER_DELTA):
         at = slice(start, start + _TOKENS_PER_DELTA)
         lists = {name: getattr(delta, name)[at] for name in ("token_ids", "logprobs", "top_logprobs")}
-        last = at.stop >= len(delta.token_ids)
-        yield replace(delta if last else ChoiceDelta(delta.index, 0), position=delta.position + start, **lists)
+        if at.stop < len(delta.token_ids):
+            yield ChoiceDelta(delta.index, delta.position + start, **lists)
+        else:
+            yield replace(delta, position=delta.position + start, **lists)
 
 
 def _delta_to_wire(delta: ChoiceDelta) -> pb.ChoiceDelta:
@@ -237,7 +259,7 @@ def _delta_to_wire(delta: ChoiceDelta) -> pb.ChoiceDelta:
 
 def _routes_to_wire(piece: RoutedExperts) -> Iterator[pb.RoutedExperts]:
     _, num_layers, top_k = piece.experts.shape
-    count = FRAME_BYTES // (2 * num_layers * top_k)
+    count = FRAME_BYTES // (2 * num_layers * top_k)  # tokens in one message, at two bytes for an expert's number
     for at in range(0, len(piece.experts), count):
         experts = piece.experts[at : at + count].astype("<i2").tobytes()
         yield pb.RoutedExperts(
@@ -246,10 +268,11 @@ def _routes_to_wire(piece: RoutedExperts) -> Iterator[pb.RoutedExperts]:
 
 
 def _parts(pieces: Iterable[Piece]) -> Iterator[tuple[str, Any]]:
-    """Messages of bounded size, each with the field of `GenerateResponse` that it belongs in."""
+    """Yield messages of bounded size, each with the name of the field of `GenerateResponse` that it belongs in."""
     for piece in pieces:
         if isinstance(piece, ChoiceDelta):
-            for delta in _split(piece) if len(piece.token_ids) > _TOKENS_PER_DELTA else (piece,):
+            deltas = _split(piece) if len(piece.token_ids) > _TOKENS_PER_DELTA else (piece,)
+            for delta in deltas:
                 yield "choices", _delta_to_wire(delta)
         elif isinstance(piece, PromptScores):
             top = map(top_to_wire, piece.top_logprobs)
@@ -265,7 +288,7 @@ def _parts(pieces: Iterable[Piece]) -> Iterator[tuple[str, Any]]:
 
 
 def pieces_to_wire(pieces: Iterable[Piece], request_id: str = "") -> Iterator[pb.GenerateResponse]:
-    """As few messages as stay well below gRPC's 4 MiB."""
+    """Pack pieces into as few messages as stay well below gRPC's limit of 4 MiB."""
     message = None
     size = 0
     for name, part in _parts(pieces):
@@ -287,8 +310,10 @@ def pieces_to_wire(pieces: Iterable[Piece], request_id: str = "") -> Iterator[pb
 class PieceReader:
     """Turns one stream's messages back into pieces."""
 
-    def __init__(self) -> None:
-        self._tensors = TensorReader(new_floats(MAX_LOGIT_BYTES))
+    @cached_property
+    def _tensors(self) -> TensorReader:
+        """Logits can span several messages. Few streams have any, so this is made when the first arrive."""
+        return TensorReader(new_floats(MAX_LOGIT_BYTES))
 
     def read(self, message: pb.GenerateResponse) -> list[Piece]:
         pieces: list[Piece] = []

@@ -167,28 +167,28 @@ class ThoughtLimit(_message.Message):
     def __init__(self, num_tokens: _Optional[int] = ..., opener: _Optional[str] = ..., closer: _Optional[str] = ..., ending_ids: _Optional[_Iterable[int]] = ..., reopening_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Markup(_message.Message):
-    __slots__ = ("marker_ids", "thoughts", "calls", "channel")
+    __slots__ = ("marker_ids", "content_stops", "reply_format")
     MARKER_IDS_FIELD_NUMBER: _ClassVar[int]
-    THOUGHTS_FIELD_NUMBER: _ClassVar[int]
-    CALLS_FIELD_NUMBER: _ClassVar[int]
-    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_STOPS_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FORMAT_FIELD_NUMBER: _ClassVar[int]
     marker_ids: _containers.RepeatedScalarFieldContainer[int]
-    thoughts: Aside
-    calls: _containers.RepeatedCompositeFieldContainer[Aside]
-    channel: str
-    def __init__(self, marker_ids: _Optional[_Iterable[int]] = ..., thoughts: _Optional[_Union[Aside, _Mapping]] = ..., calls: _Optional[_Iterable[_Union[Aside, _Mapping]]] = ..., channel: _Optional[str] = ...) -> None: ...
+    content_stops: _containers.RepeatedScalarFieldContainer[str]
+    reply_format: ReplyFormat
+    def __init__(self, marker_ids: _Optional[_Iterable[int]] = ..., content_stops: _Optional[_Iterable[str]] = ..., reply_format: _Optional[_Union[ReplyFormat, _Mapping]] = ...) -> None: ...
 
-class Aside(_message.Message):
-    __slots__ = ("opener", "closer", "leading", "is_json")
-    OPENER_FIELD_NUMBER: _ClassVar[int]
-    CLOSER_FIELD_NUMBER: _ClassVar[int]
-    LEADING_FIELD_NUMBER: _ClassVar[int]
-    IS_JSON_FIELD_NUMBER: _ClassVar[int]
-    opener: str
-    closer: str
-    leading: bool
-    is_json: bool
-    def __init__(self, opener: _Optional[str] = ..., closer: _Optional[str] = ..., leading: bool = ..., is_json: bool = ...) -> None: ...
+class ReplyFormat(_message.Message):
+    __slots__ = ("thinking", "thoughts_opener", "call_form", "needs_opener", "functions")
+    THINKING_FIELD_NUMBER: _ClassVar[int]
+    THOUGHTS_OPENER_FIELD_NUMBER: _ClassVar[int]
+    CALL_FORM_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_OPENER_FIELD_NUMBER: _ClassVar[int]
+    FUNCTIONS_FIELD_NUMBER: _ClassVar[int]
+    thinking: str
+    thoughts_opener: str
+    call_form: str
+    needs_opener: bool
+    functions: str
+    def __init__(self, thinking: _Optional[str] = ..., thoughts_opener: _Optional[str] = ..., call_form: _Optional[str] = ..., needs_opener: bool = ..., functions: _Optional[str] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
     __slots__ = ("request", "kv_source", "source_tokens", "offers_early", "is_cached_prefix")

@@ -1,1 +1,1 @@
-"""Chat: from a conversation to a prompt, and from generated text to a message."""
+"""Makes a prompt of a conversation (`prompt.py`), and a message of the text that is generated (`reader.py`)."""

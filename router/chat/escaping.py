@@ -17,7 +17,7 @@ from baton.errors import ContextLengthError
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import ModelInfo
 from baton.requests.builder import MAX_TOKENIZED, encode_prompt
-from baton.router.chat.forms import ANALYSIS, HARMONY, QWEN
+from baton.requests.replies.forms import ANALYSIS, HARMONY, QWEN
 from baton.router.chat.history import Turn
 from baton.router.chat.template import ChatTemplate
 from baton.router.chat.turns import TurnWriter
@@ -32,7 +32,7 @@ _MAX_WORD_LENGTH = 128  # longer than the name of any marker
 _SPLIT_AT = re.compile(r"""\.split\(['"]([^'"]+)['"]""")
 
 
-class Markers:
+class ReservedTokens:
     """The added tokens that only a template may write, for one template and one tokenizer.
 
     They are the special tokens, the end ids, and each other added tag that the template or its forms use, such as
@@ -85,7 +85,7 @@ class Markers:
         return plain if self.pattern.findall(plain) == self.pattern.findall(escaped) else escaped
 
     def encode(self, text: str, must_fit: bool) -> list[int]:
-        """Tokenize what `render` returned, or a part of it."""
+        """Tokenize the text that `render` returned, or a part of it."""
         parts = text.split(_ESCAPE)
         plain = "".join(parts)
         token_ids = encode_prompt(plain, False, self._info, self._tokenizer, must_fit)
@@ -107,7 +107,7 @@ class Markers:
 class Escaper:
     """Escapes the text of one request, and remembers what it has met."""
 
-    def __init__(self, markers: Markers) -> None:
+    def __init__(self, markers: ReservedTokens) -> None:
         self._markers = markers
         self.has_changed_text = False
         self.has_met_marker = False
@@ -117,7 +117,7 @@ class Escaper:
         kept = {"content": self._markers.of_content, "reasoning_content": self._markers.of_thoughts}
         for key, value in turn.items():
             if turn["role"] == "assistant" and key in kept:
-                escaped[key] = self._around(kept[key], value)
+                escaped[key] = self._all_but(kept[key], value)
             elif key == "tool_calls":
                 escaped[key] = [call._make(map(self.value, call)) for call in value]
             elif key != "role":
@@ -138,9 +138,9 @@ class Escaper:
             return [self.value(item) for item in value]
         return value
 
-    def _around(self, kept: re.Pattern[str], text: str) -> str:
+    def _all_but(self, kept: re.Pattern[str], text: str) -> str:
         parts = kept.split(text)
-        parts[::2] = map(self._text, parts[::2])
+        parts[::2] = map(self._text, parts[::2])  # every second part is a marker that is kept
         return "".join(parts)
 
     def _text(self, text: str) -> str:

@@ -3,25 +3,27 @@
 import json
 import re
 from collections.abc import Mapping
-from enum import Enum
 from typing import Any
 
 from baton.chat import Chat, NamedTool
 from baton.errors import InvalidRequestError
 from baton.params import GuidedDecoding
-from baton.requests.headers import FINAL
-from baton.router.chat.forms import ANALYSIS, HARMONY, MARKER, CallForm, NamedCall, ObjectCall, TaggedCall, ThoughtForm
-from baton.router.chat.schemas import (
-    Schema,
-    alternatives,
-    close_objects,
-    listed_values,
-    relax,
-    type_names,
-    with_options,
+from baton.requests.replies.channels import FINAL
+from baton.requests.replies.forms import (
+    ANALYSIS,
+    HARMONY,
+    MARKER,
+    CallForm,
+    NamedCall,
+    ObjectCall,
+    TaggedCall,
+    Thinking,
+    ThoughtForm,
 )
+from baton.requests.replies.parameters import Schema, alternatives, listed_values, type_names
+from baton.router.chat.schemas import close_objects, relax, with_options
 
-# As for any JSON schema: with free whitespace, a model can pad a value for ever.
+# JSON gets one fixed style, because with free whitespace a model can pad a value for ever.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _FREE_STYLE = {"whitespace_flexible": True, "item_separator": ",", "key_separator": ":"}
 # A fence or a sentence may come before JSON, and a bracket may start a label.
@@ -32,14 +34,6 @@ _OTHER_SPACING = re.compile(r"[,:][^ ]|[^,:] |[\t\r\n]")
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _ANYTHING = "/(?s:.*)/"
 _VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
-
-
-class Thinking(Enum):
-    """Where the prompt leaves the model."""
-
-    NO = 1
-    MAY_START = 2
-    STARTED = 3
 
 
 def _json(schema: dict[str, Any]) -> str:
@@ -53,6 +47,7 @@ def _schema_of(guide: GuidedDecoding | None) -> dict[str, Any] | None:
 
 
 def _begun_json(text: str) -> str:
+    """Return the JSON value that a begun answer ends in, or "" if it has opened none."""
     if start := _LINE_OF_JSON.search(text):
         return text[start.end() :]
     value = text[start.end() :] if (start := _OBJECT_IN_A_LINE.search(text)) else ""
@@ -61,10 +56,12 @@ def _begun_json(text: str) -> str:
 
 
 def continuing(guide: GuidedDecoding | None, begun: str) -> tuple[GuidedDecoding | None, str]:
-    """The guide for an answer that has begun, and the part of that start which is the guide's to judge."""
-    if (schema := _schema_of(guide)) is None:
+    """Return the guide for an answer that has begun, and the part of that beginning which the guide must accept."""
+    schema = _schema_of(guide)
+    if schema is None:
         return guide, begun
-    if not (value := _begun_json(begun)):
+    value = _begun_json(begun)
+    if not value:
         return guide, "" if begun.startswith("[") else begun
     if _OTHER_SPACING.search(_STRING.sub('""', value)):
         guide = GuidedDecoding(json=with_options(schema, _FREE_STYLE))
@@ -78,7 +75,10 @@ def reply_guide(
     given: GuidedDecoding | None,
     grammar: "ReplyGrammar",
 ) -> GuidedDecoding | None:
-    """`form` is None if no tool may be called. Returns `given` itself where it needs no change."""
+    """Return the guide for a whole reply, which is the request's `given` one itself if that needs no change.
+
+    `form` is None if no tool may be called.
+    """
     schema = _schema_of(given)
     forced = chat.tool_choice != "auto"
     if form and given and schema is None:
@@ -107,7 +107,7 @@ class ReplyGrammar:
         return GuidedDecoding(grammar="\n".join([start, *(f"{name}: {body}" for name, body in self._rules.items())]))
 
     def answer(self, schema: Schema | None, form: CallForm | None, thinking: Thinking) -> str:
-        """JSON, or else text that calls may follow."""
+        """Return the expression for an answer: JSON if there is a schema, and else text that calls may follow."""
         if self._thoughts == ANALYSIS:
             header = "" if thinking is Thinking.NO else self._literal(FINAL)
             return f"{header} {_ANYTHING if schema is None else _json(schema)}"
@@ -124,16 +124,15 @@ class ReplyGrammar:
     def calls(self, chat: Chat, form: CallForm, thinking: Thinking) -> str:
         if form == HARMONY:
             self._rules["calls"] = " | ".join(map(self._call_in_channel, chat.callable_functions))
-            return (
-                f"{self._literal(ANALYSIS.closer + ANALYSIS.after_closer)} calls"
-                if thinking is Thinking.NO
-                else "calls"
-            )
+            if thinking is Thinking.NO:  # the prompt ends inside a message, which must end first
+                return f"{self._literal(ANALYSIS.closer + ANALYSIS.after_closer)} calls"
+            return "calls"
         several = chat.parallel_tool_calls and bool(form.opener) and not isinstance(chat.tool_choice, NamedTool)
         opener, before, after, closer = map(self._literal, (form.opener, form.before, form.after, form.closer))
         if form.between and form.before:
             before = f'" "? {before}'  # SentencePiece models put a space after the opener
-        opened = one = f"{before} call {after} {closer}"
+        one = f"{before} call {after} {closer}"
+        opened = one  # all that follows the first opener
         if several and form.between is None:
             opened = f"{one} ({self._literal(form.joint)} {opener} {one})*"
         elif several and form.between is not None:
@@ -161,7 +160,7 @@ class ReplyGrammar:
                 return f"{self._literal(call.start + name + call.after_name)} {arguments} {self._literal(call.end)}"
 
     def _call_in_channel(self, function: dict[str, Any]) -> str:
-        """The template names the function before the channel, and the models after it."""
+        """Allow both headers: the template names the function before the channel, and the models name it after."""
         to = HARMONY.opener + function["name"]
         headers = f"{to}<|channel|>commentary json", f"<|channel|>commentary{to} <|constrain|>json"
         return (
@@ -169,7 +168,7 @@ class ReplyGrammar:
         )
 
     def _tagged_arguments(self, form: TaggedCall, parameters: Schema, strict: bool) -> str:
-        """In the schema's order, as in JSON."""
+        """Return the expression for a call's arguments, which come in the schema's order as they do in JSON."""
         start, middle, end = map(self._literal, (form.before_key, form.after_key, form.after_value))
         listed = parameters.get("properties")
         if not isinstance(listed, dict) or not listed:
@@ -183,10 +182,13 @@ class ReplyGrammar:
         )
 
     def _bare_value(self, form: TaggedCall, root: Schema, schema: Any, strict: bool) -> str:
-        """With its closing tag."""
+        """Return the expression for a value between tags, with its closing tag."""
         choices = alternatives(root, schema)
         strings = [each for each in choices if "string" in type_names(each)]
-        if free := [each for each in strings if listed_values(each) is None] or ([] if choices else [{}]):
+        free = [each for each in strings if listed_values(each) is None]  # these allow any string
+        if not choices:  # the schema does not tell the type, so any text will do
+            free = [{}]
+        if free:
             if strict and (asked := free[0].keys() & {"pattern", "format"}):
                 raise InvalidRequestError(
                     f"this model writes strings without quotes, so their {min(asked)} cannot be enforced: "
@@ -213,8 +215,8 @@ class ReplyGrammar:
         return name
 
     def _literal(self, text: str) -> str:
-        """llguidance never lets an added token stand for its text."""
-        written = [""]
+        """Return the expression for a fixed text. It names added tokens by their ids, as llguidance requires."""
+        written = [""]  # texts and tokens alternate in it
         for part in MARKER.split(text):
             if part in self._added_ids:
                 written += [f"<[{self._added_ids[part]}]>", ""]
@@ -225,7 +227,7 @@ class ReplyGrammar:
         )
 
     def _text_until(self, name: str, marker: str) -> str:
-        """Any text, and then the marker."""
+        """Return the expression for any text and then the marker."""
         if marker in self._added_ids:
             self._rules[name.upper()] = self._without(marker)
             return f"{name.upper()}? {self._literal(marker)}"

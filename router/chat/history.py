@@ -17,7 +17,7 @@ Turn = dict[str, Any]  # a message on its way to a template
 
 SYSTEM_ROLES = ("system", "developer")
 
-_TOOL_RESULT = "The call is done, and returned: {}\nWhat is the answer?"  # unasked, a small model calls again
+_TOOL_RESULT = "The call is done, and returned: {}\nWhat is the answer?"  # or a small model would call again
 _OPENING: Turn = {"role": "user", "content": "Begin."}
 _TEMPLATE_KEYS = ("role", "content", "reasoning_content", "name", "tool_calls", "tool_call_id")
 _SHORT_ID_LENGTH = 9
@@ -28,7 +28,7 @@ class EarlierCall(NamedTuple):
     id: str
     name: str
     text: str  # the arguments, as the client sent them
-    arguments: dict[str, Any] | str  # the same text, if it is no JSON object
+    arguments: dict[str, Any] | str  # the parsed text, or the text itself if it is no JSON object
 
 
 class IdForm(Enum):
@@ -160,7 +160,7 @@ def _earlier_call(call: ToolCall) -> EarlierCall:
 
 
 def _call_id(call: EarlierCall, number: int, form: IdForm) -> str:
-    """`number` counts the conversation's calls, so a new id stays the same as the conversation grows."""
+    """Return an id in the template's form. `number` counts the calls before, so the id stays as the history grows."""
     if form is IdForm.NUMBERED:
         start = f"functions.{call.name}:"
         is_fit = call.id.startswith(start) and call.id[len(start) :].isdecimal()
@@ -179,7 +179,7 @@ def _with_id(result: Turn, call_id: str, form: IdForm) -> Turn:
 
 
 def _with_stray_id(result: Turn, form: IdForm) -> Turn:
-    """A client that shortens its history can leave a result without its call."""
+    """Fit the id of a result that has no call. A client that shortens its history can leave such a result."""
     given = result.get("tool_call_id", "")
     if form is IdForm.SHORT and not _SHORT_ID.fullmatch(given):
         return result | {"tool_call_id": _short_id(given)}

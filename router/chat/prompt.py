@@ -1,4 +1,4 @@
-"""From a conversation to a request: its prompt, its grammar, and how its reply is to be read."""
+"""Builds the request of a conversation: its prompt, its grammar, and the format in which its reply is parsed."""
 
 import uuid
 from collections.abc import Iterator
@@ -13,13 +13,14 @@ from baton.models.tokenizer import Tokenizer
 from baton.outputs import ModelInfo
 from baton.params import SamplingParams
 from baton.requests.builder import build_request, check_vocabulary
-from baton.requests.headers import FINAL
+from baton.requests.replies.channels import FINAL
+from baton.requests.replies.forms import ANALYSIS, HARMONY, QWEN, THINK, CallForm, Thinking, ThoughtForm, thoughts_of
+from baton.requests.replies.parser import ReplyFormat
 from baton.requests.thoughts import ThoughtLimit
-from baton.router.chat.escaping import Escaper, Markers
-from baton.router.chat.forms import ANALYSIS, HARMONY, QWEN, THINK, CallForm, ThoughtForm, thoughts_of
-from baton.router.chat.grammar import ReplyGrammar, Thinking, continuing, reply_guide
+from baton.router.chat.escaping import Escaper, ReservedTokens
+from baton.router.chat.grammar import ReplyGrammar, continuing, reply_guide
 from baton.router.chat.history import Turn, in_strict_order
-from baton.router.chat.reader import ChatRequest, Reading
+from baton.router.chat.reader import ChatRequest
 from baton.router.chat.template import ChatTemplate, TemplateSource
 from baton.router.chat.turns import TurnWriter, with_plain_schema
 
@@ -28,6 +29,8 @@ _TAIL_TOKENS = 16  # enough of a prompt's end to see an empty pair of think mark
 
 
 class ChatBuilder:
+    """Owns one model's or adapter's chat templates. It keeps nothing of a request, so threads may share it."""
+
     def __init__(self, source: TemplateSource, info: ModelInfo, tokenizer: Tokenizer) -> None:
         self._info = info
         self._tokenizer = tokenizer
@@ -35,13 +38,13 @@ class ChatBuilder:
         self._tool_use = ChatTemplate(source.tool_use, source.special_tokens) if source.tool_use else self._default
         self._default_kwargs = source.default_kwargs
         self._writers = {each: TurnWriter(each) for each in {self._default, self._tool_use}}
-        self._markers = {each: Markers(each, writer, info, tokenizer) for each, writer in self._writers.items()}
+        self._reserved = {each: ReservedTokens(each, writer, info, tokenizer) for each, writer in self._writers.items()}
 
     def build(self, chat: Chat, params: SamplingParams, streaming: bool) -> ChatRequest:
         form = self._call_form(chat)
         prompt_ids = self.prompt_ids(chat, bool(params.add_special_tokens), must_fit=not params.truncate_prompt_tokens)
         thoughts = self._writers[self._template(chat)].thoughts
-        thinking, begun = self._progress(chat, prompt_ids, thoughts)
+        thinking, begun = self._state_after_prompt(chat, prompt_ids, thoughts)
         thoughts = thoughts or THINK
         if form and chat.tool_choice != "auto":
             begun = ""  # a forced call comes after whatever has been said
@@ -57,13 +60,13 @@ class ChatBuilder:
         if chat.return_token_ids and params.logprobs is None:
             params = params.unchecked(logprobs=0)
         functions = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in chat.tools}
-        reading = Reading(thinking, form, functions, chat.parallel_tool_calls, streaming, thoughts)
+        reply_format = ReplyFormat(thinking, form, functions, chat.parallel_tool_calls, streaming, thoughts)
         request = replace(
             build_request(prompt_ids, params, self._info, self._tokenizer, streaming),
             begun=begun,
             thought_limit=self._thought_limit(chat.thinking_token_budget, thinking, thoughts),
         )
-        return ChatRequest.of(request, reading, chat.return_token_ids, self._tokenizer)
+        return ChatRequest.of(request, reply_format, chat.return_token_ids, self._tokenizer)
 
     def _thought_limit(self, budget: int | None, thinking: Thinking, form: ThoughtForm) -> ThoughtLimit | None:
         if budget is None or thinking is Thinking.NO:
@@ -78,10 +81,10 @@ class ChatBuilder:
         )
 
     def prompt_ids(self, chat: Chat, add_special_tokens: bool, must_fit: bool) -> list[int]:
-        """A turn that carries its ids is not rendered again, and neither is anything before it."""
+        """Render and tokenize a chat. If a turn carries its ids, they stand for that turn and for all before it."""
         messages = chat.messages
         writer = self._writers[self._template(chat)]
-        markers = self._markers[self._template(chat)]
+        reserved = self._reserved[self._template(chat)]
         turns = writer.turns(messages)
         carrier = next((at for at, each in enumerate(messages) if "prompt_token_ids" in each), None)
         known: list[int] = []
@@ -94,7 +97,7 @@ class ChatBuilder:
             turns[carrier], start_mark = _stand_in(turns[carrier], start_mark, writer.form)
         if chat.continue_final_message:
             turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}{end_mark} "}
-        text = markers.render(partial(self._render, chat, turns))
+        text = reserved.render(partial(self._render, chat, turns))
         if (known and text.count(start_mark) != 1) or (chat.continue_final_message and end_mark not in text):
             raise InvalidRequestError("the chat template drops or repeats the message that the prompt must keep")
         if known:
@@ -102,14 +105,14 @@ class ChatBuilder:
         if chat.continue_final_message:
             text, _, after = text.rpartition(end_mark)
             text = text if after.startswith(" ") else text.rstrip()  # the template trims its messages
-        token_ids = markers.encode(text, must_fit)
+        token_ids = reserved.encode(text, must_fit)
         if known:
             return known + self._after_end(known[-1], token_ids)
         start = self._tokenizer.encode("")[:1] if add_special_tokens else []
         return token_ids if token_ids[: len(start)] == start else start + token_ids
 
     def _after_end(self, last_id: int, token_ids: list[int]) -> list[int]:
-        """The template closes the turn. If the model did so itself, its own end id stands."""
+        """Return the ids that follow a turn with known ids. If the model ended that turn, drop the template's end."""
         if last_id not in self._info.end_ids and last_id not in self._tokenizer.special_ids:
             return token_ids
         for at, token_id in enumerate(token_ids):
@@ -133,8 +136,8 @@ class ChatBuilder:
             )
         return form or QWEN
 
-    def _progress(self, chat: Chat, prompt_ids: list[int], form: ThoughtForm | None) -> tuple[Thinking, str]:
-        """Where the prompt leaves the model, and the start of the answer if the prompt has one."""
+    def _state_after_prompt(self, chat: Chat, prompt_ids: list[int], form: ThoughtForm | None) -> tuple[Thinking, str]:
+        """Return whether the model can think where the prompt ends, and any start of the answer that it has."""
         tail = self._tokenizer.decode(prompt_ids[-_TAIL_TOKENS:])
         said = self._said(chat, tail)
         if form is None:
@@ -150,7 +153,7 @@ class ChatBuilder:
         return Thinking.MAY_START, ""
 
     def _said(self, chat: Chat, tail: str) -> str:
-        """The assistant's turn so far, if the reply continues it."""
+        """Return the assistant's turn so far. It is empty unless the reply continues that turn."""
         last = chat.messages[-1]
         if not chat.continue_final_message or last["role"] != "assistant":
             return ""
@@ -206,9 +209,11 @@ def _stand_in(turn: Turn, mark: str, form: CallForm | None) -> tuple[Turn, str]:
 
 
 def _variables(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
+    """Return the template's variables that a chat asks for. Each way to ask for thinking becomes the template's own."""
     variables = dict(chat.chat_template_kwargs)
     switch = template.thinking_switch
-    if (effort := chat.reasoning_effort) is not None:
+    effort = chat.reasoning_effort
+    if effort is not None:
         if "reasoning_effort" in template.variables:
             variables["reasoning_effort"] = effort
         elif effort == "none":

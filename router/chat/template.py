@@ -34,7 +34,7 @@ _steps: ContextVar[Iterator[int]] = ContextVar("steps")
 @dataclass(frozen=True)
 class TemplateSource:
     default: str
-    tool_use: str | None  # some models have a template of its own for requests with tools
+    tool_use: str | None  # some models have a separate template for requests with tools
     special_tokens: dict[str, str]  # such as bos_token
     default_kwargs: dict[str, Any] = field(default_factory=dict)  # for the variables that a request leaves unset
 
@@ -55,7 +55,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, **more: Any) -> str:
-    """Jinja's own sorts keys and escapes HTML, which no model was trained on."""
+    """Stand in for Jinja's `tojson`, which sorts keys and escapes HTML. No model was trained on that."""
     sort_keys = more.get("sort_keys", False)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
@@ -99,7 +99,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         }
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Templates spend most of their time on such as `message.role`, which Jinja finds only after an exception."""
+        """Look in a dict first. Templates mostly evaluate the like of `message.role`, which is slow in Jinja."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
@@ -143,7 +143,7 @@ class ChatTemplate:
 
     @property
     def thinking_switch(self) -> str | None:
-        """The variable that turns the model's thoughts on and off, if the template has one."""
+        """Return the variable that turns the model's thoughts on and off, if the template has one."""
         return next((name for name in _THINKING_SWITCHES if name in self.variables), None)
 
     def name_for(self, key: str) -> str:
@@ -157,7 +157,8 @@ class ChatTemplate:
         try:
             for part in self._template.generate(self._special_tokens | variables):
                 parts.append(part)
-                if (length := length + len(part)) > MAX_PROMPT_LENGTH:
+                length += len(part)
+                if length > MAX_PROMPT_LENGTH:
                     break
         except Exception as error:  # it is a program, and a conversation that it did not expect can raise anything
             reason = str(error)[:500].encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""From OpenAI's messages to the turns that one template can write.
+"""Fits OpenAI's messages to what one template can write.
 
 Templates differ in what they take, and drop or refuse the rest. So each is tried on small conversations first.
 """
@@ -12,8 +12,17 @@ from typing import Any, NamedTuple
 
 from baton.chat import Message
 from baton.errors import InvalidRequestError
-from baton.router.chat import forms
-from baton.router.chat.forms import MISTRAL_THINK, QWEN, THINK, CallForm, TaggedCall, ThoughtForm, form_of, thoughts_of
+from baton.requests.replies import forms
+from baton.requests.replies.forms import (
+    MISTRAL_THINK,
+    QWEN,
+    THINK,
+    CallForm,
+    TaggedCall,
+    ThoughtForm,
+    form_of,
+    thoughts_of,
+)
 from baton.router.chat.history import (
     SYSTEM_ROLES,
     EarlierCall,
@@ -33,14 +42,17 @@ _ASKED: Turn = {"role": "user", "content": "question"}
 _RULES: Turn = {"role": "system", "content": "rules"}
 _NOTICE: Turn = {"role": "system", "content": "<notice>"}
 _ANSWERED: Turn = {"role": "assistant", "content": "<answer>"}
-_EMPTY_FIELDS = {"description": "", "parameters": {"type": "object", "properties": {}}}  # of a function
+# These stand in for a function's missing fields, if the template needs them.
+_EMPTY_FIELDS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _PROBE_FUNCTION = {"name": "probe", **_EMPTY_FIELDS}
 _PROBE_IDS = ("abcdefgh0", "abcdefgh1")
 
 
 class _CallStyle(NamedTuple):
-    text_arguments: bool = False  # and not an object
-    null_content: bool = False  # beside calls
+    """How a template wants earlier calls."""
+
+    text_arguments: bool = False  # the arguments are JSON text, and not an object
+    null_content: bool = False  # a turn with calls has None as its content
 
 
 def _probe(ids: Sequence[str]) -> list[Turn]:
@@ -57,18 +69,25 @@ _ONE_CALL = _probe(_PROBE_IDS[:1])
 
 
 class TurnWriter:
-    """Also knows the forms of the template's calls and thoughts, where it has any."""
+    """Knows what one template takes, and rewrites turns to fit it. It also knows the forms of its calls and thoughts.
+
+    The constructor learns all that by rendering small conversations, and looking at what comes out or is refused.
+    """
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._takes_tools = "tools" in template.variables
         self.form = form_of(template.source, self._takes_tools)
+
+        # How does it write calls and their results? The style is None if it writes them in none.
         styles = (_CallStyle(*each) for each in product((False, True), repeat=2))
         self._style = next((style for style in styles if self._writes_calls(style, 1)), None)
         self._takes_parallel_calls = self._writes_calls(self._style or _CallStyle(), 2)
         probed = self._probed(_CallStyle(), _ONE_CALL)
         self._drops_calls = not self._style and probed is not None and "argument abcdefgh0" not in probed
         self._writes_results = self._takes_tools and "result abcdefgh0" in (probed or "")
+
+        # Which orders of roles does it take?
         self._takes_system = self._try([_RULES, _ASKED]) is not None
         self._must_alternate = self._try([_ASKED, _ASKED]) is None
         self._takes_user_after_result = not self._style or bool(
@@ -76,22 +95,28 @@ class TurnWriter:
         )
         self._takes_second_system = _in_order(self._try([_RULES, _NOTICE, _ASKED]), "rules", "<notice>")
         self._takes_later_system = _in_order(self._try([_ASKED, _ANSWERED, _NOTICE, _ASKED]), "<answer>", "<notice>")
+
+        # What does it need of tools, ids and arguments?
         self._needed_fields = {key: empty for key, empty in _EMPTY_FIELDS.items() if self._needs_field(key)}
         self._id_form = self._find_id_form()
         self._needs_object_arguments = self._find_need_for_objects()
         stray = self._try([_ASKED, _ANSWERED, _ONE_CALL[-1]])
         self._loses_stray_results = bool(self._style) and "result abcdefgh0" not in (stray or "")
+
+        # How does it write thoughts?
         self.thoughts = thoughts_of(template.source)
         self._thinks_in_parts = self.thoughts == MISTRAL_THINK and "reasoning_content" not in template.source
         calling = _with_calls_in(self._style or _CallStyle(), _ONE_CALL)
         calling[1] |= {"content": "<answer>", "thinking": "<thought>"}
         self._refuses_thought_and_text = bool(self._style) and self._try(calling) is None
+        if self.thoughts == THINK:
+            self.thoughts = self._laid_out(THINK)
+
+        # `frames_turns_with` looks for markers in these samples.
         dialogue = [_ASKED, _ANSWERED, _ASKED]
         self._plain_sample = self._try([_RULES, *dialogue]) or self._try(dialogue) or ""
         self._result_sample = self._probed(self._style or _CallStyle(), _ONE_CALL) or ""
         self._call_sample = self._probed(self._style or _CallStyle(), _ONE_CALL[:-1]) or self._result_sample
-        if self.thoughts == THINK:
-            self.thoughts = self._laid_out(THINK)
 
     def turns(self, messages: Sequence[Message]) -> list[Turn]:
         """Return one turn for each message. A result that the template cannot write without its call is a user's."""
@@ -136,7 +161,10 @@ class TurnWriter:
         return turn
 
     def _with_system_in_place(self, turns: list[Turn]) -> list[Turn]:
-        """Some templates drop or refuse a second system message. Others move it to the top, which loses the cache."""
+        """Join the opening system messages, and give later ones to the user, where the template needs that.
+
+        Some templates drop or refuse a second system message. Others move it to the top, which loses the cache.
+        """
         placed = list(takewhile(lambda turn: turn["role"] in SYSTEM_ROLES, turns))
         later = turns[len(placed) :]
         if len(placed) > 1 and not self._takes_second_system:
@@ -147,7 +175,7 @@ class TurnWriter:
         return placed
 
     def _folded(self, turns: list[Turn]) -> list[Turn]:
-        """A user's text joins the turn before it, where the template would refuse the two."""
+        """Join a user's text to the turn before it, where the template would refuse the two in a row."""
         refused = {
             "system": not self._takes_system,
             "user": self._must_alternate,
@@ -166,7 +194,7 @@ class TurnWriter:
         return _with_contents(folded, contents, "\n\n")
 
     def _laid_out(self, form: ThoughtForm) -> ThoughtForm:
-        """With the whitespace that the template puts around the closer, if it writes thoughts at all."""
+        """Return the form with the whitespace that the template puts around the closer, if it writes thoughts."""
         text = self._try([_ASKED, _ANSWERED | {"reasoning_content": "<thought>"}]) or ""
         found = re.search(rf"<thought>(\s*){form.closer}(\s*)<answer>", text)
         return replace(form, before_closer=found[1], after_closer=found[2]) if found else form
@@ -237,7 +265,7 @@ def _with_thoughts_as_part(turn: Turn) -> Turn:
 
 
 def _tool(function: dict[str, Any]) -> dict[str, Any]:
-    """With its keys in one order, so that the prompt is the same from every client."""
+    """Return a tool with its keys in one order, so that the prompt is the same from every client."""
     keys = ("name", "description", "parameters")
     return {"type": "function", "function": {key: function[key] for key in keys if key in function}}
 
@@ -269,7 +297,7 @@ def _plain_schema(schema: Any) -> Any:
 
 
 def _with_object_arguments(call: EarlierCall) -> EarlierCall:
-    """A template that writes each argument by itself cannot write those of a call that was cut short."""
+    """Drop arguments that are no object. A template that writes each argument by itself cannot write those."""
     return call if isinstance(call.arguments, dict) else call._replace(text="{}", arguments={})
 
 
@@ -287,7 +315,9 @@ def _with_calls_in(style: _CallStyle, turns: list[Turn]) -> list[Turn]:
             ]
             if style.null_content and turn["content"]:
                 styled.append({key: value for key, value in turn.items() if key != "tool_calls"})
-            turn = turn | {"tool_calls": calls} | ({"content": None} if style.null_content else {})
+            turn = turn | {"tool_calls": calls}
+            if style.null_content:
+                turn["content"] = None
         styled.append(turn)
     return styled
 
@@ -327,7 +357,7 @@ def _with_calls_as_text(turns: list[Turn], form: CallForm) -> list[Turn]:
 
 
 def _with_results_as_text(turns: list[Turn], joined: bool) -> list[Turn]:
-    """If `joined`, results share one turn with each other and with what the user says next."""
+    """Make user's turns of results. If they are `joined`, they share one with each other and the user's next text."""
     written: list[Turn] = []
     contents: list[list[str]] = []
     after_result = False

@@ -89,15 +89,16 @@ class _Built(NamedTuple):
 
 def _resumption(request: Request, reply: Reply) -> pb.Resumption:
     """Return what a client must send back to resume this reply at another router."""
+    pins = reply.pins[0]
     return pb.Resumption(
         seed=request.params.seed,
         weights_version=reply.weights_versions[0],
-        weights_id=reply.weights_id,
-        adapter_digest=reply.adapter,
-        arithmetic_version=reply.arithmetic_version,
+        weights_id=pins.weights_id,
+        adapter_digest=pins.adapter,
+        arithmetic_version=pins.reply_key,
         weights_changes=[
             pb.WeightsChange(choice=choice, position=position, weights_version=version)
-            for choice, changes in reply.weights_changes.items()
+            for choice, changes in pins.weights_changes.items()
             for position, version in changes.items()
         ],
     )
@@ -152,8 +153,8 @@ class InferenceService:
                 responses = [built.text_response(delta)] if delta else built.responses(piece for _, piece in batch)
                 for response in responses:
                     # The first message says how to resume, and so does the first after each change of weights.
-                    if sent_weights_id != reply.weights_id:
-                        sent_weights_id = reply.weights_id
+                    if sent_weights_id != reply.pins[0].weights_id:
+                        sent_weights_id = reply.pins[0].weights_id
                         response.resume.CopyFrom(_resumption(built.request, reply))
                     await context.write(response)
 

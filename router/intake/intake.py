@@ -188,7 +188,7 @@ class Intake:
         """Return a request for each prompt of one call."""
         adapter = self.check_model(model)
         params = await self._with_defaults(params)
-        requests = []
+        requests: list[Request] = []
         for prompt in prompts:
             if requests:
                 await asyncio.sleep(0)  # other streams must go on while a call's many prompts are built

@@ -6,10 +6,11 @@ import sys
 from baton import SamplingParams
 from baton.outputs import ChoiceDelta, Finish, FinishReason, as_unstreamed, join_deltas
 from baton.requests.builder import Request
-from baton.router.chat import forms
-from baton.router.chat.grammar import Thinking
-from baton.router.chat.parsers.scanner import Scanner
-from baton.router.chat.reader import ChatRequest, MessageReader, Reading
+from baton.requests.replies import forms
+from baton.requests.replies.forms import Thinking
+from baton.requests.replies.parser import ReplyFormat
+from baton.requests.replies.scanner import Scanner
+from baton.router.chat.reader import ChatRequest, MessageReader
 
 FORMS = [name for name, form in vars(forms).items() if isinstance(form, forms.CallForm)]
 _STRING = {"type": "string"}
@@ -27,7 +28,7 @@ _SCANNING = {"strip", "lstrip", "rstrip", "split", "replace", "partition", "rpar
 
 def reading_of(name, functions=FUNCTIONS, thinking=Thinking.MAY_START, **options):
     thoughts = forms.ANALYSIS if name == "HARMONY" else forms.THINK
-    return Reading(thinking, getattr(forms, name), functions, thoughts=thoughts, **options)
+    return ReplyFormat(thinking, getattr(forms, name), functions, thoughts=thoughts, **options)
 
 
 def deltas(reading, parts, finish=END_OF_TURN):

@@ -13,8 +13,8 @@ from typing import Any
 from baton import checks
 from baton.chat import MAX_PARTS
 from baton.checks import Check, allowing, many, string_or
-from baton.router.chat.forms import as_json
-from baton.router.http.dialects.requests import any_text, label, resent
+from baton.requests.replies.forms import as_json
+from baton.router.http.dialects.requests import any_text, label, open_record
 from baton.router.http.replies import Json
 
 _MEDIA = {
@@ -28,7 +28,7 @@ _TEXT_FILE = re.compile(r"data:(?:text/[\w.+-]+|application/(?:json|xml|yaml))(?
 _DATA_URL = re.compile(r"data:[\w.+/;=-]{0,200};base64,")
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _OPAQUE_KEYS = ("encrypted_", "signature", "fingerprint", "cache_control", "prompt_cache_", "internal_")
-_MAX_DEPTH = 16  # of what `spell` shows; the hosted tools' deepest result has 6 levels
+_MAX_DEPTH = 16  # `spell` shows so many levels; the hosted tools' deepest result has 6
 
 
 def stand_in(what: str) -> str:
@@ -37,7 +37,7 @@ def stand_in(what: str) -> str:
 
 @allowing(**any_text.schema)
 def history_text(name: str, value: Any) -> str:
-    """A client in JavaScript that shortens a text can cut an emoji in two. The half that is left becomes U+FFFD."""
+    """Check a text, and replace half an emoji with U+FFFD. A client in JavaScript leaves one when it cuts a text."""
     if isinstance(value, str) and not value.isascii():
         value = _LONE_SURROGATE.sub("\ufffd", value)
     return any_text(name, value)
@@ -71,7 +71,7 @@ Reader = Callable[[str, Json], str]  # from a part's name in the request, and th
 
 
 def _part(readers: Mapping[str, Reader]) -> Check[str]:
-    typed = resent({"type": label}, "type")
+    typed = open_record({"type": label}, "type")
 
     @allowing(**typed.schema)
     def check(name: str, value: Any) -> str:
@@ -94,7 +94,7 @@ def _joined(part: Check[str]) -> Check[str]:
 
 
 def _field(key: str) -> Reader:
-    check = resent({key: history_text}, key)
+    check = open_record({key: history_text}, key)
     return lambda name, part: str(check(name, part)[key])
 
 
@@ -103,9 +103,9 @@ _TEXTS = {
     "refusal": _field("refusal"),
 }
 _inner_content = _joined(_part(_TEXTS))
-_file = resent({"filename": history_text})
-_document = resent({"title": history_text, "context": history_text, "source": resent({"type": label})})
-_search_result = resent({"title": history_text, "source": history_text, "content": _inner_content})
+_file = open_record({"filename": history_text})
+_document = open_record({"title": history_text, "context": history_text, "source": open_record({"type": label})})
+_search_result = open_record({"title": history_text, "source": history_text, "content": _inner_content})
 _tool_name = _field("tool_name")
 
 

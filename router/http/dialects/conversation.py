@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from baton.router.http.replies import Json
 
-FAILED = ("failed", "error")  # statuses of a result
+FAILED = ("failed", "error")  # a result with one of these statuses has failed
 _ERROR_MARK = "Error"
 
 

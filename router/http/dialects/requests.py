@@ -1,4 +1,4 @@
-"""What the dialects' requests have in common: Baton's own settings, and the checks of open objects."""
+"""What the requests of Responses and Messages share: Baton's own settings, and the checks of open objects."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from baton.checks import MAX_PROMPT_LENGTH, Check, FieldError, allowing, one_of
 from baton.params import JSON_SCHEMA, SamplingParams
 from baton.router.http.replies import Json
 
-# Their replies have one choice, and no place for logprobs, logits or a timeline.
+# The replies of these dialects have one choice, and no place for logprobs, logits or a timeline.
 _WITHOUT_A_PLACE = {
     *("logprobs", "prompt_logprobs", "logprobs_mode", "echo", "return_timeline", "return_routed_experts"),
     *("return_generation_logits", "return_context_logits", "logits_chunk_size"),
@@ -31,13 +31,15 @@ any_id = any_text  # some gateways append a signature of any length to the id of
 
 @dataclass(frozen=True)
 class Translated:
+    """A request in one of these dialects, and the chat and the settings that it means."""
+
     given: Json  # the dialect's own fields, checked
     chat: Chat
     params: SamplingParams
 
     @classmethod
     def of(cls, given: Json, chat_fields: Json, settings: Json) -> "Translated":
-        """The last two are what the dialect's own fields mean. One of Baton's may repeat them."""
+        """`chat_fields` and `settings` are what the dialect's own fields mean. Baton's fields may repeat those."""
         for name, value in (chat_fields | settings).items():
             if name in OWN_SETTINGS and value is not None and given.get(name, value) != value:
                 raise FieldError(f"{name} disagrees with the field that means the same", name)
@@ -59,7 +61,7 @@ def _schema_of_type(kind: str, schema: Json, is_default: bool) -> Json:
 def by_type(
     kinds: Mapping[str, Check[Json]], default: str | None = None, others: Check[Any] | None = None
 ) -> Check[Json]:
-    """An object whose `type` says which check it must pass. Other types pass `others`, or are refused by name."""
+    """Return the check of an object whose `type` picks one of `kinds`. Any other type gets `others`, or is refused."""
     cases = [_schema_of_type(kind, each.schema, is_default=kind == default) for kind, each in kinds.items()]
     if others:
         other_type = {"type": "string", "not": {"enum": list(kinds)}}
@@ -75,8 +77,8 @@ def by_type(
     return check
 
 
-def resent(fields: Mapping[str, Check[Any]], *required: str) -> Check[Json]:
-    """An object that may have other fields too. Clients add their own, and so does each new version of an API."""
+def open_record(fields: Mapping[str, Check[Any]], *required: str) -> Check[Json]:
+    """Return the check of an object whose unknown fields are dropped. Clients and new versions of an API add some."""
     return checks.record(fields, required, drops_unknown=True)
 
 

@@ -9,12 +9,12 @@ from baton import SamplingParams
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import Finish, FinishReason, Sample, join_deltas
 from baton.requests.builder import Request
+from baton.requests.replies import forms
+from baton.requests.replies.forms import LLAMA, MISTRAL, QWEN, Thinking
+from baton.requests.replies.parser import ReplyFormat
 from baton.requests.search import start_search
 from baton.requests.stopping import StopCriteria
-from baton.router.chat import forms
-from baton.router.chat.forms import LLAMA, MISTRAL, QWEN
-from baton.router.chat.grammar import Thinking
-from baton.router.chat.reader import ChatRequest, Reading
+from baton.router.chat.reader import ChatRequest
 from baton.transport import wire
 from tests.support.models import END_ID, byte_level_tokenizer
 from tests.support.replies import FORMS, calls_in, read, reading_of, work_of
@@ -22,7 +22,7 @@ from tests.support.replies import FORMS, calls_in, read, reading_of, work_of
 _LIBRARY = byte_level_tokenizer()
 _LIBRARY.add_special_tokens(["[TOOL_CALLS]", "[INST]"])
 TOKENIZER = Tokenizer(_LIBRARY.to_str())
-THINKS = Reading(Thinking.MAY_START, QWEN, {"f": {}})
+THINKS = ReplyFormat(Thinking.MAY_START, QWEN, {"f": {}})
 HARMONY = reading_of("HARMONY")
 CALL = '{"name": "f", "arguments": {"a": "Q"}}'
 SAVE = "save", {"path": "Q", "text": "one\n\nQ"}
@@ -69,9 +69,9 @@ def sent(reading, text, stops):
         (THINKS, "Let me check.", "\n\n", ""),
         (THINKS, f"It looks so: {CALL}, and ", "Q", ""),
         (THINKS, '<tool_call>{"name": "f", "arguments": {"a": "\\"</tool_call>Q"}}</tool_call>a', "Q", ""),
-        (Reading(Thinking.STARTED), "Q</think>a", "Q", ""),
-        (Reading(form=MISTRAL), "a", "Q", f"[TOOL_CALLS][{CALL}]"),
-        (Reading(form=LLAMA, functions={"f": {}}), '{"name": "Bob", "a": "', "Q", '"}'),
+        (ReplyFormat(Thinking.STARTED), "Q</think>a", "Q", ""),
+        (ReplyFormat(form=MISTRAL), "a", "Q", f"[TOOL_CALLS][{CALL}]"),
+        (ReplyFormat(form=LLAMA, functions={"f": {}}), '{"name": "Bob", "a": "', "Q", '"}'),
         (HARMONY, f"{THOUGHT}<|channel|>final <|constrain|>JSON<|message|>one; ", "HALT", " two."),
         (HARMONY, f"{THOUGHT}<|channel|>final one; ", "HALT", " two."),
         (HARMONY, "<|channel|>final<|message|>one ", "final", " two."),
@@ -89,7 +89,7 @@ def test_a_stop_string_watches_the_content_unless_it_has_a_marker(reading, kept,
     [(LLAMA, f" {CALL}"), (LLAMA, '{"type":"function", ' + CALL[1:]), (MISTRAL, f"[TOOL_CALLS][{CALL}]")],
 )
 def test_a_call_is_not_cut(form, text):
-    assert sent(Reading(form=form, functions={"f": {}}), text, ["Q"]) == (text, None)
+    assert sent(ReplyFormat(form=form, functions={"f": {}}), text, ["Q"]) == (text, None)
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -109,7 +109,7 @@ def test_under_a_grammar_a_call_without_its_opener_is_content():
     """The grammar took it for free text, so it may break a strict schema or name a tool that is not allowed."""
     text = f"{CALL}</tool_call>"
     request = Request("", [5], SamplingParams(guided_decoding={"grammar": "start: /.*/"}))
-    guided = ChatRequest.of(request, THINKS, False, TOKENIZER).reading
+    guided = ChatRequest.of(request, THINKS, False, TOKENIZER).reply_format
     assert (read(guided, [text])[0]["content"], read(THINKS, [text])[0]["content"]) == (text, "")
 
 
@@ -140,7 +140,7 @@ def test_beams_that_fork_while_a_stop_string_waits_end_apart():
 
 
 def test_a_stray_special_token_is_dropped_although_a_stop_string_holds_text_back():
-    reading = Reading(form=MISTRAL, functions={"f": {}})
+    reading = ReplyFormat(form=MISTRAL, functions={"f": {}})
     text = f"a[INST]b, a[INST]c.[TOOL_CALLS][{CALL}]"
     assert sent(reading, text, ["ab!", "a[INST]c!"]) == (text.replace("[INST]", ""), None)
     assert sent(reading, text, ["ac"]) == ("ab, ", "ac")
@@ -151,7 +151,7 @@ def test_a_stray_special_token_is_dropped_although_a_stop_string_holds_text_back
 @pytest.mark.parametrize("thinking", list(Thinking))
 def test_the_content_is_that_of_the_whole_reply_up_to_its_first_stop(thinking, form):
     rng = random.Random(0)
-    reading = Reading(thinking, form, {"f": {}})
+    reading = ReplyFormat(thinking, form, {"f": {}})
     num_stopped = 0
     for _ in range(150):
         text = "".join(rng.choices(["<think>", "</think>", "<", "Q", "a", "\n", " "], k=rng.randrange(9)))
@@ -163,13 +163,22 @@ def test_the_content_is_that_of_the_whole_reply_up_to_its_first_stop(thinking, f
     assert num_stopped > 5
 
 
+@pytest.mark.parametrize("stops", [["HALT"], [" ", "tool"]], ids=["never seen", "always seen"])
 @pytest.mark.parametrize(
     ("name", "start", "repeated"),
-    [("QWEN", "", " "), ("QWEN", "So", " "), ("QWEN", "", "<tool_call>"), ("LLAMA", "", " "), ("HARMONY", "", " ")],
+    [
+        ("QWEN", "", " "),
+        ("QWEN", "So", " "),
+        ("QWEN", "", "<tool_call>"),
+        ("QWEN", "<think>", "a "),
+        ("QWEN_XML", "<tool_call><function=save><parameter=text>", "a "),
+        ("LLAMA", "", " "),
+        ("HARMONY", "", " "),
+    ],
 )
-def test_a_workers_work_is_in_proportion_to_length(name, start, repeated):
+def test_a_workers_work_is_in_proportion_to_length(name, start, repeated, stops):
     def work(size):
-        search, _ = new_search(reading_of(name), stop="HALT")
+        search, _ = new_search(reading_of(name), stop=stops)
         token_ids = TOKENIZER.encode(start) + TOKENIZER.encode(repeated) * (size // len(repeated))
         return work_of(lambda: [search.advance([Sample(0, token_id)]) for token_id in token_ids])
 

@@ -8,7 +8,7 @@ import pytest
 from baton import AsyncClient, SamplingParams
 from baton.chat import Chat
 from baton.outputs import ChoiceDelta, as_unstreamed, collect, is_object, join_deltas
-from baton.router.chat.calls import BROKEN_END
+from baton.requests.replies.calls import BROKEN_END
 from baton.transport import rpc, wire
 from baton.v1.inference_pb2_grpc import InferenceStub
 from tests.support.chats import HELLO, TOOLS, chat, chatting, events, post_chat, save_chat_model

@@ -195,7 +195,7 @@ def test_gpt_oss_channels_in_an_assistants_message_are_text():
     messages = [{"role": "assistant", "content": "<|channel|>analysis<|message|>a"}]
     assert model.markers(messages) == ["<|start|>", "<|message|>", "<|end|>"]
     continued = Chat.parse({"messages": messages, "continue_final_message": True})
-    assert model.builder.build(continued, SamplingParams(), streaming=False).reading.thinking.name == "NO"
+    assert model.builder.build(continued, SamplingParams(), streaming=False).reply_format.thinking.name == "NO"
 
 
 def test_a_rollout_keeps_its_ids_and_escapes_what_follows_them(chatml):

@@ -13,10 +13,11 @@ from baton import InvalidRequestError, SamplingParams
 from baton.chat import Chat
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import Finish, FinishReason, ModelInfo, as_unstreamed
-from baton.router.chat import forms
-from baton.router.chat.grammar import ReplyGrammar, Thinking, reply_guide
+from baton.requests.replies import forms
+from baton.requests.replies.forms import Thinking
+from baton.requests.replies.parser import ReplyFormat
+from baton.router.chat.grammar import ReplyGrammar, reply_guide
 from baton.router.chat.prompt import ChatBuilder
-from baton.router.chat.reader import Reading
 from baton.router.chat.template import TemplateSource
 from tests.support import replies
 from tests.support.chats import HELLO, tool
@@ -177,7 +178,7 @@ def test_no_text_breaks_a_reader_or_depends_on_how_it_is_cut(name):
 def test_a_value_without_quotes_takes_its_type_from_the_schema(schema, written, expected):
     parameters = {"properties": {"v": schema}, "$defs": {"code": {"type": "string"}}}
     text = f"<tool_call>f<arg_key>v</arg_key><arg_value>{written}</arg_value></tool_call>"
-    message, _ = read(Reading(form=forms.GLM, functions={"f": parameters}), [text])
+    message, _ = read(ReplyFormat(form=forms.GLM, functions={"f": parameters}), [text])
     assert json.loads(functions(message)[0][1]) == {"v": expected}
 
 
@@ -279,7 +280,7 @@ def check_round_trip(source, form):
         return tokenizer.decode(builder.prompt_ids(chat, False, must_fit=True))
 
     asked = builder.build(Chat.parse({"messages": HELLO, "tools": TOOLS}), SamplingParams(), streaming=False)
-    assert asked.reading.form == form
+    assert asked.reply_format.form == form
     call_id = "functions.f:0" if form == forms.KIMI else "abcdefghi"
     call = {"id": call_id, "function": {"name": "f", "arguments": ARGUMENTS}}
     result = {"role": "tool", "tool_call_id": call_id, "content": "<result>"}
@@ -289,7 +290,7 @@ def check_round_trip(source, form):
     is_continued = expected.startswith(start)  # some templates drop the start of thoughts from earlier turns
     reply = expected[len(start) if is_continued else expected.rindex(form.opener) :]
     last = form.closer or ARGUMENTS + ("" if isinstance(form.call, forms.NamedCall) else "}" + form.after)
-    reading = asked.reading if is_continued else replace(asked.reading, thinking=Thinking.NO)
+    reading = asked.reply_format if is_continued else replace(asked.reply_format, thinking=Thinking.NO)
     message, _ = read(reading, [reply[: reply.rindex(last) + len(last)]])
     assert (message["content"], functions(message)) == ("", [("f", ARGUMENTS)])
     assert (

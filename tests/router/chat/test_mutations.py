@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from baton.requests import headers
-from baton.router.chat import forms
-from baton.router.chat.grammar import Thinking
+from baton.requests.replies import forms
+from baton.requests.replies.channels import MAX_HEADER_LENGTH
+from baton.requests.replies.forms import Thinking
 from tests.support.replies import FORMS, calls_in, read, read_both_ways, reading_of, work_of
 
 MARKER = re.compile(r"(<[^<>\s]+>|\[[A-Z_]+\]|```(?:json)?| to=functions\.|^\{|\}$)")
@@ -104,7 +104,7 @@ def assert_in_proportion(name, make_text, thinking=Thinking.MAY_START):
         return work_of(lambda: read(reading, parts))
 
     # gpt-oss's header is read again with each part, up to its limit.
-    size = max(4, headers.MAX_LENGTH // len(make_text(1)) + 1 if name == "HARMONY" else 0)
+    size = max(4, MAX_HEADER_LENGTH // len(make_text(1)) + 1 if name == "HARMONY" else 0)
     work(1, 7)  # this fills the caches
     for part_length in (7, 10**6):
         assert work(4 * size, part_length) < 6 * work(size, part_length), make_text(2)

@@ -140,7 +140,7 @@ def test_a_final_message_leaves_the_model_where_it_ends(said, thinking, begun):
     chat = Chat.parse({"messages": [*HELLO, {"role": "assistant", "content": said}], "continue_final_message": True})
     source = _EACH + "{{ turn.content }}{% endfor %}{# </think> #}"
     built = builder(source).build(chat, SamplingParams(guided_decoding={"json": {}}), streaming=False)
-    assert (built.reading.thinking.name, built.request.begun) == (thinking, begun)
+    assert (built.reply_format.thinking.name, built.request.begun) == (thinking, begun)
 
 
 @pytest.mark.acceptance

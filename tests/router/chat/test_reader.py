@@ -4,19 +4,18 @@ import random
 
 import pytest
 
-from baton.router.chat.forms import LLAMA, MISTRAL, QWEN
-from baton.router.chat.grammar import Thinking
-from baton.router.chat.parsers.scanner import Ending
-from baton.router.chat.reader import Reading, TextReader
+from baton.requests.replies.forms import LLAMA, MISTRAL, QWEN, Thinking
+from baton.requests.replies.parser import ReplyFormat, ReplyParser
+from baton.requests.replies.scanner import Ending
 
 NAMES = {"f": {}, "g": {}}
 READINGS = {
-    "qwen": Reading(Thinking.MAY_START, QWEN, NAMES),
-    "thinking": Reading(Thinking.STARTED, QWEN, NAMES),
-    "one call": Reading(Thinking.NO, QWEN, NAMES, parallel_calls=False),
-    "llama": Reading(Thinking.NO, LLAMA, NAMES),
-    "mistral": Reading(Thinking.NO, MISTRAL, NAMES),
-    "plain": Reading(),
+    "qwen": ReplyFormat(Thinking.MAY_START, QWEN, NAMES),
+    "thinking": ReplyFormat(Thinking.STARTED, QWEN, NAMES),
+    "one call": ReplyFormat(Thinking.NO, QWEN, NAMES, parallel_calls=False),
+    "llama": ReplyFormat(Thinking.NO, LLAMA, NAMES),
+    "mistral": ReplyFormat(Thinking.NO, MISTRAL, NAMES),
+    "plain": ReplyFormat(),
 }
 F = '{"name": "f", "arguments": {"a": 1.0}}'
 G = '{"arguments": {"s": "</tool_call>}"}, "name": "g"}'
@@ -25,7 +24,7 @@ G_CALL = ("g", '{"s": "</tool_call>}"}')
 
 
 def read(reading, parts):
-    reader = TextReader(reading)
+    reader = ReplyParser(reading)
     news = [reader.add(part, Ending.TURN if at == len(parts) - 1 else None) for at, part in enumerate(parts)]
     return *map("".join, zip(*news, strict=True)), [(call.name, call.arguments) for call in reader.calls.finished]
 
@@ -82,7 +81,7 @@ def test_no_way_of_cutting_a_text_changes_its_message(reading):
 
 
 def test_text_is_sent_as_soon_as_it_can_be_no_marker():
-    reader = TextReader(READINGS["qwen"])
+    reader = ReplyParser(READINGS["qwen"])
     news = [reader.add(part) for part in ("<th", "ink>a", " </", "b</think>", "c <", "d")]
     assert news == [("", ""), ("a", ""), ("", ""), (" </b", ""), ("", "c"), ("", " <d")]
 
@@ -99,10 +98,10 @@ def test_text_is_sent_as_soon_as_it_can_be_no_marker():
 )
 def test_no_piece_of_a_marker_is_content_when_a_reply_is_cut_short(whole, marker, expected):
     for length in range(1, len(marker) + 1):
-        reader = TextReader(READINGS["qwen"])
+        reader = ReplyParser(READINGS["qwen"])
         assert (*reader.add(whole + marker[:length], Ending.CUT), len(reader.calls.finished)) == expected
 
 
 def test_a_separator_at_the_cut_is_no_content():
-    reader = TextReader(READINGS["mistral"])
+    reader = ReplyParser(READINGS["mistral"])
     assert (*reader.add(f"[TOOL_CALLS][{F}, ", Ending.CUT), len(reader.calls.finished)) == ("", "", 1)

@@ -4,8 +4,8 @@ import jiter
 import pytest
 
 from baton.outputs import Finish, FinishReason, is_object
-from baton.router.chat import forms
-from baton.router.chat.grammar import Thinking
+from baton.requests.replies import forms
+from baton.requests.replies.forms import Thinking
 from tests.support.replies import FORMS, calls_in, deltas, read, read_both_ways, reading_of
 
 ARGUMENTS = {"path": "a.txt", "text": "hi"}

@@ -13,7 +13,7 @@ from baton import InvalidRequestError, SamplingParams, StartupError
 from baton.chat import Chat
 from baton.config import EngineConfig, IntakeConfig
 from baton.errors import NotFoundError
-from baton.router.chat import forms
+from baton.requests.replies import forms
 from baton.router.chat.template import ChatTemplate
 from baton.router.intake.intake import Intake, IntakeSetup
 from baton.transport.members import AdapterTemplate
@@ -199,7 +199,7 @@ def test_an_adapters_own_template_makes_its_prompts_and_decides_its_form_of_call
     assert [prompt_of(intake, name) for name in (None, "plain", "own")] == ["base 1", "base 1", "</s>dry 1"]
     chat = Chat.parse({"messages": MESSAGES[:1], "tools": [{"function": {"name": "f"}}]})
     built = [asyncio.run(intake.build_chat(chat, SamplingParams(), False, 0, name)) for name in ("plain", "own")]
-    assert [each.reading.form for each in built] == [forms.QWEN, forms.MISTRAL]
+    assert [each.reply_format.form for each in built] == [forms.QWEN, forms.MISTRAL]
     with pytest.raises(InvalidRequestError, match="adapter's chat template cannot be used: line 1"):
         prompt_of(intake, "broken")
     intake.set_adapters(["own"], {"own": AdapterTemplate("new {{ messages | length }}")})

@@ -6,37 +6,39 @@ from typing import Any
 from baton import checks
 from baton.chat import MAX_PARTS, function_name
 from baton.checks import FieldError, allowing, boolean, many, one_of, string_or
-from baton.router.chat.forms import as_json
+from baton.requests.replies.forms import as_json
 from baton.router.http.dialects.content import content_text, history_text, part_text, spell
 from baton.router.http.dialects.conversation import FAILED, Conversation
-from baton.router.http.dialects.requests import any_id, by_type, label, resent, schema_under, unsupported
+from baton.router.http.dialects.requests import any_id, by_type, label, open_record, schema_under, unsupported
 from baton.router.http.replies import Json
 
 _ROLE_OF = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 
-_custom_tool = resent(
+_custom_tool = open_record(
     {"name": function_name, "description": history_text, "strict": boolean, **schema_under("input_schema")}, "name"
 )
 # A tool in OpenAI's form must not pass for a hosted one, which is left out.
 _openais_field = unsupported("send a tool as its name and input_schema, without a type")
-_hosted_tool = resent({"name": label, "function": _openais_field, "parameters": _openais_field})
+_hosted_tool = open_record({"name": label, "function": _openais_field, "parameters": _openais_field})
 TOOL = by_type({"custom": _custom_tool}, "custom", others=_hosted_tool)
-_tool_change = resent({"tool": resent({"type": label, "name": label, "definition": TOOL}, "type")}, "tool")
+_tool_change = open_record({"tool": open_record({"type": label, "name": label, "definition": TOOL}, "type")}, "tool")
 
 
 @allowing()
 def _arguments(name: str, value: Any) -> str:
-    """Some model wrote these, and the client keeps even those that are no object."""
+    """Return a call's arguments as text. A model wrote them, and the client keeps even those that are no object."""
     try:
         return history_text(name, value if isinstance(value, str) else as_json(value))
     except RecursionError:
         raise FieldError(f"{name} is nested too deeply", name) from None
 
 
-_call = resent({"id": any_id, "name": label, "input": _arguments}, "id", "name")
-_result = resent({"tool_use_id": any_id, "content": content_text, "is_error": boolean, "status": label}, "tool_use_id")
-_result_id = resent({"tool_use_id": any_id}, "tool_use_id")
+_call = open_record({"id": any_id, "name": label, "input": _arguments}, "id", "name")
+_result = open_record(
+    {"tool_use_id": any_id, "content": content_text, "is_error": boolean, "status": label}, "tool_use_id"
+)
+_result_id = open_record({"tool_use_id": any_id}, "tool_use_id")
 
 
 @allowing(type="object")
@@ -57,10 +59,10 @@ def _other_block(name: str, value: Any) -> Json:
 
 _block = by_type(
     {
-        "thinking": resent({"thinking": history_text}, "thinking"),
+        "thinking": open_record({"thinking": history_text}, "thinking"),
         "tool_use": _call,
         "tool_result": _result,
-        "compaction": resent(
+        "compaction": open_record(
             {
                 "content": history_text,
                 "tool_changes": many(by_type(dict.fromkeys(_TOOL_CHANGES, _tool_change)), MAX_PARTS),
@@ -68,16 +70,16 @@ _block = by_type(
         ),
         **dict.fromkeys(_TOOL_CHANGES, _tool_change),
         # These say nothing that the model could read.
-        **dict.fromkeys(["redacted_thinking", "fallback", "mcp_tool_listing"], resent({})),
+        **dict.fromkeys(["redacted_thinking", "fallback", "mcp_tool_listing"], open_record({})),
     },
     others=_other_block,
 )
-_message_fields = resent(
+_message_fields = open_record(
     {
         "role": one_of("user", "assistant", "system"),
         "content": string_or(history_text, many(_block, MAX_PARTS)),
         "clear_at": label,
-        "output_config": resent({"effort": checks.text(32)}),
+        "output_config": open_record({"effort": checks.text(32)}),
     },
     "role",
 )

@@ -1,6 +1,6 @@
 """Reads the body of a Messages request, and translates it to a chat.
 
-Anthropic's clients add fields from one release to the next, so a field that Baton does not know is a hint.
+Anthropic's clients add fields from one release to the next, so a field that Baton does not know is ignored.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ from baton.router.http.dialects.requests import (
     Translated,
     by_type,
     function_tool,
-    resent,
+    open_record,
     unsupported,
 )
 from baton.router.http.replies import Json
@@ -28,16 +28,16 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 _SEND_ALL = "Baton stores no conversation, so send all earlier messages"
 
 _tool_choice = by_type(
-    dict.fromkeys(["auto", "any", "none"], resent({"disable_parallel_tool_use": boolean}))
-    | {"tool": resent({"disable_parallel_tool_use": boolean, "name": function_name}, "name")}
+    dict.fromkeys(["auto", "any", "none"], open_record({"disable_parallel_tool_use": boolean}))
+    | {"tool": open_record({"disable_parallel_tool_use": boolean, "name": function_name}, "name")}
 )
-_thinking = by_type({"enabled": resent({"budget_tokens": checks.integer(1)}, "budget_tokens")}, others=ignored)
-_format = resent({"type": one_of("json_schema"), "schema": JSON_SCHEMA}, "schema")
+_thinking = by_type({"enabled": open_record({"budget_tokens": checks.integer(1)}, "budget_tokens")}, others=ignored)
+_format = open_record({"type": one_of("json_schema"), "schema": JSON_SCHEMA}, "schema")
 # To ignore a setting of chat completions would give another answer than the one that was asked for.
 _CHAT_SETTINGS = [
     name for name in chat_completions.REQUEST.schema["properties"] if name not in (*HINTS, "stream_options")
 ]
-REQUEST = resent(
+REQUEST = open_record(
     {
         **dict.fromkeys(_CHAT_SETTINGS, unsupported("use /v1/chat/completions")),  # apart from the fields below
         **OWN_SETTINGS,
@@ -47,10 +47,10 @@ REQUEST = resent(
         "tools": many(TOOL, MAX_TOOLS),
         "tool_choice": _tool_choice,
         "thinking": _thinking,
-        "output_config": resent({"effort": checks.text(32), "format": _format}),
+        "output_config": open_record({"effort": checks.text(32), "format": _format}),
         "output_format": _format,
-        "thread": resent({"previous_message_id": unsupported(_SEND_ALL)}),
-        "resumption": resent({"token": unsupported(_SEND_ALL)}),
+        "thread": open_record({"previous_message_id": unsupported(_SEND_ALL)}),
+        "resumption": open_record({"token": unsupported(_SEND_ALL)}),
         "compaction": unsupported("ask the model for a summary in a message"),
     },
     "messages",
@@ -59,7 +59,8 @@ REQUEST = resent(
 
 def parse(content: Any) -> Translated:
     given = REQUEST("", content)
-    if not (messages := messages_of(_system_text(given.get("system", "")), given["messages"])):
+    messages = messages_of(_system_text(given.get("system", "")), given["messages"])
+    if not messages:
         raise FieldError("messages needs a message with content", "messages")
     tools = final_tools(given.get("tools", ()), given["messages"])
     chat = {
@@ -70,7 +71,8 @@ def parse(content: Any) -> Translated:
         **_choice(given),
     }
     form = given.get("output_config", {}).get("format") or given.get("output_format")
-    settings = {"stop": given.get("stop_sequences"), "guided_decoding": form and GuidedDecoding(json=form["schema"])}
+    guide = GuidedDecoding(json=form["schema"]) if form else None
+    settings = {"stop": given.get("stop_sequences"), "guided_decoding": guide}
     return Translated.of(given, chat, settings)
 
 

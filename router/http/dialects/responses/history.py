@@ -6,11 +6,11 @@ from baton import checks
 from baton.chat import MAX_TOOLS
 from baton.checks import Check, allowing, boolean, ignored, many, one_of, record
 from baton.params import JSON_SCHEMA
-from baton.router.chat.forms import as_json
+from baton.requests.replies.forms import as_json
 from baton.router.http.dialects.content import content_text, history_text, spell, stand_in
 from baton.router.http.dialects.conversation import FAILED, Conversation
 from baton.router.http.dialects.custom_tools import INPUT_KEY
-from baton.router.http.dialects.requests import any_id, by_type, label, resent, unsupported
+from baton.router.http.dialects.requests import any_id, by_type, label, open_record, unsupported
 from baton.router.http.dialects.responses.tools import REFERENCE, TOOL, TOOL_SEARCH, TOOLS, Toolbox, ToolChanges
 from baton.router.http.replies import Json
 
@@ -35,10 +35,10 @@ TEXT = record({"format": _format, "verbosity": ignored})
 EFFORT = checks.text(32)
 
 _CALL = {"call_id": any_id, "name": label, "namespace": label}
-_output = resent({**_CALL, "output": content_text, "status": label}, "output")
-_tool_entries = many(resent({"definition": TOOL, "reference": REFERENCE}), MAX_TOOLS)
-_tool_update = resent({"replace": _tool_entries, "add": _tool_entries, "remove": many(REFERENCE, MAX_TOOLS)})
-_ids = resent({"id": any_id, "call_id": any_id, "status": label})
+_output = open_record({**_CALL, "output": content_text, "status": label}, "output")
+_tool_entries = many(open_record({"definition": TOOL, "reference": REFERENCE}), MAX_TOOLS)
+_tool_update = open_record({"replace": _tool_entries, "add": _tool_entries, "remove": many(REFERENCE, MAX_TOOLS)})
+_ids = open_record({"id": any_id, "call_id": any_id, "status": label})
 
 
 @allowing(type="object")
@@ -50,18 +50,20 @@ def _other_item(name: str, value: Any) -> Json:
 
 ITEM = by_type(
     {
-        "message": resent(
+        "message": open_record(
             {"role": one_of("system", "developer", "user", "assistant"), "content": content_text}, "role", "content"
         ),
-        "agent_message": resent({"author": label, "content": content_text}, "content"),
-        "reasoning": resent({"content": content_text, "summary": content_text}),
-        "function_call": resent({**_CALL, "arguments": history_text}, "call_id", "name"),
-        "custom_tool_call": resent({**_CALL, "input": history_text}, "call_id", "name"),
+        "agent_message": open_record({"author": label, "content": content_text}, "content"),
+        "reasoning": open_record({"content": content_text, "summary": content_text}),
+        "function_call": open_record({**_CALL, "arguments": history_text}, "call_id", "name"),
+        "custom_tool_call": open_record({**_CALL, "input": history_text}, "call_id", "name"),
         "function_call_output": _output,
         "custom_tool_call_output": _output,
-        "additional_tools": resent({"tools": TOOLS}, "tools"),
-        "tool_search_output": resent({"call_id": any_id, "tools": TOOLS}, "tools"),
-        "configuration_update": resent({"reasoning": resent({"effort": EFFORT}), "text": TEXT, "tools": _tool_update}),
+        "additional_tools": open_record({"tools": TOOLS}, "tools"),
+        "tool_search_output": open_record({"call_id": any_id, "tools": TOOLS}, "tools"),
+        "configuration_update": open_record(
+            {"reasoning": open_record({"effort": EFFORT}), "text": TEXT, "tools": _tool_update}
+        ),
         "item_reference": Check(lambda name, value: unsupported(SEND_ALL)(f"{name}, a reference,", value) or {}, {}),
     },
     default="message",

@@ -9,7 +9,7 @@ from baton.checks import FieldError, boolean, ignored, many, one_of, record, str
 from baton.errors import InvalidRequestError
 from baton.params import GuidedDecoding
 from baton.router.http.dialects.content import history_text
-from baton.router.http.dialects.requests import OWN_SETTINGS, Translated, by_type, label, resent, unsupported
+from baton.router.http.dialects.requests import OWN_SETTINGS, Translated, by_type, label, open_record, unsupported
 from baton.router.http.dialects.responses.history import EFFORT, ITEM, SEND_ALL, TEXT, final_tools, messages_of
 from baton.router.http.dialects.responses.tools import TOOLS, Toolbox
 from baton.router.http.replies import Json
@@ -23,9 +23,11 @@ _NO_EFFECT = (
 _REASONING_HINTS = "summary", "generate_summary", "context", "mode", "experimental"
 _LOGPROBS = "message.output_text.logprobs"
 
-_NAMED = dict.fromkeys(["function", "custom"], resent({"name": label, "namespace": label}, "name"))
-_allowed_tool = by_type({**_NAMED, "namespace": resent({"name": label, "tools": TOOLS}, "name")}, others=ignored)
-_allowed_tools = resent({"mode": one_of("auto", "required"), "tools": many(_allowed_tool, MAX_TOOLS)}, "mode", "tools")
+_NAMED = dict.fromkeys(["function", "custom"], open_record({"name": label, "namespace": label}, "name"))
+_allowed_tool = by_type({**_NAMED, "namespace": open_record({"name": label, "tools": TOOLS}, "name")}, others=ignored)
+_allowed_tools = open_record(
+    {"mode": one_of("auto", "required"), "tools": many(_allowed_tool, MAX_TOOLS)}, "mode", "tools"
+)
 _tool_choice = by_type(
     {**_NAMED, "allowed_tools": _allowed_tools},
     others=unsupported("Baton runs no tools itself, so only a function or a custom tool can be forced"),
@@ -69,7 +71,8 @@ def parse(content: Any) -> ResponseRequest:
     if items[-1]["type"] == "compaction_trigger":
         raise FieldError("compaction_trigger is not supported: ask the model for a summary in a message", "input")
     toolbox = final_tools(given.get("tools", ()), items)
-    if not (messages := messages_of(given.get("instructions", ""), items, toolbox)):
+    messages = messages_of(given.get("instructions", ""), items, toolbox)
+    if not messages:
         raise FieldError("input needs a message", "input")
     configurations = [given, *(item for item in items if item["type"] == "configuration_update")]
     text_format = _latest(configurations, "text", "format") or {"type": "text"}
@@ -81,8 +84,8 @@ def parse(content: Any) -> ResponseRequest:
         **_choice(given.get("tool_choice"), toolbox),
     }
     settings = {"max_tokens": given.get("max_output_tokens"), "guided_decoding": _guide(text_format)}
-    asked = Translated.of(given, chat, settings)
-    return ResponseRequest(given, asked.chat, asked.params, toolbox=toolbox, text_format=text_format)
+    translated = Translated.of(given, chat, settings)
+    return ResponseRequest(given, translated.chat, translated.params, toolbox=toolbox, text_format=text_format)
 
 
 def _latest(configurations: list[Json], group: str, key: str) -> Any:

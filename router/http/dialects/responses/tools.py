@@ -11,7 +11,7 @@ from baton.checks import FieldError, boolean, ignored, many
 from baton.params import JSON_SCHEMA
 from baton.router.http.dialects.content import history_text
 from baton.router.http.dialects.custom_tools import parameters_of
-from baton.router.http.dialects.requests import any_text, by_type, function_tool, label, resent, schema_under
+from baton.router.http.dialects.requests import any_text, by_type, function_tool, label, open_record, schema_under
 from baton.router.http.replies import Json
 
 TOOL_SEARCH = "tool_search"  # the type of that tool, and the name of its function
@@ -19,21 +19,21 @@ _MAX_PURPOSE = 1024  # characters of a namespace's description, which each of it
 
 Key = tuple[str, str]  # a tool's namespace, which may be empty, and its name
 
-_function = resent(
+_function = open_record(
     {"name": function_name, "description": history_text, "strict": boolean, **schema_under("parameters")}, "name"
 )
-_input_format = resent({"type": label, "syntax": label, "definition": any_text}, "type")
-_custom = resent({"name": function_name, "description": history_text, "format": _input_format}, "name")
+_input_format = open_record({"type": label, "syntax": label, "definition": any_text}, "type")
+_custom = open_record({"name": function_name, "description": history_text, "format": _input_format}, "name")
 _CALLABLE = {"function": _function, "custom": _custom}
-_namespace = resent(
+_namespace = open_record(
     {"name": label, "description": history_text, "tools": many(by_type(_CALLABLE, others=ignored), MAX_TOOLS)},
     "name",
     "tools",
 )
-_search = resent({"execution": label, "description": history_text, "parameters": JSON_SCHEMA})
+_search = open_record({"execution": label, "description": history_text, "parameters": JSON_SCHEMA})
 TOOL = by_type({**_CALLABLE, "namespace": _namespace, TOOL_SEARCH: _search}, others=ignored)
 TOOLS = many(TOOL, MAX_TOOLS)
-REFERENCE = resent({"type": label, "name": label, "namespace": label}, "type")
+REFERENCE = open_record({"type": label, "name": label, "namespace": label}, "type")
 
 
 def _callable(tools: Iterable[Json]) -> Iterator[tuple[Key, Json]]:
@@ -56,8 +56,9 @@ class ToolChanges:
         if twice := [name for (_, name), count in counts.items() if count > 1]:
             raise FieldError(f"tools has two functions of one name, {twice[0]}", "tools")
         self._defined: dict[str, dict[str, Json]] = {}  # by namespace and name
-        self._descriptions: dict[str, str] = {}  # of namespaces
-        # A change notes its time, so that one of a whole namespace costs no more than one of a tool.
+        self._descriptions: dict[str, str] = {}  # by namespace
+        # Each key has the time of its last change, and whether that turned it on. The later of a tool's change and its
+        # namespace's counts, so switching a whole namespace costs no more than switching one tool.
         # In a key, the empty name stands for the whole namespace.
         self._switches: dict[Key, tuple[int, bool]] = {}
         self._time = 0

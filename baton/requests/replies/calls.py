@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from baton.chat import FUNCTION_NAME
 from baton.outputs import is_object
-from baton.router.chat.parsers.scanner import NoCallError
-from baton.router.chat.schemas import Schema
+from baton.requests.replies.parameters import Schema
+from baton.requests.replies.scanner import Label, NoCallError, Scanner
 
 Functions = Mapping[str, Schema]  # the parameters of each tool that was offered
 
@@ -36,7 +36,7 @@ class _OpenCall:
     id: str
     index: int | None = None  # None until the client is told of the call
     arguments: list[str] = field(default_factory=list)
-    num_sent: int = 0  # of `arguments`
+    num_sent: int = 0  # how many parts of `arguments` a stream has had
     held: str = ""  # a brace that may be the last one
 
 
@@ -46,11 +46,15 @@ def offered_name(written: str, functions: Functions) -> str | None:
 
 
 class Calls:
-    """A reader calls `begin` and `write`, and then `finish` or `abandon`. With `several` false, one call is kept."""
+    """Owns the calls in one text. For each, a parser calls `begin` and `write`, and then `finish` or `abandon`.
 
-    def __init__(self, several: bool = True) -> None:
+    Unless `several` calls are allowed, only the first that is finished is kept.
+    """
+
+    def __init__(self, text: Scanner, several: bool = True) -> None:
+        self._text = text
         self.finished: list[CallPart] = []
-        self.num_begun = 0  # that a stream has told of, finished or not
+        self.num_begun = 0  # the calls that a stream has told of, finished or not
         self._several = several
         self._open: _OpenCall | None = None
         self._parts: list[CallPart] = []
@@ -61,6 +65,7 @@ class Calls:
 
     @property
     def all_finished(self) -> bool:
+        """Return whether there are calls, and none that a stream has told of has broken."""
         return 0 < len(self.finished) == self.num_begun
 
     def begin(self, name: str, call_id: str = "", is_likely: bool = True) -> None:
@@ -72,8 +77,10 @@ class Calls:
             self._announce(self._open)
 
     def write(self, text: str) -> None:
+        """Add to the open call's arguments. All the text that has been taken so far then belongs to the call."""
         assert self._open
         self._open.arguments.append(text)
+        self._text.label(Label.CALL)
 
     def finish(self) -> None:
         call = self._open
@@ -83,7 +90,7 @@ class Calls:
             raise NoCallError
         if call.index is None:
             self._announce(call)
-        if call.index is not None:
+        if call.index is not None:  # it has no index if it is one call too many
             self._send(call, is_finished=True)
             self.finished.append(CallPart(call.index, call.name, call.id, arguments))
         self._open = None
@@ -113,10 +120,10 @@ class Calls:
     def _send(self, call: _OpenCall, is_finished: bool) -> None:
         if call.index is None:
             return
-        news = call.held + "".join(call.arguments[call.num_sent :])
+        unsent = call.held + "".join(call.arguments[call.num_sent :])
         call.num_sent = len(call.arguments)
-        call.held = "}" if news.endswith("}") and not is_finished else ""
-        self._add_arguments(call.index, news.removesuffix(call.held))
+        call.held = "}" if unsent.endswith("}") and not is_finished else ""
+        self._add_arguments(call.index, unsent.removesuffix(call.held))
 
     def _add_arguments(self, index: int, text: str) -> None:
         if self._parts and self._parts[-1].index == index:

@@ -1,21 +1,22 @@
-"""Calls whose arguments are a JSON object: after the function's name, or in one object with it."""
+"""Parses calls whose arguments are a JSON object: after the function's name, or in one object with it."""
 
 import json
 import re
 
-from baton.router.chat.calls import Calls, Functions, offered_name
-from baton.router.chat.forms import CallForm, NamedCall
-from baton.router.chat.parsers.scanner import NoCallError, Scanner, Waiting
-from baton.router.chat.parsers.values import parse, read_value, read_whole_value, refuse_leftovers
-from baton.router.chat.schemas import property_names, required_names
+from baton.requests.replies.calls import Calls, Functions, offered_name
+from baton.requests.replies.forms import CallForm, NamedCall
+from baton.requests.replies.parameters import property_names, required_names
+from baton.requests.replies.scanner import NoCallError, Scanner, Waiting
+from baton.requests.replies.values import parse, read_value, read_whole_value, refuse_leftovers
 
 NAME = re.compile(r"[A-Za-z0-9_.:/-]*")
 FENCES = ("```json", "```")
+PUNCTUATION = ("]", "}", ",", ";")  # right after a call, these are dropped with it
 _NUMBERED_NAME = re.compile(r"(?:functions\.)?(.+):\d+")
 _ARGUMENTS_KEYS = ("arguments", "parameters")
-_OTHER_ARGUMENTS_KEYS = ("args", "input")  # unless the tool has a parameter of that name
-_IDLE_KEYS = ("type", "id", "index")
-_USUAL_KEYS = ("name", "function", *_ARGUMENTS_KEYS, *_IDLE_KEYS)
+_OTHER_ARGUMENTS_KEYS = ("args", "input")  # these count only if the tool has no parameter of that name
+_IGNORED_KEYS = ("type", "id", "index")  # these say nothing about the call
+_USUAL_KEYS = ("name", "function", *_ARGUMENTS_KEYS, *_IGNORED_KEYS)
 
 
 def read_named_call(text: Scanner, form: CallForm, functions: Functions, calls: Calls) -> Waiting[None]:
@@ -82,7 +83,8 @@ class ObjectParser:
                 break
             yield from self._read_member()
         if self._calls.is_open:
-            if self._members.keys() - _IDLE_KEYS - {"name"} not in ({key} for key in _ARGUMENTS_KEYS):
+            # The arguments have opened the call, so they are one of these members.
+            if len(self._members.keys() - _IGNORED_KEYS - {"name"}) > 1:
                 raise NoCallError  # the other member may be an argument that slipped out
             yield from refuse_leftovers(text, may_precede_object=True)
             return
@@ -102,11 +104,11 @@ class ObjectParser:
         if key not in _ARGUMENTS_KEYS or "name" not in self._members or not (yield from text.sees("{")):
             self._members[key] = yield from read_whole_value(text)
             if key == "name":
-                self._name(self._members[key])  # an answer in JSON is let go as early as this
+                self._name(self._members[key])  # this refuses an answer in JSON early, so that it streams
             return
         if self._calls.is_open:
             raise NoCallError
-        is_likely = (self._is_opened or not self._form.opener) and self._members.keys() <= {"name", *_IDLE_KEYS}
+        is_likely = (self._is_opened or not self._form.opener) and self._members.keys() <= {"name", *_IGNORED_KEYS}
         self._calls.begin(self._name(self._members["name"]), is_likely=is_likely)
         parts: list[str] = []
 
@@ -118,7 +120,10 @@ class ObjectParser:
         self._members[key] = "".join(parts)
 
     def _lacks_only_its_brace(self) -> Waiting[bool]:
-        """If the arguments end in an object, the missing brace could also be that one's, anywhere in it."""
+        """Tell whether the call ends here without its last brace.
+
+        That is unsure if the arguments end in an inner object, because the missing brace could also be that object's.
+        """
         text = self._text
         form = self._form
         if not self._calls.is_open:
@@ -132,7 +137,8 @@ class ObjectParser:
         name = parse(written)
         if not isinstance(name, str):
             raise NoCallError
-        if not (offered := offered_name(name, self._functions)) and not self._is_opened:
+        offered = offered_name(name, self._functions)
+        if not offered and not self._is_opened:
             raise NoCallError
         return offered or name
 
@@ -145,7 +151,7 @@ class ObjectParser:
         others = {key: value for key, value in members.items() if key != "name"}
         if members.get("type") == '"function"':
             del others["type"]
-        keys = [key for key in others if key not in _IDLE_KEYS]
+        keys = [key for key in others if key not in _IGNORED_KEYS]
         if len(keys) == 1 and (keys[0] in _ARGUMENTS_KEYS or keys[0] in set(_OTHER_ARGUMENTS_KEYS) - parameters):
             return name, _as_object(others[keys[0]])
         if not keys and parameters.isdisjoint(others):
@@ -156,7 +162,7 @@ class ObjectParser:
 
 
 def _unwrapped(members: dict[str, str]) -> dict[str, str]:
-    """In OpenAI's shape, `function` has the name and the arguments. Llama also writes just the name there."""
+    """Move up the name and the arguments that OpenAI's shape has in `function`. Llama writes just the name there."""
     outer = dict(members)
     function = parse(outer.pop("function"))
     inner = function if isinstance(function, dict) else {"name": function}

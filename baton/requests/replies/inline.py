@@ -1,10 +1,10 @@
-"""A reply that has thoughts, and then content and calls, in any form but gpt-oss's."""
+"""Parses a reply that is one text with markers in it: thoughts, and then content and calls. Only gpt-oss's is not."""
 
 from baton.requests.markers import markers_of
-from baton.router.chat.calls import Calls, Functions
-from baton.router.chat.forms import CallForm, ThoughtForm
-from baton.router.chat.parsers.finder import CallFinder
-from baton.router.chat.parsers.scanner import SPACE, Ending, Scanner, Sink, Waiting
+from baton.requests.replies.calls import Calls, Functions
+from baton.requests.replies.finder import CallFinder
+from baton.requests.replies.forms import CallForm, Thinking, ThoughtForm
+from baton.requests.replies.scanner import SPACE, Ending, Label, Scanner, Sink, Waiting
 
 
 class _Trimmer:
@@ -31,10 +31,10 @@ class _CallsInThoughts:
     """Watches thoughts for the calls that they end with. Any text after a call shows that it was only a draft."""
 
     def __init__(self, form: CallForm, functions: Functions, on_thoughts: Sink) -> None:
-        self.calls = Calls()
+        self._text = Scanner()
+        self.calls = Calls(self._text)
         self._on_thoughts = on_thoughts
         self._held: list[str] = []  # the text of `calls.finished`
-        self._text = Scanner()
         self._reading = CallFinder(self._text, form, functions, self.calls, self._add_text, self._held.append).read()
 
     def add(self, part: str, ending: Ending | None = None) -> None:
@@ -42,6 +42,7 @@ class _CallsInThoughts:
         next(self._reading, None)
 
     def release(self) -> None:
+        """Pass the calls so far on as thoughts, because they were only drafts."""
         self._on_thoughts("".join(self._held))
         self._held.clear()
         self.calls.finished.clear()
@@ -52,7 +53,7 @@ class _CallsInThoughts:
             self.release()
 
 
-class ReplyParser:
+class InlineParser:
     """Reads one choice's text. `form` is None if no call may be made."""
 
     def __init__(
@@ -71,21 +72,27 @@ class ReplyParser:
         self._on_thoughts = on_thoughts
         self._on_content = on_content
 
-    def read(self, thoughts: ThoughtForm | None, has_started: bool) -> Waiting[None]:
-        """`thoughts` is None if the model cannot think here. If thinking `has_started`, the prompt has its opener."""
-        if thoughts and ((yield from self._take_opener(thoughts)) or has_started):
-            if not (yield from self._read_thoughts(thoughts)):
-                return
-            yield from self._text.run(SPACE)
+    def read(self, thoughts: ThoughtForm, thinking: Thinking) -> Waiting[None]:
+        """Read the reply. If no call may be made, this returns as soon as the content starts."""
+        text = self._text
+        if thinking is not Thinking.NO:
+            has_opener = yield from self._take_opener(thoughts, thinking)
+            if has_opener or thinking is Thinking.STARTED:
+                is_closed = yield from self._read_thoughts(thoughts)
+                if not is_closed:
+                    return
+                yield from text.run(SPACE, text.labelling(Label.MARKUP))
         if self._form:
             yield from self._read_answer(self._form)
         else:
-            yield from self._text.until(markers_of(), self._on_content)
+            self._on_content(text.take_rest())
+            text.label(Label.CONTENT)
 
-    def _take_opener(self, form: ThoughtForm) -> Waiting[bool]:
-        """A model may write it twice, or although the prompt has it."""
+    def _take_opener(self, form: ThoughtForm, thinking: Thinking) -> Waiting[bool]:
+        """Take the opener of thoughts, if it comes. A model may write it twice, or although the prompt has it."""
         text = self._text
         start = text.mark()
+        yield from text.run(SPACE, text.labelling(Label.THOUGHTS if thinking is Thinking.STARTED else Label.CONTENT))
         has_opener = bool((yield from text.take_all(form.opener)))
         if text.ran_out and form.opener.startswith(text.ahead(len(form.opener))):
             text.take_rest()
@@ -94,13 +101,15 @@ class ReplyParser:
         return has_opener
 
     def _read_thoughts(self, form: ThoughtForm) -> Waiting[bool]:
-        """Tell whether the thoughts were closed."""
+        """Read the thoughts, and tell whether they were closed."""
         text = self._text
         thoughts = _Trimmer(self._on_thoughts)
         watcher = _CallsInThoughts(self._form, self._functions, thoughts.add) if self._form else None
         yield from text.run(SPACE)
-        is_closed = yield from text.until(markers_of(form.closer), watcher.add if watcher else thoughts.add)
+        sink = text.labelling(Label.THOUGHTS, watcher.add if watcher else thoughts.add)
+        is_closed = yield from text.until(markers_of(form.closer), sink)
         yield from text.take(form.closer)
+        text.label(Label.MARKUP)
         if watcher:
             ends_turn = not is_closed and text.ending is Ending.TURN
             watcher.add("", Ending.TURN if ends_turn else Ending.STOP)
@@ -116,7 +125,7 @@ class ReplyParser:
         return bool(is_closed)
 
     def _read_answer(self, form: CallForm) -> Waiting[None]:
-        """The text that follows the start of a call comes at the end, so a dialect's blocks do not alternate."""
+        """Read content and calls. Text after a call is passed on at the end, so a dialect's blocks do not alternate."""
         calls = self._calls
         content = _Trimmer(self._on_content)
         later: list[list[str]] = [[]]  # the stretches between calls
@@ -132,5 +141,7 @@ class ReplyParser:
         if not calls.finished:
             content.flush()
             self._on_content("".join(stretches))
-        elif rest := "\n".join(filter(None, map(str.strip, stretches))):
+            return
+        rest = "\n".join(stretch.strip() for stretch in stretches if stretch.strip())
+        if rest:
             self._on_content(f"\n{rest}" if content.has_text else rest)

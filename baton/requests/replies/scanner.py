@@ -1,18 +1,21 @@
 """A text that arrives in parts, and the generators that read it.
 
-Each generator yields while it needs more text, so what it decides never depends on how the text was cut. Reading
-takes time in proportion to length, because a reader rewinds over any letter only a few times.
+The parsers are written as if they had the whole text. Each step is a generator that yields while it needs more, so
+`marker = yield from text.take("<a>", "<b>")` waits until the text shows whether one of the two comes next. What a
+parser decides thus never depends on how the text was cut.
+
+Parsing takes time in proportion to the text's length, because a parser rewinds over any character only a few times.
 """
 
 import re
 from collections.abc import Callable, Generator
-from enum import Enum
+from enum import Enum, auto
 from typing import TypeVar
 
 from baton.requests.markers import Markers
 
 T = TypeVar("T")
-Waiting = Generator[None, None, T]
+Waiting = Generator[None, None, T]  # a step that yields until it has enough text, and then returns a T
 Sink = Callable[[str], object]
 
 SPACE = re.compile(r"\s*")
@@ -23,8 +26,17 @@ class Ending(Enum):
 
     TURN = 1  # the model ended its turn
     CLOSER = 2  # a stop string took the place of a call's closer
-    STOP = 3  # another stop string or sequence
-    CUT = 4  # by a limit or an abort, possibly inside a marker
+    STOP = 3  # another stop string or stop sequence matched
+    CUT = 4  # a limit or an abort cut it off, possibly inside a marker
+
+
+class Label(Enum):
+    """What a stretch of a reply is. Stop strings watch only the stretches that are `CONTENT`."""
+
+    CONTENT = auto()
+    THOUGHTS = auto()
+    CALL = auto()  # a call keeps this label if it then breaks, although the client gets its text as content
+    MARKUP = auto()
 
 
 class NoCallError(Exception):
@@ -36,19 +48,53 @@ def ignore(text: str) -> None:
 
 
 class Scanner:
-    """Owns a text and a place in it."""
+    """Owns a text, the place up to which the parsers have taken it, and the labels that they have given it."""
 
     def __init__(self) -> None:
         self.ending: Ending | None = None
-        self.ran_out = False  # a reader wanted more of a text that was cut, so what it then decided is a guess
+        self.ran_out = False  # a parser wanted more of a text that was cut, so what it then decided is a guess
         self._text = ""
         self._at = 0
         self._taken: list[str] = []
+        self._num_taken = 0
+        self._num_labelled = 0
+        self._labels: list[tuple[Label, int]] = []  # each with the length of its stretch
 
     def feed(self, text: str, ending: Ending | None) -> None:
         self._text = self._text[self._at :] + text
         self._at = 0
         self.ending = ending
+
+    def label(self, label: Label) -> None:
+        """Label all that has been taken and has no label yet. A label is final: `rewind` does not take it back."""
+        length = self._num_taken - self._num_labelled
+        if length <= 0:
+            return
+        self._num_labelled = self._num_taken
+        if self._labels and self._labels[-1][0] is label:
+            length += self._labels.pop()[1]
+        self._labels.append((label, length))
+
+    def labelling(self, label: Label, sink: Sink = ignore) -> Sink:
+        """Return a sink that labels each part as soon as it is taken, and then passes it on."""
+
+        def add(part: str) -> None:
+            self.label(label)
+            sink(part)
+
+        return add
+
+    def label_ahead(self, label: Label, *words: str) -> Waiting[None]:
+        """Label all that has been taken, and all that `take_all` would take next, without moving on."""
+        start = self.mark()
+        yield from self.take_all(*words)
+        self.label(label)
+        self.rewind(start)
+
+    def take_labels(self) -> list[tuple[Label, int]]:
+        labels = self._labels
+        self._labels = []
+        return labels
 
     def mark(self) -> int:
         """Name the current place, for `since` and `rewind`."""
@@ -60,22 +106,25 @@ class Scanner:
     def rewind(self, mark: int) -> None:
         taken = self.since(mark)
         del self._taken[mark:]
+        self._num_taken -= len(taken)
         if len(taken) > self._at:
             self._text = taken + self._text[self._at :]
         self._at = max(self._at - len(taken), 0)
 
     def ahead(self, length: int) -> str:
-        """Return up to `length` of the letters that have come and are not yet taken."""
+        """Return up to `length` of the characters that have come and are not yet taken."""
         return self._text[self._at : self._at + length]
 
     def skip(self, length: int, sink: Sink = ignore) -> None:
+        """Take up to `length` characters, and pass them to `sink`."""
         if text := self.ahead(length):
             self._at += len(text)
+            self._num_taken += len(text)
             self._taken.append(text)
             sink(text)
 
     def take_rest(self) -> str:
-        """Take all the letters that have come."""
+        """Take all the characters that have come."""
         rest = self._text[self._at :]
         self.skip(len(rest))
         return rest
@@ -103,11 +152,13 @@ class Scanner:
         return None
 
     def sees_marker(self, markers: Markers) -> Waiting[str | None]:
+        """Do as `sees`, for markers of which there may be thousands."""
         while (marker := markers.match(self._text, self._at)) == "" and self._may_grow():
             yield
         return marker or None
 
     def take(self, *words: str) -> Waiting[str | None]:
+        """Take and return the first of the words that comes next, if any does."""
         word = yield from self.sees(*words)
         self.skip(len(word or ""))
         return word
@@ -121,19 +172,20 @@ class Scanner:
                 return taken
             taken.append(word)
 
-    def run(self, letters: re.Pattern[str], sink: Sink = ignore) -> Waiting[None]:
-        """Take as many of the letters as come."""
+    def run(self, characters: re.Pattern[str], sink: Sink = ignore) -> Waiting[None]:
+        """Take as many of the characters as come."""
         while True:
-            match = letters.match(self._text, self._at)
+            match = characters.match(self._text, self._at)
             assert match
             self.skip(match.end() - self._at, sink)
             if self._at < len(self._text) or not self._may_grow():
                 return
             yield
 
-    def word(self, letters: re.Pattern[str]) -> Waiting[str]:
+    def word(self, characters: re.Pattern[str]) -> Waiting[str]:
+        """Take as many of the characters as come, and return them."""
         start = self.mark()
-        yield from self.run(letters)
+        yield from self.run(characters)
         return self.since(start)
 
     def until(self, markers: Markers, sink: Sink = ignore) -> Waiting[str | None]:
@@ -150,6 +202,7 @@ class Scanner:
             yield
 
     def _may_grow(self) -> bool:
+        """Return whether more text may come. Only a step that needs more calls this, so it also sets `ran_out`."""
         if self.ending is Ending.CUT:
             self.ran_out = True
         return self.ending is None

@@ -1,4 +1,4 @@
-"""Calls whose arguments stand between tags: Qwen's XML, and GLM's.
+"""Parses calls whose arguments stand between tags: Qwen's XML, and GLM's.
 
 Nothing escapes a tag inside a value, so a tag can be markup or text. What follows it and the tool's schema tell which:
 
@@ -18,12 +18,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from baton.requests.markers import markers_of
-from baton.router.chat.calls import Calls, Functions, offered_name
-from baton.router.chat.forms import CallForm, TaggedCall, as_json
-from baton.router.chat.parsers.objects import NAME
-from baton.router.chat.parsers.scanner import SPACE, NoCallError, Scanner, Sink, Waiting, ignore
-from baton.router.chat.parsers.values import NULLS, bare_as_json, parse, read_value
-from baton.router.chat.schemas import Schema, may_take, property_names, required_names, types_of
+from baton.requests.replies.calls import Calls, Functions, offered_name
+from baton.requests.replies.forms import CallForm, TaggedCall, as_json
+from baton.requests.replies.objects import NAME, PUNCTUATION
+from baton.requests.replies.parameters import Schema, may_take, property_names, required_names, types_of
+from baton.requests.replies.scanner import SPACE, Label, NoCallError, Scanner, Sink, Waiting, ignore
+from baton.requests.replies.values import NULLS, bare_as_json, parse, read_value
 
 _KEY = re.compile(r"[^<>\n]*")
 _QUOTES = re.compile(r"[\"' ]*")
@@ -75,7 +75,7 @@ class TaggedParser:
         self._given: set[str] = set()
         self._has_slip = False  # a tag is missing, doubled or misspelled
         self._has_tag_in_value = False
-        self._has_guessed = False  # where an argument starts or ends
+        self._has_guessed = False  # it has guessed where an argument starts or ends
         self._has_wrong_type = False
         self._tails: list[str] = []  # the text after each closing tag that was read as part of a value
 
@@ -84,7 +84,8 @@ class TaggedParser:
         name = yield from self._read_name()
         self._schema = self._functions.get(name, {})
         self._parameters = property_names(self._schema)
-        self._has_slip |= not is_opened
+        if not is_opened:
+            self._has_slip = True
         if not self._parameters:
             yield from self._skip_stray_closers()
         yield from text.run(SPACE)
@@ -146,14 +147,15 @@ class TaggedParser:
             yield from text.run(_QUOTES)
             yield from text.take(name_end)
             yield from text.take_all(tags.start + written + name_end)
-        self._has_slip |= text.since(start).strip() != tags.start + written + name_end
+        if text.since(start).strip() != tags.start + written + name_end:
+            self._has_slip = True
         name = offered_name(written, self._functions)
         if not name and self._has_slip:
             raise NoCallError
         return name or written
 
     def _name_before_key(self, written: str) -> str:
-        """GLM drops the first `<arg_key>`, which leaves the name and the key as one word."""
+        """Return the function that a word starts with. GLM can drop the first `<arg_key>` between name and key."""
         names = [
             name
             for name, schema in self._functions.items()
@@ -191,7 +193,8 @@ class TaggedParser:
                 is_doubled = yield from text.take(tags.value_start)
                 if is_doubled and (yield from text.word(SPACE)):
                     raise NoCallError  # the whitespace may belong to the second tag, or to the value
-                is_regular &= not (between or is_doubled)
+                if between or is_doubled:
+                    is_regular = False
             else:
                 text.rewind(after_key)
                 yield from text.take(tags.after_value)
@@ -206,12 +209,13 @@ class TaggedParser:
         return None
 
     def _read_argument(self, key: _Key) -> Waiting[None]:
-        """A value streams as soon as its type is sure."""
+        """Take one value, and write its argument. The value streams while it comes if its type is sure."""
         text = self._text
         write = self._calls.write
         if key.name in self._given:
             raise NoCallError
-        self._note_guess(not key.is_regular)
+        if not key.is_regular:
+            self._note_guess()
         write(f"{', ' if self._given else ''}{as_json(key.name)}: ")
         self._given.add(key.name)
         types = types_of(self._schema, key.name)  # empty if the schema does not tell
@@ -226,30 +230,37 @@ class TaggedParser:
         elif not may_be_string and (yield from text.sees("{", "[")):
             yield from read_value(text, write)
             yield from text.run(SPACE)
-            self._note_guess(not (yield from text.take(self._value_closer)))
+            if not (yield from text.take(self._value_closer)):
+                self._note_guess()
         else:
             value = _Value(key, may_be_string, ignore)
             yield from self._read_bare(value)
             typed = bare_as_json("".join(value.parts), types)
-            self._has_wrong_type |= typed.startswith('"') and not may_be_string
+            if typed.startswith('"') and not may_be_string:
+                self._has_wrong_type = True
             write(typed)
 
     def _read_end(self) -> Waiting[None]:
         text = self._text
         ending = yield from text.take_all(*self._ends, self._value_closer)
-        self._has_slip |= tuple(ending) != self._ends
+        if tuple(ending) != self._ends:
+            self._has_slip = True
         if self._value_closer in ending and self._ends[0] in ending[ending.index(self._value_closer) :]:
             raise NoCallError  # the last value may have all these tags in it
         if not ending:
             says_nothing = self._parameters and not self._given
             if says_nothing or not ((yield from text.ends_turn()) or (yield from self._sees_next_call())):
                 raise NoCallError
-            self._note_guess(True)
+            self._note_guess()
         if (yield from self._finds_more_arguments()):
             raise NoCallError
 
     def _finds_more_arguments(self) -> Waiting[bool]:
-        """An argument's tag before the next call shows that this call's end was misplaced, or is part of a value."""
+        """Look ahead, as far as the next call, for a tag of an argument.
+
+        Such a tag shows that this call's end was misplaced, or is part of a value. The text on the way is content
+        whatever is found, so it is labelled at once. A stop string there need not wait for the reply's end.
+        """
         text = self._text
         if self._unopened and (yield from text.sees_marker(markers_of(*self._unopened))):
             return False
@@ -258,14 +269,15 @@ class TaggedParser:
         unopened = () if self._tags.start else tuple(f"\n{each}" for each in self._unopened)
         markers = markers_of(*leftovers, *heads, *unopened, *self._ends)
         has_head = False
-        while found := (yield from text.until(markers)):
+        yield from text.label_ahead(Label.CALL, *self._ends, *self._tags.inner_tags, *PUNCTUATION)
+        while found := (yield from text.until(markers, ignore if has_head else text.labelling(Label.CONTENT))):
             if found in heads:
                 has_head = True
                 yield from text.take_all(*heads)
                 if (yield from text.word(NAME)):
                     return False
             elif found in self._ends and not has_head:
-                text.skip(len(found))
+                text.skip(len(found), text.labelling(Label.CALL))
             else:
                 return found in leftovers
         return False
@@ -370,8 +382,8 @@ class TaggedParser:
         return False
 
     def _end_unclosed(self, value: _Value) -> None:
-        """A string's end is unsure if it is blank, or if its last line may be what is left of its closing tag."""
-        self._note_guess(True)
+        """End a value that has no closing tag. Refuse a string whose last line is blank, or looks like a broken tag."""
+        self._note_guess()
         written = "".join(value.parts)
         last_line = written.rpartition("\n")[2].strip()
         is_mangled = any(each in last_line for each in (f"</{value.key.name}>", self._value_closer[:5]))
@@ -394,9 +406,9 @@ class TaggedParser:
     def _is_to_come(self, key: str) -> bool:
         return key in self._parameters and key not in self._given
 
-    def _note_guess(self, is_guess: bool) -> None:
-        self._has_slip |= is_guess
-        self._has_guessed |= is_guess
+    def _note_guess(self) -> None:
+        self._has_slip = True
+        self._has_guessed = True
 
 
 def _spellings(tag: str) -> tuple[str, ...]:

@@ -1,28 +1,27 @@
-"""Finding the calls in a text, in any form but gpt-oss's."""
+"""Finds the calls in a text, in any form but gpt-oss's, and hands each to the parser of its shape."""
 
 import re
 from functools import lru_cache
 
 from baton.requests.markers import Markers, markers_of, start_of_piece
-from baton.router.chat.calls import Calls, Functions
-from baton.router.chat.forms import QWEN, QWEN_XML, CallForm, NamedCall, ObjectCall, TaggedCall
-from baton.router.chat.parsers.objects import FENCES, ObjectParser, read_named_call
-from baton.router.chat.parsers.scanner import SPACE, NoCallError, Scanner, Sink, Waiting
-from baton.router.chat.parsers.tags import TaggedParser
+from baton.requests.replies.calls import Calls, Functions
+from baton.requests.replies.forms import QWEN, QWEN_XML, CallForm, NamedCall, ObjectCall, TaggedCall
+from baton.requests.replies.objects import FENCES, PUNCTUATION, ObjectParser, read_named_call
+from baton.requests.replies.scanner import SPACE, Label, NoCallError, Scanner, Sink, Waiting
+from baton.requests.replies.tags import TaggedParser
 
 _XML_START = "<function="
 _XML_END = "</function>"
-_PUNCTUATION = ("]", "}", ",", ";")
 
 
 @lru_cache(maxsize=64)
 def _unopened_starts(form: CallForm, names: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """An agent sends the same tools with every request, and there can be hundreds."""
+    """This is cached because an agent sends the same tools with every request, and there can be hundreds."""
     return form.unopened_starts(names), form.unopened_in_text(names)
 
 
 class CallFinder:
-    """Reads a text to its end. Each letter goes to `on_text`, or to `on_markup` if it belongs to a call.
+    """Reads a text to its end. Each character goes to `on_text`, or else to `on_markup` if it belongs to a call.
 
     What began like a call and is none goes to `on_text` as it was written. The search goes on from where that call
     broke, and never from inside it: an example in one of its strings is no call.
@@ -37,7 +36,10 @@ class CallFinder:
         self._calls = calls
         self._on_text = on_text
         self._on_markup = on_markup
-        self._markers = sorted(form.markers | {QWEN.closer} if QWEN.opener in form.openers else form.markers)
+        markers = set(form.markers)
+        if QWEN.opener in form.openers:  # Granite's models also write Qwen's tags
+            markers.add(QWEN.closer)
+        self._markers = sorted(markers)
         self._unopened, unopened_in_text = _unopened_starts(form, tuple(functions))
         # An argument's tag outside a call is the rest of a call that has lost its start.
         self._stray = (form.call.before_key,) if isinstance(form.call, TaggedCall) else ()
@@ -57,25 +59,30 @@ class CallFinder:
                 yield from self._give_up(start)
             else:
                 self._follows_call = True
+                text.label(Label.CALL)
                 self._on_markup(text.since(start))
 
     def _find_start(self) -> Waiting[bool]:
+        """Pass on the text before the next place where a call may start, and tell whether there is one."""
         text = self._text
+        # More shapes count as a call at the start of the text, and right after another call.
         if self._follows_call or not self._has_text:
             start = text.mark()
-            space = yield from text.word(SPACE)
+            yield from text.run(SPACE, text.labelling(Label.CONTENT))
+            space = text.since(start)
             goes_on = self._is_in_list and (yield from text.sees("{"))
             if goes_on or (yield from text.sees_marker(self._leading_starts)):
                 self._on_text(space)
                 return True
             text.rewind(start)
-        return (yield from self._pass_text(self._starts))
+        return (yield from self._pass_text(self._starts, Label.CONTENT))
 
-    def _pass_text(self, markers: Markers) -> Waiting[bool]:
+    def _pass_text(self, markers: Markers, label: Label) -> Waiting[bool]:
         """Pass on the text before the next marker, and tell whether there is one."""
-        if (yield from self._text.until(markers, self._add_text)):
+        if (yield from self._text.until(markers, self._text.labelling(label, self._add_text))):
             return True
-        piece = self._text.take_rest()
+        piece = self._text.take_rest()  # it is empty unless the text was cut inside what may be a marker
+        self._text.label(label)
         is_markup = any(marker.startswith(piece) for marker in self._markers)
         if piece and is_markup:
             self._on_markup(piece)
@@ -93,7 +100,12 @@ class CallFinder:
     def _read_call(self) -> Waiting[None]:
         text = self._text
         form = self._form
-        opening = yield from text.take_all(*form.call_openers, "[", *FENCES)
+        opening = []
+        if opener := (yield from text.take(*form.call_openers)):
+            opening.append(opener)
+            text.label(Label.CALL)
+            yield from text.run(SPACE, text.labelling(Label.CALL))
+        opening += yield from text.take_all(*form.call_openers, "[", *FENCES)
         is_opened = any(each in form.call_openers for each in opening) or (self._is_in_list and bool(form.opener))
         is_object = bool((yield from text.sees("{")))
         if is_object:  # the models of every family write this form at times
@@ -116,15 +128,17 @@ class CallFinder:
         except NoCallError:
             text.rewind(after_arguments)  # a broken call is skipped up to its closer, so that must be still to come
             raise
-        self._is_in_list = is_object and not {form.closer, QWEN.closer, "]"} & set(ending)
+        is_closed = any(closer in ending for closer in (form.closer, QWEN.closer, "]"))
+        self._is_in_list = is_object and not is_closed
 
     def _take_ending(self, fence: str) -> Waiting[list[str]]:
         """Take the markers and the punctuation after a call's arguments. Any may be missing or doubled."""
         text = self._text
         closers = [each for each in self._markers if each not in (*self._form.call_openers, *self._stray)]
-        closers += [_XML_END] if self._form == QWEN else []
+        if self._form == QWEN:
+            closers.append(_XML_END)
         yield from text.take_all(fence)
-        ending = yield from text.take_all(*closers, *_PUNCTUATION)
+        ending = yield from text.take_all(*closers, *PUNCTUATION)
         if text.ran_out:
             start = text.mark()
             piece = text.take_rest()
@@ -152,14 +166,18 @@ class CallFinder:
             text.skip(1)
         if text.ran_out:
             text.take_rest()
+        label = Label.CALL if was_begun or was_opened else Label.CONTENT
+        text.label(label)
         self._pass_failed_call(text.since(start))
         if was_begun and was_opened and form.call_closers:
-            yield from self._pass_text(markers_of(*form.call_closers))
+            yield from self._pass_text(markers_of(*form.call_closers), label)
         elif has_tags:
-            yield from self._pass_text(markers_of(form.closer, form.opener))
+            yield from self._pass_text(markers_of(form.closer, form.opener), label)
+        if label is Label.CALL:
+            yield from text.label_ahead(label, *form.call_closers)
 
     def _pass_failed_call(self, written: str) -> None:
-        """A piece of a marker at a cut is no text. Neither are bare markers there, or after a call."""
+        """Pass on a failed call as text. A piece of a marker at a cut is none, nor are bare markers after a call."""
         is_cut = self._text.ran_out
         end = start_of_piece(written, self._markers) if is_cut else len(written)
         bare = re.sub("|".join(map(re.escape, self._markers)), "", written[:end])

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +17,7 @@ def as_json(value: Any) -> str:
 
 @dataclass(frozen=True)
 class ObjectCall:
-    """One JSON object has the name and the arguments."""
+    """A call that is one JSON object with the name and the arguments: `{"name": "f", "arguments": {}}`."""
 
     arguments_key: str = "arguments"
 
@@ -26,12 +27,12 @@ class ObjectCall:
 
 @dataclass(frozen=True)
 class NamedCall:
-    """`start`, the name, `middle`, the arguments in JSON, and `end`."""
+    """A call that is `start`, the name, `middle`, the arguments in JSON, and `end`: `f[ARGS]{}`."""
 
     start: str
     middle: str
     end: str = ""
-    id_marker: str = ""  # after the name, if the model then writes the call's id
+    id_marker: str = ""  # it follows the name in a form where the model then writes the call's id
     numbered: bool = False  # the name is written as `functions.NAME:NUMBER`, which is the id too
 
     @property
@@ -41,13 +42,17 @@ class NamedCall:
 
     def spell(self, name: str, arguments: Any) -> str:
         head = f"functions.{name}:0" if self.numbered else name
-        head += f"{self.id_marker}000000000" if self.id_marker else ""
+        if self.id_marker:
+            head += f"{self.id_marker}000000000"
         return self.start + head + self.middle + as_json(arguments) + self.end
 
 
 @dataclass(frozen=True)
 class TaggedCall:
-    """Each argument stands between tags. A string has no quotes, so only the tool's schema tells it from a number."""
+    """A call whose arguments each stand between tags: `<function=f><parameter=city>Oslo</parameter></function>`.
+
+    A string has no quotes, so only the tool's schema tells it from a number.
+    """
 
     start: str
     after_name: str
@@ -56,7 +61,7 @@ class TaggedCall:
     value_end: str
     after_value: str
     end: str  # empty if the form's closer ends it
-    as_python: bool = False  # True, False and None
+    as_python: bool = False  # whether its constants are True, False and None
 
     @property
     def key_end(self) -> str:
@@ -85,7 +90,7 @@ class TaggedCall:
 
 @dataclass(frozen=True)
 class CallForm:
-    """Calls are `opener`, `before`, each `call` with `between` them, `after` and `closer`."""
+    """How one family writes calls: `opener`, `before`, each `call` with `between` them, `after` and `closer`."""
 
     opener: str = ""  # without one, a call is a reply that starts with a brace
     before: str = ""
@@ -93,8 +98,8 @@ class CallForm:
     after: str = ""
     closer: str = ""
     call: ObjectCall | NamedCall | TaggedCall = ObjectCall()
-    joint: str = "\n"  # from a closer to the next opener
-    other_openers: tuple[str, ...] = ()  # that the family's models write too
+    joint: str = "\n"  # what stands between a closer and the next opener
+    other_openers: tuple[str, ...] = ()  # the family's models write these too
     needs_opener: bool = False  # a grammar checks the calls, and it would not see one without its opener
 
     @property
@@ -143,7 +148,7 @@ class CallForm:
         return {marker for text in texts for marker in MARKER.findall(text)}
 
     def spell(self, calls: Sequence[tuple[str, Any]]) -> str:
-        """Each is a name and its arguments."""
+        """Write calls as the family's models do. Each call is a name and its arguments."""
         start = self.opener + self.before
         end = self.after + self.closer
         between = end + self.joint + start if self.between is None else self.between
@@ -184,7 +189,24 @@ KIMI = CallForm(
 # gpt-oss writes thoughts, content and a call as messages in channels, which `channels.py` reads.
 HARMONY = CallForm(" to=functions.", call=NamedCall("", "<|channel|>commentary json<|message|>"))
 
-# The first form whose words a template all has is its own.
+# A request names its form to a worker by these keys.
+CALL_FORMS = {
+    "qwen": QWEN,
+    "qwen_xml": QWEN_XML,
+    "glm": GLM,
+    "glm_compact": GLM_COMPACT,
+    "granite": GRANITE,
+    "mistral": MISTRAL,
+    "mistral_named": MISTRAL_NAMED,
+    "mistral_with_ids": MISTRAL_WITH_IDS,
+    "llama": LLAMA,
+    "deepseek": DEEPSEEK,
+    "deepseek_fenced": DEEPSEEK_FENCED,
+    "kimi": KIMI,
+    "harmony": HARMONY,
+}
+
+# A template has the first of these forms whose words all appear in it.
 _TELLING_WORDS = (
     (HARMONY, ("<|channel|>", "<|message|>")),
     (DEEPSEEK_FENCED, (DEEPSEEK.opener, "```json")),
@@ -204,13 +226,24 @@ _TELLING_WORDS = (
 
 
 def form_of(template: str, takes_tools: bool = True) -> CallForm | None:
-    """The form in which a template writes earlier calls. A model that knows none is asked for Qwen's."""
+    """Return the form in which a template writes earlier calls. A model that knows no tools is asked for Qwen's."""
     form = next((form for form, words in _TELLING_WORDS if all(word in template for word in words)), None)
+    # DeepSeek's templates write calls although they list no tools.
     return form if takes_tools or form in (DEEPSEEK, DEEPSEEK_FENCED) else QWEN
+
+
+class Thinking(Enum):
+    """Whether the model can think, where its prompt ends."""
+
+    NO = 1
+    MAY_START = 2  # its reply may open with thoughts
+    STARTED = 3  # the prompt has opened the thoughts
 
 
 @dataclass(frozen=True)
 class ThoughtForm:
+    """How one family marks its thoughts."""
+
     opener: str
     closer: str
     before_closer: str = "\n"
@@ -221,6 +254,7 @@ class ThoughtForm:
 THINK = ThoughtForm("<think>", "</think>")
 MISTRAL_THINK = ThoughtForm("[THINK]", "[/THINK]", "", "")
 ANALYSIS = ThoughtForm("<|channel|>analysis<|message|>", "<|end|>", "", "<|start|>assistant", "<|channel|>analysis")
+THOUGHT_FORMS = {form.opener: form for form in (THINK, MISTRAL_THINK, ANALYSIS)}
 
 
 def thoughts_of(template: str) -> ThoughtForm | None:

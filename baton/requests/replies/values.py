@@ -1,6 +1,6 @@
 """Reading JSON as a model writes it, and passing it on while it comes.
 
-Valid JSON passes letter for letter. These slips have one meaning, and are mended: a raw control character in a string,
+Valid JSON passes unchanged. These slips have one meaning, and are mended: a raw control character in a string,
 a comma before a closing bracket, a key without quotes, Python's quotes and constants, and a regex's single backslashes.
 """
 
@@ -11,9 +11,9 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from baton.requests.markers import markers_of
-from baton.router.chat.forms import as_json
-from baton.router.chat.parsers.scanner import SPACE, NoCallError, Scanner, Sink, Waiting
-from baton.router.chat.schemas import TYPE_NAMES, has_type
+from baton.requests.replies.forms import as_json
+from baton.requests.replies.parameters import TYPE_NAMES, has_type
+from baton.requests.replies.scanner import SPACE, Label, NoCallError, Scanner, Sink, Waiting
 
 NULLS = ("null", "None")
 _WORD = re.compile(r"[\w.+-]*")
@@ -83,12 +83,15 @@ def refuse_leftovers(text: Scanner, may_precede_object: bool) -> Waiting[None]:
     yield from text.until(_LEFTOVERS_END)
     if "}" in text.since(rest):
         has_more = True
+    if has_more:
+        text.label(Label.CALL)  # a stop string that cut the leftovers off would make the call look whole
     text.rewind(start)
     if has_more:
         raise NoCallError
 
 
 def _read_word(text: Scanner) -> Waiting[str]:
+    """Take a number, a constant or a key without quotes, and return it as JSON."""
     word = yield from text.word(_WORD)
     if word.isidentifier() and (yield from text.sees(":")):
         return f'"{word}"'
@@ -106,14 +109,14 @@ def _read_string(text: Scanner, quote: str, sink: Sink) -> Waiting[None]:
     has_regex_escape = False
     while True:
         yield from text.run(_PLAIN[quote], sink)
-        letter = yield from _take_letter(text)
-        if letter == quote:
+        character = yield from _take_character(text)
+        if character == quote:
             sink('"')
             return
-        if letter != "\\":
-            sink(json.dumps(letter)[1:-1])
+        if character != "\\":
+            sink(json.dumps(character)[1:-1])
             continue
-        escaped = yield from _take_letter(text)
+        escaped = yield from _take_character(text)
         if escaped in _JSON_ESCAPES or escaped == quote:
             has_json_escape = True
             sink("'" if escaped == "'" else f"\\{escaped}")
@@ -126,12 +129,12 @@ def _read_string(text: Scanner, quote: str, sink: Sink) -> Waiting[None]:
             raise NoCallError
 
 
-def _take_letter(text: Scanner) -> Waiting[str]:
+def _take_character(text: Scanner) -> Waiting[str]:
     if (yield from text.is_over()):
         raise NoCallError
-    letter = text.ahead(1)
+    character = text.ahead(1)
     text.skip(1)
-    return letter
+    return character
 
 
 def bare_as_json(written: str, types: set[str]) -> str:
@@ -140,12 +143,16 @@ def bare_as_json(written: str, types: set[str]) -> str:
         return "null" if written in NULLS else as_json(written)
     spelled = written.strip()
     name = _type_of(spelled)
+    # What is no JSON may be a literal of Python.
     if not name and (types or spelled in ("True", "False", "None")):
         with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
             spelled = json.dumps(ast.literal_eval(spelled))
             name = _type_of(spelled)
-    fits = "string" not in types or has_type(name, types)
-    return spelled if name not in (None, "string") and fits else as_json(written)
+    if name in (None, "string"):
+        return as_json(written)
+    if "string" in types and not has_type(name, types):
+        return as_json(written)
+    return spelled
 
 
 def _type_of(written: str) -> str | None:
