@@ -11,6 +11,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from itertools import islice
 from typing import Any, cast
 
@@ -37,10 +38,14 @@ class Stream:
     def __init__(self, stream_id: int, on_output: Callable[["Stream"], None]) -> None:
         self.id = stream_id
         self._on_output = on_output
-        self.handoff: asyncio.Future[pb.Handoff] = asyncio.Future()  # for a Decode that was opened early
         # The deltas were sent before the events. An event is made only when a frame has room for it.
         self.unsent_deltas: list[Piece] = []
         self.unsent_events: deque[Iterator[pb.Event]] = deque()
+
+    @cached_property
+    def handoff(self) -> asyncio.Future[pb.Handoff]:
+        """The handoff that the router sends later, to a Decode that it opened early."""
+        return asyncio.get_running_loop().create_future()
 
     def send(self, pieces: list[Piece]) -> None:
         if not self.unsent_events and all(map(frames.fits_columns, pieces)):
