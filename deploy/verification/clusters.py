@@ -10,6 +10,7 @@ import pickle
 import secrets
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -29,6 +30,8 @@ from baton.models.architecture import Architecture
 from baton.outputs import RequestOutput
 
 _MOST_OPEN_REQUESTS = 64
+_SILENCE_S = 60  # by default, the controller has replaced a silent worker long before that
+_POLL_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,16 @@ class RunningCluster:
         )
 
     def counters(self) -> Counters:
-        return Counters(self._admin.status()["workers"])
+        """Wait until every worker reports. A busy one may miss a status, and its counters would then read as 0."""
+        deadline = time.monotonic() + _SILENCE_S
+        while True:
+            workers = self._admin.status()["workers"]
+            silent = [worker for worker in workers if worker["state"] != "ready"]
+            if not silent:
+                return Counters(workers)
+            if time.monotonic() > deadline:
+                raise BatonError(f"worker {silent[0]['id']} is {silent[0]['state']}, so its counters cannot be read")
+            time.sleep(_POLL_S)
 
     def remove_context_workers(self) -> None:
         self._admin.scale(context=0)

@@ -148,7 +148,8 @@ CASES = {
     "bfloat16": Case(_OF_A_MODEL, engine={"compute_dtype": "bfloat16"}, processor_kind=by_bfloat16),
     "plain-torch-kernels": Case(
         {"greedy": (_prompt(21), _GREEDY)},
-        engine={"tensor_parallel_size": 2, "context": 0},
+        # These kernels round queries to the type of the KV, and 16 bits would hide a small change in them.
+        engine={"tensor_parallel_size": 2, "context": 0, "kv_dtype": "float32"},
         processor_kind=by_torch_build,
     ),
     "SmolLM2-135M": Case(_OF_THE_REAL_MODEL, family=None, engine={"context": 0, "kv_blocks": 32}),
@@ -186,11 +187,11 @@ def _digest(value):
 def _inputs_digest(case, model):
     """Return a digest of what goes in, so that a changed input is not mistaken for changed arithmetic."""
     if case.family is None:
-        return _digest([case.requests, model.commit])
+        return _digest([case.requests, case.engine, model.commit])
     tensors = load_file(Path(model.name) / "model.safetensors")
     weights = {name: _digest(tensors[name].view(torch.uint8).numpy().tobytes()) for name in sorted(tensors)}
     vocabulary = sorted(json.loads(model.tokenizer_json)["model"]["vocab"].items())
-    return _digest([case.requests, weights, vocabulary])
+    return _digest([case.requests, case.engine, weights, vocabulary])
 
 
 def _as_json(reply):

@@ -1,8 +1,8 @@
 """Replies have the bits that were recorded for this `ARITHMETIC_VERSION` and this kind of processor.
 
-These tests are the guard that a change of bits raises `ARITHMETIC_VERSION`. That number decides which workers may pair
-and which stored KV may be used, and nothing else notices that a kernel, the sampler or a model's description now rounds
-differently. The other tests of exactness compare the code with itself, so they would still pass.
+These tests are the guard that a change of bits raises `ARITHMETIC_VERSION`. That number decides which workers may pair,
+and which may take over a reply. No other test notices that a kernel, the sampler or a model's description now rounds
+differently: the other tests of exactness compare the code with itself, so they would still pass.
 
 If a test here fails, undo the change. If the change is meant, raise the version in baton/version.py and run
 `make golden`. The cases cover the compiled CPU kernels, and the plain kernels of the torch-level model. They do not

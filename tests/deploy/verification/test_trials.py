@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from baton import BatonError, StartupError
+from baton import Admin, BatonError, StartupError
 from baton.config import AccessConfig, AutoscalingConfig, ClusterConfig, EngineConfig, IntakeConfig, RouterConfig
 from baton.deploy.verification import trials
 from baton.deploy.verification.clusters import RunningCluster
@@ -70,6 +70,14 @@ def test_a_kill_that_interrupts_nothing_is_not_taken_for_a_recovery(tiny, baseli
     with connected(baseline) as running:
         monkeypatch.setattr(running, "kill", lambda pid: None)
         assert not trials.killed(running, replace(workload, batchable=workload.batchable[:1])).has_run
+
+
+def test_a_worker_that_misses_a_status_is_asked_again(baseline, monkeypatch):
+    silent = {"pid": 1, "role": "generation", "state": "unreachable"}
+    statuses = iter([{"workers": [silent]}, {"workers": [silent | {"state": "ready", "steps": 9}]}])
+    monkeypatch.setattr(Admin, "status", lambda _: next(statuses))
+    with connected(baseline) as running:
+        assert running.counters().workers[0]["steps"] == 9
 
 
 def test_a_process_that_the_launcher_did_not_start_is_not_killed(baseline):
