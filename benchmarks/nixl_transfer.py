@@ -13,8 +13,8 @@ import uvloop
 from baton.config import EngineConfig
 from baton.engine.core.tables import Wanted
 from baton.engine.kv.cpu import CpuMover
-from baton.engine.kv.mover import Movers
 from baton.engine.kv.nixl import Link, NixlMover
+from baton.engine.kv.transfer import Movers
 from baton.worker.fetch import KvPull
 from benchmarks.transfer import BLOCK_SHAPE, NUM_BLOCKS, held_prompt, serve_context_worker
 

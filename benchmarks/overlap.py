@@ -28,7 +28,7 @@ from baton.engine.kv.traffic import Traffic
 from baton.engine.runner import Chunk
 from baton.engine.sampling.sampler import Sampler
 from baton.engine.torch import routines
-from baton.engine.torch.kernels.batch import Paging, pack
+from baton.engine.torch.kernels.batch import Paging, pack, unread_rows
 from baton.models.caches import caches_of
 from baton.models.description import ModelDescription
 from baton.requests.builder import Request
@@ -59,6 +59,8 @@ class StandIn:
 
     def forward(self, chunks: list[Chunk], drawn: Sequence[torch.Tensor] = ()) -> torch.Tensor:
         pack(chunks, self._pagings, None)
+        if drawn:
+            unread_rows(chunks)
         start = max(time.perf_counter(), self._free_at)
         self._free_at = start + STEP_S
         if sum(chunk.num_outputs for chunk in chunks) == STREAMS:

@@ -11,26 +11,31 @@ blocks as they are ready, and gives its verdict when the handoff arrives.
 import asyncio
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
+from dataclasses import dataclass
 from itertools import islice
 
-from baton.errors import BatonError, InvalidRequestError
-from baton.gen_worker.verdict import judge, replay
-from baton.outputs import ChoiceDelta
+from baton.errors import InvalidRequestError
+from baton.gen_worker.verdict import replay
+from baton.models.tokenizer import Tokenizer
+from baton.outputs import ChoiceDelta, Sample
+from baton.requests.beams import BeamSearch
 from baton.requests.builder import Request, check_request
+from baton.requests.choices import IndependentChoices, Search, StopCriteria
 from baton.transport import wire
 from baton.transport.trust import Trust
-from baton.v1 import kv_pb2
 from baton.v1 import workers_pb2 as pb
-from baton.worker.backend import Backend
+from baton.worker.backend import Backend, Decode
 from baton.worker.channel import Stream
 from baton.worker.fetch import Peers
 
 _REPLAYING = ThreadPoolExecutor(1, "replay")
-_SLICES_PER_TURN = 8
+_SLICES_PER_TURN = 8  # a recovery then gives way to the others
 
 
 class GenerationService:
+    """Owns the channels to the workers that this one pulls KV from. The router's channel calls `decode`."""
+
     def __init__(self, trust: Trust) -> None:
         self._peers = Peers(trust)
 
@@ -39,20 +44,16 @@ class GenerationService:
         request = wire.request_from_wire(message.request)
         check_request(request, backend.info)
         if not message.HasField("early_source"):
-            await self._decode(backend, request, message, stream)
+            await self._decode(backend, backend.decode, request, message, stream)
             return
-        pulling = asyncio.create_task(self._pull_early(backend, request, message.early_source))
-        try:
-            await self._decode(backend, request, pb.DecodeRequest(handoff=await stream.handoff), stream)
-        finally:
-            pulling.cancel()
-            await asyncio.wait([pulling])
+        with self._peers.open(message.early_source, backend.arithmetic) as kv:
+            async with backend.import_early(request, kv, stream) as decode:
+                await self._decode(backend, decode, request, pb.DecodeRequest(handoff=await stream.handoff), stream)
 
-    async def _pull_early(self, backend: Backend, request: Request, source: kv_pb2.KvSource) -> None:
-        with suppress(BatonError), self._peers.open(source, backend.arithmetic) as kv:  # the handoff brings the rest
-            await backend.receive_early(request, kv)
-
-    async def _decode(self, backend: Backend, request: Request, message: pb.DecodeRequest, stream: Stream) -> None:
+    async def _decode(
+        self, backend: Backend, decode: Decode, request: Request, message: pb.DecodeRequest, stream: Stream
+    ) -> None:
+        """Send the verdict on the known tokens, and call `decode` if a sequence lives on."""
         info = backend.info
         handoff = message.handoff
         known = [wire.sample_from_wire(sample) for sample in handoff.first_tokens]
@@ -61,18 +62,40 @@ class GenerationService:
         has_source = handoff.HasField("kv_source")
         if has_source and not known:
             raise InvalidRequestError("a KV source needs the first tokens that came with it")
-        decoding = False
+        is_decoding = False
         with self._peers.open(handoff.kv_source, backend.arithmetic) if has_source else nullcontext() as kv:
             try:
                 verdict = judge(request, known, info.end_ids, info.max_model_len, backend.tokenizer)
                 stream.send([*verdict.deltas])
                 if message.known_choices:
                     await _send_off_the_loop(replay(verdict.search, message.known_choices, info.vocab_size), stream)
-                if decoding := bool(verdict.search.live):
-                    await backend.decode(request, verdict.search, kv, stream)
+                if verdict.search.live:
+                    is_decoding = True
+                    await decode(request, verdict.search, kv, stream)
             finally:
-                if kv and not decoding:
+                if kv and not is_decoding:
                     backend.decline(request, kv)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    search: Search  # its live sequences are all that is left to decode
+    deltas: list[ChoiceDelta]
+
+
+def judge(
+    request: Request, known: list[Sample], end_ids: frozenset[int], max_model_len: int | None, tokenizer: Tokenizer
+) -> Verdict:
+    """Start a request's search, and run the stop criteria on a handoff's first tokens. This needs no model."""
+    params = request.params
+    for sample in known:
+        if params.use_beam_search and (sample.choice != 0 or sample.score is None):
+            raise InvalidRequestError("a beam search's known tokens must be its first candidates, with their scores")
+        if not 0 <= sample.choice < params.width:
+            raise InvalidRequestError(f"a known token is for choice {sample.choice} of {params.width}")
+    kind = BeamSearch if params.use_beam_search else IndependentChoices
+    search = kind(request, StopCriteria.of(request, end_ids, max_model_len), tokenizer)
+    return Verdict(search, search.advance(known) if known else [])
 
 
 async def _send_off_the_loop(deltas: Iterator[ChoiceDelta], stream: Stream) -> None:

@@ -1,4 +1,8 @@
-"""Baton's own engine as a backend: the bridge from a call's coroutine to the engine's thread."""
+"""Baton's own engine as a backend. It is the bridge from a call's coroutine to the engine's thread.
+
+Each Prefill or Decode is one job. `_running` submits the job, and aborts it however the call ends, which frees its
+blocks and ends its lease.
+"""
 
 import asyncio
 import itertools
@@ -8,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import cast
 
 from baton.concurrency import Mailbox, OpenCalls, until
 from baton.config import EngineConfig
@@ -17,45 +21,41 @@ from baton.engine.arithmetic import arithmetic_of
 from baton.engine.core.blocks import CachedBlock
 from baton.engine.core.engine import Engine
 from baton.engine.core.jobs import (
+    BlocksReady,
     Ended,
     Event,
     Job,
+    Lease,
+    LeaseKind,
+    LeaseRevoked,
     Prefilled,
-    Progressed,
     PromptComputed,
     Reserved,
-    Withdrawn,
     live_sequences,
 )
 from baton.engine.core.scheduler import shared_tokens
 from baton.engine.core.watchdog import until_stuck
-from baton.engine.kv.mover import to_the_end
-from baton.engine.kv.traffic import Source, Traffic
+from baton.engine.kv.traffic import Traffic
+from baton.engine.kv.transfer import KvImport, outlast_cancels, to_the_end
 from baton.engine.runner import Fence
 from baton.engine.sampling.constraints import Constraints
 from baton.engine.sampling.grammar import STACK_BYTES, GrammarCompiler
 from baton.errors import InvalidRequestError, UnavailableError
 from baton.models.description import ModelDescription
 from baton.models.tokenizer import Tokenizer
-from baton.outputs import ModelInfo, Piece
+from baton.outputs import ChoiceDelta, ModelInfo, Piece
 from baton.requests.builder import Request
-from baton.requests.search import Search
-from baton.requests.stopping import StopCriteria
-from baton.worker.backend import CacheChange, Handoff, KvOffer, PeerKv, PrefillPlan, RemoteKv, Replies
+from baton.requests.choices import Search, StopCriteria
+from baton.worker.backend import CacheChange, Decode, Handoff, KvOffer, PeerKv, PrefillPlan, RemoteKv, Replies
 
-_QUICKLY_SORTED = 4096  # tokens
+_QUICKLY_SORTED = 4096  # the penalties of a longer prompt are set up in a thread, since that sorts its tokens
 _NO_ADAPTER = "the worker does not have the request's adapter"
 
-
-class _Early(NamedTuple):
-    """Where the two calls of an early transfer meet."""
-
-    is_over: asyncio.Event
-    is_taken: asyncio.Event
+Send = Callable[[list[Piece]], None]
 
 
 class NativeBackend:
-    """Owns an engine, its KV traffic and its grammar compiler. Each call is one job, which ends when the call does."""
+    """Owns an engine, its KV traffic and its grammar compiler. A worker's two services call it."""
 
     def __init__(self, model: ModelDescription, config: EngineConfig, engine: Engine, traffic: Traffic) -> None:
         assert config.max_model_len
@@ -68,17 +68,17 @@ class NativeBackend:
         self._adapters: dict[str, OpenCalls] = {}  # by digest
         self._engine = engine
         self._traffic = traffic
+        self._transfers = traffic.transfers
         self.caches = engine.caches
         self._grammars = GrammarCompiler(model)
         self._job_ids = itertools.count()
-        self._early: dict[str, _Early] = {}  # by handoff
         self._cached: set[bytes] = set()
         self._watchers: set[Mailbox[CacheChange]] = set()
         self._compilers = ThreadPoolExecutor(2, "baton-grammar")  # of their own, so that no KV copy waits for one
 
     @property
     def arithmetic(self) -> Arithmetic:
-        return self._traffic.arithmetic
+        return self._transfers.arithmetic
 
     def start(self, on_failure: Callable[[str], None]) -> None:
         self._loop = loop = asyncio.get_running_loop()
@@ -112,7 +112,7 @@ class NativeBackend:
             await asyncio.wrap_future(self._engine.between_steps(commit))
             if tiers := self._traffic.tiers:
                 await tiers.close()
-            self._traffic.rename(arithmetic_of(model, self._config, self._engine.runner))
+            self._traffic.change_arithmetic(arithmetic_of(model, self._config, self._engine.runner))
             self._cached.clear()
             if tiers := self._traffic.tiers:
                 tiers.start(self._note_changes)
@@ -138,86 +138,115 @@ class NativeBackend:
         self._engine.forget_cached().result()
 
     @asynccontextmanager
-    async def prefill(
-        self, request: Request, send: Callable[[list[Piece]], None], plan: PrefillPlan = PrefillPlan()
-    ) -> AsyncIterator[Handoff]:
-        if (prefix := plan.prefix) and self._traffic.tiers and prefix.kv.arithmetic != self.arithmetic:
-            prefix.release()  # it would end the writing to the tiers
+    async def prefill(self, request: Request, send: Send, plan: PrefillPlan = PrefillPlan()) -> AsyncIterator[Handoff]:
+        prefix = plan.prefix
+        if prefix and self._traffic.tiers and prefix.kv.arithmetic != self.arithmetic:
+            prefix.release()  # KV with other bits would end this worker's writing to its tiers
             prefix = None
         if prefix:
-            source: Source | None = self._traffic.from_peer(request, prefix.kv, prefix.num_tokens)
+            fill = self._transfers.fill_from(request, prefix.kv, prefix.num_tokens)
+            kv_import: KvImport | None = KvImport(prefix.num_tokens, fill)
         else:
-            source = await self._from_tiers(request, None)
-        job, mailbox = await self._new_job(request, None, source.num_tokens if source else 0)
-        job.is_loan = plan.is_loan
-        job.offers_early = bool(plan.offer_early) and self.caches[0].keeps_all
+            kv_import = await self._import_from_tiers(request, None)
+        job, mailbox = await self._new_job(request, send, kv_import)
+        job.lease = Lease(_lease_kind(plan))
         async with self._running(job):
-            async for events in mailbox:
-                send([event for event in events if isinstance(event, Piece)])
-                for event in events:
-                    if isinstance(event, Reserved) and source:
-                        self._engine.fetched(job, await source.fill(event.wanted))
+            done = None
+            while done is None:
+                for event in await anext(mailbox):
+                    if isinstance(event, Reserved) and kv_import:
+                        kv_import.wanted = event.wanted
+                        self._engine.end_import(job, await kv_import.finish())
                         if prefix:
                             prefix.release()
-                    elif isinstance(event, Progressed | Withdrawn) and plan.offer_early:
-                        await plan.offer_early(await self._part(event, job))
-                if isinstance(done := events[-1], Prefilled):
-                    break
-            assert isinstance(done, Prefilled)
-            # A copy would be of all blocks, and these peers want only the last.
-            offer = self._traffic.offer(done.block_ids, may_copy=not (plan.is_loan or job.offers_early))
-            if plan.is_loan:
-                offer = replace(offer, is_intact=lambda: job.is_intact)
+                    elif isinstance(event, BlocksReady) and plan.early_reader:
+                        await asyncio.to_thread(event.wait)
+                        plan.early_reader.offer(self._offer(event.lease, [event.block_ids]))
+                    elif isinstance(event, LeaseRevoked) and plan.early_reader:
+                        plan.early_reader.revoke()
+                    elif isinstance(event, Prefilled):
+                        done = event
+            offer = self._offer(done.lease, done.block_ids)
             if offer.stage:
                 await to_the_end(offer.stage)
             yield Handoff(done.first_tokens, done.num_cached, offer)
 
-    async def receive_early(self, request: Request, kv: PeerKv) -> None:
-        """The job never runs. It reserves the blocks, and the handoff's own job finds them in the cache."""
-        span = self.caches[0].span
-        num_tokens = (len(request.prompt_ids) - 1) // span * span
-        if not (num_tokens and self.caches[0].keeps_all) or kv.handoff_id in self._early:
-            raise InvalidRequestError("no block of this prompt can come early")
-        job, mailbox = await self._new_job(request, None, num_tokens)
-        job.early_id = kv.handoff_id
-        early = self._early[kv.handoff_id] = _Early(asyncio.Event(), asyncio.Event())
-        try:
-            async with self._running(job):
-                (reserved,) = await anext(mailbox)
-                assert isinstance(reserved, Reserved)
-                await self._traffic.receive_parts(kv, reserved.wanted[0], partial(self._engine.came_early, job))
-                early.is_over.set()
-                await early.is_taken.wait()
-        finally:
-            early.is_over.set()
-            del self._early[kv.handoff_id]
+    def _offer(self, lease: Lease, block_ids: list[list[int]]) -> KvOffer:
+        # A copy would be of all blocks, and the readers of the other kinds of lease want only the last few.
+        offer = self._transfers.movers.offer(block_ids, may_copy=lease.kind is LeaseKind.HANDOFF)
+        return replace(offer, is_intact=lambda: lease.is_valid)
 
     async def decode(self, request: Request, search: Search, kv: PeerKv | None, replies: Replies) -> None:
         self._check_room(request)
         if kv:
-            source: Source | None = self._traffic.from_peer(request, kv, len(request.prompt_ids))
+            num_tokens = len(request.prompt_ids)
+            kv_import: KvImport | None = KvImport(num_tokens, self._transfers.fill_from(request, kv, num_tokens))
         else:
-            source = await self._from_tiers(request, search)
-        job, mailbox = await self._new_job(request, search, source.num_tokens if source else 0)
-        job.receive = partial(_forward, replies, mailbox)
-        if kv and (early := self._early.get(kv.handoff_id)):
-            await early.is_over.wait()
-            early.is_taken.set()  # if it held on until this job has room, two such could wait for each other
-            job.early_id = kv.handoff_id
+            kv_import = await self._import_from_tiers(request, search)
+        job, mailbox = await self._new_job(request, replies.send, kv_import)
+        job.search = search
         async with self._running(job):
-            async for events in mailbox:
-                for event in events:
-                    if isinstance(event, PromptComputed):
-                        replies.prompt_computed(event.num_cached)
-                    elif isinstance(event, Reserved) and source:
-                        self._engine.fetched(job, arrived := await source.fill(event.wanted))
-                        if kv and not arrived:
-                            replies.prompt_computed(event.num_cached)
-                        if kv:
-                            replies.release_kv()
+            if kv_import:
+                num_cached = await _await_blocks(mailbox, kv_import)
+                if kv:
+                    await self._finish_handoff(job, kv_import, num_cached, replies)
+                else:
+                    self._engine.end_import(job, await kv_import.finish())
+            await _await_end(mailbox, replies)
+
+    @asynccontextmanager
+    async def import_early(self, request: Request, kv: PeerKv, replies: Replies) -> AsyncIterator[Decode]:
+        """The job that reserves the prompt's blocks is the one that decodes, so it never waits for room twice."""
+        kv_import = KvImport(len(request.prompt_ids))
+        job, mailbox = await self._new_job(request, replies.send, kv_import)
+
+        async def decode(request: Request, search: Search, kv: PeerKv | None, replies: Replies) -> None:
+            self._check_room(request)
+            num_cached = await following
+            if num_cached is None or kv is None:
+                self._engine.abort(job)
+                await self.decode(request, search, kv, replies)
+                return
+            self._engine.give_search(job, search)
+            kv_import.fill = self._transfers.fill_from(request, kv, kv_import.num_tokens)
+            await self._finish_handoff(job, kv_import, num_cached, replies)
+            await _await_end(mailbox, replies)
+
+        async with self._running(job):
+            following = asyncio.create_task(self._follow_early(job, mailbox, kv_import, kv))
+            try:
+                yield decode
+            finally:
+                following.cancel()  # it must have stopped writing before the blocks are freed
+                await outlast_cancels(asyncio.gather(following, return_exceptions=True))
+
+    async def _follow_early(self, job: Job, mailbox: Mailbox[Event], kv_import: KvImport, kv: PeerKv) -> int | None:
+        """Import blocks until the peer's prompt is computed. Return how many tokens were cached here before.
+
+        If the transfer breaks off, free the blocks and return None. The peer may have preempted the prompt, to wait for
+        room that other handoffs hold there. Those may be waiting for these blocks.
+        """
+        span = self.caches[0].span
+        num_cached = await _await_blocks(mailbox, kv_import)
+
+        def on_mark(start: int, stop: int) -> None:
+            self._engine.mark_imported(job, start * span, stop * span)
+
+        if await self._transfers.follow(kv_import, kv, on_mark):
+            return num_cached
+        self._engine.abort(job)
+        return None
+
+    async def _finish_handoff(self, job: Job, kv_import: KvImport, num_cached: int, replies: Replies) -> None:
+        """Bring the rest of a handoff's KV, and tell the router that the context worker can free it."""
+        has_arrived = await kv_import.finish()
+        self._engine.end_import(job, has_arrived)
+        if not has_arrived:
+            replies.prompt_computed(num_cached)
+        replies.release_kv()
 
     def decline(self, request: Request, kv: RemoteKv) -> None:
-        """The router's closing of `Prefill` frees the blocks."""
+        """Do nothing, since the router frees the blocks when it cancels the Prefill."""
 
     @asynccontextmanager
     async def watch_cache(self) -> AsyncIterator[Mailbox[CacheChange]]:
@@ -234,31 +263,26 @@ class NativeBackend:
         on_failure("the worker's engine is stuck in a step")
 
     def _check_room(self, request: Request) -> None:
-        """Beams advance together, so all of them must fit. One sequence always does."""
+        """Refuse beams that could outgrow an empty pool, since they advance together. One sequence always fits."""
         if not request.params.use_beam_search:
             return
         num_prompt = len(request.prompt_ids)
         longest = num_prompt + request.max_new_tokens(self.info.max_model_len) - 1
         for cache in self.caches:
-            if (needed := cache.most_together(num_prompt, longest, request.params.width)) > cache.num_blocks:
-                kind = "state" if cache.kind == "state" else "KV"
+            needed = cache.policy.peak_blocks_together(num_prompt, longest, request.params.width, are_beams=True)
+            if needed > cache.num_blocks:
                 raise InvalidRequestError(
-                    f"the beams could need {needed} {kind} blocks and a worker has {cache.num_blocks}: "
+                    f"the beams could need {needed} {cache.policy.noun} blocks and a worker has {cache.num_blocks}: "
                     "lower max_tokens or the number of beams"
                 )
 
-    async def _part(self, event: Progressed | Withdrawn, job: Job) -> KvOffer | None:
-        if isinstance(event, Withdrawn):
-            return None
-        await asyncio.to_thread(event.wait)
-        return replace(self._traffic.offer([event.block_ids], may_copy=False), is_intact=lambda: job.is_intact)
-
-    async def _from_tiers(self, request: Request, search: Search | None) -> Source | None:
+    async def _import_from_tiers(self, request: Request, search: Search | None) -> KvImport | None:
+        """Return an import of what the tiers have of a request's tokens, if loading that beats computing it."""
         tiers = self._traffic.tiers
-        has_begun = bool(search and search.started)
-        if tiers is None or (len(request.prompt_ids) <= self.caches[0].span and not has_begun):
+        if tiers is None:
             return None
-        if request.params.scores_prompt and not has_begun:
+        has_begun = bool(search and search.started)
+        if not has_begun and (request.params.scores_prompt or len(request.prompt_ids) <= self.caches[0].span):
             return None
 
         def reusable() -> list[int]:
@@ -266,31 +290,39 @@ class NativeBackend:
             return trunk if has_begun else trunk[:-1]
 
         found = await tiers.find(reusable, request.salt, self._cached, self._engine.prompt_s_per_token)
-        return Source(found.num_tokens, partial(tiers.load, found)) if found else None
+        return KvImport(found.num_tokens, partial(tiers.load, found)) if found else None
 
-    async def _new_job(self, request: Request, search: Search | None, num_remote: int) -> tuple[Job, Mailbox[Event]]:
+    async def _new_job(self, request: Request, send: Send, kv_import: KvImport | None) -> tuple[Job, Mailbox[Event]]:
+        """Make a job whose output goes to `send`, and a mailbox for its other events."""
         if request.params.return_routed_experts and not self._config.enable_return_routed_experts:
             raise InvalidRequestError("return_routed_experts needs a server with --enable-return-routed-experts")
         criteria = StopCriteria.of(request, self.info.end_ids, self.info.max_model_len)
-        build = partial(Constraints.of, request, criteria.end_ids, self.tokenizer, self._grammars)
-        params = request.params
-        sorts_much = params.repetition_penalty != 1 and len(request.prompt_ids) > _QUICKLY_SORTED
-        slow = params.guided_decoding or params.bad or params.allowed_token_ids or sorts_much
-        constraints = await asyncio.wrap_future(self._compilers.submit(build)) if slow else build()
         mailbox: Mailbox[Event] = Mailbox()
         job = Job(
             id=next(self._job_ids),
             request=request,
             criteria=criteria,
-            search=search,
-            num_remote=num_remote,
-            constraints=constraints,
-            receive=partial(_post, mailbox),
+            constraints=await self._constraints_of(request, criteria),
+            receive=partial(_receive, send, mailbox),
+            num_to_import=kv_import.num_tokens if kv_import else 0,
         )
         return job, mailbox
 
+    async def _constraints_of(self, request: Request, criteria: StopCriteria) -> Constraints | None:
+        """Return None if no setting changes the request's logits. Build in a thread what could hold up the loop."""
+        params = request.params
+        build = partial(Constraints, request, criteria.end_ids, self.tokenizer, self._grammars)
+        sorts_much = params.repetition_penalty != 1 and len(request.prompt_ids) > _QUICKLY_SORTED
+        if params.guided_decoding or params.bad or params.allowed_token_ids or sorts_much:
+            return await asyncio.wrap_future(self._compilers.submit(build))
+        has_penalty = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        if has_penalty or params.logit_bias or params.bad_token_ids or params.min_tokens or request.thought_limit:
+            return build()
+        return None
+
     @asynccontextmanager
     async def _running(self, job: Job) -> AsyncIterator[None]:
+        """Keep a job in the engine while the block runs."""
         adapter = job.request.adapter
         if adapter and adapter not in self._adapters:
             raise UnavailableError(_NO_ADAPTER)
@@ -318,18 +350,37 @@ class NativeBackend:
             watcher.put(changes.items())
 
 
-def _forward(replies: Replies, mailbox: Mailbox[Event], events: list[Event]) -> None:
-    """Send output straight to the channel. The job's coroutine wakes only for the other events."""
-    pieces = [event for event in events if isinstance(event, Piece)]
-    if pieces:
-        replies.send(pieces)
-    if len(pieces) < len(events):
-        _post(mailbox, [event for event in events if not isinstance(event, Piece)])
+def _lease_kind(plan: PrefillPlan) -> LeaseKind:
+    if plan.is_cached_prefix:
+        return LeaseKind.PREFIX
+    return LeaseKind.EARLY if plan.early_reader else LeaseKind.HANDOFF
 
 
-def _post(mailbox: Mailbox[Event], events: list[Event]) -> None:
-    if events and isinstance(last := events[-1], Ended):
-        mailbox.put(events[:-1])
-        mailbox.close(last.error)
-    else:
-        mailbox.put(events)
+def _receive(send: Send, mailbox: Mailbox[Event], events: list[Event]) -> None:
+    """Send a job's output straight to the channel. Its coroutine wakes only for the other events."""
+    if len(events) == 1 and isinstance(events[0], ChoiceDelta):  # as for nearly every stream in every step
+        send(cast("list[Piece]", events))
+        return
+    if pieces := [event for event in events if isinstance(event, Piece)]:
+        send(pieces)
+    for event in events:
+        if isinstance(event, Ended):
+            mailbox.close(event.error)
+        elif not isinstance(event, Piece):
+            mailbox.put([event])
+
+
+async def _await_blocks(mailbox: Mailbox[Event], kv_import: KvImport) -> int:
+    """Wait until the engine has reserved an import's blocks. Return how many of its tokens are cached already."""
+    (reserved,) = await anext(mailbox)
+    assert isinstance(reserved, Reserved)
+    kv_import.wanted = reserved.wanted
+    return reserved.num_cached
+
+
+async def _await_end(mailbox: Mailbox[Event], replies: Replies) -> None:
+    """Wait for a Decode's job to end, and raise its error if it has one."""
+    async for events in mailbox:
+        for event in events:
+            if isinstance(event, PromptComputed):
+                replies.prompt_computed(event.num_cached)

@@ -5,7 +5,7 @@ from functools import partial
 
 from baton.config import EngineConfig
 from baton.config.options import OptionError
-from baton.engine.core.logits import MAX_DEVICE_ROWS
+from baton.engine.core.collectors import MAX_DEVICE_ROWS
 from baton.engine.devices import count_gpus, gpu_memory_bytes
 from baton.engine.runner import GRAPH_ROWS
 from baton.engine.sampling.sampler import MAX_SLOTS

@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 from filelock import FileLock
 
 from baton.config import EngineConfig, Role
@@ -28,14 +27,12 @@ from baton.engine.footprint import (
     sized_for_pool,
     weight_bytes,
 )
-from baton.engine.kv.cpu import CpuMover
-from baton.engine.kv.mover import KvMover
-from baton.engine.kv.shared_pool import SharedPool
+from baton.engine.kv.cpu import CpuMover, SharedPool
 from baton.engine.kv.tiers.stores import private_folder
 from baton.engine.kv.traffic import Traffic
+from baton.engine.kv.transfer import KvMover
 from baton.engine.parts import DeviceParts
 from baton.engine.runner import Chunk
-from baton.engine.sampling.routines import Edits, Strategy
 from baton.engine.sampling.sampler import Sampler
 from baton.engine.speculation.drafters import Drafter, NgramDrafter
 from baton.engine.speculation.suffix import SuffixDrafter
@@ -130,7 +127,7 @@ def _settle(config: EngineConfig, model: ModelDescription, draft: ModelDescripti
 
 
 def _pool_bytes(cache: Cache, config: EngineConfig) -> int:
-    degree = 1 if cache.kind == "draft" else config.tensor_parallel_size
+    degree = config.tensor_parallel_size if cache.policy.is_divided_by_ranks else 1
     each = block_bytes(cache, config) if is_compiled(config) else degree * rank_block_bytes(cache, config, degree)
     return cache.num_blocks * each
 
@@ -192,20 +189,12 @@ def _drafter(parts: DeviceParts, config: EngineConfig, draft: ModelDescription |
 def _compile(parts: DeviceParts, drafter: Drafter | None, progress: Progress) -> None:
     """Run every kernel once, so that no request waits for the compiler."""
     runner = parts.runner
-    routines = parts.routines
     logits = runner.new_rows(1)
     logits[:] = 0
-    routines.reserve(1)
-    bias = np.zeros(1, np.int64), np.zeros(1, np.float32)
     calls: list[Callable[[], object]] = [
         partial(runner.forward, [Chunk([0], 0, [[0]] * len(runner.caches), 1)]),
         *([drafter.compile] if drafter else []),
-        partial(routines.load, logits, [0], [0]),
-        partial(routines.edit, 0, Edits(bias, (1.0, 0.0, 0.0), (bias[0], bias[0]), [bias[0]], b"\xff")),
-        partial(routines.draw, Strategy.GREEDY, [0], []),
-        partial(routines.draw, Strategy.TEMPERATURE, [0], [(1, 0, 0, 1, 0)]),
-        partial(routines.log_softmax, [0]),
-        partial(routines.top, [0], 1),
+        partial(Sampler(parts.routines).compile, logits),
     ]
     CACHE_FOLDER.mkdir(parents=True, exist_ok=True)
     progress("compiling kernels", 0, len(calls))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from baton.engine.kv.mover import KvMover
+from baton.engine.kv.transfer import KvMover
 from baton.engine.runner import Runner
 from baton.engine.sampling.routines import Routines
 

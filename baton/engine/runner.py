@@ -29,6 +29,8 @@ class Chunk(NamedTuple):
     num_drafts: int = 0  # how many of the last tokens may be taken back, and so leave no state
     parent: int | None = None  # of a side branch in a tree of drafts: the step's chunk that has the token before it
     adapter: str = ""  # its digest
+    # If this is set, the chunk has one token, which the host has not read yet: the one at this index in `drawn`.
+    draw: int | None = None
 
 
 class SlotCopy(NamedTuple):
@@ -46,6 +48,8 @@ def slot_copies(chunks: list[Chunk], cache: int, span: int) -> list[SlotCopy]:
     """
     copies = []
     for chunk in chunks:
+        if chunk.parent is None:
+            continue
         at, stop = divmod(chunk.start, span)
         source = chunk
         while stop and source.parent is not None:
@@ -63,38 +67,38 @@ class Runner(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Of the weights and the arithmetic."""
+        """Return a digest of the weights and the arithmetic."""
 
     def forward(self, chunks: list[Chunk], drawn: Sequence[Rows] = ()) -> Rows:
         """Write the chunks' KV and return their logits, in order. The next call overwrites them.
 
-        A token id of `~i` stands for the i-th of the ids in `drawn`, which the host has not read yet.
+        `drawn` has the ids that the last step drew, on the device. A chunk with a `draw` takes its token from there.
         """
 
     def predict(self, chunks: list[Chunk], states: Rows, are_taps: bool) -> tuple[Rows, Rows]:
-        """A drafting head's `forward`, with a state for each token. Returns the logits, and those rows' own states."""
+        """Run a drafting head, with a state for each token. Return the logits, and the states of their rows."""
 
     def read_taps(self, cache: int, blocks: list[int], slots: list[int]) -> Rows:
-        """What a cache of taps has of some tokens, as [tokens, taps * size]."""
+        """Return what a cache of taps has of some tokens, as [tokens, taps * size]."""
 
     def stage_weights(self, model: ModelDescription) -> Commit | None:
         """Do, in any thread, as much of an update as steps can go on beside. Pools, threads and graphs stay.
 
-        None if that needs more memory than is free.
+        Return None if that needs more memory than is free.
         """
 
     def stage_adapter(self, digest: str, files: tuple[str, ...]) -> Commit:
-        """The same for an adapter, which chunks may then name."""
+        """Do the same for an adapter, which chunks may then name."""
 
     def drop_adapter(self, digest: str) -> None: ...
 
     def fence(self) -> Fence:
-        """For the steps that have been launched so far."""
+        """Return a function that waits for the steps that have been launched so far."""
 
     def copy_block(self, cache: int, source: int, target: int) -> None: ...
 
     def new_rows(self, num_rows: int) -> Rows:
-        """A buffer on the device, as wide as the logits."""
+        """Return a buffer on the device, as wide as the logits."""
 
     def to_host(self, rows: Rows) -> np.ndarray:
         """Copy logits to the host, as [rows, vocabulary]."""

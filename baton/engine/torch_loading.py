@@ -12,10 +12,10 @@ from baton.config.options import OptionError
 from baton.engine.cpu.routines import TensorRoutines
 from baton.engine.cpu.runner import CpuRunner
 from baton.engine.footprint import gpu_blocks_that_fit
+from baton.engine.kv.cpu import SharedPool
 from baton.engine.kv.cpu_ranks import CpuRanksMover
 from baton.engine.kv.gpu import KV_LAYOUT, GpuMover
-from baton.engine.kv.mover import KvMover
-from baton.engine.kv.shared_pool import SharedPool
+from baton.engine.kv.transfer import KvMover
 from baton.engine.parts import DeviceParts
 from baton.engine.torch.rank import RunnerSpec
 from baton.engine.torch.runner import TorchRunner

@@ -68,13 +68,6 @@ class Cache:
         """
         return range(max(self.live(length).start, num_computed // self.span), length // self.span)
 
-    @property
-    def keeps_all(self) -> bool:
-        return self.reach == ALL
-
-    def most_together(self, num_shared: int, num_tokens: int, width: int, lockstep: bool = True) -> int:
-        return self.policy.peak_blocks_together(num_shared, num_tokens, width, lockstep)
-
 
 class Policy(ABC):
     """How sequences use the blocks of one kind of cache. A policy only answers questions, and holds no blocks."""

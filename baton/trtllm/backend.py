@@ -20,14 +20,14 @@ from baton.models.tokenizer import Tokenizer
 from baton.outputs import LogitRows, ModelInfo, Piece, Sample
 from baton.params import SamplingParams
 from baton.requests.builder import Request
-from baton.requests.search import Search
+from baton.requests.choices import Search
 from baton.trtllm.decoding import Decoding, salt_of
 from baton.trtllm.executor import CRASHED, Executor, Run
 from baton.trtllm.package import Package
 from baton.trtllm.results import logits_of, prompt_pieces, samples_of
 from baton.trtllm.settings import Settings
 from baton.trtllm.tickets import Tickets, ticket_of
-from baton.worker.backend import CacheChange, Handoff, KvOffer, PeerKv, PrefillPlan, RemoteKv, Replies
+from baton.worker.backend import CacheChange, Decode, Handoff, KvOffer, PeerKv, PrefillPlan, RemoteKv, Replies
 
 logger = logging.getLogger(__name__)
 
@@ -97,8 +97,10 @@ class TrtllmBackend:
         while await self._executor.step(run):
             pass
 
-    async def receive_early(self, request: Request, kv: PeerKv) -> None:
-        """Its context workers offer nothing early."""
+    @asynccontextmanager
+    async def import_early(self, request: Request, kv: PeerKv, replies: Replies) -> AsyncIterator[Decode]:
+        """Import nothing, since this backend's context workers offer nothing early."""
+        yield self.decode
 
     async def decode(self, request: Request, search: Search, kv: RemoteKv | None, replies: Replies) -> None:
         tickets = self._tickets.unpack(kv.opaque) if kv else {}

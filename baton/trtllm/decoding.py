@@ -18,7 +18,7 @@ from baton.errors import BatonError, TransferError
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import LogitRows, Piece
 from baton.requests.builder import Request
-from baton.requests.search import Choice, Choices, Search
+from baton.requests.choices import Choice, IndependentChoices, Search
 from baton.trtllm.executor import Executor, Run
 from baton.trtllm.results import beam_deltas, logits_of, prompt_pieces, samples_of
 from baton.trtllm.settings import Settings
@@ -52,7 +52,7 @@ class Decoding:
     async def carry(self, search: Search, tokenizer: Tokenizer) -> None:
         if search.started or not self._params.scores_prompt:
             self._prompt_scored.set()
-        if isinstance(search, Choices):
+        if isinstance(search, IndependentChoices):
             self._awaited = {each.index for each in search.live if self._has_ticket(each)}
             tasks = [self._start(self._follow, each) for each in search.live]
         else:

@@ -15,9 +15,7 @@ from baton.models.tokenizer import Tokenizer
 from baton.outputs import ChoiceDelta, LogitRows, Piece, PromptScores, Sample, TopLogprobs
 from baton.params import SamplingParams
 from baton.requests.builder import Request
-from baton.requests.search import Choice
-from baton.requests.stopping import StopCriteria
-from baton.requests.text import TextStream
+from baton.requests.choices import Choice, StopCriteria, TextStream
 
 
 def samples_of(output: Any, first: int, choice: int, params: SamplingParams) -> list[Sample]:

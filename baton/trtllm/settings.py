@@ -12,7 +12,7 @@ from baton.errors import InvalidRequestError
 from baton.outputs import ModelInfo
 from baton.params import GuidedDecoding, SamplingParams
 from baton.requests.builder import Request
-from baton.requests.stopping import StopCriteria
+from baton.requests.choices import StopCriteria
 from baton.trtllm.package import Package
 
 _DEFAULTS = SamplingParams()

@@ -76,12 +76,10 @@ class WatchKvRequest(_message.Message):
     handoff_id: str
     def __init__(self, handoff_id: _Optional[str] = ...) -> None: ...
 
-class KvPart(_message.Message):
-    __slots__ = ("handoff_id", "opaque", "num_blocks")
-    HANDOFF_ID_FIELD_NUMBER: _ClassVar[int]
-    OPAQUE_FIELD_NUMBER: _ClassVar[int]
+class KvProgress(_message.Message):
+    __slots__ = ("num_blocks", "opaque")
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    handoff_id: str
-    opaque: bytes
+    OPAQUE_FIELD_NUMBER: _ClassVar[int]
     num_blocks: int
-    def __init__(self, handoff_id: _Optional[str] = ..., opaque: _Optional[bytes] = ..., num_blocks: _Optional[int] = ...) -> None: ...
+    opaque: bytes
+    def __init__(self, num_blocks: _Optional[int] = ..., opaque: _Optional[bytes] = ...) -> None: ...

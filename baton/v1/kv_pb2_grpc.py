@@ -22,7 +22,7 @@ class KvTransferStub(object):
         self.WatchKv = channel.unary_stream(
                 '/baton.v1.KvTransfer/WatchKv',
                 request_serializer=baton_dot_v1_dot_kv__pb2.WatchKvRequest.SerializeToString,
-                response_deserializer=baton_dot_v1_dot_kv__pb2.KvPart.FromString,
+                response_deserializer=baton_dot_v1_dot_kv__pb2.KvProgress.FromString,
                 )
 
 
@@ -30,14 +30,15 @@ class KvTransferServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def FetchKv(self, request, context):
-        """Sends a handoff's blocks, and holds them while it is open.
+        """Sends blocks of a lease, and holds the lease while it is open.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WatchKv(self, request, context):
-        """Names each part of an early source as it is computed. It ends when no more will come.
+        """Tells how many blocks an early lease has ready. It ends when the prompt is computed,
+        and fails if the lease ends first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -54,7 +55,7 @@ def add_KvTransferServicer_to_server(servicer, server):
             'WatchKv': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchKv,
                     request_deserializer=baton_dot_v1_dot_kv__pb2.WatchKvRequest.FromString,
-                    response_serializer=baton_dot_v1_dot_kv__pb2.KvPart.SerializeToString,
+                    response_serializer=baton_dot_v1_dot_kv__pb2.KvProgress.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -96,6 +97,6 @@ class KvTransfer(object):
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/baton.v1.KvTransfer/WatchKv',
             baton_dot_v1_dot_kv__pb2.WatchKvRequest.SerializeToString,
-            baton_dot_v1_dot_kv__pb2.KvPart.FromString,
+            baton_dot_v1_dot_kv__pb2.KvProgress.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

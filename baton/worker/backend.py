@@ -14,14 +14,14 @@ from baton.models.description import ModelDescription
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import ModelInfo, Piece, Sample
 from baton.requests.builder import Request
-from baton.requests.search import Search
+from baton.requests.choices import Search
 
 CacheChange = tuple[bytes, bool]  # a block's hash, and whether it is cached now
 
 
 @dataclass(frozen=True)
 class KvOffer:
-    """A handoff's KV, as the backend lends it to the context worker's service."""
+    """The blocks that a lease has ready, as the backend describes them to the context worker's service."""
 
     opaque: bytes  # for the backend that will decode
     # What FetchKv serves; nothing if the backend moves KV itself. `read(first, stop)` yields each block in the
@@ -30,7 +30,7 @@ class KvOffer:
     layout: str = ""
     read: Callable[[int, int], AsyncGenerator[np.ndarray, None]] | None = None
     stage: Callable[[], None] | None = None  # a copy that `opaque` refers to; the backend makes it first, in a thread
-    # An early part is not held. What was read of it counts only if it is still intact afterwards.
+    # This turns false when the lease ends or is revoked. A read counts only if it is still true afterwards.
     is_intact: Callable[[], bool] = lambda: True
     serving: Callable[[], AbstractContextManager[None]] = nullcontext  # while a peer reads by other means
 
@@ -43,7 +43,7 @@ class Handoff:
 
 
 class RemoteKv(Protocol):
-    """A handoff's KV, as the generation worker's service lends it to the backend."""
+    """KV that a backend can read into its pools."""
 
     @property
     def opaque(self) -> bytes: ...
@@ -58,11 +58,10 @@ class RemoteKv(Protocol):
 class PeerKv(RemoteKv, Protocol):
     """The KV of another worker."""
 
-    handoff_id: str
     arithmetic: Arithmetic
 
-    def parts(self) -> AsyncGenerator[tuple[RemoteKv, int], None]:
-        """Of an early source: each part as it is computed, and how many blocks it has."""
+    def progress(self) -> AsyncGenerator[tuple[RemoteKv, int], None]:
+        """Yield the blocks that are ready so far, and their number, until the peer has computed the whole prompt."""
 
 
 class Prefix(NamedTuple):
@@ -73,12 +72,22 @@ class Prefix(NamedTuple):
     release: Callable[[], None]
 
 
+class EarlyReader(Protocol):
+    """Hears of a prompt's blocks while it is being computed."""
+
+    def offer(self, offer: KvOffer) -> None:
+        """Take all blocks that are ready so far."""
+
+    def revoke(self) -> None:
+        """Forget those blocks, because the prompt was preempted. No more come before the handoff."""
+
+
 class PrefillPlan(NamedTuple):
     """What else a prefill takes and gives. A backend that tells no `caches` gets none of it."""
 
     prefix: Prefix | None = None
-    offer_early: Callable[[KvOffer | None], Awaitable[None]] | None = None  # takes each part; None withdraws them
-    is_loan: bool = False  # of a prefix, of which the borrower lacks only a little
+    early_reader: EarlyReader | None = None
+    is_cached_prefix: bool = False  # the prompt is mostly cached here, and is the start of a context worker's prompt
 
 
 class Replies(Protocol):
@@ -90,6 +99,9 @@ class Replies(Protocol):
         """The KV source is no longer needed."""
 
     def prompt_computed(self, num_cached: int) -> None: ...
+
+
+Decode = Callable[[Request, Search, PeerKv | None, Replies], Awaitable[None]]
 
 
 class Backend(Protocol):
@@ -115,17 +127,20 @@ class Backend(Protocol):
     ) -> AbstractAsyncContextManager[Handoff]:
         """Compute a prompt and its first tokens. Its blocks are held until the context is left."""
 
-    async def receive_early(self, request: Request, kv: PeerKv) -> None:
-        """Pull an early source's parts, and hold them for the `decode` of its handoff."""
+    def import_early(self, request: Request, kv: PeerKv, replies: Replies) -> AbstractAsyncContextManager[Decode]:
+        """Start to import a prompt's KV while a peer computes it. Leaving the context frees all that has come.
+
+        The context gives a function to call in place of `decode`, once the handoff is there.
+        """
 
     async def decode(self, request: Request, search: Search, kv: PeerKv | None, replies: Replies) -> None:
         """Carry a search with live sequences to its end. Cancelling frees all that it holds."""
 
     def decline(self, request: Request, kv: RemoteKv) -> None:
-        """This handoff will not be decoded from. A backend whose KV is freed only by a pull collects it."""
+        """Say that a handoff will not be decoded from. A backend whose KV is freed only by a pull collects it."""
 
     def watch_cache(self) -> AbstractAsyncContextManager[Mailbox[CacheChange]]:
-        """Every cached block, then each change."""
+        """Report every cached block, and then each change."""
 
     def stats(self) -> dict[str, int]: ...
 
@@ -137,10 +152,10 @@ class Changeable(Protocol):
     def stage_weights(self, model: ModelDescription) -> Callable[[], Awaitable[None]] | None:
         """Get ready beside the running calls. What it returns switches, once none is open, and empties the cache.
 
-        None if there is no room for that, and a new backend has to load them.
+        Return None if there is no room for that, and a new backend has to load them.
         """
 
     def set_adapters(self, adapters: Mapping[str, tuple[str, ...]]) -> None:
-        """By digest, the files of all that it is to have."""
+        """Have exactly these adapters, whose files are given by digest."""
 
     def reset_prefix_cache(self) -> None: ...

@@ -29,6 +29,7 @@ class Cores:
 
     def __init__(self, num_cores: int, busy_flag: BusyFlag | None = None) -> None:
         self.num_cores = num_cores
+        self.are_shared = busy_flag is not None
         self.worker = busy_flag.index if busy_flag else 0
         self.busy = np.asarray(np.memmap(busy_flag.path, np.int64, "r+")) if busy_flag else np.zeros(1, np.int64)
         self.set_busy(False)

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,18 +23,21 @@ IDLE_S = 30  # a channel is closed after this long, since its worker may have le
 
 
 class KvPull:
+    """Reads the blocks of one lease from the worker that gave it."""
+
     def __init__(self, stub: KvTransferStub, source: pb.KvSource) -> None:
         self._stub = stub
         self.handoff_id = source.handoff_id
         self.opaque = source.opaque
         self.arithmetic = wire.arithmetic_from_wire(source.arithmetic)
 
-    async def parts(self) -> AsyncGenerator[tuple["KvPull", int], None]:
+    async def progress(self) -> AsyncGenerator[tuple["KvPull", int], None]:
         with rpc.open_call(self._stub.WatchKv(pb.WatchKvRequest(handoff_id=self.handoff_id))) as call:
-            async for parts in rpc.read_ahead(call):
-                for part in parts:
-                    source = pb.KvSource(handoff_id=part.handoff_id, opaque=part.opaque)
-                    yield KvPull(self._stub, source), part.num_blocks
+            async for messages in rpc.read_ahead(call):
+                latest = messages[-1]  # it includes the blocks of the others
+                ready = copy(self)
+                ready.opaque = latest.opaque
+                yield ready, latest.num_blocks
 
     async def fetch(self, first_block: int, targets: list[np.ndarray], layout: str) -> None:
         remaining = iter(targets)
@@ -59,7 +63,7 @@ class KvPull:
         with rpc.open_call(self._stub.FetchKv(request)) as call:
             await call.read()
             yield
-            # A handoff that was let go never comes back, so finding it again proves that it was there all along.
+            # A lease that has ended never comes back, so finding it again proves that it was there all along.
             with rpc.open_call(self._stub.FetchKv(request)) as again:
                 await again.read()
 

@@ -21,7 +21,7 @@ import torch
 from baton import SamplingParams
 from baton.config import EngineConfig
 from baton.engine import loading, torch_loading
-from baton.gen_worker.verdict import judge
+from baton.gen_worker.service import judge
 from baton.models.caches import caches_of
 from baton.models.tensors.sharding import rank_block_bytes, rank_weight_bytes
 from baton.requests.builder import Request

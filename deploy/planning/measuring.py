@@ -9,8 +9,7 @@ from statistics import median
 from typing import Any
 
 from baton.admin import Admin
-from baton.bench.run import play
-from baton.bench.targets import Record
+from baton.bench.run import Record, play
 from baton.bench.workloads import Item, Prompts, Workload
 from baton.config import ClusterConfig, EngineConfig
 from baton.config.engine import Device

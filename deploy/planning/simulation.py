@@ -7,13 +7,13 @@ from itertools import count
 from statistics import fmean
 from typing import Any, NamedTuple, cast
 
-from baton.bench.targets import Record
+from baton.bench.run import Record
 from baton.bench.workloads import Item, Workload
 from baton.config import ROLES, ClusterConfig, EngineConfig, Role
 from baton.deploy.control.autoscaler import INTERVAL_S, Autoscaler, Decision
 from baton.deploy.planning.profile import Profile, StepLoad, WorkerProfile, profiled_options, seconds_at
 from baton.deploy.planning.worker import Clock, Machine, SimulatedWorker
-from baton.engine.core.scheduler import Fetch, SequenceGroup
+from baton.engine.core.scheduler import Reservation, SequenceGroup
 from baton.engine.core.tables import Sequence
 from baton.errors import InvalidRequestError
 from baton.params import SamplingParams
@@ -106,7 +106,7 @@ class Simulation:
         return profiles[min((key for key in profiles if key >= self._num_sharing), default=max(profiles))]
 
     def end(self, ticket: Ticket | None) -> None:
-        """Of a request."""
+        """End a request."""
         self._num_open -= 1
         self._num_left -= 1
         if ticket:
@@ -213,14 +213,14 @@ class _Call:
         self.length = len(item.prompt_ids) + item.output_len
         self.request = Request("", item.prompt_ids, _params(item.output_len))
         self.record = Record(self._clock.now, len(item.prompt_ids), output_tokens=item.output_len)
-        self._held: SequenceGroup | None = None  # on the context worker
+        self._leased: SequenceGroup | None = None  # on the context worker
 
     def start(self, ticket: Ticket) -> None:
         self._ticket = ticket
         self._route = ticket.route
         self._context = cast(SimulatedWorker | None, ticket.route.context)
         self._generation = cast(SimulatedWorker, ticket.route.generation)
-        group = SequenceGroup(self._number, self.request.prompt_ids, [], num_remote=ticket.route.num_lent)
+        group = SequenceGroup(self._number, self.request.prompt_ids, [], num_to_import=ticket.route.num_lent)
         (self._context or self._generation).submit(group, self)
 
     def prompt_read(self, worker: SimulatedWorker, group: SequenceGroup) -> None:
@@ -231,24 +231,28 @@ class _Call:
             worker.release(group)
             self._simulation.end(self._ticket)
         elif self._context:
-            worker.hold(group)
-            self._held = group
+            worker.lease(group)
+            self._leased = group
             Admission.release_context(self._ticket)
-            self._generation.submit(SequenceGroup(self._number, prompt_ids, [reply], num_remote=len(prompt_ids)), self)
+            self._generation.submit(
+                SequenceGroup(self._number, prompt_ids, [reply], num_to_import=len(prompt_ids)), self
+            )
         else:
             group.sequences = [reply]
             worker.go_on(group)
 
-    def fetch(self, worker: SimulatedWorker, fetch: Fetch) -> None:
+    def start_import(self, worker: SimulatedWorker, reservation: Reservation) -> None:
         assert self._context
         scenario = self._simulation.scenario
-        num_bytes: float = sum(len(each.block_ids) * scenario.profile.block_bytes[each.cache] for each in fetch.wanted)
+        num_bytes: float = sum(
+            len(each.block_ids) * scenario.profile.block_bytes[each.cache] for each in reservation.wanted
+        )
         is_near = self._context.host == self._generation.host and worker.shares_memory
         speed = _HOST_BYTES_PER_S[scenario.profile.device] if is_near else scenario.link_bytes_per_s
         seconds = num_bytes / speed
-        if self._route.is_early and self._held:
+        if self._route.is_early and self._leased:
             seconds = self._left_to_move_s(seconds)
-        self._clock.after(seconds, partial(self._fetched, worker, fetch.group))
+        self._clock.after(seconds, partial(self._end_import, worker, reservation.group))
 
     def _left_to_move_s(self, whole_s: float) -> float:
         """Earlier chunks moved while later ones were computed."""
@@ -257,10 +261,10 @@ class _Call:
         overlapped_s = seconds_at(self._simulation.profile_of("context").prompt_s, chunk) * max(length / chunk - 1, 0)
         return max(whole_s * ((length - 1) % chunk + 1) / length, whole_s - overlapped_s)
 
-    def _fetched(self, worker: SimulatedWorker, group: SequenceGroup) -> None:
-        worker.fetched(group)
-        if self._context and self._held:
-            self._context.release(self._held)
+    def _end_import(self, worker: SimulatedWorker, group: SequenceGroup) -> None:
+        worker.end_import(group)
+        if self._context and self._leased:
+            self._context.release(self._leased)
 
     def finish(self) -> None:
         self._note_token()

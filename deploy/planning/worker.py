@@ -14,7 +14,7 @@ from typing import Protocol
 
 from baton.config import EngineConfig
 from baton.deploy.planning.profile import StepLoad
-from baton.engine.core.scheduler import Fetch, Scheduler, SequenceGroup, State, Work
+from baton.engine.core.scheduler import GroupStatus, Reservation, Scheduler, SequenceGroup, Work
 from baton.models.caches import Cache
 from baton.router.scheduling.placement import Candidate
 from baton.transport.members import Member
@@ -42,11 +42,11 @@ class Caller(Protocol):
 
     length: int  # of the prompt and the whole reply
 
-    def fetch(self, worker: "SimulatedWorker", fetch: Fetch) -> None:
-        """It is to call `fetched` when the blocks are there."""
+    def start_import(self, worker: "SimulatedWorker", reservation: Reservation) -> None:
+        """Start the import, and call `end_import` when the blocks are there."""
 
     def prompt_read(self, worker: "SimulatedWorker", group: SequenceGroup) -> None:
-        """It is to call `release` or `go_on`."""
+        """Take the computed prompt, and call `release`, `lease` or `go_on`."""
 
     def finish(self) -> None: ...
 
@@ -87,8 +87,7 @@ class SimulatedWorker(Candidate):
         return not (self._callers or self.reserved_sequences or self.load)
 
     def status(self) -> dict[str, object]:
-        """As in /cluster_info."""
-        pools = self._scheduler.tables.pools
+        """Return the figures that /cluster_info has for a real worker."""
         running_s = self._clock.now - self._busy_since if self._batch else 0
         return {
             "role": self.role,
@@ -97,8 +96,7 @@ class SimulatedWorker(Candidate):
             "address": self.host,
             "running": len(self._scheduler.running),
             "waiting": len(self._scheduler.waiting),
-            "blocks": sum(pool.num_blocks for pool in pools),
-            "blocks_in_use": sum(pool.num_in_use for pool in pools),
+            **self._scheduler.tables.stats(),
             "steps": self._num_steps,
             "busy_us": self._counters["busy_us"] + int(1e6 * running_s),
             "prompts_read": self._counters["prompts_read"],
@@ -110,15 +108,15 @@ class SimulatedWorker(Candidate):
         self._scheduler.add(group)
         self._notify()
 
-    def fetched(self, group: SequenceGroup) -> None:
-        self._scheduler.fetched(group, arrived=True)
+    def end_import(self, group: SequenceGroup) -> None:
+        self._scheduler.end_import(group, has_arrived=True)
         self._notify()
 
-    def hold(self, group: SequenceGroup) -> None:
-        self._scheduler.hold(group)
+    def lease(self, group: SequenceGroup) -> None:
+        self._scheduler.lease(group)
 
     def go_on(self, group: SequenceGroup) -> None:
-        """From its prompt, once it has been given a sequence."""
+        """Decode from a computed prompt, once its group has been given a sequence."""
         self._scheduler.fork(group)
 
     def release(self, group: SequenceGroup) -> None:
@@ -147,7 +145,7 @@ class SimulatedWorker(Candidate):
         num_tokens = 0
         num_pairs = 0.0
         for work in self._prompt_works:
-            for sequence, stop in work.pieces:
+            for sequence, stop in work.stops:
                 num_tokens += stop - sequence.num_computed
                 num_pairs += (stop**2 - sequence.num_computed**2) / 2
         self._batch = StepLoad(len(self._coasting), self._context_tokens, num_tokens, num_pairs)
@@ -166,17 +164,17 @@ class SimulatedWorker(Candidate):
                 other._time_step(other._batch, (other._ends_at - self._clock.now) / other._duration_s)
 
     def _schedule(self) -> None:
-        schedule = self._scheduler.schedule(preempts=False)
-        if schedule.starved:
+        schedule = self._scheduler.schedule(may_preempt=False)
+        if schedule.is_starved:
             for group in list(self._coasting):
                 self._wake(group)
             self._waking.clear()
             schedule = self._scheduler.schedule()
             self._has_news = True
-        for fetch in schedule.fetches:
-            self._callers[fetch.group.job_id].fetch(self, fetch)
+        for reservation in schedule.reservations:
+            self._callers[reservation.group.job_id].start_import(self, reservation)
         for work in schedule.works:
-            if work.group.trunk or work.group.sequences[0].gap > 1:
+            if work.group.trunk or work.group.sequences[0].num_uncomputed > 1:
                 self._prompt_works.append(work)
             else:
                 self._coast(work.group)
@@ -188,7 +186,7 @@ class SimulatedWorker(Candidate):
         stop = min(length + _COASTING_STEPS, self._callers[group.job_id].length) - 1
         is_tight = scheduler.waiting or any(4 * pool.num_free < pool.num_blocks for pool in scheduler.tables.pools)
         stop = scheduler.tables.extend(sequence, stop, num_spare=2**62 if is_tight else 0)
-        group.state = State.DRAWING
+        group.status = GroupStatus.DRAWING
         self._coasting[group] = self._num_steps
         self._waking[self._num_steps + stop - length + 1].append(group)
         self._context_tokens += length
@@ -197,7 +195,7 @@ class SimulatedWorker(Candidate):
         (sequence,) = group.sequences
         sequence.token_ids += sequence.token_ids[-1:] * (self._num_steps - self._coasting.pop(group))
         self._context_tokens -= len(sequence.token_ids)
-        group.state = State.RUNNING
+        group.status = GroupStatus.RUNNING
         self._scheduler.advance(group, sequence, len(sequence.token_ids) - 1)
 
     def _end_step(self, timing: int) -> None:
@@ -223,9 +221,9 @@ class SimulatedWorker(Candidate):
     def _record(self, work: Work) -> None:
         group = work.group
         (sequence,) = group.active
-        for _, stop in work.pieces:
+        for _, stop in work.stops:
             self._scheduler.advance(group, sequence, stop)
-        if sequence.gap:
+        if sequence.num_uncomputed:
             return
         if not group.sequences:
             self._counters["prompts_read"] += 1

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from baton import InvalidRequestError, SamplingParams
-from baton.gen_worker.verdict import judge, replay
+from baton.gen_worker.service import judge
+from baton.gen_worker.verdict import replay
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import Finish, FinishReason, Sample, join_deltas
 from baton.requests.builder import Request

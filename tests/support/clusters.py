@@ -125,6 +125,7 @@ def in_process(
     intake=None,
     access=(AccessConfig(admin_key=ADMIN_KEY),),
     trust=Trust(),
+    load=_load,
     **engine,
 ):
     """`on_context` holds engine settings, or a `model`, for the context workers alone. `access` goes to `serving`."""
@@ -137,9 +138,9 @@ def in_process(
     context_model = on_context.pop("model", model)
     setup = IntakeSetup.read(IntakeConfig(**intake or {}), model, config)
     backends = [
-        ("context", _load("context", context_model, replace(config, **on_context), None)) for _ in range(context)
+        ("context", load("context", context_model, replace(config, **on_context), None)) for _ in range(context)
     ]
-    backends += [("generation", _load("generation", model, config, draft)) for _ in range(generation)]
+    backends += [("generation", load("generation", model, config, draft)) for _ in range(generation)]
     router_config = RouterConfig(**DEFAULT_ROUTER | (router or {}))
     stack = AsyncExitStack()
     servers = []

@@ -18,20 +18,23 @@ class TorchRoutines:
         for row, slot in zip(rows, slots, strict=True):
             self._rows[slot] = torch.tensor(logits[row])
 
-    def edit(self, slot, edits):
-        row = self._rows[slot]
-        if edits.bias:
-            row[edits.bias[0]] += torch.tensor(edits.bias[1])
-        if edits.penalties:
-            repetition, presence, frequency = edits.penalties
-            seen, counts = map(torch.tensor, edits.seen)
-            row[seen] = torch.where(row[seen] > 0, row[seen] / repetition, row[seen] * repetition)
-            row[seen] -= frequency * counts + presence * (counts > 0)
-        for banned in edits.banned:
-            row[banned] = -torch.inf
-        if edits.allowed is not None:
-            bits = int.from_bytes(edits.allowed, "little")
-            row[[token_id for token_id in range(len(row)) if not bits >> token_id & 1]] = -torch.inf
+    def edit(self, edits):
+        for slot, (bias, bans, allowed) in edits.items():
+            row = self._rows[slot]
+            if bias:
+                row[bias[0]] += torch.tensor(bias[1])
+            for banned in bans:
+                row[banned] = -torch.inf
+            if allowed is not None:
+                bits = int.from_bytes(allowed, "little")
+                row[[token_id for token_id in range(len(row)) if not bits >> token_id & 1]] = -torch.inf
+
+    def penalize(self, penalties):
+        for slot, each in penalties.items():
+            row = self._rows[slot]
+            seen, counts = (torch.tensor(list(values), dtype=torch.int64) for values in (each.token_ids, each.counts))
+            row[seen] = torch.where(row[seen] > 0, row[seen] / each.repetition, row[seen] * each.repetition)
+            row[seen] -= each.frequency * counts + each.presence * (counts > 0)
 
     def draw(self, strategy, slots, settings):
         for index, slot in enumerate(slots):

@@ -1,8 +1,8 @@
-"""The engine's loop. A step is schedule, launch, draw, collect.
+"""The engine's loop. Each turn runs the commands that have come, and then one step: schedule, launch, draw, collect.
 
-One thread runs it, and alone touches the scheduler and the pool. Other threads post commands, which
-run between turns. With overlap, a turn launches the next step before it collects the last, so a block can be freed
-under a step. That does no harm: the device takes later steps in order, and a transfer waits for it.
+One thread runs the loop, and only that thread touches the scheduler and the pools. With overlap, a turn launches the
+next step before it collects the last, so a block can be freed while a step still uses it. That does no harm, because
+the device takes later steps in order, and an import waits for the device.
 """
 
 import itertools
@@ -17,15 +17,19 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from baton.config import EngineConfig
+from baton.engine.core.beams import BeamCollector
 from baton.engine.core.blocks import CachedBlock
-from baton.engine.core.jobs import Event, Job, Jobs, Reserved, Withdrawn
+from baton.engine.core.collectors import LogitsBuffers, LogitsCollector, PromptScoreCollector, RoutesCollector
+from baton.engine.core.drafting import Drafting
+from baton.engine.core.jobs import Event, Job, Jobs, Reserved, live_sequences
 from baton.engine.core.pace import Pace
-from baton.engine.core.scheduler import Scheduler, State, Work
-from baton.engine.core.step import Step, Stepper
+from baton.engine.core.scheduler import Scheduler, Work
+from baton.engine.core.step import COUNTERS, Step, Stepper
 from baton.engine.runner import Fence, Runner
 from baton.engine.sampling.sampler import Sampler
 from baton.engine.speculation.drafters import Drafter
 from baton.errors import StepError, UnavailableError
+from baton.requests.choices import Search
 
 logger = logging.getLogger(__name__)
 
@@ -48,15 +52,23 @@ class Engine:
     def __init__(self, runner: Runner, sampler: Sampler, drafter: Drafter | None, config: EngineConfig) -> None:
         self.runner = runner
         self.caches = runner.caches + (drafter.caches if drafter else ())
+        self._sampler = sampler
         self._drafter = drafter
+        self._counters = Counter(dict.fromkeys(COUNTERS, 0))
+        self._logits_buffers = LogitsBuffers(runner, self._counters)
         self._scheduler = Scheduler(self.caches, config)
-        self._jobs = Jobs(self._scheduler, config.enable_prefix_caching)
+        self._jobs = Jobs(self._scheduler)
         self._stepper = Stepper(
-            scheduler=self._scheduler, jobs=self._jobs, runner=runner, sampler=sampler, drafter=drafter, config=config
+            scheduler=self._scheduler,
+            jobs=self._jobs,
+            runner=runner,
+            sampler=sampler,
+            drafting=Drafting(drafter, self._scheduler, self._jobs, config, self._counters) if drafter else None,
+            counters=self._counters,
         )
         self._overlaps = config.overlaps
-        self._ahead: Step | None = None  # launched in the last turn
-        self._starved = False  # then it waits to see what has ended, before it preempts anything
+        self._ahead: Step | None = None  # the step that the last turn launched early
+        self._is_starved = False  # if so, the loop waits to see what has ended before it preempts anything
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._keep: Keep | None = None
@@ -73,7 +85,7 @@ class Engine:
         return self._prompt_pace.seconds_for(1) or None
 
     def report_blocks_to(self, keep: Keep) -> None:
-        """Call it before `start`."""
+        """Have the loop tell the tiers of blocks that are worth keeping. Call this before `start`."""
         self._keep = keep
         for index, pool in enumerate(self._scheduler.tables.pools):
             pool.on_worth_keeping = partial(self._note_block, index)
@@ -99,18 +111,23 @@ class Engine:
             self._drafter.close()
 
     def submit(self, job: Job) -> None:
-        self._commands.put(lambda: self._jobs.add(job))
+        self._commands.put(partial(self._add, job))
 
-    def fetched(self, job: Job, arrived: bool) -> None:
-        self._commands.put(lambda: self._fetched(job, arrived))
+    def give_search(self, job: Job, search: Search) -> None:
+        """Give a job that imports early its first tokens. Call this before `end_import`."""
+        self._commands.put(partial(self._give_search, job, search))
 
-    def came_early(self, job: Job, places: range) -> None:
-        """These reserved blocks of the first cache are filled, and a later job may find them."""
-        self._commands.put(lambda: self._came_early(job, places))
+    def mark_imported(self, job: Job, start: int, stop: int) -> None:
+        """Say that the first cache's blocks for these tokens have come. They stay cached even if the rest does not."""
+        self._commands.put(partial(self._mark_imported, job, start, stop))
+
+    def end_import(self, job: Job, has_arrived: bool) -> None:
+        """Let a job run. If its KV has not all arrived, the engine computes it."""
+        self._commands.put(partial(self._end_import, job, has_arrived))
 
     def abort(self, job: Job) -> None:
-        """Nothing may be writing to the job's reserved blocks any more."""
-        self._commands.put(lambda: self._jobs.end(job.id))
+        """End a job, and free its blocks. No import may still be writing to them."""
+        self._commands.put(partial(self._jobs.end, job))
 
     def between_steps(self, change: Callable[[], object]) -> Future[None]:
         """Make a change in the engine's thread. It may take long."""
@@ -148,24 +165,18 @@ class Engine:
 
     def stats(self) -> dict[str, int]:
         scheduler = self._scheduler
-        blocks = Counter[str]()
-        for cache, pool in zip(self.caches, scheduler.tables.pools, strict=True):
-            figures = {"blocks": pool.num_blocks, "blocks_in_use": pool.num_in_use, "blocks_cached": pool.num_cached}
-            blocks.update(figures)
-            if len(self.caches) > 1:
-                blocks.update({f"{cache.kind}_{name}": value for name, value in figures.items()})
         return {
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
-            **blocks,
+            **scheduler.tables.stats(),
             "preemptions": scheduler.num_preemptions,
-            **self._stepper.counters,
+            **self._counters,
         }
 
     def _run(self, deliver: Deliver) -> None:
-        busy = False
+        is_busy = False
         for turn in itertools.count():
-            commands = [] if busy else [self._idle()]
+            commands = [] if is_busy else [self._idle()]
             self.turn = turn
             while not self._commands.empty():
                 commands.append(self._commands.get())
@@ -173,19 +184,14 @@ class Engine:
                 if command is None:
                     return
                 command()
-            with self._timing():
-                busy = self._step(deliver)
-
-    @contextmanager
-    def _timing(self) -> Iterator[None]:
-        counters = self._stepper.counters
-        num_before = counters["prompt_tokens_computed"]
-        start = time.perf_counter()
-        yield
-        elapsed_s = time.perf_counter() - start
-        counters["busy_us"] += int(1e6 * elapsed_s)
-        if (num_new := counters["prompt_tokens_computed"] - num_before) >= _PROMPT_STEP_TOKENS:
-            self._prompt_pace.note(elapsed_s, num_new)
+            num_before = self._counters["prompt_tokens_computed"]
+            start = time.perf_counter()
+            is_busy = self._step(deliver)
+            elapsed_s = time.perf_counter() - start
+            self._counters["busy_us"] += int(1e6 * elapsed_s)
+            num_new = self._counters["prompt_tokens_computed"] - num_before
+            if self._keep and num_new >= _PROMPT_STEP_TOKENS:  # only the tiers ask how fast prompts are computed
+                self._prompt_pace.note(elapsed_s, num_new)
 
     def _idle(self) -> Command:
         """Lend the cores out, and wait for the next command."""
@@ -200,27 +206,40 @@ class Engine:
             return self._commands.get()
 
     def _step(self, deliver: Deliver) -> bool:
-        """Returns whether there was anything to compute."""
-        step, self._ahead = self._ahead, None
+        """Run one step. Return whether the loop should go on without waiting for a command."""
+        step = self._ahead
+        self._ahead = None
         if step is None:
-            works = self._schedule(preempts=True)
+            works = self._schedule(may_preempt=True)
             self._report(deliver)
-            if not works:  # a borrower may be waiting for room that a request here holds, while that waits for the loan
-                return bool(self._starved or self._scheduler.waiting) and self._jobs.call_in_loans()
+            if not works:
+                return self._break_deadlock()
             with self._failing(works):
                 step = self._stepper.launch(works)
         if step is not None:
             self._finish(step, deliver)
         return True
 
+    def _break_deadlock(self) -> bool:
+        """Revoke the leases of cached prefixes, if requests lack room and nothing runs. Return whether any ended.
+
+        Such a lease waits for a context worker to have room for its prompt. That worker's pool may be full of handoffs
+        which wait for room here.
+        """
+        if self._is_starved or self._scheduler.waiting:
+            return self._jobs.revoke_prefix_leases()
+        return False
+
     def _finish(self, step: Step, deliver: Deliver) -> None:
-        drawn = None
+        """Draw and collect a launched step. With overlap, launch the next one in between."""
+        pending = None
         with self._failing(step.works):
             self._stepper.draw(step)
-            drawn = self._stepper.look_ahead(step) if self._overlaps and not self._starved else None
-        if drawn is not None and (works := self._schedule(preempts=False)):
+            if self._overlaps and not self._is_starved:
+                pending = self._stepper.look_ahead(step)
+        if pending and (works := self._schedule(may_preempt=False)):
             with self._failing(works):
-                self._ahead = self._stepper.launch(works, drawn)
+                self._ahead = self._stepper.launch(works, pending)
         if self._overlaps:
             self._report(deliver)
         if step.first_round:
@@ -229,24 +248,23 @@ class Engine:
         if self._ahead and any(work.group.trunk for work in step.works + self._ahead.works):
             self._report(deliver)  # a handoff is urgent, and a prompt can keep this thread for long
 
-    def _schedule(self, preempts: bool) -> list[Work]:
-        schedule = self._scheduler.schedule(preempts)
-        self._starved = schedule.starved
-        for job in map(self._jobs.of, schedule.preempted):
-            if job.offers_early:
-                job.is_intact = False
-                self._jobs.emit(job, [Withdrawn()])
+    def _schedule(self, may_preempt: bool) -> list[Work]:
+        """Plan a step, and do all that must come before its launch."""
+        schedule = self._scheduler.schedule(may_preempt)
+        self._is_starved = schedule.is_starved
+        for group in schedule.preempted:
+            self._jobs.note_preempted(self._jobs.open[group.job_id])
         for cache, source, target in schedule.copies:
-            if self._drafter and self.caches[cache].kind == "draft":
-                self._drafter.copy_block(source, target)
-            else:
+            if cache < len(self.runner.caches):
                 self.runner.copy_block(cache, source, target)
-        for group, wanted, num_cached in schedule.fetches:
-            self._jobs.emit(self._jobs.of(group), [Reserved(wanted, num_cached)])
+            elif self._drafter:
+                self._drafter.copy_block(source, target)
+        for group, wanted, num_cached in schedule.reservations:
+            self._jobs.emit(self._jobs.open[group.job_id], [Reserved(wanted, num_cached)])
         return schedule.works
 
     def _report(self, deliver: Deliver) -> None:
-        """Events leave only when this thread is about to wait, so that sending them does not compete for the GIL."""
+        """Deliver the events. The loop does so only when it is about to wait, so sending them has the GIL."""
         events = self._jobs.take_events()
         changes = self._scheduler.tables.take_changes()
         if events or changes:
@@ -260,21 +278,42 @@ class Engine:
 
     @contextmanager
     def _failing(self, works: list[Work]) -> Iterator[None]:
-        """An error fails the requests of these works, and the others are still served."""
+        """Let an error fail only the requests of these works. The others are still served."""
         try:
             yield
         except Exception as error:
-            failed = {self._jobs.of(work.group) for work in works if self._jobs.is_open(work.group.job_id)}
+            failed = {job for work in works if (job := self._jobs.open.get(work.group.job_id))}
             logger.exception("request %s: a step failed", ", ".join(job.request.id for job in failed))
             for job in failed:
-                self._jobs.end(job.id, StepError(f"a step failed: {error!r}"))
+                self._jobs.end(job, StepError(f"a step failed: {error!r}"))
 
-    def _fetched(self, job: Job, arrived: bool) -> None:
-        for group in list(self._scheduler.groups_of(job.id)):
-            if group.state is State.FETCHING:
-                self._scheduler.fetched(group, arrived)
+    def _add(self, job: Job) -> None:
+        """Open a job, with a collector for each kind of output that it asks for."""
+        request = job.request
+        params = request.params
+        if params.scores_prompt:
+            job.collectors.append(PromptScoreCollector(request, self.runner, self._sampler))
+        if params.return_generation_logits:
+            max_tokens = job.max_length - job.num_prompt
+            job.collectors.append(LogitsCollector(request, max_tokens, self.runner, self._logits_buffers))
+        if params.return_routed_experts:
+            job.collectors.append(RoutesCollector(request, self.runner))
+        if params.use_beam_search:
+            job.beams = BeamCollector(request, job.criteria, job.constraints, self._sampler, self._logits_buffers)
+        self._jobs.add(job)
 
-    def _came_early(self, job: Job, places: range) -> None:
+    # A job has one group until its import has ended, and none if the job has ended first.
+
+    def _give_search(self, job: Job, search: Search) -> None:
+        job.search = search
+        for group in self._scheduler.groups_of(job.id):
+            group.sequences = live_sequences(job.request, search)
+
+    def _mark_imported(self, job: Job, start: int, stop: int) -> None:
         for group in self._scheduler.groups_of(job.id):
             assert group.trunk
-            self._scheduler.tables.publish(group.trunk, places)
+            self._scheduler.tables.cache_imported(group.trunk, start, stop)
+
+    def _end_import(self, job: Job, has_arrived: bool) -> None:
+        if groups := self._scheduler.groups_of(job.id):
+            self._scheduler.end_import(groups[0], has_arrived)

@@ -1,29 +1,47 @@
 """The requests that the engine holds, and the events that it reports about them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, auto
 
-import numpy as np
-
-from baton.engine.core.logits import LogitsBuffer
-from baton.engine.core.scheduler import Scheduler, SequenceGroup, State
+from baton.engine.core.beams import BeamCollector
+from baton.engine.core.collectors import Collector
+from baton.engine.core.scheduler import GroupStatus, Scheduler, SequenceGroup
 from baton.engine.core.tables import Sequence, Wanted
 from baton.engine.runner import Fence
 from baton.engine.sampling.constraints import Constraints
+from baton.engine.sampling.sampler import Draw
 from baton.errors import BatonError
 from baton.outputs import Piece, Sample
 from baton.requests.builder import Request
-from baton.requests.search import Search
-from baton.requests.stopping import StopCriteria
+from baton.requests.choices import Search, StopCriteria
+
+
+class LeaseKind(Enum):
+    HANDOFF = auto()  # the blocks can be read once the whole prompt is computed
+    EARLY = auto()  # the same, but each full block can be read as soon as it is computed
+    PREFIX = auto()  # a context worker reads the start of its next prompt, which it could also compute
+
+
+@dataclass(eq=False)
+class Lease:
+    """Another worker's right to read the blocks of a job's prompt.
+
+    A lease ends with its job. The engine also revokes an `EARLY` lease when it preempts the prompt, and a `PREFIX`
+    lease when it has run out of room. So a read counts only if the lease `is_valid` after it.
+    """
+
+    kind: LeaseKind
+    num_ready: int = 0  # blocks that were reported before the prompt was done
+    is_valid: bool = True  # it turns false before any block is written again, and any thread may read it
 
 
 @dataclass(frozen=True)
 class Reserved:
-    """The blocks to fetch into. The engine leaves them alone until it hears how the fetch ended."""
+    """The blocks to import into. The engine leaves them alone until `Engine.end_import`."""
 
     wanted: list[Wanted]
-    num_cached: int  # of the prompt's tokens, should it fail
+    num_cached: int  # the tokens that need not be computed even if the import fails
 
 
 @dataclass(frozen=True)
@@ -32,24 +50,26 @@ class PromptComputed:
 
 
 @dataclass(frozen=True)
-class Progressed:
-    """More full blocks of a prompt in the first cache, which are written once `wait` returns."""
+class BlocksReady:
+    """An early lease has more blocks. They are written once `wait` returns."""
 
-    block_ids: list[int]
+    lease: Lease
+    block_ids: list[int]  # all of the first cache's so far
     wait: Fence
 
 
 @dataclass(frozen=True)
-class Withdrawn:
-    """A preemption has taken the blocks that were offered early."""
+class LeaseRevoked:
+    """A preemption has taken the blocks of an early lease. The prompt is computed again, under a new lease."""
 
 
 @dataclass(frozen=True)
 class Prefilled:
-    """The engine holds these blocks until the job is aborted."""
+    """A leased prompt is computed. The engine keeps its blocks until the job is aborted."""
 
-    first_tokens: list[Sample]
+    lease: Lease
     block_ids: list[list[int]]  # the live ones, by cache
+    first_tokens: list[Sample]
     num_cached: int
 
 
@@ -58,49 +78,72 @@ class Ended:
     error: BatonError | None = None
 
 
-Event = Piece | Reserved | PromptComputed | Progressed | Withdrawn | Prefilled | Ended
+Event = Piece | Reserved | PromptComputed | BlocksReady | LeaseRevoked | Prefilled | Ended
 
 
 @dataclass(eq=False)
 class Job:
-    """Once it is submitted, only the engine's thread touches it."""
+    """A request inside the engine. Once it is submitted, only the engine's thread changes it.
+
+    A job with a `lease` stops after its first tokens. A job with a `search` decodes to the end. A job that imports
+    early has neither until its first tokens come, with `Engine.give_search`.
+    """
 
     id: int
     request: Request
     criteria: StopCriteria
-    search: Search | None  # None on a context worker, which stops at the first token
-    num_remote: int  # tokens of the prompt whose KV is to be fetched
-    constraints: Constraints | None
-    receive: Callable[[list[Event]], None]
-    offers_early: bool = False
-    num_offered: int = 0  # blocks
-    is_intact: bool = True  # false before a block that it has offered is used again; any thread may read it
-    early_id: str | None = None  # of the handoff whose blocks come, or have come, early
-    is_loan: bool = False
-    num_computed: int = 0  # prompt tokens
-    num_scored: int = 0  # prompt rows already reported, which a preemption must not repeat
-    # By choice or beam:
-    forks: dict[int, Constraints] = field(default_factory=dict)
-    buffers: dict[int, LogitsBuffer] = field(default_factory=dict)
-    draft_notes: dict[Any, Any] = field(default_factory=dict)
-    beam_rows: list[np.ndarray] = field(default_factory=list)  # by step after the first: [width, vocabulary]
+    constraints: Constraints | None  # as they are after the prompt
+    receive: Callable[[list[Event]], None]  # the backend calls it with the job's events, on the event loop
+    search: Search | None = None
+    lease: Lease | None = None
+    num_to_import: int = 0  # tokens at its start whose KV comes from another worker or from a tier
+    # The engine fills in the rest.
+    collectors: list[Collector] = field(default_factory=list)
+    beams: BeamCollector | None = None
+    num_computed: int = 0  # prompt tokens that were neither cached nor imported
+    _draws: dict[int, Draw] = field(default_factory=dict)  # by choice
+    _forks: dict[int, Constraints] = field(default_factory=dict)  # by choice
+
+    def __post_init__(self) -> None:
+        assert self.criteria.max_tokens is not None
+        self.num_prompt = len(self.request.prompt_ids)
+        self.max_length = self.num_prompt + self.criteria.max_tokens
 
     def constraints_of(self, choice: int) -> Constraints | None:
-        if self.constraints and choice not in self.forks:
-            self.forks[choice] = self.constraints.fork()
-        return self.forks.get(choice)
+        if self.constraints and choice not in self._forks:
+            self._forks[choice] = self.constraints.fork()
+        return self._forks.get(choice)
 
-    def room_after_next(self, sequence: Sequence) -> int:
-        """The tokens that a sequence may still have after the next."""
-        assert self.criteria.max_tokens is not None
-        return len(self.request.prompt_ids) + self.criteria.max_tokens - len(sequence.token_ids) - 1
+    def first_draws(self, row: int) -> list[Draw]:
+        """Return a draw for the first token of each independent choice. All come from the prompt's last row."""
+        params = self.request.params
+        draws = [Draw(row, params, choice, position=0) for choice in range(params.width)]
+        if self.constraints:
+            self.constraints.constrain_first(draws, self.request.prompt_ids)
+        return draws
 
-    def live_sequences(self) -> list[Sequence]:
-        return live_sequences(self.request, self.search)
+    def next_draw(self, sequence: Sequence, row: int) -> Draw:
+        """Return an independent choice's draw, brought up to date for its next token."""
+        choice = sequence.choice
+        draw = self._draws.get(choice)
+        if draw is None:
+            draw = self._draws[choice] = Draw(row, self.request.params, choice, position=0)
+        draw.row = row
+        draw.position = len(sequence.token_ids) - self.num_prompt
+        if self.constraints and (constraints := self.constraints_of(choice)):
+            constraints.constrain(draw, sequence.token_ids)
+        return draw
+
+    def release(self) -> None:
+        """Give up all that takes memory on the device, since the job's call may refer to it for a while yet."""
+        self.collectors = []
+        self.beams = None
+        self._draws.clear()
+        self._forks.clear()
 
 
 def live_sequences(request: Request, search: Search | None) -> list[Sequence]:
-    """Empty before the first token."""
+    """Return a sequence for each choice or beam that goes on. There are none before the first token."""
     if not (search and search.started):
         return []
     return [Sequence(request.prompt_ids + choice.token_ids, choice.index) for choice in search.live]
@@ -109,56 +152,62 @@ def live_sequences(request: Request, search: Search | None) -> list[Sequence]:
 class Jobs:
     """Owns the open jobs and their unsent events. A job is open exactly as long as the scheduler has its groups."""
 
-    def __init__(self, scheduler: Scheduler, is_caching: bool) -> None:
-        self._is_caching = is_caching
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.open: dict[int, Job] = {}  # by id
         self._scheduler = scheduler
-        self._open: dict[int, Job] = {}
         self._unsent: dict[Job, list[Event]] = {}
 
     def add(self, job: Job) -> None:
         params = job.request.params
-        sequences = job.live_sequences()
+        sequences = live_sequences(job.request, job.search)
+        needs_every_row = params.scores_prompt and not sequences and not job.num_to_import
         group = SequenceGroup(
             job_id=job.id,
             prompt_ids=job.request.prompt_ids,
             sequences=sequences,
             width=params.width,
-            lockstep=params.use_beam_search,
-            num_remote=job.num_remote,
-            reuse=bool(sequences) or not params.scores_prompt,
-            is_early=job.early_id is not None,
-            cache_salt=job.request.salt if self._is_caching else job.early_id,
+            has_beams=params.use_beam_search,
+            num_to_import=job.num_to_import,
+            may_use_cache=not needs_every_row,
+            cache_salt=job.request.salt,
             adapter=job.request.adapter,
             priority=params.priority,
         )
-        self._open[job.id] = job
+        self.open[job.id] = job
         self._scheduler.add(group)
 
-    def of(self, group: SequenceGroup) -> Job:
-        return self._open[group.job_id]
+    def end(self, job: Job, error: BatonError | None = None) -> None:
+        """Free all that a job holds, and end its lease. The job may have ended already."""
+        if not self.open.pop(job.id, None):
+            return
+        if job.lease:
+            job.lease.is_valid = False
+        for group in list(self._scheduler.groups_of(job.id)):
+            self._scheduler.remove(group)
+        job.release()
+        self.emit(job, [Ended(error)])
 
-    def is_open(self, job_id: int) -> bool:
-        return job_id in self._open
+    def note_preempted(self, job: Job) -> None:
+        """Revoke a lease whose blocks a reader has been told of, because the preemption has freed them."""
+        if job.lease and job.lease.num_ready:
+            job.lease.is_valid = False
+            job.lease = Lease(LeaseKind.HANDOFF)
+            self.emit(job, [LeaseRevoked()])
 
-    def end(self, job_id: int, error: BatonError | None = None) -> None:
-        """Free all that the job holds. It may have ended already."""
-        if job := self._open.pop(job_id, None):
-            for group in list(self._scheduler.groups_of(job_id)):
-                self._scheduler.remove(group)
-            job.buffers.clear()
-            job.is_intact = False
-            self.emit(job, [Ended(error)])
+    def revoke_prefix_leases(self) -> bool:
+        """End the jobs that only keep a prefix for a context worker, which then computes it. Tell if there were any."""
+        leasing = [job for job in self.open.values() if job.lease and job.lease.kind is LeaseKind.PREFIX]
+        computed = [job for job in leasing if self._scheduler.groups_of(job.id)[0].status is GroupStatus.LEASED]
+        for job in computed:
+            self.end(job)
+        return bool(computed)
 
-    def call_in_loans(self) -> bool:
-        """Returns whether there were any. Their borrowers then compute those tokens."""
-        loans = [job.id for job in self._open.values() if job.is_loan]
-        held = [job_id for job_id in loans if self._scheduler.groups_of(job_id)[0].state is State.HELD]
-        for job_id in held:
-            self.end(job_id)
-        return bool(held)
-
-    def emit(self, job: Job, events: Iterable[Event]) -> None:
-        self._unsent.setdefault(job, []).extend(events)
+    def emit(self, job: Job, events: list[Event]) -> None:
+        """Queue events for a job's call. This keeps the list."""
+        if job in self._unsent:
+            self._unsent[job] += events
+        else:
+            self._unsent[job] = events
 
     def take_events(self) -> dict[Job, list[Event]]:
         events = self._unsent

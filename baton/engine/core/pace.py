@@ -1,6 +1,6 @@
 """How long some kind of work has lately taken, such as computing tokens or loading bytes."""
 
-_FORGETTING = 0.9
+_FORGETTING = 0.9  # so about the last ten pieces of work count
 
 
 class Pace:
@@ -18,6 +18,6 @@ class Pace:
         self._work = factor * past_seconds, past_amount
 
     def seconds_for(self, amount: int) -> float:
-        """Zero until some work is noted."""
+        """Return how long so much work would take, or zero until some work has been noted."""
         past_seconds, past_amount = self._work
         return past_seconds * amount / past_amount if past_amount else 0.0

@@ -1,7 +1,7 @@
 """Decides what each step computes.
 
-Progress is guaranteed. A trunk's blocks are reserved all at once where all are kept, groups are admitted oldest first
-(so preempted ones go before new ones), and a group only preempts younger ones that are running.
+Three rules guarantee progress. A trunk gets all its blocks at once, in each cache that keeps every token. Groups are
+admitted oldest first, so preempted ones go before new ones. And a group preempts only younger ones that are running.
 """
 
 import sys
@@ -13,17 +13,17 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from baton.config import EngineConfig
-from baton.engine.core.tables import Copy, Sequence, Tables, Wanted
+from baton.engine.core.tables import BlockCopy, Sequence, Tables, Wanted
 from baton.models.caches import Cache
 from baton.requests.builder import Salt
 
 
-class State(Enum):
-    WAITING = auto()
-    FETCHING = auto()  # its trunk's blocks are being written from outside
+class GroupStatus(Enum):
+    WAITING = auto()  # it holds no blocks
+    IMPORTING = auto()  # its trunk's blocks are being written from outside, so it cannot be preempted
     RUNNING = auto()
     DRAWING = auto()  # what it needs next depends on a token that has not been read yet
-    HELD = auto()  # a computed prompt, kept for another worker to fetch
+    LEASED = auto()  # its prompt is computed, and it keeps the blocks for another worker to read
     ENDED = auto()
 
 
@@ -31,32 +31,31 @@ class State(Enum):
 class SequenceGroup:
     """Sequences that are admitted and preempted together.
 
-    A group starts as a trunk, the tokens that all its sequences share. Once that is computed, they
-    fork from it. Beams then stay one group, and independent choices become a group each.
+    A group starts as a trunk, which has the tokens that all its sequences share. Once the trunk is computed, the
+    sequences fork from it. Beams then stay one group, and independent choices become a group each.
     """
 
     job_id: int  # in order of arrival
     prompt_ids: list[int]
-    sequences: list[Sequence]  # none before the first token, which the trunk's last row then gives
-    width: int = 1  # how many it will have then
-    lockstep: bool = False
-    num_remote: int = 0  # tokens of the prompt whose KV is waiting elsewhere
-    is_early: bool = False  # blocks come, or have come, before the handoff
-    reuse: bool = True  # whether the trunk may come from the cache
+    sequences: list[Sequence]  # empty before the first token, which comes from the trunk's last row
+    width: int = 1  # how many sequences it will have then
+    has_beams: bool = False
+    num_to_import: int = 0  # tokens at its start whose KV comes from another worker or from a tier
+    may_use_cache: bool = True  # false while it needs the logits of every prompt token
     cache_salt: Salt = None
     adapter: str = ""
     priority: int = 0  # a lower one counts as older
-    state: State = State.WAITING
+    status: GroupStatus = GroupStatus.WAITING
     trunk: Sequence | None = None
 
     @property
     def order(self) -> tuple[int, int, int]:
-        """The lowest is the oldest."""
+        """The oldest group has the lowest order."""
         return self.priority, self.job_id, self.sequences[0].choice if self.sequences else 0
 
     @property
     def active(self) -> list[Sequence]:
-        """The sequences that hold blocks now."""
+        """These sequences hold the group's blocks now."""
         return [self.trunk] if self.trunk else self.sequences
 
 
@@ -64,38 +63,38 @@ class Work(NamedTuple):
     """One group's part in a step."""
 
     group: SequenceGroup
-    pieces: list[tuple[Sequence, int]]  # compute each sequence up to this many tokens
-    samples: bool  # every piece reaches its last token, and needs the next
+    stops: list[tuple[Sequence, int]]  # the step computes each sequence up to this many tokens
+    samples: bool  # each sequence reaches its last token, and needs the next
 
 
-class Fetch(NamedTuple):
-    """A group whose blocks for the prompt have just been reserved."""
+class Reservation(NamedTuple):
+    """The blocks that a group has just been given for its import."""
 
     group: SequenceGroup
     wanted: list[Wanted]
-    num_cached: int  # of the prompt's tokens, should the fetch fail
+    num_cached: int  # the tokens that need not be computed even if the import fails
 
 
 @dataclass
 class Schedule:
     """What the next step is to do."""
 
-    copies: list[Copy] = field(default_factory=list)  # before all else
-    fetches: list[Fetch] = field(default_factory=list)
+    copies: list[BlockCopy] = field(default_factory=list)  # these come before all else
+    reservations: list[Reservation] = field(default_factory=list)
     works: list[Work] = field(default_factory=list)
     preempted: list[SequenceGroup] = field(default_factory=list)
-    starved: bool = False  # a running group found no block
+    is_starved: bool = False  # a running group found no block
 
 
 _order = attrgetter("order")
 
 
 def shared_tokens(prompt_ids: list[int], sequences: list[Sequence]) -> list[int]:
-    """A group's trunk. Each sequence computes its last token itself, to get its logits."""
+    """Return a group's trunk. It leaves out each sequence's last token, whose logits that sequence needs."""
     if not sequences:
         return prompt_ids
-    columns = zip(*(sequence.token_ids[len(prompt_ids) - 1 :] for sequence in sequences), strict=False)
-    num_equal = len(prompt_ids) - 1 + sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, columns))
+    columns = zip(*(sequence.token_ids[len(prompt_ids) :] for sequence in sequences), strict=False)
+    num_equal = len(prompt_ids) + sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, columns))
     num_shared = min(num_equal, *(len(sequence.token_ids) - 1 for sequence in sequences))
     return sequences[0].token_ids[:num_shared]
 
@@ -103,16 +102,17 @@ def shared_tokens(prompt_ids: list[int], sequences: list[Sequence]) -> list[int]
 class Scheduler:
     """Owns the groups and, through its tables, their blocks. Only the engine's thread may change it.
 
-    `schedule` plans a step. The other methods record what came of one, or of a fetch.
+    `schedule` plans a step. The other methods record what came of a step, or of an import.
     """
 
     def __init__(self, caches: tuple[Cache, ...], config: EngineConfig) -> None:
         self.tables = Tables(caches, config)
-        self._config = config
         self.waiting: list[SequenceGroup] = []  # oldest first
-        self.running: list[SequenceGroup] = []  # oldest first, fetching and drawing ones too
-        self._groups: dict[int, list[SequenceGroup]] = {}  # by job
+        self.running: list[SequenceGroup] = []  # oldest first, with the importing and the drawing ones
         self.num_preemptions = 0
+        self._groups: dict[int, list[SequenceGroup]] = {}  # by job
+        self._max_sequences = config.max_batch_size
+        self._token_budget = config.token_budget
 
     def add(self, group: SequenceGroup) -> None:
         self._groups[group.job_id] = [group]
@@ -121,27 +121,21 @@ class Scheduler:
     def groups_of(self, job_id: int) -> list[SequenceGroup]:
         return self._groups.get(job_id, [])
 
-    def schedule(self, preempts: bool = True) -> Schedule:
+    def schedule(self, may_preempt: bool = True) -> Schedule:
+        """Plan a step. Every decoding sequence is in it, and the groups with more to compute share a budget."""
         schedule = Schedule()
-        ready = []
-        for group in self.running:  # preemption removes only groups further on
-            if group.state is not State.RUNNING:
-                continue
-            if self._grow(group, schedule, preempts):
-                ready.append(group)
-            else:
-                schedule.starved = True
-        if self.waiting and not schedule.starved:
-            ready += self._admit(schedule)
         prefills = []
-        for group in ready:
-            sequences = group.sequences
-            if group.trunk or any(sequence.gap > 1 for sequence in sequences):
-                prefills.append(group)
+        for group in self.running:  # a preemption removes only groups further on
+            if group.status is not GroupStatus.RUNNING:
+                continue
+            if not self._grow(group, schedule, may_preempt):
+                schedule.is_starved = True
+            elif work := _decoding_work(group):
+                schedule.works.append(work)
             else:
-                schedule.works.append(
-                    Work(group, [(sequence, len(sequence.token_ids)) for sequence in sequences], True)
-                )
+                prefills.append(group)
+        if self.waiting and not schedule.is_starved:
+            prefills += self._admit(schedule)
         if prefills:
             schedule.works += self._share_budget(prefills)
         return schedule
@@ -150,184 +144,187 @@ class Scheduler:
         """Record that a sequence's KV reaches `num_computed`."""
         self.tables.advance(sequence, num_computed, len(group.prompt_ids), group.cache_salt)
 
-    def fetched(self, group: SequenceGroup, arrived: bool) -> None:
-        """End a fetch. If the blocks did not arrive, the group starts again without a source."""
+    def end_import(self, group: SequenceGroup, has_arrived: bool) -> None:
+        """Let an importing group run. If its KV has not all arrived, the group starts again and computes it."""
         assert group.trunk
-        num_fetched = group.num_remote
-        group.num_remote = 0  # after a preemption, the source is gone
-        if not arrived:
+        num_imported = group.num_to_import
+        group.num_to_import = 0  # the source will be gone by the time of a preemption
+        if not has_arrived:
             self._requeue(group)
             return
-        group.state = State.RUNNING
-        self.advance(group, group.trunk, num_fetched)
-        if not group.trunk.gap:
+        group.status = GroupStatus.RUNNING
+        self.advance(group, group.trunk, num_imported)
+        if not group.trunk.num_uncomputed:
             self.fork(group)
 
     def fork(self, group: SequenceGroup) -> None:
         """Give a computed trunk's blocks to the group's sequences."""
         trunk = group.trunk
-        group.trunk = None
         assert trunk
+        group.trunk = None
         for sequence in group.sequences:
             self.tables.inherit(sequence, trunk)
         self.tables.free(trunk)
-        if not group.lockstep:
-            others = group.sequences[1:]
-            group.sequences = group.sequences[:1]
-            for sequence in others:
-                sibling = replace(group, sequences=[sequence])
-                self._groups[group.job_id].append(sibling)
-                insort(self.running, sibling, key=_order)
+        if group.has_beams:
+            return
+        others = group.sequences[1:]
+        group.sequences = group.sequences[:1]
+        for sequence in others:
+            sibling = replace(group, sequences=[sequence])
+            self._groups[group.job_id].append(sibling)
+            insort(self.running, sibling, key=_order)
 
-    def branch(self, group: SequenceGroup, children: list[tuple[int, int]]) -> None:
-        """Replace a group's beams with `children`: each a parent's index and one more token."""
+    def replace_beams(self, group: SequenceGroup, children: list[tuple[int, int]]) -> None:
+        """Replace a group's beams with `children`, each of which is a parent's index and one more token."""
         parents = group.sequences
         group.sequences = []
         for index, (parent, token_id) in enumerate(children):
-            group.sequences.append(Sequence([*parents[parent].token_ids, token_id], index))
-            self.tables.inherit(group.sequences[-1], parents[parent])
+            child = Sequence([*parents[parent].token_ids, token_id], index)
+            self.tables.inherit(child, parents[parent])
+            group.sequences.append(child)
         for sequence in parents:
             self.tables.free(sequence)
 
-    def stretch(self, sequence: Sequence, num_tokens: int) -> int:
-        """Make room for up to `num_tokens` drafts from blocks that nobody waits for. Returns how many fit."""
-        length = len(sequence.token_ids)
+    def make_room_for_drafts(self, sequence: Sequence, num_drafts: int) -> int:
+        """Take blocks that no other group needs, for up to `num_drafts` more tokens. Return how many fit."""
         num_spare = sys.maxsize if self.waiting else len(self.running)
-        return self.tables.extend(sequence, length + num_tokens, num_spare, drafts=True) - length
+        return self.tables.extend(sequence, sequence.length + num_drafts, num_spare, for_drafts=True) - sequence.length
 
-    def hold(self, group: SequenceGroup) -> None:
+    def lease(self, group: SequenceGroup) -> None:
+        """Stop running a group. It keeps its blocks until it is removed."""
         self.running.remove(group)
-        group.state = State.HELD
+        group.status = GroupStatus.LEASED
 
     def remove(self, group: SequenceGroup) -> None:
-        if group.state is not State.HELD:
-            (self.waiting if group.state is State.WAITING else self.running).remove(group)
+        """End a group, and free its blocks."""
+        if group.status is GroupStatus.WAITING:
+            self.waiting.remove(group)
+        elif group.status is not GroupStatus.LEASED:
+            self.running.remove(group)
         for sequence in group.active:
             self.tables.free(sequence)
-        group.state = State.ENDED
+        group.status = GroupStatus.ENDED
         self._groups[group.job_id].remove(group)
         if not self._groups[group.job_id]:
             del self._groups[group.job_id]
 
-    def _grow(self, group: SequenceGroup, schedule: Schedule, preempts: bool) -> bool:
+    def _grow(self, group: SequenceGroup, schedule: Schedule, may_preempt: bool) -> bool:
+        """Give a running group the blocks for its next tokens. Return false if there are none to be had."""
         for sequence in group.active:
             while not self.tables.grow(sequence, schedule.copies):
-                if not (preempts and self._preempt_for(group, schedule)):
+                youngest = next(each for each in reversed(self.running) if each.status is GroupStatus.RUNNING)
+                if youngest is group or not may_preempt:
                     return False
-        return True
-
-    def _preempt_for(self, group: SequenceGroup, schedule: Schedule) -> bool:
-        victim = next(each for each in reversed(self.running) if each.state is State.RUNNING)
-        if victim is group:
-            return False
-        self._requeue(victim)
-        self.num_preemptions += 1
-        schedule.preempted.append(victim)
+                self._requeue(youngest)
+                self.num_preemptions += 1
+                schedule.preempted.append(youngest)
         return True
 
     def _requeue(self, group: SequenceGroup) -> None:
         self.running.remove(group)
         for sequence in group.active:
             self.tables.free(sequence)
-        group.state = State.WAITING
+        group.status = GroupStatus.WAITING
         group.trunk = None
         insort(self.waiting, group, key=_order)
 
     def _admit(self, schedule: Schedule) -> list[SequenceGroup]:
+        """Admit waiting groups, oldest first, while they fit. Return those that can be computed now."""
         admitted = []
-        num_running = sum(len(group.sequences) or group.width for group in self.running)
-        # Keeping a block spare for each decoding sequence avoids admitting a group only to preempt it.
-        num_spare = sum(len(group.sequences) for group in self.running)
+        num_sequences = sum(len(group.sequences) or group.width for group in self.running)
+        num_decoding = sum(len(group.sequences) for group in self.running)
+        trunks = [group.trunk for group in self.running if group.trunk and group.status is GroupStatus.RUNNING]
         while self.waiting:
             group = self.waiting[0]
-            num_sequences = len(group.sequences) or group.width
-            if self.running and num_running + num_sequences > self._config.max_batch_size:
+            num_sequences += len(group.sequences) or group.width
+            if self.running and num_sequences > self._max_sequences:
                 break
             # A waiting group keeps its trunk, which has no blocks, so that it is hashed only once.
             trunk = group.trunk = group.trunk or Sequence(shared_tokens(group.prompt_ids, group.sequences))
-            if group.is_early:
-                self.tables.name_blocks(trunk, group.cache_salt)
             num_cached = self._cached_length(group)
-            if not all(self._has_room(group, num_cached, num_spare, index) for index in range(len(self.tables.caches))):
+            if not self._has_room(group, num_cached, num_decoding, trunks):
                 break
             insort(self.running, self.waiting.pop(0), key=_order)
-            num_running += num_sequences
-            num_spare += len(group.sequences)
-            group.state = State.FETCHING if group.num_remote else State.RUNNING
-            if group.num_remote:
-                wanted = self.tables.reserve_fetch(trunk, group.num_remote)
-                schedule.fetches.append(Fetch(group, wanted, min(num_cached, group.num_remote)))
+            num_decoding += len(group.sequences)
+            if group.num_to_import:
+                group.status = GroupStatus.IMPORTING
+                wanted = self.tables.reserve_import(trunk, group.num_to_import)
+                schedule.reservations.append(Reservation(group, wanted, min(num_cached, group.num_to_import)))
             else:
-                self.tables.reuse(trunk, num_cached)
+                group.status = GroupStatus.RUNNING
+                self.tables.skip_to(trunk, num_cached)
                 self.tables.grow(trunk, schedule.copies)
+                trunks.append(trunk)
                 admitted.append(group)
         return admitted
 
-    def _has_room(self, group: SequenceGroup, num_cached: int, num_spare: int, index: int) -> bool:
-        """In one cache. Beside other groups, that includes room for what they and its own sequences need next."""
+    def _has_room(self, group: SequenceGroup, num_cached: int, num_decoding: int, trunks: list[Sequence]) -> bool:
+        """Tell whether every cache has room for a group, beside the decoding sequences and the running `trunks`."""
         trunk = group.trunk
-        cache = self.tables.caches[index]
         assert trunk
-        length = len(trunk.token_ids)
-        num_needed = max(cache.policy.peak_blocks(length), len(cache.live(group.num_remote)))
-        if cache.keeps_all:
-            num_needed -= self.tables.num_held_by_others(trunk, group.num_remote or num_cached, index)
-        if self.running and cache.kind == "state":
-            num_needed += max(len(group.sequences) - 1, 0)
-        elif self.running:
-            num_needed += num_spare + sum(
-                min(
-                    cache.blocks_for(len(each.token_ids)) - length // cache.span,
-                    cache.policy.peak_blocks(len(each.token_ids)),
-                )
-                for each in group.sequences
-            )
-        for other in self.running if not cache.keeps_all else ():  # their windows are still filling
-            if other.trunk and other.state is State.RUNNING:
-                num_needed += max(
-                    cache.policy.peak_blocks(len(other.trunk.token_ids)) - len(other.trunk.tables[index]), 0
-                )
-        return num_needed <= self.tables.pools[index].num_free
+        for index, cache in enumerate(self.tables.caches):
+            policy = cache.policy
+            num_needed = max(policy.peak_blocks(trunk.length), len(cache.live(group.num_to_import)))
+            num_needed -= self.tables.num_held_by_others(trunk, group.num_to_import or num_cached, index)
+            if self.running:  # this margin avoids admitting a group only to preempt it, and a lone group needs none
+                num_needed += policy.spare_blocks(num_decoding)
+                num_needed += policy.blocks_to_fork(trunk.length, [each.length for each in group.sequences])
+            for other in trunks:  # a trunk that gets its blocks step by step has not had them all yet
+                num_needed += max(policy.peak_blocks(other.length) - len(other.tables[index]), 0)
+            if num_needed > self.tables.pools[index].num_free:
+                return False
+        return True
 
     def _cached_length(self, group: SequenceGroup) -> int:
         trunk = group.trunk
         assert trunk
-        if not group.reuse:
+        if not group.may_use_cache:
             return trunk.num_computed
-        return self.tables.cached_length(trunk, len(trunk.token_ids) - (not group.sequences), group.cache_salt)
+        limit = trunk.length if group.sequences else trunk.length - 1  # the first token needs the last row's logits
+        return self.tables.cached_length(trunk, limit, group.cache_salt)
 
     def _share_budget(self, groups: list[SequenceGroup]) -> list[Work]:
-        """The oldest prompt is sure of half the budget, so none starves; the rest goes to the shortest first."""
+        """Divide a step's budget. The oldest group is sure of half, so none starves. The shortest get the rest."""
         for group in groups:
             # Another request may have computed the same prefix since this one was admitted.
-            if group.trunk and self.tables.can_reuse(group.trunk, num_cached := self._cached_length(group)):
-                self.tables.reuse(group.trunk, num_cached)
+            if group.trunk and self.tables.can_skip_to(group.trunk, num_cached := self._cached_length(group)):
+                self.tables.skip_to(group.trunk, num_cached)
                 self.tables.grow(group.trunk, [])
-        gaps = {group: sum(sequence.gap for sequence in group.active) for group in groups}
-        budget = self._config.token_budget
+        needs = {group: sum(sequence.num_uncomputed for sequence in group.active) for group in groups}
         grants = dict.fromkeys(groups, 0)
         oldest = min(groups, key=_order)
-        grants[oldest] = min(gaps[oldest], (budget + 1) // 2)
-        budget -= grants[oldest]
-        for group in sorted(groups, key=lambda group: (group.priority, gaps[group] - grants[group])):
-            more = min(gaps[group] - grants[group], budget)
+        grants[oldest] = min(needs[oldest], (self._token_budget + 1) // 2)
+        budget = self._token_budget - grants[oldest]
+        for group in sorted(groups, key=lambda group: (group.priority, needs[group] - grants[group])):
+            more = min(needs[group] - grants[group], budget)
             grants[group] += more
             budget -= more
-        return [self._cut(group, grant, gaps[group]) for group, grant in grants.items() if grant or not gaps[group]]
+        # A trunk that is wholly cached needs no tokens, but it does need a step to fork in.
+        return [self._cut(group, grant, needs[group]) for group, grant in grants.items() if grant or not needs[group]]
 
-    def _cut(self, group: SequenceGroup, grant: int, gap: int) -> Work:
-        """A window or a state gets its blocks only now, and may have to do with fewer tokens than were granted."""
+    def _cut(self, group: SequenceGroup, grant: int, need: int) -> Work:
+        """Turn a grant of tokens into work. A cache that grows step by step may have blocks for only a part of it."""
         extend = self.tables.extend
         if trunk := group.trunk:
             stop = extend(trunk, trunk.num_computed + grant)
-            pieces = [(trunk, stop)] if grant else []
-            return Work(group, pieces, samples=stop == len(trunk.token_ids) and not group.sequences)
-        whole = [(sequence, len(sequence.token_ids)) for sequence in group.sequences]
-        if grant == gap and all(extend(*piece) == piece[1] for piece in whole):
-            return Work(group, whole, True)
-        pieces = []
-        for sequence in group.sequences:  # last tokens wait until all beams can take theirs in one step
-            if count := min(sequence.gap - 1, grant):
-                pieces.append((sequence, extend(sequence, sequence.num_computed + count)))
+            return Work(group, [(trunk, stop)] if grant else [], samples=stop == trunk.length and not group.sequences)
+        if grant == need and all(extend(each, each.length) == each.length for each in group.sequences):
+            return Work(group, [(each, each.length) for each in group.sequences], samples=True)
+        stops = []
+        for sequence in group.sequences:  # the last tokens wait until all beams can take theirs in one step
+            if count := min(sequence.num_uncomputed - 1, grant):
+                stops.append((sequence, extend(sequence, sequence.num_computed + count)))
                 grant -= count
-        return Work(group, pieces, False)
+        return Work(group, stops, samples=False)
+
+
+def _decoding_work(group: SequenceGroup) -> Work | None:
+    """Return a group's work if each of its sequences has just one token to compute."""
+    if group.trunk:
+        return None
+    stops = []
+    for sequence in group.sequences:
+        if sequence.num_uncomputed > 1:
+            return None
+        stops.append((sequence, sequence.num_computed + 1))
+    return Work(group, stops, True)

@@ -1,36 +1,37 @@
-"""One step: `launch` gives the scheduler's work to the model, `draw` queues its sampling, and `collect` reads the
-tokens and turns them into events. Only `collect` waits for the device, unless a prompt is scored.
+"""One step of the model, in three calls.
 
-Between `draw` and `collect`, `look_ahead` lets the next step be launched, on tokens that only the device has yet. That
+1. `launch` turns the scheduler's work into chunks, and gives them to the runner.
+2. `draw` records the KV that the step writes, and queues its sampling.
+3. `collect` reads the tokens, has them judged, and turns them into events. Only this call waits for the device, unless
+   a prompt is scored.
+
+Between `draw` and `collect`, `look_ahead` lets the next step be launched on tokens that only the device has yet. That
 step's own `draw` comes after this `collect`, so penalties and grammars always see every token.
 
-Tokens are drawn in rounds. The first takes one row of every sequence, and each later one the row of the
-draft that the last token turned out to be. So a drafted token meets the same penalties, grammar, random
-number and stop criteria as any other.
+Tokens are drawn in rounds. The first round takes one row of every sequence. Each later round takes the row of the draft
+that the last token turned out to be. So a drafted token meets the same penalties, grammar, random number and stop
+criteria as any other.
+
+All outputs other than tokens come from a job's collectors (`collectors.py`), and beams from `beams.py`.
 """
 
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-import numpy as np
-
-from baton.config import EngineConfig
 from baton.engine.core.drafting import DRAFT_COUNTERS, Drafting, Tree
-from baton.engine.core.jobs import Job, Jobs, Prefilled, Progressed, PromptComputed
-from baton.engine.core.logits import LogitsBuffers
-from baton.engine.core.scheduler import Scheduler, SequenceGroup, State, Work
+from baton.engine.core.jobs import BlocksReady, Job, Jobs, LeaseKind, Prefilled, PromptComputed, live_sequences
+from baton.engine.core.scheduler import GroupStatus, Scheduler, SequenceGroup, Work
 from baton.engine.core.tables import Sequence
 from baton.engine.runner import Chunk, Rows, Runner
-from baton.engine.sampling.sampler import Draw, Drawing, Sampler
-from baton.engine.speculation.drafters import Drafter
+from baton.engine.sampling.sampler import Draw, Drawing, Drawn, Sampler
 from baton.errors import BatonError
-from baton.outputs import LogitRows, PromptScores, RoutedExperts, Sample
-from baton.requests.search import BeamSearch, Choices, num_candidates
+from baton.outputs import Sample
+from baton.requests.beams import BeamSearch
+from baton.requests.choices import IndependentChoices
 
-_ROWS_PER_COPY = 64  # of a prompt's logits, which leave a GPU through pinned memory
-_COUNTERS = (
+COUNTERS = (
     "steps",
     "steps_overlapped",
     "busy_us",
@@ -43,9 +44,29 @@ _COUNTERS = (
 )
 
 
+@dataclass(slots=True)
+class _Entry:
+    """One group in a launched step."""
+
+    job: Job
+    group: SequenceGroup
+    work: Work
+    rows: range  # of the step's logits
+    tree: Tree | None  # its drafts
+    row: int = 0  # the row that the current round draws from
+    first_draw: int = 0  # where its draws start among those of the current round
+
+
 class _Round(NamedTuple):
-    spans: list[tuple[Job, SequenceGroup, slice]]  # each group's draws
+    entries: list[_Entry]
     drawing: Drawing
+
+
+class PendingTokens(NamedTuple):
+    """The tokens of a step that has not been collected."""
+
+    token_ids: list[Rows]  # on the device
+    draws: dict[Sequence, int]  # the index of each sequence's token among them
 
 
 @dataclass
@@ -53,18 +74,22 @@ class Step:
     """A step that has been launched."""
 
     works: list[Work]
-    trees: dict[SequenceGroup, Tree]
-    rows: dict[SequenceGroup, range]  # each group's, in `logits`
+    entries: list[_Entry]
     logits: Rows
     num_tokens: int
-    launched_at: float | None  # if it only decodes, and overlaps no other
-    first_round: _Round | None = None  # from `draw` on
-    needs_logits: bool = False  # `collect` reads them
-    awaiting: list[SequenceGroup] = field(default_factory=list)  # from `look_ahead` on
+    has_drafts: bool
+    launched_at: float | None  # set if its time says what a decoding step costs
+    # `draw` fills in the rest.
+    first_round: _Round | None = None
+    beam_entries: list[_Entry] = field(default_factory=list)
+    reads_logits: bool = False  # true if `collect` needs the logits
 
 
 class Stepper:
-    """Owns the sampler and the counters of work done. It moves the engine's jobs and scheduler on, in its thread."""
+    """Runs the steps. It owns no requests and no blocks, and moves on those of `Jobs` and the scheduler.
+
+    Only the engine's loop calls it.
+    """
 
     def __init__(
         self,
@@ -73,291 +98,250 @@ class Stepper:
         jobs: Jobs,
         runner: Runner,
         sampler: Sampler,
-        drafter: Drafter | None,
-        config: EngineConfig,
+        drafting: Drafting | None,
+        counters: Counter[str],
     ) -> None:
         self._scheduler = scheduler
         self._jobs = jobs
         self._runner = runner
         self._sampler = sampler
-        self._config = config
-        self.counters = Counter(dict.fromkeys(_COUNTERS, 0))
-        self._drafting = Drafting(drafter, scheduler, jobs, config, self.counters) if drafter else None
-        self._buffers = LogitsBuffers(runner, self.counters)
+        self._drafting = drafting
+        self._counters = counters
 
-    def launch(self, works: list[Work], drawn: list[Rows] | None = None) -> Step:
-        """`drawn` is what `look_ahead` gave, if the last step has not been collected."""
-        trees = self._drafting.propose(works, is_ahead=drawn is not None) if self._drafting else {}
+    def launch(self, works: list[Work], pending: PendingTokens | None = None) -> Step:
+        """Start the model on a step. If the last step has not been collected, `pending` has its tokens."""
+        trees = self._drafting.propose(works, is_ahead=pending is not None) if self._drafting else {}
         chunks: list[Chunk] = []
-        rows = {}
+        entries = []
         num_rows = 0
         for work in works:
-            own = self._chunks(work, trees.get(work.group), len(chunks))
-            rows[work.group] = range(num_rows, num_rows + sum(chunk.num_outputs for chunk in own))
-            num_rows = rows[work.group].stop
-            chunks += own
-        self.counters["steps"] += bool(chunks)
-        self.counters["steps_overlapped"] += bool(chunks) and drawn is not None
-        is_timed = drawn is None and all(work.samples and not work.group.trunk for work in works)
-        launched_at = time.perf_counter() if is_timed else None
-        logits = self._runner.forward(chunks, drawn or ()) if chunks else None
-        return Step(works, trees, rows, logits, sum(len(chunk.token_ids) for chunk in chunks), launched_at)
+            group = work.group
+            job = self._jobs.open[group.job_id]
+            tree = trees.get(group)
+            first_row = num_rows
+            for sequence, stop in work.stops:
+                start = sequence.num_computed
+                if pending and sequence.num_pending:
+                    chunk = Chunk([0], start, sequence.tables, 1, 0, None, group.adapter, pending.draws[sequence])
+                else:
+                    num_outputs = 1 if work.samples else 0
+                    if job.collectors and not group.sequences:
+                        num_outputs = max(num_outputs, *(each.num_prompt_rows(start, stop) for each in job.collectors))
+                    token_ids = sequence.token_ids[start:stop]
+                    chunk = Chunk(token_ids, start, sequence.tables, num_outputs, 0, None, group.adapter)
+                chunks.append(chunk)
+                num_rows += chunk.num_outputs
+            if tree:
+                num_rows += tree.add_drafts(chunks)
+            entries.append(_Entry(job, group, work, range(first_row, num_rows), tree))
 
-    def _chunks(self, work: Work, tree: Tree | None, first_chunk: int) -> list[Chunk]:
-        group, pieces, samples = work
-        chunks = []
-        drafts = tree.chain if tree else []
-        for sequence, stop in pieces:
-            start = sequence.num_computed
-            num_outputs = samples + len(drafts)
-            if not group.sequences and (job := self._jobs.of(group)).request.params.scores_prompt:
-                num_outputs = max(stop - max(start, job.num_scored), 0)
-            chunks.append(
-                Chunk(sequence.token_ids[start:stop] + drafts, start, sequence.tables, num_outputs, len(drafts))
-            )
-        if tree:
-            chunks += [side._replace(parent=first_chunk + (side.parent or 0)) for side in tree.sides]
-        return [chunk._replace(adapter=group.adapter) for chunk in chunks] if group.adapter else chunks
+        logits = None
+        only_decodes = all(work.samples and not work.group.trunk for work in works)
+        launched_at = time.perf_counter() if only_decodes and not pending else None
+        if chunks:
+            self._counters["steps"] += 1
+            if pending:
+                self._counters["steps_overlapped"] += 1
+            logits = self._runner.forward(chunks, pending.token_ids if pending else ())
+        num_tokens = sum(len(chunk.token_ids) for chunk in chunks)
+        return Step(works, entries, logits, num_tokens, bool(trees), launched_at)
 
     def draw(self, step: Step) -> None:
-        drawing = []
-        for work in step.works:
-            if work.group.state is State.ENDED:
+        """Record the KV that a launched step writes, and queue the first round of its draws."""
+        sampling = []
+        for entry in step.entries:
+            job = entry.job
+            group = entry.group
+            if group.status is GroupStatus.ENDED:
                 continue
-            job = self._jobs.of(work.group)
-            params = job.request.params
-            try:
-                self._record(step, job, work)
-            except BatonError as error:
-                self._jobs.end(job.id, error)
-            if work.samples and not params.use_beam_search:
-                drawing.append((job, work.group))
-            step.needs_logits |= work.samples and (params.use_beam_search or params.return_generation_logits)
-        step.first_round = self._start_round(step, drawing)
+            for sequence, stop in entry.work.stops:
+                if sequence.num_computed < job.num_prompt:
+                    count = min(stop, job.num_prompt) - sequence.num_computed
+                    job.num_computed += count
+                    self._counters["prompt_tokens_computed"] += count
+                self._scheduler.advance(group, sequence, stop)
+            if group.trunk:
+                self._follow_trunk(step, entry, group.trunk)
+            if not entry.work.samples:
+                continue
+            if group.has_beams:
+                step.beam_entries.append(entry)
+            else:
+                sampling.append(entry)
+            if group.has_beams or (job.collectors and any(each.reads_logits for each in job.collectors)):
+                step.reads_logits = True
+        step.first_round = self._start_round(step, sampling)
 
-    def look_ahead(self, step: Step) -> list[Rows] | None:
-        """Give each sequence that goes on a stand-in for its token. Returns what those refer to.
+    def look_ahead(self, step: Step) -> PendingTokens | None:
+        """Count a pending token for each sequence that goes on, so that the next step can be scheduled now.
 
-        Returns None if the next step has to wait: it would overwrite the logits, or its drafts need the tokens.
+        Return None if the next step has to wait: it would overwrite logits that are needed, or it drafts from tokens.
         """
         assert step.first_round
-        if step.needs_logits or step.trees or (self._drafting and self._drafting.wants_tokens(step.works)):
+        if step.reads_logits or step.has_drafts or (self._drafting and self._drafting.wants_tokens(step.works)):
             return None
-        for job, group, span in step.first_round.spans:
-            if group.state is State.ENDED:
+        draws = {}
+        for entry in step.first_round.entries:
+            group = entry.group
+            if group.status is GroupStatus.ENDED:
                 continue
-            step.awaiting.append(group)
-            if group.sequences and job.room_after_next(group.sequences[0]) > 0:
-                group.sequences[0].token_ids.append(~span.start)
-            else:
-                group.state = State.DRAWING
-        return step.first_round.drawing.token_ids
+            if group.sequences and len(group.sequences[0].token_ids) + 1 < entry.job.max_length:
+                sequence = group.sequences[0]
+                sequence.num_pending = 1
+                draws[sequence] = entry.first_draw
+            else:  # this is its first token or its last
+                group.status = GroupStatus.DRAWING
+        return PendingTokens(step.first_round.drawing.token_ids, draws)
 
     def collect(self, step: Step) -> None:
-        for group in step.awaiting:
-            if group.state is State.DRAWING:
-                group.state = State.RUNNING
-            elif group.state is not State.ENDED:
-                group.sequences[0].token_ids.pop()
+        """Wait for a step's tokens, and give them to their sequences."""
         assert step.first_round
-        results = step.first_round.drawing.results()
+        drawn = step.first_round.drawing.results()
         if self._drafting:
-            self._drafting.timed(step.works, step.num_tokens, step.launched_at)
-        drawing = self._end_round(step, step.first_round, results)
-        while drawing:
-            started = self._start_round(step, drawing)
-            drawing = self._end_round(step, started, started.drawing.results())
-        for group, _, samples in step.works if step.needs_logits else ():
-            if samples and group.lockstep and group.state is not State.ENDED:
+            self._drafting.note_step_read(len(step.works), step.num_tokens, step.launched_at)
+        accepting = self._end_round(step, step.first_round.entries, drawn)
+        while accepting:
+            entries, drawing = self._start_round(step, accepting)
+            accepting = self._end_round(step, entries, drawing.results())
+        for entry in step.beam_entries:
+            if entry.group.status is not GroupStatus.ENDED:
                 try:
-                    self._search_beams(step, self._jobs.of(group), group)
+                    self._extend_beams(step, entry)
                 except BatonError as error:
-                    self._jobs.end(group.job_id, error)
+                    self._jobs.end(entry.job, error)
 
-    def _record(self, step: Step, job: Job, work: Work) -> None:
-        """Note the KV that the step wrote."""
-        group = work.group
-        num_prompt = len(job.request.prompt_ids)
-        for sequence, stop in work.pieces:
-            if sequence.num_computed < num_prompt:
-                count = min(stop, num_prompt) - sequence.num_computed
-                job.num_computed += count
-                self.counters["prompt_tokens_computed"] += count
-            self._scheduler.advance(group, sequence, stop)
-        if job.offers_early and job.is_intact and group.trunk and group.trunk.gap:
-            self._offer_early(job, group.trunk)
-        if group.trunk and group.sequences and not group.trunk.gap:
-            self._scheduler.fork(group)
-        elif not group.sequences and step.rows[group] and job.request.params.scores_prompt:
-            self._score_prompt(job, step.logits, step.rows[group])
-
-    def _offer_early(self, job: Job, trunk: Sequence) -> None:
-        num_full = trunk.num_computed // self._config.block_size
-        if num_full > job.num_offered:
-            self._jobs.emit(job, [Progressed(trunk.tables[0][job.num_offered : num_full], self._runner.fence())])
-            job.num_offered = num_full
-
-    def _score_prompt(self, job: Job, logits: Rows, rows: range) -> None:
-        params = job.request.params
-        position = job.num_scored
-        job.num_scored += len(rows)
-        for at in range(0, len(rows), _ROWS_PER_COPY) if params.return_context_logits else ():
-            some = rows[at : at + _ROWS_PER_COPY]
-            self._jobs.emit(job, [LogitRows(None, position + at, self._runner.to_host(logits[some.start : some.stop]))])
-        following = job.request.prompt_ids[position + 1 : job.num_scored + 1]
-        if params.prompt_logprobs is not None and following:
-            samples = self._sampler.score(logits, rows.start, following, params.prompt_logprobs)
-            logprobs = [sample.logprob for sample in samples if sample.logprob is not None]
-            tops = [sample.top_logprobs for sample in samples if sample.top_logprobs is not None]
-            self._jobs.emit(job, [PromptScores(position + 1, logprobs, tops)])
-
-    def _draws(self, step: Step, job: Job, group: SequenceGroup) -> list[Draw]:
-        params = job.request.params
-        rows = step.rows[group]
-        if not group.sequences:  # every choice's first token comes from the prompt's last row
-            edits = job.constraints.edits(job.request.prompt_ids) if job.constraints else None
-            choices = range(1 if params.use_beam_search else params.width)
-            return [Draw(rows[-1], params, choice, position=0, edits=edits) for choice in choices]
-        tree = step.trees.get(group)
-        draft = tree.guess if tree and self._config.draft_acceptance == "rejection" else None
-        draws = []
-        for row, sequence in enumerate(group.sequences, rows.start + (tree.row if tree else 0)):
-            constraints = job.constraints_of(sequence.choice)
-            edits = constraints.edits(sequence.token_ids) if constraints else None
-            position = len(sequence.token_ids) - len(job.request.prompt_ids)
-            draws.append(Draw(row, params, sequence.choice, position, edits, draft))
-        return draws
-
-    def _start_round(self, step: Step, drawing: list[tuple[Job, SequenceGroup]]) -> _Round:
-        """Draw one token for each group, after the drafts that it has accepted."""
-        draws: list[Draw] = []
-        spans = []
-        for job, group in drawing:
+    def _follow_trunk(self, step: Step, entry: _Entry, trunk: Sequence) -> None:
+        """Act on a chunk of a trunk that has just been launched."""
+        job = entry.job
+        lease = job.lease
+        if lease and lease.kind is LeaseKind.EARLY and trunk.num_uncomputed:
+            block_ids = self._scheduler.tables.lasting_blocks(trunk)
+            if len(block_ids) > lease.num_ready:
+                lease.num_ready = len(block_ids)
+                self._jobs.emit(job, [BlocksReady(lease, block_ids, self._runner.fence())])
+        if entry.group.sequences:
+            if not trunk.num_uncomputed:
+                self._scheduler.fork(entry.group)
+        elif entry.rows:
             try:
-                if group.state is not State.ENDED:
-                    start = len(draws)
-                    draws += self._draws(step, job, group)
-                    spans.append((job, group, slice(start, len(draws))))
+                for collector in job.collectors:
+                    self._jobs.emit(job, [*collector.after_prompt_rows(step.logits, entry.rows)])
             except BatonError as error:
-                self._jobs.end(job.id, error)
-        return _Round(spans, self._sampler.start(step.logits, draws))
+                self._jobs.end(job, error)
 
-    def _end_round(
-        self, step: Step, started: _Round, results: list[Sample | BatonError]
-    ) -> list[tuple[Job, SequenceGroup]]:
-        """Returns the groups whose draft the token was."""
-        again = []
-        for job, group, span in started.spans:
-            samples = []
-            for result in results[span]:
-                if isinstance(result, Sample):
-                    samples.append(result)
-                else:
-                    self._jobs.end(job.id, result)
-            if not self._jobs.is_open(job.id):
+    def _start_round(self, step: Step, entries: list[_Entry]) -> _Round:
+        """Queue one draw for each choice, from the row after the drafts that it has accepted."""
+        draws: list[Draw] = []
+        started = []
+        for entry in entries:
+            group = entry.group
+            if group.status is GroupStatus.ENDED:
                 continue
-            if not group.sequences:
-                self._start(step, group, samples)
-            elif self._extend(step, group, samples[0]):
-                again.append((job, group))
-        return again
+            entry.first_draw = len(draws)
+            try:
+                if group.sequences:
+                    entry.row = entry.rows[entry.tree.row if entry.tree else 0]
+                    draw = entry.job.next_draw(group.sequences[0], entry.row)
+                    draw.draft = entry.tree.draft_to_resolve() if entry.tree else None
+                    draws.append(draw)
+                else:
+                    draws += entry.job.first_draws(entry.rows[-1])
+            except BatonError as error:  # a grammar has failed
+                self._jobs.end(entry.job, error)
+            else:
+                started.append(entry)
+        return _Round(started, self._sampler.start(step.logits, draws))
 
-    def _start(self, step: Step, group: SequenceGroup, samples: list[Sample]) -> None:
-        """The prompt is computed: hand it off, or go on from it here."""
+    def _end_round(self, step: Step, entries: list[_Entry], drawn: Drawn) -> list[_Entry]:
+        """Hand out a round's tokens. Return the entries whose token was a draft, so that they can draw another."""
+        accepting = []
+        num_generated = 0
+        for entry in entries:
+            group = entry.group
+            if group.status is GroupStatus.ENDED:
+                continue
+            if group.status is GroupStatus.DRAWING:
+                group.status = GroupStatus.RUNNING
+            if not group.sequences:
+                indices = range(entry.first_draw, entry.first_draw + group.width)
+                if errors := [drawn.errors[index] for index in indices if index in drawn.errors]:
+                    self._jobs.end(entry.job, errors[0])
+                else:
+                    self._end_prompt(step, entry, [drawn.sample(at, choice) for choice, at in enumerate(indices)])
+            elif entry.first_draw in drawn.errors:
+                self._jobs.end(entry.job, drawn.errors[entry.first_draw])
+            else:
+                num_generated += 1
+                if self._extend_choice(step, entry, drawn):
+                    accepting.append(entry)
+        self._counters["tokens_generated"] += num_generated
+        return accepting
+
+    def _end_prompt(self, step: Step, entry: _Entry, first_tokens: list[Sample]) -> None:
+        """Lease a computed prompt to another worker, or go on from it here."""
+        job = entry.job
+        group = entry.group
         assert group.trunk
-        job = self._jobs.of(group)
-        params = job.request.params
-        num_cached = max(len(job.request.prompt_ids) - job.num_computed, 0)
-        self.counters["prompt_tokens_cached"] += 0 if job.is_loan else num_cached
-        self.counters["prompts_read"] += not job.is_loan
-        if params.return_generation_logits:
-            stop = step.rows[group].stop
-            row = self._runner.to_host(step.logits[stop - 1 : stop])
-            choices = range(params.n if params.use_beam_search else params.width)
-            self._jobs.emit(job, [LogitRows(choice, 0, row) for choice in choices])
-        if params.return_routed_experts:
-            self._emit_routes(job, group.trunk, None)
-        if job.search is None:
-            self._scheduler.hold(group)
-            self._jobs.emit(job, [Prefilled(samples, self._scheduler.tables.live_blocks(group.trunk), num_cached)])
+        num_cached = max(job.num_prompt - job.num_computed, 0)
+        if not (job.lease and job.lease.kind is LeaseKind.PREFIX):  # the context worker counts that prompt
+            self._counters["prompts_read"] += 1
+            self._counters["prompt_tokens_cached"] += num_cached
+        for collector in job.collectors:
+            self._jobs.emit(job, [*collector.after_prompt(group.trunk, step.logits, entry.rows[-1])])
+        if job.lease:
+            self._scheduler.lease(group)
+            block_ids = self._scheduler.tables.live_blocks(group.trunk)
+            self._jobs.emit(job, [Prefilled(job.lease, block_ids, first_tokens, num_cached)])
             return
-        self._jobs.emit(job, [PromptComputed(num_cached), *job.search.advance(samples)])
-        group.sequences = job.live_sequences()
-        group.reuse = True
+        assert job.search
+        self._jobs.emit(job, [PromptComputed(num_cached), *job.search.advance(first_tokens)])
+        group.sequences = live_sequences(job.request, job.search)
+        group.may_use_cache = True
         if group.sequences:
             self._scheduler.fork(group)
         else:
-            self._jobs.end(job.id)
+            self._jobs.end(job)
 
-    def _extend(self, step: Step, group: SequenceGroup, sample: Sample) -> bool:
-        """Give a choice its next token. Returns whether that was its draft, whose row is then valid too."""
-        job = self._jobs.of(group)
-        assert isinstance(job.search, Choices)
-        (sequence,) = group.sequences
-        (delta,) = job.search.advance([sample])
-        self.counters["tokens_generated"] += 1
-        tree = step.trees.get(group)
-        if job.request.params.return_generation_logits:
-            row = step.rows[group][tree.row if tree else 0]
-            rows = self._keep_rows(job, sequence.choice, step.logits[row : row + 1], last=delta.finish is not None)
-            if rows is not None:
-                self._jobs.emit(job, [LogitRows(sequence.choice, delta.position + 1 - len(rows), rows[:, 0])])
-        if delta.finish and job.request.params.return_routed_experts:
-            self._emit_routes(job, sequence, sequence.choice)
+    def _extend_choice(self, step: Step, entry: _Entry, drawn: Drawn) -> bool:
+        """Give a choice its next token. Return whether that was a checked draft, whose row is then valid too."""
+        job = entry.job
+        sequence = entry.group.sequences[0]
+        choice = cast("IndependentChoices", job.search).choices[sequence.choice]
+        token_id = drawn.token_ids[entry.first_draw]
+        if scored := drawn.scored.get(entry.first_draw):
+            delta = choice.accept(scored, job.criteria)
+        else:
+            delta = choice.add(token_id, job.criteria)
+        for collector in job.collectors:
+            self._jobs.emit(job, [*collector.after_token(sequence, step.logits, entry.row, delta)])
         self._jobs.emit(job, [delta])
-        sequence.token_ids.append(sample.token_id)
-        accepted = bool(self._drafting and tree and self._drafting.follow(tree, group))
-        if delta.finish:
-            if self._drafting:
-                self._drafting.finish(job, sequence)
-            self._scheduler.remove(group)
-            if not self._scheduler.groups_of(job.id):
-                self._jobs.end(job.id)
-        return accepted and not delta.finish
+        sequence.token_ids.append(token_id)
+        sequence.num_pending = 0
 
-    def _emit_routes(self, job: Job, sequence: Sequence, choice: int | None) -> None:
-        """Of the prompt's tokens, or of a choice's. They are in a cache, so no token needs computing for it."""
-        index, cache = next(each for each in enumerate(self._runner.caches) if each[1].kind == "routes")
-        if positions := range(0 if choice is None else len(job.request.prompt_ids), len(sequence.token_ids)):
-            blocks = [sequence.tables[index][at // cache.span] for at in positions]
-            rows = self._runner.to_host(self._runner.read_taps(index, blocks, [at % cache.span for at in positions]))
-            experts = rows.astype(np.int16).reshape(len(positions), len(cache.layers), -1)
-            self._jobs.emit(job, [RoutedExperts(choice, 0, experts)])
+        was_draft = False
+        if self._drafting and entry.tree:
+            was_draft = self._drafting.follow(entry.tree, entry.group)
+        if not delta.finish:
+            return was_draft
+        if self._drafting:
+            self._drafting.finish(job, sequence)
+        self._scheduler.remove(entry.group)
+        if not self._scheduler.groups_of(job.id):
+            self._jobs.end(job)
+        return False
 
-    def _search_beams(self, step: Step, job: Job, group: SequenceGroup) -> None:
-        count = num_candidates(job.request.params, job.criteria)
-        draws = self._draws(step, job, group)
+    def _extend_beams(self, step: Step, entry: _Entry) -> None:
+        job = entry.job
+        group = entry.group
+        assert job.beams
         if not group.sequences:
-            self._start(step, group, self._sampler.candidates(step.logits, draws, [0.0], count))
+            self._end_prompt(step, entry, job.beams.first_candidates(step.logits, entry.rows[-1]))
             return
-        search = job.search
-        assert isinstance(search, BeamSearch)
-        scores = [beam.score for beam in search.live]
-        candidates = self._sampler.candidates(step.logits, draws, scores, count, may_end=bool(search.finished))
-        deltas = search.advance(candidates)
-        self.counters["tokens_generated"] += len(scores)
-        if job.request.params.return_generation_logits:
-            own = step.rows[group]
-            rows = self._keep_rows(job, 0, step.logits[own.start : own.stop], last=not search.live)
-            job.beam_rows.extend(() if rows is None else rows)
+        search = cast(BeamSearch, job.search)
+        reply = job.beams.advance(search, group.sequences, step.logits, entry.rows)
+        self._counters["tokens_generated"] += len(group.sequences)
         if search.live:
-            self._scheduler.branch(group, [(beam.parents[-1], beam.token_ids[-1]) for beam in search.live])
-            job.forks = {beam.index: job.forks[beam.parents[-1]].fork() for beam in search.live if job.forks}
-            return
-        for index, beam in enumerate(search.finished):
-            if path := [beams[parent] for beams, parent in zip(job.beam_rows, beam.parents[1:], strict=False)]:
-                self._jobs.emit(job, [LogitRows(index, 1, np.stack(path))])
-        self._jobs.emit(job, deltas)
-        self._jobs.end(job.id)
-
-    def _keep_rows(self, job: Job, key: int, rows: Rows, last: bool) -> np.ndarray | None:
-        """Keep one step's rows on the device. Returns the chunk that they complete, if any."""
-        if key not in job.buffers:
-            params = job.request.params
-            assert job.criteria.max_tokens is not None
-            chunk_size = min(params.logits_chunk_size or 1, job.criteria.max_tokens)
-            width = params.width if params.use_beam_search else 1
-            job.buffers[key] = self._buffers.new(chunk_size, width)
-        buffer = job.buffers.pop(key) if last else job.buffers[key]
-        buffer.add(rows)
-        return buffer.flush() if buffer.full or last else None
+            self._scheduler.replace_beams(group, [(beam.parents[-1], beam.token_ids[-1]) for beam in search.live])
+        else:
+            self._jobs.emit(job, [*reply])
+            self._jobs.end(job)

@@ -156,8 +156,9 @@ class PackedModel:
         def stays(part: object) -> "PackedModel | None":
             return earlier if earlier and not loader.weights.has_changed(part) else None
 
-        self._embedding: np.ndarray = (
-            same._embedding
+        self.embedding_scale = model.embedding_scale
+        self.embedding: np.ndarray = (
+            same.embedding
             if (same := stays(model.embedding))
             else loader.packer.keep(loader.weights.matrix(model.embedding).values)
         )
@@ -170,12 +171,6 @@ class PackedModel:
         self.fusion = PackedFusion(model.fusion, loader) if model.fusion else None
         self._taps = {tap.branch: loader.layer(tap) for tap in model.taps}
         self.records = loader.packer.take_records()
-
-    def embed(self, token_ids: list[int], hidden: np.ndarray) -> None:
-        rows = hidden[: len(token_ids), : self._model.hidden_size]
-        rows[:] = self._embedding[token_ids]
-        rows *= self._model.embedding_scale
-        hidden[: len(token_ids), self._model.hidden_size :] = 0  # a NaN may have passed through
 
     def program(self, num_rows: int, num_threads: int, max_rank: int) -> tuple[Program, np.ndarray, np.ndarray]:
         """With its buffers for the embeddings and for the logits, which are padded with -inf."""

@@ -6,6 +6,7 @@ from baton.engine.cpu.kernels import sampling
 from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.memory import round_up
 from baton.engine.runner import Rows
+from baton.engine.sampling.penalties import Penalties
 from baton.engine.sampling.routines import Edits, Later, Setting, Strategy
 
 
@@ -31,16 +32,21 @@ class CpuRoutines:
     def load(self, logits: np.ndarray, rows: list[int], slots: list[int]) -> None:
         sampling.load_rows(logits, _indices(rows), self._work, _indices(slots))
 
-    def edit(self, slot: int, edits: Edits) -> None:
-        values = self._work[slot]
-        if edits.bias:
-            values[edits.bias[0]] += edits.bias[1]
-        if edits.seen:
-            sampling.penalize(values, *edits.seen, edits.penalties)
-        for banned in edits.banned:
-            values[banned] = -np.inf
-        if edits.allowed is not None:
-            sampling.mask(values, np.frombuffer(edits.allowed, np.uint8))
+    def edit(self, edits: dict[int, Edits]) -> None:
+        for slot, (bias, banned, allowed) in edits.items():
+            values = self._work[slot]
+            if bias:
+                values[bias[0]] += bias[1]
+            for token_ids in banned:
+                values[token_ids] = -np.inf
+            if allowed is not None:
+                sampling.mask(values, np.frombuffer(allowed, np.uint8))
+
+    def penalize(self, penalties: dict[int, Penalties]) -> None:
+        for slot, each in penalties.items():
+            token_ids = np.frombuffer(each.token_ids, np.int64)
+            counts = np.frombuffer(each.counts, np.int64)
+            sampling.penalize(self._work[slot], token_ids, counts, (each.repetition, each.presence, each.frequency))
 
     def draw(self, strategy: Strategy, slots: list[int], settings: list[Setting]) -> None:
         if strategy is Strategy.GREEDY:

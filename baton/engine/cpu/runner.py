@@ -20,7 +20,7 @@ from baton.engine.cpu.kernels.base.threads import fair_share
 from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.layout import block_shape
 from baton.engine.cpu.loader import Loader
-from baton.engine.cpu.memory import allocate, padded, round_up
+from baton.engine.cpu.memory import allocate, round_up
 from baton.engine.cpu.mixers import span_tokens
 from baton.engine.cpu.model import PackedModel
 from baton.engine.cpu.packing import rounding_format
@@ -65,6 +65,7 @@ class CpuRunner:
             allocate((cache.num_blocks, *block_shape(cache)), numpy_dtype(dtype_name(cache, config)), file)
             for cache, file in zip(caches, pool_files or [-1] * len(caches), strict=True)
         ]
+        self._pages_per_block = [1 if cache.layers[0].kept.is_state else cache.span // PAGE for cache in caches]
         self._config = config
         self.weights = weights
         self._model = _packed(model, weights, config, self._loader_of(weights))
@@ -86,10 +87,10 @@ class CpuRunner:
         return f"{fingerprint(self.weights.digests)}/{type(rounding).__name__.lower() if rounding else 'float32'}"
 
     def forward(self, chunks: list[Chunk], drawn: Sequence[np.ndarray] = ()) -> np.ndarray:
-        token_ids, batch = self._arrange(chunks)
         if drawn:
             ids = np.concatenate(drawn).tolist()
-            token_ids = [ids[~each] if each < 0 else each for each in token_ids]
+            chunks = [each if each.draw is None else each._replace(token_ids=[ids[each.draw]]) for each in chunks]
+        token_ids, batch = self._arrange(chunks)
         self._embed(token_ids)
         return self._run(batch)
 
@@ -147,16 +148,24 @@ class CpuRunner:
     def _embed(self, token_ids: list[int]) -> None:
         if self._compiled is None or len(token_ids) > self._compiled.program.num_rows:
             self._compiled = self._compile(self._model, max(2 * len(token_ids), self._least_rows))
-        self._model.embed(token_ids, self._compiled.embedded)
+        rows = self._compiled.embedded[: len(token_ids)]
+        size = self._model.embedding.shape[1]
+        rows[:, :size] = self._model.embedding[token_ids]
+        rows[:, :size] *= self._model.embedding_scale
+        rows[:, size:] = 0  # a NaN may have passed through the padding
 
     def _run(self, batch: step.StepRows) -> np.ndarray:
         assert self._compiled
         program, phases, _, logits = self._compiled
-        batch = batch._replace(counts=padded(batch.counts, program.num_counts))
+        counts = np.zeros(program.num_counts, np.int64)  # the program's own counts follow the step's
+        counts[: len(batch.counts)] = batch.counts
+        batch = batch._replace(counts=counts)
 
         cores = self._cores
-        cores.set_busy(True)
-        num_threads = fair_share(cores.busy, cores.worker, cores.num_cores)
+        num_threads = cores.num_cores
+        if cores.are_shared:
+            cores.set_busy(True)
+            num_threads = fair_share(cores.busy, cores.worker, cores.num_cores)
         taken = np.zeros((num_threads, len(phases)), np.int64)
         team = step.Team(taken, np.zeros(1, np.int64), cores.busy, cores.worker, cores.num_cores)
         shared = (phases, program.used, batch, team)
@@ -171,7 +180,8 @@ class CpuRunner:
         return lambda: None
 
     def rest(self) -> None:
-        self._cores.set_busy(False)
+        if self._cores.are_shared:
+            self._cores.set_busy(False)
 
     def close(self) -> None:
         for steps in self._helpers:
@@ -263,11 +273,11 @@ class CpuRunner:
         pages: list[np.ndarray] = []
         firsts = []
         for index, cache in enumerate(self.caches):
-            per_block = 1 if cache.kind == "state" else cache.span // PAGE
+            per_block = self._pages_per_block[index]
             tables = [chunk.tables[index] for chunk in chunks]
             firsts.append(list(accumulate((len(table) * per_block for table in tables), initial=sum(map(len, pages)))))
             blocks = np.fromiter(chain(*tables, [0] * PAGES_AHEAD), np.int64)
-            if not cache.keeps_all:  # attention reads whole panels, and drops what lies before a window
+            if cache.policy.gives_blocks_back:  # attention reads whole panels, and drops what lies before a window
                 blocks[blocks == NO_BLOCK] = 0
             pages.append((blocks[:, None] * per_block + np.arange(per_block)).ravel() if per_block > 1 else blocks)
         return np.concatenate(pages), firsts

@@ -1,4 +1,4 @@
-"""KV transfer: how a handoff's blocks leave one worker's pool and enter another's. Each kind of pool has a mover.
+"""How KV leaves one worker's pools and enters another's. Start with `transfer.py`. Each kind of pool has a mover.
 
 Blocks that cross a socket are framed by `ctx_worker/service.py` and read by `baton/worker/fetch.py`.
 """

@@ -1,21 +1,28 @@
-"""How blocks leave and enter the compiled CPU model's pool."""
+"""How blocks leave and enter the compiled CPU model's pool.
 
+On one Linux machine, a context worker keeps its pool in a memory file, which its peers read without a socket.
+"""
+
+import os
+import uuid
+import weakref
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from functools import partial
 
+import msgpack
 import numpy as np
 
 from baton.config import EngineConfig
 from baton.engine.cpu.runner import CpuRunner
-from baton.engine.kv.mover import Received, to_the_end
 from baton.engine.kv.regions import Regions
-from baton.engine.kv.shared_pool import PoolReader, SharedPool
+from baton.engine.kv.transfer import Received, to_the_end
+from baton.errors import TransferError
 from baton.worker.backend import KvOffer, RemoteKv
 
 
 class CpuMover:
-    def __init__(self, blocks: np.ndarray, config: EngineConfig, pool: SharedPool | None) -> None:
+    def __init__(self, blocks: np.ndarray, config: EngineConfig, pool: "SharedPool | None") -> None:
         self._blocks = blocks
         self._config = config
         self._pool = pool
@@ -29,7 +36,8 @@ class CpuMover:
         offer = KvOffer(b"", len(block_ids), CpuRunner.kv_layout, read)
         if self._pool:
             return replace(offer, opaque=self._pool.describe(block_ids))
-        if may_copy and self._config.kv_transport == "auto" and SharedPool.available:  # loaded for generation
+        if may_copy and self._config.kv_transport == "auto" and SharedPool.available:
+            # This worker was loaded for generation, so its pool is no file. It copies the blocks into one.
             blocks = [self._blocks[block_id] for block_id in block_ids]
             copy = SharedPool(sum(block.nbytes for block in blocks))
             return replace(offer, opaque=copy.describe(list(range(len(blocks)))), stage=partial(copy.write, blocks))
@@ -49,3 +57,55 @@ async def fill(kv: RemoteKv, first_block: int, targets: list[np.ndarray], config
     else:
         await kv.fetch(first_block, targets, CpuRunner.kv_layout)
     return Received(len(targets) * targets[0].nbytes, shared=reader is not None)
+
+
+class SharedPool:
+    """A file in memory. It has no path of its own, so it goes with this object and its mappings."""
+
+    available = hasattr(os, "memfd_create")
+
+    def __init__(self, num_bytes: int) -> None:
+        self._name = f"baton-kv-{uuid.uuid4().hex}"
+        self.file = os.memfd_create(self._name)
+        self._close = weakref.finalize(self, os.close, self.file)
+        os.ftruncate(self.file, num_bytes)
+
+    def close(self) -> None:
+        self._close()
+
+    def write(self, blocks: list[np.ndarray]) -> None:
+        with open(self.file, "wb", closefd=False) as pool:
+            pool.writelines(block.reshape(-1).view(np.uint8).data for block in blocks)
+
+    def describe(self, block_ids: list[int]) -> bytes:
+        packed: bytes = msgpack.packb([os.getpid(), self.file, self._name, block_ids])
+        return packed
+
+
+class PoolReader:
+    def __init__(self, path: str, block_ids: list[int]) -> None:
+        self._path = path
+        self._block_ids = block_ids
+
+    @classmethod
+    def find(cls, description: bytes) -> "PoolReader | None":
+        """Return None if the pool is not on this machine, or is not this user's to read."""
+        if not description:
+            return None
+        pid, file, name, block_ids = msgpack.unpackb(description)
+        path = f"/proc/{int(pid)}/fd/{int(file)}"
+        try:
+            is_the_pool = name.startswith("baton-kv-") and os.readlink(path) == f"/memfd:{name} (deleted)"
+        except OSError:
+            return None
+        return cls(path, block_ids) if is_the_pool else None
+
+    def read(self, first_block: int, targets: list[np.ndarray]) -> None:
+        try:
+            with open(self._path, "rb", buffering=0) as pool:
+                for block_id, target in zip(self._block_ids[first_block:][: len(targets)], targets, strict=True):
+                    memory = target.reshape(-1).view(np.uint8).data
+                    if os.preadv(pool.fileno(), [memory], block_id * target.nbytes) != target.nbytes:
+                        raise ValueError("a block lies outside it")
+        except (OSError, ValueError) as error:
+            raise TransferError(f"cannot read the context worker's pool: {error}") from error

@@ -12,8 +12,8 @@ import torch
 from baton.engine.cpu.layout import block_shape, views
 from baton.engine.cpu.runner import CpuRunner
 from baton.engine.kv.cpu import fill
-from baton.engine.kv.mover import Received, to_the_end
 from baton.engine.kv.regions import RANK_LAYOUT, Regions
+from baton.engine.kv.transfer import Received, to_the_end
 from baton.engine.torch.rank import RunnerSpec
 from baton.models.formats.dtypes import numpy_dtype
 from baton.models.tensors.sharding import Shard, dtype_name

@@ -18,8 +18,8 @@ import msgpack
 import numpy as np
 import torch
 
-from baton.engine.kv.mover import Received, to_the_end
 from baton.engine.kv.regions import RANK_LAYOUT, Regions
+from baton.engine.kv.transfer import Received, to_the_end
 from baton.engine.torch.gpu.driver import Copy, DriverError, Mapping, start_copies
 from baton.engine.torch.runner import TorchRunner
 from baton.errors import StartupError, TransferError

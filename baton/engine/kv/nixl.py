@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 import msgpack
 import psutil
 
-from baton.engine.kv.mover import KvMover, Received, outlast_cancels
 from baton.engine.kv.regions import Regions
+from baton.engine.kv.transfer import KvMover, Received, outlast_cancels
 from baton.engine.runner import Fence
 from baton.errors import StartupError, TransferError
 from baton.worker.backend import KvOffer, RemoteKv

@@ -1,44 +1,55 @@
-"""Which tokens a sequence has had, kept up at a cost that follows its new tokens and not its length."""
+"""The repetition, presence and frequency penalties of one sequence."""
 
+from array import array
+from bisect import bisect_left
 from copy import copy
 
 import numpy as np
 
-_SPARE = 64  # places for tokens that are yet to be seen
 
+class Penalties:
+    """Counts the tokens that a sequence has had, at a cost that follows its new tokens and not its length.
 
-class SeenTokens:
-    """Repetition counts the prompt's tokens too; presence and frequency count generated tokens."""
+    The repetition penalty also applies to the prompt's tokens. The other two count only generated tokens.
 
-    def __init__(self, prompt_ids: list[int], with_prompt: bool = True) -> None:
+    After the prompt [7, 3, 7] and the reply [9, 3, 9], `token_ids` is [3, 7, 9], `counts` is [1, 0, 2] and `history` is
+    [2, 0, 2].
+    """
+
+    def __init__(self, prompt_ids: list[int], repetition: float, presence: float, frequency: float) -> None:
+        self.repetition = float(repetition)
+        self.presence = float(presence)
+        self.frequency = float(frequency)
+        of_prompt = np.unique(np.array(prompt_ids if repetition != 1 else [], np.int64))
+        self.token_ids = array("q", of_prompt.tobytes())  # each once: the prompt's in order, and then the others
+        self.counts = array("q", bytes(of_prompt.nbytes))  # how often each of those was generated
+        self.history = array("q")  # the place of each generated token, so that a copy on a GPU can catch up
+        self._num_of_prompt = len(of_prompt)
         self._num_read = len(prompt_ids)
-        self._of_prompt = np.unique(np.array(prompt_ids if with_prompt else [], np.int64))  # in the first places
-        self._places: dict[int, int] = {}  # of generated tokens
-        self._size = len(self._of_prompt)
-        self._table = np.zeros((2, self._size + _SPARE), np.int64)  # ids, and how often each was generated
-        self._table[0, : self._size] = self._of_prompt
+        self._places: dict[int, int] = {}  # by generated token
 
-    def fork(self) -> "SeenTokens":
+    def fork(self) -> "Penalties":
         forked = copy(self)
+        forked.token_ids = self.token_ids[:]
+        forked.counts = self.counts[:]
+        forked.history = self.history[:]
         forked._places = self._places.copy()
-        forked._table = self._table.copy()
         return forked
 
-    def count(self, token_ids: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Each token that was seen, and how often it was generated. `token_ids` continue those of the last call."""
+    def read(self, token_ids: list[int]) -> None:
+        """Count the tokens that the sequence has gained since the last call."""
         for token_id in token_ids[self._num_read :]:
-            if token_id not in self._places:
-                self._places[token_id] = self._place_for(token_id)
-            self._table[1, self._places[token_id]] += 1
+            place = self._places.get(token_id)
+            if place is None:
+                place = self._places[token_id] = self._find_or_add(token_id)
+            self.counts[place] += 1
+            self.history.append(place)
         self._num_read = len(token_ids)
-        return self._table[0, : self._size], self._table[1, : self._size]
 
-    def _place_for(self, token_id: int) -> int:
-        place = int(self._of_prompt.searchsorted(token_id))
-        if place < len(self._of_prompt) and self._of_prompt[place] == token_id:
+    def _find_or_add(self, token_id: int) -> int:
+        place = bisect_left(self.token_ids, token_id, hi=self._num_of_prompt)
+        if place < self._num_of_prompt and self.token_ids[place] == token_id:
             return place
-        if self._size == self._table.shape[1]:
-            self._table = np.concatenate([self._table, np.zeros_like(self._table)], axis=1)
-        self._table[0, self._size] = token_id
-        self._size += 1
-        return self._size - 1
+        self.token_ids.append(token_id)
+        self.counts.append(0)
+        return len(self.token_ids) - 1

@@ -165,15 +165,20 @@ class Rank:
         self._compile_large_steps(counts[-1])
         progress("compiling kernels", len(kinds), len(kinds))
 
-    def step(self, packed: np.ndarray, shape: BatchShape, drawn: Sequence[Rows] = ()) -> Tensor:
-        """Launch a step. On a GPU it returns before the logits are there. Only rank 0 has the `drawn` ids."""
+    def step(
+        self, packed: np.ndarray, shape: BatchShape, drawn: Sequence[Rows] = (), unread: np.ndarray | None = None
+    ) -> Tensor:
+        """Launch a step. On a GPU it returns before the logits are there.
+
+        Only rank 0 has the `drawn` ids, and the `unread_rows` that take their tokens from them.
+        """
         self._bind()
         graph = self._graphs.get(shape)
         on_device = upload(packed, self.device, self._packed if graph else None)
-        if drawn:
-            token_ids = on_device[: shape.num_rows]
+        if unread is not None and unread.size:
+            rows, draws = upload(unread, self.device)
             ids = torch.cat([torch.as_tensor(each) for each in drawn])
-            token_ids.copy_(torch.where(token_ids < 0, ids.index_select(0, (~token_ids).clamp(min=0)), token_ids))
+            on_device[: shape.num_rows].index_copy_(0, rows, ids.index_select(0, draws).int())
         if graph:
             graph.replay()
             return self._logits

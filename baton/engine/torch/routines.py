@@ -1,12 +1,16 @@
 """The sampler's routines on a GPU. They queue work behind the step, and wait only where a result is asked for."""
 
 import math
+from array import array
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from baton.engine.sampling.penalties import Penalties
 from baton.engine.sampling.routines import Edits, Later, Setting, Strategy
 from baton.engine.torch.gpu.pinned import download, start_download, upload
 from baton.engine.torch.kernels.cuda import sampling
@@ -16,10 +20,11 @@ class CudaRoutines:
     def __init__(self, vocab_size: int, device: torch.device) -> None:
         self._vocab_size = vocab_size
         self._device = device
-        self._edits: dict[int, Edits] = {}  # all slots' edits are made together, when the slots are next read
+        self._seen = SeenTokens(device)
         self._allocate(0)
 
     def close(self) -> None:
+        self._seen = SeenTokens(self._device)
         self._allocate(0)
 
     def reserve(self, num_slots: int) -> None:
@@ -27,30 +32,43 @@ class CudaRoutines:
             self._allocate(-(-num_slots // 64) * 64)
 
     def load(self, logits: Tensor, rows: list[int], slots: list[int]) -> None:
-        self._apply_edits()
         if rows:
             self._work[self._select(slots)] = logits[self._select(rows), : self._vocab_size]
 
-    def edit(self, slot: int, edits: Edits) -> None:
-        self._edits[slot] = edits
+    def edit(self, edits: dict[int, Edits]) -> None:
+        rows = [(slot * self._vocab_size, each) for slot, each in edits.items()]
+        if biases := [(start + each.bias[0], each.bias[1]) for start, each in rows if each.bias]:
+            at, amounts = self._upload_columns(biases)
+            self._flat[at] += amounts
+        if bans := [(start + banned,) for start, each in rows for banned in each.banned if len(banned)]:
+            self._flat.index_fill_(0, self._upload_columns(bans)[0], -math.inf)
+        if masks := {slot: each.allowed for slot, each in edits.items() if each.allowed is not None}:
+            self._mask(masks)
+
+    def penalize(self, penalties: dict[int, Penalties]) -> None:
+        slots, token_ids, factors, amounts = self._seen.entries(penalties, spare_slot=len(self._work))
+        if not len(slots):
+            return
+        at = torch.add(token_ids, slots, alpha=self._vocab_size)
+        values = self._flat.index_select(0, at)
+        self._flat.index_copy_(0, at, torch.where(values > 0, values / factors, values * factors) - amounts)
 
     def draw(self, strategy: Strategy, slots: list[int], settings: list[Setting]) -> None:
-        self._apply_edits()
         if strategy is Strategy.GREEDY:
             sampling.argmax(self._work, self._indices(slots), self._results)
             return
-        table = [(heat, math.log(min_p) if min_p else -math.inf, *rest) for heat, min_p, *rest in settings]
-        sampling.draw(self._work, self._indices(slots), self._upload(np.array(table, np.float64)), self._results)
+        table = np.array(settings, np.float64)
+        table[:, 1] = [math.log(setting[1]) if setting[1] else -math.inf for setting in settings]  # of min_p
+        sampling.draw(self._work, self._indices(slots), self._upload(table), self._results)
 
     def log_softmax(self, slots: list[int]) -> None:
-        self._apply_edits()
         sampling.log_softmax(self._work, self._indices(slots), self._results)
 
     def drawn(self, num_slots: int) -> Tensor:
         return self._results[:num_slots, 0].int()
 
     def results(self, num_slots: int) -> Later[tuple[list[int], list[float]]]:
-        """A step's one copy to the host."""
+        """This is a step's one copy to the host."""
         copied = start_download(self._results[:num_slots])
 
         def wait() -> tuple[list[int], list[float]]:
@@ -60,7 +78,6 @@ class CudaRoutines:
         return wait
 
     def values(self, slots: list[int], token_ids: list[int] | None = None) -> Later[list[float]]:
-        self._apply_edits()
         rows = self._indices(slots)
         columns = self._indices(token_ids) if token_ids else self._results[rows, 0].long()
         copied = start_download(self._work[rows, columns])
@@ -68,7 +85,6 @@ class CudaRoutines:
 
     def top(self, slots: list[int], count: int) -> Later[tuple[np.ndarray, np.ndarray]]:
         """A key is a value's bits, made to sort as the value does, above its id counted down. So no keys tie."""
-        self._apply_edits()
         rows = self._work[self._select(slots)] + 0.0  # -0 becomes 0
         bits = rows.view(torch.int32)
         keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long()
@@ -84,11 +100,13 @@ class CudaRoutines:
         return wait
 
     def probabilities(self, slot: int) -> np.ndarray:
-        self._apply_edits()
         return download(self._work[slot].double().softmax(0)).copy()
 
     def _allocate(self, num_slots: int) -> None:
-        self._work = torch.empty(num_slots, self._vocab_size, device=self._device)
+        """A spare row follows the slots. It takes the penalties of the sequences that are not being sampled."""
+        rows = torch.empty(num_slots + 1 if num_slots else 0, self._vocab_size, device=self._device)
+        self._flat = rows.view(-1)
+        self._work = rows[:num_slots]
         self._results = torch.zeros(num_slots, 2, device=self._device)
 
     def _upload(self, array: np.ndarray) -> Tensor:
@@ -100,25 +118,6 @@ class CudaRoutines:
     def _select(self, values: list[int]) -> Tensor | slice:
         first, stop = values[0], values[0] + len(values)
         return slice(first, stop) if values == list(range(first, stop)) else self._indices(values)
-
-    def _apply_edits(self) -> None:
-        if not self._edits:
-            return
-        edits = self._edits
-        self._edits = {}
-        flat = self._work.view(-1)
-        rows = [(slot * self._vocab_size, each) for slot, each in edits.items()]
-        if biases := [(start + each.bias[0], each.bias[1]) for start, each in rows if each.bias]:
-            at, amounts = self._upload_columns(biases)
-            flat[at] += amounts
-        if penalized := [(start, each) for start, each in rows if each.penalties]:
-            at, factors, amounts = map(self._upload, _penalties(penalized))
-            seen = flat[at]
-            flat[at] = torch.where(seen > 0, seen / factors, seen * factors) - amounts
-        if bans := [(start + banned,) for start, each in rows for banned in each.banned if len(banned)]:
-            flat.index_fill_(0, self._upload_columns(bans)[0], -math.inf)
-        if masks := {slot: each.allowed for slot, each in edits.items() if each.allowed is not None}:
-            self._mask(masks)
 
     def _upload_columns(self, pieces: list[Any]) -> list[Tensor]:
         return [self._upload(np.concatenate(column)) for column in zip(*pieces, strict=True)]
@@ -132,12 +131,94 @@ class CudaRoutines:
         self._work[slots] = self._work[slots].masked_fill(bits[:, : self._vocab_size] == 0, -math.inf)
 
 
-def _penalties(rows: list[tuple[int, Edits]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each token that a row has seen: where it is, what to scale it by, and what to take from it."""
-    tables = [edits.seen for _, edits in rows if edits.seen]
-    sizes = [len(ids) for ids, _ in tables]
-    seen, counts = map(np.concatenate, zip(*tables, strict=True))
-    repetition, presence, frequency = np.array([edits.penalties for _, edits in rows]).T.repeat(sizes, 1)
-    amounts = frequency * counts + presence * (counts > 0)
-    starts = np.repeat([start for start, _ in rows], sizes)
-    return starts + seen, repetition.astype(np.float32), amounts.astype(np.float32)
+@dataclass(slots=True)
+class _Owner:
+    """Where one sequence's tokens are in `SeenTokens`."""
+
+    index: int
+    columns: "array[int]"  # for each of its `Penalties.token_ids`
+    num_read: int  # of its `Penalties.history`
+
+
+class SeenTokens:
+    """Keeps on the device a column for each token that a penalized sequence has had, so a step uploads only the news.
+
+    A column has the index of its sequence, the token's id, and the bits of the float32 to subtract from its logit.
+    Columns are only added or changed. Once most of them belong to sequences that have ended, all are dropped, and each
+    living sequence uploads its own again.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._clear()
+
+    def entries(self, penalties: dict[int, Penalties], spare_slot: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return each column's slot, token id, repetition penalty and amount to subtract.
+
+        The columns of a sequence that has no slot in `penalties` get the `spare_slot`.
+        """
+        owners = [self._owners.get(each) for each in penalties.values()]
+        if not all(owners):
+            if self._is_mostly_dead():
+                self._clear()
+            owners = [self._owners.get(each) or self._add(each) for each in penalties.values()]
+        slots = [spare_slot] * len(self._factors)
+        changes: dict[int, tuple[int, int, float]] = {}  # by column
+        for (slot, each), owner in zip(penalties.items(), owners, strict=True):
+            assert owner
+            slots[owner.index] = slot
+            for place in each.history[owner.num_read :]:
+                if place == len(owner.columns):
+                    owner.columns.append(self._size)
+                    self._size += 1
+                amount = each.frequency * each.counts[place] + each.presence
+                changes[owner.columns[place]] = owner.index, each.token_ids[place], amount
+            owner.num_read = len(each.history)
+        if changes:
+            self._make_room()
+            columns = upload(np.array(list(changes), np.int64), self._device)
+            self._table.index_copy_(1, columns, self._upload_table(*zip(*changes.values(), strict=True)))
+        indices, token_ids, amounts = self._table[:, : self._size]
+        return (
+            upload(np.array(slots, np.int64), self._device).index_select(0, indices),
+            token_ids,
+            upload(np.array(self._factors, np.float32), self._device).index_select(0, indices),
+            amounts.view(torch.float32),
+        )
+
+    def _clear(self) -> None:
+        self._owners: WeakKeyDictionary[Penalties, _Owner] = WeakKeyDictionary()
+        self._factors: list[float] = []  # each owner's repetition penalty
+        self._table = torch.empty(3, 0, dtype=torch.int32, device=self._device)
+        self._size = 0  # the columns in use
+
+    def _is_mostly_dead(self) -> bool:
+        """An owner counts as a column too, because some have no tokens."""
+        num_living = sum(1 + len(owner.columns) for owner in self._owners.values())
+        return len(self._factors) + self._size > 2 * num_living
+
+    def _add(self, penalties: Penalties) -> _Owner:
+        first = self._size
+        self._size += len(penalties.token_ids)
+        owner = _Owner(len(self._factors), array("q", range(first, self._size)), len(penalties.history))
+        self._owners[penalties] = owner
+        self._factors.append(penalties.repetition)
+        if penalties.token_ids:
+            counts = np.array(penalties.counts)
+            amounts = penalties.frequency * counts + penalties.presence * (counts > 0)
+            self._make_room()
+            self._table[:, first : self._size] = self._upload_table(owner.index, penalties.token_ids, amounts)
+        return owner
+
+    def _make_room(self) -> None:
+        old = self._table
+        if self._size > old.shape[1]:
+            self._table = old.new_empty(3, 2 * self._size)
+            self._table[:, : old.shape[1]] = old
+
+    def _upload_table(self, indices: Any, token_ids: Any, amounts: Any) -> Tensor:
+        table = np.empty((3, len(token_ids)), np.int32)
+        table[0] = indices
+        table[1] = token_ids
+        table[2] = np.array(amounts, np.float32).view(np.int32)
+        return upload(table, self._device)

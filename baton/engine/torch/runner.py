@@ -12,7 +12,7 @@ from torch import Tensor
 from baton.engine.runner import Chunk, Commit, Fence, Rows
 from baton.engine.torch.children import Children, WorkerLost
 from baton.engine.torch.gpu.pinned import download, release_cached_memory, upload
-from baton.engine.torch.kernels.batch import pack
+from baton.engine.torch.kernels.batch import pack, unread_rows
 from baton.engine.torch.rank import Rank, RunnerSpec
 from baton.errors import StartupError
 from baton.models.description import ModelDescription, Progress
@@ -55,7 +55,8 @@ class TorchRunner:
         padded = next((size for size in self.spec.graph_rows if size >= num_rows), None)
         adapters = self._adapters if any(chunk.adapter for chunk in chunks) else ()
         packed = pack(chunks, self.spec.pagings, padded, adapters=adapters)
-        logits: Tensor = self._everywhere("step", *packed, drawn=drawn)
+        unread = unread_rows(chunks) if drawn else None
+        logits: Tensor = self._everywhere("step", *packed, drawn=drawn, unread=unread)
         return logits[: sum(chunk.num_outputs for chunk in chunks)]
 
     def predict(self, chunks: list[Chunk], states: Tensor, are_taps: bool) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from baton.models.tokenizer import Tokenizer
-from baton.requests.text import TextStream
+from baton.requests.choices import TextStream
 from tests.support.models import VOCAB_SIZE, byte_level_tokenizer
 
 

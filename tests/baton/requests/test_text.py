@@ -9,11 +9,10 @@ from baton import SamplingParams
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import Finish, FinishReason, Sample, join_deltas
 from baton.requests.builder import Request
+from baton.requests.choices import IndependentChoices, StopCriteria
 from baton.requests.replies import forms
 from baton.requests.replies.forms import LLAMA, MISTRAL, QWEN, Thinking
 from baton.requests.replies.parser import ReplyFormat
-from baton.requests.search import start_search
-from baton.requests.stopping import StopCriteria
 from baton.router.chat.reader import ChatRequest
 from baton.transport import wire
 from tests.support.models import END_ID, byte_level_tokenizer
@@ -34,7 +33,7 @@ def new_search(reading, **settings):
     request = ChatRequest.of(Request("", [5], SamplingParams(**settings)), reading, False, TOKENIZER).request
     request = wire.request_from_wire(wire.request_to_wire(request))
     criteria = StopCriteria.of(request, frozenset([END_ID]), None)
-    return start_search(request, criteria, TOKENIZER), criteria
+    return IndependentChoices(request, criteria, TOKENIZER), criteria
 
 
 def generate(reading, text, **settings):

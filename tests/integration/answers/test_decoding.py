@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from baton import BatonError, InvalidRequestError
-from baton.engine.core.logits import LogitsBuffer
+from baton.engine.core.collectors import LogitsBuffer
 from baton.engine.sampling.grammar import GrammarCompiler
 from tests.support.clusters import in_process
 from tests.support.models import END_ID, OTHER_END_ID, VOCAB_SIZE, reference_logits

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from baton import BatonError, SamplingParams, UnavailableError
 from baton.ctx_worker import service as context_service
 from baton.engine.core.scheduler import Scheduler
-from baton.engine.kv.shared_pool import PoolReader, SharedPool
+from baton.engine.kv.cpu import PoolReader, SharedPool
 from baton.errors import PeerMismatchError
 from baton.models.hub import describe
 from baton.outputs import Sample, collect

@@ -94,7 +94,7 @@ def test_a_block_is_found_only_by_those_who_would_compute_its_bits(tiny, tmp_pat
 def test_a_worker_writes_nothing_that_follows_from_other_bits(tiny, tmp_path):
     with in_process(tiny, kv_cache_dir=tmp_path, on_context={"kv_cache_dir": None}) as cluster:
         own = cluster.backends[1].arithmetic
-        cluster.backends[0]._traffic.arithmetic = other = replace(own, processor="another")
+        cluster.backends[0]._transfers.arithmetic = other = replace(own, processor="another")
         cluster.client.generate(PROMPT, PARAMS, max_tokens=40)
         settle(cluster)
         assert cluster.backends[1].arithmetic not in (own, other)

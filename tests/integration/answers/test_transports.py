@@ -13,7 +13,6 @@ import pytest
 from baton import SamplingParams
 from baton.client import generate_request
 from baton.models.hub import describe
-from baton.requests.builder import extend_hashes
 from tests.support.clusters import in_process, run, served, wait_for
 from tests.support.faults import num_recoveries, sever
 from tests.support.models import FAMILIES, save_tiny_model
@@ -150,45 +149,6 @@ def test_answers_stay_with_every_kind_of_cache_and_in_small_pools(tmp_path, tran
         replies = generate_together(cluster.client, requests) + generate_together(cluster.client, turns)
         assert list(map(bits, replies)) == list(map(bits, expected))
         assert cluster.total("kv_bytes_early") > 0 == cluster.total("failed_transfers", "generation")
-
-
-def test_a_prompt_that_is_preempted_withdraws_its_parts(linked, baseline, monkeypatch):
-    scheduler = linked.backends[0]._engine._scheduler
-    grow = scheduler._grow
-    victims = []
-
-    def preempt_once(group, schedule, preempts):
-        if victims or group.trunk.num_computed < 2 * CHUNK:
-            return grow(group, schedule, preempts)
-        victims.append(group)
-        scheduler._requeue(group)
-        schedule.preempted.append(group)
-        return True
-
-    monkeypatch.setattr(scheduler, "_grow", preempt_once)
-    monkeypatch.setattr(
-        scheduler, "_share_budget", lambda groups, share=scheduler._share_budget: share(list(set(groups)))
-    )
-    prompt = new_prompt()
-    assert bits(linked.client.generate(prompt, PARAMS)) == bits(baseline.client.generate(prompt, PARAMS))
-    assert victims
-
-
-def test_a_loan_that_is_called_in_at_once_is_computed_by_its_borrower(linked, baseline, monkeypatch):
-    prompt = new_prompt(40)
-    prompt += linked.client.generate(prompt, PARAMS, max_tokens=60).outputs[0].token_ids + new_prompt(20)
-    last_block = extend_hashes([], prompt[:96], 16, None)[-1]
-    wait_for(lambda: any(last_block in each.cached for each in linked.router._workers.values()))
-    linked.assert_idle()
-    engine = linked.backends[1]._engine
-    schedule = engine._schedule
-    called_in = []
-    monkeypatch.setattr(
-        engine, "_schedule", lambda preempts: called_in.append(engine._jobs.call_in_loans()) or schedule(preempts)
-    )
-    with linked.counting("context") as growth:
-        assert bits(linked.client.generate(prompt, PARAMS)) == bits(baseline.client.generate(prompt, PARAMS))
-    assert any(called_in) and growth["failed_transfers"] == 1
 
 
 @pytest.mark.parametrize("transports", [("auto", "nixl"), ("nixl", "auto")], ids=str)

@@ -20,8 +20,8 @@ from baton.config import EngineConfig
 from baton.engine.core.blocks import CachedBlock
 from baton.engine.core.pace import Pace
 from baton.engine.core.tables import Wanted
-from baton.engine.kv.mover import KvMover, to_the_end
 from baton.engine.kv.tiers.stores import Changed, DiskStore, HostStore, Store
+from baton.engine.kv.transfer import KvMover, to_the_end
 from baton.engine.runner import Fence
 from baton.errors import TransferError
 from baton.models.caches import IN_TIER, Cache, block_name, resume_point
@@ -103,7 +103,7 @@ class Tiers:
     async def find(
         self, tokens: Callable[[], list[int]], salt: Salt, pooled: Container[bytes], s_per_token: float | None
     ) -> Found | None:
-        """How far the tiers take a sequence beyond the `pooled` blocks, if that beats computing at this pace."""
+        """Find how far the tiers take a sequence beyond the `pooled` blocks, if that beats computing at this pace."""
         try:
             finding = self._loop.run_in_executor(self._finder, self._find, tokens, salt, pooled)
             found, num_pooled, num_bytes = await asyncio.wait_for(finding, _FINDING_S)
@@ -120,7 +120,7 @@ class Tiers:
         return found
 
     async def load(self, found: Found, wanted: list[Wanted]) -> bool:
-        """Returns whether all of them came."""
+        """Fill the wanted blocks of an import, and return whether all came."""
         start = time.perf_counter()
         num_bytes = 0
         try:
@@ -140,7 +140,7 @@ class Tiers:
         return block_name(index, hashes[(at + 1) * self._caches[index].span // self._block_size - 1])
 
     def _find(self, tokens: Callable[[], list[int]], salt: Salt, pooled: Container[bytes]) -> tuple[Found, int, int]:
-        """Also how far the pools alone go, and the bytes to load. A pool gives only the leading blocks of a fetch."""
+        """Return what the tiers have, how many tokens the pools alone have, and the bytes to load."""
         hashes = extend_hashes([], tokens(), self._block_size, salt)
         places: dict[bytes, Store | None] = {}
         num_leading = sum(1 for _ in takewhile(pooled.__contains__, hashes))
@@ -149,6 +149,7 @@ class Tiers:
             return block_name(index, hashes[length // self._block_size - 1]) in pooled
 
         def is_found(index: int, length: int) -> bool:
+            # An import takes only its leading blocks from the pool.
             if not index and length <= num_leading * self._block_size:
                 return True
             name = block_name(index, hashes[length // self._block_size - 1])

@@ -97,10 +97,14 @@ def pack(
     `adapters` has each slot's digest, if the step is to compute any.
     """
     token_ids, positions, outputs, tables = (array("i") for _ in range(4))
-    for tokens, start, _, num_outputs, *_ in chunks:
-        token_ids.fromlist(tokens)
-        positions.extend(range(start, start + len(tokens)))
-        outputs.extend(range(len(token_ids) - num_outputs, len(token_ids)))
+    for chunk in chunks:
+        token_ids.fromlist(chunk.token_ids)
+        if len(chunk.token_ids) == chunk.num_outputs == 1:  # most chunks decode, and ranges would double their cost
+            outputs.append(len(positions))
+            positions.append(chunk.start)
+        else:
+            positions.extend(range(chunk.start, chunk.start + len(chunk.token_ids)))
+            outputs.extend(range(len(token_ids) - chunk.num_outputs, len(token_ids)))
     sections = [(token_ids, 0), (positions, 0), (outputs, 0)]  # with what pads each
     num_spans = []
     for index, paging in enumerate(pagings):
@@ -118,23 +122,42 @@ def pack(
     return np.frombuffer(packed + tables, np.int32), shape
 
 
+def unread_rows(chunks: list[Chunk]) -> np.ndarray:
+    """Return [2, chunks with a `draw`] of int64: the row of each such chunk's token, and its `draw`."""
+    rows = []
+    draws = []
+    row = 0
+    for chunk in chunks:
+        if chunk.draw is not None:
+            rows.append(row)
+            draws.append(chunk.draw)
+        row += len(chunk.token_ids)
+    return np.array([rows, draws], np.int64)
+
+
 def _pack_cache(
     chunks: list[Chunk], index: int, paging: Paging, tables: "array[int]"
 ) -> tuple["array[int]", "array[int]"]:
     """Returns its slots and spans, and adds to `tables`."""
     size, span_tokens = paging
     slots, spans = array("i"), array("i")
-    for tokens, start, all_tables, _, num_drafts, *_ in chunks:
-        block_ids = all_tables[index]
+    for chunk in chunks:
+        tokens = chunk.token_ids
+        start = chunk.start
+        block_ids = chunk.tables[index]
         row = len(slots)
         stop = start + len(tokens)
-        if span_tokens:
+        if span_tokens and len(tokens) == 1:  # the same as the next case, without its loops
+            slots.append(block_ids[start // size] * size + start % size)
+            spans.fromlist([row, 1, start, len(tables)])
+            tables.fromlist(block_ids[: start // size + 1])
+        elif span_tokens:
             slots.fromlist([block_ids[at // size] * size + at % size for at in range(start, stop)])
             for at in reversed(range(start, stop, span_tokens)):  # the longest work starts first
                 spans.extend((row + at - start, min(span_tokens, stop - at), at, len(tables)))
             tables.fromlist(block_ids[: -(-stop // size)])
         else:
-            kept = stop - num_drafts
+            kept = stop - chunk.num_drafts
             slots.fromlist([NO_SLOT] * len(tokens))
             for end in [*range(start + size - start % size, kept, size), kept] if start < kept else ():
                 slots[row + end - 1 - start] = block_ids[(end - 1) // size]

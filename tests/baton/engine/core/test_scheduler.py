@@ -7,7 +7,7 @@ import pytest
 
 from baton.config import EngineConfig
 from baton.engine.core.blocks import BlockPool
-from baton.engine.core.scheduler import Scheduler, SequenceGroup, State
+from baton.engine.core.scheduler import GroupStatus, Scheduler, SequenceGroup
 from baton.engine.core.tables import Sequence
 from baton.models.caches import ALL, NO_BLOCK, Cache
 
@@ -71,14 +71,14 @@ class Simulation:
             for block_id in block_ids:
                 self.blocks[index, block_id].clear()
             self.write(index, group.trunk, range(places.start * cache.span, length) if ok else ())
-        self.scheduler.fetched(group, ok)
+        self.scheduler.end_import(group, ok)
 
     def step(self):
         step = self.scheduler.schedule()
-        self.wanted |= {fetch.group: fetch.wanted for fetch in step.fetches}
+        self.wanted |= {fetch.group: fetch.wanted for fetch in step.reservations}
         for index, source, target in step.copies:
             self.blocks[index, target] = self.blocks[index, source].copy()
-        pieces = [(work.group, *piece) for work in step.works for piece in work.pieces]
+        pieces = [(work.group, *piece) for work in step.works for piece in work.stops]
         for index, cache in enumerate(self.caches):
             for _, sequence, stop in pieces:
                 self.check(index, sequence, sequence.num_computed, sequence.num_computed)
@@ -86,7 +86,7 @@ class Simulation:
             for _, sequence, stop in pieces:
                 self.check(index, sequence, stop if cache.kind == "state" else sequence.num_computed, stop)
         for work in step.works:
-            for sequence, stop in work.pieces:
+            for sequence, stop in work.stops:
                 self.computed[work.group.job_id] += stop - sequence.num_computed
                 self.scheduler.advance(work.group, sequence, stop)
             self.update(work)
@@ -99,15 +99,15 @@ class Simulation:
     def update(self, work):
         group = work.group
         scheduler = self.scheduler
-        if group.trunk and not group.trunk.gap:
+        if group.trunk and not group.trunk.num_uncomputed:
             group.sequences = group.sequences or [Sequence([*group.prompt_ids, 0])]
             scheduler.fork(group)
         elif work.samples and len(group.sequences[0].token_ids) >= self.lengths[group.job_id] - 1:
             scheduler.remove(group)
             self.finished.append(group.job_id)
-        elif work.samples and group.lockstep:
+        elif work.samples and group.has_beams:
             width = len(group.sequences)
-            scheduler.branch(group, [(self.rng.randrange(width), self.rng.randrange(3)) for _ in range(width)])
+            scheduler.replace_beams(group, [(self.rng.randrange(width), self.rng.randrange(3)) for _ in range(width)])
         elif work.samples:
             group.sequences[0].token_ids.append(self.rng.randrange(3))
 
@@ -145,14 +145,14 @@ def preemptions_in_a_mix(caches, seed):
         if groups and rng.random() < 0.02:
             run.scheduler.remove(rng.choice(groups))
         for group in list(run.scheduler.running):
-            if group.state is State.FETCHING and rng.random() < 0.3:
+            if group.status is GroupStatus.IMPORTING and rng.random() < 0.3:
                 run.arrive(group, ok=rng.random() < 0.8)
         run.step()
     while run.scheduler.running or run.scheduler.waiting:
-        for group in [each for each in run.scheduler.running if each.state is State.FETCHING]:
+        for group in [each for each in run.scheduler.running if each.status is GroupStatus.IMPORTING]:
             run.arrive(group)
         step = run.step()
-        assert step.works or step.fetches, "stuck"
+        assert step.works or step.reservations, "stuck"
     assert run.num_in_use == 0
     return run.scheduler.num_preemptions
 
@@ -176,7 +176,7 @@ def test_blocks_in_transfer_are_not_preempted():
     fetching = run.add([6] * 20, 5, remote=True)
     while run.step().works:
         pass
-    assert (fetching.state, run.scheduler.num_preemptions, run.finished) == (State.FETCHING, 0, [])
+    assert (fetching.status, run.scheduler.num_preemptions, run.finished) == (GroupStatus.IMPORTING, 0, [])
     run.arrive(fetching)
     run.drain()
 
@@ -245,7 +245,7 @@ def test_a_prompt_of_higher_priority_is_read_before_an_older_and_shorter_one():
     scheduler = Scheduler((full(64),), EngineConfig(max_num_tokens=32))
     scheduler.add(SequenceGroup(0, [1] * 40, []))
     scheduler.add(urgent := SequenceGroup(1, [2] * 90, [], priority=-1))
-    assert [(work.group, work.pieces[0][1]) for work in scheduler.schedule().works] == [(urgent, 32)]
+    assert [(work.group, work.stops[0][1]) for work in scheduler.schedule().works] == [(urgent, 32)]
 
 
 @pytest.mark.parametrize("cache", [Cache("window", SIZE, 47, 4), Cache("state", 2 * SIZE, 1, 1)], ids=str)
@@ -296,5 +296,5 @@ def test_looking_ahead_preempts_nothing():
     older, younger = (run.add([index] * 31, 9) for index in (1, 2))
     run.step()
     run.step()
-    assert run.scheduler.schedule(preempts=False).starved and younger.state is State.RUNNING
-    assert [work.group for work in run.scheduler.schedule().works] == [older] and younger.state is State.WAITING
+    assert run.scheduler.schedule(may_preempt=False).is_starved and younger.status is GroupStatus.RUNNING
+    assert [work.group for work in run.scheduler.schedule().works] == [older] and younger.status is GroupStatus.WAITING

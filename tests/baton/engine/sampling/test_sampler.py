@@ -9,7 +9,7 @@ import transformers
 from baton import BatonError, InvalidRequestError, SamplingParams
 from baton.engine.cpu.routines import CpuRoutines
 from baton.engine.sampling import rejection, sampler
-from baton.engine.sampling.penalties import SeenTokens
+from baton.engine.sampling.penalties import Penalties
 from baton.engine.sampling.routines import Edits
 from baton.engine.sampling.sampler import Draw, Sampler
 from tests.support.twins import TorchRoutines
@@ -62,14 +62,10 @@ def check_a_mixed_batch(sample, num_rows):
         options = rng.choice([*STRATEGIES, {"temperature": 0}, {"top_k": 5000}, {"top_k": 700, "top_p": 0.99}])
         params = SamplingParams(seed=row, logprobs=row % 4, logprobs_mode=rng.choice(["raw", "processed"]), **options)
         history = [rng.randrange(40) for _ in range(60)]
-        edits = Edits(
-            (np.array([3, 9]), np.float32([4, -2])),
-            (1.4, 0.3, -0.2),
-            SeenTokens(history[:20]).count(history),
-            [np.array([5])],
-            rng.randbytes(100),
-        )
-        draws.append(Draw(num_rows - 1 - row, params, row % 3, row, rng.choice([edits, None])))
+        edits = Edits((np.array([3, 9]), np.float32([4, -2])), [np.array([5])], rng.randbytes(100))
+        penalties = Penalties(history[:20], 1.4, 0.3, -0.2)
+        penalties.read(history)
+        draws.append(Draw(num_rows - 1 - row, params, row % 3, row, *rng.choice([(edits, penalties), ()])))
     for ours, twin in zip(sample(logits, draws), Sampler(TorchRoutines()).sample(logits, draws), strict=True):
         assert ours.token_id == twin.token_id
         assert ours.logprob == pytest.approx(twin.logprob, abs=2e-5)
@@ -89,8 +85,9 @@ def test_filters_keep_what_transformers_keeps(options, spread):
 def test_penalties_follow_their_formulas():
     params = SamplingParams(seed=0)
     ours = Sampler(CpuRoutines(5))
-    edits = Edits(None, (2.0, 0.5, 0.25), SeenTokens([0, 1]).count([0, 1, 1, 2, 2, 2, 3]), [], None)
-    ours.sample(padded([2, -1, 4, 1, 1]), [Draw(0, params, 0, 0, edits)])
+    penalties = Penalties([0, 1], 2.0, 0.5, 0.25)
+    penalties.read([0, 1, 1, 2, 2, 2, 3])
+    ours.sample(padded([2, -1, 4, 1, 1]), [Draw(0, params, 0, 0, penalties=penalties)])
     expected = np.exp([2 / 2, -1 * 2 - 0.5 - 0.25, 4 / 2 - 0.5 - 0.75, 1 / 2 - 0.5 - 0.25, 1])
     np.testing.assert_allclose(ours.distribution(0)[:5], expected / expected.sum(), rtol=1e-6)
 
@@ -131,7 +128,7 @@ ROW = np.random.default_rng(2).normal(size=90).astype(np.float32)
 
 
 def many_draws(params, drafts=None):
-    draws = [Draw(0, params, index % 7, index // 7, None, drafts and drafts[index]) for index in range(20_000)]
+    draws = [Draw(0, params, index % 7, index // 7, draft=drafts and drafts[index]) for index in range(20_000)]
     return [each.token_id for each in sample(padded(ROW), draws)]
 
 

@@ -42,8 +42,9 @@ def test_four_ranks_match_transformers_and_give_a_row_the_same_bits_in_any_batch
         np.testing.assert_allclose(ours, reference_logits(load_reference(folder), TOKENS), atol=1e-3)
         row_counts = check_same_bits_in_any_chunk_and_batch(runner, TOKENS, [1, 1, 2, 5, 30], [0, 0, 1, 20])
         tables = [[0]] * len(runner.caches)
-        just_drawn = runner.forward([Chunk([TOKENS[0], ~2], 0, tables, 2)], [np.array([7]), np.array([8, TOKENS[1]])])
-        np.testing.assert_array_equal(runner.to_host(just_drawn), ours[:2])
+        chunks = [Chunk(TOKENS[:2], 0, [[1]] * len(tables), 2), Chunk([0], 0, tables, 1, draw=2)]
+        just_drawn = runner.forward(chunks, [np.array([7]), np.array([8, TOKENS[0]])])
+        np.testing.assert_array_equal(runner.to_host(just_drawn), ours[[0, 1, 0]])
     assert min(row_counts) == 1 and max(row_counts) > 40
 
 

@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 from baton.config import EngineConfig
 from baton.engine import torch_loading
-from baton.engine.kv.shared_pool import SharedPool
+from baton.engine.kv.cpu import SharedPool
 from baton.engine.runner import Chunk
 from baton.engine.torch import tuner
 from baton.engine.torch.kernels import cuda, plain

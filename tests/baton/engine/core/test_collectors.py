@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from baton.engine.core.logits import MAX_DEVICE_ROWS, LogitsBuffers
+from baton.engine.core.collectors import MAX_DEVICE_ROWS, LogitsBuffers
 
 
 def test_past_the_devices_room_a_buffer_keeps_its_rows_on_the_host_and_gives_the_same():
