@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 from contextlib import contextmanager
+from functools import partial
 
 import anthropic
 import pydantic
@@ -14,8 +15,8 @@ from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
 from baton.config import AccessConfig
-from baton.gen_worker.service import _Replies
 from baton.outputs import ChoiceDelta
+from baton.worker.channel import Stream
 from tests.support.chats import (
     BEFORE_CALL,
     CALL_TOKENS,
@@ -172,20 +173,37 @@ def test_events_come_in_the_order_that_clients_rely_on(agent):
 @contextmanager
 def holding(monkeypatch, position, wait):
     """The first time that a generation worker is to send the token at that position, it awaits `wait()` first."""
-    send = _Replies.send
+    send, send_event = Stream.send, Stream.send_event
+    held = {}  # what the stream that waits would have sent meanwhile
     hits = []
 
-    async def send_each(self, pieces):
+    async def release(stream):
+        await wait()
+        for action in held.pop(stream):
+            action()
+
+    def do_or_hold(stream, action):
+        if stream in held:
+            held[stream].append(action)
+        else:
+            action()
+
+    def send_each(stream, pieces):
         for piece in pieces:
             if isinstance(piece, ChoiceDelta) and piece.position == position and not hits:
-                hits.append(piece)
-                await wait()
-            await send(self, [piece])
+                held[stream] = []
+                hits.append(asyncio.create_task(release(stream)))
+            do_or_hold(stream, partial(send, stream, [piece]))
+
+    def send_event_in_turn(stream, **kind):
+        do_or_hold(stream, partial(send_event, stream, **kind))
 
     with monkeypatch.context() as patch:
-        patch.setattr(_Replies, "send", send_each)
+        patch.setattr(Stream, "send", send_each)
+        patch.setattr(Stream, "send_event", send_event_in_turn)
         yield
-    assert hits
+    (releasing,) = hits
+    wait_for(releasing.done)
 
 
 @each_dialect
