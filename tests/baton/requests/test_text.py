@@ -8,6 +8,7 @@ import pytest
 from baton import SamplingParams
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import Finish, FinishReason, Sample, join_deltas
+from baton.requests.beams import BeamSearch
 from baton.requests.builder import Request
 from baton.requests.choices import IndependentChoices, StopCriteria
 from baton.requests.replies import forms
@@ -33,7 +34,8 @@ def new_search(reading, **settings):
     request = ChatRequest.of(Request("", [5], SamplingParams(**settings)), reading, False, TOKENIZER).request
     request = wire.request_from_wire(wire.request_to_wire(request))
     criteria = StopCriteria.of(request, frozenset([END_ID]), None)
-    return IndependentChoices(request, criteria, TOKENIZER), criteria
+    search = BeamSearch if request.params.use_beam_search else IndependentChoices
+    return search(request, criteria, TOKENIZER), criteria
 
 
 def generate(reading, text, **settings):
