@@ -47,13 +47,14 @@ class UnavailableError(BatonError):
     """No server or worker could be reached."""
 
     GIVEN_UP = "the request was given up"  # it may be what kills the workers, so no client tries it elsewhere
+    NOT_ACCEPTED = "nothing was changed: send it again"  # ends the error of an admin call that is safe to repeat
     grpc_status = "UNAVAILABLE"
     http_status = 503
     openai_type = "server_error"
 
 
 class ConnectionLostError(UnavailableError):
-    """It is gRPC that says so, and not the server."""
+    """The connection broke, so the server may or may not have acted on the call."""
 
 
 class OverloadedError(BatonError):
@@ -133,12 +134,19 @@ class UnsupportedError(StartupError):
 
     def __init__(self, key: str, value: object, supported: Iterable[object] = ()) -> None:
         listed = ", ".join(map(str, supported))
-        super().__init__(f"sets {key} to {value!r}, which is not supported" + f" (only {listed})" * bool(listed))
+        message = f"sets {key} to {value!r}, which is not supported"
+        super().__init__(f"{message} (only {listed})" if listed else message)
 
 
 _SHARING_A_STATUS = StartupError, StorageError
 _BY_GRPC_STATUS = {error.grpc_status: error for error in BatonError.__subclasses__() if error not in _SHARING_A_STATUS}
 _BY_GRPC_STATUS |= {"CANCELLED": UnavailableError, "UNKNOWN": UnavailableError}  # only a broken connection gives these
+
+
+def type_of(error: BaseException) -> type[BatonError]:
+    """Return the nearest class of `error` that can be raised again from a message alone."""
+    kinds = (kind for kind in type(error).__mro__ if kind.__module__ == __name__ and kind is not UnsupportedError)
+    return next((kind for kind in kinds if issubclass(kind, BatonError)), BatonError)
 
 
 def from_grpc_status(status: str, message: str) -> BatonError:

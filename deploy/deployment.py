@@ -10,16 +10,13 @@ from baton.models.description import ModelDescription
 from baton.router.access import is_loopback
 from baton.router.intake.intake import IntakeSetup
 from baton.transport.keys import MadeKeys
-from baton.transport.members import Member, RouterEndpoint
+from baton.transport.members import FORMAT_VERSION, UPGRADE_ADVICE, Member, RouterEndpoint
 from baton.transport.trust import Certificate, Trust
-
-# Raise it when a process of the new code could no longer join a cluster that the old code started.
-_FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """All that any part of a cluster is built from."""
+    """Every process of a cluster is built from this. The launcher prepares it, and a restart changes some of it."""
 
     config: ClusterConfig
     model: ModelDescription
@@ -34,20 +31,17 @@ class Deployment:
     controller_address: str = ""
     controller_node: str = ""
     restart_number: int = 0  # of the restart that brought these settings
-    format_version: int = _FORMAT_VERSION
+    format_version: int = FORMAT_VERSION
 
     def enter(self) -> None:
         """Make this process one of the cluster's. Call it before importing anything that reads the environment."""
-        if vars(self).get("format_version") != _FORMAT_VERSION:  # the class's default would hide that it has none
-            raise StartupError(
-                "the Baton that is now installed cannot join a cluster that this other version started: "
-                "install that version again, so that lost workers can be replaced, and upgrade through a second cluster"
-            )
+        if vars(self).get("format_version") != FORMAT_VERSION:  # the class's default would hide that it has none
+            raise StartupError(UPGRADE_ADVICE)
         os.environ.update(self.environment)
 
     @property
     def access(self) -> AccessConfig:
-        """The operator's settings, with the keys that Baton made."""
+        """Return the operator's settings, with the keys that Baton made."""
         given = self.config.access
         made = self.made_keys
         api_keys = (made.api_key,) if made.api_key else given.api_key
@@ -66,7 +60,7 @@ class Deployment:
 
     @property
     def store(self) -> Path:
-        """Where the controller keeps weights and adapters."""
+        """Return the folder in which the controller keeps weights and adapters."""
         return self.state / "weights"
 
 

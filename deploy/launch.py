@@ -44,13 +44,14 @@ class Cluster:
                 _get(self.controller.stay.options(max_task_retries=-1).remote())
             except Terminated:
                 signal.signal(signal.SIGINT, _interrupt)
+                print("Stopping once the running requests have finished, or at once on Ctrl-C.", file=sys.stderr)
                 _get(self.controller.stop.options(max_task_retries=-1).remote())
                 raise
         raise BatonError("the controller died, and Ray could not start another")
 
 
 def _get(result: Any) -> Any:
-    """Signal handlers run between the waits, where Ray cannot change what they raise."""
+    """Wait for a call's result. Signal handlers run between the waits, where Ray cannot change what they raise."""
     import ray
 
     while not ray.wait([result], timeout=0)[0]:
@@ -87,10 +88,10 @@ def start(deployment: Deployment, **options: Any) -> Cluster:
 
     from baton.deploy.ray.actors import cause_of, spawn, this_node
     from baton.deploy.ray.runtime import ControllerActor
-    from baton.deploy.ray.succession import deposit, remove_cluster
+    from baton.deploy.ray.succession import remove_cluster, save_deployment
 
     remove_cluster(deployment.config.name)  # what one of this name may have left
-    deposit(deployment)
+    save_deployment(deployment)
     controller = spawn(
         ControllerActor, deployment.config.name, node_id=this_node(), may_move=True, max_restarts=-1, **options
     )

@@ -1,6 +1,7 @@
 """A router: it follows the controller's view of the cluster, and gives each request a task.
 
 `router/flight.py` is what that task does. With a task of its own, a request never makes a worker wait for its client.
+The controller calls `follow` with each new view, and then `report` to learn which requests still stand in its way.
 """
 
 import asyncio
@@ -8,8 +9,8 @@ import logging
 import re
 import uuid
 from array import array
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import asdict
 from functools import partial
 from itertools import count
@@ -28,7 +29,7 @@ from baton.router.reply import KnownTokens, Pins, Reply
 from baton.router.scheduling.admission import Admission
 from baton.router.scheduling.retries import Suspects
 from baton.router.workers import Worker, describe
-from baton.transport.members import UpdateMode, View
+from baton.transport.members import FORMAT_VERSION, RouterReport, View
 from baton.transport.trust import Trust
 from baton.v1.inference_pb2 import Resumption
 
@@ -39,7 +40,7 @@ _REFUSALS = {"asleep": "the cluster is asleep", "draining": "the cluster is shut
 
 
 def call_id_of(given: object) -> str:
-    """A client's x-request-id if it is short plain text, or else a new one."""
+    """Return a client's x-request-id if it is short plain text, or else a new one."""
     return given if isinstance(given, str) and _CALL_ID.fullmatch(given) else uuid.uuid4().hex
 
 
@@ -54,7 +55,7 @@ class Router:
         self._admission = Admission(config, block_size, intake.info.max_model_len)
         spans = SpanSender(endpoint, intake.info.model) if (endpoint := config.otlp_traces_endpoint) else None
         self._shared = Shared(config, self._admission, Suspects(config.max_retries), self.metrics, view, spans)
-        self.is_leaving = False  # another has taken its ports
+        self.is_leaving = False  # a successor has taken its ports
         self._workers: dict[tuple[int, str], Worker] = {}  # by process and address; an id changes with the role
         self._closing = BackgroundTasks()
         self._flights: set[Flight] = set()
@@ -62,6 +63,10 @@ class Router:
         self._replies: set[Reply] = set()
         self._conflicts: set[str | None] = set()  # between the roles' arithmetics; each is logged once
         self._last_digest: dict[str, str] = {}  # by the weights' id
+        self._num_admin_calls = 0
+        self._workers_deadlines: dict[Worker, float] = {}  # when each draining worker's `--drain-timeout` ends
+        self._drain_timer: asyncio.TimerHandle | None = None  # for the `--drain-timeout` of the whole cluster
+        self._has_cut_off_replies = False
         self.follow(view)
 
     @property
@@ -70,14 +75,14 @@ class Router:
 
     @property
     def healthy(self) -> bool:
-        """An update or sleep is no fault, and a probe that said so would get the cluster restarted."""
+        """An update or sleep counts as healthy, because a probe that failed then would get the cluster restarted."""
         if self.view.state == "serving":
             return any(worker.ready and worker.role == "generation" for worker in self._workers.values())
         return self.view.state != "draining"
 
     @property
     def refusal(self) -> str | None:
-        """Why it takes no requests."""
+        """Tell why the router takes no requests, if it takes none."""
         return _REFUSALS.get(self.view.state)
 
     @asynccontextmanager
@@ -124,7 +129,7 @@ class Router:
                 task.cancel()
 
     def refused(self, error: BatonError, call_id: str) -> None:
-        """Note a call that ends before it is queued. Not with the error's text, which could quote a prompt."""
+        """Note a call that ends before it is queued. Leave out the error's text, which could quote a prompt."""
         self.metrics.refusals[error.http_status] += 1
         if self._config.enable_log_requests:
             field = f" in {error.field!a:.100}" if isinstance(error, FieldError) and error.field else ""
@@ -134,7 +139,7 @@ class Router:
 
     @property
     def weights_digest(self) -> str:
-        """It stays the same while the workers restart."""
+        """Return the digest of the weights that are served. It stays the same while the workers restart."""
         serving = (each for each in self._workers.values() if each.ready and each.role == "generation")
         version = self.view.weights_id
         if digest := min((each.arithmetic.weights for each in serving), default=""):
@@ -142,28 +147,59 @@ class Router:
         return self._last_digest.get(version, "")
 
     def follow(self, view: View) -> None:
+        """Act on a view of the controller's, unless a later one has come already. Following one twice does no harm."""
         if (view.controller.epoch, view.serial) < (self.view.controller.epoch, self.view.serial):
             return
         self._shared.view = view
         self.intake.set_adapters(view.adapters, view.adapter_templates)
-        (self._shared.unpaused.clear if view.state == "paused" else self._shared.unpaused.set)()
+        if view.state == "paused":
+            self._shared.unpaused.clear()
+        else:
+            self._shared.unpaused.set()
         admission = self._admission
         admission.paused = True  # until the workers are in order
-        before = self._workers
-        self._workers = {}
-        for member in (each for each in view.members if each.address):
-            key = member.pid, member.address
-            worker = before.pop(key, None) or Worker(
-                member, self.trust, self._config.worker_timeout, self._worker_changed
-            )
-            worker.follow(member, view.weights_id)
-            self._workers[key] = worker
-        for worker in before.values():
-            self._closing.spawn(worker.close())
+        self._follow_members(view)
         admission.workers = list(self._workers.values())
         admission.num_routers = max(view.num_living_routers, 1)
         admission.paused = view.state == "paused"
         admission.dispatch()
+        self._clear_the_way(view)
+
+    def _follow_members(self, view: View) -> None:
+        """Connect to the workers that are new in the view, and close the channels of those that have left it."""
+        before = self._workers
+        self._workers = {}
+        for member in view.members:
+            if not member.address:
+                continue
+            key = member.pid, member.address
+            worker = before.pop(key, None)
+            if worker is None:
+                worker = Worker(member, self.trust, self._config.worker_timeout, self._worker_changed)
+            worker.follow(member, view.weights_id)
+            self._workers[key] = worker
+        for worker in before.values():
+            self._closing.spawn(worker.close())
+        deadline = asyncio.get_running_loop().time() + self._config.drain_timeout
+        draining = [worker for worker in self._workers.values() if worker.member.draining]
+        self._workers_deadlines = {worker: self._workers_deadlines.get(worker, deadline) for worker in draining}
+
+    def _clear_the_way(self, view: View) -> None:
+        """Abort or pause the running requests if the view asks for that. Otherwise they finish by themselves."""
+        if view.mode == "abort":
+            for flight in self._flights_in_the_way():
+                flight.abort()
+        elif view.mode == "keep":
+            for flight in self._flights:
+                if flight.can_be_kept and flight.phase in (Phase.RUNNING, Phase.SUSPENDED):
+                    flight.keep()
+        if view.state == "draining" and self._drain_timer is None:
+            self._drain_timer = asyncio.get_running_loop().call_later(self._config.drain_timeout, self._cut_off_replies)
+
+    def _cut_off_replies(self) -> None:
+        self._has_cut_off_replies = True
+        for reply in self._replies:
+            reply.close(UnavailableError(_REFUSALS["draining"]))
 
     def _worker_changed(self) -> None:
         self._admission.dispatch()
@@ -175,71 +211,66 @@ class Router:
             logger.warning("no request is split between some context and generation workers, since %s", conflict)
         self._conflicts = conflicts
 
-    async def reach(self, timeout_s: float) -> list[str]:
-        """Wait for every worker to be ready. Returns the addresses of those that are not."""
+    def report(self) -> RouterReport:
+        """Tell the controller what still stands in the view's way."""
+        view = self.view
+        in_the_way = self._flights_in_the_way()
+        num_requests = len(in_the_way)
+        if view.state == "draining" and not self._has_cut_off_replies:
+            num_requests = len(self._replies)  # a reply also needs this router until its client has read it
+        unreached = [worker for worker in self._workers.values() if not worker.ready and not worker.member.draining]
+        adapters = {flight.pins.adapter for flight in self._flights if flight.phase is not Phase.SUSPENDED}
+        return RouterReport(
+            num_requests=num_requests,
+            num_unkeepable=sum(not flight.can_be_kept for flight in in_the_way),
+            unreached_workers=frozenset(worker.member.address for worker in unreached if view.state == "serving"),
+            busy_workers=frozenset(worker.member.address for worker in self._workers_deadlines if self._needs(worker)),
+            old_adapters=frozenset(adapters - {"", *view.adapters.values()}),
+        )
 
-        def missing() -> list[str]:
-            members = (worker.member for worker in self._workers.values() if not worker.ready)
-            return [member.address for member in members if not member.draining]
+    def _flights_in_the_way(self) -> list[Flight]:
+        """List the requests that keep the workers from switching their weights, or from giving them back.
 
-        await until(lambda: not missing(), timeout_s)
-        return missing()
-
-    async def settle(self, mode: UpdateMode = "wait") -> None:
-        """Wait until the view's state holds: no request needs the weights or, when draining, this router."""
-        state = self.view.state
-
-        def in_the_way() -> list[Flight]:
-            phases = {Phase.RUNNING} if state == "paused" else {Phase.QUEUED, Phase.RUNNING, Phase.PAUSED}
-            return [each for each in self._flights if each.phase in phases]
-
-        for flight in in_the_way() if mode == "abort" else ():
-            flight.abort()
-        for flight in self._flights if mode == "keep" else ():
-            if flight.can_be_kept and flight.phase in (Phase.RUNNING, Phase.SUSPENDED):
-                flight.keep()
-        if state == "draining":
-            if not await self.await_replies(self._config.drain_timeout):
-                for reply in self._replies:
-                    reply.close(UnavailableError(_REFUSALS[state]))
-        else:
-            await until(lambda: not in_the_way())
-
-    async def await_unkeepable(self) -> None:
-        """For the requests that have to finish before an update, while the others need not pause yet."""
-        await until(lambda: all(each.can_be_kept for each in self._flights if each.phase is Phase.RUNNING))
-
-    async def old_adapters_in_use(self) -> set[str]:
-        """The digests of those that the view has dropped, and that requests still run on."""
-        in_use = {each.pins.adapter for each in self._flights if each.phase is not Phase.SUSPENDED}
-        return in_use - {"", *self.view.adapters.values()}
-
-    async def await_replies(self, timeout_s: float) -> bool:
-        """Returns whether all have ended."""
-        return await until(lambda: not self._replies, timeout_s)
-
-    async def drain_workers(self) -> None:
-        """Wait for the draining workers' requests. Those that are too slow are recovered once their worker has gone.
-
-        That takes a worker with the same arithmetic, so the last one that has it gets all the time that it needs.
+        A request whose client has fallen behind holds nothing on any worker, and so is never in the way.
         """
-        draining = [worker for worker in self._workers.values() if worker.member.draining]
-        generations = [worker for worker in self._workers.values() if worker.role == "generation"]
-        staying_keys = {worker.reply_key for worker in generations if not worker.member.draining}
-        last_keys = {worker.reply_key for worker in generations if staying_keys} - staying_keys - {0}
+        if self.view.state == "paused":
+            return [flight for flight in self._flights if flight.phase is Phase.RUNNING]
+        if self.view.state == "asleep":
+            return [flight for flight in self._flights if flight.phase is not Phase.SUSPENDED]
+        return []
 
-        def is_drained() -> bool:
-            return not any(worker.streams or worker.reserved_sequences or worker.load for worker in draining)
+    def _needs(self, draining: Worker) -> bool:
+        """Tell whether a draining worker has to stay. After `--drain-timeout`, its requests can move to another.
 
-        def needs_last_keys() -> bool:
-            phases = Phase.RUNNING, Phase.PAUSED
-            return any(each.pins.reply_key in last_keys and each.phase in phases for each in self._flights)
+        That takes a worker with the same arithmetic, so the last one that has it stays for as long as a reply needs it.
+        The exception is the only generation worker, whose successor waits for its GPUs while nothing is served.
+        """
+        has_requests = draining.streams or draining.reserved_sequences or draining.load
+        if has_requests and asyncio.get_running_loop().time() < self._workers_deadlines[draining]:
+            return True
+        staying = [each for each in self._workers.values() if each.role == "generation" and not each.member.draining]
+        if draining.role != "generation" or not draining.reply_key or not staying:
+            return False
+        if any(worker.reply_key == draining.reply_key for worker in staying):
+            return False
+        begun = [flight for flight in self._flights if flight.phase in (Phase.RUNNING, Phase.PAUSED)]
+        return any(flight.pins.reply_key == draining.reply_key for flight in begun)
 
-        await until(is_drained, self._config.drain_timeout)
-        await until(lambda: not needs_last_keys())
+    @contextmanager
+    def staying_open(self) -> Iterator[None]:
+        """Mark an admin call, which a router that is leaving answers before it closes its doors."""
+        self._num_admin_calls += 1
+        try:
+            yield
+        finally:
+            self._num_admin_calls -= 1
+
+    async def await_replies(self, timeout_s: float) -> None:
+        """Wait until every request and admin call has been answered."""
+        await until(lambda: not self._replies and not self._num_admin_calls, timeout_s)
 
     async def describe(self) -> dict[str, Any]:
-        """The body of /cluster_info."""
+        """Make the body of /cluster_info."""
         view = self.view
         workers = list(self._workers.values())
         found = await asyncio.gather(*(worker.status() for worker in workers))
@@ -252,9 +283,12 @@ class Router:
             "routers": [asdict(each) for each in view.routers],
             "controller": {"pid": view.controller.pid, "epoch": view.controller.epoch},
             "restart": asdict(view.restart),
+            "format_version": FORMAT_VERSION,
         }
 
     async def close(self) -> None:
+        if self._drain_timer:
+            self._drain_timer.cancel()
         await asyncio.gather(*self._closing, *(worker.close() for worker in self._workers.values()))
         if self._shared.spans:
             await asyncio.to_thread(self._shared.spans.close)

@@ -20,6 +20,14 @@ KV_FIELDS = ("backend", "version", "model", "weights", "quantization", "kv_dtype
 # The weights are not among these, because an update can keep a reply running. The router pins them apart from this.
 # Nor is the processor: the promise holds on one kind, and a reply had better go on than fail on another.
 REPLY_FIELDS = ("backend", "version", "quantization", "kv_dtype", "compute_dtype", "device", "tensor_parallel_size")
+# The options that every worker of a cluster must have alike, in both roles and across a restart, or the workers could
+# not go on from each other's KV. The first four are fields of the record. The others decide its `weights`, or what a
+# block holds.
+KV_OPTIONS = (
+    *("backend", "quantization", "kv_dtype", "block_size"),
+    *("load_format", "compute_dtype"),
+    *("enable_lora", "max_loras", "max_lora_rank", "enable_return_routed_experts"),
+)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""New options for a running cluster, as JSON carries them."""
+"""The options of a restart: turning a config into the JSON that carries them, and applying that to another."""
 
 from dataclasses import replace
 from functools import reduce
@@ -6,23 +6,24 @@ from pathlib import Path
 from typing import Any, Literal, get_origin
 
 from baton.config import keys
-from baton.config.cluster import SHARED_BY_ROLES, ClusterConfig
+from baton.config.arithmetic import KV_OPTIONS
+from baton.config.cluster import ClusterConfig
 from baton.config.options import OptionError, without_none
 from baton.errors import InvalidRequestError
 
 _OF_CONTEXT = "context_servers"
 _SIZES = "context", "generation"
-# With another value, old and new processes could not serve side by side, or would give other answers.
+# A restart cannot change these, because its old and new processes serve side by side.
 _FIXED = (
     *("model", "revision", "name", "routers", "context_urls", "generation_urls", "host", "port", "grpc_port"),
     *("device", "max_model_len", "lora_modules", "state_dir"),
-    *SHARED_BY_ROLES,
+    *KV_OPTIONS,
     *keys.options_of(keys.SECTIONS["access"]),
 )
 
 
 def options_in(config: ClusterConfig) -> dict[str, Any]:
-    """All but the numbers of workers."""
+    """Return every option of `config` by its name, but for the numbers of workers."""
     sections = [config, *(getattr(config, name) for name in keys.SECTIONS)]
     options = reduce(dict.__or__, map(_values, sections))
     return {name: options[name] for name in options if name not in _SIZES} | {
@@ -31,17 +32,21 @@ def options_in(config: ClusterConfig) -> dict[str, Any]:
 
 
 def options_for_restart(config: ClusterConfig) -> dict[str, Any]:
-    """Of a file. What cannot change is left out unless the file sets it, since a flag may have."""
+    """Return the options of a restart from a file's config.
+
+    An option that cannot change is left out unless the file sets it, since the cluster may have got it from a flag.
+    """
 
     def given(options: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in options.items() if name not in _FIXED or value != defaults[name]}
 
-    options, defaults = options_in(config), options_in(ClusterConfig())
+    options = options_in(config)
+    defaults = options_in(ClusterConfig())
     return given(options, defaults) | {_OF_CONTEXT: given(options[_OF_CONTEXT], defaults)}
 
 
 def with_options(config: ClusterConfig, options: dict[str, Any]) -> ClusterConfig:
-    """Refuses what a restart cannot change."""
+    """Return `config` with the options of a restart. Refuse those that a restart cannot change."""
     options = dict(options)
     own = options.pop(_OF_CONTEXT, {})
     if not isinstance(own, dict):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from baton.config.access import AccessConfig
+from baton.config.arithmetic import KV_OPTIONS
 from baton.config.autoscaling import AutoscalingConfig
 from baton.config.engine import EngineConfig
 from baton.config.intake import IntakeConfig
@@ -20,12 +21,6 @@ Routing = Literal["round_robin", "load_balancing", "kv_cache_aware"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 CapacityPolicy = Literal["guaranteed_no_evict", "max_utilization"]
 _OTLP_ENDPOINT = r"((grpcs?|https?)://)?[^/\s]+/?|https?://\S+/v1/traces"
-
-# Each role would make other bits of the same request, or could not read the other's KV.
-SHARED_BY_ROLES = (
-    *("backend", "load_format", "quantization", "compute_dtype", "kv_dtype", "block_size"),
-    *("enable_lora", "max_loras", "max_lora_rank", "enable_return_routed_experts"),
-)
 
 
 @dataclass(frozen=True)
@@ -107,7 +102,7 @@ class ClusterConfig:
             raise OptionError("revision", "conflicts with revision in backend_args: set only one")
         if self.autoscaling.is_on and self.engine.backend != "native":
             raise OptionError("max_generation", "needs Baton's own engine, whose load it can measure")
-        for name in SHARED_BY_ROLES:
+        for name in KV_OPTIONS:
             ours, theirs = (getattr(self.engine_of(role), name) for role in ROLES)
             if ours != theirs:
                 raise OptionError(name, f"must be the same for both roles, not {ours} and {theirs}")
@@ -127,14 +122,14 @@ class ClusterConfig:
 
     @property
     def has_counts(self) -> bool:
-        """Whether the user chose the numbers of workers, by counts, addresses or autoscaling."""
+        """Tell whether the user chose the numbers of workers, by counts, addresses or autoscaling."""
         has_default_counts = all(self.count_of(role) == getattr(ClusterConfig, role) for role in ROLES)
         has_urls = any(self.urls_of(role) for role in ROLES)
         return self.counts_were_given or not has_default_counts or has_urls or self.autoscaling.is_on
 
     @property
     def roles_are_alike(self) -> bool:
-        """Whether a worker can switch between them."""
+        """Tell whether a worker can switch between the roles."""
         return self.engine_of("context") == self.engine_of("generation")
 
     def count_of(self, role: Role) -> int:

@@ -8,7 +8,7 @@ from baton.errors import BatonError, StartupError
 
 
 class StartReport:
-    """The child's end. Without a pipe it does nothing."""
+    """Writes the report in the child process. Without a pipe it does nothing."""
 
     def __init__(self, pipe: int | None) -> None:
         self._pipe = pipe
@@ -33,7 +33,7 @@ class StartReport:
 
 
 def read_report(line: bytes) -> tuple[str, str]:
-    """The parent's end. Returns the HTTP URL and the gRPC address."""
+    """Read the report in the parent process. Return the HTTP URL and the gRPC address."""
     report = json.loads(line) if line else {"error": "baton serve ended without a word"}
     if "error" in report:
         raise StartupError(report["error"])

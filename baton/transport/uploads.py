@@ -1,4 +1,4 @@
-"""A trainer's tensors on their way to the controller: through files that the workers then map, or else in frames."""
+"""Getting a trainer's tensors to the controller: through files that the workers then map, or else in frames."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from baton.errors import BatonError, InvalidRequestError
+from baton.errors import BatonError, InvalidRequestError, StorageError, UnavailableError
 from baton.models.formats.dtypes import numpy_dtype
 from baton.storage.state import storing
 from baton.transport import rpc
@@ -18,12 +18,12 @@ from baton.v1 import admin_pb2 as pb
 
 Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
-_FILE_BYTES = 2**28
+_FILE_BYTES = 2**28  # tensors that had to be copied to the host wait in memory until their file is written
 
 
 @contextmanager
 def local_upload(stub: Any) -> Iterator[pb.Upload | None]:
-    """None if this process cannot write to the controller's folder, as on another machine."""
+    """Borrow a folder of the controller's. Yield None if this process cannot write there, as on another machine."""
     upload = None
     with rpc.open_call(stub.OpenUpload(pb.OpenUploadRequest())) as call:
         with suppress(BatonError, StopIteration), rpc.raising_errors():  # the change itself will say what is wrong
@@ -32,14 +32,20 @@ def local_upload(stub: Any) -> Iterator[pb.Upload | None]:
 
 
 def write_upload(upload: pb.Upload, tensors: Tensors) -> None:
-    """An iterator may use a tensor's memory again for the next, so each of those is written at once."""
+    """Write the tensors as files. An iterator may use one tensor's memory for the next, so each is written at once."""
     pending: dict[str, np.ndarray] = {}
-    num_pending_bytes = num_files = 0
+    num_pending_bytes = 0
+    num_files = 0
 
     def flush() -> None:
         try:
             with storing(Path(upload.folder)):
                 save_file(pending, os.path.join(upload.folder, f"{num_files}.safetensors"))
+        except StorageError:
+            if os.path.isdir(upload.folder):
+                raise
+            lost = "the controller or the router was lost while the tensors were written"
+            raise UnavailableError(f"{lost}, so {UnavailableError.NOT_ACCEPTED}") from None
         except (SafetensorError, KeyError, ValueError) as error:  # such as for a dtype that the format lacks
             raise InvalidRequestError(f"cannot write the tensors for the controller: {error}") from None
         pending.clear()
@@ -61,7 +67,7 @@ def named_arrays(tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _without_tied_head(tensors: Tensors) -> Tensors:
-    """Torch lists a tied embedding under both names."""
+    """Leave out a head that is the embedding itself, which torch lists under both names."""
     if not isinstance(tensors, Mapping):
         return tensors
     embeddings = [each for name, each in tensors.items() if name.endswith("embed_tokens.weight")]

@@ -6,12 +6,18 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class AwaitChangeRequest(_message.Message):
+    __slots__ = ("change_id",)
+    CHANGE_ID_FIELD_NUMBER: _ClassVar[int]
+    change_id: str
+    def __init__(self, change_id: _Optional[str] = ...) -> None: ...
+
 class GetClusterRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Cluster(_message.Message):
-    __slots__ = ("state", "weights_version", "queued", "workers", "routers", "controller", "restart")
+    __slots__ = ("state", "weights_version", "queued", "workers", "routers", "controller", "restart", "format_version")
     STATE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +25,7 @@ class Cluster(_message.Message):
     ROUTERS_FIELD_NUMBER: _ClassVar[int]
     CONTROLLER_FIELD_NUMBER: _ClassVar[int]
     RESTART_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     state: str
     weights_version: str
     queued: int
@@ -26,7 +33,8 @@ class Cluster(_message.Message):
     routers: _containers.RepeatedCompositeFieldContainer[RouterInfo]
     controller: ControllerInfo
     restart: RestartInfo
-    def __init__(self, state: _Optional[str] = ..., weights_version: _Optional[str] = ..., queued: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[RouterInfo, _Mapping]]] = ..., controller: _Optional[_Union[ControllerInfo, _Mapping]] = ..., restart: _Optional[_Union[RestartInfo, _Mapping]] = ...) -> None: ...
+    format_version: int
+    def __init__(self, state: _Optional[str] = ..., weights_version: _Optional[str] = ..., queued: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[RouterInfo, _Mapping]]] = ..., controller: _Optional[_Union[ControllerInfo, _Mapping]] = ..., restart: _Optional[_Union[RestartInfo, _Mapping]] = ..., format_version: _Optional[int] = ...) -> None: ...
 
 class ControllerInfo(_message.Message):
     __slots__ = ("pid", "epoch")
@@ -37,20 +45,24 @@ class ControllerInfo(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class RestartRequest(_message.Message):
-    __slots__ = ("options",)
+    __slots__ = ("options", "change_id")
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_ID_FIELD_NUMBER: _ClassVar[int]
     options: str
-    def __init__(self, options: _Optional[str] = ...) -> None: ...
+    change_id: str
+    def __init__(self, options: _Optional[str] = ..., change_id: _Optional[str] = ...) -> None: ...
 
 class RestartInfo(_message.Message):
-    __slots__ = ("number", "state", "error")
+    __slots__ = ("number", "state", "error", "progress")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     number: int
     state: str
     error: str
-    def __init__(self, number: _Optional[int] = ..., state: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
+    progress: str
+    def __init__(self, number: _Optional[int] = ..., state: _Optional[str] = ..., error: _Optional[str] = ..., progress: _Optional[str] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
     __slots__ = ("id", "role", "state", "pid", "address", "figures")
@@ -88,20 +100,24 @@ class RouterInfo(_message.Message):
     def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ..., http: _Optional[str] = ..., grpc: _Optional[str] = ...) -> None: ...
 
 class ScaleRequest(_message.Message):
-    __slots__ = ("context", "generation")
+    __slots__ = ("context", "generation", "change_id")
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_ID_FIELD_NUMBER: _ClassVar[int]
     context: int
     generation: int
-    def __init__(self, context: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
+    change_id: str
+    def __init__(self, context: _Optional[int] = ..., generation: _Optional[int] = ..., change_id: _Optional[str] = ...) -> None: ...
 
 class UpdateWeightsRequest(_message.Message):
-    __slots__ = ("update", "tensor")
+    __slots__ = ("update", "tensor", "change_id")
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_ID_FIELD_NUMBER: _ClassVar[int]
     update: WeightUpdate
     tensor: WeightFrame
-    def __init__(self, update: _Optional[_Union[WeightUpdate, _Mapping]] = ..., tensor: _Optional[_Union[WeightFrame, _Mapping]] = ...) -> None: ...
+    change_id: str
+    def __init__(self, update: _Optional[_Union[WeightUpdate, _Mapping]] = ..., tensor: _Optional[_Union[WeightFrame, _Mapping]] = ..., change_id: _Optional[str] = ...) -> None: ...
 
 class WeightUpdate(_message.Message):
     __slots__ = ("version", "checkpoint", "partial", "mode", "upload")
@@ -132,12 +148,14 @@ class Upload(_message.Message):
     def __init__(self, key: _Optional[str] = ..., folder: _Optional[str] = ..., ties_embeddings: bool = ...) -> None: ...
 
 class LoadLoraAdapterRequest(_message.Message):
-    __slots__ = ("adapter", "tensor")
+    __slots__ = ("adapter", "tensor", "change_id")
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_ID_FIELD_NUMBER: _ClassVar[int]
     adapter: LoraAdapter
     tensor: WeightFrame
-    def __init__(self, adapter: _Optional[_Union[LoraAdapter, _Mapping]] = ..., tensor: _Optional[_Union[WeightFrame, _Mapping]] = ...) -> None: ...
+    change_id: str
+    def __init__(self, adapter: _Optional[_Union[LoraAdapter, _Mapping]] = ..., tensor: _Optional[_Union[WeightFrame, _Mapping]] = ..., change_id: _Optional[str] = ...) -> None: ...
 
 class LoraAdapter(_message.Message):
     __slots__ = ("lora_name", "lora_path", "load_inplace", "config", "upload")
@@ -154,10 +172,12 @@ class LoraAdapter(_message.Message):
     def __init__(self, lora_name: _Optional[str] = ..., lora_path: _Optional[str] = ..., load_inplace: bool = ..., config: _Optional[str] = ..., upload: _Optional[str] = ...) -> None: ...
 
 class UnloadLoraAdapterRequest(_message.Message):
-    __slots__ = ("lora_name",)
+    __slots__ = ("lora_name", "change_id")
     LORA_NAME_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_ID_FIELD_NUMBER: _ClassVar[int]
     lora_name: str
-    def __init__(self, lora_name: _Optional[str] = ...) -> None: ...
+    change_id: str
+    def __init__(self, lora_name: _Optional[str] = ..., change_id: _Optional[str] = ...) -> None: ...
 
 class ResetPrefixCacheRequest(_message.Message):
     __slots__ = ()
@@ -172,16 +192,20 @@ class WeightFrame(_message.Message):
     def __init__(self, name: _Optional[str] = ..., frame: _Optional[_Union[_inference_pb2.TensorFrame, _Mapping]] = ...) -> None: ...
 
 class SleepRequest(_message.Message):
-    __slots__ = ("abort",)
+    __slots__ = ("abort", "change_id")
     ABORT_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_ID_FIELD_NUMBER: _ClassVar[int]
     abort: bool
-    def __init__(self, abort: bool = ...) -> None: ...
+    change_id: str
+    def __init__(self, abort: bool = ..., change_id: _Optional[str] = ...) -> None: ...
 
 class WakeRequest(_message.Message):
-    __slots__ = ("tags",)
+    __slots__ = ("tags", "change_id")
     TAGS_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_ID_FIELD_NUMBER: _ClassVar[int]
     tags: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, tags: _Optional[_Iterable[str]] = ...) -> None: ...
+    change_id: str
+    def __init__(self, tags: _Optional[_Iterable[str]] = ..., change_id: _Optional[str] = ...) -> None: ...
 
 class ChangeResponse(_message.Message):
     __slots__ = ("weights_version",)

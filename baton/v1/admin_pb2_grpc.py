@@ -6,7 +6,11 @@ from baton.v1 import admin_pb2 as baton_dot_v1_dot_admin__pb2
 
 
 class AdminStub(object):
-    """Every call but GetCluster needs the admin key. One that has begun to change the cluster goes on if its caller leaves.
+    """Every call but GetCluster needs the admin key. One that has begun to change the cluster goes on if its caller leaves,
+    and is answered with its real outcome even if the controller is replaced meanwhile.
+
+    A caller may give a change a `change_id` of its own making, such as a UUID. If its connection then breaks, it can repeat
+    the call, or ask AwaitChange. A change is made only once, whichever of the cluster's routers gets the repeated call.
     """
 
     def __init__(self, channel):
@@ -65,10 +69,19 @@ class AdminStub(object):
                 request_serializer=baton_dot_v1_dot_admin__pb2.ResetPrefixCacheRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_admin__pb2.ChangeResponse.FromString,
                 )
+        self.AwaitChange = channel.unary_unary(
+                '/baton.v1.Admin/AwaitChange',
+                request_serializer=baton_dot_v1_dot_admin__pb2.AwaitChangeRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_admin__pb2.ChangeResponse.FromString,
+                )
 
 
 class AdminServicer(object):
-    """Every call but GetCluster needs the admin key. One that has begun to change the cluster goes on if its caller leaves.
+    """Every call but GetCluster needs the admin key. One that has begun to change the cluster goes on if its caller leaves,
+    and is answered with its real outcome even if the controller is replaced meanwhile.
+
+    A caller may give a change a `change_id` of its own making, such as a UUID. If its connection then breaks, it can repeat
+    the call, or ask AwaitChange. A change is made only once, whichever of the cluster's routers gets the repeated call.
     """
 
     def GetCluster(self, request, context):
@@ -139,6 +152,14 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AwaitChange(self, request, context):
+        """Gives the outcome of one of the latest 256 changes, once it has one. If no change with that id has been accepted, the
+        answer is UNAVAILABLE, and none will be accepted later.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -192,6 +213,11 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=baton_dot_v1_dot_admin__pb2.ResetPrefixCacheRequest.FromString,
                     response_serializer=baton_dot_v1_dot_admin__pb2.ChangeResponse.SerializeToString,
             ),
+            'AwaitChange': grpc.unary_unary_rpc_method_handler(
+                    servicer.AwaitChange,
+                    request_deserializer=baton_dot_v1_dot_admin__pb2.AwaitChangeRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_admin__pb2.ChangeResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'baton.v1.Admin', rpc_method_handlers)
@@ -200,7 +226,11 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin(object):
-    """Every call but GetCluster needs the admin key. One that has begun to change the cluster goes on if its caller leaves.
+    """Every call but GetCluster needs the admin key. One that has begun to change the cluster goes on if its caller leaves,
+    and is answered with its real outcome even if the controller is replaced meanwhile.
+
+    A caller may give a change a `change_id` of its own making, such as a UUID. If its connection then breaks, it can repeat
+    the call, or ask AwaitChange. A change is made only once, whichever of the cluster's routers gets the repeated call.
     """
 
     @staticmethod
@@ -369,6 +399,23 @@ class Admin(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/baton.v1.Admin/ResetPrefixCache',
             baton_dot_v1_dot_admin__pb2.ResetPrefixCacheRequest.SerializeToString,
+            baton_dot_v1_dot_admin__pb2.ChangeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def AwaitChange(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/baton.v1.Admin/AwaitChange',
+            baton_dot_v1_dot_admin__pb2.AwaitChangeRequest.SerializeToString,
             baton_dot_v1_dot_admin__pb2.ChangeResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

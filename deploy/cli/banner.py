@@ -19,7 +19,7 @@ _COLUMNS = "id", "role", "state", "address", "pid", "running", "blocks_in_use", 
 
 
 def urls_of(deployment: Deployment, router: RouterEndpoint) -> tuple[str, str]:
-    """What clients are given, for HTTP and for gRPC."""
+    """Return the addresses that clients are given, for HTTP and for gRPC."""
     if deployment.certificate:
         return f"https://{router.http}", f"grpcs://{router.grpc}"
     return f"http://{router.http}", router.grpc
@@ -27,7 +27,8 @@ def urls_of(deployment: Deployment, router: RouterEndpoint) -> tuple[str, str]:
 
 def banner(deployment: Deployment, summary: Summary, asked: ClusterConfig) -> str:
     model = deployment.model
-    lines = [f"Baton is serving {model.name}" + f" at commit {model.commit}" * bool(model.commit)]
+    commit = f" at commit {model.commit}" if model.commit else ""
+    lines = [f"Baton is serving {model.name}{commit}"]
     for router in summary.routers:
         http_url, grpc_address = urls_of(deployment, router)
         lines += [f"  HTTP     {http_url}", f"  gRPC     {grpc_address}"]
@@ -36,7 +37,7 @@ def banner(deployment: Deployment, summary: Summary, asked: ClusterConfig) -> st
     for worker in summary.workers:
         member = worker.member
         engine = worker.engine
-        ranks = f"{engine.tensor_parallel_size} ranks on " * (engine.tensor_parallel_size > 1)
+        ranks = f"{engine.tensor_parallel_size} ranks on " if engine.tensor_parallel_size > 1 else ""
         pool = f", {worker.num_blocks} KV blocks of {engine.block_size} tokens" if worker.num_blocks else ""
         lines.append(f"  {member.id}  pid {member.pid} at {member.address}, {ranks}{worker.processor}{pool}")
     if asked.context and not deployment.config.context:
@@ -78,12 +79,12 @@ def _long_rope(model: Architecture) -> list[str]:
 
 
 def sample_settings(deployment: Deployment, max_tokens: int) -> dict[str, Any]:
-    """Greedy, unless profiles pin the temperature."""
+    """Return the settings of a sample request, which is greedy unless profiles pin the temperature."""
     return {"max_tokens": max_tokens} | ({} if deployment.config.intake.sampling_profiles else {"temperature": 0})
 
 
 def inexactness(workers: list[WorkerSummary]) -> list[str]:
-    """Why a request's bits could depend on how it is served."""
+    """List the reasons why a request's bits could depend on how it is served."""
     engines = [worker.engine for worker in workers]
     reasons = {
         "TensorRT-LLM's results depend on the batch": any(each.backend != "native" for each in engines),
@@ -100,5 +101,8 @@ def status_lines(info: dict[str, Any]) -> list[str | Table]:
         table.add_row(*("-" if worker.get(name) in (None, "") else escape(str(worker[name])) for name in _COLUMNS))
     head = f"{info['state']}, weights {info['weights_version']}, {info['queued']} queued"
     head += f", controller pid {info['controller']['pid']}"
+    restart = info["restart"]
+    if restart["state"] != "done":
+        head += f"\nrestart {restart['number']} {restart['state']}: {restart['error'] or restart.get('progress')}"
     routers = [f"{each['id']}  HTTP {each['http']}  gRPC {each['grpc']}  pid {each['pid']}" for each in info["routers"]]
     return [*map(escape, [head, *routers]), table]

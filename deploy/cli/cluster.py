@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ import typer
 from rich.console import Console
 from typer import Argument, Option
 
-from baton.admin import Admin, await_restart
+from baton.admin import Admin, check_can_restart, follow_restart, new_change_id
 from baton.client import Client
 from baton.config import DEFAULT_MODEL, ROLES, ClusterConfig
 from baton.config.changes import options_for_restart
@@ -140,7 +141,7 @@ def _check_way(address: str | None, name: str | None, router: str | None, tls_ca
 def _ask(
     address: str | None, name: str | None, router: str | None, tls_ca: Path | None, counts: tuple[Any, Any] | None
 ) -> Any:
-    """Scale to `counts`, if any. Returns the cluster's status."""
+    """Scale to `counts`, if any. Return the cluster's status."""
     _check_way(address, name, router, tls_ca)
     if router is not None:
         with Admin(router, tls_ca=tls_ca) as admin:
@@ -148,10 +149,12 @@ def _ask(
                 admin.scale(*counts)
             return admin.status()
     with joined(_ray_address(address)):
+        from baton.deploy.control.controller import Controller
+
         _, controller = find_controller(name)
         if counts:
-            ask(controller, "scale", *counts)
-        return ask(controller, "status")
+            ask(controller, Controller.scale, counts[0], counts[1], new_change_id())
+        return ask(controller, Controller.status)
 
 
 def _print_status(info: dict[str, Any]) -> None:
@@ -209,19 +212,37 @@ def restart(
         options = json.loads(json.dumps({key: options[key] for key in options if key != "name"}, default=str))
         if router is not None:
             with Admin(router, tls_ca=tls_ca) as admin:
-                admin.restart(**options)
+                _print_progress(admin.restart_with_progress(options))
         else:
             with joined(_ray_address(address)):
-                import ray
-
-                _, controller = find_controller(name)
-                await_restart(ray.get(controller.restart.remote(options)), partial(ask, controller, "status"))
+                _print_progress(_restart_through_ray(name, options))
     typer.echo("Every process has been replaced.")
+
+
+def _restart_through_ray(name: str | None, options: dict[str, Any]) -> Iterator[str]:
+    from baton.deploy.control.controller import Controller
+
+    _, controller = find_controller(name)
+    check_can_restart(ask(controller, Controller.status))
+    change_id = new_change_id()
+    number = ask(controller, Controller.restart, options, change_id)
+    yield from follow_restart(number, partial(ask, controller, Controller.status))
+    ask(controller, Controller.await_change, change_id)
+
+
+def _print_progress(lines: Iterator[str]) -> None:
+    try:
+        for line in lines:
+            typer.echo(f"Restarting: {line}")
+    except KeyboardInterrupt:
+        typer.echo("A restart that has begun goes on without this command. `baton status` shows it.", err=True)
+        raise
 
 
 def down(address: _Address = None, name: _Name = None) -> None:
     """Let running requests finish, and remove a deployment. Ray itself keeps running."""
     with one_line_errors(), joined(_ray_address(address)):
+        from baton.deploy.control.controller import Controller
         from baton.deploy.ray.succession import cluster_names, remove_cluster
 
         names = cluster_names() | {*deployment_names()}
@@ -231,7 +252,7 @@ def down(address: _Address = None, name: _Name = None) -> None:
         else:
             name, controller = find_controller(name)
             try:
-                ask(controller, "stop")
+                ask(controller, Controller.stop)
             finally:
                 remove_cluster(name, controller)
     typer.echo("Baton is down.")

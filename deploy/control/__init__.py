@@ -1,1 +1,1 @@
-"""The controller, which keeps a cluster's processes as they should be. It reaches Ray only through `Runtime`."""
+"""The controller, which keeps a cluster's processes as they should be. Start reading at `controller.py`."""

@@ -1,4 +1,4 @@
-"""From an adapter as its trainer saved or sent it to checked factors in the controller's folder."""
+"""Reading an adapter as its trainer saved or sent it, checking it, and putting its factors into the store."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

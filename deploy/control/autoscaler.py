@@ -1,7 +1,8 @@
-"""How many workers of each role a cluster needs, from its status. It changes nothing itself, so a plan can use it too.
+"""Working out from a cluster's status how many workers of each role it needs.
 
-A role's need is a number of workers. The cluster grows as soon as one is missing, and shrinks only to the most that was
-needed during `scale_down_delay`, which is what keeps it from flapping.
+This changes nothing itself, so `baton plan` can use it too. `autoscaling.py` acts on its decisions.
+The cluster grows as soon as a worker is missing. It shrinks only to the most workers that were needed during
+`scale_down_delay`, which keeps it from flapping.
 """
 
 import math
@@ -11,21 +12,22 @@ from typing import Any, NamedTuple
 from baton.config import ROLES, AutoscalingConfig, Role
 
 INTERVAL_S = 2.0
-_LOAD_WINDOW_S = 12  # the load is the mean of so long
-_BLIND_S = 10
+# `benchmarks/autoscaling.py` shows the effect of these times and shares on a simulated load.
+_LOAD_WINDOW_S = 12  # the load is the mean over this long
+_BLIND_S = 10  # after a longer gap between two calls, nobody knows what was needed meanwhile
 _SWITCH_DELAY_S = 30  # a switch is quick to take back, so it waits less than a worker that is to leave
-_CATCH_UP_S = 30  # for prompts that have piled up
-_STEP_MEMORY_S = 60
-_ROOM_MEMORY_S = 600
-_MARGIN = 0.85  # of a worker's time, its room and the limit for a token
-_POOL_SHARE = 0.7  # the router also reserves the blocks that replies have yet to fill
+_CATCH_UP_S = 30  # prompts that have piled up should be read within this long
+_STEP_MEMORY_S = 60  # a step's time that is this old counts 1/e as much as a new one
+_ROOM_MEMORY_S = 600  # for this long, the number of replies at which requests last queued counts as a worker's room
+_MARGIN = 0.85  # the share that may be used of a worker's time, of its room, and of the limit for a token
+_POOL_SHARE = 0.7  # of a pool that may be in use, since the router also reserves blocks for replies to grow
 _COUNTERS = "busy_us", "prompts_read", "steps", "tokens_generated"
 
 Status = dict[str, Any]
 
 
 class Decision(NamedTuple):
-    """It switches roles, adds workers or removes them, and never does two of these."""
+    """A decision switches roles, adds workers or removes them, and never does two of these."""
 
     counts: dict[Role, int]
     reason: str
@@ -37,7 +39,7 @@ class _Need(NamedTuple):
 
 
 class _StepTimes:
-    """A line through the recent times of a decoding step, by the size of its batch."""
+    """Fits a line through the recent times of a decoding step against the size of its batch, by least squares."""
 
     def __init__(self) -> None:
         self._sums = [0.0] * 5  # of 1, size, time, size * size and size * time
@@ -50,6 +52,7 @@ class _StepTimes:
         self._sums = [total + term for total, term in zip(self._sums, terms, strict=True)]
 
     def largest_batch(self, limit_s: float) -> float:
+        """Return the batch whose step would take `limit_s`."""
         if not self._sums[0]:
             return math.inf
         _, size, step_s, square, product = (each / self._sums[0] for each in self._sums)
@@ -60,7 +63,7 @@ class _StepTimes:
 
 
 class Autoscaler:
-    """Call `decide` every `INTERVAL_S`. It may be called later, as after a change."""
+    """Keeps the recent history of a cluster's load. Call `decide` every `INTERVAL_S`, or later after a change."""
 
     def __init__(self) -> None:
         self._then: float | None = None
@@ -73,9 +76,9 @@ class Autoscaler:
 
     def decide(self, now: float, status: Status, limits: AutoscalingConfig, may_switch: bool) -> Decision | None:
         if any(worker["state"] != "ready" for worker in status["workers"]):
-            return None  # the others are doing its work
+            return None  # the load is not typical while the others do a missing worker's share
         workers = {role: [each for each in status["workers"] if each["role"] == role] for role in ROLES}
-        if self._then is None or now - self._then > _BLIND_S:  # nobody knows what was needed meanwhile
+        if self._then is None or now - self._then > _BLIND_S:
             self._watching_since = now
         if not self._note_work(now, status["workers"]):
             return None
@@ -94,8 +97,9 @@ class Autoscaler:
         return switched or self._grow(counts, needs) or self._shrink(now, counts, limits)
 
     def _note_work(self, now: float, workers: list[Status]) -> bool:
-        """Returns whether there was an earlier status to compare with."""
-        then, self._then = self._then, now
+        """Note what the workers have done since the last status. Return whether there was one to compare with."""
+        then = self._then
+        self._then = now
         before = self._counters
         self._counters = {(worker["pid"], worker["address"]): worker for worker in workers}
         if then is None:
@@ -120,7 +124,7 @@ class Autoscaler:
         return sum(work[counter] for _, _, work in history) / (history[-1][1] - history[0][0])
 
     def _count_open(self, now: float, workers: dict[Role, list[Status]], num_queued: int) -> dict[Role, int]:
-        """A request holds room on a generation worker from the start. So the queue counts for both roles."""
+        """Count each role's open requests. The queue counts for both roles, since a request needs room on both."""
         held = {role: sum(each["running"] + each["waiting"] for each in workers[role]) for role in ROLES}
         if not (num_queued and (total := sum(held.values()))):
             return held
@@ -130,7 +134,11 @@ class Autoscaler:
     def _context_need(self, workers: list[Status], num_open: int, limits: AutoscalingConfig) -> _Need:
         load = self._rate("context", "busy_us") / 1e6
         prompts_per_s = self._rate("context", "prompts_read")
-        prompt_s = load / prompts_per_s if prompts_per_s else _LOAD_WINDOW_S * bool(load)
+        prompt_s = 0.0
+        if prompts_per_s:
+            prompt_s = load / prompts_per_s
+        elif load:  # a worker that is busy and finishes no prompt needs at least the whole window for one
+            prompt_s = _LOAD_WINDOW_S
         # With so many workers to spare, a wait longer than the slack is rare: with random arrivals and even service,
         # its chance falls as exp(-2 * spare * slack / prompt_s).
         slack_s = max(limits.first_token_limit_ms / 1000 - prompt_s, prompt_s, 0.001)
@@ -145,7 +153,7 @@ class Autoscaler:
         limit_s = _MARGIN * limits.per_token_limit_ms / 1000
         batch = self._step_times.largest_batch(limit_s)
         tokens_per_s = self._rate("generation", "tokens_generated")
-        pools = sum(worker["blocks_in_use"] / worker["blocks"] for worker in workers)
+        pools = sum(map(_share_of_fullest_pool, workers))
         return max(
             _Need(
                 max(tokens_per_s * limit_s, num_open) / batch,
@@ -156,7 +164,7 @@ class Autoscaler:
         )
 
     def _spare(self, now: float, role: Role, count: int, delay_s: float) -> int:
-        """The workers that have not been needed for so long."""
+        """Count the workers that have not been needed for `delay_s`."""
         if now - self._watching_since < delay_s:
             return 0
         return max(count - max(wish for at, wish in self._wishes[role] if at >= now - delay_s), 0)
@@ -182,3 +190,9 @@ class Autoscaler:
     def _shrink(self, now: float, counts: dict[Role, int], limits: AutoscalingConfig) -> Decision | None:
         kept = {role: counts[role] - self._spare(now, role, counts[role], limits.scale_down_delay) for role in ROLES}
         return Decision(kept, f"no more have been needed for {limits.scale_down_delay:g} s") if kept != counts else None
+
+
+def _share_of_fullest_pool(worker: Status) -> float:
+    """A worker is out of room once any one of its pools is. With several, it has figures such as `state_blocks`."""
+    totals = [name for name in worker if name == "blocks" or name.endswith("_blocks")]
+    return max(float(worker[f"{name}_in_use"] / worker[name]) for name in totals if f"{name}_in_use" in worker)

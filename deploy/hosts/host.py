@@ -16,6 +16,7 @@ from baton.deploy.deployment import Deployment
 T = TypeVar("T")
 Stage = tuple[str, int, int]  # what a process is doing, parts done, parts in all
 
+STARTING: Stage = "starting", 0, 1
 READY: Stage = "ready", 1, 1
 
 
@@ -37,7 +38,7 @@ def start_logging(level: str) -> None:
 
 
 class Host:
-    """Its service has an event loop of its own, so Ray's threads can block.
+    """The object that the controller calls in a process. Its service has its own event loop, so these calls may block.
 
     No method may be a coroutine: Ray would then run all of them in one thread, and `check` would wait for a load.
     """
@@ -49,13 +50,13 @@ class Host:
         # On SIGTERM Ray winds Python down, while our threads would go on taking calls that they cannot serve.
         # Ray runs a constructor in the main thread, the only one that may set this.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        self._stage: Stage = "starting", 0, 1
-        self.num_checks = 0  # if it stops growing, the controller has
+        self._stage = STARTING
+        self.num_checks = 0  # if this stops growing, the controller has died or frozen
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="baton-service", daemon=True).start()
 
     def check(self) -> Stage:
-        """It answers only if the service's loop does."""
+        """Tell the controller what the process is doing. The answer comes only if the service's loop runs."""
         self.num_checks += 1
         return self._run(asyncio.sleep(0, self._stage))
 

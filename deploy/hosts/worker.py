@@ -39,13 +39,15 @@ from baton.worker.holder import BackendHolder
 from baton.worker.loaders import describe_draft, describe_model, loader_of
 
 SWITCH_INTERVAL_S = 0.0005  # how long the engine's thread can wait for the GIL
-_COLLECTIONS = 20
+_COLLECTIONS = 20  # 50 ms apart, so an unloaded backend gets a second to be let go
 
 Switch = Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """What a worker tells the controller once it has loaded."""
+
     fingerprint: str  # of the weights
     processor: str
     num_blocks: int | None
@@ -55,7 +57,7 @@ class Loaded:
 async def serve_worker(
     holder: BackendHolder, trust: Trust, host: str = "127.0.0.1", port: int = 0, store: WeightStoreService | None = None
 ) -> tuple[grpc.aio.Server, str]:
-    """It offers both roles' services, so the role is only what the routers call it for."""
+    """Start a worker's server. It offers both roles' services, so a role is only what the routers call it for."""
     server, address = rpc.bind_member_server(host, port, trust)
     context = ContextService(holder, address, trust)
     generation = GenerationService(trust)
@@ -75,6 +77,11 @@ class TrialHost(Host):
 
 
 class WorkerHost(Host):
+    """Owns the worker's backend and its copies of staged folders. Only the controller calls it.
+
+    A call that changes the worker names its controller's epoch, and is refused once a later controller has called.
+    """
+
     def __init__(self, deployment: Deployment, node_id: str, local_index: int) -> None:
         super().__init__(deployment)
         self._holder = BackendHolder()
@@ -96,7 +103,7 @@ class WorkerHost(Host):
         return super().check()
 
     def open(self, config: EngineConfig, host: str, port: int) -> tuple[int, str]:
-        """Find the model on this node, and start the server. Returns its process id and address."""
+        """Find the model on this node, and start the server. Return the process id and the address."""
         deployment = self._deployment
         self._model = model = deployment.model
         self._draft = draft = deployment.draft
@@ -113,7 +120,7 @@ class WorkerHost(Host):
         return os.getpid(), address
 
     def adopt(self, epoch: int, controller_address: str, controller_node: str) -> WeightSet | None:
-        """Obey a new controller. Returns the weights that it has, once any load has ended."""
+        """Obey a new controller. Return the weights that the worker has, once any load has ended."""
         with self._obeying(epoch):
             self._deployment = replace(
                 self._deployment, controller_address=controller_address, controller_node=controller_node
@@ -129,7 +136,7 @@ class WorkerHost(Host):
             yield
 
     def size(self, config: EngineConfig, num_sharing: int, offloaded_gib: float) -> EngineConfig:
-        """`offloaded_gib` is that of all this node's workers."""
+        """Return `config` with its pool sized. `offloaded_gib` is the sum over all of this node's workers."""
         if offloaded_gib > (total := resources.memory().total / 2**30):
             raise StartupError(f"--kv-offloading-size adds up to {offloaded_gib:g} GiB on a node that has {total:.1f}")
         return loader_of(config).size_pool(
@@ -153,10 +160,11 @@ class WorkerHost(Host):
             self._stage_weights(weights)
 
     def load(self, epoch: int, role: Role, config: EngineConfig, weights: WeightSet) -> Loaded:
-        """A backend that runs takes the weights in place if it has the room. Otherwise its adapters are gone."""
+        """Serve `weights`. A backend that runs takes them in place if it has room, and otherwise loses its adapters."""
         with self._obeying(epoch):
             if switch := self._stage_weights(weights):
-                self._staged = self._weights = None
+                self._staged = None
+                self._weights = None
                 self._run(self._holder.switch(switch, weights.id))
             else:
                 self._load(role, config, weights)
@@ -233,7 +241,8 @@ class WorkerHost(Host):
         self._stage = READY
 
     def _unload(self) -> None:
-        self._staged = self._weights = None
+        self._staged = None
+        self._weights = None
         if self._holder.backend is None:
             return
         self._stage = "unloading", 0, 1
@@ -252,7 +261,7 @@ class WorkerHost(Host):
         self._stage = READY
 
     def clean_up(self) -> None:
-        """The cluster is going down."""
+        """Remove the cluster's folders on this node, since the cluster is going down."""
         shutil.rmtree(self._deployment.scratch_folder, ignore_errors=True)
         shutil.rmtree(self._deployment.state, ignore_errors=True)
 

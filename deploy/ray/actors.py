@@ -29,7 +29,7 @@ def spawn(kind: type, *arguments: Any, node_id: str, group: Any = None, may_move
 
 
 def cause_of(error: ray.exceptions.RayError) -> BatonError:
-    """The error that an actor raised, without Ray's wrapping."""
+    """Return the error that an actor raised, without Ray's wrapping."""
     cause: Any = error
     while getattr(cause, "cause", None):
         cause = cause.cause

@@ -31,7 +31,7 @@ def _environment(**values: str) -> Iterator[None]:
 
 
 def confining_home(folder: Path) -> dict[str, str]:
-    """The environment for Ray's own processes.
+    """Return the environment for Ray's own processes.
 
     Ray queries cloud metadata addresses, even with usage statistics off, unless `~/ray_bootstrap_config.yaml`
     names a provider. So they get a home of their own that has the file, and Baton's actors take the real one back.

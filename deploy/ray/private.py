@@ -14,20 +14,20 @@ _NAMESPACE = b"baton"
 
 
 def free_resources_by_node() -> dict[str, dict[str, float]]:
-    """The public way needs Ray's dashboard."""
+    """Return what each node has free. The public way to ask needs Ray's dashboard."""
     from ray._private.state import available_resources_per_node
 
     return dict(available_resources_per_node())
 
 
 def keep_files_in(folder: str) -> dict[str, Any]:
-    """The argument of `ray.init` for it."""
+    """Return the argument of `ray.init` that has Ray keep its files in `folder`."""
     return {"_temp_dir": folder}
 
 
 @contextmanager
 def own_sessions() -> Iterator[None]:
-    """Ray has no option for it. In our process group, a SIGTERM to the group would end Ray under the drain."""
+    """Start Ray's processes in sessions of their own. In ours, a SIGTERM to the group would end them mid-drain."""
     import ray._private.services
 
     services: Any = ray._private.services
@@ -41,7 +41,7 @@ def own_sessions() -> Iterator[None]:
 
 
 def kv_store() -> Any:
-    """The keys and values that Ray's head keeps: `get`, `put` and `delete`."""
+    """Give access to the keys and values that Ray's head keeps, with `get`, `put` and `delete`."""
     from ray.experimental import internal_kv as kv
 
     return SimpleNamespace(

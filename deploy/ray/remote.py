@@ -3,11 +3,14 @@
 import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import chdir, contextmanager
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from baton.errors import NotFoundError, StartupError, UnavailableError
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _NAMESPACE = "baton"
 _CONNECT_TIMEOUT_S = 5
@@ -15,7 +18,7 @@ _CONNECT_TIMEOUT_S = 5
 
 @contextmanager
 def joined(address: str) -> Iterator[None]:
-    """It never starts a Ray, and errors of Baton's actors come out as they were raised."""
+    """Join a Ray cluster, and never start one. Errors of Baton's actors leave the block as they were raised."""
     if address != "auto":
         _knock(address)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -40,7 +43,7 @@ def joined(address: str) -> Iterator[None]:
 
 
 def _knock(address: str) -> None:
-    """Ray would try a wrong address for minutes."""
+    """Refuse an address at which nothing listens, which Ray would try for minutes."""
     host, _, port = address.rpartition(":")
     if "/" in host or not (host and port.isdecimal() and int(port) < 2**16):
         raise StartupError(f"--address must be auto or the HOST:PORT of Ray's head, not {address!r}")
@@ -51,7 +54,7 @@ def _knock(address: str) -> None:
 
 
 def is_this_machine() -> bool:
-    """Whether the cluster is one node, whose GPUs are those that this process sees."""
+    """Tell whether the cluster is one node, whose GPUs are those that this process sees."""
     import ray
 
     from baton.engine.devices import count_gpus
@@ -67,7 +70,7 @@ def deployment_names() -> list[str]:
 
 
 def find_controller(name: str | None) -> tuple[str, Any]:
-    """Without a name, the only one. Returns its name too."""
+    """Return the name and the controller of a deployment. Without a `name`, there must be only one."""
     import ray
 
     names = deployment_names()
@@ -80,13 +83,17 @@ def find_controller(name: str | None) -> tuple[str, Any]:
     return name, ray.get_actor(name)
 
 
-def ask(controller: Any, method: str, *arguments: Any) -> Any:
-    """A call that does no harm if it is made twice, so it waits for a controller that is being replaced."""
+def ask(
+    controller: Any, method: Callable[Concatenate[Any, P], Awaitable[T]], /, *arguments: P.args, **keywords: P.kwargs
+) -> T:
+    """Call a method of `Controller`. Ray repeats the call to its successor, so a change must be given an id."""
     import ray
 
     from baton.deploy.ray.actors import cause_of
 
+    remote = getattr(controller, method.__name__).options(max_task_retries=-1).remote
     try:
-        return ray.get(getattr(controller, method).options(max_task_retries=-1).remote(*arguments))
+        result: T = ray.get(remote(*arguments, **keywords))
     except ray.exceptions.RayError as error:
         raise cause_of(error) from None
+    return result

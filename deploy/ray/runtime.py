@@ -1,44 +1,47 @@
-"""The controller on Ray: its nodes, placement groups and actors."""
+"""The controller's `Runtime` on Ray: its nodes, placement groups and actors."""
 
 import asyncio
-import functools
-import os
+import inspect
 import threading
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 
 from baton.deploy.control.controller import Controller
 from baton.deploy.control.nodes import Node
-from baton.deploy.control.runtime import Actor, Reservation
-from baton.deploy.control.supervision import PATIENCE
+from baton.deploy.control.processes.encoding import Encoded
+from baton.deploy.control.processes.runtime import Actor, Reservation
+from baton.deploy.control.processes.supervision import TIMEOUTS_UNTIL_REPLACED
 from baton.deploy.deployment import Deployment
-from baton.deploy.hosts.host import start_logging
+from baton.deploy.hosts.host import Host, start_logging
 from baton.deploy.ray import actors, private, succession
 from baton.errors import StartupError, UnavailableError
 
-_RESERVE_TIMEOUT_S = 20
+T = TypeVar("T")
+
+_RESERVE_TIMEOUT_S = 20  # Ray grants free GPUs at once, but may take some seconds to get back those just released
 
 
 class RayActor:
-    def __init__(self, name: str, handle: Any, journal: succession.Journal) -> None:
+    def __init__(self, name: str, handle: Any, saved: succession.SavedItems) -> None:
         self.name = name
         self._handle = handle
-        self._journal = journal
+        self._saved = saved
 
-    async def call(self, method: str, *arguments: Any) -> Any:
+    async def call(self, method: Callable[..., T], *arguments: Any) -> T:
         if self._handle is None:
             raise UnavailableError("its process is gone")
         try:
-            return await getattr(self._handle, method).remote(*arguments)
+            result: T = await getattr(self._handle, method.__name__).remote(*map(Encoded, arguments))
         except ray.exceptions.RayError as error:
             raise actors.cause_of(error) from None
+        return result
 
     def kill(self) -> None:
-        self._journal.check()
+        self._saved.leave_if_replaced()
         if self._handle:
             ray.kill(self._handle)
 
@@ -46,27 +49,28 @@ class RayActor:
 class RayRuntime:
     def __init__(self, cluster: str) -> None:
         self._cluster = cluster
-        self._journal = succession.Journal(cluster)
-        self.epoch = self._journal.epoch
-        self.read = self._journal.read
-        self.write = self._journal.write
+        self._saved = succession.SavedItems(cluster)
+        self.epoch = self._saved.epoch
+        self.read = self._saved.read
+        self.write = self._saved.write
 
     def attach(self, name: str) -> Actor:
         handle = None
         with suppress(ValueError):
             handle = ray.get_actor(name, succession.NAMESPACE)
-        return RayActor(name, handle, self._journal)
+        return RayActor(name, handle, self._saved)
 
-    def sweep(self, names: Collection[str], reservations: Collection[Reservation]) -> None:
-        succession.sweep(self._cluster, {*names, *reservations})
+    def end_all_but(self, actor_names: Collection[str], reservations: Collection[Reservation]) -> None:
+        succession.end_all_but(self._cluster, {*actor_names, *reservations})
 
-    def ask_for_nodes(self, gpus: Sequence[float]) -> None:
+    def ask_for_nodes(self, gpus_of_workers: Sequence[float]) -> None:
         from ray.autoscaler.sdk import request_resources
 
-        request_resources(bundles=[{"GPU": count} for count in gpus])
+        request_resources(bundles=[{"GPU": count} for count in gpus_of_workers])
 
     def renew_controller(self) -> None:
-        os._exit(0)
+        ray.kill(ray.get_runtime_context().current_actor, no_restart=False)
+        threading.Event().wait()  # the loop must take no more turns
 
     def nodes(self) -> list[Node]:
         free = private.free_resources_by_node()
@@ -86,7 +90,7 @@ class RayRuntime:
         return actors.this_node(), ray.util.get_node_ip_address()
 
     async def reserve_gpus(self, node: Node, gpus: float) -> Reservation:
-        """The name of a placement group of one bundle."""
+        """Make a placement group of one bundle, and return its name."""
         name = self._new_name()
         on_node = [{"ray.io/node-id": node.id}]
         group = ray.util.placement_group([{"GPU": gpus}], name=name, lifetime="detached", bundle_label_selector=on_node)
@@ -99,18 +103,23 @@ class RayRuntime:
         return name
 
     def release_gpus(self, reservation: Reservation) -> None:
-        self._journal.check()
+        self._saved.leave_if_replaced()
         with suppress(ValueError):
             ray.util.remove_placement_group(ray.util.get_placement_group(reservation))
 
     def spawn(
-        self, kind: type, *arguments: Any, node_id: str, max_concurrency: int, reservation: Reservation = None
+        self,
+        kind: type[Host],
+        *arguments: Any,
+        node_id: str,
+        max_concurrency: int,
+        reservation: Reservation | None = None,
     ) -> Actor:
         name = self._new_name()
         handle = actors.spawn(
-            _watching(kind),
+            _actor_class(kind),
             ray.get_runtime_context().current_actor,
-            *arguments,
+            *map(Encoded, arguments),
             node_id=node_id,
             group=reservation and ray.util.get_placement_group(reservation),
             max_concurrency=max_concurrency,
@@ -118,32 +127,38 @@ class RayRuntime:
             namespace=succession.NAMESPACE,
             lifetime="detached",
         )
-        return RayActor(name, handle, self._journal)
+        return RayActor(name, handle, self._saved)
 
     def _new_name(self) -> str:
-        self._journal.check()
+        self._saved.leave_if_replaced()
         return f"{self._cluster}/{uuid.uuid4().hex}"
 
 
-@functools.cache
-def _watching(kind: type) -> type:
-    """The same host, with a thread that watches the controller."""
+def _actor_class(kind: type[Host]) -> type:
+    """Derive a host that also watches the controller, and whose results another version of the code can read."""
 
-    def begin(self: Any, controller: Any, deployment: Deployment, *arguments: Any) -> None:
-        kind.__init__(self, deployment, *arguments)  # type: ignore[misc]
+    def begin(self: Host, controller: Any, deployment: Deployment, *arguments: Any) -> None:
+        kind.__init__(self, deployment, *arguments)
         config = deployment.config
-        watched = self, config.name, controller, PATIENCE * config.router.worker_timeout
+        watched = self, config.name, controller, TIMEOUTS_UNTIL_REPLACED * config.router.worker_timeout
         threading.Thread(target=succession.watch_controller, args=watched, name="baton-watch", daemon=True).start()
 
-    return type(kind.__name__, (kind,), {"__init__": begin})
+    def encoding_result(name: str) -> Callable[..., Encoded]:
+        def method(self: Host, *arguments: Any) -> Encoded:
+            return Encoded(getattr(kind, name)(self, *arguments))
+
+        method.__name__ = name
+        return method
+
+    public = [name for name, _ in inspect.getmembers(kind, inspect.isfunction) if not name.startswith("_")]
+    return type(kind.__name__, (kind,), {"__init__": begin} | {name: encoding_result(name) for name in public})
 
 
 class ControllerActor(Controller):
-    """The controller in a process of its own. Ray builds it anew when that is lost."""
+    """The controller in a process of its own. Ray builds it anew when that process is lost."""
 
-    def __init__(self, name: str) -> None:
-        deployment = succession.deposited(name)
+    def __init__(self, cluster: str) -> None:
+        deployment = succession.load_deployment(cluster)
         deployment.enter()
-        start_logging(deployment.config.log_level)
-        super().__init__(deployment, RayRuntime(deployment.config.name))
-        self.take_over()
+        super().__init__(deployment, RayRuntime(cluster))
+        start_logging(self.deployment.config.log_level)

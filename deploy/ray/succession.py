@@ -6,14 +6,15 @@ All of a cluster's keys, actors and placement groups have names that start with 
 import itertools
 import logging
 import os
-import pickle
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 import ray
 
+from baton.deploy.control.processes import encoding
+from baton.deploy.control.processes.runtime import SavedItem
 from baton.deploy.deployment import Deployment
 from baton.deploy.hosts.host import Host
 from baton.deploy.ray import private
@@ -21,48 +22,49 @@ from baton.deploy.ray import private
 logger = logging.getLogger(__name__)
 
 NAMESPACE = "baton-members"
-_STARTING_S = 120  # that a new controller may take
+_STARTING_S = 120  # the time that a new controller may take to start
 
 
-class Journal:
-    """In Ray's head. Each controller writes under its own epoch, so what an old one writes is never read."""
+class SavedItems:
+    """Keeps the journal and the settings in Ray's head. Building one begins the next epoch, with a copy of the last.
+
+    Each controller writes under its own epoch, so nobody reads what a replaced controller still writes.
+    """
 
     def __init__(self, cluster: str) -> None:
         self._cluster = cluster
         self._store = private.kv_store()
         self.epoch = latest_epoch(cluster) + 1
-        for key in ("journal", "settings", "settings before"):
+        for key in get_args(SavedItem):
             if (value := self._store.get(self._key(key, self.epoch - 1))) is not None:
                 self._store.put(self._key(key, self.epoch), value)
         self._store.put(f"{cluster}/epoch", str(self.epoch))
         self._store.delete(self._key("", self.epoch - 1), del_by_prefix=True)
 
-    def check(self) -> None:
+    def leave_if_replaced(self) -> None:
         if latest_epoch(self._cluster) != self.epoch:
             logger.error("controller %d has been replaced, and leaves", self.epoch)
             os._exit(1)
 
-    def read(self, key: str) -> Any:
-        """It is pickled, as the arguments of Ray's calls are."""
-        value = self._store.get(self._key(key, self.epoch))
-        return None if value is None else pickle.loads(value)
+    def read(self, item: SavedItem) -> bytes | None:
+        data: bytes | None = self._store.get(self._key(item, self.epoch))
+        return data
 
-    def write(self, key: str, value: object) -> None:
-        self.check()
-        self._store.put(self._key(key, self.epoch), pickle.dumps(value))
+    def write(self, item: SavedItem, data: bytes) -> None:
+        self.leave_if_replaced()
+        self._store.put(self._key(item, self.epoch), data)
 
-    def _key(self, key: str, epoch: int) -> str:
-        return f"{self._cluster}/{epoch}/{key}"
-
-
-def deposit(deployment: Deployment) -> None:
-    """For every controller. As an argument it would lie in the launcher's memory, and be gone with it."""
-    private.kv_store().put(f"{deployment.config.name}/deployment", pickle.dumps(deployment))
+    def _key(self, item: str, epoch: int) -> str:
+        return f"{self._cluster}/{epoch}/{item}"
 
 
-def deposited(cluster: str) -> Deployment:
-    deployment: Deployment = pickle.loads(private.kv_store().get(f"{cluster}/deployment"))
-    return deployment
+def save_deployment(deployment: Deployment) -> None:
+    """Keep it for every controller. As an actor's argument it would lie in the launcher's memory, and go with that."""
+    private.kv_store().put(f"{deployment.config.name}/deployment", encoding.encode(deployment))
+
+
+def load_deployment(cluster: str) -> Deployment:
+    return encoding.decode(private.kv_store().get(f"{cluster}/deployment"), Deployment)
 
 
 def latest_epoch(cluster: str) -> int:
@@ -70,20 +72,21 @@ def latest_epoch(cluster: str) -> int:
 
 
 def watch_controller(host: Host, cluster: str, controller: Any, patience_s: float) -> None:
+    """Run in a thread of every worker and router. Ray replaces a controller that dies, but not one that is frozen."""
     while True:
         with suppress(ray.exceptions.RayError):
             _watch_silence(host, cluster, controller, patience_s)
 
 
 def _watch_silence(host: Host, cluster: str, controller: Any, patience_s: float) -> None:
-    """Until the next check comes. It counts ticks, so that a pause of this process accuses nobody."""
+    """Return once the controller's next check comes. Count ticks, so that a pause of this process accuses nobody."""
     num_checks = host.num_checks
     silent_epoch = 0
     for silent_s in itertools.count(1):
         time.sleep(1)
         if host.num_checks != num_checks:
             return
-        if silent_s == 2:  # it checks every second
+        if silent_s == 2:  # the controller checks every second, so the silence has just begun
             silent_epoch = latest_epoch(cluster)
         if silent_s % round(patience_s) == 0:
             epoch = latest_epoch(cluster)
@@ -106,14 +109,14 @@ def _answers(controller: Any, timeout_s: float, is_overdue: bool) -> bool:
 
 
 def _accuse(cluster: str, controller: Any, epoch: int) -> None:
-    """Only the first to do so ends it."""
+    """Have Ray replace a silent controller. Many processes notice at once, and only the first may kill it."""
     accusation = f"{cluster}/{epoch}/accused/{int(time.time() / _STARTING_S)}"
     if latest_epoch(cluster) == epoch and not private.kv_store().put(accusation, b"1", overwrite=False):
         logger.warning("controller %d is silent, and is replaced", epoch)
         ray.kill(controller, no_restart=False)
 
 
-def sweep(cluster: str, kept: Collection[str | None] = ()) -> None:
+def end_all_but(cluster: str, kept: Collection[str]) -> None:
     """End the cluster's actors and placement groups, but for the `kept` ones."""
     for each in ray.util.list_named_actors(all_namespaces=True):
         if each["namespace"] == NAMESPACE and each["name"].startswith(f"{cluster}/") and each["name"] not in kept:
@@ -125,7 +128,7 @@ def sweep(cluster: str, kept: Collection[str | None] = ()) -> None:
 
 
 def cluster_names() -> set[str]:
-    """Of those that have a worker or a router."""
+    """Name the clusters that have a worker or a router."""
     actors = ray.util.list_named_actors(all_namespaces=True)
     return {each["name"].partition("/")[0] for each in actors if each["namespace"] == NAMESPACE}
 
@@ -134,4 +137,4 @@ def remove_cluster(cluster: str, controller: Any = None) -> None:
     if controller:
         ray.kill(controller)
     private.kv_store().delete(f"{cluster}/", del_by_prefix=True)
-    sweep(cluster)
+    end_all_but(cluster, kept=())

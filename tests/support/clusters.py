@@ -17,6 +17,7 @@ import httpx
 import uvloop
 
 from baton import Client
+from baton.concurrency import until
 from baton.config import AccessConfig, EngineConfig, IntakeConfig, RouterConfig
 from baton.deploy.hosts.worker import serve_worker
 from baton.models.heads import with_taps
@@ -158,7 +159,7 @@ def in_process(
             members.append(Member(f"{role}-{index}", role, os.getpid(), address, config.max_batch_size))
         front = Intake(setup, model, backend.info.max_model_len)
         routing = Router(front, View(tuple(members)), router_config, config.block_size, trust)
-        assert await routing.reach(60) == []
+        assert await until(lambda: routing.report().is_clear, 60)
         if HAS_HTTP:
             from baton.router.server import serving
 

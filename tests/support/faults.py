@@ -42,7 +42,7 @@ def status_of(channel, method):
         channel.close()
 
 
-def streamed(client, prompt, params, on_first=lambda: None, cancel_after=None, first=0):
+def streamed(client, prompt, params, on_first=lambda: None, cancel_after=None, first=0, model=None):
     """A whole reply from its stream, or None if it was cancelled; and its longest wait for a message.
 
     `on_first` is called once, on the message that brings the reply to `first` tokens.
@@ -51,7 +51,10 @@ def streamed(client, prompt, params, on_first=lambda: None, cancel_after=None, f
     pieces = []
     reader = wire.PieceReader()
     times = [time.monotonic()]
-    with rpc.open_call(client._stubs[0].GenerateStream(generate_request(prompt, params))) as call:
+    request = generate_request(prompt, params)
+    if model:
+        request.model = model
+    with rpc.open_call(client._stubs[0].GenerateStream(request)) as call:
         try:
             for message in call:
                 times.append(time.monotonic())

@@ -1,17 +1,20 @@
-"""A pretend runtime for the real controller. Its processes only remember what they were told."""
+"""A pretend runtime for the real controller. Its workers hold names of weights, and its routers pretend streams."""
 
 import asyncio
 import contextvars
-import pickle
-from dataclasses import replace
+import uuid
+from dataclasses import dataclass, replace
 from itertools import count
 
 from baton import StartupError, UnavailableError
+from baton.concurrency import until
 from baton.deploy.control.controller import Controller
 from baton.deploy.control.nodes import Node
 from baton.deploy.hosts.host import READY
 from baton.deploy.hosts.router import RouterHost
 from baton.deploy.hosts.worker import Loaded, WorkerHost
+from baton.errors import ForbiddenError
+from baton.transport.members import RouterReport
 
 _EPOCH = contextvars.ContextVar("epoch", default=None)
 
@@ -25,7 +28,7 @@ def failing(only=None):
 
 
 class Process:
-    """A worker or a router."""
+    """It does what it is asked even if the controller that asked dies meanwhile, as a real process would."""
 
     def __init__(self, runtime, pid, node_id, deployment):
         self.runtime = runtime
@@ -35,58 +38,163 @@ class Process:
         self.deployment = deployment
         self.alive = True
         self.frozen = False
-        self.weights = None
-        self.adapters = set()
-        self.num_loads = 0
-        self.views = []
-
-    @property
-    def version(self):
-        return self.weights and self.weights.version
 
     def kill(self):
         if self.runtime.is_current:
             self.alive = False
 
     async def call(self, method, *arguments):
-        await asyncio.sleep(0.001 * (1 + self.pid % 3))
-        if not self.runtime.is_current:
-            raise asyncio.CancelledError
+        return await asyncio.shield(self.runtime.outside(self._serve(method.__name__, arguments)))
+
+    async def _serve(self, name, arguments):
+        await asyncio.sleep(self.runtime.latency_s(self, name))
         if self.frozen:
             await asyncio.Event().wait()
         if not self.alive:
             raise UnavailableError("its process is gone")
-        match method, arguments:
-            case "check", _:
-                return READY
-            case "open", _:
-                return self.pid, f"{self.node_id}:{self.pid}"
-            case "size", (config, *_):
-                return replace(config, kv_blocks=8, max_model_len=128)
-            case "load", (*_, weights):
-                self.runtime.on_load(self, weights.version)
-                self.weights = weights
-                self.num_loads += 1
-                return Loaded("fingerprint", "processor", 8, 128)
-            case "import_backend", _:
-                self.runtime.on_import()
-            case "unload", _:
-                self.weights = None
-            case "adopt", _:
-                return self.weights
-            case "set_adapters", (_, adapters):
-                self.runtime.on_adapters(self)
-                self.adapters = {each.digest for each in adapters}
-            case "old_adapters_in_use", _:
-                return self.runtime.adapters_in_use
-            case "describe", _:
-                return self.runtime.describe()
-            case "start", (view, _, port, grpc_port, _):
-                self.views.append(view)
-                return self.pid, port, grpc_port
-            case "follow" | "reach" | "settle" | "drain_workers", (view, *_):
-                self.views.append(view)
-        return []
+        result = getattr(self, name)(*arguments)
+        return await result if asyncio.iscoroutine(result) else result
+
+    def check(self):
+        return READY
+
+    def import_backend(self):
+        self.runtime.on_import()
+
+
+class Worker(Process):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.address = ""
+        self.weights = None
+        self.adapters = set()
+        self.num_loads = 0
+        self._epoch = 0
+
+    @property
+    def version(self):
+        return self.weights and self.weights.version
+
+    def _obey(self, epoch):
+        if epoch < self._epoch:
+            raise ForbiddenError("the controller has been replaced")
+        self._epoch = epoch
+
+    def open(self, config, host, port):
+        self.address = f"{host}:{port or self.pid}"
+        assert [each.address for each in self.runtime.living].count(self.address) == 1, "its port is taken"
+        return self.pid, self.address
+
+    def size(self, config, *_):
+        return replace(config, kv_blocks=8, max_model_len=128)
+
+    def adopt(self, epoch, *_):
+        self._obey(epoch)
+        return self.weights
+
+    def load(self, epoch, role, config, weights):
+        self._obey(epoch)
+        self.weights = None
+        self.adapters = set()
+        self.runtime.on_load(self, weights.version)
+        self.weights = weights
+        self.num_loads += 1
+        return Loaded("fingerprint", "processor", 8, 128)
+
+    def unload(self, epoch):
+        self._obey(epoch)
+        self.weights = None
+        self.adapters = set()
+
+    def set_adapters(self, epoch, adapters):
+        self._obey(epoch)
+        self.runtime.on_adapters(self)
+        self.adapters = {each.digest for each in adapters}
+        assert len(self.adapters) <= self.deployment.config.engine.max_loras + 1
+
+    def stage(self, *_):
+        pass
+
+    tidy = check_update = clean_up = reset_prefix_cache = stage
+
+
+@dataclass(eq=False)
+class Stream:
+    """It stays on its worker, and runs until the test ends it or a view aborts or keeps it."""
+
+    router: "Router"
+    worker: Worker
+    weights_id: str
+    adapter: str
+    state: str = "running"
+
+    @property
+    def is_served(self):
+        worker = self.worker
+        has_weights = worker.weights and worker.weights.id == self.weights_id
+        return self.router.alive and worker.alive and has_weights and self.adapter in {"", *worker.adapters}
+
+
+class Router(Process):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.views = []
+        self.streams = []
+        self.is_leaving = False
+
+    @property
+    def view(self):
+        return max(self.views, key=lambda view: (view.controller.epoch, view.serial))
+
+    @property
+    def running(self):
+        return [stream for stream in self.streams if stream.state == "running"]
+
+    def begin_stream(self, adapter="", choose=lambda members: members[0]):
+        """Returns None if the view admits no request."""
+        view = self.view
+        members = [each for each in view.members if each.role == "generation" and each.address and not each.draining]
+        if view.state != "serving" or not members or (adapter and adapter not in view.adapters):
+            return None
+        worker = self.runtime.attach(str(choose(members).pid))
+        self.streams.append(stream := Stream(self, worker, view.weights_id, view.adapters.get(adapter, "")))
+        return stream
+
+    def prepare(self):
+        pass
+
+    def open(self, view, max_model_len, port, grpc_port, is_successor):
+        self.views.append(view)
+        return self.pid, port, grpc_port
+
+    async def follow(self, view, last_report):
+        self.views.append(view)
+        for stream in self.running if self.view.mode != "wait" else ():
+            stream.state = "aborted" if self.view.mode == "abort" else "kept"
+        for _ in range(20):
+            if self.view != view or self._report() != last_report:
+                break
+            await asyncio.sleep(0.05)
+        return self._report()
+
+    def _report(self):
+        view = self.view
+        draining = {member.address for member in view.members if member.draining}
+        return RouterReport(
+            num_requests=0 if view.state == "serving" else len(self.running),
+            busy_workers=frozenset(each.worker.address for each in self.running) & draining,
+            old_adapters=frozenset(each.adapter for each in self.running) - {"", *view.adapters.values()},
+        )
+
+    def describe(self):
+        return self.runtime.describe()
+
+    async def leave(self):
+        self.is_leaving = True
+        await until(lambda: not self.running)
+
+    def stop(self):
+        pass
 
 
 class Runtime:
@@ -96,20 +204,38 @@ class Runtime:
         self._deployment = deployment
         self._nodes = []
         self._pids = count(1)
-        self._journal = {}
-        self._test = asyncio.current_task()
+        self._saved = {}
+        self._controllers_tasks = set()
         self.epoch = 0
         self.workers = []
         self.routers = []
-        self.reservations = []
+        self.trials = []
+        self.reservations = {}
         self.wanted_gpus = []
+        self.latency_s = lambda process, method: 0.001 * (1 + process.pid % 3)
         self.on_load = lambda worker, version: None
         self.on_import = lambda: None
         self.on_adapters = lambda worker: None
-        self.adapters_in_use = set()
+        self.on_effect = lambda kind: None  # hears of each thing that a controller is about to do, and has done
         self.describe = dict
+        asyncio.get_running_loop().set_task_factory(self._make_task)
         for _ in range(num_nodes):
             self.add_node(gpus)
+
+    def _make_task(self, loop, work, context=None):
+        task = asyncio.Task(work, loop=loop, context=context)
+        if (epoch := _EPOCH.get() if context is None else context.get(_EPOCH)) is not None:
+            self._controllers_tasks.add(task)
+            task.add_done_callback(self._controllers_tasks.discard)
+            if epoch != self.epoch:
+                loop.call_soon(task.cancel)
+        return task
+
+    def outside(self, work):
+        """A task that belongs to no controller."""
+        task = asyncio.create_task(work, context=contextvars.Context())
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return task
 
     def add_node(self, gpus):
         self._nodes.append((f"node-{len(self._nodes)}", f"10.0.0.{len(self._nodes)}", 4, gpus, gpus))
@@ -119,35 +245,61 @@ class Runtime:
         return _EPOCH.get() in (None, self.epoch)
 
     def renew_controller(self):
-        for task in asyncio.all_tasks() - {self._test}:
+        """A controller that calls this, or in which `on_effect` does, goes no further."""
+        if not self.is_current:
+            raise asyncio.CancelledError
+        for task in self._controllers_tasks:
             task.cancel()
         self.epoch += 1
-        self._context = contextvars.copy_context()
+        self._context = contextvars.Context()
         self._context.run(_EPOCH.set, self.epoch)
-        self.controller = Controller(self._deployment, self)
-        self._context.run(self.controller.take_over)
+        self.controller = self._context.run(Controller, self._deployment, self)
+        if _EPOCH.get() is not None:
+            raise asyncio.CancelledError
 
     def ask(self, method, *arguments):
-        """A task in the present controller's process."""
+        """A task in the present controller's process, which dies with it."""
         return asyncio.create_task(getattr(self.controller, method)(*arguments), context=self._context.copy())
 
-    def read(self, key):
-        return pickle.loads(self._journal[key]) if key in self._journal else None
+    def call(self, method, *arguments):
+        """As through a router, which repeats a call with the same id to the next controller."""
+        change_id = uuid.uuid4().hex
 
-    def write(self, key, value):
-        if self.is_current:
-            self._journal[key] = pickle.dumps(value)
+        async def repeat(method, *arguments):
+            while True:
+                await asyncio.wait([asking := self.ask(method, *arguments, change_id)])
+                if not asking.cancelled():
+                    return asking.result()
+
+        async def call():
+            result = await repeat(method, *arguments)
+            return await repeat("await_change") if method == "restart" else result
+
+        return self.outside(call())
+
+    def _effect(self, kind):
+        if not self.is_current:
+            raise asyncio.CancelledError
+        self.on_effect(kind)
+
+    def read(self, item):
+        return self._saved.get(item)
+
+    def write(self, item, data):
+        self._effect(f"before writing the {item}")
+        self._saved[item] = data
+        self._effect(f"after writing the {item}")
 
     def attach(self, name):
         return next(each for each in self.workers + self.routers if each.name == name)
 
-    def sweep(self, names, reservations):
-        self.reservations = [each for each in self.reservations if each in reservations]
-        for process in self.workers + self.routers:
-            process.alive &= process.name in names
+    def end_all_but(self, actor_names, reservations):
+        self.reservations = {name: held for name, held in self.reservations.items() if name in reservations}
+        for process in self.workers + self.routers + self.trials:
+            process.alive &= process.name in actor_names
 
-    def ask_for_nodes(self, gpus):
-        self.wanted_gpus = gpus
+    def ask_for_nodes(self, gpus_of_workers):
+        self.wanted_gpus = gpus_of_workers
 
     def nodes(self):
         return [Node(*each) for each in self._nodes]
@@ -156,18 +308,26 @@ class Runtime:
         return self._nodes[0][:2]
 
     async def reserve_gpus(self, node, gpus):
-        reservation = f"group-{next(self._pids)}"
-        self.reservations += [reservation] * self.is_current
-        return reservation
+        self._effect("before reserving")
+        held = sum(count for node_id, count in self.reservations.values() if node_id == node.id)
+        assert held + gpus <= node.gpus, "the node has too few GPUs"
+        self.reservations[name := f"group-{next(self._pids)}"] = node.id, gpus
+        self._effect("after reserving")
+        return name
 
     def release_gpus(self, reservation):
-        if self.is_current and reservation in self.reservations:
-            self.reservations.remove(reservation)
+        self._effect("before releasing")
+        self.reservations.pop(reservation, None)
+        self._effect("after releasing")
 
     def spawn(self, kind, deployment, *arguments, node_id, max_concurrency, reservation=None):
-        process = Process(self, next(self._pids), node_id, deployment)
-        if self.is_current:
-            {WorkerHost: self.workers, RouterHost: self.routers}.get(kind, []).append(process)
+        self._effect("before spawning")
+        assert reservation is None or reservation in self.reservations
+        pretend, processes = {WorkerHost: (Worker, self.workers), RouterHost: (Router, self.routers)}.get(
+            kind, (Process, self.trials)
+        )
+        processes.append(process := pretend(self, next(self._pids), node_id, deployment))
+        self._effect("after spawning")
         return process
 
     @property
@@ -175,11 +335,24 @@ class Runtime:
         return [worker for worker in self.workers if worker.alive]
 
     @property
+    def router(self):
+        """The newest one that listens."""
+        return [each for each in self.routers if each.views][-1]
+
+    @property
     def view(self):
-        """What the newest router follows."""
-        router = [each for each in self.routers if each.views][-1]
-        return max(router.views, key=lambda view: (view.controller.epoch, view.serial))
+        return self.router.view
 
     @property
     def members(self):
         return [(member.id, member.restarts) for member in self.view.members if member.address]
+
+    def assert_in_order(self):
+        """The routers know of exactly the processes that live, and no GPU is held for another."""
+        view = self.view
+        assert view.controller.epoch == self.epoch
+        assert sorted(member.pid for member in view.members) == [worker.pid for worker in self.living]
+        assert sorted(router.pid for router in view.routers) == [each.pid for each in self.routers if each.alive]
+        assert not any(member.draining for member in view.members)
+        assert not any(trial.alive for trial in self.trials)
+        assert len(self.reservations) == (len(self.living) if self._nodes[0][3] else 0)

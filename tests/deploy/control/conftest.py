@@ -1,3 +1,4 @@
+import asyncio
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
@@ -18,6 +19,8 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "files_in", lambda folder: ("pretend.safetensors",))
 
     async def start(num_nodes=1, gpus=0, **settings):
+        for task in asyncio.all_tasks() - {asyncio.current_task()}:  # of a cluster that the test is done with
+            task.cancel()
         model = intake = SimpleNamespace(name="tiny", names=("tiny",), architecture=None)
         deployment = Deployment(
             ClusterConfig(**settings), model, None, intake, Trust(), None, str(tmp_path), str(tmp_path)

@@ -49,3 +49,10 @@ def test_limits_that_make_no_sense_are_named(tmp_path, section, message):
     (tmp_path / "cluster.yaml").write_text(f"autoscaling: {section}")
     with pytest.raises(StartupError, match=message):
         load_config(tmp_path / "cluster.yaml", {})
+
+
+@pytest.mark.parametrize("kind", ["state", "window", "full"])
+def test_a_workers_fullest_pool_counts_however_small_it_is(kind):
+    info = status(1, 1)
+    info["workers"][1] |= {"blocks": 1010, "blocks_in_use": 20, f"{kind}_blocks": 10, f"{kind}_blocks_in_use": 10}
+    assert first_decision(Autoscaler(), range(0, 10, 2), info) == (2, 1, 2)

@@ -1,4 +1,4 @@
-"""The real controller, over a pretend runtime whose processes only remember what they were told."""
+"""The real controller, over a pretend runtime."""
 
 import asyncio
 from dataclasses import replace
@@ -105,6 +105,7 @@ async def test_weights_that_one_worker_cannot_load_take_all_back(start):
     runtime.on_load = lambda worker, version: worker is runtime.workers[1] and failing("bad")(worker, version)
     with pytest.raises(StartupError, match="out of memory"):
         await control.update_weights("key", "bad", "wait")
+    await asyncio.sleep(1)
     assert [worker.version for worker in runtime.workers] == ["0", "0"]
     assert (runtime.view.state, runtime.view.weights_version) == ("serving", "0")
 
@@ -128,11 +129,15 @@ async def test_weights_that_kill_every_generation_worker_are_not_committed(start
 @in_a_loop
 async def test_a_replaced_adapter_leaves_once_its_own_requests_have_ended(start):
     control, runtime = await start(engine=EngineConfig(enable_lora=True, max_loras=2))
-    runtime.adapters_in_use = {"a"}
-    for digest in "abcd":
+    await control.load_adapter("policy", StoredAdapter("a", "a"), True)
+    stream = runtime.router.begin_stream("policy")
+    for digest in "bcd":
         await control.load_adapter("policy", StoredAdapter(digest, digest), True)
     await asyncio.sleep(5)
     assert [worker.adapters for worker in runtime.living] == [{"a", "d"}] * 2
+    stream.state = "ended"
+    await asyncio.sleep(1)
+    assert [worker.adapters for worker in runtime.living] == [{"d"}] * 2
 
 
 @in_a_loop
@@ -168,7 +173,7 @@ async def test_stopping_drains_and_leaves_no_process_reservation_or_file(start, 
     await control.stop()
     await asyncio.sleep(60)
     assert (runtime.view.state, runtime.routers[0].alive) == ("draining", False)
-    assert (runtime.living, runtime.reservations, tmp_path.exists()) == ([], [], False)
+    assert (runtime.living, runtime.reservations, tmp_path.exists()) == ([], {}, False)
 
 
 @pytest.mark.parametrize(("gpus", "same_processes"), [(0, True), (4, True), (3, False)])
@@ -220,9 +225,9 @@ async def test_every_change_is_logged(start, caplog):
     await control.stop()
     assert caplog.messages == [
         "scaling from 2 context and 1 generation workers",
+        "worker context-0 is now generation-1",
         "worker context-1 is draining",
         "worker context-1 has left",
-        "worker context-0 is now generation-1",
         "scaled to 0 context and 2 generation workers",
         "updating the weights from version '0' to 'new'",
         "the weights are now version 'new'",

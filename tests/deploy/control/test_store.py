@@ -16,7 +16,7 @@ from baton import Admin, BatonError
 from baton.config import ClusterConfig, EngineConfig
 from baton.deploy.control.adapter_reader import AdapterReader
 from baton.deploy.control.service import ControlService, serve_control
-from baton.deploy.control.store import Refiller
+from baton.deploy.control.store import Peer, Store
 from baton.deploy.copying import WeightStoreService, fetch_folder
 from baton.deploy.hosts.worker import serve_worker
 from baton.deploy.staging import WeightSet, files_in, new_key, overlaid, read_tensors
@@ -29,6 +29,10 @@ from tests.support.clusters import run, wait_for
 TRUST = Trust.mint(tls=True)
 
 
+def peer(address="", **has_copy):
+    return Peer("worker", "node", address, SimpleNamespace(call=AsyncMock(**has_copy)))
+
+
 @contextmanager
 def worker_with(folder):
     async def start():
@@ -36,7 +40,7 @@ def worker_with(folder):
 
     server, address = run(start())
     try:
-        yield SimpleNamespace(id="holder", address=address, call=AsyncMock(return_value=True))
+        yield peer(address, return_value=True)
     finally:
         run(server.stop(None))
 
@@ -44,11 +48,11 @@ def worker_with(folder):
 def test_a_lost_folder_is_refilled_from_the_worker_that_has_it(tiny_folder, tmp_path):
     key = new_key()
     copy = Path(shutil.copytree(tiny_folder, tmp_path / "worker" / key))
-    dead = SimpleNamespace(id="dead", call=AsyncMock(side_effect=UnavailableError("its process is gone")))
-    without = SimpleNamespace(id="without", call=AsyncMock(return_value=False))
+    dead = peer(side_effect=UnavailableError("its process is gone"))
+    without = peer(return_value=False)
     deployment = SimpleNamespace(store=tmp_path / "controller", trust=TRUST)
     with worker_with(copy.parent) as holder:
-        run(Refiller(deployment, lambda: [dead, without, holder]).refill([key]))
+        run(Store(deployment).refill([key], [dead, without, holder]))
     np.testing.assert_equal(*(dict(read_tensors(files_in(each))) for each in (deployment.store / key, copy)))
 
 
@@ -71,7 +75,7 @@ def full_disk(tmp_path):
 def test_an_update_on_a_full_disk_is_one_clear_error(tiny, tiny_folder, tmp_path, full_disk, monkeypatch, way):
     config = ClusterConfig(engine=EngineConfig(enable_lora=True))
     deployment = SimpleNamespace(store=full_disk, model=tiny, config=config)
-    changes = Mock(check_update=AsyncMock(), largest_weight=lambda: np.inf)
+    changes = Mock(check_update=AsyncMock(), largest_weight=lambda: np.inf, has_seen=lambda _: False)
     changes.adapter_reader.return_value = AdapterReader(deployment, WeightSet())
     service = ControlService(changes, deployment)
     if way == "stream":

@@ -2,10 +2,11 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
-from baton import InvalidRequestError
+from baton import InvalidRequestError, StartupError, UnavailableError
 from baton.config import AutoscalingConfig, ClusterConfig, EngineConfig
 from baton.config.changes import options_for_restart
 from tests.support.loops import in_a_loop
@@ -15,19 +16,12 @@ MOMENTS_S = [0.0005 + index * 0.0015 for index in range(30)]  # a call takes one
 
 
 async def lose_controller(runtime, after_s, *change):
-    runtime.ask(*change)
+    """Returns the outcome that the change's caller hears, or its error."""
+    calling = runtime.call(*change)
     await asyncio.sleep(after_s)
     runtime.renew_controller()
-    await asyncio.sleep(60)
-
-
-def assert_in_order(runtime):
-    view = runtime.view
-    assert view.controller.epoch == runtime.epoch
-    assert sorted(member.pid for member in view.members) == [worker.pid for worker in runtime.living]
-    assert [router.pid for router in view.routers] == [router.pid for router in runtime.routers if router.alive]
-    assert not any(member.draining for member in view.members)
-    assert len(runtime.reservations) == len(runtime.living)
+    await asyncio.sleep(20)
+    return calling.exception() or calling.result()
 
 
 @in_a_loop
@@ -37,7 +31,7 @@ async def test_a_new_controller_adopts_the_processes_and_keeps_them_alive(start)
     runtime.renew_controller()
     await asyncio.sleep(60)
     assert [(worker.alive, worker.num_loads) for worker in runtime.workers] == [(True, 2)] * 2
-    assert_in_order(runtime)
+    runtime.assert_in_order()
     runtime.workers[0].kill()
     await asyncio.sleep(5)
     assert [worker.version for worker in runtime.living] == ["step-1"] * 2
@@ -50,22 +44,38 @@ async def test_a_new_controller_adopts_the_processes_and_keeps_them_alive(start)
 async def test_scaling_is_finished_whenever_the_controller_is_lost(start, counts, context_engine):
     for after_s in MOMENTS_S[:10]:
         _, runtime = await start(gpus=5, context=2, context_engine=context_engine)
-        await lose_controller(runtime, after_s, "scale", *counts)
-        assert_in_order(runtime)
+        assert await lose_controller(runtime, after_s, "scale", *counts) == "0"
+        runtime.assert_in_order()
         assert [member.role for member in runtime.view.members] == ["context"] * counts[0] + ["generation"] * counts[1]
 
 
 @in_a_loop
-async def test_an_update_is_whole_or_undone_whenever_the_controller_is_lost(start):
-    outcomes = set()
-    for after_s in MOMENTS_S[:10]:
+async def test_an_update_is_finished_whenever_the_controller_is_lost(start):
+    for after_s in MOMENTS_S[:12]:
         _, runtime = await start(gpus=2)
-        await lose_controller(runtime, after_s, "update_weights", "key", "new", "wait")
-        assert_in_order(runtime)
-        assert runtime.view.state == "serving"
-        assert {worker.version for worker in runtime.living} == {runtime.view.weights_version}
-        outcomes.add((runtime.view.weights_version, runtime.workers[0].num_loads))
-    assert outcomes == {("0", 1), ("0", 3), ("new", 2)}
+        assert await lose_controller(runtime, after_s, "update_weights", "key", None, "wait", False) == "1"
+        runtime.assert_in_order()
+        assert (runtime.view.state, runtime.view.weights_version) == ("serving", "1")
+        assert [(worker.version, worker.num_loads) for worker in runtime.workers] == [("1", 2)] * 2
+
+
+@in_a_loop
+async def test_the_next_controller_tells_how_a_change_failed(start):
+    _, runtime = await start()
+    runtime.on_load = failing(only="bad")
+    await asyncio.wait([runtime.ask("update_weights", "key", "bad", "wait", False, "the-id")])
+    runtime.renew_controller()
+    with pytest.raises(StartupError, match="out of memory"):
+        await runtime.ask("await_change", "the-id")
+
+
+@in_a_loop
+async def test_a_change_that_was_said_not_to_have_happened_never_does(start):
+    _, runtime = await start()
+    for call in [("await_change", "late"), ("sleep", False, "late")]:
+        with pytest.raises(UnavailableError, match="nothing was changed"):
+            await runtime.ask(*call)
+    assert runtime.view.state == "serving"
 
 
 @in_a_loop
@@ -80,11 +90,10 @@ async def test_sleep_outlasts_the_controller(start):
 @in_a_loop
 async def test_a_restart_replaces_every_process_whenever_the_controller_is_lost(start, gpus):
     num_begun = 0
-    for after_s in [*MOMENTS_S, 30]:
+    for after_s in [*MOMENTS_S, 3]:
         _, runtime = await start(gpus=gpus, routers=2)
-        await runtime.ask("restart", {"max_batch_size": 7, "max_retries": 5})
-        await lose_controller(runtime, after_s, "stages")
-        assert_in_order(runtime)
+        assert await lose_controller(runtime, after_s, "restart", {"max_batch_size": 7, "max_retries": 5}) == "0"
+        runtime.assert_in_order()
         assert (runtime.view.restart.state, len(runtime.living)) == ("done", 2)
         configs = [each.deployment.config for each in runtime.workers + runtime.routers if each.alive]
         assert [(config.engine.max_batch_size, config.router.max_retries) for config in configs] == [(7, 5)] * 4
@@ -99,7 +108,7 @@ async def test_a_restart_stops_at_a_worker_that_does_not_come_up(start, gpus):
     runtime.on_load = lambda worker, version: worker.deployment.restart_number and failing()(worker, version)
     await runtime.ask("restart", {"max_batch_size": 7})
     await asyncio.sleep(60)
-    assert_in_order(runtime)
+    runtime.assert_in_order()
     assert runtime.view.restart.state == "failed"
     assert runtime.view.restart.error == "the successor of generation-0 did not start: out of memory"
     assert [member.max_batch_size for member in runtime.view.members] == [1024, 1024]
@@ -123,7 +132,7 @@ async def test_a_worker_that_left_for_broken_code_comes_back_once_that_is_mended
     runtime.on_load = failing(only="other")
     await asyncio.sleep(60)
     assert (runtime.view.restart.state, len(runtime.living)) == ("failed", 2)
-    assert_in_order(runtime)
+    runtime.assert_in_order()
 
 
 @in_a_loop
@@ -131,10 +140,10 @@ async def test_bad_options_cost_no_worker_whenever_the_controller_is_lost(start)
     for after_s in MOMENTS_S[:16]:
         _, runtime = await start(gpus=2)
         runtime.on_load = lambda worker, version: worker.deployment.restart_number and failing()(worker, version)
-        await runtime.ask("restart", {"max_batch_size": 7})
-        await lose_controller(runtime, after_s, "stages")
+        outcome = await lose_controller(runtime, after_s, "restart", {"max_batch_size": 7})
+        assert re.fullmatch("the restart has stopped: .* did not start: out of memory", str(outcome))
         assert (runtime.view.restart.state, len(runtime.living)) == ("failed", 2)
-        assert_in_order(runtime)
+        runtime.assert_in_order()
 
 
 @in_a_loop

@@ -1,4 +1,7 @@
-"""Seeded runs of faults under Ray: of the workers, and of the controller and routers. `make chaos` runs them all."""
+"""Seeded runs of faults under Ray: of the workers, of the controller and routers, and amid overlapping changes.
+
+`make chaos` runs them all.
+"""
 
 import os
 import random
@@ -15,8 +18,9 @@ import httpx
 import psutil
 import pytest
 
-from baton import Client, SamplingParams, UnavailableError
+from baton import Client, SamplingParams
 from baton.admin import Admin
+from tests.support.changes import OverlappingChanges
 from tests.support.clusters import served, wait_for
 from tests.support.faults import num_recoveries, streamed
 from tests.support.workloads import bits, random_prompt, random_requests
@@ -174,7 +178,7 @@ class Clients:
 
 
 def hurt_control(cluster, rng, fault, folder):
-    """Returns whether the change was cut off. A frozen victim is left for the others to replace."""
+    """Returns whether it hit a change, which must still succeed. A frozen victim is left for the others to replace."""
     number, victim, change = fault
     info = cluster.info()
     pid = info["controller"]["pid"] if victim == "controller" else rng.choice(info["routers"])["pid"]
@@ -186,9 +190,10 @@ def hurt_control(cluster, rng, fault, folder):
         elif change == "update":
             changing = pool.submit(admin.update_weights, folder)
             wait_for(lambda: changing.done() or cluster.info()["state"] == "paused")
+        was_hit = bool(change) and not changing.done()
         os.kill(pid, number)
-        was_cut_off = bool(change) and isinstance(changing.exception(), UnavailableError)
-        assert not change or was_cut_off or changing.result() != ""
+        if change:
+            changing.result()
 
     def mended():
         time.sleep(0.5)  # or asking would take the cores from what is starting
@@ -199,14 +204,14 @@ def hurt_control(cluster, rng, fault, folder):
             return is_replaced and info["state"] == "serving" and states == ["ready"] * (1 + generation)
 
     wait_for(mended, 180)
-    return was_cut_off
+    return was_hit
 
 
 @pytest.mark.acceptance
 @pytest.mark.timeout(3000)
 def test_faults_of_the_controller_and_the_routers_fail_no_request(tiny_folder, baseline):
     rng = random.Random(0)
-    cut_off = Counter()
+    num_hit = Counter()
     with served(tiny_folder, "--routers", 2, "--kv-blocks", 2048, "--worker-timeout", WORKER_TIMEOUT_S) as cluster:
         addresses = [router["grpc"] for router in cluster.info()["routers"]]
         with Client(addresses) as client, ThreadPoolExecutor(32) as pool:
@@ -216,7 +221,7 @@ def test_faults_of_the_controller_and_the_routers_fail_no_request(tiny_folder, b
                 for fault in CONTROL_FAULTS:
                     clients.may_stream = fault[2] != "update"
                     wait_for(lambda: clients.may_stream or not clients.streaming or any(e.done() for e in running))
-                    cut_off[fault[1:]] += hurt_control(cluster, rng, fault, tiny_folder)
+                    num_hit[fault[1:]] += hurt_control(cluster, rng, fault, tiny_folder)
                     print(fault, len(clients.outcomes), flush=True)
                 clients.may_stream = True
                 while len(clients.outcomes) < NUM_SHORT_REQUESTS and not wait(running, 1, FIRST_EXCEPTION).done:
@@ -228,10 +233,34 @@ def test_faults_of_the_controller_and_the_routers_fail_no_request(tiny_folder, b
         cluster.assert_idle()
         info = cluster.info()
         everything = psutil.Process(cluster.process.pid).children(recursive=True)
-        actors = {
-            each.pid for each in everything if each.name().startswith(("ray::Worker", "ray::Router", "ray::Contr"))
-        }
-        assert actors == {each["pid"] for each in [info["controller"], *info["routers"], *info["workers"]]}
+        assert actors_of(cluster) == {each["pid"] for each in [info["controller"], *info["routers"], *info["workers"]]}
     assert psutil.wait_procs(everything, 30)[1] == []
-    print(dict(Counter(clients.outcomes)), f"changes that were cut off: {dict(cut_off)}", info["controller"])
-    assert cut_off["controller", "scale"] and cut_off["controller", "update"]
+    print(dict(Counter(clients.outcomes)), f"changes that were hit: {dict(num_hit)}", info["controller"])
+    assert num_hit["controller", "scale"] and num_hit["controller", "update"]
+
+
+@pytest.mark.acceptance
+@pytest.mark.timeout(1500)
+def test_overlapping_changes_and_lost_controllers_spoil_no_reply_and_answer_every_caller(tiny_folder, tmp_path):
+    seed = int(os.environ.get("BATON_CHAOS_SEED", "0"))
+    with served(tiny_folder, "--kv-blocks", 1024, "--enable-lora", "--max-loras", 1, "--drain-timeout", 2) as cluster:
+        run = OverlappingChanges(cluster, tiny_folder, tmp_path, seed)
+        tally = run.play(num_restarts=2, num_kills=8)
+        cluster.assert_idle()
+        info = cluster.info()
+        listed = {each["pid"] for each in [info["controller"], *info["routers"], *info["workers"]]}
+        wait_for(lambda: actors_of(cluster) == listed)
+    print(f"seed {seed}", *(f"{name}: {count}" for name, count in sorted(tally.items())), sep="\n")
+    assert all(tally[f"{kind} succeeded"] for kind in ("scale", "restart", "update", "load", "unload", "sleep", "wake"))
+    assert tally["calls that outlasted their controller"] >= 8
+    assert tally["calls that overlapped another"] >= 8
+    assert tally["replies on an adapter"] and tally["replies on updated weights"]
+
+
+def actors_of(cluster):
+    pids = set()
+    for process in psutil.Process(cluster.process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if process.name().startswith(("ray::Worker", "ray::Router", "ray::Contr")):
+                pids.add(process.pid)
+    return pids

@@ -28,6 +28,7 @@ from baton.transport import rpc
 from baton.transport.tensors import weight_frames
 from baton.transport.uploads import local_upload
 from baton.v1 import admin_pb2 as pb
+from baton.v1.admin_pb2_grpc import AdminStub
 from tests.support.clusters import BATON, in_process, served, wait_for
 from tests.support.faults import status_of
 from tests.support.models import REAL_MODEL, save_tiny_model
@@ -251,6 +252,41 @@ def test_a_worker_killed_mid_update_leaves_one_version_serving(cluster, checkpoi
     wait_for(lambda: assert_serves(cluster) or cluster.total("steps", "context"))
 
 
+def test_a_frozen_worker_is_named_at_once(cluster):
+    """Four calls that each waited for its timeout would outlast the three timeouts after which it is replaced."""
+    before = cluster.workers("context")[0]
+    frozen = psutil.Process(before["pid"])
+    frozen.suspend()
+    try:
+        assert cluster.http.get("/metrics").status_code == 200
+        listings = [cluster.workers(), cluster.admin.status()["workers"], cluster.workers(), cluster.workers()]
+    finally:
+        frozen.resume()
+    for workers in listings:
+        assert [each["state"] for each in workers] == ["unreachable", "ready"]
+        assert workers[0]["pid"] == before["pid"]
+
+
+def test_a_partial_update_whose_stream_is_cut_off_changes_nothing(cluster, checkpoints):
+    def parts():
+        yield pb.UpdateWeightsRequest(update={"partial": True}, change_id="cut off")
+        for frame in weight_frames(NORM, tensors_of(checkpoints)[NORM].numpy()):
+            yield pb.UpdateWeightsRequest(tensor=frame)
+        is_cut_off.wait()
+
+    is_cut_off = threading.Event()
+    before = cluster.info()["weights_version"]
+    kept = set(store_of(cluster).glob("*"))
+    stub = AdminStub(rpc.client_channel(cluster.grpc_address, ""))
+    call = stub.UpdateWeights.future(parts(), metadata=[*cluster.as_admin.items()])
+    wait_for(lambda: any(list(each.glob("*")) for each in set(store_of(cluster).glob("*")) - kept))
+    call.cancel()
+    is_cut_off.set()
+    wait_for(lambda: set(store_of(cluster).glob("*")) == kept or cluster.info()["weights_version"] != before)
+    with pytest.raises(UnavailableError, match="nothing was changed"):
+        cluster.admin._await_change("cut off")
+
+
 def store_of(cluster):
     (store,) = cluster.state_dir.glob("v1/clusters/*/*/weights")
     return store
@@ -267,7 +303,7 @@ def test_an_update_with_a_field_that_is_gone_is_refused(cluster, checkpoints):
     update = pb.WeightUpdate.FromString(b"\x10\x01")  # field 2, true
     update.checkpoint = checkpoints[1][0]
     with pytest.raises(InvalidRequestError, match="no field number 2"):
-        cluster.admin._change("UpdateWeights", iter([pb.UpdateWeightsRequest(update=update)]))
+        cluster.admin._change(lambda stub: stub.UpdateWeights(iter([pb.UpdateWeightsRequest(update=update)])))
     assert "abort" in cluster.change("/update_weights", json={"checkpoint": "x", "abort": True}).text
 
 
@@ -316,7 +352,9 @@ def test_an_upload_that_is_torn_or_abandoned_leaves_no_file(cluster):
     with Admin(cluster.grpc_address) as admin, local_upload(admin._stub) as upload:
         (Path(upload.folder) / "0.safetensors").write_bytes(b"torn")
         with pytest.raises(InvalidRequestError, match="cannot read"):
-            admin._change("UpdateWeights", iter([pb.UpdateWeightsRequest(update={"upload": upload.key})]))
+            admin._change(
+                lambda stub: stub.UpdateWeights(iter([pb.UpdateWeightsRequest(update={"upload": upload.key})]))
+            )
     with local_upload(cluster.admin._stub) as upload:
         assert set(store.glob("*")) == kept | {Path(upload.folder)}
     wait_for(lambda: set(store.glob("*")) == kept)
@@ -374,8 +412,9 @@ def test_serving_outlives_the_controller_and_the_next_one_takes_over(cluster):
     others = pids(cluster) - {before["pid"]}
     with under_load(cluster) as some_more:
         os.kill(before["pid"], signal.SIGKILL)
+        assert cluster.change("/reset_prefix_cache").status_code == 200  # the router waits for the next controller
         some_more()
-        wait_for(lambda: cluster.info()["controller"]["epoch"] == before["epoch"] + 1)
+        assert cluster.info()["controller"]["epoch"] == before["epoch"] + 1
     assert pids(cluster) == others | {cluster.info()["controller"]["pid"]} != others | {before["pid"]}
     cluster.admin.sleep()
     assert cluster.http.get("/ready").status_code == 503
@@ -395,6 +434,7 @@ def test_a_restart_under_load_replaces_every_process_and_fails_no_request(cluste
     with under_load(cluster):
         result = restart("--kv-blocks", "8200")
     assert (result.returncode, result.stderr) == (0, "")
+    assert "Restarting: 1 of 2 workers are new" in result.stdout
     assert (pids(cluster) & before, [each["blocks"] for each in cluster.workers()]) == (set(), [8200] * 2)
     wait_for(lambda: not any(map(psutil.pid_exists, before)))
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from baton import SamplingParams
+from baton.concurrency import until
 from baton.errors import DeadlineError, OverloadedError
 from baton.gen_worker.service import GenerationService
 from baton.outputs import collect
@@ -104,7 +105,7 @@ def test_a_client_that_falls_behind_holds_no_worker_and_no_update_and_loses_noth
             assert cluster.backends[1].stats()["tokens_generated"] < 8 * 499
             if updated:
                 router.follow(replace(router.view, state="paused"))
-                await router.settle()
+                await until(lambda: not router.report().num_requests)
                 router.follow(replace(router.view, state="serving", weights_version="next", weights_id="next"))
             return collect("", [piece async for batch in pieces for _, piece in batch])
 
@@ -129,8 +130,8 @@ def test_an_abort_before_any_token_finishes_every_choice_on_both_doors(narrow, m
         wait_for(lambda: narrow.info()["queued"] == 1)
 
         async def sleep():
-            narrow.router.follow(replace(narrow.router.view, state="asleep"))
-            await narrow.router.settle("abort")
+            narrow.router.follow(replace(narrow.router.view, state="asleep", mode="abort"))
+            await until(lambda: not narrow.router.report().num_requests)
 
         run(sleep())
     count = fields.get("n", 1)
@@ -141,7 +142,7 @@ def test_an_abort_before_any_token_finishes_every_choice_on_both_doors(narrow, m
 def test_a_request_that_outlasts_the_drain_gets_an_error(tiny, monkeypatch):
     async def drain(router):
         router.follow(replace(router.view, state="draining"))
-        await router.settle()
+        await until(lambda: not router.report().num_requests)
 
     with (
         in_process(tiny, router={"drain_timeout": 0}) as cluster,

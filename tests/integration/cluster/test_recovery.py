@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 
 from baton import BatonError, InvalidRequestError, SamplingParams, UnavailableError
+from baton.concurrency import until
 from baton.engine.backend import NativeBackend
 from baton.engine.core import watchdog
 from baton.engine.core.scheduler import Scheduler
@@ -120,7 +121,7 @@ def inject(monkeypatch, cluster, boundary):
     ],
 )
 def test_a_worker_lost_at_a_boundary_changes_nothing(spare, baseline, monkeypatch, boundary, params):
-    assert run(spare.router.reach(60)) == []
+    assert run(until(lambda: spare.router.report().is_clear, 60))
     with monkeypatch.context() as patch:
         hits = inject(patch, spare, boundary)
         failed_before = spare.total("failed_transfers")
@@ -266,7 +267,7 @@ def test_a_request_that_a_draining_worker_could_not_finish_moves_and_uses_no_ret
     async def drain_and_remove(router):
         idle, busy = (each.member for each in sorted(router._workers.values(), key=lambda each: len(each.streams)))
         router.follow(replace(router.view, members=(replace(busy, draining=True), idle)))
-        await router.drain_workers()
+        await until(lambda: not router.report().busy_workers)
         router.follow(replace(router.view, members=(idle,)))
 
     router = {"max_retries": 0, "drain_timeout": 0}

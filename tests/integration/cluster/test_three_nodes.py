@@ -63,8 +63,7 @@ def check_two_nodes_of_gpus():
     with joined(ADDRESS):
         import ray
 
-        from baton.deploy.control.workers import WorkerSet
-        from baton.deploy.deployment import Deployment
+        from baton.deploy.control.nodes import Demand, gpus_for, place
         from baton.deploy.ray.actors import spawn
         from baton.deploy.ray.runtime import RayRuntime
 
@@ -75,12 +74,13 @@ def check_two_nodes_of_gpus():
         config = load_config(ROOT / "deploy/configs/two-nodes.yaml", {})
         roles = ["context"] * config.context + ["generation"] * config.generation
         runtime = RayRuntime("probes")
-        slots = asyncio.run(WorkerSet(Deployment(config, *[None] * 7), runtime, None).plan(roles))
-        names = [asyncio.run(runtime.reserve_gpus(slot.node, slot.demand.gpus)) for slot in slots]
+        demands = [Demand(role, gpus_for(config.engine_of(role), runtime.nodes())) for role in roles]
+        nodes = place(demands, runtime.nodes())
+        names = [asyncio.run(runtime.reserve_gpus(node, each.gpus)) for node, each in zip(nodes, demands, strict=True)]
         groups = list(map(ray.util.get_placement_group, names))
-        probes = [spawn(Probe, node_id=slot.node.id, group=group) for slot, group in zip(slots, groups, strict=True)]
+        probes = [spawn(Probe, node_id=node.id, group=group) for node, group in zip(nodes, groups, strict=True)]
         seen = ray.get([probe.look.remote() for probe in probes])
-        runtime.sweep([], [])
+        runtime.end_all_but([], [])
     assert [len(gpus) for _, gpus in seen] == [config.engine_of(role).tensor_parallel_size for role in roles]
     assert Counter((ip, gpu) for ip, gpus in seen for gpu in gpus) == {(n, str(g)): 1 for n in NODES for g in range(8)}
 
