@@ -113,7 +113,7 @@ class Attempt:
 
         Returns the stream that holds the KV, and how many of its tokens were no longer cached and had to be computed.
         """
-        num_tokens = self._route.num_lent
+        num_tokens = self._route.num_prefix_tokens
         if not num_tokens:
             return None, 0
         start = _start_of(prefill_request.request, num_tokens)

@@ -61,22 +61,6 @@ class Reply(Mailbox[tuple[int, Piece]]):
         self.caught_up.set()
         self._backlog_bytes = 0
 
-    @property
-    def weights_id(self) -> str:
-        return self.pins[0].weights_id or ""
-
-    @property
-    def adapter(self) -> str:
-        return self.pins[0].adapter
-
-    @property
-    def arithmetic_version(self) -> int:
-        return self.pins[0].reply_key
-
-    @property
-    def weights_changes(self) -> dict[int, dict[int, str]]:
-        return self.pins[0].weights_changes
-
     def add(self, index: int, pieces: list[Piece]) -> None:
         if self._items:  # the reader has not taken the last ones yet
             self._backlog_bytes += sum(map(_num_bytes, pieces))

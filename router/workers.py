@@ -32,7 +32,8 @@ from baton.v1.workers_pb2_grpc import WorkerStub
 _RECONNECT_S = 0.05
 _TICK_S = 0.25  # the time between a worker's heartbeats
 _RESPONSIVE_S = 1.0  # a worker that has missed four heartbeats is probably frozen, though not yet given up
-_MANY_DELTAS = 256  # sending this many to their clients takes the loop several milliseconds
+_MANY_DELTAS = 64  # sending fewer to their clients takes the loop less than two milliseconds
+_REST_PER_WORK = 7  # with a worker's two credits, its running streams then get about a quarter of the loop
 _UNKNOWN_FIGURES = dict.fromkeys(["running", "blocks_in_use", "kv_bytes_received"])
 
 
@@ -155,20 +156,32 @@ class Worker(Candidate):
             await asyncio.sleep(_RECONNECT_S)
 
     async def _run_channel(self) -> None:
+        loop = asyncio.get_running_loop()
         with rpc.open_call(self._stub.Connect(wait_for_ready=True)) as call:
             writing = asyncio.create_task(self._write_frames(call))
             try:
                 while (frame := await call.read()) is not grpc.aio.EOF:
                     started_s = time.thread_time()
                     self._read_frame(frame)
-                    if len(frame.deltas.stream_ids) >= _MANY_DELTAS:
-                        await _rest_as_long_as_worked(started_s)
-                    if frame.takes_credit:
-                        self._unsent_credits += 1
-                        self._has_unsent.set()
+                    if frame.takes_credit:  # the tasks that the frame has woken run before this callback
+                        loop.call_soon(self._rest_and_return_credit, started_s, len(frame.deltas.stream_ids))
             finally:
                 writing.cancel()
         raise UnavailableError(f"worker {self.member.id} has closed its channel")
+
+    def _rest_and_return_credit(self, started_s: float, num_deltas: int) -> None:
+        """Keep the credit of a frame of many streams for a few times as long as sending its tokens on took.
+
+        Meanwhile the worker joins several steps into one frame, and a chunk of five tokens costs the router little
+        more than a chunk of one. So the loop keeps time for new requests. Their first tokens need no credit.
+        """
+        worked_s = time.thread_time() - started_s
+        rest_s = _REST_PER_WORK * worked_s if num_deltas >= _MANY_DELTAS else 0
+        asyncio.get_running_loop().call_later(rest_s, self._return_credit)
+
+    def _return_credit(self) -> None:
+        self._unsent_credits += 1
+        self._has_unsent.set()
 
     async def _write_frames(self, call: Any) -> None:
         with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the call has ended, and its reader learns why
@@ -263,15 +276,6 @@ def _fail(stream: Stream, error: Exception) -> None:
     """End one stream with an error, and leave the others alone."""
     stream.cancel()
     stream.listener.on_event(stream, rpc.as_baton_error(error, f"a stream of worker {stream.worker.member.id}"))
-
-
-async def _rest_as_long_as_worked(started_s: float) -> None:
-    """Let a large frame's tokens go out to their clients, and then leave the loop idle for as long as that took.
-
-    A loop that is never idle is very slow to accept connections. Meanwhile the worker joins steps into one frame.
-    """
-    await asyncio.sleep(0)  # the tasks that the frame has woken run first
-    await asyncio.sleep(time.thread_time() - started_s)
 
 
 def describe(member: Member, status: dict[str, Any] | None, asleep: bool) -> dict[str, Any]:

@@ -38,6 +38,7 @@ class Stream:
     def __init__(self, stream_id: int, on_output: Callable[["Stream"], None]) -> None:
         self.id = stream_id
         self._on_output = on_output
+        self.is_urgent = True  # it has yet to send its first output, or has an event such as a handoff or its end
         # The deltas were sent before the events. An event is made only when a frame has room for it.
         self.unsent_deltas: list[Piece] = []
         self.unsent_events: deque[Iterator[pb.Event]] = deque()
@@ -57,6 +58,7 @@ class Stream:
 
     def send_event(self, **kind: Any) -> None:
         self.unsent_events.append(iter([pb.Event(stream_id=self.id, **kind)]))
+        self.is_urgent = True
         self._on_output(self)
 
     def release_kv(self) -> None:
@@ -91,20 +93,20 @@ class Outbox:
         self.may_have_frame.set()
 
     def add_credits(self, count: int) -> None:
-        self._credits += count
+        self._credits = min(self._credits + count, _CREDITS)  # a credit of an earlier channel may come late
         self.may_have_frame.set()
 
     def take_frame(self) -> pb.WorkerFrame | None:
-        """Return None if there is nothing to send, or no credit to send it with."""
-        if not self._credits or not (self._streams or self._cache_changes):
+        """Return None if there is nothing to send. Without a credit, only the urgent streams' output is sent."""
+        streams = [stream for stream in self._streams if self._credits or stream.is_urgent]
+        if not (streams or (self._credits and self._cache_changes)):
             return None
-        streams = list(self._streams)
         frame = pb.WorkerFrame(deltas=_take_deltas(streams))
         self._move_events(streams, frame)
         if self._cache_changes:
             self._move_cache_changes(frame.cache_changes)
         self._unpaid_bytes += frame.ByteSize()
-        if self._unpaid_bytes >= _BYTES_PER_CREDIT:
+        if self._credits and self._unpaid_bytes >= _BYTES_PER_CREDIT:
             self._unpaid_bytes = 0
             self._credits -= 1
             frame.takes_credit = True
@@ -123,6 +125,7 @@ class Outbox:
                 else:
                     frame.events.append(event)
                     room -= event.ByteSize()
+            stream.is_urgent = False
             del self._streams[stream]
             if events:
                 self._streams[stream] = None

@@ -220,7 +220,7 @@ class _Call:
         self._route = ticket.route
         self._context = cast(SimulatedWorker | None, ticket.route.context)
         self._generation = cast(SimulatedWorker, ticket.route.generation)
-        group = SequenceGroup(self._number, self.request.prompt_ids, [], num_to_import=ticket.route.num_lent)
+        group = SequenceGroup(self._number, self.request.prompt_ids, [], num_to_import=ticket.route.num_prefix_tokens)
         (self._context or self._generation).submit(group, self)
 
     def prompt_read(self, worker: SimulatedWorker, group: SequenceGroup) -> None:

@@ -57,7 +57,9 @@ class Route(Generic[W]):
     generation: W
     context_cost: int
     generation_cost: int
-    num_lent: int = 0  # tokens of the prompt whose KV the context worker takes from the generation worker's cache
+    num_prefix_tokens: int = (
+        0  # tokens of the prompt whose KV the context worker takes from the generation worker's cache
+    )
     is_early: bool = False  # the KV leaves the context worker while it is being computed
 
 
@@ -104,8 +106,8 @@ class Placement:
         # Between hosts, a GPU computes a prompt sooner than a socket carries its KV.
         if is_same_host and generation.caches and not_in_pool[generation] < to_compute[context]:
             # A Prefill always computes its last token, so the generation worker's is one longer than its cached part.
-            num_lent = min(num_tokens - not_in_pool[generation] + 1, num_tokens - 1)
-            return Route(context, generation, num_tokens - num_lent, cost, num_lent, is_early)
+            num_prefix_tokens = min(num_tokens - not_in_pool[generation] + 1, num_tokens - 1)
+            return Route(context, generation, num_tokens - num_prefix_tokens, cost, num_prefix_tokens, is_early)
         return Route(context, generation, work[context], cost, is_early=is_early)
 
     def _choose(self, role: Role, workers: list[W], work: dict[W, int], near: W | None = None) -> W:

@@ -51,6 +51,20 @@ def test_without_credits_steps_gather_and_then_leave_as_one_delta():
     assert list(from_columns(outbox.take_frame().deltas)) == [(each.id, joined) for each in many]
 
 
+def test_a_first_token_and_an_end_need_no_credit():
+    outbox, many = streams(1000)
+    for position in range(3):
+        for stream in many:
+            stream.send([delta(position)])
+        outbox.take_frame()
+    Stream(1000, outbox.add_output).send([delta(0)])
+    many[5].send_event(end={})
+    frame = outbox.take_frame()
+    assert (list(from_columns(frame.deltas)), frame.takes_credit) == ([(5, delta(2)), (1000, delta(0))], False)
+    assert [(event.stream_id, event.HasField("end")) for event in frame.events] == [(5, True)]
+    assert outbox.take_frame() is None
+
+
 def test_logits_hold_up_no_other_stream_and_take_turns():
     outbox, (first, second, chat) = streams(3)
     for stream in (first, second):

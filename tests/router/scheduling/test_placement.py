@@ -95,10 +95,13 @@ def test_a_snapshot_counts_only_with_all_the_blocks_before_it(num_full, num_miss
 
 
 @pytest.mark.parametrize(
-    ("on_context", "host", "num_lent"), [(160, "a", 321), (320, "a", 0), (384, "a", 0), (160, "b", 0)]
+    ("on_context", "host", "num_prefix_tokens"), [(160, "a", 321), (320, "a", 0), (384, "a", 0), (160, "b", 0)]
 )
-def test_a_generation_worker_lends_what_only_it_has_to_its_own_host(on_context, host, num_lent):
+def test_a_generation_worker_lends_what_only_it_has_to_its_own_host(on_context, host, num_prefix_tokens):
     generation = worker("generation", 320, host=host)
     generation.caches = [Cache("full", 16, ALL, 99)]
     (route,) = routes([worker("context", on_context), generation], max_local_prefill_length=0)
-    assert (route.num_lent, route.context_cost) == (num_lent, len(PROMPT) - (num_lent or on_context))
+    assert (route.num_prefix_tokens, route.context_cost) == (
+        num_prefix_tokens,
+        len(PROMPT) - (num_prefix_tokens or on_context),
+    )
