@@ -112,10 +112,11 @@ class Drafting:
         self._settle(chances, time.perf_counter() - start, has_drafted=bool(trees))
         return trees
 
-    def note_step_read(self, num_groups: int, num_rows: int, launched_at: float | None) -> None:
+    def note_step_read(self, num_groups: int, chunks: list[Chunk], launched_at: float | None) -> None:
         """Learn what a step costs, now that its first tokens have been read."""
         self._read_at = time.perf_counter()
         if launched_at:
+            num_rows = sum(len(chunk.token_ids) for chunk in chunks)
             self._budget.costs.record(num_groups, num_rows, self._read_at - launched_at)
 
     def follow(self, tree: Tree, group: SequenceGroup) -> bool:

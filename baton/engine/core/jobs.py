@@ -108,6 +108,7 @@ class Job:
         assert self.criteria.max_tokens is not None
         self.num_prompt = len(self.request.prompt_ids)
         self.max_length = self.num_prompt + self.criteria.max_tokens
+        self._has_edits = bool(self.constraints and self.constraints.has_edits)
 
     def constraints_of(self, choice: int) -> Constraints | None:
         if self.constraints and choice not in self._forks:
@@ -124,15 +125,21 @@ class Job:
 
     def next_draw(self, sequence: Sequence, row: int) -> Draw:
         """Return an independent choice's draw, brought up to date for its next token."""
-        choice = sequence.choice
-        draw = self._draws.get(choice)
-        if draw is None:
-            draw = self._draws[choice] = Draw(row, self.request.params, choice, position=0)
+        token_ids = sequence.token_ids
+        draw = self._draws.get(sequence.choice) or self._new_draw(sequence.choice)
         draw.row = row
-        draw.position = len(sequence.token_ids) - self.num_prompt
-        if self.constraints and (constraints := self.constraints_of(choice)):
-            constraints.constrain(draw, sequence.token_ids)
+        draw.position = len(token_ids) - self.num_prompt
+        if draw.penalties:
+            draw.penalties.read(token_ids)
+        if self._has_edits:
+            draw.edits = self._forks[sequence.choice].edits(token_ids)
         return draw
+
+    def _new_draw(self, choice: int) -> Draw:
+        constraints = self.constraints_of(choice)
+        penalties = constraints.penalties if constraints else None
+        self._draws[choice] = Draw(0, self.request.params, choice, position=0, penalties=penalties)
+        return self._draws[choice]
 
     def release(self) -> None:
         """Give up all that takes memory on the device, since the job's call may refer to it for a while yet."""

@@ -75,8 +75,8 @@ class Step:
 
     works: list[Work]
     entries: list[_Entry]
+    chunks: list[Chunk]
     logits: Rows
-    num_tokens: int
     has_drafts: bool
     launched_at: float | None  # set if its time says what a decoding step costs
     # `draw` fills in the rest.
@@ -114,8 +114,11 @@ class Stepper:
         chunks: list[Chunk] = []
         entries = []
         num_rows = 0
+        only_decodes = True
         for work in works:
             group = work.group
+            if group.trunk or not work.samples:
+                only_decodes = False
             job = self._jobs.open[group.job_id]
             tree = trees.get(group)
             first_row = num_rows
@@ -136,15 +139,13 @@ class Stepper:
             entries.append(_Entry(job, group, work, range(first_row, num_rows), tree))
 
         logits = None
-        only_decodes = all(work.samples and not work.group.trunk for work in works)
         launched_at = time.perf_counter() if only_decodes and not pending else None
         if chunks:
             self._counters["steps"] += 1
             if pending:
                 self._counters["steps_overlapped"] += 1
             logits = self._runner.forward(chunks, pending.token_ids if pending else ())
-        num_tokens = sum(len(chunk.token_ids) for chunk in chunks)
-        return Step(works, entries, logits, num_tokens, bool(trees), launched_at)
+        return Step(works, entries, chunks, logits, bool(trees), launched_at)
 
     def draw(self, step: Step) -> None:
         """Record the KV that a launched step writes, and queue the first round of its draws."""
@@ -198,7 +199,7 @@ class Stepper:
         assert step.first_round
         drawn = step.first_round.drawing.results()
         if self._drafting:
-            self._drafting.note_step_read(len(step.works), step.num_tokens, step.launched_at)
+            self._drafting.note_step_read(len(step.works), step.chunks, step.launched_at)
         accepting = self._end_round(step, step.first_round.entries, drawn)
         while accepting:
             entries, drawing = self._start_round(step, accepting)

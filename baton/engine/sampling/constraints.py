@@ -47,7 +47,7 @@ class Constraints:
                 self._bad_words.setdefault(word[-2], []).append(word)
 
         has_bans = words or params.bad_token_ids or self._allowed or self._min_tokens
-        self._has_edits = bool(has_bans or self._bias or self.grammar or self._thought_limit)
+        self.has_edits = bool(has_bans or self._bias or self.grammar or self._thought_limit)
 
     def fork(self) -> "Constraints":
         forked = copy(self)
@@ -57,20 +57,21 @@ class Constraints:
 
     def constrain(self, draw: Draw, token_ids: list[int]) -> None:
         """Give a draw the edits and the penalties for the token that follows `token_ids`."""
-        if self._has_edits:
-            draw.edits = self._edits(token_ids)
+        if self.has_edits:
+            draw.edits = self.edits(token_ids)
         if self.penalties:
             self.penalties.read(token_ids)
             draw.penalties = self.penalties
 
     def constrain_first(self, draws: list[Draw], prompt_ids: list[int]) -> None:
         """Do the same for the first token of each choice. They share their edits, so a grammar makes only one mask."""
-        edits = self._edits(prompt_ids) if self._has_edits else None
+        edits = self.edits(prompt_ids) if self.has_edits else None
         for draw in draws:
             draw.edits = edits
             draw.penalties = self.penalties and self.penalties.fork()
 
-    def _edits(self, token_ids: list[int]) -> Edits:
+    def edits(self, token_ids: list[int]) -> Edits:
+        """Return the bias, the bans and the mask for the token that follows `token_ids`."""
         num_prompt = self._num_prompt_tokens
         allowed = self._allowed
         by_grammar = None

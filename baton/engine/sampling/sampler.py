@@ -3,7 +3,6 @@
 import hashlib
 import math
 import struct
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -127,12 +126,10 @@ class Sampler:
     def _start_batch(self, logits: Rows, draws: list[Draw]) -> Drawing:
         routines = self._routines
         self._load(logits, [draw.row for draw in draws])
-        self._constrain(draws)
-        self._draw(draws)
+        to_score, with_drafts = self._draw(draws)
         on_device = routines.drawn(len(draws))
         read = routines.results(len(draws))
-        resolved = self._resolve_drafts(draws, read)
-        to_score = [slot for slot, draw in enumerate(draws) if draw.needs_logprob]
+        resolved = self._resolve_drafts(draws, with_drafts, *read()) if with_drafts else None
         if to_score:
             raw = [slot for slot in to_score if draws[slot].params.logprobs_mode == "raw"]
             routines.load(logits, [draws[slot].row for slot in raw], raw)
@@ -143,44 +140,57 @@ class Sampler:
         def results() -> Drawn:
             token_ids, peaks = read()
             token_ids = resolved or token_ids
-            scored = {slot: Sample(draws[slot].choice, token_ids[slot]) for slot in to_score}
-            if scored:
+            scored = {}
+            if to_score:
+                scored = {slot: Sample(draws[slot].choice, token_ids[slot]) for slot in to_score}
                 add_logprobs(list(scored.values()))
             return Drawn(token_ids, scored, _errors(peaks))
 
         return Drawing([on_device], results)
 
     def _constrain(self, draws: list[Draw]) -> None:
-        """Edits come first, because a penalty scales the biased logit."""
-        if edits := {slot: draw.edits for slot, draw in enumerate(draws) if draw.edits}:
+        edits = {}
+        penalties = {}
+        for slot, draw in enumerate(draws):
+            if draw.edits:
+                edits[slot] = draw.edits
+            if draw.penalties:
+                penalties[slot] = draw.penalties
+        if edits:  # these come first, because a penalty scales the biased logit
             self._routines.edit(edits)
-        if penalties := {slot: draw.penalties for slot, draw in enumerate(draws) if draw.penalties}:
+        if penalties:
             self._routines.penalize(penalties)
 
-    def _draw(self, draws: list[Draw]) -> None:
-        by_strategy: dict[Strategy, list[int]] = defaultdict(list)
+    def _draw(self, draws: list[Draw]) -> tuple[list[int], list[int]]:
+        """Draw in every loaded slot. Return the slots that need logprobs, and those that have a draft to resolve."""
+        self._constrain(draws)
+        by_strategy: dict[Strategy, tuple[list[int], list[Setting]]] = {}
+        to_score = []
+        with_drafts = []
         for slot, draw in enumerate(draws):
-            by_strategy[draw.strategy].append(slot)
-        for strategy, slots in by_strategy.items():
-            settings: list[Setting] = []
-            if strategy is not Strategy.GREEDY:
-                own = [draws[slot] for slot in slots]
-                settings = [(*draw.filters, uniform(draw.seed, draw.choice, draw.position)) for draw in own]
+            if draw.strategy not in by_strategy:
+                by_strategy[draw.strategy] = [], []
+            slots, settings = by_strategy[draw.strategy]
+            slots.append(slot)
+            if draw.strategy is not Strategy.GREEDY:
+                settings.append((*draw.filters, uniform(draw.seed, draw.choice, draw.position)))
+                if draw.draft:
+                    with_drafts.append(slot)
+            if draw.needs_logprob:
+                to_score.append(slot)
+        for strategy, (slots, settings) in by_strategy.items():
             self._routines.draw(strategy, slots, settings)
+        return to_score, with_drafts
 
-    def _resolve_drafts(self, draws: list[Draw], read: Later[tuple[list[int], list[float]]]) -> list[int] | None:
-        """Return every draw's token after rejection sampling, or None if no draw has a draft."""
-        drafts = {slot: draw.draft for slot, draw in enumerate(draws) if draw.draft}
-        if not drafts:
-            return None
-        token_ids, peaks = read()
-        token_ids = token_ids.copy()
-        for slot, draft in drafts.items():
+    def _resolve_drafts(self, draws: list[Draw], slots: list[int], drawn: list[int], peaks: list[float]) -> list[int]:
+        """Return every draw's token, after rejection sampling in these slots."""
+        token_ids = drawn.copy()
+        for slot in slots:
             draw = draws[slot]
-            if draw.strategy is not Strategy.GREEDY and math.isfinite(peaks[slot]):
+            if draw.draft and math.isfinite(peaks[slot]):
                 accept = uniform(draw.seed, draw.choice, draw.position, Purpose.ACCEPT_DRAFT)
                 redraw = uniform(draw.seed, draw.choice, draw.position, Purpose.REDRAW)
-                token_ids[slot] = rejection.resolve(self._routines.probabilities(slot), draft, accept, redraw)
+                token_ids[slot] = rejection.resolve(self._routines.probabilities(slot), draw.draft, accept, redraw)
         return token_ids
 
     def distribution(self, slot: int) -> np.ndarray:

@@ -46,12 +46,11 @@ class CudaRoutines:
             self._mask(masks)
 
     def penalize(self, penalties: dict[int, Penalties]) -> None:
-        slots, token_ids, factors, amounts = self._seen.entries(penalties, spare_slot=len(self._work))
-        if not len(slots):
+        at, factors, amounts = self._seen.entries(penalties, self._vocab_size, spare_slot=len(self._work))
+        if not len(at):
             return
-        at = torch.add(token_ids, slots, alpha=self._vocab_size)
         values = self._flat.index_select(0, at)
-        self._flat.index_copy_(0, at, torch.where(values > 0, values / factors, values * factors) - amounts)
+        self._flat.index_copy_(0, at, torch.where(values > 0, values / factors, values * factors).sub_(amounts))
 
     def draw(self, strategy: Strategy, slots: list[int], settings: list[Setting]) -> None:
         if strategy is Strategy.GREEDY:
@@ -143,7 +142,9 @@ class _Owner:
 class SeenTokens:
     """Keeps on the device a column for each token that a penalized sequence has had, so a step uploads only the news.
 
-    A column has the index of its sequence, the token's id, and the bits of the float32 to subtract from its logit.
+    A column has four int32: the index of its sequence, the token's id, the bits of the float32 to subtract from its
+    logit, and those of the repetition penalty.
+
     Columns are only added or changed. Once most of them belong to sequences that have ended, all are dropped, and each
     living sequence uploads its own again.
     """
@@ -152,8 +153,10 @@ class SeenTokens:
         self._device = device
         self._clear()
 
-    def entries(self, penalties: dict[int, Penalties], spare_slot: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Return each column's slot, token id, repetition penalty and amount to subtract.
+    def entries(
+        self, penalties: dict[int, Penalties], slot_size: int, spare_slot: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return where each column's logit lies among the slots, its repetition penalty and the amount to subtract.
 
         The columns of a sequence that has no slot in `penalties` get the `spare_slot`.
         """
@@ -162,63 +165,62 @@ class SeenTokens:
             if self._is_mostly_dead():
                 self._clear()
             owners = [self._owners.get(each) or self._add(each) for each in penalties.values()]
-        slots = [spare_slot] * len(self._factors)
-        changes: dict[int, tuple[int, int, float]] = {}  # by column
+        starts = [spare_slot * slot_size] * self._num_owners
+        changes: dict[int, tuple[int, int, float, float]] = {}  # by column
         for (slot, each), owner in zip(penalties.items(), owners, strict=True):
             assert owner
-            slots[owner.index] = slot
+            starts[owner.index] = slot * slot_size
             for place in each.history[owner.num_read :]:
                 if place == len(owner.columns):
                     owner.columns.append(self._size)
                     self._size += 1
                 amount = each.frequency * each.counts[place] + each.presence
-                changes[owner.columns[place]] = owner.index, each.token_ids[place], amount
+                changes[owner.columns[place]] = owner.index, each.token_ids[place], amount, each.repetition
             owner.num_read = len(each.history)
         if changes:
             self._make_room()
             columns = upload(np.array(list(changes), np.int64), self._device)
             self._table.index_copy_(1, columns, self._upload_table(*zip(*changes.values(), strict=True)))
-        indices, token_ids, amounts = self._table[:, : self._size]
-        return (
-            upload(np.array(slots, np.int64), self._device).index_select(0, indices),
-            token_ids,
-            upload(np.array(self._factors, np.float32), self._device).index_select(0, indices),
-            amounts.view(torch.float32),
-        )
+        indices, token_ids, amounts, factors = self._table[:, : self._size].unbind()
+        at = upload(np.array(starts, np.int64), self._device).index_select(0, indices).add_(token_ids)
+        return at, factors.view(torch.float32), amounts.view(torch.float32)
 
     def _clear(self) -> None:
         self._owners: WeakKeyDictionary[Penalties, _Owner] = WeakKeyDictionary()
-        self._factors: list[float] = []  # each owner's repetition penalty
-        self._table = torch.empty(3, 0, dtype=torch.int32, device=self._device)
+        self._num_owners = 0  # with those that have ended
+        self._table = torch.empty(4, 0, dtype=torch.int32, device=self._device)
         self._size = 0  # the columns in use
 
     def _is_mostly_dead(self) -> bool:
         """An owner counts as a column too, because some have no tokens."""
         num_living = sum(1 + len(owner.columns) for owner in self._owners.values())
-        return len(self._factors) + self._size > 2 * num_living
+        return self._num_owners + self._size > 2 * num_living
 
     def _add(self, penalties: Penalties) -> _Owner:
         first = self._size
         self._size += len(penalties.token_ids)
-        owner = _Owner(len(self._factors), array("q", range(first, self._size)), len(penalties.history))
+        owner = _Owner(self._num_owners, array("q", range(first, self._size)), len(penalties.history))
         self._owners[penalties] = owner
-        self._factors.append(penalties.repetition)
+        self._num_owners += 1
         if penalties.token_ids:
             counts = np.array(penalties.counts)
             amounts = penalties.frequency * counts + penalties.presence * (counts > 0)
             self._make_room()
-            self._table[:, first : self._size] = self._upload_table(owner.index, penalties.token_ids, amounts)
+            columns = self._upload_table(owner.index, penalties.token_ids, amounts, penalties.repetition)
+            self._table[:, first : self._size] = columns
         return owner
 
     def _make_room(self) -> None:
         old = self._table
         if self._size > old.shape[1]:
-            self._table = old.new_empty(3, 2 * self._size)
+            self._table = old.new_empty(4, 2 * self._size)
             self._table[:, : old.shape[1]] = old
 
-    def _upload_table(self, indices: Any, token_ids: Any, amounts: Any) -> Tensor:
-        table = np.empty((3, len(token_ids)), np.int32)
+    def _upload_table(self, indices: Any, token_ids: Any, amounts: Any, factors: Any) -> Tensor:
+        """Upload columns. Each argument has a value for every column, or one for all."""
+        table = np.empty((4, len(token_ids)), np.int32)
         table[0] = indices
         table[1] = token_ids
-        table[2] = np.array(amounts, np.float32).view(np.int32)
+        table.view(np.float32)[2] = amounts
+        table.view(np.float32)[3] = factors
         return upload(table, self._device)
