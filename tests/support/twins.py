@@ -47,7 +47,7 @@ class TorchRoutines:
             row = (row - row.max()) / temperature
             row[row.exp() < min_p] = -torch.inf
             if strategy in (Strategy.TOP_K, Strategy.TOP_K_TOP_P):
-                row[row < row.topk(min(top_k, len(row))).values[-1]] = -torch.inf
+                row[row < row.topk(min(int(top_k), len(row))).values[-1]] = -torch.inf
             if strategy in (Strategy.TOP_P, Strategy.TOP_K_TOP_P):
                 ordered = row.sort(descending=True).values
                 row[row < ordered[(ordered.double().softmax(0).cumsum(0) < top_p).sum()]] = -torch.inf
