@@ -18,7 +18,7 @@ class ThoughtLimit:
     reopening_ids: tuple[int, ...] = ()  # what it may then no longer write
 
     def forced(self, token_ids: list[int], num_prompt: int, tokenizer: Tokenizer) -> int | None:
-        """The next token, while thoughts that reached the limit are being ended."""
+        """Return the token that must come next, while thoughts that reached the limit are being ended."""
         num_over = len(token_ids) - num_prompt - self.num_tokens
         if not 0 <= num_over < _OPENING_TOKENS + _CHARACTER_TOKENS + len(self.ending_ids):
             return None
@@ -30,7 +30,8 @@ class ThoughtLimit:
         if start is None or (cut := start + self.num_tokens) > len(generated):
             return None
         for _ in range(_CHARACTER_TOKENS):
-            cut += _ends_inside_a_character(b"".join(spelled[:cut]))
+            if _ends_inside_a_character(b"".join(spelled[:cut])):
+                cut += 1
         written = tuple(generated[cut:])
         if cut > len(generated) or self.closer.encode() in b"".join(spelled[start:cut]):
             return None
@@ -38,6 +39,7 @@ class ThoughtLimit:
         return self.ending_ids[len(written)] if is_ending else None
 
     def banned(self, token_ids: list[int], num_prompt: int) -> list[int]:
+        """Return the token that would open more thoughts, once the limit is spent."""
         before = list(self.reopening_ids[:-1])
         is_spent = len(token_ids) - num_prompt >= self.num_tokens + len(self.reopening_ids)
         is_next = token_ids[len(token_ids) - len(before) :] == before

@@ -209,7 +209,8 @@ class SimulatedWorker(Candidate):
             self._has_news = True
             self._wake(group)
             self._finish_if_done(group)
-        works, self._prompt_works = self._prompt_works, []
+        works = self._prompt_works
+        self._prompt_works = []
         for work in works:
             self._has_news = True
             self._record(work)

@@ -46,7 +46,7 @@ Keep = Callable[[list[tuple[int, CachedBlock]], Fence], object]
 class Engine:
     """Owns the loop's thread, and through it the jobs, the scheduler and the model.
 
-    Its public methods are for other threads: they post a command, or only read.
+    The backend calls its public methods, from other threads. They post a command, or only read.
     """
 
     def __init__(self, runner: Runner, sampler: Sampler, drafter: Drafter | None, config: EngineConfig) -> None:
@@ -134,7 +134,8 @@ class Engine:
         done: Future[None] = Future()
 
         def run() -> None:
-            turn, self.turn = self.turn, None
+            turn = self.turn
+            self.turn = None  # so that the watchdog does not take the change for a stuck step
             try:
                 change()
             except BaseException as error:

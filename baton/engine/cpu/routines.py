@@ -44,6 +44,8 @@ class CpuRoutines:
 
     def penalize(self, penalties: dict[int, Penalties]) -> None:
         for slot, each in penalties.items():
+            if not each.token_ids:
+                continue
             token_ids = np.frombuffer(each.token_ids, np.int64)
             counts = np.frombuffer(each.counts, np.int64)
             sampling.penalize(self._work[slot], token_ids, counts, (each.repetition, each.presence, each.frequency))

@@ -37,7 +37,7 @@ _HOST = Path("/proc/sys/kernel/random/boot_id")
 _in_this_process: "weakref.WeakValueDictionary[str, GpuMover]" = weakref.WeakValueDictionary()
 
 
-class _Source(NamedTuple):
+class _PoolHandles(NamedTuple):
     """The opaque part of a KV source."""
 
     host: str
@@ -105,11 +105,13 @@ class GpuMover:
                     yield block
 
         handles = [handle for handle in self._handles if handle]
-        opaque = msgpack.packb(_Source(self._host, self._id, handles, block_ids)) if self._direct and handles else b""
+        opaque = (
+            msgpack.packb(_PoolHandles(self._host, self._id, handles, block_ids)) if self._direct and handles else b""
+        )
         return KvOffer(opaque, len(block_ids), KV_LAYOUT, read)
 
     async def receive(self, kv: RemoteKv, first_block: int, block_ids: list[int]) -> Received:
-        source = _Source(*msgpack.unpackb(kv.opaque)) if self._direct and kv.opaque else None
+        source = _PoolHandles(*msgpack.unpackb(kv.opaque)) if self._direct and kv.opaque else None
         num_bytes = len(block_ids) * self._num_heads * self._head_bytes
         if source and source.host == self._host and source.pool_id not in self._unreachable:
             try:
@@ -139,7 +141,7 @@ class GpuMover:
         pairs = list(enumerate(block_ids))
         return [self.regions.copies(lane.shard.rank, {0: staged.ctypes.data}, 1, pairs) for lane in self._lanes]
 
-    def _pull(self, source: _Source, first_block: int, block_ids: list[int]) -> None:
+    def _pull(self, source: _PoolHandles, first_block: int, block_ids: list[int]) -> None:
         theirs = source.block_ids[first_block:][: len(block_ids)]
         degree = len(source.handles)
         if len(theirs) != len(block_ids):

@@ -41,7 +41,7 @@ class Grammar:
         return Grammar(self._matcher.deep_copy(), [*self._end_ids, *more_end_ids], self._num_consumed)
 
     def allowed(self, token_ids: list[int], num_prompt_tokens: int) -> bytes:
-        """One bit for each token that may come next. Generated tokens are consumed once, whoever drew them."""
+        """Return a bit for each token that may come next. Generated tokens are consumed once, whoever drew them."""
         self._consume(token_ids, num_prompt_tokens)
         mask = self._matcher.compute_bitmask()
         self.check()
@@ -54,7 +54,7 @@ class Grammar:
         return bytes(ending)
 
     def forced(self, token_ids: list[int], num_prompt_tokens: int) -> list[int]:
-        """The tokens that the grammar alone decides from here on."""
+        """Return the tokens that the grammar alone decides from here on."""
         self._consume(token_ids, num_prompt_tokens)
         return self._matcher.compute_ff_tokens()
 
@@ -69,7 +69,7 @@ class Grammar:
 
     @property
     def complete(self) -> bool:
-        """Whether only an end id may follow."""
+        """This is true if only an end id may follow."""
         return self._matcher.is_stopped()
 
     def check(self) -> None:
@@ -87,7 +87,7 @@ class GrammarCompiler:
         self._compiled = lru_cache(_NUM_CACHED)(self._compile)
 
     def start(self, request: Request) -> Grammar:
-        """The request's grammar, past the part of the answer that is in the prompt."""
+        """Return the request's grammar, past the part of the answer that is in the prompt."""
         guide = request.params.guided_decoding
         assert guide
         stop_ids = request.params.stop_token_ids

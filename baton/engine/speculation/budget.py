@@ -4,11 +4,11 @@ import math
 from itertools import accumulate
 
 MAX_DRAFTS = 256  # in one step
-_OCTAVES = 16
+_OCTAVES = 16  # doublings of a step's rows that the costs tell apart
 _MEMORY = 0.999  # of the evidence, from step to step
 _WASTE = 0.005  # the share of all time that drafts which do not pay may take
-_MOST_CREDIT = 0.5  # steps
-_LEAST_CHANCE = 0.03
+_MAX_CREDIT = 0.5  # in steps
+_MIN_CHANCE = 0.03
 _DOUBT = 0.04  # off each chance: the drafts that just pay by their estimates are those whose estimates are too high
 _HOPED_SAVING = 0.25  # of a sequence's time, by a drafter that has yet to catch up on it
 
@@ -21,18 +21,20 @@ class StepCosts:
     """
 
     def __init__(self, free_rows: int) -> None:
-        """At first it takes `free_rows` to cost as much as reading the weights."""
+        """Start from the guess that `free_rows` rows cost as much as reading the weights."""
         self._set([1 / (1 + free_rows / 2 ** (octave + 0.5)) for octave in range(_OCTAVES)])
         self._evidence = [0.0] * _OCTAVES  # how much of each doubling it has lately seen
         self._last = 0, 0, 0.0
         self.unit_s: float | None = None  # what a `relative` cost of 1 takes
 
     def relative(self, num_rows: float) -> float:
+        """Return a step's cost against that of one row. With powers of 0.1 and 0.5, 4 rows cost 2 ** (0.1 + 0.5)."""
         octaves = min(math.log2(num_rows), _OCTAVES - 1)
         whole = int(octaves)
         return math.exp2(self._sums[whole] + self._powers[whole] * (octaves - whole))
 
     def record(self, num_sequences: int, num_rows: int, seconds: float) -> None:
+        """Learn from a step. The doublings between its rows and the last step's share the error of the forecast."""
         unit_s = seconds / self.relative(num_rows)
         self.unit_s = 0.8 * self.unit_s + 0.2 * min(unit_s, 2 * self.unit_s) if self.unit_s else unit_s
         last_sequences, last_rows, last_s = self._last
@@ -56,11 +58,12 @@ class StepCosts:
 
 
 def _part(num_rows: int, octave: int) -> float:
+    """Return how much of a doubling lies below `num_rows`. For 6 rows, that is all of 2 to 4, and 0.58 of 4 to 8."""
     return min(max(math.log2(num_rows) - octave, 0), 1)
 
 
 class Budget:
-    """Owns the costs, and a credit that keeps the time lost to drafting small: without any, no drafter is asked.
+    """Owns the costs, and a credit that keeps the time lost to drafting small. Without credit, no drafter is asked.
 
     If it is not `adaptive`, every draft is worth checking.
     """
@@ -70,7 +73,7 @@ class Budget:
         self.costs = StepCosts(free_rows)
         self._adaptive = adaptive
         self._repeats_accepted = repeats_accepted
-        self._credit = _MOST_CREDIT
+        self._credit = _MAX_CREDIT
         self._num_rows = 1
         self._until_trial = 0.0  # steps
         self._tries_more = False
@@ -83,15 +86,15 @@ class Budget:
     def least_chance(self) -> float:
         """Drafts well below what even a first one needs to pay are not worth proposing."""
         growth = self.costs.relative(self._num_rows + 1) / self.costs.relative(self._num_rows) - 1
-        return max(0.6 * growth * self._num_rows, _LEAST_CHANCE) if self._adaptive else 0.0
+        return max(0.6 * growth * self._num_rows, _MIN_CHANCE) if self._adaptive else 0.0
 
     def begin(self, num_rows: int) -> None:
-        """A step has that many rows without drafts."""
+        """Start a step that has `num_rows` rows without drafts."""
         self._num_rows = num_rows
-        self._credit = min(self._credit + _WASTE, _MOST_CREDIT)
+        self._credit = min(self._credit + _WASTE, _MAX_CREDIT)
 
     def choose(self, chances: list[float]) -> int:
-        """How many of these, which are sorted from the likeliest on."""
+        """Return how many drafts to check. Their chances are sorted from the likeliest on."""
         chances = chances[:MAX_DRAFTS]
         if not self._adaptive:
             return len(chances)
@@ -108,12 +111,12 @@ class Budget:
         return min(best + change, len(chances)) if self._tries_more else max(best - change, 0)
 
     def pays(self, chances: list[float], more: list[float], spent_s: float, more_s: float) -> bool:
-        """Whether a drafter should take `more_s` for `more` drafts."""
+        """Tell whether a drafter should take `more_s` for `more` drafts."""
         with_more = self._speed(len(chances) + len(more), sum(chances) + sum(more), spent_s + more_s)
         return not self._adaptive or with_more > self._speed(len(chances), sum(chances), spent_s)
 
     def affords(self, catch_up_s: float, num_tokens: int) -> bool:
-        """Whether drafts for a sequence with so many tokens to go could make up for that time."""
+        """Tell whether drafts for a sequence with so many tokens to go could make up for that time."""
         if not (self._adaptive and self.costs.unit_s):
             return True
         token_s = self.costs.unit_s * self.costs.relative(self._num_rows) / self._num_rows
@@ -128,11 +131,13 @@ class Budget:
             num_steps = 1 + sum(chances) / self._num_rows
             saved = num_steps * (1 - 1 / self._speed(len(chances), sum(chances), spent_s))
             wasted = catch_up_s / (self.costs.unit_s * self.costs.relative(self._num_rows)) if saved <= 0 else 0
-            self._credit = min(self._credit + max(saved, -1) - wasted, _MOST_CREDIT)  # one slow step may be a hiccup
+            self._credit = min(self._credit + max(saved, -1) - wasted, _MAX_CREDIT)  # one slow step may be a hiccup
 
     def _speed(self, num_drafts: int, num_accepted: float, drafting_s: float = 0.0) -> float:
-        """Against the same step without drafts."""
+        """Return a step's tokens a second, against those of the same step without drafts."""
         costs = self.costs
-        cost = costs.relative(self._num_rows + num_drafts + num_accepted * self._repeats_accepted)
-        cost += drafting_s / costs.unit_s if costs.unit_s else 0
+        num_repeated = num_accepted if self._repeats_accepted else 0
+        cost = costs.relative(self._num_rows + num_drafts + num_repeated)
+        if costs.unit_s:
+            cost += drafting_s / costs.unit_s
         return (1 + num_accepted / self._num_rows) * costs.relative(self._num_rows) / cost

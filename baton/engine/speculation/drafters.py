@@ -24,21 +24,24 @@ class DraftRequest(NamedTuple):
 
 
 class Drafter:
+    """Guesses the next tokens of sequences. `Drafting` calls it, in the engine's thread."""
+
     caches: tuple[Cache, ...] = ()  # its own, which come last in a sequence's tables
     priors: list[float]  # for each of its kinds of draft, a first guess of how often it is right
     catch_up_s = 0.0  # of the last `propose`: time spent on tokens from before the last step
 
     def propose(self, requests: list[DraftRequest], budget: Budget) -> list[list[Node]]:
+        """Return a tree of drafts for each request."""
         raise NotImplementedError
 
     def finish(self, request: Request, sequence: Sequence, notes: dict[Any, Any]) -> None:
-        """The sequence has its last token."""
+        """Learn from a sequence that has had its last token."""
 
     def compile(self) -> None:
         """Run its kernels once."""
 
     def copy_block(self, source: int, target: int) -> None:
-        """In its cache."""
+        """Copy a block in the drafter's own cache."""
 
     def close(self) -> None:
         """End its threads."""
@@ -61,7 +64,7 @@ class NgramDrafter(Drafter):
 
 
 def _continuation(window: list[int], count: int) -> tuple[int, list[int]]:
-    """How many tokens match, and what followed them."""
+    """Find the window's last tokens earlier in it. Return how many match, and `count` tokens that followed them."""
     packed = array("i", window).tobytes()
     for size in _NGRAM_SIZES:
         at = len(packed) - 4

@@ -71,7 +71,7 @@ class SuffixDrafter(Drafter):
         self._add(request, sequence, notes, _LEAD_TOKENS)
 
     def _add(self, request: Request, sequence: Sequence, notes: dict[Any, Any], num_prompt: int) -> int:
-        """Index what is new of a sequence. Returns its salt."""
+        """Index what is new of a sequence, and return its salt."""
         if _PROMPT not in notes:
             # `request.salt` also names the adapter, so a request can have one although its client gave none.
             is_shared = self._shares_index and request.params.cache_salt

@@ -83,8 +83,8 @@ class _TrainedDrafter(Drafter):
         return trees
 
     def _catch_up(self, requests: list[DraftRequest], budget: Budget) -> tuple[list[int], Rows]:
-        """Compute what it has not seen. Returns the requests that are then up to date, and their logits."""
-        pieces = []
+        """Compute what it has not seen. Return the requests that are then up to date, and their logits."""
+        unseen = []
         active = []
         num_left = self._catch_up_tokens
         for index, each in enumerate(requests[:MAX_SLOTS]):
@@ -92,12 +92,13 @@ class _TrainedDrafter(Drafter):
             length = self._length(each.sequence)
             stop = min(length, start + max(num_left, 2))
             if start < stop and not each.forced and budget.affords((length - start - 1) * self._token_s, each.room):
-                pieces.append((each.sequence, range(start, stop), stop == length))
+                unseen.append((each.sequence, range(start, stop), stop == length))
                 each.sequence.num_drafted = stop
-                active += [index] * (stop == length)
+                if stop == length:
+                    active.append(index)
                 num_left -= stop - start
         began = time.perf_counter()
-        logits = self._read(pieces) if pieces else None
+        logits = self._read(unseen) if unseen else None
         if num_left <= 0:  # on a GPU this is only the launch, which makes catching up look cheap
             self._token_s = (time.perf_counter() - began) / (self._catch_up_tokens - num_left)
         return active, logits
@@ -108,7 +109,7 @@ class _TrainedDrafter(Drafter):
         return Draw(row, params, each.sequence.choice, position)
 
     def _add(self, each: DraftRequest, nodes: list[Node], parent: int, sample: Sample, slot: int) -> int:
-        """Returns the place of the guess. Its kind does not depend on the token, which may have been drawn."""
+        """Add a guess and its leaves, and return its index. Its kind does not depend on which token was drawn."""
         assert sample.top_logprobs
         kind = 1 + bisect(_STEPS, max(sample.top_logprobs.values()))
         tip = each.odds.add(nodes, parent, self._as_targets(sample.token_id), kind)
@@ -130,10 +131,10 @@ class _TrainedDrafter(Drafter):
         return params.unchecked(logprobs=self._num_likeliest, logprobs_mode="raw", best_of=None)
 
     def _length(self, sequence: Sequence) -> int:
-        """The rows that it has computed once it is up to date."""
+        """Return how many rows of a sequence the drafter has computed once it is up to date."""
         raise NotImplementedError
 
-    def _read(self, pieces: list[tuple[Sequence, range, bool]]) -> Rows:
+    def _read(self, unseen: list[tuple[Sequence, range, bool]]) -> Rows:
         """Compute these rows, with logits for the last if the flag says so."""
         raise NotImplementedError
 
@@ -157,11 +158,11 @@ class ModelDrafter(_TrainedDrafter):
     def _length(self, sequence: Sequence) -> int:
         return len(sequence.token_ids)
 
-    def _read(self, pieces: list[tuple[Sequence, range, bool]]) -> Rows:
+    def _read(self, unseen: list[tuple[Sequence, range, bool]]) -> Rows:
         return self._runner.forward(
             [
                 Chunk(sequence.token_ids[rows.start : rows.stop], rows.start, sequence.tables[-1:], int(is_current))
-                for sequence, rows, is_current in pieces
+                for sequence, rows, is_current in unseen
             ]
         )
 
@@ -172,8 +173,10 @@ class ModelDrafter(_TrainedDrafter):
 
 
 class HeadDrafter(_TrainedDrafter):
-    """Its row at a position has the target's taps there, and the token after. Taps are in one of the target's caches,
-    so they cross a handoff, are found again and are recomputed like any KV."""
+    """Drafts with a head. Its row at a position has the target's taps there, and the token after.
+
+    Taps are in one of the target's caches, so they cross a handoff, are found again and are recomputed like any KV.
+    """
 
     _catch_up_tokens = MAX_HEAD_ROWS - 2 * MAX_SLOTS
 
@@ -196,12 +199,12 @@ class HeadDrafter(_TrainedDrafter):
         length = len(sequence.token_ids) - 1
         return length if max(sequence.num_computed, sequence.num_checked) >= length else 0
 
-    def _read(self, pieces: list[tuple[Sequence, range, bool]]) -> Rows:
-        blocks = [sequence.tables[-2][at // self._span] for sequence, rows, _ in pieces for at in rows]
-        taps = self._target.read_taps(-1, blocks, [at % self._span for _, rows, _ in pieces for at in rows])
+    def _read(self, unseen: list[tuple[Sequence, range, bool]]) -> Rows:
+        blocks = [sequence.tables[-2][at // self._span] for sequence, rows, _ in unseen for at in rows]
+        taps = self._target.read_taps(-1, blocks, [at % self._span for _, rows, _ in unseen for at in rows])
         chunks = [
             Chunk(sequence.token_ids[rows.start + 1 : rows.stop + 1], rows.start, sequence.tables[-1:], int(is_current))
-            for sequence, rows, is_current in pieces
+            for sequence, rows, is_current in unseen
         ]
         logits, self._states = self._runner.predict(chunks, taps, are_taps=True)
         return logits

@@ -118,8 +118,8 @@ class CudaRoutines:
         first, stop = values[0], values[0] + len(values)
         return slice(first, stop) if values == list(range(first, stop)) else self._indices(values)
 
-    def _upload_columns(self, pieces: list[Any]) -> list[Tensor]:
-        return [self._upload(np.concatenate(column)) for column in zip(*pieces, strict=True)]
+    def _upload_columns(self, by_slot: list[Any]) -> list[Tensor]:
+        return [self._upload(np.concatenate(column)) for column in zip(*by_slot, strict=True)]
 
     def _mask(self, masks: dict[int, bytes]) -> None:
         size = -(-self._vocab_size // 8)

@@ -50,7 +50,7 @@ def test_a_follow_up_turn_is_prefilled_where_the_conversation_is_cached(tiny):
 
 @pytest.mark.parametrize(("routing", "cached"), [("kv_cache_aware", 192), ("round_robin", 0)])
 def test_cache_aware_routing_finds_the_prefix_with_any_block_size(tiny, routing, cached):
-    # A generation worker with a cache would lend its copy to either context worker.
+    # A generation worker with a cache would lease its copy to either context worker.
     caching = {"enable_prefix_caching": False, "on_context": {"enable_prefix_caching": True}}
     with in_process(tiny, context=2, block_size=48, router={"routing": routing}, **caching) as cluster:
         cluster.client.generate(PROMPT, **SHORT)

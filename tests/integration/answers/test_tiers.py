@@ -54,7 +54,7 @@ def ask(model, folder, **settings):
 
 
 def block_files(folder):
-    return sorted(folder.glob("v1/*/*"), key=os.path.getmtime)
+    return sorted((path for path in folder.glob("v1/*/*") if path.suffix != ".part"), key=os.path.getmtime)
 
 
 @pytest.mark.parametrize(("family", "context"), [("llama3", 0), ("llama3", 1), ("gpt-oss", 1), ("qwen3.5", 0)])

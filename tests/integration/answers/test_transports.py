@@ -139,7 +139,7 @@ def test_answers_stay_with_every_kind_of_cache_and_in_small_pools(tmp_path, tran
     requests = long_requests()
     with in_process(model, context=0, enable_prefix_caching=False) as alone:
         expected = [alone.client.generate(*each) for each in requests]
-        # The next turns, for which the generation worker lends the last replies.
+        # The next turns, for which the generation worker leases the last replies.
         turns = [
             (prompt + reply.outputs[0].token_ids + new_prompt(140), PARAMS)
             for (prompt, _), reply in zip(requests, expected, strict=True)
