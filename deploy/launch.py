@@ -23,6 +23,7 @@ from baton.errors import BatonError
 from baton.storage.state import make_private
 
 _POLL_S = 0.2
+_WATCH_S = 5  # between two checks that Ray still has a controller
 
 
 class Terminated(KeyboardInterrupt):
@@ -41,7 +42,9 @@ class Cluster:
 
         with suppress(ray.exceptions.RayError):
             try:
-                _get(self.controller.stay.options(max_task_retries=-1).remote())
+                while True:  # one endless call would do, but Ray logs an error for a call that is open at its end
+                    _get(self.controller.stages.options(max_task_retries=-1).remote())
+                    threading.Event().wait(_WATCH_S)
             except Terminated:
                 signal.signal(signal.SIGINT, _interrupt)
                 print("Stopping once the running requests have finished, or at once on Ctrl-C.", file=sys.stderr)

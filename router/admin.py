@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from baton.errors import BatonError, ConnectionLostError, InvalidRequestError, UnavailableError
 from baton.router.service import Router
 from baton.transport import rpc
+from baton.transport.uploads import to_the_real_end
 from baton.v1 import admin_pb2 as pb
 from baton.v1.admin_pb2_grpc import AdminStub
 
@@ -82,23 +83,22 @@ class AdminService:
 
     async def _forward_stream(
         self,
-        stream: AsyncIterable[Part],
+        stream: AsyncIterator[Part],
         send_alone: Callable[[Part], Awaitable[pb.ChangeResponse]],
         send: Callable[[AdminStub, AsyncIterator[Part]], Awaitable[pb.ChangeResponse]],
     ) -> pb.ChangeResponse:
         """Pass on a change that may bring tensors. Those are not kept, so such a call cannot be repeated."""
-        rest = aiter(stream)
         with self._router.staying_open():
-            if (first := await anext(rest, None)) is None:
+            if (first := await anext(stream, None)) is None:
                 raise InvalidRequestError("the call has no message")
-            if (second := await anext(rest, None)) is None:
+            if (second := await anext(stream, None)) is None:
                 return await send_alone(first)
             _give_an_id(first)
 
             async def parts() -> AsyncIterator[Part]:
                 yield first
                 yield second
-                async for part in rest:
+                async for part in stream:
                     yield part
 
             try:
@@ -153,7 +153,9 @@ class AdminService:
         self, stream: AsyncIterable[pb.UpdateWeightsRequest], context: rpc.Context
     ) -> pb.ChangeResponse:
         return await self._forward_stream(
-            stream, self.update_weights, lambda controller, parts: controller.UpdateWeights(parts)
+            to_the_real_end(stream, context),
+            self.update_weights,
+            lambda controller, parts: controller.UpdateWeights(parts),
         )
 
     @rpc.handler
@@ -161,7 +163,9 @@ class AdminService:
         self, stream: AsyncIterable[pb.LoadLoraAdapterRequest], context: rpc.Context
     ) -> pb.ChangeResponse:
         return await self._forward_stream(
-            stream, self.load_lora_adapter, lambda controller, parts: controller.LoadLoraAdapter(parts)
+            to_the_real_end(stream, context),
+            self.load_lora_adapter,
+            lambda controller, parts: controller.LoadLoraAdapter(parts),
         )
 
     @rpc.handler

@@ -131,10 +131,6 @@ class Controller:
         """Return what /cluster_info gives, with the queues of all routers."""
         return await self._loop.routers.describe()
 
-    async def stay(self) -> None:
-        """Never return, so that a caller learns when Ray gives up on the controller."""
-        await asyncio.Event().wait()
-
     async def scale(self, context: int | None, generation: int | None, change_id: str = "") -> str:
         given: dict[Role, int | None] = {"context": context, "generation": generation}
         counts = {role: count for role, count in given.items() if count is not None}

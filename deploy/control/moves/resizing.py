@@ -141,9 +141,10 @@ class Resizer:
                 free.remove(address)
             demands.append(Demand(role, gpus_for(config.engine_of(role), nodes), address.ip if address else None))
             ports.append(address.port if address else 0)
+        chosen = place(demands, nodes, avoid=self._workers.distrusted_node_id)
         return [
             Worker(WorkerRecord("", demand, node, port=port, restart_number=restart_number), is_arriving=True)
-            for demand, node, port in zip(demands, place(demands, nodes), ports, strict=True)
+            for demand, node, port in zip(demands, chosen, ports, strict=True)
         ]
 
     def _make_next_move(self) -> None:

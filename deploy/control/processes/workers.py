@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_CALLS_AT_ONCE = 8  # a step, a check, a broadcast and admin calls, and what a lost controller left running
 _CLEAN_UP_TIMEOUT_S = 5
+_DISTRUST_S = 120  # of a node on which a worker fell silent. Ray lists a node that is cut off for up to a minute.
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ class WorkerSet:
         self._runtime = runtime
         self._store = store
         self._wake = wake
+        self._last_silence: tuple[str, float] | None = None  # the node's id, and when it is trusted again
         self.all = [self._worker_from(record) for record in journal.workers]
 
     def _worker_from(self, record: WorkerRecord) -> Worker:
@@ -153,6 +155,14 @@ class WorkerSet:
             for worker in self.all
             if worker.process and worker.record.address
         ]
+
+    @property
+    def distrusted_node_id(self) -> str | None:
+        """Name the node that is the last resort for a new process, because a worker has just fallen silent there."""
+        if self._last_silence is None:
+            return None
+        node_id, trusted_at = self._last_silence
+        return node_id if asyncio.get_running_loop().time() < trusted_at else None
 
     def nodes_without(self, leaving: Sequence[Worker]) -> list[Node]:
         """Describe the nodes as they would be once the `leaving` workers have gone."""
@@ -208,9 +218,10 @@ class WorkerSet:
                 worker.failed_weights = worker.contents.last_tried
                 pause_s = backoff_s(worker.num_failed_starts)
                 logger.error("worker %s did not start, and is tried again in %d s: %s", worker.id, pause_s, fault)
-            avoids_node = bool(worker.process and worker.process.fell_silent)
+            if worker.process and worker.process.fell_silent:
+                self._last_silence = worker.record.node.id, asyncio.get_running_loop().time() + _DISTRUST_S
             self._end_process(worker, str(fault))
-            self._begin_step([worker], self._replace_process(worker, avoids_node))
+            self._begin_step([worker], self._replace_process(worker))
 
     def advance(self, target: Target, is_unused: Callable[[str], bool]) -> None:
         """Give each idle worker its next step. `is_unused` tells whether the routers are done with an address."""
@@ -230,7 +241,7 @@ class WorkerSet:
         contents = worker.contents
         is_up = worker.record.is_up
         if worker.process is None:
-            self._begin_step([worker], self._replace_process(worker, avoids_node=False))
+            self._begin_step([worker], self._replace_process(worker))
         elif not contents.knows_controller:
             self._begin_step([worker], self._adopt(worker, target))
         elif may_leave:
@@ -270,7 +281,7 @@ class WorkerSet:
         for worker in workers:
             worker.step = step
 
-    async def _replace_process(self, worker: Worker, avoids_node: bool) -> None:
+    async def _replace_process(self, worker: Worker) -> None:
         """Start a new process for a worker that has lost one. It moves if its node is gone, or may be at fault."""
         await asyncio.sleep(backoff_s(worker.num_failed_starts))
         record = worker.record
@@ -283,7 +294,7 @@ class WorkerSet:
             if gpus != record.demand.gpus:
                 self._release_gpus(worker)
                 record.demand = replace(record.demand, gpus=gpus)
-        if avoids_node or record.node.id not in {node.id for node in nodes}:
+        if record.node.id == self.distrusted_node_id or record.node.id not in {node.id for node in nodes}:
             (node,) = place([record.demand], nodes, avoid=record.node.id)
             if node.id != record.node.id:
                 self._release_gpus(worker)

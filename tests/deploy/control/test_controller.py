@@ -33,6 +33,8 @@ async def test_a_silent_worker_is_replaced_on_another_node_after_three_timeouts(
     await asyncio.sleep(3)
     (replacement,) = runtime.living
     assert replacement.node_id != frozen.node_id
+    await runtime.call("restart", {})  # the runtime still lists the silent node, which is now the emptier one
+    assert [worker.node_id for worker in runtime.living] == [replacement.node_id]
 
 
 @in_a_loop

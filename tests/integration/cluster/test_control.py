@@ -275,7 +275,8 @@ def test_a_partial_update_whose_stream_is_cut_off_changes_nothing(cluster, check
         is_cut_off.wait()
 
     is_cut_off = threading.Event()
-    before = cluster.info()["weights_version"]
+    before = cluster.admin.update_weights(checkpoints[0][0], "before the cut")
+    cluster.expected[before] = checkpoints[0][1]
     kept = set(store_of(cluster).glob("*"))
     stub = AdminStub(rpc.client_channel(cluster.grpc_address, ""))
     call = stub.UpdateWeights.future(parts(), metadata=[*cluster.as_admin.items()])

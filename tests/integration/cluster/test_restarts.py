@@ -1,7 +1,8 @@
-"""Restarts under Ray, while a long stream runs and other changes come. The cluster runs a copy of the code."""
+"""Restarts under Ray, while a long stream runs and other changes come."""
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import threading
@@ -23,7 +24,19 @@ pytestmark = pytest.mark.acceptance
 PROMPT = list(range(5, 45))
 LONG = SamplingParams(n=64, max_tokens=460, ignore_eos=True, seed=0, logprobs=0, return_timeline=True)
 SLOW_S = 300  # for a restart on a busy machine
-LOG_LINE = re.compile(r"(context|generation)-\d+: \w+|(\(\w+ pid=\d+\) )?[\d-]+ [\d:,]+ INFO .*|Stopping.*")
+LOG_LINE = re.compile(r"(context|generation)-\d+: [\w ]+|(\(\w+ pid=\d+\) )?[\d-]+ [\d:,]+ INFO .*|Stopping.*")
+
+# The cluster takes one module from a copy that a test may change. A copy of all would compile the kernels again.
+IMPORT_THE_COPY = """
+import importlib.util, os, sys
+
+class Finder:
+    def find_spec(self, name, *_):
+        if name == "baton.models.description":
+            return importlib.util.spec_from_file_location(name, os.path.dirname(__file__) + "/description.py")
+
+sys.meta_path.insert(0, Finder())
+"""
 
 
 @contextmanager
@@ -57,9 +70,10 @@ def cluster(tiny_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("restarts")
     for seed, name in enumerate("abc"):
         adapted_model(tiny_folder, seed).save_pretrained(folder / name)
-    subprocess.run(["cp", "--recursive", "--dereference", "--preserve=timestamps", ROOT / "baton", folder], check=True)
+    shutil.copy(ROOT / "baton/models/description.py", folder)
+    (folder / "sitecustomize.py").write_text(IMPORT_THE_COPY)
     flags = "--kv-blocks", 4096, "--enable-lora", "--max-loras", 1, "--drain-timeout", 1, "--worker-timeout", 20
-    env = os.environ | {"PYTHONPATH": str(folder)}
+    env = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
     with (folder / "log").open("w") as log, served(tiny_folder, *flags, env=env, stderr=log) as cluster:
         cluster.folder = folder
         cluster.admin = Admin(cluster.grpc_address)
@@ -96,8 +110,9 @@ def test_an_abort_gets_past_a_replacement_that_waits_for_a_stream(cluster):
 def test_a_restart_to_a_description_with_a_new_field_keeps_a_stream_its_adapter_and_other_callers(cluster):
     cluster.admin.load_lora_adapter("policy", cluster.folder / "a", replace=True)
     expected = bits(cluster.client.generate(PROMPT, LONG, model="policy"))
-    with (cluster.folder / "baton/models/description.py").open("a") as source:
+    with (cluster.folder / "description.py").open("a") as source:
         source.write('    notes: tuple[str, ...] = __import__("dataclasses").field(default_factory=tuple)\n')
+        source.write('open(__file__ + ".was-imported", "w").close()\n')
     with ThreadPoolExecutor(3) as pool:
         with stream_on_a_replaced_adapter(cluster, pool) as (stream, replacing):
             words = *BATON, "restart", "--router", cluster.grpc_address
@@ -111,6 +126,7 @@ def test_a_restart_to_a_description_with_a_new_field_keeps_a_stream_its_adapter_
         assert replacing.result().status_code == 200
         result = restarting.result()
     assert (result.returncode, result.stderr) == (0, "")
+    assert (cluster.folder / "description.py.was-imported").exists()
     assert "waiting for the requests on the old router-0\n" in result.stdout
 
 

@@ -58,7 +58,8 @@ def test_it_serves_from_an_unfriendly_folder_and_leaves_no_process(tiny_folder, 
         env = {name: value for name, value in os.environ.items() if name.lower() != "no_proxy"}
         env |= {"RAY_ADDRESS": nowhere, "http_proxy": f"http://{nowhere}", "https_proxy": f"http://{nowhere}"}
         env["PYTHONPATH"] = str(tmp_path)
-        with served("my model", "--kv-blocks", 9, cwd=tmp_path, env=env, start_new_session=True) as cluster:
+        process = {"cwd": tmp_path, "env": env, "start_new_session": True, "stderr": subprocess.PIPE}
+        with served("my model", "--kv-blocks", 9, **process) as cluster:
             assert "max model length  144 tokens" in cluster.printed
             assert cluster.http.get("/version").json() == {"version": metadata.version("baton")}
             expected = cluster.complete("The capital of France is", max_tokens=16, temperature=0)["choices"][0]["text"]
@@ -81,6 +82,8 @@ def test_it_serves_from_an_unfriendly_folder_and_leaves_no_process(tiny_folder, 
             else:
                 assert cluster.process.wait() == 0
                 assert not any(map(alive, family))
+                news = re.compile(r"(context|generation)-0: .*|Stopping .*|.* INFO the cluster is draining.*")
+                assert [line for line in cluster.process.stderr if not news.match(line)] == []
 
 
 @pytest.mark.parametrize("flag", ["--port", "--grpc-port"])

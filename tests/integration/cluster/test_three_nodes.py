@@ -140,6 +140,7 @@ def scenario(folder, model, other_model):
     assert [host(each) for each in cluster.workers()] == [host(context)] * 2
 
     assert "context-" not in baton("scale", "--context", 0)
+    assert "Restarting: 0 of 1 workers are new" in baton("restart")
     pids = [each["pid"] for each in cluster.info()["workers"] + cluster.info()["routers"]]
     baton("down")
     assert not state.exists()
