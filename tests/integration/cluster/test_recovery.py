@@ -58,6 +58,8 @@ def inject(monkeypatch, cluster, boundary):
     decode = NativeBackend.decode
     send = Stream.send
 
+    silenced = []
+
     async def strike(role):
         if not hits:
             hits.append(asyncio.ensure_future(sever(cluster, role)))
@@ -66,7 +68,8 @@ def inject(monkeypatch, cluster, boundary):
     def silence(stream, role):
         """The router hears no more of this stream, and then loses its worker."""
         if not hits:
-            stream.send = stream.send_event = lambda *_, **__: None
+            silenced.append(stream)
+            stream.send_event = lambda **_: None
             hits.append(asyncio.ensure_future(sever(cluster, role)))
 
     def send_event_but_no_handoff(self, send_event=Stream.send_event, **kind):
@@ -80,6 +83,8 @@ def inject(monkeypatch, cluster, boundary):
         await decode(*arguments)
 
     def send_each(self, pieces):
+        if self in silenced:
+            return None
         for piece in pieces:
             is_token = isinstance(piece, ChoiceDelta)
             if is_token and not hits and (piece.finish if boundary == "on the last token" else piece.position == 1):
@@ -136,7 +141,8 @@ def test_a_worker_lost_at_a_boundary_changes_nothing(spare, baseline, monkeypatc
 
 def cut(stream):
     stream.send_event(end=End(status="UNAVAILABLE", message="cut"))
-    stream.send = stream.send_event = lambda *_, **__: None
+    silenced.append(stream)
+            stream.send_event = lambda **_: None
 
 
 def test_a_cut_after_any_piece_of_any_request_changes_nothing(spare, baseline, monkeypatch):
