@@ -141,8 +141,7 @@ def test_a_worker_lost_at_a_boundary_changes_nothing(spare, baseline, monkeypatc
 
 def cut(stream):
     stream.send_event(end=End(status="UNAVAILABLE", message="cut"))
-    silenced.append(stream)
-            stream.send_event = lambda **_: None
+    stream.send_event = lambda **_: None  # the callers drop its later pieces themselves
 
 
 def test_a_cut_after_any_piece_of_any_request_changes_nothing(spare, baseline, monkeypatch):
