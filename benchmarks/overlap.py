@@ -36,7 +36,7 @@ from baton.router.workers import Worker
 from baton.transport import wire
 from baton.transport.trust import Trust
 from baton.v1.workers_pb2 import DecodeRequest
-from baton.worker.holder import BackendHolder
+from baton.worker.channel import BackendHolder
 
 STEP_S = 0.010
 STREAMS = 128

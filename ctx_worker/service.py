@@ -29,9 +29,8 @@ from baton.transport.trust import Trust
 from baton.v1 import kv_pb2 as pb
 from baton.v1 import workers_pb2
 from baton.worker.backend import Backend, KvOffer, PrefillPlan, Prefix
-from baton.worker.channel import Stream
-from baton.worker.fetch import Peers
-from baton.worker.holder import BackendHolder
+from baton.worker.channel import BackendHolder, Stream
+from baton.worker.fetch import Peers, signature_of
 
 
 class _OpenLease:
@@ -122,13 +121,14 @@ class ContextService:
         stream.send_event(early_source=self._source(backend, lease_id, b""))
 
     def _source(self, backend: Backend, lease_id: str, opaque: bytes) -> pb.KvSource:
-        return pb.KvSource(
+        source = pb.KvSource(
             address=self._address,
             handoff_id=lease_id,
             opaque=opaque,
-            signature=self._trust.sign(self._address.encode(), lease_id.encode(), opaque),
             arithmetic=wire.arithmetic_to_wire(backend.arithmetic),
         )
+        source.signature = signature_of(source, self._trust)
+        return source
 
     @rpc.handler
     async def WatchKv(self, message: pb.WatchKvRequest, context: rpc.Context) -> None:

@@ -1,4 +1,4 @@
-"""One attempt at a request, on the workers that the queue chose for it.
+"""One attempt at a request on the workers that the queue chose for it, and when the request gets another.
 
 1. A Prefill on the context worker computes the prompt, and answers with a handoff: the first tokens and a KV source.
 2. A Decode on the generation worker judges those tokens, pulls the KV from the context worker, and streams the rest.
@@ -13,21 +13,29 @@ request whose client has left.
 """
 
 import asyncio
-from collections.abc import Callable
+import hashlib
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from baton.concurrency import run_sized
-from baton.errors import BatonError
+from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.outputs import Piece
 from baton.params import SamplingParams
 from baton.requests.builder import Request
 from baton.router.metrics.tracing import Trace
 from baton.router.reply import KnownTokens, Stitcher
-from baton.router.scheduling.admission import Admission, Ticket
+from baton.router.scheduling import Admission, Ticket
 from baton.router.workers import SilenceError, Stream, Worker
 from baton.transport import wire
 from baton.v1 import workers_pb2 as pb
+
+_PROBATION_STRIKES = 2
+_LOSSES_PER_RETRY = 8  # a request that gains a token between losses is given up too, but this many times later
+_MEMORY_S = 600
+_MOST_REMEMBERED = 10_000
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,7 @@ class Attempt:
 
     def __init__(
         self,
-        ticket: Ticket,
+        ticket: Ticket[Worker],
         *,
         weights_id: str | None,
         stitcher: Stitcher,
@@ -177,3 +185,104 @@ def _start_of(request: pb.WorkerRequest, num_tokens: int) -> pb.WorkerRequest:
         params=wire.params_to_wire(params),
         adapter=request.adapter,
     )
+
+
+class _Record(NamedTuple):
+    strikes: int
+    forgotten_at: float
+
+
+class Suspects:
+    """Remembers the requests that one router has given up on."""
+
+    def __init__(self, max_retries: int) -> None:
+        self.max_retries = max_retries
+        self.probation = asyncio.Lock()
+        self._records: dict[bytes, _Record] = {}  # the oldest comes first
+
+    def strikes_of(self, request: Request) -> int:
+        """Return the strikes that earlier copies of the request have run up. Refuse it if they are too many."""
+        while self._records and next(iter(self._records.values())).forgotten_at < time.monotonic():
+            self._forget_oldest()
+        record = self._records.get(_digest(request)) if self._records else None
+        if record is None:
+            return 0
+        if record.strikes > max(self.max_retries, _PROBATION_STRIKES):
+            raise InvalidRequestError(
+                f"workers failed {record.strikes} times in a row on this request, so it is refused for {_MEMORY_S} s"
+            )
+        return record.strikes
+
+    def remember(self, request: Request, strikes: int) -> None:
+        self.forget(request)
+        self._records[_digest(request)] = _Record(strikes, time.monotonic() + _MEMORY_S)
+        if len(self._records) > _MOST_REMEMBERED:
+            self._forget_oldest()
+
+    def forget(self, request: Request) -> None:
+        if self._records:
+            self._records.pop(_digest(request), None)
+
+    def _forget_oldest(self) -> None:
+        del self._records[next(iter(self._records))]
+
+
+class Retries:
+    """Counts one request's lost workers, and decides whether the request gets another attempt.
+
+    Each loss is a strike for every request on the worker, and a new token clears a request's strikes. A request with
+    two strikes is on probation: such requests run one at a time, until each has a new token. So a third strike points
+    at the one request that kills workers. That request fails, and the router refuses its copies for a while.
+    """
+
+    def __init__(self, request: Request, suspects: Suspects) -> None:
+        self._request = request
+        self._suspects = suspects
+        self._is_on_probation = False
+        self.strikes = 0  # losses since its last new token, which it may have caused
+        self.num_losses = 0
+
+    def recall(self) -> None:
+        """Take over the strikes of earlier copies of the request, or refuse it."""
+        self.strikes = self._suspects.strikes_of(self._request)
+
+    @asynccontextmanager
+    async def attempting(self) -> AsyncIterator[None]:
+        """Surround one attempt. A request with two strikes first waits for its turn on probation."""
+        try:
+            if self.strikes >= _PROBATION_STRIKES:
+                self._is_on_probation = await self._suspects.probation.acquire()
+                self._suspects.strikes_of(self._request)  # a copy that went first may have been given up
+            yield
+        finally:
+            self._end_probation()
+
+    def made_progress(self) -> None:
+        self.strikes = 0
+        self._end_probation()
+
+    def succeeded(self) -> None:
+        self._suspects.forget(self._request)
+
+    def count_loss(self, error: BatonError, may_be_cause: bool) -> None:
+        """Count a lost worker, and raise if the request should not be tried again."""
+        self.num_losses += 1
+        if may_be_cause:
+            self.strikes += 1
+        max_retries = self._suspects.max_retries
+        has_struck_out = self.strikes > max_retries
+        if has_struck_out or self.num_losses > _LOSSES_PER_RETRY * (max_retries + 1):
+            if may_be_cause:
+                self._suspects.remember(self._request, self.strikes if has_struck_out else self.num_losses)
+            raise type(error)(f"{UnavailableError.GIVEN_UP} after {self.num_losses} attempts: {error}") from None
+
+    def _end_probation(self) -> None:
+        if self._is_on_probation:
+            self._is_on_probation = False
+            self._suspects.probation.release()
+
+
+def _digest(request: Request) -> bytes:
+    """Name a request without its id and its seed, which a client changes when it sends the request again."""
+    parts = request.prompt_ids, request.adapter, request.params.unchecked(seed=None)
+    return hashlib.blake2b(repr(parts).encode()).digest()

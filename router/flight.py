@@ -24,12 +24,12 @@ from baton.config import RouterConfig
 from baton.errors import BatonError, DeadlineError, NotFoundError, StepError, TransferError, UnavailableError
 from baton.outputs import Piece
 from baton.requests.builder import Request
-from baton.router.attempt import Attempt, Fault
+from baton.router.attempt import Attempt, Fault, Retries, Suspects
 from baton.router.metrics import Metrics
 from baton.router.metrics.spans import SpanSender
 from baton.router.reply import KnownTokens, Pins, Reply, Stitcher
-from baton.router.scheduling.admission import Admission, QueueOrder, Ticket
-from baton.router.scheduling.retries import Retries, Suspects
+from baton.router.scheduling import Admission, QueueOrder, Ticket
+from baton.router.workers import Worker
 from baton.transport.members import View
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class Shared:
     """What all of a router's requests use."""
 
     config: RouterConfig
-    admission: Admission
+    admission: Admission[Worker]
     suspects: Suspects
     metrics: Metrics
     view: View
@@ -208,7 +208,7 @@ class Flight:
             finally:
                 self._shared.admission.release(ticket)
 
-    async def _admit(self, known: list[KnownTokens]) -> Ticket:
+    async def _admit(self, known: list[KnownTokens]) -> Ticket[Worker]:
         def start_running() -> None:
             self.phase = Phase.RUNNING
 
@@ -225,7 +225,7 @@ class Flight:
             on_admitted=start_running,
         )
 
-    async def _attempt(self, ticket: Ticket, known: list[KnownTokens]) -> None:
+    async def _attempt(self, ticket: Ticket[Worker], known: list[KnownTokens]) -> None:
         stitcher = self._stitcher
         num_before = stitcher.num_tokens
         is_open_ended = self._request.params.max_tokens is None

@@ -21,13 +21,13 @@ from baton.concurrency import BackgroundTasks, until
 from baton.config import RouterConfig
 from baton.errors import BatonError, UnavailableError
 from baton.requests.builder import Request
+from baton.router.attempt import Suspects
 from baton.router.flight import Flight, Phase, Resumed, Shared
 from baton.router.intake.intake import Intake
 from baton.router.metrics import Metrics
 from baton.router.metrics.spans import SpanSender
 from baton.router.reply import KnownTokens, Pins, Reply
-from baton.router.scheduling.admission import Admission
-from baton.router.scheduling.retries import Suspects
+from baton.router.scheduling import Admission
 from baton.router.workers import Worker, describe
 from baton.transport.members import FORMAT_VERSION, RouterReport, View
 from baton.transport.trust import Trust
@@ -52,7 +52,7 @@ class Router:
         self.metrics = Metrics(intake.info.model)
         self._config = config
         self.trust = trust
-        self._admission = Admission(config, block_size, intake.info.max_model_len)
+        self._admission = Admission[Worker](config, block_size, intake.info.max_model_len)
         spans = SpanSender(endpoint, intake.info.model) if (endpoint := config.otlp_traces_endpoint) else None
         self._shared = Shared(config, self._admission, Suspects(config.max_retries), self.metrics, view, spans)
         self.is_leaving = False  # a successor has taken its ports

@@ -21,8 +21,8 @@ from baton.concurrency import OpenCalls, until
 from baton.errors import BatonError, ConnectionLostError, UnavailableError, from_grpc_status
 from baton.models.caches import Cache, Kind
 from baton.outputs import Piece
-from baton.router.scheduling.placement import Candidate
-from baton.transport import frames, rpc, wire
+from baton.router.scheduling import Candidate
+from baton.transport import rpc, wire
 from baton.transport.members import Member
 from baton.transport.tensors import FRAME_BYTES
 from baton.transport.trust import Trust
@@ -206,7 +206,7 @@ class Worker(Candidate):
         self._silent_s = 0
         self._is_doubted = False
         self._update_ready()
-        for stream_id, delta in frames.from_columns(frame.deltas):
+        for stream_id, delta in wire.from_columns(frame.deltas):
             if stream := self.streams.get(stream_id):  # or else a cancel is on its way to the worker
                 try:
                     stream.listener.on_output([delta])

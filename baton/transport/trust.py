@@ -1,7 +1,6 @@
 """What the members of one cluster share, and show to each other."""
 
 import datetime
-import hmac
 import secrets
 from dataclasses import dataclass
 
@@ -26,10 +25,6 @@ class Trust:
     @classmethod
     def mint(cls, tls: bool) -> "Trust":
         return cls(secrets.token_hex(), _self_signed() if tls else None)
-
-    def sign(self, *parts: bytes) -> bytes:
-        message = b"".join(len(part).to_bytes(8) + part for part in parts)
-        return hmac.digest(self.secret.encode(), message, "sha256") if self.secret else b""
 
 
 def _self_signed() -> Certificate:

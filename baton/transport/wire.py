@@ -42,6 +42,7 @@ _ENUMS: dict[str, list[Any]] = {"early_stopping": [False, True, "never"], "logpr
 _FORM_NAMES = {form: name for name, form in CALL_FORMS.items()}
 _SLICE = 2**16  # so many items of a repeated field are copied at once
 _TOKENS_PER_DELTA = 4096  # even with 20 alternatives for each token, such a delta is under 1 MiB
+_TOKENS_PER_COLUMN_DELTA = 64  # a longer delta replays a reply, and travels with the other large output
 
 
 def params_to_wire(params: SamplingParams) -> pb.SamplingParams:
@@ -346,3 +347,49 @@ class PieceReader:
             timeline = tuple(Span(each.stage, each.worker, each.start_s, each.end_s) for each in usage.timeline)
             pieces.append(Usage(*counts, usage.seed, usage.weights_version, timeline))
         return pieces
+
+
+def fits_columns(piece: Piece) -> bool:
+    return type(piece) is ChoiceDelta and piece.finish is None and len(piece.token_ids) <= _TOKENS_PER_COLUMN_DELTA
+
+
+def to_columns(stream_ids: list[int], deltas: list[ChoiceDelta]) -> workers_pb2.Deltas:
+    """Pack a step's deltas. A message for each would cost both sides more than the rest of their work on a token."""
+    return workers_pb2.Deltas(
+        stream_ids=stream_ids,
+        choices=[delta.index for delta in deltas],
+        positions=[delta.position for delta in deltas],
+        texts=[delta.text for delta in deltas],
+        num_token_ids=[len(delta.token_ids) for delta in deltas],
+        num_logprobs=[len(delta.logprobs) for delta in deltas],
+        num_top_logprobs=[len(delta.top_logprobs) for delta in deltas],
+        token_ids=[token_id for delta in deltas for token_id in delta.token_ids],
+        logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
+        top_logprobs=[top_to_wire(top) for delta in deltas for top in delta.top_logprobs],
+    )
+
+
+def from_columns(columns: workers_pb2.Deltas) -> Iterator[tuple[int, ChoiceDelta]]:
+    """Yield each delta with the id of its stream."""
+    token_ids = columns.token_ids[:]  # a slice is a list, which is much quicker to read
+    logprobs = columns.logprobs[:]
+    tops = [top_from_wire(top) for top in columns.top_logprobs]
+    token_at = logprob_at = top_at = 0
+    for stream_id, choice, position, text, num_tokens, num_logprobs, num_tops in zip(
+        columns.stream_ids[:],
+        columns.choices[:],
+        columns.positions[:],
+        columns.texts[:],
+        columns.num_token_ids[:],
+        columns.num_logprobs[:],
+        columns.num_top_logprobs[:],
+        strict=True,
+    ):
+        delta = ChoiceDelta(choice, position, token_ids[token_at : token_at + num_tokens], text)
+        token_at += num_tokens
+        if num_logprobs:
+            delta.logprobs = logprobs[logprob_at : logprob_at + num_logprobs]
+            delta.top_logprobs = tops[top_at : top_at + num_tops]
+            logprob_at += num_logprobs
+            top_at += num_tops
+        yield stream_id, delta

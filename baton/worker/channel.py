@@ -5,24 +5,26 @@ the router cancels that task, and the end of the channel cancels them all. So a 
 
 No stream writes to the socket. Each adds its output to the channel, and one writer sends all that has gathered as a
 frame. The engine delivers a step's tokens together, so there is one frame a step.
+
+A channel lasts as long as the backend that `BackendHolder` holds. An update, sleep or a crash therefore ends it.
 """
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any, cast
 
-from baton.concurrency import Mailbox
+from baton.concurrency import Mailbox, OpenCalls, until
 from baton.errors import UnavailableError
 from baton.outputs import ChoiceDelta, Piece, join_deltas
-from baton.transport import frames, rpc, wire
+from baton.transport import rpc, wire
+from baton.transport.members import FIRST_VERSION
 from baton.transport.tensors import FRAME_BYTES
 from baton.v1 import workers_pb2 as pb
 from baton.worker.backend import Backend, CacheChange
-from baton.worker.holder import BackendHolder
 
 HEARTBEAT_S = 0.25
 _CHANGES_PER_FRAME = 32_768  # about 600 KiB
@@ -30,6 +32,69 @@ _CHANGES_PER_FRAME = 32_768  # about 600 KiB
 # behind seconds of them. With credits they gather here, and the router gets several steps in one frame.
 _CREDITS = 2
 _BYTES_PER_CREDIT = 4096  # about 300 deltas, so a few streams seldom cost the router a message
+_UNLOADED = "the worker has no weights loaded"
+
+
+class BackendHolder:
+    """Owns the backend and the calls that use it, which it ends if the backend fails or leaves. Use it on the loop."""
+
+    def __init__(self) -> None:
+        self.backend: Backend | None = None
+        self.weights_id = FIRST_VERSION
+        self.failure: str | None = None  # only a new process mends one
+        self.loaded = asyncio.Event()
+        self._calls = OpenCalls()
+        self._is_running = False  # a backend that is being stopped may fail
+
+    def install(self, backend: Backend, weights_id: str = FIRST_VERSION) -> None:
+        self._is_running = True
+        backend.start(self._fail)
+        self._open(backend, weights_id)
+
+    def _open(self, backend: Backend, weights_id: str) -> None:
+        self.backend = backend
+        self.weights_id = weights_id
+        self.loaded.set()
+
+    async def switch(self, change: Callable[[], Awaitable[None]], weights_id: str) -> None:
+        """End every call, and let `change` bring other weights. If it fails, the backend is stopped."""
+        backend = await self._close()
+        assert backend
+        try:
+            await change()
+        except BaseException:
+            self._is_running = False
+            await asyncio.to_thread(backend.stop)
+            raise
+        self._open(backend, weights_id)
+
+    async def remove(self) -> None:
+        """End every call, and stop the backend."""
+        self._is_running = False
+        if backend := await self._close():
+            await asyncio.to_thread(backend.stop)
+
+    async def _close(self) -> Backend | None:
+        backend = self.backend
+        self.backend = None
+        self.loaded.clear()
+        self._calls.interrupt(_UNLOADED)
+        await until(lambda: not self._calls)
+        return backend
+
+    @asynccontextmanager
+    async def using(self) -> AsyncIterator[Backend]:
+        """Use the backend. The block ends with an error if the backend fails, leaves or takes other weights."""
+        if self.backend is None or self.failure:
+            raise UnavailableError(self.failure or _UNLOADED)
+        async with self._calls.new():
+            yield self.backend
+
+    def _fail(self, failure: str) -> None:
+        """End every call. The end of their channels tells the routers to send no more."""
+        if self._is_running:
+            self.failure = failure
+            self._calls.interrupt(failure)
 
 
 class Stream:
@@ -49,7 +114,7 @@ class Stream:
         return asyncio.get_running_loop().create_future()
 
     def send(self, pieces: list[Piece]) -> None:
-        if not self.unsent_events and all(map(frames.fits_columns, pieces)):
+        if not self.unsent_events and all(map(wire.fits_columns, pieces)):
             self.unsent_deltas += pieces
         else:
             outputs = wire.pieces_to_wire(join_deltas(pieces))
@@ -146,7 +211,7 @@ def _take_deltas(streams: list[Stream]) -> pb.Deltas:
             own = join_deltas(own)
         deltas += own
         stream_ids += [stream.id] * len(own)
-    return frames.to_columns(stream_ids, cast(list[ChoiceDelta], deltas))
+    return wire.to_columns(stream_ids, cast(list[ChoiceDelta], deltas))
 
 
 class _Channel:

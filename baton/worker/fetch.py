@@ -76,6 +76,15 @@ class _Peer:
     closing: asyncio.TimerHandle | None = None
 
 
+def signature_of(source: pb.KvSource, trust: Trust) -> bytes:
+    """Sign where a source says that its KV is, so that no worker can be made to pull from outside the cluster."""
+    if not trust.secret:
+        return b""
+    parts = source.address.encode(), source.handoff_id.encode(), source.opaque
+    message = b"".join(len(part).to_bytes(8) + part for part in parts)
+    return hmac.digest(trust.secret.encode(), message, "sha256")
+
+
 class Peers:
     """Owns a channel to each worker that has lately been fetched from."""
 
@@ -86,7 +95,7 @@ class Peers:
 
     @contextmanager
     def open(self, source: pb.KvSource, arithmetic: Arithmetic) -> Iterator[KvPull]:
-        signature = self._trust.sign(source.address.encode(), source.handoff_id.encode(), source.opaque)
+        signature = signature_of(source, self._trust)
         if not hmac.compare_digest(signature, source.signature):
             raise ForbiddenError("the KV source was not made by a member of this cluster")
         theirs = wire.arithmetic_from_wire(source.arithmetic)

@@ -33,9 +33,8 @@ from baton.v1 import workers_pb2_grpc as services
 from baton.v1.kv_pb2_grpc import add_KvTransferServicer_to_server
 from baton.worker import resources
 from baton.worker.backend import Changeable
-from baton.worker.channel import WorkerService
+from baton.worker.channel import BackendHolder, WorkerService
 from baton.worker.cores import BusyFlag
-from baton.worker.holder import BackendHolder
 from baton.worker.loaders import describe_draft, describe_model, loader_of
 
 SWITCH_INTERVAL_S = 0.0005  # how long the engine's thread can wait for the GIL

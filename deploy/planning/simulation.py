@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import count
 from statistics import fmean
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 from baton.bench.run import Record
 from baton.bench.workloads import Item, Workload
@@ -18,7 +18,7 @@ from baton.engine.core.tables import Sequence
 from baton.errors import InvalidRequestError
 from baton.params import SamplingParams
 from baton.requests.builder import Request
-from baton.router.scheduling.admission import Admission, Ticket
+from baton.router.scheduling import Admission, Ticket
 from baton.transport.members import Member
 
 START_S = 60  # from the decision to add a worker until it serves
@@ -84,8 +84,8 @@ class Simulation:
         self._num_gpus = 0
         self._num_starting = 0
         longest = min(each.max_model_len for each in scenario.profile.workers.values())
-        self._admission = Admission(scenario.config.router, scenario.config.engine.block_size, longest)
-        self._admission.workers = cast(Any, self._workers)
+        self._admission = Admission[SimulatedWorker](scenario.config.router, scenario.config.engine.block_size, longest)
+        self._admission.workers = self._workers
         self._queue: deque[_Call] = deque()
         self._unsent: deque[Item] = deque()  # for want of a free client
         self._num_open = 0
@@ -105,7 +105,7 @@ class Simulation:
             return profiles[self._setup.degree_of(role)]
         return profiles[min((key for key in profiles if key >= self._num_sharing), default=max(profiles))]
 
-    def end(self, ticket: Ticket | None) -> None:
+    def end(self, ticket: Ticket[SimulatedWorker] | None) -> None:
         """End a request."""
         self._num_open -= 1
         self._num_left -= 1
@@ -215,11 +215,11 @@ class _Call:
         self.record = Record(self._clock.now, len(item.prompt_ids), output_tokens=item.output_len)
         self._leased: SequenceGroup | None = None  # on the context worker
 
-    def start(self, ticket: Ticket) -> None:
+    def start(self, ticket: Ticket[SimulatedWorker]) -> None:
         self._ticket = ticket
         self._route = ticket.route
-        self._context = cast(SimulatedWorker | None, ticket.route.context)
-        self._generation = cast(SimulatedWorker, ticket.route.generation)
+        self._context = ticket.route.context
+        self._generation = ticket.route.generation
         group = SequenceGroup(self._number, self.request.prompt_ids, [], num_to_import=ticket.route.num_prefix_tokens)
         (self._context or self._generation).submit(group, self)
 

@@ -16,7 +16,7 @@ from baton.config import EngineConfig
 from baton.deploy.planning.profile import StepLoad
 from baton.engine.core.scheduler import GroupStatus, Reservation, Scheduler, SequenceGroup, Work
 from baton.models.caches import Cache
-from baton.router.scheduling.placement import Candidate
+from baton.router.scheduling import Candidate
 from baton.transport.members import Member
 
 _COASTING_STEPS = 128  # at most, on blocks that are taken early

@@ -1,7 +1,7 @@
 """A request's recovery, over scripted workers whose every token is 100 plus its position."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 
@@ -10,12 +10,11 @@ from baton.config import RouterConfig
 from baton.errors import DeadlineError, PeerMismatchError, StepError
 from baton.outputs import ChoiceDelta, Finish, FinishReason, collect
 from baton.requests.builder import Request
+from baton.router.attempt import Suspects
 from baton.router.flight import Flight, Phase, Shared
 from baton.router.metrics import Metrics
 from baton.router.reply import Reply
-from baton.router.scheduling.admission import Admission
-from baton.router.scheduling.placement import Candidate
-from baton.router.scheduling.retries import Suspects
+from baton.router.scheduling import Admission, Candidate
 from baton.router.workers import SilenceError
 from baton.transport.members import Member, View
 from baton.v1 import workers_pb2 as pb
@@ -57,12 +56,13 @@ class Worker(Candidate):
     opened: list = field(default_factory=list)
     known: list = field(default_factory=list)
     is_responsive: bool = True
-    draining: bool = False
     num_doubts: int = 0
 
-    @property
-    def member(self):
-        return Member(f"{self.role}-0", self.role, 1, "a:1", draining=self.draining)
+    def __post_init__(self):
+        self.member = Member(f"{self.role}-0", self.role, 1, "a:1")
+
+    def drain(self):
+        self.member = replace(self.member, draining=True)
 
     def doubt(self):
         self.num_doubts += 1
@@ -170,7 +170,7 @@ async def test_losses_are_forgiven_while_each_attempt_brings_a_token():
 @in_a_loop
 async def test_a_worker_that_was_meant_to_leave_costs_no_retry():
     scene = Scene(generation=[(0, LOST)] * 3, max_retries=0)
-    scene.generation.draining = True
+    scene.generation.drain()
     assert (await scene.ask()).token_ids == WHOLE
 
 
@@ -261,7 +261,8 @@ async def test_a_reply_goes_on_only_with_the_arithmetic_that_began_it(old_worker
     old.reply_key = 1
     task = await scene.hanging()
     new = Worker("generation", "a", ready=True, reply_key=2)
-    old.ready, old.is_finishing, old.draining = False, True, True
+    old.drain()
+    old.ready, old.is_finishing = False, True
     scene.shared.admission.workers = [new, old] if old_worker == "draining" else [new]
     old.fail(StepError("a step failed"))
     if old_worker == "draining":

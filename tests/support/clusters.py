@@ -28,7 +28,7 @@ from baton.transport import rpc
 from baton.transport.keys import find_key
 from baton.transport.members import Member, View
 from baton.transport.trust import Trust
-from baton.worker.holder import BackendHolder
+from baton.worker.channel import BackendHolder
 from baton.worker.loaders import loader_of
 
 ROOT = Path(__file__).parents[2]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from baton.outputs import ChoiceDelta, Finish, FinishReason, LogitRows
-from baton.transport.frames import from_columns
+from baton.transport.wire import from_columns
 from baton.worker.channel import Outbox, Stream
 
 

@@ -4,7 +4,7 @@ from unittest.mock import Mock
 import pytest
 
 from baton import UnavailableError
-from baton.worker.holder import BackendHolder
+from baton.worker.channel import BackendHolder
 from tests.support.loops import in_a_loop, settled
 
 

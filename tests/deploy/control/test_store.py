@@ -22,7 +22,7 @@ from baton.deploy.hosts.worker import serve_worker
 from baton.deploy.staging import WeightSet, files_in, new_key, overlaid, read_tensors
 from baton.errors import StorageError, UnavailableError
 from baton.transport.trust import Trust
-from baton.worker.holder import BackendHolder
+from baton.worker.channel import BackendHolder
 from tests.support.adapters import adapted_model
 from tests.support.clusters import run, wait_for
 

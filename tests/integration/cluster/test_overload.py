@@ -12,7 +12,7 @@ from baton.errors import DeadlineError, OverloadedError
 from baton.gen_worker.service import GenerationService
 from baton.outputs import collect
 from baton.router import reply
-from baton.router.scheduling import admission
+from baton.router import scheduling as admission
 from tests.support.clusters import in_process, run, wait_for
 from tests.support.faults import held_steps
 from tests.support.workloads import bits, generate_together, random_requests

@@ -1,7 +1,6 @@
 """The queue, over pretend workers. Blocks have 16 tokens, and each sequence reserves one to spare."""
 
 import asyncio
-from dataclasses import dataclass
 from itertools import count
 
 import pytest
@@ -10,21 +9,15 @@ from baton import OverloadedError, SamplingParams, UnavailableError
 from baton.config import RouterConfig
 from baton.models.caches import ALL, Cache
 from baton.requests.builder import Request
-from baton.router.scheduling.admission import Admission, QueueOrder
-from baton.router.scheduling.placement import Candidate
+from baton.router.scheduling import Admission, Candidate, QueueOrder
 from baton.transport.members import Member
 from tests.support.loops import in_a_loop, settled
-
-
-@dataclass(eq=False)
-class Worker(Candidate):
-    member: Member = None
 
 
 class Queue:
     def __init__(self, num_blocks=10, max_batch_size=1024, **config):
         member = Member("generation-0", "generation", 1, "a:1", max_batch_size)
-        self.worker = Worker("generation", "a", ready=True, num_blocks=num_blocks, member=member)
+        self.worker = Candidate("generation", "a", ready=True, num_blocks=num_blocks, member=member)
         self.admission = Admission(RouterConfig(**config), block_size=16, max_model_len=4096)
         self.admission.workers = [self.worker]
         self._arrivals = count()

@@ -5,7 +5,7 @@ from baton.config import RouterConfig
 from baton.config.arithmetic import Arithmetic
 from baton.models.caches import ALL, Cache, block_name
 from baton.requests.builder import Request, extend_hashes
-from baton.router.scheduling.placement import Candidate, Placement
+from baton.router.scheduling import Candidate, Placement
 
 PROMPT = list(range(400))
 

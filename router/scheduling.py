@@ -1,25 +1,152 @@
-"""The router's queue. A request leaves it once a generation worker has room for its reply.
+"""When a request runs, and on which workers. Nothing here calls a worker, so `baton plan` simulates with it.
 
-So the wait comes before the first token, and a stream that has begun does not stall for blocks.
+`Admission` is the router's queue. A request leaves it once a generation worker has room for its reply. So the wait
+comes before the first token, and a stream that has begun does not stall for blocks. `Placement` then chooses among the
+workers that have room.
 """
 
 import asyncio
 from bisect import insort
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from baton.config import RouterConfig
+from baton.config import ROLES, Role, RouterConfig
+from baton.config.arithmetic import Arithmetic
 from baton.errors import BatonError, OverloadedError, PeerMismatchError, UnavailableError
-from baton.models.caches import ALL, Cache
-from baton.requests.builder import Request
-from baton.router.scheduling.placement import Placement, Route
-from baton.router.workers import Worker
+from baton.models.caches import ALL, IN_TIER, Cache, cached_tokens
+from baton.requests.builder import Request, extend_hashes
+from baton.transport.members import Member
 
 # Without max_tokens, a reply keeps room for this many more. All that is left of the context would be most of a pool.
 HEADROOM_TOKENS = 512
+# Costs are in prompt tokens. One more running sequence slows a worker about as much as reading this many.
+SEQUENCE_COST = 256
+_LOADING_COST = 1 / 8  # of a token that comes from a tier
+_EARLY_TOKENS = 128  # fewer cross a network in less time than an early transfer takes to set up
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A worker, as the queue and placement see it."""
+
+    role: Role
+    host: str
+    ready: bool = False
+    load: int = 0  # the cost of this router's requests on it
+    cached: set[bytes] = field(default_factory=set)  # the names of its cached blocks
+    num_blocks: int | None = None  # in its pool, if it knows
+    caches: list[Cache] = field(default_factory=list)  # if it names none, its one pool keeps every token
+    shares_memory: bool = False
+    arithmetic: Arithmetic = Arithmetic()
+    reply_key: int = 0  # that of its arithmetic, or 0 until the worker has told it
+    restart_number: int = 0  # of the restart whose settings it runs
+    is_finishing: bool = False  # it would be ready, but is draining
+    reserved_blocks: Counter[int] = field(default_factory=Counter)  # by this router's requests, in each cache
+    reserved_sequences: int = 0
+    member: Member = Member("", "generation", 0, "")  # what the controller says of it
+
+    def can_pair_with(self, other: "Candidate") -> bool:
+        """Tell whether a request may be split between the two workers.
+
+        Roles that differ in degree or processor are the operator's choice. But in the middle of a restart, an old and a
+        new worker that differ at all would give an answer that neither the old nor the new cluster gives.
+        """
+        if self.arithmetic == other.arithmetic:
+            return True
+        return self.restart_number == other.restart_number and not self.arithmetic.kv_conflict(other.arithmetic)
+
+
+W = TypeVar("W", bound=Candidate)
+
+
+@dataclass
+class Route(Generic[W]):
+    context: W | None  # None if the generation worker computes the prompt
+    generation: W
+    context_cost: int
+    generation_cost: int
+    num_prefix_tokens: int = (
+        0  # tokens of the prompt whose KV the context worker takes from the generation worker's cache
+    )
+    is_early: bool = False  # the KV leaves the context worker while it is being computed
+
+
+class Placement:
+    def __init__(self, config: RouterConfig, block_size: int) -> None:
+        self._max_local_tokens = config.max_local_prefill_length
+        self._routings = {role: config.routing_of(role) for role in ROLES}
+        self._block_size = block_size
+        self._turns = {role: count() for role in ROLES}
+
+    def block_hashes(self, request: Request) -> list[bytes]:
+        """Name the blocks of a prompt that a worker could take from its cache. Any thread may call this."""
+        if request.params.scores_prompt:
+            return []
+        return extend_hashes([], request.prompt_ids[:-1], self._block_size, request.salt)
+
+    def route(self, request: Request, workers: Sequence[W], hashes: list[bytes] | None = None) -> Route[W]:
+        """Choose among `workers`, all of which can take the request. A context worker is chosen first."""
+        if hashes is None:
+            hashes = self.block_hashes(request)
+        num_tokens = len(request.prompt_ids)
+        not_in_pool = {worker: num_tokens - self._num_cached(hashes, worker, tiers=False) for worker in workers}
+        to_compute = {worker: num_tokens - self._num_cached(hashes, worker, tiers=True) for worker in workers}
+        work = {
+            worker: to_compute[worker] + int(_LOADING_COST * (not_in_pool[worker] - to_compute[worker]))
+            for worker in workers
+        }
+
+        generations = [worker for worker in workers if worker.role == "generation"]
+        if not generations:
+            raise UnavailableError("no generation worker is ready")
+        contexts = [each for each in workers if each.role == "context" and any(map(each.can_pair_with, generations))]
+        context = self._choose("context", contexts, work) if contexts else None
+        peers = [each for each in generations if context is None or context.can_pair_with(each)]
+        generation = self._choose("generation", peers, work, near=context)
+
+        cost = SEQUENCE_COST * request.params.width
+        is_mostly_cached = to_compute[generation] <= self._max_local_tokens and 2 * to_compute[generation] < num_tokens
+        if context is None or is_mostly_cached:
+            return Route(None, generation, 0, cost)
+        is_same_host = context.host == generation.host
+        needs_socket = not (is_same_host and context.shares_memory and generation.shares_memory)
+        is_early = needs_socket and request.params.max_tokens != 1 and not_in_pool[generation] >= _EARLY_TOKENS
+        # Between hosts, a GPU computes a prompt sooner than a socket carries its KV.
+        if is_same_host and generation.caches and not_in_pool[generation] < to_compute[context]:
+            # A Prefill always computes its last token, so the generation worker's is one longer than its cached part.
+            num_prefix_tokens = min(num_tokens - not_in_pool[generation] + 1, num_tokens - 1)
+            return Route(context, generation, num_tokens - num_prefix_tokens, cost, num_prefix_tokens, is_early)
+        return Route(context, generation, work[context], cost, is_early=is_early)
+
+    def _choose(self, role: Role, workers: list[W], work: dict[W, int], near: W | None = None) -> W:
+        turn = next(self._turns[role]) % len(workers)
+        workers = workers[turn:] + workers[:turn]  # so ties go round too
+        routing = self._routings[role]
+        if routing == "round_robin":
+            return workers[0]
+
+        def cost(worker: W) -> float:
+            total: float = worker.load
+            if routing == "kv_cache_aware":
+                total += work[worker]
+            if near and worker.host != near.host:
+                total += min(work[worker], SEQUENCE_COST) / 2
+            return total
+
+        return min(workers, key=cost)
+
+    def _num_cached(self, hashes: list[bytes], worker: Candidate, tiers: bool) -> int:
+        """Count the tokens that the worker will find in its pools, or also in the tiers behind them."""
+
+        def is_anywhere(name: bytes) -> bool:
+            return name in worker.cached or name + IN_TIER in worker.cached
+
+        is_found = is_anywhere if tiers else worker.cached.__contains__
+        return cached_tokens(worker.caches, hashes, self._block_size, is_found)
 
 
 class QueueOrder(NamedTuple):
@@ -31,31 +158,31 @@ class QueueOrder(NamedTuple):
 
 
 @dataclass(eq=False)
-class Ticket:
+class Ticket(Generic[W]):
     """What an admitted request has reserved on its workers."""
 
     request: Request
-    route: Route[Worker]
+    route: Route[W]
     blocks: Counter[int]  # in each of the generation worker's caches
     num_known: int  # the length of the reply when `blocks` was worked out
 
 
 @dataclass(eq=False)
-class _Waiter:
+class _Waiter(Generic[W]):
     order: QueueOrder
     request: Request
     num_known: int
     reply_key: int
     hashes: list[bytes] | None
     on_admitted: Callable[[], None]
-    admitted: asyncio.Future[Ticket] = field(default_factory=asyncio.Future)
+    admitted: asyncio.Future[Ticket[W]] = field(default_factory=asyncio.Future)
 
     def fail(self, error: BatonError) -> None:
         if not self.admitted.cancelled():
             self.admitted.set_exception(error)
 
 
-class Admission:
+class Admission(Generic[W]):
     """Owns the queue, and what this router has reserved on each worker. Flights call it, on the router's loop."""
 
     def __init__(self, config: RouterConfig, block_size: int, max_model_len: int) -> None:
@@ -64,10 +191,10 @@ class Admission:
         self._max_model_len = max_model_len
         self._placement = Placement(config, block_size)
         self.block_hashes = self._placement.block_hashes
-        self._queue: list[_Waiter] = []
+        self._queue: list[_Waiter[W]] = []
         self._outage_timer: asyncio.TimerHandle | None = None
         # Call `dispatch` after a change to these.
-        self.workers: list[Worker] = []
+        self.workers: list[W] = []
         self.num_routers = 1  # each router hands out its share of every worker
         self.paused = False
 
@@ -84,13 +211,13 @@ class Admission:
         reply_key: int = 0,
         hashes: list[bytes] | None = None,
         on_admitted: Callable[[], None] = lambda: None,
-    ) -> Ticket:
+    ) -> Ticket[W]:
         """Wait for a ticket, which the caller must release.
 
         `num_known` is the length of the reply so far, and `reply_key` names the arithmetic that drew it. `on_admitted`
         is called at the very moment of admission, which is before this coroutine wakes.
         """
-        waiter = _Waiter(order, request, num_known, reply_key, hashes, on_admitted)
+        waiter = _Waiter[W](order, request, num_known, reply_key, hashes, on_admitted)
         insort(self._queue, waiter, key=attrgetter("order"))
         self.dispatch()
         if len(self._queue) > self._config.max_queued_requests:
@@ -105,7 +232,7 @@ class Admission:
                 self.release(waiter.admitted.result())
             raise
 
-    def extend(self, ticket: Ticket, num_known: int) -> None:
+    def extend(self, ticket: Ticket[W], num_known: int) -> None:
         """Keep the headroom of a reply without `max_tokens`, each time that it has grown by a block."""
         if num_known < ticket.num_known + self._block_size:
             return
@@ -115,7 +242,7 @@ class Admission:
         ticket.blocks = self._blocks_for(ticket.request, num_known, worker)
         worker.reserved_blocks += ticket.blocks
 
-    def release(self, ticket: Ticket) -> None:
+    def release(self, ticket: Ticket[W]) -> None:
         self.release_context(ticket)
         worker = ticket.route.generation
         worker.load -= ticket.route.generation_cost
@@ -124,7 +251,7 @@ class Admission:
         self.dispatch()
 
     @staticmethod
-    def release_context(ticket: Ticket) -> None:
+    def release_context(ticket: Ticket[W]) -> None:
         """Take the request off its context worker's load, since its prompt is computed."""
         if context := ticket.route.context:
             context.load -= ticket.route.context_cost
@@ -146,7 +273,7 @@ class Admission:
 
     def reserve(
         self, request: Request, num_known: int = 0, reply_key: int = 0, hashes: list[bytes] | None = None
-    ) -> Ticket | None:
+    ) -> Ticket[W] | None:
         """Make a ticket without a place in the queue. Return None if no generation worker has room."""
         workers = [each for each in self._generation_workers_for(reply_key) if self._has_room(each, request, num_known)]
         if not workers:
@@ -162,14 +289,14 @@ class Admission:
         route.generation.reserved_sequences += request.params.width
         return ticket
 
-    def _generation_workers_for(self, reply_key: int) -> list[Worker]:
+    def _generation_workers_for(self, reply_key: int) -> list[W]:
         """A draining worker takes only a reply that has begun, and only if no worker that stays has its arithmetic."""
         alike = [each for each in self.workers if each.role == "generation" and reply_key in (0, each.reply_key)]
         if reply_key and all(each.member.draining for each in alike):
             return [each for each in alike if each.is_finishing]
         return [each for each in alike if each.ready]
 
-    def _is_held(self, waiter: _Waiter) -> bool:
+    def _is_held(self, waiter: _Waiter[W]) -> bool:
         return self.paused and waiter.order.new
 
     def _is_stranded(self, reply_key: int) -> bool:
@@ -179,7 +306,7 @@ class Admission:
         keys = {each.reply_key for each in self.workers if each.role == "generation"}
         return bool(keys) and 0 not in keys and reply_key not in keys
 
-    def _has_room(self, worker: Worker, request: Request, num_known: int) -> bool:
+    def _has_room(self, worker: W, request: Request, num_known: int) -> bool:
         if not worker.reserved_sequences:  # the worker itself copes with a request that is larger than its pool
             return True
         if (worker.reserved_sequences + request.params.width) * self.num_routers > worker.member.max_batch_size:
@@ -191,12 +318,12 @@ class Admission:
             blocks[index] * self.num_routers <= each.num_blocks for index, each in enumerate(self._caches(worker))
         )
 
-    def _caches(self, worker: Worker) -> list[Cache]:
+    def _caches(self, worker: W) -> list[Cache]:
         if worker.caches or worker.num_blocks is None:
             return worker.caches
         return [Cache("full", self._block_size, ALL, worker.num_blocks)]
 
-    def _blocks_for(self, request: Request, num_known: int, worker: Worker) -> Counter[int]:
+    def _blocks_for(self, request: Request, num_known: int, worker: W) -> Counter[int]:
         params = request.params
         num_new = request.max_new_tokens(self._max_model_len)
         if params.max_tokens is None:

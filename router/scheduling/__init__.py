@@ -1,1 +1,0 @@
-"""When a request runs and where. It calls no worker."""
