@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from baton.errors import BatonError, ConnectionLostError, InvalidRequestError, UnavailableError
 from baton.router.service import Router
 from baton.transport import rpc
-from baton.transport.uploads import to_the_real_end
 from baton.v1 import admin_pb2 as pb
 from baton.v1.admin_pb2_grpc import AdminStub
 
@@ -153,7 +152,7 @@ class AdminService:
         self, stream: AsyncIterable[pb.UpdateWeightsRequest], context: rpc.Context
     ) -> pb.ChangeResponse:
         return await self._forward_stream(
-            to_the_real_end(stream, context),
+            rpc.to_the_real_end(stream, context),
             self.update_weights,
             lambda controller, parts: controller.UpdateWeights(parts),
         )
@@ -163,7 +162,7 @@ class AdminService:
         self, stream: AsyncIterable[pb.LoadLoraAdapterRequest], context: rpc.Context
     ) -> pb.ChangeResponse:
         return await self._forward_stream(
-            to_the_real_end(stream, context),
+            rpc.to_the_real_end(stream, context),
             self.load_lora_adapter,
             lambda controller, parts: controller.LoadLoraAdapter(parts),
         )

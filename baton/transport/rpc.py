@@ -7,7 +7,7 @@ import logging
 import math
 import socket
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -258,3 +258,14 @@ def read_ahead(call: Any) -> Mailbox[Any]:
 
     _READERS.spawn(read())
     return messages
+
+
+async def to_the_real_end(stream: AsyncIterable[Any], context: Context) -> AsyncIterator[Any]:
+    """Yield a call's messages, and end only if its caller has finished them. A partial update cannot tell by itself.
+
+    gRPC ends the stream of a call that was cut off like any other, and cancels the handler only a moment later.
+    Sending the call's headers waits for that moment.
+    """
+    async for message in stream:
+        yield message
+    await context.send_initial_metadata(())

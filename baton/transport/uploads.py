@@ -1,10 +1,10 @@
 """Getting a trainer's tensors to the controller: through files that the workers then map, or else in frames."""
 
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
@@ -16,7 +16,6 @@ from baton.storage.state import storing
 from baton.transport import rpc
 from baton.v1 import admin_pb2 as pb
 
-T = TypeVar("T")
 Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 _FILE_BYTES = 2**28  # tensors that had to be copied to the host wait in memory until their file is written
@@ -60,17 +59,6 @@ def write_upload(upload: pb.Upload, tensors: Tensors) -> None:
             num_files += 1
     if pending:
         flush()
-
-
-async def to_the_real_end(stream: AsyncIterable[T], context: rpc.Context) -> AsyncIterator[T]:
-    """Yield a call's messages, and end only if its caller has finished them. A partial update cannot tell by itself.
-
-    gRPC ends the stream of a call that was cut off like any other, and cancels the handler only a moment later.
-    Sending the call's headers waits for that moment.
-    """
-    async for message in stream:
-        yield message
-    await context.send_initial_metadata(())
 
 
 def named_arrays(tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:

@@ -34,7 +34,6 @@ from baton.storage.state import storing
 from baton.transport import rpc
 from baton.transport.members import MEMORY_TAGS, UpdateMode
 from baton.transport.trust import Trust
-from baton.transport.uploads import to_the_real_end
 from baton.v1 import admin_pb2 as pb
 from baton.v1.admin_pb2_grpc import add_AdminServicer_to_server
 from baton.v1.workers_pb2_grpc import add_WeightStoreServicer_to_server
@@ -134,7 +133,7 @@ class ControlService:
     async def UpdateWeights(
         self, stream: AsyncIterator[pb.UpdateWeightsRequest], context: rpc.Context
     ) -> pb.ChangeResponse:
-        parts = to_the_real_end(stream, context)
+        parts = rpc.to_the_real_end(stream, context)
         first = await anext(parts, pb.UpdateWeightsRequest())
         if self._controller.has_seen(first.change_id):
             return await self._answer_again(first.change_id, parts)
@@ -161,7 +160,7 @@ class ControlService:
     async def LoadLoraAdapter(
         self, stream: AsyncIterator[pb.LoadLoraAdapterRequest], context: rpc.Context
     ) -> pb.ChangeResponse:
-        parts = to_the_real_end(stream, context)
+        parts = rpc.to_the_real_end(stream, context)
         first = await anext(parts, pb.LoadLoraAdapterRequest())
         if self._controller.has_seen(first.change_id):
             return await self._answer_again(first.change_id, parts)

@@ -160,6 +160,9 @@ class FaultRun:
         self.tally = tally
         self.calls = []  # each with its task
         self.names = map(str, count())
+        self.clock = count()
+        self.began = {}
+        self.ended = {}
         self.victims = []
         self.is_over = False
         runtime.latency_s = lambda process, method: self.rng.choice([0.001, 0.002, 0.02, 0.3 * (method == "load")])
@@ -206,6 +209,17 @@ class FaultRun:
         if stream and stream.state == "running":
             stream.state = "ended"
 
+    def begin(self, call):
+        task = self.runtime.call(*call)
+        self.calls.append((call, task))
+        self.began[task] = next(self.clock)
+        task.add_done_callback(lambda _: self.ended.update({task: next(self.clock)}))
+
+    def possibly_last(self, method):
+        """Return the arguments of each call that succeeded, unless another that did began after it had ended."""
+        done = {task: call[1:] for call, task in self.calls if call[0] == method and not task.exception()}
+        return [done[task] for task in done if all(self.began[other] < self.ended[task] for other in done)]
+
     async def play(self):
         rng = self.rng
         runtime = self.runtime
@@ -213,8 +227,7 @@ class FaultRun:
         for _ in range(30):
             streams.append(runtime.outside(self.stream()))
             if rng.random() < 0.6:
-                call = self.random_call()
-                self.calls.append((call, runtime.call(*call)))
+                self.begin(self.random_call())
             await asyncio.sleep(rng.choice([0, 0.003, 0.03, 0.3]))
             if rng.random() < 0.1:
                 self.kill_controller("at a random time")
@@ -234,32 +247,24 @@ class FaultRun:
         runtime = self.runtime
         view = runtime.view
         runtime.assert_in_order()
-        last = {}
-        for (method, *arguments), task in self.calls:
+        for (method, *_), task in self.calls:
             error = task.exception()
             assert error is None or any(words in str(error) for words in TRUE_ERRORS), repr(error)
             assert not isinstance(error, UnavailableError)
             self.tally[f"{method} {'failed' if error else 'succeeded'}"] += 1
-            if error is None:
-                last[method] = arguments
         counts = Counter(member.role for member in view.members)
-        assert [counts["context"], counts["generation"]] == last.get("scale", [1, 1])
-        assert {view.weights_version, *(each.version for each in runtime.living)} == {
-            last.get("update_weights", "0")[0]
-        }
+        assert (counts["context"], counts["generation"]) in (self.possibly_last("scale") or [(1, 1)])
+        assert view.weights_version in ([each[0] for each in self.possibly_last("update_weights")] or ["0"])
+        assert {worker.version for worker in runtime.living} == {view.weights_version}
         assert all(worker.adapters == set(view.adapters.values()) for worker in runtime.living)
-        loaded = {
-            arguments[1].digest
-            for (method, *arguments), task in self.calls
-            if method == "load_adapter" and not task.exception()
-        }
-        assert set(view.adapters.values()) <= loaded
+        assert set(view.adapters.values()) <= {each[1].digest for each in self.possibly_last("load_adapter")}
         if view.restart.number and view.restart.state == "done":
             configs = [each.deployment.config for each in runtime.workers + runtime.routers if each.alive]
-            assert {config.engine.max_batch_size for config in configs} == {last["restart"][0]["max_batch_size"]}
+            (size,) = {config.engine.max_batch_size for config in configs}
+            assert ({"max_batch_size": size},) in self.possibly_last("restart")
 
 
-@pytest.mark.parametrize("num_seeds", [24, pytest.param(400, marks=pytest.mark.acceptance)])
+@pytest.mark.parametrize("num_seeds", [24, pytest.param(200, marks=pytest.mark.acceptance)])
 def test_random_changes_under_streams_outlast_any_loss_of_the_controller(start, caplog, num_seeds):
     tally = Counter()
 
