@@ -27,6 +27,9 @@ import torch
 from tests.docs.pages import ROOT, code_blocks
 from tests.support.models import save_tiny_model
 
+# A whole walk-through starts several clusters or trains a model, which takes many minutes on a busy machine.
+pytestmark = pytest.mark.timeout(1800)
+
 HAS_GPU = torch.cuda.is_available()
 GPU_PAGES_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LAST_LINE_OF_THE_START = "curl"
@@ -142,7 +145,6 @@ def test_reinforcement_learning(tmp_path):
 
 
 @pytest.mark.acceptance
-@pytest.mark.timeout(1800)
 def test_on_a_gpu_node(tmp_path):
     """Without a GPU, the same steps run on the CPU, with a tiny model whose vocabulary holds `baton bench`'s ids."""
     swaps = {}
