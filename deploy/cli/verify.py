@@ -19,7 +19,9 @@ def verify(
     findings: Findings,
     model: ModelArgument = None,
     file: FileOption = None,
-    prompt: Annotated[str | None, Option(help="Compare the replies to this text too.")] = None,
+    prompt: Annotated[
+        str | None, Option(help="One more prompt. About its last 300 tokens are used, or 4,500 on a GPU.")
+    ] = None,
 ) -> None:
     """Check that replies have the same bits however they are served, with your model, options and hardware.
 

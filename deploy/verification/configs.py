@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 from baton.config import ROLES, AccessConfig, AutoscalingConfig, ClusterConfig, EngineConfig, IntakeConfig, RouterConfig
 from baton.deploy.verification.workload import Workload
@@ -88,6 +89,21 @@ def plain_config(served: ClusterConfig, model: Architecture, workload: Workload)
         router=replace(served.router, capacity_scheduler_policy="max_utilization"),
     )
     return _with_engines(config, plain_engine)
+
+
+def unused_options(asked: ClusterConfig) -> list[str]:
+    """Name the options that the user has set and `served_config` replaces, as flags or as keys of a config file."""
+    names = []
+    for given, used in zip(_sections_of(asked), _sections_of(served_config(asked)), strict=True):
+        for option in fields(given):
+            is_replaced = getattr(given, option.name) not in (option.default, getattr(used, option.name))
+            if "help" in option.metadata and is_replaced:
+                names.append(f"--{option.name.replace('_', '-')}" if option.metadata["flag"] else option.name)
+    return list(dict.fromkeys(names))  # both roles may have set one
+
+
+def _sections_of(config: ClusterConfig) -> list[Any]:
+    return [config, config.router, config.intake, config.access, config.autoscaling, *map(config.engine_of, ROLES)]
 
 
 def keeps_kv_behind_the_pool(config: ClusterConfig) -> bool:

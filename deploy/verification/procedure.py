@@ -17,9 +17,9 @@ from baton.config import ClusterConfig
 from baton.deploy.deployment import Summary
 from baton.deploy.verification import trials
 from baton.deploy.verification.clusters import RunningCluster, running
-from baton.deploy.verification.configs import keeps_kv_behind_the_pool, plain_config, served_config
+from baton.deploy.verification.configs import keeps_kv_behind_the_pool, plain_config, served_config, unused_options
 from baton.deploy.verification.judging import REFERENCE, Outcome, Row, judge
-from baton.deploy.verification.trials import Trial
+from baton.deploy.verification.trials import RunTrial, Trial
 from baton.deploy.verification.workload import Workload, make_workload
 from baton.errors import BatonError
 
@@ -37,13 +37,17 @@ def verify(asked: ClusterConfig, prompt: str | None, say: Callable[[str], None])
     """Run every trial that applies to these options. `say` gets a line of progress before each."""
     results: dict[str, Trial | Row] = {}
 
-    def run(path: str, trial: Callable[[RunningCluster, Workload], Trial], cluster: RunningCluster) -> None:
+    def run(path: str, run_trial: RunTrial, cluster: RunningCluster) -> None:
         if path in skips:
             results[path] = Row(path, Outcome.SKIPPED, skips[path])
             return
-        say(f"Checking: {path}" + (". Ray will report that the worker has died." if trial is trials.killed else ""))
         try:
-            results[path] = trial(cluster, workload)
+            if run_trial is trials.killed:
+                say(f"Checking: {path}. Ray will report that the worker has died.")
+                results[path] = run_trial(cluster, workload)
+            else:
+                say(f"Checking: {path}")
+                results[path] = trials.without_a_lost_worker(run_trial, cluster, workload)
         except BatonError as error:
             if path == REFERENCE:  # nothing could be compared
                 raise
@@ -96,6 +100,8 @@ def reasons_to_skip(
 
 def _notes(asked: ClusterConfig, workload: Workload) -> list[str]:
     notes = []
+    if unused := unused_options(asked):
+        notes.append(f"These options were not used: {', '.join(unused)}.")
     if keeps_kv_behind_the_pool(asked):
         notes.append("KV that is loaded from host memory or from disk was not checked, and no KV was written to disk.")
     if workload.unpassed_window:

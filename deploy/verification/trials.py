@@ -4,12 +4,13 @@ Equal replies alone prove nothing: a cache that never hits gives equal replies t
 """
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 
 from baton.deploy.verification.clusters import Counters, RunningCluster
 from baton.deploy.verification.workload import Probe, Workload
+from baton.errors import BatonError
 from baton.outputs import RequestOutput
 from baton.params import MAX_CHOICES
 
@@ -31,6 +32,9 @@ class Trial:
     replies: list[Reply]
     has_run: bool  # the counters show that the probes were served in that way
     evidence: str  # those counters, in words
+
+
+RunTrial = Callable[[RunningCluster, Workload], Trial]
 
 
 def alone(cluster: RunningCluster, workload: Workload) -> Trial:
@@ -83,10 +87,17 @@ def cached(cluster: RunningCluster, workload: Workload) -> Trial:
 
 
 def drafted(cluster: RunningCluster, workload: Workload) -> Trial:
-    """Serve one request at a time, on a cluster that checks every draft."""
+    """Serve one request at a time, on a cluster that checks every draft.
+
+    A grammar drafts the text that it forces, whatever the drafter does. So the probes without one are counted first.
+    """
     before = cluster.counters()
-    replies = _in_turn(cluster, workload.probes)
+    replies = _in_turn(cluster, [probe for probe in workload.probes if not probe.params.guided_decoding])
+    num_from_drafter = cluster.counters().since(before, "drafts_proposed")
+    replies += _in_turn(cluster, [probe for probe in workload.probes if probe.params.guided_decoding])
     after = cluster.counters()
+    if not num_from_drafter:
+        return Trial(replies, False, "the drafter proposed nothing")
     num_accepted = after.since(before, "drafts_accepted")
     num_proposed = after.since(before, "drafts_proposed")
     return Trial(replies, num_accepted > 0, f"{num_accepted:,} of {num_proposed:,} drafts accepted")
@@ -139,6 +150,17 @@ def all_at_once(cluster: RunningCluster, workload: Workload) -> Trial:
     num_tokens = after.since(before, "tokens_generated")
     num_busy = sum(Counters([worker]).since(before, "steps") > 0 for worker in after.workers)
     return Trial(replies, num_tokens > 0, f"{num_tokens:,} tokens from {num_busy} of {len(after.workers)} workers")
+
+
+def without_a_lost_worker(run_trial: RunTrial, cluster: RunningCluster, workload: Workload) -> Trial:
+    """Run a trial that kills nothing, and raise if a worker is lost in it. Recovery would hide a path that crashes."""
+    before = cluster.counters()
+    trial = run_trial(cluster, workload)
+    pids = {worker["pid"] for worker in cluster.counters().workers}
+    for worker in before.workers:
+        if worker["pid"] not in pids:
+            raise BatonError(f"worker {worker['id']} died or fell silent, and was replaced: see --log-level debug")
+    return trial
 
 
 def _in_turn(cluster: RunningCluster, probes: Sequence[Probe]) -> list[Reply]:

@@ -76,7 +76,7 @@ def make_workload(
     reply_tokens = max(_REPLY_TOKENS, _REPLY_BLOCKS * engine.block_size)
 
     def probe(name: str, num_prompt: int, text: str | None = None, adapter: str | None = None, **fields: Any) -> Probe:
-        num_prompt = min(num_prompt, max_model_len * 3 // 4)
+        num_prompt = min(num_prompt, max_model_len * 3 // 4)  # the rest is for the reply
         params = SamplingParams(
             truncate_prompt_tokens=num_prompt,
             max_tokens=min(reply_tokens, max_model_len - num_prompt),

@@ -12,9 +12,10 @@ from baton import Admin, BatonError, StartupError
 from baton.config import AccessConfig, AutoscalingConfig, ClusterConfig, EngineConfig, IntakeConfig, RouterConfig
 from baton.deploy.verification import trials
 from baton.deploy.verification.clusters import RunningCluster
-from baton.deploy.verification.configs import plain_config, served_config
+from baton.deploy.verification.configs import plain_config, served_config, unused_options
 from baton.deploy.verification.procedure import reasons_to_skip
 from baton.deploy.verification.workload import make_workload
+from baton.engine.speculation.suffix import SuffixDrafter
 from baton.models.hub import describe
 from tests.support.clusters import in_process
 from tests.support.models import FAMILIES, MAX_POSITIONS, save_tiny_model
@@ -48,6 +49,25 @@ def test_a_trial_knows_whether_its_path_ran(request, tiny, trial, cluster, has_r
         result = trial(running, workload_of(tiny, max_model_len=64))
     assert result.replies
     assert result.has_run == has_run, result.evidence
+
+
+def test_the_drafts_that_a_grammar_forces_do_not_hide_an_idle_drafter(tiny, monkeypatch):
+    monkeypatch.setattr(SuffixDrafter, "propose", lambda _, requests, budget: [[] for _ in requests])
+    settings = {"context": 0, "speculation": "suffix", "adaptive_drafts": False}
+    with in_process(tiny, **settings) as cluster, connected(cluster) as running:
+        before = running.counters()
+        result = trials.drafted(running, workload_of(tiny, max_model_len=64))
+        assert running.counters().since(before, "drafts_accepted") > 0
+    assert not result.has_run
+
+
+def test_a_worker_that_is_lost_in_a_trial_without_a_kill_is_an_error(baseline, monkeypatch):
+    worker = {"id": "generation-0", "pid": 1, "role": "generation", "state": "ready"}
+    monkeypatch.setattr(Admin, "status", lambda _: {"workers": [dict(worker)]})
+    with connected(baseline) as running:
+        assert trials.without_a_lost_worker(lambda *_: "its result", running, None) == "its result"
+        with pytest.raises(BatonError, match="worker generation-0 died"):
+            trials.without_a_lost_worker(lambda *_: worker.update(pid=2), running, None)
 
 
 @pytest.mark.parametrize("max_model_len", [48, MAX_POSITIONS])
@@ -110,6 +130,17 @@ def test_the_clusters_touch_nothing_of_one_that_runs_with_the_same_options(tmp_p
     assert served.access.admin_key not in (None, "b")
     assert served.engine.kv_cache_dir is served.context_engine.kv_cache_dir is None
     assert (served.engine.kv_dtype, served.context_engine.tensor_parallel_size) == ("fp8", 2)
+
+
+def test_the_options_that_are_not_used_are_named(tmp_path):
+    asked = ClusterConfig(
+        generation_urls=("127.0.0.1:9001",),
+        engine=EngineConfig(kv_cache_dir=tmp_path, kv_dtype="fp8"),
+        router=RouterConfig(port=9000, max_retries=5),
+        access=AccessConfig(admin_key="secret"),
+    )
+    assert unused_options(asked) == ["generation_urls", "--port", "--admin-key", "--kv-cache-dir"]
+    assert unused_options(ClusterConfig()) == []
 
 
 def test_the_plain_cluster_drops_a_trained_drafter_and_the_shares_of_memory(tiny):
