@@ -45,16 +45,19 @@ def add_record(records, name, kind, answered):
     return "recorded"
 
 
-def main(names):
+def main(names, file=FILE):
     if unknown := [name for name in names if name not in CASES]:
         raise SystemExit(f"there is no case {unknown[0]!r}; there are {', '.join(map(repr, CASES))}")
-    records = {name: by_kind for name, by_kind in read_records().items() if name in CASES}
+    records = {name: by_kind for name, by_kind in read_records(file).items() if name in CASES}
     for name in names or CASES:
         if kind := CASES[name].processor_kind():
             with tempfile.TemporaryDirectory() as folder:
                 outcome = add_record(records, name, kind, answer(CASES[name], Path(folder)))
-            write_records(records)
             print(f"{name}, on {kind}: {outcome}", flush=True)
+        else:
+            records.setdefault(name, {})  # its test then skips on other processors, until one of them records it
+            print(f"{name}: this processor cannot run it", flush=True)
+        write_records(records, file)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ cover the Triton kernels.
 """
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -21,10 +22,10 @@ from tests.golden.cases import CASES, answer
 @pytest.mark.parametrize("name", CASES)
 def test_replies_have_their_recorded_bits(name, tmp_path):
     by_kind = record.read_records().get(name)
+    assert by_kind is not None, f"version {ARITHMETIC_VERSION} of the arithmetic lacks this case: run `make golden`"
     kind = CASES[name].processor_kind()
     if kind is None:
         pytest.skip("this processor cannot run the case")
-    assert by_kind, f"version {ARITHMETIC_VERSION} of the arithmetic has no record of this case: run `make golden`"
     if kind not in by_kind:
         pytest.skip(f"there is no record for {kind}: run `make golden` on a commit whose bits are known to be right")
     answered = answer(CASES[name], tmp_path)
@@ -43,6 +44,18 @@ def test_recording_again_cannot_hide_a_change_of_bits():
     with pytest.raises(SystemExit, match="raise ARITHMETIC_VERSION"):
         record.add_record(records, "case", "kind", {"inputs": "a", "replies": [0.25]})
     assert record.add_record(records, "case", "kind", {"inputs": "b", "replies": [0.25]}) == "recorded"
+
+
+def test_recording_on_a_processor_that_cannot_run_a_case_fails_no_other(tmp_path, monkeypatch):
+    with monkeypatch.context() as on_such_a_processor:
+        on_such_a_processor.setitem(CASES, "sampler", replace(CASES["sampler"], processor_kind=lambda: None))
+        record.main(["sampler"], tmp_path / "replies.json")
+    records = record.read_records(tmp_path / "replies.json")
+    monkeypatch.setattr(record, "read_records", lambda: records)
+    with pytest.raises(pytest.skip.Exception, match="there is no record"):
+        test_replies_have_their_recorded_bits("sampler", tmp_path)
+    with pytest.raises(AssertionError, match="lacks this case"):
+        test_replies_have_their_recorded_bits("adapter", tmp_path)
 
 
 def test_a_file_of_another_format_is_refused(tmp_path):
