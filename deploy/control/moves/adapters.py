@@ -58,11 +58,13 @@ class Adapters:
             self._advance_load(load, is_asleep=target.weights is None)
         named = set(journal.reached.adapters.values())
         named_digests = {adapter.digest for adapter in named}
-        journal.retiring_adapters = {
+        retiring = {
             adapter
             for adapter in (journal.retiring_adapters | named_before) - named
             if adapter.digest not in named_digests and not self._routers.are_done_with_adapter(adapter.digest)
         }
+        if retiring != journal.retiring_adapters:  # an equal set in another order would count as a new journal
+            journal.retiring_adapters = retiring
 
     def _advance_load(self, load: LoadAdapter, is_asleep: bool) -> None:
         try:  # again, since the loads before it in the queue may have taken the name or the last place

@@ -186,7 +186,8 @@ class Phases:
         if any(worker.record.is_up for worker in generation):
             self._generation_last_up_at = now
         elif generation and all(worker.failed_weights == target.weights for worker in generation):
-            self._journal.fail(change, BatonError("every generation worker died while it loaded the weights"))
+            why = generation[0].why_it_failed
+            self._journal.fail(change, BatonError(f"every generation worker died while it loaded the weights: {why}"))
         elif now > self._generation_last_up_at + timeout_s:
             self._journal.fail(change, BatonError(f"no generation worker came up with the weights in {timeout_s:g} s"))
         one_has_loaded = any(worker.has_caught_up(target) for worker in generation)

@@ -77,6 +77,7 @@ class Worker:
         self.step_error: BaseException | None = None
         self.num_failed_starts = 0  # in a row
         self.failed_weights: WeightSet | None = None  # with which its latest new process failed to start
+        self.why_it_failed = ""
 
     @property
     def id(self) -> str:
@@ -216,6 +217,7 @@ class WorkerSet:
             else:
                 worker.num_failed_starts += 1
                 worker.failed_weights = worker.contents.last_tried
+                worker.why_it_failed = str(fault)
                 pause_s = backoff_s(worker.num_failed_starts)
                 logger.error("worker %s did not start, and is tried again in %d s: %s", worker.id, pause_s, fault)
             if worker.process and worker.process.fell_silent:
