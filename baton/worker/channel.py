@@ -18,7 +18,7 @@ from itertools import islice
 from typing import Any, cast
 
 from baton.concurrency import Mailbox, OpenCalls, until
-from baton.errors import UnavailableError
+from baton.errors import BatonError, UnavailableError
 from baton.outputs import ChoiceDelta, Piece, join_deltas
 from baton.transport import rpc, wire
 from baton.transport.members import FIRST_VERSION
@@ -32,6 +32,7 @@ _CHANGES_PER_FRAME = 32_768  # about 600 KiB
 # behind seconds of them. With credits they gather here, and the router gets several steps in one frame.
 _CREDITS = 2
 _BYTES_PER_CREDIT = 4096  # about 300 deltas, so a few streams seldom cost the router a message
+_MAX_ERROR_CHARS = 600  # as in a gRPC status, which is how the error may reach the client
 _UNLOADED = "the worker has no weights loaded"
 
 
@@ -114,6 +115,8 @@ class Stream:
         return asyncio.get_running_loop().create_future()
 
     def send(self, pieces: list[Piece]) -> None:
+        if not pieces:  # or else a frame with nothing in it would use up the stream's urgency
+            return
         if not self.unsent_events and all(map(wire.fits_columns, pieces)):
             self.unsent_deltas += pieces
         else:
@@ -125,6 +128,11 @@ class Stream:
         self.unsent_events.append(iter([pb.Event(stream_id=self.id, **kind)]))
         self.is_urgent = True
         self._on_output(self)
+
+    def send_error(self, error: BatonError) -> None:
+        """End the stream. The error may quote a request's lone surrogate, which protobuf would refuse."""
+        message = str(error)[:_MAX_ERROR_CHARS].encode(errors="backslashreplace").decode()
+        self.send_event(end=pb.End(status=error.grpc_status, message=message))
 
     def release_kv(self) -> None:
         self.send_event(kv_released=True)
@@ -141,17 +149,18 @@ class Outbox:
 
     def __init__(self) -> None:
         self.may_have_frame = asyncio.Event()
-        self._streams: dict[Stream, None] = {}  # those with unsent output, the one that has waited longest first
+        self._streams: dict[int, Stream] = {}  # by id, those with unsent output; the longest wait comes first
         self._cache_changes: dict[bytes, bool] = {}
         self._credits = _CREDITS
-        self._unpaid_bytes = 0
+        self._unpaid_bytes = 0  # sent since the last frame that took a credit
 
     def add_output(self, stream: Stream) -> None:
-        self._streams[stream] = None
+        self._streams[stream.id] = stream
         self.may_have_frame.set()
 
-    def drop_output(self, stream: Stream) -> None:
-        self._streams.pop(stream, None)
+    def drop_output(self, stream_id: int) -> None:
+        if stream := self._streams.pop(stream_id, None):
+            stream.unsent_events.clear()  # they refer to the stream, so their logits would wait for the collector
 
     def add_cache_changes(self, changes: list[CacheChange]) -> None:
         self._cache_changes.update(changes)
@@ -163,7 +172,7 @@ class Outbox:
 
     def take_frame(self) -> pb.WorkerFrame | None:
         """Return None if there is nothing to send. Without a credit, only the urgent streams' output is sent."""
-        streams = [stream for stream in self._streams if self._credits or stream.is_urgent]
+        streams = [stream for stream in self._streams.values() if self._credits or stream.is_urgent]
         if not (streams or (self._credits and self._cache_changes)):
             return None
         frame = pb.WorkerFrame(deltas=_take_deltas(streams))
@@ -191,9 +200,9 @@ class Outbox:
                     frame.events.append(event)
                     room -= event.ByteSize()
             stream.is_urgent = False
-            del self._streams[stream]
-            if events:
-                self._streams[stream] = None
+            del self._streams[stream.id]
+            if events:  # it goes to the back of the line
+                self._streams[stream.id] = stream
 
     def _move_cache_changes(self, message: pb.CacheChanges) -> None:
         for name in list(islice(self._cache_changes, _CHANGES_PER_FRAME)):
@@ -248,14 +257,23 @@ class _Channel:
                 self._start(command.stream_id, self._prefill, command.prefill)
             elif kind == "decode":
                 self._start(command.stream_id, self._decode, command.decode)
-            elif command.stream_id in self._open:  # or else the stream has just ended by itself
-                stream, task = self._open[command.stream_id]
-                if kind == "handoff":
-                    stream.handoff.set_result(command.handoff)
-                else:
-                    self._outbox.drop_output(stream)
-                    # The task gets one turn first, so that a Decode can decline the handoff that it was just given.
-                    task.get_loop().call_soon(task.cancel)
+            elif kind == "handoff":
+                self._hand_off(command.stream_id, command.handoff)
+            else:
+                self._cancel(command.stream_id)
+
+    def _hand_off(self, stream_id: int, handoff: pb.Handoff) -> None:
+        if stream_id in self._open:  # or else the stream has just failed
+            stream, _ = self._open[stream_id]
+            if not stream.handoff.cancelled():  # it has stopped waiting, as when its adapter is unloaded
+                stream.handoff.set_result(handoff)
+
+    def _cancel(self, stream_id: int) -> None:
+        self._outbox.drop_output(stream_id)  # a stream that has ended may still have much to send
+        if stream_id in self._open:
+            _, task = self._open[stream_id]
+            # The task gets one turn first, so that a Decode can decline the handoff that it was just given.
+            task.get_loop().call_soon(task.cancel)
 
     def _start(self, stream_id: int, serve: Serve, message: pb.PrefillRequest | pb.DecodeRequest) -> None:
         stream = Stream(stream_id, self._outbox.add_output)
@@ -266,8 +284,7 @@ class _Channel:
         try:
             await serve(self._backend, message, stream)
         except Exception as error:
-            failure = rpc.as_baton_error(error, f"request {message.request.request_id}")
-            stream.send_event(end=pb.End(status=failure.grpc_status, message=str(failure)))
+            stream.send_error(rpc.as_baton_error(error, f"request {message.request.request_id}"))
         else:
             stream.send_event(end=pb.End())
         finally:

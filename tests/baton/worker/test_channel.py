@@ -1,10 +1,20 @@
-"""How a worker packs its streams' output into frames."""
+"""How a worker packs its streams' output into frames, and keeps one stream's trouble from the others."""
+
+import asyncio
+import gc
+import weakref
+from contextlib import nullcontext
+from unittest.mock import Mock
 
 import numpy as np
 
+from baton.concurrency import Mailbox
+from baton.errors import InvalidRequestError
 from baton.outputs import ChoiceDelta, Finish, FinishReason, LogitRows
 from baton.transport.wire import from_columns
-from baton.worker.channel import Outbox, Stream
+from baton.v1 import workers_pb2 as pb
+from baton.worker.channel import Outbox, Stream, _Channel
+from tests.support.loops import in_a_loop, settled
 
 
 def streams(count):
@@ -80,8 +90,80 @@ def test_logits_hold_up_no_other_stream_and_take_turns():
     assert turns == [0, 1] * 4
 
 
-def test_a_cancelled_stream_sends_no_more():
+def test_a_verdict_on_no_tokens_makes_no_frame():
     outbox, (stream,) = streams(1)
-    stream.send([LogitRows(None, 0, np.zeros((4, 2**18), np.float32))])
-    outbox.drop_output(stream)
-    assert outbox.take_frame() is None
+    stream.send([])
+    assert (outbox.take_frame(), stream.is_urgent) == (None, True)
+
+
+class Router:
+    """The other end of a channel whose every Decode is `serve`. It returns no credits by itself."""
+
+    def __init__(self, serve):
+        self.events = []
+        self._frames = Mailbox()
+        backend = Mock(watch_cache=lambda: nullcontext(Mailbox()))
+        self.channel = asyncio.create_task(_Channel(backend, self, serve, serve).run(self._incoming()))
+
+    async def _incoming(self):
+        async for frames in self._frames:
+            for frame in frames:
+                yield frame
+
+    async def write(self, frame):
+        self.events += frame.events
+        await asyncio.sleep(0)
+
+    async def send(self, credits=0, **command):
+        self._frames.put([pb.RouterFrame(credits=credits, commands=[command] if command else [])])
+        await settled()
+
+
+@in_a_loop
+async def test_a_cancel_frees_at_once_what_a_stream_that_has_ended_had_yet_to_send():
+    logits = []
+
+    async def serve(backend, message, stream):
+        rows = np.zeros((8, 2**18), np.float32)  # 8 MiB
+        logits.append(weakref.ref(rows))
+        stream.send([LogitRows(0, 0, rows)])
+
+    router = Router(serve)
+    gc.disable()
+    try:
+        await router.send(decode={})
+        assert (len(router.events), logits[0]() is None) == (2, False)
+        await router.send(cancel=True)
+        assert logits[0]() is None
+    finally:
+        gc.enable()
+    await router.send(credits=2)
+    assert len(router.events) == 2
+
+
+@in_a_loop
+async def test_an_error_that_is_not_unicode_ends_its_stream_alone():
+    async def serve(backend, message, stream):
+        raise InvalidRequestError("the schema has no \ud800" + "!" * 10_000)
+
+    router = Router(serve)
+    await router.send(decode={})
+    (event,) = router.events
+    assert (event.end.status, event.end.message[:25]) == ("INVALID_ARGUMENT", "the schema has no \\ud800!")
+    assert len(event.end.message) < 1000
+    assert not router.channel.done()
+
+
+@in_a_loop
+async def test_a_handoff_for_a_stream_that_has_stopped_waiting_harms_no_other():
+    async def serve(backend, message, stream):
+        try:
+            async with asyncio.timeout(0):
+                await stream.handoff
+        finally:
+            await asyncio.sleep(1)  # as while its last copy of KV ends
+
+    router = Router(serve)
+    await router.send(decode={})
+    await router.send(handoff={})
+    assert not router.channel.done()
