@@ -86,8 +86,11 @@ class Attempt:
                 self._open(generation, decode=message)
                 await self._follow_decode(prefill=None, counts_cached=not known)
         finally:
-            for stream in self._streams:
-                stream.cancel()
+            for stream in list(self._streams):
+                self._close(stream)
+            # The streams refer back to this attempt. That cycle would keep the whole reply until the collector runs.
+            while not self._events.empty():
+                self._events.get_nowait()
 
     async def _run_split(self, context: Worker, decode_request: pb.DecodeRequest) -> None:
         generation = self._route.generation
@@ -168,6 +171,7 @@ class Attempt:
     def _close(self, stream: Stream) -> None:
         stream.cancel()
         self._streams.pop(stream, None)
+        self._exporting.discard(stream)
 
 
 def _decode_request(request: Request, known: list[KnownTokens]) -> pb.DecodeRequest:

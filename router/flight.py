@@ -126,7 +126,6 @@ class Flight:
     async def run(self, timeout_s: float | None) -> None:
         """Serve the request into its reply, within the call's timeout and the request's own."""
         timeout_s = min((each for each in (timeout_s, self._request.params.timeout) if each is not None), default=None)
-        failure: BaseException | None = None
         try:
             try:
                 async with asyncio.timeout(timeout_s):
@@ -135,10 +134,9 @@ class Flight:
                 raise DeadlineError(f"the request did not finish in its {timeout_s:.3g} s") from None
             self._finish()
         except BaseException as error:
-            failure = error
+            self._record(error)
             raise
-        finally:
-            self._record(failure)
+        self._record(None)
 
     async def _generate(self) -> None:
         self._retries.recall()
@@ -243,23 +241,27 @@ class Flight:
             ticket, weights_id=self.pins.weights_id, stitcher=stitcher, trace=self._trace, on_output=on_output
         )
         started_at = time.monotonic()
+        was_draining = ticket.route.generation.is_finishing
         try:
             await attempt.run(known)
         except (UnavailableError, StepError, TransferError) as error:
             assert attempt.fault
             if self._request.params.use_beam_search and time.monotonic() - started_at > _BEAM_PROGRESS_S:
                 self._retries.made_progress()
-            self._count_loss(attempt.fault, error)
+            # A worker that begins to drain is meant to leave, so its loss costs no retry. But a reply that went back to
+            # a draining worker would go back again, so without a count it could fail there for ever.
+            is_excused = attempt.fault.worker.member.draining and not was_draining
+            self._count_loss(attempt.fault, error, is_excused)
         else:
             self._retries.succeeded()
             self._next = _Next.FINISH
 
-    def _count_loss(self, fault: Fault, error: BatonError) -> None:
+    def _count_loss(self, fault: Fault, error: BatonError, is_excused: bool) -> None:
         """Raise if the request should not be tried again."""
         worker = fault.worker
         if isinstance(error, UnavailableError):
             worker.doubt()
-        if not worker.member.draining:  # or else it was meant to leave
+        if not is_excused:
             try:
                 self._retries.count_loss(error, may_be_cause=fault.may_be_caused)
             except BatonError as given_up:

@@ -69,13 +69,13 @@ class Route(Generic[W]):
     generation: W
     context_cost: int
     generation_cost: int
-    num_prefix_tokens: int = (
-        0  # tokens of the prompt whose KV the context worker takes from the generation worker's cache
-    )
+    num_prefix_tokens: int = 0  # the context worker takes their KV from the generation worker's cache
     is_early: bool = False  # the KV leaves the context worker while it is being computed
 
 
 class Placement:
+    """Chooses a request's workers by their load and by what they have cached. `Admission` calls it."""
+
     def __init__(self, config: RouterConfig, block_size: int) -> None:
         self._max_local_tokens = config.max_local_prefill_length
         self._routings = {role: config.routing_of(role) for role in ROLES}

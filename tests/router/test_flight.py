@@ -1,7 +1,10 @@
 """A request's recovery, over scripted workers whose every token is 100 plus its position."""
 
 import asyncio
+import gc
+import weakref
 from dataclasses import dataclass, field, replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -46,6 +49,7 @@ class Stream:
     def cancel(self):
         self.is_open = False
         self._playing.cancel()
+        self._playing = Mock()  # a cancelled task would keep this stream alive
 
 
 @dataclass(eq=False)
@@ -271,3 +275,37 @@ async def test_a_reply_goes_on_only_with_the_arithmetic_that_began_it(old_worker
         with pytest.raises(PeerMismatchError, match="the arithmetic that began this reply"):
             await task
     assert new.opened == []
+
+
+@in_a_loop
+async def test_a_reply_that_keeps_failing_on_the_draining_worker_that_it_needs_is_given_up():
+    scene = Scene(generation=[(3, HANGS), *[(3, StepError("a step failed"))] * 20])
+    old = scene.generation
+    old.reply_key = 1
+    task = await scene.hanging()
+    old.drain()
+    old.ready, old.is_finishing = False, True
+    old.fail(StepError("a step failed"))
+    with pytest.raises(StepError, match="given up after 3 attempts"):
+        await task
+
+
+@pytest.mark.parametrize("faults", [[], [(1, HANGS)]], ids=["finished", "cancelled"])
+@in_a_loop
+async def test_a_reply_is_freed_without_the_garbage_collector(faults):
+    scene = Scene(generation=faults)
+    reply = Reply(1)
+    request = Request("id", [1, 2, 3], SamplingParams(seed=0, max_tokens=LENGTH))
+    gc.disable()
+    try:
+        task = asyncio.create_task(Flight(scene.shared, request, reply, index=0, arrival=0).run(None))
+        await asyncio.sleep(1)
+        assert task.cancel() == bool(faults)
+        await settled()
+        alive = weakref.ref(reply)
+        del task, reply
+        scene.context.opened.clear()
+        scene.generation.opened.clear()
+        assert alive() is None
+    finally:
+        gc.enable()
