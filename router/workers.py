@@ -34,6 +34,7 @@ _TICK_S = 0.25  # the time between a worker's heartbeats
 _RESPONSIVE_S = 1.0  # a worker that has missed four heartbeats is probably frozen, though not yet given up
 _MANY_DELTAS = 64  # sending fewer to their clients takes the loop less than two milliseconds
 _REST_PER_WORK = 7  # with a worker's two credits, its running streams then get about a quarter of the loop
+_LONGEST_REST_S = 1.0  # the time that was measured may include a long pause that the frame did not cause
 _UNKNOWN_FIGURES = dict.fromkeys(["running", "blocks_in_use", "kv_bytes_received"])
 
 
@@ -176,7 +177,7 @@ class Worker(Candidate):
         more than a chunk of one. So the loop keeps time for new requests. Their first tokens need no credit.
         """
         worked_s = time.thread_time() - started_s
-        rest_s = _REST_PER_WORK * worked_s if num_deltas >= _MANY_DELTAS else 0
+        rest_s = min(_REST_PER_WORK * worked_s, _LONGEST_REST_S) if num_deltas >= _MANY_DELTAS else 0
         asyncio.get_running_loop().call_later(rest_s, self._return_credit)
 
     def _return_credit(self) -> None:
