@@ -41,6 +41,13 @@ def test_a_huge_reply_travels_in_small_messages():
     assert bits(collect("", [piece for each in messages for piece in reader.read(each)])) == bits(collect("", pieces))
 
 
+def test_new_tokens_keep_their_top_logprobs_behind_a_long_replay():
+    tops = [{token_id: -1.0} for token_id in range(8190, 8195)]
+    joined = ChoiceDelta(0, 0, list(range(8195)), "text", [-1.0] * 8195, tops)
+    parts = [part for message in wire.pieces_to_wire([joined]) for part in wire.PieceReader().read(message)]
+    assert [(part.position, part.top_logprobs) for part in parts] == [(0, []), (4096, tops[:2]), (8192, tops[2:])]
+
+
 REPEATING_SHAPE = msgpack.packb({"checksum": 0, "shape": ["aa", 2**31, 2**31]})  # its product is a string
 
 
