@@ -14,10 +14,19 @@ from baton.engine.cpu.kernels.base.jit import FEATURES
 from baton.engine.footprint import is_compiled
 from baton.engine.runner import Runner
 from baton.models.description import ModelDescription
-from baton.storage.cache import remembered, source_digest
+from baton.storage.cache import remembered
 from baton.version import ARITHMETIC_VERSION
 
-_FOLDERS_THAT_COMPUTE = "engine/cpu", "engine/torch", "models/formats"
+# The kernels, and the code that prepares their numbers. What the rest of `models` decides is in a model's description.
+_FILES_THAT_COMPUTE = (
+    "engine/cpu/**/*.py",
+    "engine/torch/**/*.py",
+    "models/formats/**/*.py",
+    "models/tensors/**/*.py",
+    "models/adapters.py",
+    "models/peft.py",
+    "models/rope.py",
+)
 
 
 def arithmetic_of(model: ModelDescription, config: EngineConfig, runner: Runner) -> Arithmetic:
@@ -69,10 +78,11 @@ def without_prose(source: str) -> str:
     return ast.dump(tree)
 
 
-def _digest_of_kernels() -> str:
-    package = Path(__file__).parents[1]
-    paths = sorted(path for folder in _FOLDERS_THAT_COMPUTE for path in (package / folder).rglob("*.py"))
-    return _digest([without_prose(path.read_text(encoding="utf-8")) for path in paths])
+def digest_of_kernels(package: Path) -> str:
+    """Digest the code that decides the bits. Parsing it is slow, so the result is remembered."""
+    paths = sorted(path for pattern in _FILES_THAT_COMPUTE for path in package.glob(pattern))
+    sources = [path.read_text(encoding="utf-8") for path in paths]
+    return remembered("arithmetic", _digest(sources), lambda: _digest([without_prose(each) for each in sources]))
 
 
 def _digest(value: object) -> str:
@@ -80,4 +90,4 @@ def _digest(value: object) -> str:
 
 
 # The files are read now, because an upgrade may replace them under this process.
-_KERNELS = remembered("arithmetic", source_digest(*_FOLDERS_THAT_COMPUTE), _digest_of_kernels)
+_KERNELS = digest_of_kernels(Path(__file__).parents[1])

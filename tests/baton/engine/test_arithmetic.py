@@ -1,11 +1,13 @@
 """What counts as another arithmetic, and what does not."""
 
 from dataclasses import field, fields, make_dataclass, replace
+from pathlib import Path
 
 import pytest
 
+import baton
 from baton.config.arithmetic import Arithmetic
-from baton.engine.arithmetic import without_defaults, without_prose
+from baton.engine.arithmetic import digest_of_kernels, without_defaults, without_prose
 from baton.transport import wire
 
 #                        shares KV, takes over a reply, shares storage
@@ -48,3 +50,26 @@ def test_comments_and_docstrings_are_no_part_of_a_kernel_and_its_code_is():
     kernel = "def add(a, b):\n    return a + b\n"
     explained = '"""Sums."""\n\n\ndef add(a, b):\n    """Add two numbers."""\n    return a + b  # in this order\n'
     assert without_prose(kernel) == without_prose(explained) != without_prose(kernel.replace("a + b", "b + a"))
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("engine/cpu/runner.py", True),
+        ("engine/cpu/kernels/step.py", True),
+        ("models/rope.py", True),
+        ("models/peft.py", True),
+        ("models/adapters.py", True),
+        ("models/tensors/arranging.py", True),
+        ("models/families/llama.py", False),
+    ],
+)
+def test_all_code_that_makes_a_kernels_numbers_names_the_stored_kv(name, counts, tmp_path, monkeypatch):
+    assert (Path(baton.__file__).parent / name).exists()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    path = tmp_path / name
+    path.parent.mkdir(parents=True)
+    path.write_text("scale = 1")
+    before = digest_of_kernels(tmp_path)
+    path.write_text("scale = 2")
+    assert (digest_of_kernels(tmp_path) != before) == counts
