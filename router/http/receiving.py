@@ -134,9 +134,11 @@ class Guard:
         call_id = call_id_of(headers.get("x-request-id"))
         scope["call_id"] = call_id
 
-        def send_with_id(message: Message) -> Awaitable[None]:
+        def send_with_headers(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], (b"x-request-id", call_id.encode())]
+                if "origin" not in headers:  # `_Cors` has not run, and a cache must not give this reply to a page
+                    message["headers"].append((b"vary", b"Origin"))
                 if path.startswith(ANTHROPIC_PATH):
                     message["headers"].append((b"request-id", call_id.encode()))
             return send(message)
@@ -148,12 +150,12 @@ class Guard:
             response = error_response(error, path)
             if isinstance(error, AuthenticationError):
                 response.headers["www-authenticate"] = "Bearer"
-            await response(scope, receive, send_with_id)
+            await response(scope, receive, send_with_headers)
             return
         if scope["method"] == "POST" and path in self._streaming:
-            await self._streaming[path](scope, receive, send_with_id)
+            await self._streaming[path](scope, receive, send_with_headers)
         else:
-            await self.app(scope, receive, send_with_id)
+            await self.app(scope, receive, send_with_headers)
 
     def _check(self, path: str, headers: dict[str, str]) -> None:
         # A route's pattern also matches its path with a line feed after it.

@@ -92,6 +92,12 @@ def test_only_an_allowed_origin_passes_a_preflight_and_may_read_replies(cluster)
     assert cluster.http.post("/sleep", headers={"origin": FRIEND}).status_code == 403
 
 
+@pytest.mark.parametrize("headers", [{}, {"origin": FRIEND}, {"origin": "https://evil.example"}])
+def test_a_cache_is_told_that_a_reply_depends_on_the_origin(cluster, headers):
+    replies = cluster.http.get("/v1/models", headers=headers), cluster.http.post(URL, content=BODY, headers=headers)
+    assert [reply.headers.get("vary") for reply in replies] == ["Origin", "Origin"]
+
+
 def test_origins_are_read_as_people_write_them():
     written = '["https://a.example", "http://[::1]"]', "http://b.example:80, http://c.example:8080", "http://[::2]"
     origins = "https://a.example", "http://[::1]", "http://b.example", "http://c.example:8080", "http://[::2]"
