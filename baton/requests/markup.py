@@ -6,7 +6,7 @@ string `Q`, the text `<think>Q</think>aQ` comes out with its first `Q` masked, a
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from baton.requests.markers import start_of_piece
@@ -19,6 +19,10 @@ MASK = "\ud800"  # it is half of a surrogate pair, which the checks let no stop 
 # Whitespace before a call is layout, and no content. Only so many characters of it are, or else a model that writes
 # line breaks for ever would never reach the stop string "\n\n".
 _MAX_LAYOUT = 32
+_SEGMENT_LENGTH = 128  # characters; a beam that forks parses about this many again
+# A choice that never forks needs one parser, and so a budget of 1. The rest lets each beam start a few more.
+_BUDGET_PER_CHARACTER = 4
+_THINKING_BY_LABEL = {Label.THOUGHTS: Thinking.STARTED, Label.CONTENT: Thinking.NO}
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Markup:
         return cls(marker_ids, content_stops, reply_format)
 
     def new_masker(self) -> "Masker | None":
-        return Masker(self.reply_format, self.content_stops) if self.reply_format else None
+        return Masker(self.reply_format, self.content_stops, _Budget()) if self.reply_format else None
 
     def has_marker(self, stop: str) -> bool:
         """Return whether a stop string watches the whole text, as one like `</think>` is meant to."""
@@ -64,44 +68,94 @@ def _boundaries(reply_format: ReplyFormat) -> list[str]:
     return markers
 
 
+class _Restart(NamedTuple):
+    """A place in the middle of thoughts or of content. A new parser can start there, and skip all that came before."""
+
+    position: int
+    thinking: Thinking  # STARTED in thoughts, and NO in content
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class _Segment:
+    """A stretch of a choice's text. Beams share the segments from before they forked."""
+
+    text: str
+    start: int
+    earlier: "_Segment | None"
+    restart: _Restart | None = None  # the last one before the segment's end; None until a parser has been here
+
+
 class _History(NamedTuple):
-    """A text as a linked list of its parts, newest first. Beams share the parts from before they forked."""
+    """All of a choice's text: a linked list of segments, and then the `recent` text that does not fill one yet."""
 
-    part: str
-    earlier: "_History | None"
+    last_segment: _Segment | None = None
+    recent: str = ""
+    recent_start: int = 0
 
-    def since(self, start: "_History | None") -> str:
-        parts = []
-        node: _History | None = self
-        while node is not None and node is not start:
-            parts.append(node.part)
-            node = node.earlier
-        return "".join(reversed(parts))
+    def extended(self, text: str) -> "_History":
+        recent = self.recent + text
+        if len(recent) < _SEGMENT_LENGTH:
+            return _History(self.last_segment, recent, self.recent_start)
+        return _History(_Segment(recent, self.recent_start, self.last_segment), "", self.recent_start + len(recent))
+
+    def segments_from(self, position: int) -> list[_Segment]:
+        """Return the segments that have text at or after this position, oldest first."""
+        segments = []
+        segment = self.last_segment
+        while segment and segment.start + len(segment.text) > position:
+            segments.append(segment)
+            segment = segment.earlier
+        return segments[::-1]
+
+    def last_restart(self, limit: int) -> _Restart | None:
+        """Return the last restart that is known, up to the position `limit`."""
+        segment = self.last_segment
+        while segment:
+            if segment.restart and segment.restart.position <= limit:
+                return segment.restart
+            segment = segment.earlier
+        return None
 
 
 class _MaskingParser:
     """Runs the parser over a text, and replaces each character that is no content with `MASK`."""
 
-    def __init__(self, reply_format: ReplyFormat) -> None:
+    def __init__(self, reply_format: ReplyFormat, restart: _Restart) -> None:
+        # One ordinary character stands in for the text that is skipped. It tells the parser that the reply has begun.
+        stand_in = "!" if restart.position else ""
         self.history: _History | None = None  # the text that it has parsed
-        self.num_masked = 0  # how much of that text it has returned
+        self.num_masked = restart.position - len(stand_in)  # how much of that text it has returned or skipped
+        self._num_parsed = self.num_masked
         self._format = reply_format
-        self._parser = ReplyParser(reply_format)
+        self._parser = ReplyParser(replace(reply_format, thinking=restart.thinking))
+        self._restart = restart
         self._unlabelled = ""
         self._space = ""  # the whitespace at the content's end, which is layout if a marker follows
         self._has_content = False
+        self._add(stand_in, final=False)
 
     def advance(self, history: _History, final: bool) -> str:
         """Parse on to the end of `history`, and return the masked text that is newly decided."""
-        text = history.since(self.history)
+        parts = []
+        for segment in history.segments_from(self._num_parsed):
+            parts.append(self._add(segment.text[self._num_parsed - segment.start :], final=False))
+            segment.restart = self._restart
+        parts.append(self._add(history.recent[self._num_parsed - history.recent_start :], final))
         self.history = history
-        self._parser.add(text, Ending.TURN if final else None)
-        text = self._unlabelled + text
+        return "".join(parts)
+
+    def _add(self, new_text: str, final: bool) -> str:
+        self._parser.add(new_text, Ending.TURN if final else None)
+        self._num_parsed += len(new_text)
+        text = self._unlabelled + new_text
+        text_start = self._num_parsed - len(text)
         parts = []
         start = 0
         for label, length in self._parser.take_labels():
+            stretch = text[start : start + length]
+            self._note_restart(label, stretch, text_start + start)
             if label is Label.CONTENT:
-                parts.append(self._without_layout(self._space + text[start : start + length]))
+                parts.append(self._without_layout(self._space + stretch))
             else:
                 parts.append(MASK * (len(self._space) + length))
                 self._space = ""
@@ -113,6 +167,14 @@ class _MaskingParser:
         masked = "".join(parts)
         self.num_masked += len(masked)
         return masked
+
+    def _note_restart(self, label: Label, stretch: str, position: int) -> None:
+        """Move the restart to the end of the stretch's last word, if it is thoughts or content."""
+        if label not in _THINKING_BY_LABEL:
+            return
+        words = stretch.rstrip()
+        if words and not words.endswith("|>"):  # gpt-oss's end markers have the label of the message that they end
+            self._restart = _Restart(position + len(words), _THINKING_BY_LABEL[label])
 
     def _without_layout(self, content: str) -> str:
         """Return the content without the whitespace at its end that may yet turn out to be layout, and keep that."""
@@ -129,6 +191,13 @@ class _MaskingParser:
         return content[:end]
 
 
+@dataclass
+class _Budget:
+    """How many characters the new parsers of one request may still read to catch up."""
+
+    num_characters: int = 0
+
+
 class Masker(NamedTuple):
     """Takes one choice's text in parts, and gives it back so that a stop string can match only in the content.
 
@@ -136,12 +205,15 @@ class Masker(NamedTuple):
     then catches up. So a reply in which none appears costs a worker no parsing at all.
 
     A masker never changes, so beams can share one. Their parser cannot be copied, though. The first beam that needs it
-    takes it along, and any other starts a new one from the text's beginning.
+    takes it along, and any other starts a new one from the last `_Restart`. Tool calls have no restarts in them, so
+    beams that fork in a long call would parse it again in every step. A budget stops that: a beam that cannot afford a
+    new parser assumes that it is still in the call.
     """
 
     reply_format: ReplyFormat
     stops: tuple[str, ...]
-    history: _History | None = None
+    budget: _Budget  # all of a request's choices share it
+    history: _History = _History()
     num_returned: int = 0
     tail: str = ""  # the end of the returned text, if a stop string could start in it
     undecided: str = ""  # the text that has not been returned yet
@@ -150,30 +222,46 @@ class Masker(NamedTuple):
 
     def add(self, text: str, final: bool) -> tuple["Masker", str]:
         """Return the next masker, and as much more of the masked text as is decided."""
-        history = _History(text, self.history)
+        self.budget.num_characters += _BUDGET_PER_CHARACTER * len(text)
+        history = self.history.extended(text)
         undecided = self.undecided + text
         watched = self.tail + undecided
         parser = self.parser
         parsed = self.parsed
-        if any(stop in watched for stop in self.stops):
+        # A parser can leave a long text undecided. To parse on is then cheaper than to search all that text again.
+        if len(undecided) > _SEGMENT_LENGTH or any(stop in watched for stop in self.stops):
             if parser is None or parser.history is not parsed:
-                parser = _MaskingParser(self.reply_format)
-            num_known = self.num_returned - parser.num_masked  # these were returned without the parser
-            masked = parser.advance(history, final)[num_known:]
-            parsed = history
-        elif final:
-            masked = undecided
+                parser = self._new_parser()
+            if parser is None:
+                masked = MASK * len(undecided)
+            else:
+                num_known = self.num_returned - parser.num_masked  # these were returned without this parser
+                masked = parser.advance(history, final)[num_known:]
+                parsed = history
+            returned = self.tail + masked
+            tail = returned[start_of_piece(returned, self.stops) :]
         else:
-            masked = watched[len(self.tail) : start_of_piece(watched, self.stops)]
-        returned = self.tail + masked
+            end = len(watched) if final else start_of_piece(watched, self.stops)
+            masked = watched[len(self.tail) : end]
+            tail = self.tail[end:]
         following = Masker(
             self.reply_format,
             self.stops,
+            self.budget,
             history=history,
             num_returned=self.num_returned + len(masked),
-            tail=returned[start_of_piece(returned, self.stops) :],
+            tail=tail,
             undecided=undecided[len(masked) :],
             parser=parser,
             parsed=parsed,
         )
         return following, masked
+
+    def _new_parser(self) -> _MaskingParser | None:
+        """Return a parser that has yet to catch up, or None if the budget does not cover that."""
+        restart = self.history.last_restart(self.num_returned) or _Restart(0, self.reply_format.thinking)
+        cost = self.history.recent_start - restart.position  # the recent text is short, and so is free
+        if cost > self.budget.num_characters:
+            return None
+        self.budget.num_characters -= cost
+        return _MaskingParser(self.reply_format, restart)

@@ -10,7 +10,7 @@ from baton.requests.replies.parser import ReplyParser
 from baton.requests.replies.scanner import Ending, Label
 from tests.baton.requests.test_text import generate, sent
 from tests.router.chat.test_mutations import mutate, random_calls
-from tests.support.replies import FORMS, calls_in, read, reading_of
+from tests.support.replies import FORMS, calls_in, read, reading_of, work_of
 
 WITH_TEXT_AFTER_CALLS = [name for name in FORMS if name not in ("LLAMA", "HARMONY")]
 
@@ -107,3 +107,58 @@ def test_forks_that_share_a_parser_each_get_their_own_answer():
     assert parent.parser is not None
     assert masked(parent, "</think>Q")[1] == "</think>Q"
     assert masked(parent, "aQ")[1] == f"a{MASK}"
+
+
+def masked_as_a_beam(masker, text):
+    """Do as `masked`, but a sibling takes the parser away before every character."""
+    parts = []
+    for character in text:
+        masker.add("Q", final=False)
+        masker, part = masker.add(character, final=False)
+        parts.append(part)
+    return "".join(parts) + masker.add("", final=True)[1]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_beam_that_restarts_its_parser_masks_what_one_parser_masks(name, monkeypatch):
+    monkeypatch.setattr("baton.requests.markup._SEGMENT_LENGTH", 5)
+    monkeypatch.setattr("baton.requests.markup._BUDGET_PER_CHARACTER", 10**6)
+    call = getattr(forms, name).spell([("save", {"path": "Q", "text": "Q"})])
+    text = f"<think>a Q <think> Q</think>\nQ <think> Q {{Q}}\n\n{call}\nQ and Q"
+    if name == "HARMONY":
+        answer = "<|channel|>final<|message|>Q <think> Q {Q} Q and Q<|end|><|start|>assistant"
+        text = f"<|channel|>analysis<|message|>a Q Q<|end|><|start|>assistant{answer}{call}"
+    whole = masker_of(name, "Q").add(text, final=True)[1]
+    assert whole.count("Q") >= 5 and text.count("Q") > whole.count("Q")
+    for shift in range(5):  # a segment ends at every place in turn
+        found = masked_as_a_beam(masker_of(name, "Q"), " " * shift + text)[shift:]
+        assert [each == "Q" for each in found] == [each == "Q" for each in whole]
+
+
+@pytest.mark.parametrize(
+    ("start", "repeated", "is_content"),
+    [
+        ("<think>", "a Q ", False),
+        ("", "a Q ", True),
+        ('<tool_call>{"name": "find", "arguments": {"tags": [', '"Q",', False),
+    ],
+    ids=["thoughts", "content", "call"],
+)
+def test_the_work_of_beams_is_in_proportion_to_length(start, repeated, is_content, monkeypatch):
+    monkeypatch.setattr("baton.requests.markup._SEGMENT_LENGTH", 8)
+
+    def work(count):
+        texts = []
+        done = work_of(lambda: texts.append(masked_as_a_beam(masker_of("QWEN", "Q"), start + repeated * count)))
+        assert texts[0].count("Q") == (count if is_content else 0)
+        return done
+
+    assert work(160) < 5 * work(40)
+
+
+def test_every_beam_can_afford_to_find_a_stop_string_after_a_long_call():
+    call = forms.QWEN.spell([("save", {"path": "a", "text": "long " * 400})])
+    beams = [masker_of("QWEN", "Q")] * 8
+    for character in f"{call}\n":  # all the beams come from the first
+        beams = [beams[0].add(character, final=False)[0] for _ in beams]
+    assert [beam.add("Q", final=False)[1] for beam in beams] == ["Q"] * 8
