@@ -20,8 +20,6 @@ MASK = "\ud800"  # it is half of a surrogate pair, which the checks let no stop 
 # line breaks for ever would never reach the stop string "\n\n".
 _MAX_LAYOUT = 32
 _SEGMENT_LENGTH = 128  # characters; a beam that forks parses about this many again
-# A choice that never forks needs one parser, and so a budget of 1. The rest lets each beam start a few more.
-_BUDGET_PER_CHARACTER = 4
 _THINKING_BY_LABEL = {Label.THOUGHTS: Thinking.STARTED, Label.CONTENT: Thinking.NO}
 
 
@@ -44,7 +42,7 @@ class Markup:
         return cls(marker_ids, content_stops, reply_format)
 
     def new_masker(self) -> "Masker | None":
-        return Masker(self.reply_format, self.content_stops, _Budget()) if self.reply_format else None
+        return Masker(self.reply_format, self.content_stops) if self.reply_format else None
 
     def has_marker(self, stop: str) -> bool:
         """Return whether a stop string watches the whole text, as one like `</think>` is meant to."""
@@ -191,13 +189,6 @@ class _MaskingParser:
         return content[:end]
 
 
-@dataclass
-class _Budget:
-    """How many characters the new parsers of one request may still read to catch up."""
-
-    num_characters: int = 0
-
-
 class Masker(NamedTuple):
     """Takes one choice's text in parts, and gives it back so that a stop string can match only in the content.
 
@@ -206,13 +197,12 @@ class Masker(NamedTuple):
 
     A masker never changes, so beams can share one. Their parser cannot be copied, though. The first beam that needs it
     takes it along, and any other starts a new one from the last `_Restart`. Tool calls have no restarts in them, so
-    beams that fork in a long call would parse it again in every step. A budget stops that: a beam that cannot afford a
-    new parser assumes that it is still in the call.
+    a beam that meets a stop string inside a call parses that call again. Like its attention, that takes time in
+    proportion to the text so far.
     """
 
     reply_format: ReplyFormat
     stops: tuple[str, ...]
-    budget: _Budget  # all of a request's choices share it
     history: _History = _History()
     num_returned: int = 0
     tail: str = ""  # the end of the returned text, if a stop string could start in it
@@ -222,7 +212,6 @@ class Masker(NamedTuple):
 
     def add(self, text: str, final: bool) -> tuple["Masker", str]:
         """Return the next masker, and as much more of the masked text as is decided."""
-        self.budget.num_characters += _BUDGET_PER_CHARACTER * len(text)
         history = self.history.extended(text)
         undecided = self.undecided + text
         watched = self.tail + undecided
@@ -231,13 +220,11 @@ class Masker(NamedTuple):
         # A parser can leave a long text undecided. To parse on is then cheaper than to search all that text again.
         if len(undecided) > _SEGMENT_LENGTH or any(stop in watched for stop in self.stops):
             if parser is None or parser.history is not parsed:
-                parser = self._new_parser()
-            if parser is None:
-                masked = MASK * len(undecided)
-            else:
-                num_known = self.num_returned - parser.num_masked  # these were returned without this parser
-                masked = parser.advance(history, final)[num_known:]
-                parsed = history
+                restart = self.history.last_restart(self.num_returned) or _Restart(0, self.reply_format.thinking)
+                parser = _MaskingParser(self.reply_format, restart)
+            num_known = self.num_returned - parser.num_masked  # these were returned without this parser
+            masked = parser.advance(history, final)[num_known:]
+            parsed = history
             returned = self.tail + masked
             tail = returned[start_of_piece(returned, self.stops) :]
         else:
@@ -247,7 +234,6 @@ class Masker(NamedTuple):
         following = Masker(
             self.reply_format,
             self.stops,
-            self.budget,
             history=history,
             num_returned=self.num_returned + len(masked),
             tail=tail,
@@ -256,12 +242,3 @@ class Masker(NamedTuple):
             parsed=parsed,
         )
         return following, masked
-
-    def _new_parser(self) -> _MaskingParser | None:
-        """Return a parser that has yet to catch up, or None if the budget does not cover that."""
-        restart = self.history.last_restart(self.num_returned) or _Restart(0, self.reply_format.thinking)
-        cost = self.history.recent_start - restart.position  # the recent text is short, and so is free
-        if cost > self.budget.num_characters:
-            return None
-        self.budget.num_characters -= cost
-        return _MaskingParser(self.reply_format, restart)

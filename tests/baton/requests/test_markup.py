@@ -140,9 +140,8 @@ def test_a_beam_that_restarts_its_parser_masks_what_one_parser_masks(name, monke
     [
         ("<think>", "a Q ", False),
         ("", "a Q ", True),
-        ('<tool_call>{"name": "find", "arguments": {"tags": [', '"Q",', False),
     ],
-    ids=["thoughts", "content", "call"],
+    ids=["thoughts", "content"],
 )
 def test_the_work_of_beams_is_in_proportion_to_length(start, repeated, is_content, monkeypatch):
     monkeypatch.setattr("baton.requests.markup._SEGMENT_LENGTH", 8)
@@ -156,8 +155,8 @@ def test_the_work_of_beams_is_in_proportion_to_length(start, repeated, is_conten
     assert work(160) < 5 * work(40)
 
 
-def test_every_beam_can_afford_to_find_a_stop_string_after_a_long_call():
-    call = forms.QWEN.spell([("save", {"path": "a", "text": "long " * 400})])
+def test_every_beam_finds_a_stop_string_after_a_long_call_that_is_full_of_it():
+    call = forms.QWEN.spell([("save", {"path": "a", "text": "long Q " * 60})])
     beams = [masker_of("QWEN", "Q")] * 8
     for character in f"{call}\n":  # all the beams come from the first
         beams = [beams[0].add(character, final=False)[0] for _ in beams]
