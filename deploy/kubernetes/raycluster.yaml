@@ -17,7 +17,7 @@ spec:
         containers:
           - &container
             name: baton
-            image: registry.example.com/baton:0.2.0
+            image: registry.example.com/baton:0.3.0
             envFrom:
               - secretRef: {name: baton}  # BATON_API_KEY, BATON_ADMIN_KEY and HF_TOKEN
             ports:  # KubeRay puts the head's into the service baton-head-svc

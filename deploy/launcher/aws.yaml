@@ -31,7 +31,7 @@ available_node_types:
     node_config: *instance
 
 docker:
-  image: registry.example.com/baton:0.2.0
+  image: registry.example.com/baton:0.3.0
   container_name: baton
   pull_before_run: true
   run_options:

@@ -12,7 +12,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: registry.example.com/baton:0.2.0
+  image: registry.example.com/baton:0.3.0
   container_name: baton
   pull_before_run: true
   run_options:
