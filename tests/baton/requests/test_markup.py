@@ -122,7 +122,6 @@ def masked_as_a_beam(masker, text):
 @pytest.mark.parametrize("name", FORMS)
 def test_a_beam_that_restarts_its_parser_masks_what_one_parser_masks(name, monkeypatch):
     monkeypatch.setattr("baton.requests.markup._SEGMENT_LENGTH", 5)
-    monkeypatch.setattr("baton.requests.markup._BUDGET_PER_CHARACTER", 10**6)
     call = getattr(forms, name).spell([("save", {"path": "Q", "text": "Q"})])
     text = f"<think>a Q <think> Q</think>\nQ <think> Q {{Q}}\n\n{call}\nQ and Q"
     if name == "HARMONY":
