@@ -50,7 +50,7 @@ class CudaRoutines:
         if not len(at):
             return
         values = self._flat.index_select(0, at)
-        self._flat.index_copy_(0, at, torch.where(values > 0, values / factors, values * factors).sub_(amounts))
+        self._flat.scatter_(0, at, torch.where(values > 0, values / factors, values * factors).sub_(amounts))
 
     def draw(self, strategy: Strategy, slots: list[int], settings: list[Setting]) -> None:
         if strategy is Strategy.GREEDY:
@@ -160,13 +160,24 @@ class SeenTokens:
 
         The columns of a sequence that has no slot in `penalties` get the `spare_slot`.
         """
-        owners = [self._owners.get(each) for each in penalties.values()]
+        try:
+            starts = self._catch_up(penalties, slot_size, spare_slot)
+        except BaseException:  # such as a lack of memory; a column that was never written would point anywhere
+            self._clear()
+            raise
+        indices, token_ids, amounts, factors = self._table[:, : self._size].unbind()
+        at = upload(np.array(starts, np.int32), self._device).index_select(0, indices).add_(token_ids)
+        return at.long(), factors.view(torch.float32), amounts.view(torch.float32)
+
+    def _catch_up(self, penalties: dict[int, Penalties], slot_size: int, spare_slot: int) -> list[int]:
+        """Upload the columns that are new or have changed. Return where each sequence's slot starts, by its index."""
+        owners = list(map(self._owners.get, penalties.values()))
         if not all(owners):
             if self._is_mostly_dead():
                 self._clear()
             owners = [self._owners.get(each) or self._add(each) for each in penalties.values()]
         starts = [spare_slot * slot_size] * self._num_owners
-        changes: dict[int, tuple[int, int, float, float]] = {}  # by column
+        changes: list[float] = []  # five numbers for each: the column, and then its four values
         for (slot, each), owner in zip(penalties.items(), owners, strict=True):
             assert owner
             starts[owner.index] = slot * slot_size
@@ -175,15 +186,13 @@ class SeenTokens:
                     owner.columns.append(self._size)
                     self._size += 1
                 amount = each.frequency * each.counts[place] + each.presence
-                changes[owner.columns[place]] = owner.index, each.token_ids[place], amount, each.repetition
+                changes += (owner.columns[place], owner.index, each.token_ids[place], amount, each.repetition)
             owner.num_read = len(each.history)
-        if changes:
+        if changes:  # a column may be there twice, but then with the same values
             self._make_room()
-            columns = upload(np.array(list(changes), np.int64), self._device)
-            self._table.index_copy_(1, columns, self._upload_table(*zip(*changes.values(), strict=True)))
-        indices, token_ids, amounts, factors = self._table[:, : self._size].unbind()
-        at = upload(np.array(starts, np.int64), self._device).index_select(0, indices).add_(token_ids)
-        return at, factors.view(torch.float32), amounts.view(torch.float32)
+            columns, *values = np.array(changes, np.float64).reshape(-1, 5).T
+            self._table.index_copy_(1, upload(columns.astype(np.int64), self._device), self._upload_table(*values))
+        return starts
 
     def _clear(self) -> None:
         self._owners: WeakKeyDictionary[Penalties, _Owner] = WeakKeyDictionary()

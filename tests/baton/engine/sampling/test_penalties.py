@@ -2,6 +2,7 @@ import random
 from collections import Counter
 
 import numpy as np
+import pytest
 import torch
 
 from baton.engine.sampling.penalties import Penalties
@@ -65,3 +66,20 @@ def test_the_copy_on_a_device_follows_sequences_that_come_pause_fork_and_end():
         assert np.array_equal(routines._work[:8].cpu().numpy(), expected)
         sizes.append(routines._seen._size)
     assert sizes != sorted(sizes), "the columns of ended sequences were never dropped"
+
+
+def test_an_upload_that_fails_harms_no_later_step(monkeypatch):
+    routines = CudaRoutines(4, torch.device("cpu"))
+    routines.reserve(2)
+    paused, failed = Penalties([0, 1, 2], 2, 0, 0), Penalties([3], 2, 0, 0)
+
+    def penalized(*sequences):
+        routines.load(torch.ones(2, 4), [0, 1], [0, 1])
+        routines.penalize(dict(enumerate(sequences)))
+        return routines._work[: len(sequences)].tolist()
+
+    penalized(paused)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("baton.engine.torch.routines.upload", lambda *_: 1 / 0)
+        penalized(failed)
+    assert penalized(paused, failed) == [[0.5, 0.5, 0.5, 1], [1, 1, 1, 0.5]]
