@@ -15,10 +15,10 @@ from baton.models.tokenizer import Tokenizer
 from baton.outputs import ChoiceDelta, Finish, FinishReason, Sample
 from baton.requests.builder import Request
 from baton.requests.markers import start_of_piece
-from baton.requests.markup import NO_MARKUP, Markup
+from baton.requests.markup import NO_MARKUP, Markup, Masker
 
 
-@dataclass
+@dataclass(slots=True)
 class TextStream:
     """One sequence's generated text, cut at the first stop string. A shallow copy forks it."""
 
@@ -31,10 +31,14 @@ class TextStream:
     _unsent: str = field(init=False, default="")
     _content: str = field(init=False, default="")  # the start of `_unsent`, with its markup masked
     _num_early: int = field(init=False, default=0)  # letters of `_unsent` that came before `min_tokens`
+    _initials: frozenset[str] = field(init=False)  # of the stop strings; a text without these needs no search
+    _content_stops: list[str] = field(init=False)  # these are looked for in `_content`
+    _other_stops: list[str] = field(init=False)  # and these in `_unsent`
+    _masker: Masker | None = field(init=False)
 
     def __post_init__(self) -> None:
         masker = self.markup.new_masker() if self.stops else None
-        self._initials = frozenset(stop[0] for stop in self.stops)  # a text without these needs no search
+        self._initials = frozenset(stop[0] for stop in self.stops)
         self._content_stops = [stop for stop in self.stops if masker and not self.markup.has_marker(stop)]
         self._other_stops = [stop for stop in self.stops if stop not in self._content_stops]
         self._masker = masker if self._content_stops else None
@@ -74,8 +78,11 @@ class TextStream:
         if final:
             text += self._half_character.decode(errors="replace")
             self._half_character = b""
+        if not self.stops:
+            self._unsent = ""
+            return text
         cut = len(text)
-        if self.stops and not final:
+        if not final:
             if not self._initials.isdisjoint(text):
                 cut = start_of_piece(text, self._other_stops)
             if self._content_stops:
@@ -153,7 +160,7 @@ def _stop_at_end(text: TextStream) -> Finish | None:
     return None if stop is None else Finish(FinishReason.STOP_WORDS, stop)
 
 
-@dataclass
+@dataclass(slots=True)
 class Choice:
     index: int
     text: TextStream

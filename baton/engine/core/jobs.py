@@ -81,7 +81,7 @@ class Ended:
 Event = Piece | Reserved | PromptComputed | BlocksReady | LeaseRevoked | Prefilled | Ended
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Job:
     """A request inside the engine. Once it is submitted, only the engine's thread changes it.
 
@@ -103,6 +103,10 @@ class Job:
     num_computed: int = 0  # prompt tokens that were neither cached nor imported
     _draws: dict[int, Draw] = field(default_factory=dict)  # by choice
     _forks: dict[int, Constraints] = field(default_factory=dict)  # by choice
+    # These follow from the fields above.
+    num_prompt: int = field(init=False)
+    max_length: int = field(init=False)  # of a sequence, with its prompt
+    _has_edits: bool = field(init=False)
 
     def __post_init__(self) -> None:
         assert self.criteria.max_tokens is not None

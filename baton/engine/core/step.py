@@ -42,6 +42,9 @@ COUNTERS = (
     *DRAFT_COUNTERS,
     "logits_copies",
 )
+# Each step compares every group's status several times, and Python 3.11 is slow to find a member of an enum.
+_DRAWING = GroupStatus.DRAWING
+_ENDED = GroupStatus.ENDED
 
 
 @dataclass(slots=True)
@@ -153,7 +156,7 @@ class Stepper:
         for entry in step.entries:
             job = entry.job
             group = entry.group
-            if group.status is GroupStatus.ENDED:
+            if group.status is _ENDED:
                 continue
             for sequence, stop in entry.work.stops:
                 if sequence.num_computed < job.num_prompt:
@@ -184,14 +187,14 @@ class Stepper:
         draws = {}
         for entry in step.first_round.entries:
             group = entry.group
-            if group.status is GroupStatus.ENDED:
+            if group.status is _ENDED:
                 continue
             if group.sequences and len(group.sequences[0].token_ids) + 1 < entry.job.max_length:
                 sequence = group.sequences[0]
                 sequence.num_pending = 1
                 draws[sequence] = entry.first_draw
             else:  # this is its first token or its last
-                group.status = GroupStatus.DRAWING
+                group.status = _DRAWING
         return PendingTokens(step.first_round.drawing.token_ids, draws)
 
     def collect(self, step: Step) -> None:
@@ -205,7 +208,7 @@ class Stepper:
             entries, drawing = self._start_round(step, accepting)
             accepting = self._end_round(step, entries, drawing.results())
         for entry in step.beam_entries:
-            if entry.group.status is not GroupStatus.ENDED:
+            if entry.group.status is not _ENDED:
                 try:
                     self._extend_beams(step, entry)
                 except BatonError as error:
@@ -236,7 +239,7 @@ class Stepper:
         started = []
         for entry in entries:
             group = entry.group
-            if group.status is GroupStatus.ENDED:
+            if group.status is _ENDED:
                 continue
             entry.first_draw = len(draws)
             try:
@@ -259,9 +262,9 @@ class Stepper:
         num_generated = 0
         for entry in entries:
             group = entry.group
-            if group.status is GroupStatus.ENDED:
+            if group.status is _ENDED:
                 continue
-            if group.status is GroupStatus.DRAWING:
+            if group.status is _DRAWING:
                 group.status = GroupStatus.RUNNING
             if not group.sequences:
                 indices = range(entry.first_draw, entry.first_draw + group.width)

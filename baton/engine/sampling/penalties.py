@@ -16,6 +16,11 @@ class Penalties:
     [2, 0, 2].
     """
 
+    __slots__ = (  # every step reads these for every stream
+        "__weakref__", "_num_of_prompt", "_num_read", "_places",
+        "counts", "frequency", "history", "presence", "repetition", "token_ids",
+    )  # fmt: skip
+
     def __init__(self, prompt_ids: list[int], repetition: float, presence: float, frequency: float) -> None:
         self.repetition = float(repetition)
         self.presence = float(presence)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import struct
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -20,6 +21,7 @@ from baton.params import SamplingParams
 
 MAX_SLOTS = 256  # each takes a row of the vocabulary, so a larger step is sampled in batches of this size
 
+_GREEDY = Strategy.GREEDY  # Python 3.11 is slow to find a member of an enum
 _pack_key = struct.Struct("<4Q").pack
 
 
@@ -164,16 +166,15 @@ class Sampler:
     def _draw(self, draws: list[Draw]) -> tuple[list[int], list[int]]:
         """Draw in every loaded slot. Return the slots that need logprobs, and those that have a draft to resolve."""
         self._constrain(draws)
-        by_strategy: dict[Strategy, tuple[list[int], list[Setting]]] = {}
+        by_strategy: dict[Strategy, tuple[list[int], list[Setting]]] = defaultdict(lambda: ([], []))
         to_score = []
         with_drafts = []
         for slot, draw in enumerate(draws):
-            if draw.strategy not in by_strategy:
-                by_strategy[draw.strategy] = [], []
             slots, settings = by_strategy[draw.strategy]
             slots.append(slot)
-            if draw.strategy is not Strategy.GREEDY:
-                settings.append((*draw.filters, uniform(draw.seed, draw.choice, draw.position)))
+            if draw.strategy is not _GREEDY:
+                temperature, min_p, top_k, top_p = draw.filters
+                settings.append((temperature, min_p, top_k, top_p, uniform(draw.seed, draw.choice, draw.position)))
                 if draw.draft:
                     with_drafts.append(slot)
             if draw.needs_logprob:

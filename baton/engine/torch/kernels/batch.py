@@ -1,7 +1,7 @@
 """A step's input to the torch-level model, packed into one array so that it takes one copy to a device or a rank."""
 
 import math
-from array import array
+import struct
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -92,13 +92,17 @@ def pack(
     has_trees: bool = False,
     adapters: Sequence[str | None] = (),
 ) -> tuple[np.ndarray, BatchShape]:
-    """With `padded_rows`, all sizes are that. A step without trees has no copies, and launches nothing for them.
+    """Return the fields of a step's batches as one array of int32, and their sizes.
 
+    With `padded_rows`, every size is that. A step without trees has no copies, and launches nothing for them.
     `adapters` has each slot's digest, if the step is to compute any.
     """
-    token_ids, positions, outputs, tables = (array("i") for _ in range(4))
+    token_ids: list[int] = []
+    positions: list[int] = []
+    outputs: list[int] = []
+    tables: list[int] = []
     for chunk in chunks:
-        token_ids.fromlist(chunk.token_ids)
+        token_ids += chunk.token_ids
         if len(chunk.token_ids) == chunk.num_outputs == 1:  # most chunks decode, and ranges would double their cost
             outputs.append(len(positions))
             positions.append(chunk.start)
@@ -109,17 +113,20 @@ def pack(
     num_spans = []
     for index, paging in enumerate(pagings):
         slots, spans = _pack_cache(chunks, index, paging, tables)
-        copies = array("i", chain.from_iterable(slot_copies(chunks, index, paging.block_size)))
+        copies = list(chain.from_iterable(slot_copies(chunks, index, paging.block_size)))
         sections += [(slots, NO_SLOT), (spans, 0), (copies, 0)]
         num_spans.append(padded_rows or len(spans) // 4)
     num_copies = max(padded_rows or 0, len(copies) // 4) if copies or has_trees else 0
     num_rows = padded_rows or len(token_ids)
     sections += [(section, 0) for section in _pack_adapters(chunks, adapters, num_rows)]
     shape = BatchShape(num_rows, padded_rows or len(outputs), tuple(num_spans), num_copies, len(adapters))
-    packed = array("i")
+    values: list[int] = []
     for (section, padding), length in zip(sections, _lengths(shape), strict=True):
-        packed += section + array("i", [padding]) * (_aligned(length) - len(section))
-    return np.frombuffer(packed + tables, np.int32), shape
+        values += section + [padding] * (_aligned(length) - len(section))
+    values += tables
+    packed = np.empty(len(values), np.int32)
+    struct.Struct(f"{len(values)}i").pack_into(packed.data, 0, *values)  # numpy would take twice as long
+    return packed, shape
 
 
 def unread_rows(chunks: list[Chunk]) -> np.ndarray:
@@ -135,12 +142,11 @@ def unread_rows(chunks: list[Chunk]) -> np.ndarray:
     return np.array([rows, draws], np.int64)
 
 
-def _pack_cache(
-    chunks: list[Chunk], index: int, paging: Paging, tables: "array[int]"
-) -> tuple["array[int]", "array[int]"]:
-    """Returns its slots and spans, and adds to `tables`."""
+def _pack_cache(chunks: list[Chunk], index: int, paging: Paging, tables: list[int]) -> tuple[list[int], list[int]]:
+    """Return one cache's slots and spans, and add its blocks to `tables`."""
     size, span_tokens = paging
-    slots, spans = array("i"), array("i")
+    slots: list[int] = []
+    spans: list[int] = []
     for chunk in chunks:
         tokens = chunk.token_ids
         start = chunk.start
@@ -149,16 +155,16 @@ def _pack_cache(
         stop = start + len(tokens)
         if span_tokens and len(tokens) == 1:  # the same as the next case, without its loops
             slots.append(block_ids[start // size] * size + start % size)
-            spans.fromlist([row, 1, start, len(tables)])
-            tables.fromlist(block_ids[: start // size + 1])
+            spans += (row, 1, start, len(tables))
+            tables += block_ids[: start // size + 1]
         elif span_tokens:
-            slots.fromlist([block_ids[at // size] * size + at % size for at in range(start, stop)])
+            slots += [block_ids[at // size] * size + at % size for at in range(start, stop)]
             for at in reversed(range(start, stop, span_tokens)):  # the longest work starts first
                 spans.extend((row + at - start, min(span_tokens, stop - at), at, len(tables)))
-            tables.fromlist(block_ids[: -(-stop // size)])
+            tables += block_ids[: -(-stop // size)]
         else:
             kept = stop - chunk.num_drafts
-            slots.fromlist([NO_SLOT] * len(tokens))
+            slots += [NO_SLOT] * len(tokens)
             for end in [*range(start + size - start % size, kept, size), kept] if start < kept else ():
                 slots[row + end - 1 - start] = block_ids[(end - 1) // size]
             spans.extend((row, len(tokens), start, len(tables)))
@@ -166,12 +172,13 @@ def _pack_cache(
     return slots, spans
 
 
-def _pack_adapters(chunks: list[Chunk], adapters: Sequence[str | None], num_rows: int) -> list["array[int]"]:
-    adapted, counts = array("i"), array("i")
+def _pack_adapters(chunks: list[Chunk], adapters: Sequence[str | None], num_rows: int) -> list[list[int]]:
+    adapted: list[int] = []
+    counts: list[int] = []
     of_rows = [chunk.adapter for chunk in chunks for _ in chunk.token_ids] if adapters else []
     for digest in adapters:
         rows = [row for row, each in enumerate(of_rows) if each == digest]
-        adapted.fromlist(rows + [0] * (num_rows - len(rows)))
+        adapted += rows + [0] * (num_rows - len(rows))
         counts.append(len(rows))
     return [adapted, counts]
 
