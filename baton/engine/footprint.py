@@ -107,9 +107,8 @@ def sized_for_pool(
     fits = kv_blocks * config.block_size
     if longest and kv_blocks and not has_draft:
         caches = caches_of(model, config.with_blocks(kv_blocks))
-        if all(
-            cache.policy.peak_blocks(longest) <= cache.num_blocks for cache in caches
-        ):  # as where windows give their blocks back
+        # A window gives its blocks back, so a sequence can be longer than its pool.
+        if all(cache.policy.peak_blocks(longest) <= cache.num_blocks for cache in caches):
             fits = longest
     wanted = 2 if config.kv_blocks else min(min_tokens, longest or min_tokens)
     if fits < (config.max_model_len or wanted):

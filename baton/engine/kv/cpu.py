@@ -22,6 +22,8 @@ from baton.worker.backend import KvOffer, RemoteKv
 
 
 class CpuMover:
+    """Copies the blocks of one cache's pool, which is a numpy array. It is a `KvMover`."""
+
     def __init__(self, blocks: np.ndarray, config: EngineConfig, pool: "SharedPool | None") -> None:
         self._blocks = blocks
         self._config = config
@@ -78,11 +80,14 @@ class SharedPool:
             pool.writelines(block.reshape(-1).view(np.uint8).data for block in blocks)
 
     def describe(self, block_ids: list[int]) -> bytes:
+        """Return what `PoolReader.find` needs to read these blocks."""
         packed: bytes = msgpack.packb([os.getpid(), self.file, self._name, block_ids])
         return packed
 
 
 class PoolReader:
+    """Reads blocks from another process's `SharedPool`, through that process's descriptor in /proc."""
+
     def __init__(self, path: str, block_ids: list[int]) -> None:
         self._path = path
         self._block_ids = block_ids

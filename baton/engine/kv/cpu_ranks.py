@@ -21,6 +21,8 @@ from baton.worker.backend import KvOffer, RemoteKv
 
 
 class CpuRanksMover:
+    """Copies the blocks of one cache between the ranks' pools and whole blocks. It is a `KvMover`."""
+
     def __init__(self, spec: RunnerSpec, index: int) -> None:
         cache = spec.caches[index]
         self._config = spec.config
@@ -60,7 +62,7 @@ class CpuRanksMover:
                 held[:] = paged
 
     def _views(self, block_id: int, block: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Pairs of the same values, in a rank's pool and in `block`."""
+        """Return pairs of views on the same values, one in a rank's pool and one in `block`."""
         return [
             pair
             for pool, heads in zip(self._pools, self._heads, strict=True)

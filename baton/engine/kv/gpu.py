@@ -47,7 +47,7 @@ class _PoolHandles(NamedTuple):
 
 
 class _Lane(NamedTuple):
-    """The way to one rank's pool."""
+    """Where one rank's pool is, and the stream that copies its blocks."""
 
     shard: Shard
     gpu: int
@@ -56,6 +56,8 @@ class _Lane(NamedTuple):
 
 
 class GpuMover:
+    """Owns the copy streams of one cache, and its mappings of other processes' pools. It is a `KvMover`."""
+
     def __init__(self, runner: TorchRunner, index: int) -> None:
         spec = runner.spec
         self._handles = runner.pool_handles(index)
@@ -99,15 +101,16 @@ class GpuMover:
             staged = self._stage(stop - first)
             for start in range(first, stop, len(staged)):
                 some = block_ids[start : min(start + len(staged), stop)]
-                copies = [[(b, a, size) for a, b, size in each] for each in self._from_host(staged, some)]
+                inward = self._from_host(staged, some)
+                copies = [[(source, target, size) for target, source, size in each] for each in inward]
                 await to_the_end(partial(self._copy, copies, inward=False))
                 for block in staged[: len(some)]:
                     yield block
 
         handles = [handle for handle in self._handles if handle]
-        opaque = (
-            msgpack.packb(_PoolHandles(self._host, self._id, handles, block_ids)) if self._direct and handles else b""
-        )
+        opaque = b""
+        if self._direct and handles:
+            opaque = msgpack.packb(_PoolHandles(self._host, self._id, handles, block_ids))
         return KvOffer(opaque, len(block_ids), KV_LAYOUT, read)
 
     async def receive(self, kv: RemoteKv, first_block: int, block_ids: list[int]) -> Received:
@@ -131,17 +134,19 @@ class GpuMover:
         return Received(num_bytes, shared=False)
 
     def _stage(self, num_blocks: int) -> np.ndarray:
+        """Return pinned memory for as many of the blocks as `_STAGED_BYTES` hold, and for at least one."""
         block_bytes = self._num_heads * self._head_bytes
         count = max(min(num_blocks, _STAGED_BYTES // block_bytes), 1)
         memory = torch.empty(count * block_bytes, dtype=torch.uint8, pin_memory=True)
         return memory.numpy().view(self._dtype).reshape(count, self._num_heads, *self._head_shape)
 
     def _from_host(self, staged: np.ndarray, block_ids: list[int]) -> list[list[Copy]]:
-        """Staged blocks lie like the pool of a worker with one rank."""
+        """Return each rank's copies from staged blocks, which lie like the pool of a worker with one rank."""
         pairs = list(enumerate(block_ids))
         return [self.regions.copies(lane.shard.rank, {0: staged.ctypes.data}, 1, pairs) for lane in self._lanes]
 
     def _pull(self, source: _PoolHandles, first_block: int, block_ids: list[int]) -> None:
+        """Copy blocks straight from a peer's GPUs on this host. This blocks, so it runs in a thread."""
         theirs = source.block_ids[first_block:][: len(block_ids)]
         degree = len(source.handles)
         if len(theirs) != len(block_ids):
@@ -150,7 +155,7 @@ class GpuMover:
         neighbour = _in_this_process.get(source.pool_id)
         pairs = list(zip(theirs, block_ids, strict=True))
         copies = []
-        in_use = []
+        in_use = []  # this keeps the mappings until the copy is done
         for lane in self._lanes:
             addresses = {}
             for rank, *_ in overlaps(self._num_heads, lane.shard, degree):
@@ -166,8 +171,10 @@ class GpuMover:
         self._copy(copies, inward=True)
 
     def _copy(self, copies: list[list[Copy]], inward: bool) -> None:
-        for lane in self._lanes if inward else ():  # a step that was launched before the blocks were freed may use them
-            lane.stream.wait_stream(torch.cuda.default_stream(self._lanes[0].gpu))
+        """Make each rank's copies, and wait for them."""
+        if inward:  # a step that was launched before the blocks were freed may still use them
+            for lane in self._lanes:
+                lane.stream.wait_stream(torch.cuda.default_stream(self._lanes[0].gpu))
         try:
             for lane, each in zip(self._lanes, copies, strict=True):
                 start_copies(lane.gpu, lane.stream.cuda_stream, each)
@@ -176,7 +183,7 @@ class GpuMover:
                 lane.stream.synchronize()
 
     def _forget_peers_later(self) -> None:
-        """A copy that is under way keeps its own mappings."""
+        """Unmap the peers' pools after a pause in the transfers. A copy that is under way keeps its own mappings."""
         loop = asyncio.get_running_loop()
         if self._forgetting:
             self._forgetting.cancel()

@@ -1,7 +1,7 @@
 """KV through NIXL: the generation worker reads its peer's pool, by RDMA where UCX finds the hardware.
 
-gRPC still carries the handoff and holds the blocks. NIXL's own progress thread spins, so this one has its own, which
-hurries only while a read is under way on either side.
+gRPC still carries the handoff and holds the blocks. NIXL's progress thread would spin all the time, so `Link` has a
+thread of its own, which polls often only while a read is under way on either side.
 """
 
 import asyncio
@@ -42,6 +42,8 @@ class Read(NamedTuple):
 
 @dataclass
 class _Reading:
+    """A read that is under way."""
+
     peer: bytes  # its metadata
     handle: Any
     done: Future[None]
@@ -84,7 +86,7 @@ class Link:
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Without RDMA, a peer's read moves only as this side polls."""
+        """Poll often while a peer reads. Without RDMA, its read moves only when this side polls."""
         self._num_served += 1
         self._commands.put(lambda: None)
         try:
@@ -93,7 +95,7 @@ class Link:
             self._num_served -= 1
 
     async def read(self, peer: bytes, read: Read) -> None:
-        """It ends only when the peer has answered or died. A read that UCX has given up may still write."""
+        """Read from a peer. Even a cancel waits until it has answered or died, since an abandoned read may write."""
         done: Future[None] = Future()
         self._commands.put(lambda: self._start(_Reading(peer, None, done), read))
         await outlast_cancels(asyncio.wrap_future(done))
@@ -151,24 +153,24 @@ class Link:
 
 
 class NixlMover:
-    """It leaves to `others` what NIXL cannot do: tiers, and peers whose pools are laid out otherwise."""
+    """Moves one cache's blocks through NIXL. The `fallback` serves the tiers, and peers with another layout."""
 
-    def __init__(self, others: KvMover, link: Link, fence: Callable[[], Fence]) -> None:
-        self.regions = others.regions
-        self._others = others
+    def __init__(self, fallback: KvMover, link: Link, fence: Callable[[], Fence]) -> None:
+        self.regions = fallback.regions
+        self._fallback = fallback
         self._link = link
         self._fence = fence
 
     def offer(self, block_ids: list[int], may_copy: bool = True) -> KvOffer:
         opaque = msgpack.packb([self._link.metadata, self.regions, block_ids])
-        return replace(self._others.offer(block_ids, may_copy=False), opaque=opaque, serving=self._link.serving)
+        return replace(self._fallback.offer(block_ids, may_copy=False), opaque=opaque, serving=self._link.serving)
 
     async def receive(self, kv: RemoteKv, first_block: int, block_ids: list[int]) -> Received:
         ours = self.regions
         peer, regions, source_ids = msgpack.unpackb(kv.opaque) if kv.opaque else (None, ours, [])
         theirs = Regions(*regions)
         if peer is None or theirs.layout != ours.layout:
-            return await self._others.receive(kv, first_block, block_ids)
+            return await self._fallback.receive(kv, first_block, block_ids)
         pairs = list(zip(source_ids[first_block:], block_ids, strict=False))
         if len(pairs) < len(block_ids):
             raise TransferError("the KV source has fewer blocks than the prompt")
@@ -193,7 +195,7 @@ def _device(pool: Regions, rank: int) -> int:
 
 
 def _interface_of(host: str) -> str:
-    """UCX would listen on all of them."""
+    """Return the network interface that has the host's address. By default, UCX would listen on every interface."""
     address = ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0])
     for name, entries in psutil.net_if_addrs().items():
         own = [each.address.partition("%")[0] for each in entries if each.family in (socket.AF_INET, socket.AF_INET6)]

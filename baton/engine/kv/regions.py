@@ -24,7 +24,11 @@ class Regions(NamedTuple):
         return self.num_blocks * Shard(0, len(self.addresses)).count(self.num_heads) * self.head_bytes
 
     def copies(self, rank: int, sources: Mapping[int, int], degree: int, pairs: list[tuple[int, int]]) -> list[Copy]:
-        """What brings a rank its heads of each (source, target) block, from those of `degree` ranks at `sources`."""
+        """Return the copies that give a rank its heads of some blocks. Each pair is a source block and its target.
+
+        The source has `degree` ranks, and `sources` has the address of each one's pool. With 4 heads, rank 1 of 2 gets
+        heads 2 and 3. From a source of degree 4, that is one copy from rank 2 and one from rank 3 for each block.
+        """
         shard = Shard(rank, len(self.addresses))
         ours = shard.count(self.num_heads)
         theirs = Shard(0, degree).count(self.num_heads)

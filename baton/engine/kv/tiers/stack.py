@@ -1,4 +1,8 @@
-"""A worker's tiers as one: what is written to them, and when loading from them beats computing."""
+"""Decides what is written to a worker's tiers, and when loading from them beats computing.
+
+The engine reports the blocks that are worth keeping, and `keep` writes them in the background without holding them.
+Before a job is submitted, `find` tells how many of its tokens the tiers have. `load` then fills the job's `KvImport`.
+"""
 
 import asyncio
 import logging
@@ -33,15 +37,16 @@ T = TypeVar("T")
 
 GIB = 2**30
 _WARNING_PAUSE_S = 60
-_FINDING_S = 2  # a folder on a network may hang
+_FIND_TIMEOUT_S = 2  # a folder on a network may hang
 _BATCH_BYTES = 2**20  # small blocks are written together, since a folder's lock costs more than a file
-_QUICKLY_COPIED_BYTES = 2**20
-_DOUBT = 0.95  # a store that was too slow is thought a little quicker each time, so that it is measured again
+_QUICKLY_COPIED_BYTES = 2**20  # a larger block is copied in a thread, so that it does not hold up the event loop
+# Each declined load scales its store's measured time by this, so that a store that was slow once is tried again.
+_DECLINED_DECAY = 0.95
 
 
 @dataclass(frozen=True)
 class Found:
-    """A sequence can go on from `num_tokens`, with these blocks."""
+    """The pools and the tiers together have a sequence's first `num_tokens` tokens."""
 
     num_tokens: int
     hashes: list[bytes]
@@ -82,7 +87,7 @@ class Tiers:
         self._writing = asyncio.create_task(self._write_behind())
 
     async def close(self) -> None:
-        """What is still to be written is lost."""
+        """Stop the threads. Blocks that have not been written yet are dropped."""
         self._writes = False
         self._backlog.close()
         await self._writing
@@ -90,12 +95,16 @@ class Tiers:
             threads.shutdown(wait=False)
 
     def keep(self, blocks: list[tuple[int, CachedBlock]], written: Fence) -> None:
+        """Queue blocks for the tiers, each with its cache. The device has written them once `written` returns."""
         if self._writes:
             self.counters["tier_backlog"] += 1
             self._backlog.put([(blocks, written)])
 
     def stop_writing(self) -> None:
-        """All that follows a foreign block is foreign too, and the pool does not tell them apart."""
+        """Write no more, because the pool has taken KV from a worker that computes other bits.
+
+        Every block that is computed from that KV differs too, and the pool does not tell those from its own.
+        """
         if self._writes:
             logger.warning("KV came from a worker that computes other bits, so this one writes no more to its tiers")
         self._writes = False
@@ -106,7 +115,7 @@ class Tiers:
         """Find how far the tiers take a sequence beyond the `pooled` blocks, if that beats computing at this pace."""
         try:
             finding = self._loop.run_in_executor(self._finder, self._find, tokens, salt, pooled)
-            found, num_pooled, num_bytes = await asyncio.wait_for(finding, _FINDING_S)
+            found, num_pooled, num_bytes = await asyncio.wait_for(finding, _FIND_TIMEOUT_S)
         except TimeoutError:
             self.counters["tier_misses"] += 1
             return None
@@ -114,7 +123,7 @@ class Tiers:
             return None
         pace = self._paces[found.slowest]
         if s_per_token and pace.seconds_for(num_bytes) > (found.num_tokens - num_pooled) * s_per_token:
-            pace.scale_time(_DOUBT)
+            pace.scale_time(_DECLINED_DECAY)
             self.counters["tier_loads_declined"] += 1
             return None
         return found
@@ -136,13 +145,14 @@ class Tiers:
             self._paces[found.slowest].note(time.perf_counter() - start, num_bytes)
         return True
 
-    def _name(self, hashes: list[bytes], index: int, at: int) -> bytes:
-        return block_name(index, hashes[(at + 1) * self._caches[index].span // self._block_size - 1])
+    def _name(self, hashes: list[bytes], index: int, place: int) -> bytes:
+        """Return the name of the block at a place in a sequence's table for the `index`-th cache."""
+        return block_name(index, hashes[(place + 1) * self._caches[index].span // self._block_size - 1])
 
     def _find(self, tokens: Callable[[], list[int]], salt: Salt, pooled: Container[bytes]) -> tuple[Found, int, int]:
         """Return what the tiers have, how many tokens the pools alone have, and the bytes to load."""
         hashes = extend_hashes([], tokens(), self._block_size, salt)
-        places: dict[bytes, Store | None] = {}
+        store_of: dict[bytes, Store | None] = {}  # the quickest that has each block
         num_leading = sum(1 for _ in takewhile(pooled.__contains__, hashes))
 
         def in_pool(index: int, length: int) -> bool:
@@ -150,12 +160,12 @@ class Tiers:
 
         def is_found(index: int, length: int) -> bool:
             # An import takes only its leading blocks from the pool.
-            if not index and length <= num_leading * self._block_size:
+            if index == 0 and length <= num_leading * self._block_size:
                 return True
             name = block_name(index, hashes[length // self._block_size - 1])
-            if name not in places:
-                places[name] = next((store for store in self._stores if store.has(name)), None)
-            return places[name] is not None
+            if name not in store_of:
+                store_of[name] = next((store for store in self._stores if store.has(name)), None)
+            return store_of[name] is not None
 
         limit = len(hashes) * self._block_size
         num_pooled = resume_point(self._caches, in_pool, 0, limit)
@@ -164,7 +174,7 @@ class Tiers:
         slowest = self._stores[0]
         for index, cache in enumerate(self._caches):
             regions = self._movers[index].regions
-            for store in filter(None, (places.get(self._name(hashes, index, at)) for at in cache.live(num_tokens))):
+            for store in filter(None, (store_of.get(self._name(hashes, index, at)) for at in cache.live(num_tokens))):
                 num_bytes += regions.num_heads * regions.head_bytes
                 slowest = max(slowest, store, key=self._stores.index)
         return Found(num_tokens, hashes, slowest.kind), num_pooled, num_bytes
@@ -179,11 +189,14 @@ class Tiers:
             self.counters["tier_backlog"] -= len(batches)
 
     async def _write(self, blocks: list[tuple[int, CachedBlock]], written: Fence) -> None:
-        """The pool may evict a block first. A sequence's start is reported last, and so lasts longest."""
+        """Write the blocks that a store lacks, unless the pool has evicted them meanwhile. Then mark all as used.
+
+        The pool reports a sequence's start last, so a store keeps the start longest.
+        """
         names = [block_name(index, block.hash) for index, block in blocks]
         lacking: list[dict[bytes, CachedBlock]] = [{} for _ in self._caches]
 
-        def look() -> None:
+        def find_lacking() -> None:
             written()
             for name, (index, block) in zip(names, blocks, strict=True):
                 if self._writes and block.is_intact and not all(store.has(name) for store in self._stores):
@@ -194,7 +207,7 @@ class Tiers:
                 for store in self._stores:
                     store.touch(name)
 
-        await self._in_writer(look)
+        await self._in_writer(find_lacking)
         for mover, some in zip(self._movers, lacking, strict=True):
             if some and (read := mover.offer([block.id for block in some.values()], may_copy=False).read):
                 async with aclosing(read(0, len(some))) as contents:
@@ -219,7 +232,9 @@ class Tiers:
         await self._in_writer(partial(self._put, batch))
 
     def _put(self, batch: dict[bytes, np.ndarray]) -> None:
-        for store in self._stores if batch else ():
+        if not batch:
+            return
+        for store in self._stores:
             with self._warning():
                 self.counters[f"{store.kind}_blocks_written"] += store.write(batch)
 
@@ -228,6 +243,7 @@ class Tiers:
 
     @contextmanager
     def _warning(self) -> Iterator[None]:
+        """Turn an error into a warning, of which there is at most one a minute."""
         try:
             yield
         except Exception as error:  # a full disk, or a GPU's pinned memory
@@ -236,7 +252,7 @@ class Tiers:
                 logger.warning("cannot keep KV in a tier, and serving goes on without: %s", error)
 
     def _store_changed(self, kind: str, changes: dict[bytes, bool]) -> None:
-        """Any thread may call it."""
+        """Tell the backend which blocks are now in some tier. A store calls this from any thread."""
 
         def note() -> None:
             for name, is_there in changes.items():
@@ -248,7 +264,7 @@ class Tiers:
 
 @dataclass(frozen=True)
 class _TierSource:
-    """One cache's blocks, as a mover takes them from a peer."""
+    """One cache's blocks in the tiers. It is a `RemoteKv`, so a mover reads it as it reads a peer."""
 
     names: list[bytes]
     stores: list[Store]

@@ -23,7 +23,7 @@ _MAGIC = b"batonkv%d" % FORMAT_VERSION
 _HEADER_BYTES = len(_MAGIC) + 16
 _BLOCK_FILE = re.compile(r"([0-9a-f]{2}){16,17}")
 _OWN_FILE = re.compile(rf"{_BLOCK_FILE.pattern}(\w+\.part)?")
-_KEPT_SHARE = 0.9  # of the limit, after a listing of the folder
+_KEPT_SHARE = 0.9  # an eviction goes down to this share of the limit, since it has to list the whole folder
 _LOCK_S = 10
 
 Changed = Callable[[dict[bytes, bool]], None]  # takes names, each with whether the store has it now
@@ -33,18 +33,18 @@ class Store(Protocol):
     kind: str
 
     def announce(self) -> None:
-        """Report what it had at the start."""
+        """Report the blocks that the store has from earlier runs."""
 
     def has(self, name: bytes) -> bool: ...
 
     def touch(self, name: bytes) -> None:
-        """The one that was touched longest ago goes first."""
+        """Mark a block as used. The least recently used block is evicted first."""
 
     def read(self, name: bytes, target: np.ndarray) -> bool:
-        """Returns whether the block was there, and whole."""
+        """Copy a block into `target`. Return whether it was there and undamaged."""
 
     def write(self, blocks: dict[bytes, np.ndarray]) -> int:
-        """The arrays are the store's to keep. Returns how many it took."""
+        """Store blocks, and return how many were new. The store may keep the arrays themselves."""
 
 
 def _bytes_of(block: np.ndarray) -> np.ndarray:
@@ -52,6 +52,8 @@ def _bytes_of(block: np.ndarray) -> np.ndarray:
 
 
 class HostStore:
+    """Keeps blocks in this process's memory."""
+
     kind = "host"
 
     def __init__(self, limit_bytes: int, changed: Changed) -> None:
@@ -61,7 +63,7 @@ class HostStore:
         self._lock = threading.Lock()
 
     def announce(self) -> None:
-        """It starts empty."""
+        """Report nothing, since this store starts empty."""
 
     def has(self, name: bytes) -> bool:
         return name in self._blocks
@@ -90,10 +92,12 @@ class HostStore:
 
 
 class DiskStore:
-    """`FOLDER/v1/ARITHMETIC/NAME` has a magic word, a checksum of those names and the block, and the block.
+    """Keeps each block in a file, `FOLDER/v1/ARITHMETIC/NAME`. Several workers can share the folder.
 
-    All who share the folder count its bytes in one file, under a lock. After a crash that is too many, until the next
-    listing. It is too few by what others were still writing during the last one.
+    A file has a magic word, a checksum and the block. The checksum covers the block, ARITHMETIC and NAME.
+
+    The workers count the folder's bytes in one file, under a lock, and each eviction counts them afresh. Until then
+    the count may be off: it is too high after a crash, and it lacks what others were writing during the last eviction.
     """
 
     kind = "disk"
@@ -157,11 +161,18 @@ class DiskStore:
         return _MAGIC + checksum.digest()
 
     def _report(self, names: set[bytes], is_there: bool) -> None:
-        if news := names - self._known if is_there else names & self._known:
-            (self._known.update if is_there else self._known.difference_update)(news)
+        """Pass on that blocks are there or gone, unless that is known already."""
+        if is_there:
+            news = names - self._known
+            self._known |= news
+        else:
+            news = names & self._known
+            self._known -= news
+        if news:
             self._changed(dict.fromkeys(news, is_there))
 
     def _make_room(self, num_bytes: int) -> None:
+        """Add bytes to the shared count, and evict if it passes the limit. A missing count forces an eviction."""
         private_folder(self._root.parent)  # it may have been deleted, and made again by anyone
         with FileLock(self._root / "lock", _LOCK_S, mode=0o600):
             usage = os.open(self._root / "usage", os.O_RDWR | os.O_CREAT, 0o600)
@@ -174,7 +185,7 @@ class DiskStore:
                 os.close(usage)
 
     def _evict(self, most_bytes: int) -> int:
-        """Whichever model wrote them. Returns the bytes that are left."""
+        """Delete the least recently used files, of any model, until `most_bytes` hold the rest. Return its size."""
         files = []
         for path in self._root.glob("*/*"):
             with suppress(FileNotFoundError):
@@ -194,7 +205,7 @@ class DiskStore:
 
 
 def private_folder(folder: Path) -> Path:
-    """Whoever can read it learns about prompts, and whoever can write there changes answers."""
+    """Make the blocks' folder, and refuse one that is open to others, who could learn prompts or change answers."""
     root = folder / f"v{FORMAT_VERSION}"
     try:
         root.mkdir(0o700, parents=True, exist_ok=True)
