@@ -123,7 +123,7 @@ def scenario(folder, model, other_model):
     context, generation = json.loads(baton("status", "--json"))["workers"]
     assert {host(context), host(generation)} == set(NODES)
     in_the_clear = rpc.open_channel(context["address"], aio=False)
-    assert status_of(in_the_clear, "/baton.v1.WorkerMonitor/GetStatus") == "UNAVAILABLE"
+    assert status_of(in_the_clear, "/baton.v1.Worker/GetStatus") == "UNAVAILABLE"
     assert [bits(each) for each in generate_together(cluster.client, REQUESTS)] == on_one_machine(model, REQUESTS)
     assert cluster.total("kv_bytes_received") > cluster.total("kv_bytes_shared") == 0
 
