@@ -2,7 +2,7 @@
 
 1. A Prefill on the context worker computes the prompt, and answers with a handoff: the first tokens and a KV source.
 2. A Decode on the generation worker judges those tokens, pulls the KV from the context worker, and streams the rest.
-3. The attempt cancels the Prefill once the KV has arrived. That frees the prompt's blocks on the context worker.
+3. The attempt cancels the Prefill once the KV has arrived. `ctx_worker/service.py` then frees the prompt's blocks.
 
 An unsplit request and a recovery have only the Decode. Two things make a split request faster. If the generation worker
 has more of the prompt cached than the context worker, a Prefill there first offers that part. And if a long prompt's KV

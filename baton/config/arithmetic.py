@@ -1,43 +1,49 @@
-"""The one answer to "do these two workers compute the same bits?".
+"""When are two workers compatible? This is the one record of whether they compute the same bits.
 
 Each worker describes itself in an `Arithmetic`. It sends that record to every router when their channel opens, and
-with every offer of KV. Three decisions follow from it, and from nothing else:
+with every offer of KV. Three decisions rest on it:
 
-| Decision | The records must agree on | Made by |
+| Decision | The records must agree on | Where it is made |
 | --- | --- | --- |
-| One worker may go on from another's KV | `KV_FIELDS` | The router as it pairs them, and the receiver of the KV |
-| A reply that has begun may move to another worker | `REPLY_FIELDS` | The router's queue |
-| Two workers may share KV that is stored in a tier | Every field | The name under which the KV is stored |
+| A worker may pull another's KV | `KV_FIELDS` | `Candidate.can_pair_with` in the router, `Peers.open` in the worker |
+| A reply that has begun may move to another worker | `REPLY_FIELDS` | `Admission` in the router |
+| A worker may load KV that another has stored in a tier | Every field | The tier, which names KV by `storage_key` |
 
-Workers that agree on `KV_FIELDS` but not on the degree or the processor can still pair, since unlike degrees are a main
-reason to split. Their answers then equal an unsplit worker's only to rounding.
+So a context and a generation worker may differ in their tensor-parallel size, which is a main reason to split a
+cluster, or in their processor. Their answers then equal an unsplit worker's only to rounding. The router adds one rule:
+during a restart, it pairs an old and a new worker only if every field is equal. A CPU worker and a GPU worker never
+pair, because `weights` names the device.
 """
 
 import hashlib
 from dataclasses import astuple, dataclass
 
 KV_FIELDS = ("backend", "version", "model", "weights", "quantization", "kv_dtype", "block_size", "kv_layout")
-# The weights are not among these, because an update can keep a reply running. The router pins them apart from this.
-# Nor is the processor: the promise holds on one kind, and a reply had better go on than fail on another.
+# The weights are not among these, because an update can keep a reply running. The router pins them separately.
+# The processor is not either. Answers are exact only on one kind of processor, but a reply whose worker is lost should
+# rather go on with other rounding than fail.
 REPLY_FIELDS = ("backend", "version", "quantization", "kv_dtype", "compute_dtype", "device", "tensor_parallel_size")
-# The options that every worker of a cluster must have alike, in both roles and across a restart, or the workers could
-# not go on from each other's KV. The first four are fields of the record. The others decide its `weights`, or what a
-# block holds.
+# The options that every worker of a cluster must have alike, in both roles and across a restart. Otherwise the workers
+# could not pull each other's KV.
 KV_OPTIONS = (
-    *("backend", "quantization", "kv_dtype", "block_size"),
-    *("load_format", "compute_dtype"),
-    *("enable_lora", "max_loras", "max_lora_rank", "enable_return_routed_experts"),
+    *("backend", "quantization", "kv_dtype", "block_size"),  # these are among `KV_FIELDS`
+    *("load_format", "compute_dtype"),  # these go into `weights`
+    *("enable_lora", "max_loras", "max_lora_rank"),  # every worker must be able to hold the same adapters
+    "enable_return_routed_experts",  # it adds a cache
 )
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """All that decides the bits of a worker's KV and logits, besides the tokens."""
+    """All that decides the bits of a worker's KV and logits, besides the tokens.
+
+    The TensorRT-LLM backend knows less of itself, and leaves some fields at their defaults.
+    """
 
     backend: str = ""
     version: int = 0  # `ARITHMETIC_VERSION`
     model: str = ""  # a digest of the model's description
-    weights: str = ""  # a digest of the weights' bytes, and the dtype that they are multiplied in
+    weights: str = ""  # a digest of the weights' bytes, and the dtype and kind of device that multiply them
     quantization: str = ""
     kv_dtype: str = ""
     block_size: int = 0
@@ -48,11 +54,12 @@ class Arithmetic:
     processor: str = ""
     # A digest of the kernels' code, their compiler, and the formats that they read. Comments do not count.
     build: str = ""
-    # A random name, from the moment that the worker takes in KV with other bits. Its pool is then like no other's.
+    # Empty until the worker pulls KV from a worker whose record differs at all, and from then on a random name. Its
+    # pool then holds bits that it would not have computed, so it stops writing to its tiers.
     foreign_kv: str = ""
 
     def kv_conflict(self, other: "Arithmetic") -> str | None:
-        """Name the first field that keeps the two workers from sharing KV. Return None if they can share it."""
+        """Name the first field that keeps one worker from pulling the other's KV. Return None if there is none."""
         for name in KV_FIELDS:
             ours = getattr(self, name)
             theirs = getattr(other, name)

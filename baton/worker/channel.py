@@ -1,7 +1,7 @@
 """The worker's end of its channel to a router. `router/workers.py` is the other end.
 
 A router opens a stream on the channel for each Prefill or Decode, and each stream runs as a task here. A cancel from
-the router cancels that task, and the end of the channel cancels them all. So a lost client or router strands nothing.
+the router cancels that task, and the end of the channel cancels them all. Each task frees what it held as it ends.
 
 No stream writes to the socket. Each adds its output to the channel, and one writer sends all that has gathered as a
 frame. The engine delivers a step's tokens together, so there is one frame a step.
@@ -272,7 +272,7 @@ class _Channel:
         self._outbox.drop_output(stream_id)  # a stream that has ended may still have much to send
         if stream_id in self._open:
             _, task = self._open[stream_id]
-            # The task gets one turn first, so that a Decode can decline the handoff that it was just given.
+            # The task starts before it is cancelled. With TensorRT-LLM, only a Decode that runs can free its handoff.
             task.get_loop().call_soon(task.cancel)
 
     def _start(self, stream_id: int, serve: Serve, message: pb.PrefillRequest | pb.DecodeRequest) -> None:
