@@ -1,12 +1,17 @@
 """The context worker's service.
 
-A Prefill computes a prompt, and answers with a handoff: the first tokens, unjudged, and the id of a lease on the
-prompt's blocks. The generation worker then pulls the blocks that it lacks, with `FetchKv`.
+A Prefill computes a prompt, and answers with a handoff: the first tokens, and the id of a lease on the prompt's blocks.
+It does not run the stop criteria on those tokens. The generation worker does, and then pulls the blocks that it lacks,
+with `FetchKv`.
 
-What frees the blocks: a lease is held by its Prefill and by each open `FetchKv`, and `_holding` frees the blocks when
-the last of them ends. The router cancels the Prefill once the KV has arrived, or when the client leaves
-(`router/attempt.py`). The end of the router's channel cancels it too (`baton/worker/channel.py`). So a lost client,
-router or peer strands nothing.
+What frees the blocks: a lease is held by its Prefill and by each open `FetchKv`. When the last of them ends, `_holding`
+leaves the backend's `prefill`, which calls `Engine.abort`, and `Jobs.end` frees the blocks. The router cancels the
+Prefill once the KV has arrived, or when the client leaves (`router/attempt.py`). The end of the router's channel
+cancels it too (`baton/worker/channel.py`). So a lost client, router or peer strands nothing.
+
+There are two exceptions. The engine may revoke an early lease or a prefix's while it is held (`Lease` in
+`baton/engine/core/jobs.py`), so every read checks afterwards that its blocks stayed intact. And TensorRT-LLM frees a
+computed prompt only when it is pulled, or after a timeout (`baton/trtllm/backend.py`).
 
 A long prompt's lease can be read early. `WatchKv` then tells how many of its blocks are ready.
 
@@ -34,7 +39,10 @@ from baton.worker.fetch import Peers, signature_of
 
 
 class _OpenLease:
-    """The service's side of a lease: its id, the blocks that it has ready, and who holds it."""
+    """The service's side of a lease: its id, the blocks that it has ready, and who holds it.
+
+    The engine's side is `Lease`, in `baton/engine/core/jobs.py`.
+    """
 
     def __init__(self, leases: dict[str, "_OpenLease"], on_first_blocks: Callable[[str], None]) -> None:
         self.id = uuid.uuid4().hex
@@ -42,7 +50,7 @@ class _OpenLease:
         self.progress: Mailbox[pb.KvProgress] = Mailbox()
         self.is_watched = False
         self.num_holders = 0
-        self.job = AsyncExitStack()  # closing it ends the backend's job, which frees the blocks
+        self.exit_stack = AsyncExitStack()  # closing it leaves the backend's `prefill`, which frees the blocks
         self._leases = leases
         self._on_first_blocks = on_first_blocks
         leases[self.id] = self
@@ -64,7 +72,7 @@ class _OpenLease:
     async def end(self) -> None:
         del self._leases[self.id]
         self.progress.close(NotFoundError("the handoff is no longer held"))
-        await self.job.aclose()
+        await self.exit_stack.aclose()
 
 
 class ContextService:
@@ -93,7 +101,7 @@ class ContextService:
                     early_reader=lease if message.offers_early else None,
                     is_cached_prefix=message.is_cached_prefix,
                 )
-                handoff = await lease.job.enter_async_context(backend.prefill(request, stream.send, plan))
+                handoff = await lease.exit_stack.enter_async_context(backend.prefill(request, stream.send, plan))
             lease.ready = handoff.kv
             lease.progress.close()
             answer = workers_pb2.Handoff(

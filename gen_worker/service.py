@@ -1,8 +1,8 @@
 """The generation worker's service.
 
-Decode is the one way in, for a handoff, an unsplit request and a recovery alike. It first judges the known tokens, and
-replies with that verdict. Only if a sequence still lives does the backend reserve blocks, pull the KV that exists,
-compute the rest and decode.
+Decode is the one way in, for a handoff, an unsplit request and a recovery alike. It first runs the stop criteria on the
+known tokens, and replies with the result, which is called the verdict. Only if a sequence still lives does the backend
+reserve blocks, pull the KV that exists, compute the rest and decode.
 
 The router may open a Decode early, while a long prompt is still being computed. The worker then pulls the prompt's
 blocks as they are ready, and gives its verdict when the handoff arrives.

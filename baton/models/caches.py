@@ -1,16 +1,24 @@
 """The kinds of cache that a model can have, and the policy of each.
 
-Layers that keep the same thing share a `Cache`, which has a pool of equal blocks. A sequence has a table of blocks for
-each cache. The scheduler, the router, the planner and the transfers never ask a cache for its kind. They ask its
+A mixer is the part of a layer that looks at earlier tokens, such as attention. Mixers that keep the same thing share a
+`Cache`, which has a pool of equal blocks. A sequence has a table of blocks for each cache, and an index in a table is
+called a place. The scheduler, the router, the planner and the transfers never branch on a cache's kind. They ask its
 `policy` what a sequence needs, how it grows and what it gives back.
 
-To add a kind of cache:
+The first cache is the one that reaches furthest. Only its `lasting_blocks` are sent while a prompt is still being
+computed, and only its blocks are named by their hash alone (`block_name`).
 
-1. Let the new mixer say what it keeps of a sequence, as `Kept` in `architecture.py`.
+To add a kind of cache for a new mixer:
+
+1. In `architecture.py`, add the mixer to `Mixer`, and let it say what it keeps of a sequence, as `Kept`.
 2. If no policy below fits, write a subclass of `Policy`, and list it in `Kind` and `POLICIES`. Then have `_kind_of`
    choose it. Recurrent state of any shape fits `StatePolicy`, and any entry for every token fits `FullPolicy`.
-3. Give each runner the layout of a block: `block_shape` in `baton/engine/cpu/layout.py`, `rank_block_shape` in
-   `baton/models/tensors/sharding.py` and `Paging` in `baton/engine/torch/kernels/batch.py`.
+3. Give each runner the layout of a block: `block_shape` and `views` in `baton/engine/cpu/layout.py`,
+   `rank_block_shape` in `baton/models/tensors/sharding.py` and `Paging` in `baton/engine/torch/kernels/batch.py`.
+   These four take any recurrent state as it is.
+4. Compute the mixer, with a case in the `match` of `baton/engine/cpu/model.py` and of `baton/engine/torch/decoder.py`.
+
+A cache that no mixer reads has a policy too, but `caches_of` adds it by name. The routes and the taps are examples.
 """
 
 from abc import ABC, abstractmethod
@@ -28,7 +36,8 @@ NO_BLOCK = -1  # stands in a table where a block has been given back
 ALL = NO_WINDOW - 1  # the reach of a layer that sees every earlier token
 IN_TIER = b"\xff"  # follows the name of a block that lies in a tier behind the pool
 
-# These four are choices, and `--state-blocks` overrides the two on states. docs/models.md has the sizes that follow.
+# The next four values are chosen, not derived, and docs/models.md has the sizes that follow from them.
+# `--state-blocks` overrides `_TOKENS_PER_STATE` and `_MIN_STATES`.
 SNAPSHOT_TOKENS = 128  # a later request can take up a recurrent state at each multiple of this
 _TOKENS_PER_STATE = 1024  # there is one block of state for so many tokens of the first pool
 _MIN_STATES = 16
@@ -39,7 +48,7 @@ Kind = Literal["full", "window", "state", "routes", "taps", "draft"]
 
 @dataclass(frozen=True)
 class Cache:
-    """The shape of one cache. A router makes it again from the four values that a worker's heartbeat has."""
+    """The shape of one cache. A router makes it again from the four values in a worker's `Hello`."""
 
     kind: Kind
     span: int  # how many tokens a block covers; a multiple of `block_size`

@@ -1,8 +1,8 @@
 """TensorRT-LLM behind the workers' seam.
 
-A prefill is a `context_only` request for each choice. The context engine then holds the KV until a generation
-engine pulls it or `kv_transfer_timeout_ms` passes; an abort no longer frees it. So every ticket that reaches a
-generation worker is pulled, even for a choice that has finished or a call that was cancelled.
+A prefill is a `context_only` request for each choice. Once that has finished, an abort does not free its KV. The
+context engine holds it until a generation engine pulls it, or `kv_transfer_timeout_ms` passes. So every ticket that
+reaches a generation worker is pulled, even for a choice that has finished or a call that was cancelled.
 """
 
 import asyncio
@@ -42,6 +42,8 @@ class TrtllmBackend:
         self.info = ModelInfo(model.name, model.architecture.vocab_size, arguments["max_seq_len"], model.end_ids)
         self.tokenizer = Tokenizer(model.tokenizer_json)
         self.shares_memory = False
+        # `weights`, `version` and `kv_layout` stay empty, since TensorRT-LLM reads the weights and lays out the KV.
+        # Its release and the model's name stand in for them, and the router keeps a request on one `weights_id`.
         self.arithmetic = Arithmetic(
             backend=f"tensorrt_llm {package.version}",
             model=model.name,
@@ -105,18 +107,18 @@ class TrtllmBackend:
     async def decode(self, request: Request, search: Search, kv: RemoteKv | None, replies: Replies) -> None:
         tickets = self._tickets.unpack(kv.opaque) if kv else {}
         live = {0} if request.params.use_beam_search else {each.index for each in search.live}
-        self._collect(request, {choice: tickets.pop(choice) for choice in tickets.keys() - live})
+        self._discard(request, {choice: tickets.pop(choice) for choice in tickets.keys() - live})
         try:
             await self._settings.prepare(request)
             await Decoding(request, tickets, replies, self._executor, self._settings).carry(search, self.tokenizer)
         finally:
-            self._collect(request, tickets)
+            self._discard(request, tickets)
 
     def decline(self, request: Request, kv: RemoteKv) -> None:
         with suppress(BatonError):  # a source that cannot be read cannot be pulled either
-            self._collect(request, self._tickets.unpack(kv.opaque))
+            self._discard(request, self._tickets.unpack(kv.opaque))
 
-    def _collect(self, request: Request, tickets: dict[int, Any]) -> None:
+    def _discard(self, request: Request, tickets: dict[int, Any]) -> None:
         """Pull KV that is not needed. The executor aborts each request once its KV has arrived."""
         for choice, ticket in tickets.items():
             try:

@@ -137,7 +137,7 @@ class Backend(Protocol):
         """Carry a search with live sequences to its end. Cancelling frees all that it holds."""
 
     def decline(self, request: Request, kv: RemoteKv) -> None:
-        """Say that a handoff will not be decoded from. A backend whose KV is freed only by a pull collects it."""
+        """Say that a handoff will not be decoded from. If only a pull frees its KV, pull that and discard it."""
 
     def watch_cache(self) -> AbstractAsyncContextManager[Mailbox[CacheChange]]:
         """Report every cached block, and then each change."""

@@ -8,7 +8,7 @@ from baton.config import EngineConfig
 from baton.engine.cpu.kernels.attention import KEYS, PAGE, VALUES
 from baton.engine.cpu.kernels.base.tiles import STRIP
 from baton.engine.cpu.memory import round_up
-from baton.models.architecture import DeltaNet, LatentAttention, Mixer, Tap
+from baton.models.architecture import LatentAttention, Mixer, Tap
 from baton.models.caches import Cache
 from baton.models.formats.dtypes import numpy_dtype
 from baton.models.tensors.sharding import dtype_name, rank_block_shape
@@ -17,7 +17,7 @@ from baton.models.tensors.sharding import dtype_name, rank_block_shape
 def block_shape(cache: Cache) -> tuple[int, ...]:
     """[pages, layers, KV heads, (K, V) or the latent, PAGE * padded size]. State lies as in a rank."""
     layer = cache.layers[0]
-    if isinstance(layer, DeltaNet):
+    if layer.kept.is_state:
         return rank_block_shape(cache, 1)
     sizes = [layer.latent_dim, layer.rotated_dim] if isinstance(layer, LatentAttention) else [layer.kept.shape[1]]
     width = sum(round_up(size, STRIP) for size in sizes)
@@ -30,7 +30,7 @@ def block_bytes(cache: Cache, config: EngineConfig) -> int:
 
 def views(layer: Mixer | Tap, held: np.ndarray, block: np.ndarray, heads: slice) -> list[tuple[np.ndarray, np.ndarray]]:
     """Pairs of views of the same values: in a rank's block `held`, which has these heads, and in `block`."""
-    if isinstance(layer, DeltaNet):
+    if layer.kept.is_state:
         return [(held, block[heads])]
     outer = block.shape[:3]
     rows = block[:, :, :, -1].reshape(*outer, PAGE, -1).transpose(2, 1, 0, 3, 4)[heads]  # as in a rank, but by pages

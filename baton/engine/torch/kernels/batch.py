@@ -22,21 +22,23 @@ NO_SLOT = NO_BLOCK
 class Paging(NamedTuple):
     """What packing needs to know of a cache."""
 
-    block_size: int
-    span_tokens: int | None  # that attend together; None for state
+    block_size: int  # the tokens that a block covers
+    # In a batch, a span is a run of a chunk's tokens that attend together. This is their most, or None for state.
+    span_tokens: int | None
 
     @classmethod
     def of(cls, cache: Cache, degree: int) -> "Paging":
         layer = cache.layers[0]
+        block_size = cache.span
         if layer.kept.is_state:
-            return cls(cache.span, None)
+            return cls(block_size, None)
         if isinstance(layer, Tap):
-            return cls(cache.span, ATTENTION_ROWS)
+            return cls(block_size, ATTENTION_ROWS)
         shard = Shard(0, degree)
         num_heads = shard.count(layer.num_heads)
         if isinstance(layer, LatentAttention):
-            return cls(cache.span, LATENT_ROWS // latent_sharing(num_heads))
-        return cls(cache.span, max(ATTENTION_ROWS * shard.count(layer.kept.num_heads) // num_heads, 1))
+            return cls(block_size, LATENT_ROWS // latent_sharing(num_heads))
+        return cls(block_size, max(ATTENTION_ROWS * shard.count(layer.kept.num_heads) // num_heads, 1))
 
 
 def latent_sharing(num_heads: int) -> int:
