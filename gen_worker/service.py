@@ -9,18 +9,17 @@ blocks as they are ready, and gives its verdict when the handoff arrives.
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
 
 from baton.errors import InvalidRequestError
-from baton.gen_worker.verdict import replay
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import ChoiceDelta, Sample
 from baton.requests.beams import BeamSearch
-from baton.requests.builder import Request, check_request
+from baton.requests.builder import Request, check_request, check_vocabulary
 from baton.requests.choices import IndependentChoices, Search, StopCriteria
 from baton.transport import wire
 from baton.transport.trust import Trust
@@ -30,6 +29,7 @@ from baton.worker.channel import Stream
 from baton.worker.fetch import Peers
 
 _REPLAYING = ThreadPoolExecutor(1, "replay")
+_SLICE_TOKENS = 256
 _SLICES_PER_TURN = 8  # a recovery then gives way to the others
 
 
@@ -96,6 +96,21 @@ def judge(
     kind = BeamSearch if params.use_beam_search else IndependentChoices
     search = kind(request, StopCriteria.of(request, end_ids, max_model_len), tokenizer)
     return Verdict(search, search.advance(known) if known else [])
+
+
+def replay(search: Search, known: Sequence[pb.KnownChoice], vocab_size: int) -> Iterator[ChoiceDelta]:
+    """Judge a recovery's known tokens, which can be many. Each step of the iterator takes a few milliseconds."""
+    if not isinstance(search, IndependentChoices):
+        raise InvalidRequestError("a beam search starts over, so it has no known choices")
+    for each in known:
+        if not 0 <= each.index < len(search.choices) or len(each.logprobs) not in (0, len(each.token_ids)):
+            raise InvalidRequestError(f"the known choice {each.index} is none of the request's, or lacks logprobs")
+        choice = search.choices[each.index]
+        for start in range(0, len(each.token_ids), _SLICE_TOKENS):
+            token_ids = each.token_ids[start : start + _SLICE_TOKENS]
+            check_vocabulary("a known choice", token_ids, vocab_size)
+            if choice.finish is None:
+                yield choice.replay(token_ids, each.logprobs[start : start + _SLICE_TOKENS], search.criteria)
 
 
 async def _send_off_the_loop(deltas: Iterator[ChoiceDelta], stream: Stream) -> None:

@@ -5,11 +5,12 @@ SentencePiece token keeps its leading space), a stream waits only for the rest o
 beam forks by copying a few fields.
 """
 
+import codecs
 import json
 import re
 import uuid
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import zip_longest
 
 import tokenizers
@@ -133,3 +134,25 @@ class Tokenizer:
         if self._tokenizer.decoder is None:
             return f" {token}".encode() if token else b""
         return str(self._tokenizer.decoder.decode(["a", token])).removeprefix("a").encode()
+
+
+class TextCursor:
+    """Counts the characters that tokens add to a text. A character counts in the token that has its first byte."""
+
+    def __init__(self, tokenizer: Tokenizer, start: int = 0) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._num_whole = start
+
+    @property
+    def offset(self) -> int:
+        return self._num_whole + bool(self._decoder.getstate()[0])
+
+    def advance(self, token_ids: Iterable[int], hidden: Collection[int] = ()) -> list[int]:
+        """Add tokens, and return where each starts. Those in `hidden` add no text."""
+        starts = []
+        for token_id in token_ids:
+            starts.append(self.offset)
+            if token_id not in hidden:
+                self._num_whole += len(self._decoder.decode(self._tokenizer.token_bytes(token_id)))
+        return starts

@@ -11,11 +11,10 @@ from typing import Any
 from baton import checks
 from baton.checks import MAX_LOGIT_BYTES, MAX_PROMPT_LENGTH
 from baton.errors import ContextLengthError, InvalidRequestError
-from baton.models.tokenizer import Tokenizer
+from baton.models.tokenizer import TextCursor, Tokenizer
 from baton.outputs import ModelInfo
 from baton.params import SamplingParams
 from baton.requests.markup import NO_MARKUP, Markup
-from baton.requests.text import TextCursor
 from baton.requests.thoughts import ThoughtLimit
 
 Salt = str | bytes | None  # bytes name an adapter too, so no client's text can stand for them

@@ -6,8 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from baton import InvalidRequestError, SamplingParams
-from baton.gen_worker.service import judge
-from baton.gen_worker.verdict import replay
+from baton.gen_worker.service import judge, replay
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import Finish, FinishReason, Sample, join_deltas
 from baton.requests.builder import Request
@@ -115,7 +114,7 @@ def test_a_token_for_a_choice_that_does_not_exist_is_refused():
 @pytest.mark.parametrize("seed", range(10))
 def test_a_replay_in_slices_gives_what_token_after_token_gave(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr("baton.gen_worker.verdict.SLICE", 7)
+    monkeypatch.setattr("baton.gen_worker.service._SLICE_TOKENS", 7)
     token_ids = TOKENIZER.encode("".join(rng.choices("abé ", k=60)))
     logprobs = [-rng.random() for _ in token_ids]
     request = Request("id", [5], SamplingParams(seed=0, logprobs=0, stop=["abab", "é é "], max_tokens=seed + 60))

@@ -8,10 +8,9 @@ from itertools import repeat
 from typing import NamedTuple
 
 from baton.errors import InvalidRequestError
-from baton.models.tokenizer import Tokenizer
+from baton.models.tokenizer import TextCursor, Tokenizer
 from baton.outputs import LOWEST_LOGPROB, ChoiceDelta, PromptScores, TopLogprobs
 from baton.requests.builder import Request
-from baton.requests.text import TextCursor
 from baton.router.http.replies import Json
 
 MAX_PROMPT_LOGPROBS = 2**22  # in one reply
