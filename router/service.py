@@ -243,13 +243,15 @@ class Router:
         """Tell whether a draining worker has to stay. After `--drain-timeout`, its requests can move to another.
 
         That takes a worker with the same arithmetic, so the last one that has it stays for as long as a reply needs it.
-        The exception is the only generation worker, whose successor waits for its GPUs while nothing is served.
+        If no other generation worker is up, the controller has told whether the successor will have that arithmetic.
         """
         has_requests = draining.streams or draining.reserved_sequences or draining.load
         if has_requests and asyncio.get_running_loop().time() < self._workers_deadlines[draining]:
             return True
+        if draining.role != "generation" or not draining.reply_key:
+            return False
         staying = [each for each in self._workers.values() if each.role == "generation" and not each.member.draining]
-        if draining.role != "generation" or not draining.reply_key or not staying:
+        if not staying and not draining.member.has_unlike_successor:
             return False
         if any(worker.reply_key == draining.reply_key for worker in staying):
             return False

@@ -37,6 +37,7 @@ class Member:
     draining: bool = False
     restarts: int = 0  # how often its process has been lost and started again
     restart_number: int = 0  # the `baton restart` whose code and settings it runs; 0 is the cluster's start
+    has_unlike_successor: bool = False  # it has to leave before a worker with other arithmetic can start
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from baton.transport.members import MEMORY_TAGS, UpdateMode
 
 
 @dataclass(frozen=True)
-class DesiredState:
-    """Everything about a running cluster that an admin call can change."""
+class ClusterSpec:
+    """Everything about a running cluster that an admin call can change, as it is desired or as it has been reached."""
 
     counts: dict[Role, int] = field(default_factory=lambda: dict.fromkeys(ROLES, 0))  # of each role's workers
     restart_number: int = 0  # the restart whose code and settings every process runs; 0 is the cluster's start
@@ -50,7 +50,7 @@ class Change:
     queue: ClassVar[Queue]
     title: ClassVar[str]  # for the log
 
-    def apply(self, state: DesiredState) -> DesiredState:
+    def apply(self, state: ClusterSpec) -> ClusterSpec:
         """Return `state` as it is once this change has been made."""
         raise NotImplementedError
 
@@ -66,12 +66,14 @@ class Change:
 
 @dataclass(eq=False)
 class Resize(Change):
+    """New numbers of workers. Users ask for a resize with the call `scale`, so messages to them say "scaling"."""
+
     counts: dict[Role, int]  # a role that is not named keeps its number of workers
 
     queue = Queue.RESIZES
     title = "scaling"
 
-    def apply(self, state: DesiredState) -> DesiredState:
+    def apply(self, state: ClusterSpec) -> ClusterSpec:
         return replace(state, counts=state.counts | self.counts)
 
 
@@ -88,7 +90,7 @@ class RollingRestart(Change):
     queue = Queue.RESTARTS
     title = "the restart"
 
-    def apply(self, state: DesiredState) -> DesiredState:
+    def apply(self, state: ClusterSpec) -> ClusterSpec:
         return replace(state, restart_number=self.number)
 
 
@@ -105,7 +107,7 @@ class UpdateWeights(Change):
     queue = Queue.UPDATES
     title = "the update of the weights"
 
-    def apply(self, state: DesiredState) -> DesiredState:
+    def apply(self, state: ClusterSpec) -> ClusterSpec:
         return replace(state, weights=self.weights or state.weights)
 
     @property
@@ -126,7 +128,7 @@ class LoadAdapter(Change):
     queue = Queue.ADAPTER_LOADS
     title = "loading an adapter"
 
-    def apply(self, state: DesiredState) -> DesiredState:
+    def apply(self, state: ClusterSpec) -> ClusterSpec:
         return replace(state, adapters=state.adapters | {self.name: self.adapter})
 
     @property
@@ -141,7 +143,7 @@ class UnloadAdapter(Change):
     queue = Queue.ADAPTER_UNLOADS
     title = "unloading an adapter"
 
-    def apply(self, state: DesiredState) -> DesiredState:
+    def apply(self, state: ClusterSpec) -> ClusterSpec:
         return replace(state, adapters={name: each for name, each in state.adapters.items() if name != self.name})
 
 
@@ -152,7 +154,7 @@ class Sleep(Change):
     queue = Queue.SLEEP_AND_WAKE
     title = "going to sleep"
 
-    def apply(self, state: DesiredState) -> DesiredState:
+    def apply(self, state: ClusterSpec) -> ClusterSpec:
         return replace(state, sleeping_tags=frozenset(MEMORY_TAGS))
 
     @property
@@ -167,7 +169,7 @@ class Wake(Change):
     queue = Queue.SLEEP_AND_WAKE
     title = "waking"
 
-    def apply(self, state: DesiredState) -> DesiredState:
+    def apply(self, state: ClusterSpec) -> ClusterSpec:
         return replace(state, sleeping_tags=state.sleeping_tags - self.tags)
 
 
@@ -176,11 +178,11 @@ class Stop(Change):
     queue = Queue.STOPS
     title = "stopping"
 
-    def apply(self, state: DesiredState) -> DesiredState:
+    def apply(self, state: ClusterSpec) -> ClusterSpec:
         return replace(state, is_stopped=True)
 
 
-def check_name_is_free(state: DesiredState, name: str, may_replace: bool, max_loras: int) -> None:
+def check_name_is_free(state: ClusterSpec, name: str, may_replace: bool, max_loras: int) -> None:
     """Refuse an adapter whose name is taken, or that would be one too many."""
     if name in state.adapters and not may_replace:
         raise InvalidRequestError(f"adapter {name!r} is loaded already: ask to replace it (load_inplace)")

@@ -5,8 +5,8 @@ It carries no request. An admin call is checked here and becomes a `Change` (`ch
 the cluster towards the desired state, and tells the routers of every move with a whole `View`.
 
 **If the controller dies,** serving goes on, because the workers and routers are processes of their own. Ray starts a
-new controller, which reads the journal, ends any process that is not in it, and runs the same loop. There is no other
-code for recovery.
+new controller (`deploy/ray/succession.py`), which reads the journal, ends any process that is not in it, and runs the
+same loop. There is no other code for recovery. The journal lies in Ray's head, so the loss of that ends the cluster.
 
 **If it dies in a resize,** the journal still has the `Resize`, so the desired numbers of workers are the same. Workers
 that were still starting are not in the journal, so they are ended, and the loop starts them anew. Workers that were
@@ -54,6 +54,8 @@ logger = logging.getLogger(__name__)
 
 _MAX_WORKERS = 4096  # far more than any nodes hold; it only keeps a slip from being planned
 _FLOAT16_MAX = 65504.0
+# A stop that Ray repeats to the next controller has to have the same id. No caller would choose this one by chance.
+_STOP_ID = "baton.deploy.control/stop"
 
 
 class Controller:
@@ -98,7 +100,7 @@ class Controller:
         addresses = [await self._resolve(role, url) for role in ROLES for url in config.urls_of(role)]
         self._journal.fixed_addresses = tuple(addresses)
         self._loop.routers.place_first_routers()
-        await self._make(changes.Start("start", {role: config.count_of(role) for role in ROLES}))
+        await self._make(changes.Start("", {role: config.count_of(role) for role in ROLES}))
         if (report := self._loop.routers.report) and report.unreached_workers:
             raise StartupError(f"a router gets no answer from the worker at {min(report.unreached_workers)}")
         workers = [
@@ -121,7 +123,7 @@ class Controller:
 
     async def stop(self) -> None:
         """Let running requests finish, and then end every other process."""
-        await self._make(changes.Stop("stop"))
+        await self._make(changes.Stop(_STOP_ID))
 
     async def stages(self) -> dict[str, Stage]:
         """Tell what each worker's process is doing, for the launcher's progress bars."""
@@ -242,7 +244,7 @@ class Controller:
 
     def refuse(self, change_id: str, error: Exception) -> None:
         """Make `error` the outcome of a change that has not been accepted."""
-        if change_id:
+        if 0 < len(change_id) <= MAX_VERSION_LENGTH:
             self._journal.refuse(change_id, error)
 
     async def await_change(self, change_id: str) -> str:
@@ -270,7 +272,9 @@ class Controller:
         if self.has_seen(change.id):
             return
         if self._journal.desired.is_stopped:
-            raise UnavailableError("the cluster is shutting down")
+            error = UnavailableError("the cluster is shutting down")
+            self.refuse(change.id, error)
+            raise error
         self._journal.changes.append(change)
 
     async def _make(self, change: changes.Change) -> str:

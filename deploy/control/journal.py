@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from baton import errors
 from baton.config import ClusterConfig, EngineConfig, Role
-from baton.deploy.control.changes import Change, DesiredState, Queue, RollingRestart, Start
+from baton.deploy.control.changes import Change, ClusterSpec, Queue, RollingRestart, Start
 from baton.deploy.control.nodes import Demand, Node
 from baton.deploy.control.processes import encoding
 from baton.deploy.control.processes.runtime import Reservation, Runtime
@@ -30,6 +30,7 @@ C = TypeVar("C", bound=Change)
 
 # A caller that lost its connection asks again within seconds, and a cluster makes at most a few changes a second.
 _MAX_OUTCOMES = 256
+_MAX_ERROR_LENGTH = 2000  # an error can quote what its caller sent
 
 
 class Phase(Enum):
@@ -63,6 +64,7 @@ class WorkerRecord:
     address: str = ""
     is_up: bool = False  # its process has all that it needs to serve, and the routers have its address
     is_draining: bool = False  # it gets no new requests, and leaves once its last one has ended
+    has_unlike_successor: bool = False  # it has to leave before a worker with other arithmetic can start
     num_losses: int = 0
 
 
@@ -119,7 +121,7 @@ class Journal:
     fails needs no undoing. It leaves `changes`, the desired state is as before, and the loop moves back to that.
     """
 
-    reached: DesiredState = field(default_factory=DesiredState)  # with every change that has succeeded
+    reached: ClusterSpec = field(default_factory=ClusterSpec)  # with every change that has succeeded
     changes: list[Change] = field(default_factory=list)  # those that have not ended, oldest first
     outcomes: dict[str, Outcome] = field(default_factory=dict)  # of the latest changes that have ended, by id
     phase: Phase = Phase.SERVING
@@ -145,7 +147,7 @@ class Journal:
         return list(oldest.values())
 
     @property
-    def desired(self) -> DesiredState:
+    def desired(self) -> ClusterSpec:
         state = self.reached
         for change in self.changes_under_way:
             state = change.apply(state)
@@ -191,14 +193,19 @@ class Journal:
             logger.error("%s failed: %s", change.title, error)
         if isinstance(change, RollingRestart):
             self.latest_restart = Restart(change.number, "failed", str(error))
-            error = BatonError(f"the restart has stopped: {error}")
+            error = errors.type_of(error)(f"the restart has stopped: {error}")
         self.refuse(change.id, error)
 
     def refuse(self, change_id: str, error: BaseException) -> None:
         """Record `error` as the outcome of an id that has none, so that no change with this id is accepted later."""
         if not self.has_seen(change_id):
-            version = self.reached.weights.version
-            self._remember(change_id, Outcome(version, self.latest_restart.number, errors.type_of(error), str(error)))
+            outcome = Outcome(
+                weights_version=self.reached.weights.version,
+                restart_number=self.latest_restart.number,
+                error_type=errors.type_of(error),
+                error_message=str(error)[:_MAX_ERROR_LENGTH],
+            )
+            self._remember(change_id, outcome)
 
     def _remember(self, change_id: str, outcome: Outcome) -> None:
         self.outcomes[change_id] = outcome

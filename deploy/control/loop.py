@@ -6,6 +6,7 @@ the journal, and only after that do those tasks run and the routers get the new 
 ends, a router reports, a process is lost or an admin call arrives.
 
 So a long stream holds up only the changes that need it to end. The decisions of a turn are in `moves/`.
+The head of `controller.py` tells how a new controller goes on from the journal.
 """
 
 import asyncio
@@ -44,6 +45,7 @@ class ControlLoop:
         self._has_news = asyncio.Event()
         self._turn_ended = asyncio.Event()
         self._saved = b""
+        # A lost controller may have left processes that were still starting. They are ended here, and started anew.
         runtime.end_all_but(*journal.processes_in_service())
         self.store = Store(deployments.first)
         self.workers = WorkerSet(journal, deployments, runtime, self.store, self.wake)

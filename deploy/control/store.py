@@ -54,15 +54,16 @@ class Store:
         if removals := list(self._removals):
             await asyncio.wait(removals)
 
-    async def refill(self, keys: Iterable[str], peers: Sequence[Peer]) -> None:
+    async def refill(self, keys: Collection[str], peers: Sequence[Peer]) -> frozenset[str]:
         """Get back from the workers any of these folders that is missing, as on a node that is new to the controller.
 
-        A folder that no worker has stays missing, and whoever needs it then says so.
+        Return the keys of those that are still missing, because no worker has them or could give them back.
         """
         async with self._refilling:
             for key in keys:
                 if not files_in(self.folder / key):
                     await self._fetch(key, peers)
+            return frozenset(key for key in keys if not files_in(self.folder / key))
 
     async def _fetch(self, key: str, peers: Sequence[Peer]) -> None:
         for peer in peers:

@@ -31,6 +31,7 @@ from baton.transport import rpc
 from baton.transport.trust import Trust
 from baton.v1 import workers_pb2_grpc as services
 from baton.v1.kv_pb2_grpc import add_KvTransferServicer_to_server
+from baton.version import ARITHMETIC_VERSION
 from baton.worker import resources
 from baton.worker.backend import Changeable
 from baton.worker.channel import BackendHolder, WorkerService
@@ -51,6 +52,7 @@ class Loaded:
     processor: str
     num_blocks: int | None
     max_model_len: int  # a backend may find, as it loads, that less fits than it was sized for
+    arithmetic_version: int  # of the code that its process runs
 
 
 async def serve_worker(
@@ -71,8 +73,10 @@ async def serve_worker(
 class TrialHost(Host):
     """Shows that a worker's code starts, before another worker leaves for it."""
 
-    def import_backend(self) -> None:
+    def import_backend(self) -> int:
+        """Return the version of the installed code's arithmetic."""
         loader_of(self._deployment.config.engine)
+        return ARITHMETIC_VERSION
 
 
 class WorkerHost(Host):
@@ -171,7 +175,13 @@ class WorkerHost(Host):
             backend = self._holder.backend
             assert backend
             num_blocks = backend.caches[0].num_blocks if backend.caches else backend.stats().get("blocks")
-            return Loaded(backend.arithmetic.weights, _processor(), num_blocks, backend.info.max_model_len)
+            return Loaded(
+                fingerprint=backend.arithmetic.weights,
+                processor=_processor(),
+                num_blocks=num_blocks,
+                max_model_len=backend.info.max_model_len,
+                arithmetic_version=ARITHMETIC_VERSION,
+            )
 
     def unload(self, epoch: int) -> None:
         with self._obeying(epoch):
@@ -192,7 +202,7 @@ class WorkerHost(Host):
         with self._obeying(epoch):
             self._staged = None
             for folder in self._copies.glob("*"):
-                if folder.name not in keys:
+                if folder.stem not in keys:  # a folder that a broadcast is still filling has a suffix
                     shutil.rmtree(folder)
 
     def _stage_weights(self, weights: WeightSet) -> Switch | None:

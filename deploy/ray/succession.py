@@ -1,4 +1,7 @@
-"""How one controller follows another. Ray starts a new one when the process dies; a frozen one is killed by the others.
+"""How one controller follows another. Ray starts a new one whenever the process dies.
+
+Ray does not notice a frozen process. But the controller calls `check` on every worker and router once a second, so
+those notice when the calls stop, and one of them has Ray kill it.
 
 All of a cluster's keys, actors and placement groups have names that start with its own and a slash.
 """
@@ -79,7 +82,7 @@ def watch_controller(host: Host, cluster: str, controller: Any, patience_s: floa
 
 
 def _watch_silence(host: Host, cluster: str, controller: Any, patience_s: float) -> None:
-    """Return once the controller's next check comes. Count ticks, so that a pause of this process accuses nobody."""
+    """Return once the controller calls `check` again. Count ticks, so that a pause of this process accuses nobody."""
     num_checks = host.num_checks
     silent_epoch = 0
     for silent_s in itertools.count(1):
@@ -111,7 +114,10 @@ def _answers(controller: Any, timeout_s: float, is_overdue: bool) -> bool:
 def _accuse(cluster: str, controller: Any, epoch: int) -> None:
     """Have Ray replace a silent controller. Many processes notice at once, and only the first may kill it."""
     accusation = f"{cluster}/{epoch}/accused/{int(time.time() / _STARTING_S)}"
-    if latest_epoch(cluster) == epoch and not private.kv_store().put(accusation, b"1", overwrite=False):
+    if latest_epoch(cluster) != epoch:
+        return
+    was_accused_already = private.kv_store().put(accusation, b"1", overwrite=False)
+    if not was_accused_already:
         logger.warning("controller %d is silent, and is replaced", epoch)
         ray.kill(controller, no_restart=False)
 

@@ -15,6 +15,7 @@ from baton.deploy.hosts.router import RouterHost
 from baton.deploy.hosts.worker import Loaded, WorkerHost
 from baton.errors import ForbiddenError
 from baton.transport.members import RouterReport
+from baton.version import ARITHMETIC_VERSION
 
 _EPOCH = contextvars.ContextVar("epoch", default=None)
 
@@ -60,6 +61,7 @@ class Process:
 
     def import_backend(self):
         self.runtime.on_import()
+        return self.runtime.arithmetic_version
 
 
 class Worker(Process):
@@ -68,7 +70,9 @@ class Worker(Process):
         self.address = ""
         self.weights = None
         self.adapters = set()
+        self.copies = set()  # the keys of the weights on its disk
         self.num_loads = 0
+        self._arithmetic_version = self.runtime.arithmetic_version
         self._epoch = 0
 
     @property
@@ -99,7 +103,7 @@ class Worker(Process):
         self.runtime.on_load(self, weights.version)
         self.weights = weights
         self.num_loads += 1
-        return Loaded("fingerprint", "processor", 8, 128)
+        return Loaded("fingerprint", "processor", 8, 128, self._arithmetic_version)
 
     def unload(self, epoch):
         self._obey(epoch)
@@ -112,10 +116,20 @@ class Worker(Process):
         self.adapters = {each.digest for each in adapters}
         assert len(self.adapters) <= self.deployment.config.engine.max_loras + 1
 
-    def stage(self, *_):
+    def stage(self, epoch, weights):
+        self.runtime.on_stage(self)
+        self.copies.update(weights.keys)
+
+    def tidy(self, epoch, keys):
+        self.copies &= keys
+
+    def has_copy(self, key):
+        return key in self.copies
+
+    def check_update(self, *_):
         pass
 
-    tidy = check_update = clean_up = reset_prefix_cache = stage
+    clean_up = reset_prefix_cache = check_update
 
 
 @dataclass(eq=False)
@@ -182,6 +196,7 @@ class Router(Process):
         draining = {member.address for member in view.members if member.draining}
         return RouterReport(
             num_requests=0 if view.state == "serving" else len(self.running),
+            unreached_workers=frozenset(member.address for member in view.members if not self.runtime.reaches(member)),
             busy_workers=frozenset(each.worker.address for each in self.running) & draining,
             old_adapters=frozenset(each.adapter for each in self.running) - {"", *view.adapters.values()},
         )
@@ -214,10 +229,13 @@ class Runtime:
         self.wanted_gpus = []
         self.latency_s = lambda process, method: 0.001 * (1 + process.pid % 3)
         self.on_load = lambda worker, version: None
+        self.on_stage = lambda worker: None
         self.on_import = lambda: None
         self.on_adapters = lambda worker: None
         self.on_effect = lambda kind: None  # hears of each thing that a controller is about to do, and has done
         self.describe = dict
+        self.reaches = lambda member: True  # whether the routers get an answer from a worker
+        self.arithmetic_version = ARITHMETIC_VERSION  # of the code that is installed
         asyncio.get_running_loop().set_task_factory(self._make_task)
         for _ in range(num_nodes):
             self.add_node(gpus)

@@ -75,8 +75,9 @@ class Phases:
 
     @property
     def weights_to_stage(self) -> WeightSet | None:
+        """A worker that comes up during the pause stages nothing, since staging may be what killed its last process."""
         update = self._prepared_update
-        if update and self._journal.phase in (Phase.SERVING, Phase.PAUSING, Phase.ASLEEP):
+        if update and self._journal.phase in (Phase.SERVING, Phase.ASLEEP):
             return update.weights
         return None
 
@@ -161,6 +162,9 @@ class Phases:
         version = update.version or next(name for name in map(str, count(len(used))) if name not in used)
         logger.info("updating the weights from version %r to %r", old.version, version)
         try:
+            if await self._store.refill(update.keys, self._workers.peers):
+                lost = "the tensors were lost with the controller's node"
+                raise UnavailableError(f"{lost}, so {UnavailableError.NOT_ACCEPTED}")
             weights = WeightSet(version, (update.key,), has_first_files=False)
             if update.is_partial:
                 await self._store.refill(old.keys, self._workers.peers)

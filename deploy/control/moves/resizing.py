@@ -1,12 +1,16 @@
 """Giving each role its desired number of workers, and replacing the workers that a restart has made outdated.
 
-Each turn makes the first of these moves that applies. No move depends on what an earlier turn or controller did.
+Each turn compares the workers in the journal with the desired numbers, and makes the first of these moves that applies.
 
 1. Start the workers that are missing. They join the cluster together, or not at all.
 2. Switch surplus workers to a role that is short, and drain the other surplus workers.
 3. In a restart, start a successor for one outdated worker. That makes the outdated worker surplus, for move 2.
 
-New workers start before old ones drain, unless they need the old ones' GPUs or ports.
+New workers start before old ones drain, unless they need the old ones' GPUs or ports. The cluster's own start is a
+resize too, from no workers.
+
+Only the workers that are still starting, and two timers, are kept outside the journal. A new controller begins those
+anew, and so goes on with the same moves. The head of `../controller.py` tells that story.
 """
 
 import asyncio
@@ -37,9 +41,11 @@ class _Arrival:
 
     workers: list[Worker]
     in_the_way: list[Worker]  # have to leave before the new ones can start
-    change: Change | None  # fails if they do not start; None if they only replace workers that left for a failed one
+    # The resize or restart that fails if they do not start. It is None if that change has failed already, and these
+    # workers only bring back the ones that had made room for it.
+    change: Change | None
     title: str  # names them in the error of a restart
-    trial: asyncio.Task[None] | None = None  # of the installed code, before any worker leaves for it
+    trial: asyncio.Task[int] | None = None  # of the installed code, before any worker leaves for it
     have_started: bool = False
 
 
@@ -54,8 +60,7 @@ class Resizer:
         self._routers = cluster.routers
         self._wake = cluster.wake
         self._arrival: _Arrival | None = None
-        self._newest: list[Worker] = []  # the latest that joined
-        self._joined_at = -math.inf
+        self._joined_at = _now()  # when workers last joined, which may have been just before this controller began
         self._num_failures = 0  # in a row, of arrivals that belong to no change
         self._retry_at = -math.inf
 
@@ -94,7 +99,7 @@ class Resizer:
         resize = journal.under_way(Resize)
         if resize is None or not self.has_desired_counts:
             return
-        if isinstance(resize, Start):
+        if isinstance(resize, Start):  # the cluster's first resize also waits for the routers
             if journal.served_max_model_len is None:  # the routers open once they have it
                 loaded = [worker.record.loaded for worker in self._workers.all]
                 journal.served_max_model_len = min(each.max_model_len for each in loaded if each)
@@ -157,7 +162,7 @@ class Resizer:
                 title = f"a new {roles[0]} worker"
                 self._begin_arrival(roles, leaving=surplus[num_switched:], change=resize or restart, title=title)
         elif surplus:
-            if self._routers_have_reached_the_newest():
+            if self._routers_reach_all_but(surplus):
                 self._switch_roles(surplus[:num_switched], missing)
                 self._drain(surplus[num_switched:])
         elif (outdated := self.outdated) and not any(worker.record.is_draining for worker in outdated):
@@ -183,9 +188,9 @@ class Resizer:
         states = self._journal.reached, self._journal.desired
         return all(self._config_of(state.restart_number).roles_are_alike for state in states)
 
-    def _routers_have_reached_the_newest(self) -> bool:
+    def _routers_reach_all_but(self, surplus: Sequence[Worker]) -> bool:
         """Until the routers reach the new workers, draining an old one could leave them with none for requests."""
-        addresses = [worker.record.address for worker in self._newest if worker.record.is_up]
+        addresses = [worker.record.address for worker in self.staying if worker.record.is_up and worker not in surplus]
         return all(map(self._routers.have_reached, addresses)) or _now() > self._joined_at + REACH_TIMEOUT_S
 
     def _switch_roles(self, workers: Sequence[Worker], roles: Sequence[Role]) -> None:
@@ -230,16 +235,33 @@ class Resizer:
                 return True
         return False
 
-    async def _try_code(self, workers: Sequence[Worker]) -> None:
-        """Raise if the code that is installed on the workers' nodes cannot even be imported. This takes no GPU."""
+    async def _try_code(self, workers: Sequence[Worker]) -> int:
+        """Return the arithmetic's version in the code on the workers' nodes, or raise if that cannot be imported.
+
+        This takes no GPU.
+        """
         deployment = self._deployments.of_restart(workers[0].record.restart_number)
         for node_id in {worker.record.node.id for worker in workers}:
             actor = self._runtime.spawn(TrialHost, deployment, node_id=node_id, max_concurrency=2)
             trial = Process[TrialHost](actor, deployment.config.router.worker_timeout, on_loss=self._wake)
             try:
-                await trial.call(TrialHost.import_backend)
+                version = await trial.call(TrialHost.import_backend)
             finally:
                 trial.end("its trial is over")
+        return version
+
+    def _computes_unlike(self, old: Worker, arrival: _Arrival) -> bool:
+        """Tell whether the new workers could not go on with the replies of `old`.
+
+        Of all that a reply has to keep (`REPLY_FIELDS`), a restart can change only these two.
+        """
+        engine = old.record.engine
+        loaded = old.record.loaded
+        if engine is None or loaded is None or arrival.trial is None:
+            return False
+        new = self._config_of(arrival.workers[0].record.restart_number).engine_of(old.role)
+        has_other_ranks = new.tensor_parallel_size != engine.tensor_parallel_size
+        return has_other_ranks or arrival.trial.result() != loaded.arithmetic_version
 
     def _advance_arrival(self, arrival: _Arrival, target: Target) -> None:
         if arrival.trial and not arrival.trial.done():
@@ -249,6 +271,8 @@ class Resizer:
             self.abandon_arrival()
             self._note_failure(arrival.change, arrival.title, fault)
         elif in_the_way := [worker for worker in arrival.in_the_way if worker in self._workers.all]:
+            for worker in in_the_way:
+                worker.record.has_unlike_successor = self._computes_unlike(worker, arrival)
             self._drain(in_the_way)
         elif not arrival.have_started:
             arrival.have_started = True
@@ -258,7 +282,6 @@ class Resizer:
                 worker.is_arriving = False
                 worker.record.is_up = True
             self._arrival = None
-            self._newest = arrival.workers
             self._joined_at = _now()
             self._num_failures = 0
 

@@ -115,6 +115,7 @@ class Worker:
             draining=record.is_draining,
             restarts=record.num_losses,
             restart_number=record.restart_number,
+            has_unlike_successor=record.has_unlike_successor,
         )
 
 
@@ -170,11 +171,12 @@ class WorkerSet:
         nodes = self._runtime.nodes()
         for node in nodes:
             here = [worker for worker in self.all if worker.record.node.id == node.id]
-            holders = [worker for worker in here if worker.record.reservation]
-            held = sum(worker.record.demand.gpus for worker in holders)
-            freed = sum(worker.record.demand.gpus for worker in holders if worker in leaving)
-            node.roles = [worker.role for worker in here if worker not in leaving]
-            node.free_gpus = min(node.free_gpus, node.gpus - held) + freed  # Ray's count lags behind ours
+            staying = [worker for worker in here if worker not in leaving]
+            needed = sum(worker.record.demand.gpus for worker in staying)
+            freed = sum(each.record.demand.gpus for each in here if each in leaving and each.record.reservation)
+            node.roles = [worker.role for worker in staying]
+            # Ray's count lags behind ours, and leaves out a worker that is down and has yet to reserve its GPUs again.
+            node.free_gpus = min(node.free_gpus + freed, node.gpus - needed)
         return nodes
 
     def add(self, workers: Sequence[Worker]) -> None:
@@ -242,6 +244,8 @@ class WorkerSet:
     def _take_next_step(self, worker: Worker, target: Target, may_leave: bool) -> None:
         contents = worker.contents
         is_up = worker.record.is_up
+        # A worker that keeps failing to start, as on a broken node, must not fail the changes of the others.
+        may_fail_a_change = is_up or worker.is_arriving
         if worker.process is None:
             self._begin_step([worker], self._replace_process(worker))
         elif not contents.knows_controller:
@@ -251,11 +255,15 @@ class WorkerSet:
         elif target.weights is None and contents.weights is not None:
             self._begin_step([worker], self._unload(worker))
         elif target.weights and contents.weights != target.weights:
-            # A worker that keeps failing to start, as on a broken node, must not fail the changes of the others.
-            change = target.weights_change if is_up or worker.is_arriving else None
+            # A new worker may have bad options, so it leaves it to those that serve to try the weights of a change.
+            others_can_try = any(each.role == "generation" for each in self.up)
+            if worker.is_arriving and target.weights_change and others_can_try:
+                return
+            change = target.weights_change if may_fail_a_change else None
             self._begin_step([worker], self._load(worker, target.weights), change)
         elif target.weights and contents.adapters != target.adapters:
-            self._begin_step([worker], self._set_adapters(worker, target.adapters), target.adapters_change)
+            change = target.adapters_change if may_fail_a_change else None
+            self._begin_step([worker], self._set_adapters(worker, target.adapters), change)
         elif is_up and target.staged and contents.staged != target.staged:
             self._begin_step([worker], self._stage(worker, target.staged), target.staging_change)
         elif is_up and contents.kept_keys != target.keys and not target.staging_change:
@@ -360,6 +368,8 @@ class WorkerSet:
         await self._store.refill(target.keys, self.peers)
 
     async def _stage(self, worker: Worker, weights: WeightSet) -> None:
+        if worker.contents.kept_keys is Unknown.UNKNOWN:  # as when one update follows another without a gap
+            await self._tidy(worker, worker.keys_of_step)
         worker.contents.kept_keys = Unknown.UNKNOWN
         await _process_of(worker).call(WorkerHost.stage, self._runtime.epoch, weights)
         worker.contents.staged = weights
@@ -403,8 +413,9 @@ class WorkerSet:
             await _process_of(worker).call(WorkerHost.tidy, self._runtime.epoch, keys)
 
     async def _leave(self, worker: Worker, target: Target) -> None:
-        await self._store.refill(target.keys, self.peers)  # this worker may have the only copy
-        await self._tidy(worker, frozenset())
+        """This worker may have the only copy of a folder. If the store cannot take that back, it stays on the node."""
+        still_missing = await self._store.refill(target.keys, self.peers)
+        await self._tidy(worker, still_missing)
         worker.record.is_up = False
 
     def _deployment_for(self, worker: Worker) -> Deployment:

@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 
-from baton import BatonError, InvalidRequestError, UnavailableError
+from baton import InvalidRequestError, UnavailableError
 from baton.config import EngineConfig
 from baton.deploy.staging import StoredAdapter
 from tests.support.loops import in_a_loop
@@ -93,7 +93,7 @@ async def test_the_stop_answers_every_caller(start, held_up):
     waiting = runtime.call(*HELD_UP[held_up])
     await asyncio.sleep(10)
     stopping = runtime.ask("stop")
-    with pytest.raises(BatonError, match="shutting down"):
+    with pytest.raises(UnavailableError, match="shutting down"):
         await soon(waiting)
     assert stream.is_served
     stream.state = "ended"
@@ -126,6 +126,62 @@ async def test_a_resize_does_not_fail_for_the_options_of_a_restart(start):
     runtime.on_load = lambda worker, version: worker.deployment.restart_number and failing()(worker, version)
     outcomes = await asyncio.gather(runtime.call("restart", {}), runtime.call("scale", 2, 2), return_exceptions=True)
     assert (str(outcomes[0]).endswith("out of memory"), outcomes[1], len(runtime.living)) == (True, "0", 4)
+
+
+@in_a_loop
+async def test_an_update_does_not_fail_for_the_options_of_a_restart(start):
+    _, runtime = await start()
+    runtime.on_load = lambda worker, version: worker.deployment.restart_number and failing()(worker, version)
+    runtime.latency_s = lambda process, method: 5 if method == "load" and process in runtime.workers[:2] else 0.001
+    updating = runtime.call(*update("new"))
+    await asyncio.sleep(1)
+    assert runtime.view.state == "paused"
+    outcomes = await asyncio.gather(runtime.call("restart", {}), updating, return_exceptions=True)
+    assert (str(outcomes[0]).endswith("out of memory"), outcomes[1]) == (True, "new")
+
+
+@in_a_loop
+async def test_updates_that_follow_without_a_gap_do_not_fill_the_workers_disks(start):
+    _, runtime = await start()
+    num_copies = []
+    runtime.on_load = lambda worker, version: num_copies.append(len(worker.copies))
+    await asyncio.gather(*(runtime.call(*update(f"step-{index}")) for index in range(6)))
+    assert (len(num_copies), max(num_copies)) == (12, 2)
+
+
+@in_a_loop
+async def test_weights_that_kill_a_worker_as_it_stages_them_leave_the_running_streams_a_worker(start):
+    _, runtime = await start(context=0)
+    runtime.router.begin_stream()
+
+    def die(worker):
+        worker.kill()
+        raise UnavailableError("its process is gone")
+
+    runtime.on_stage = die
+    runtime.call(*update("huge"))
+    await asyncio.sleep(10)
+    assert (runtime.view.state, runtime.members) == ("paused", [("generation-0", 1)])
+
+
+@pytest.mark.parametrize(
+    ("options", "has_new_kernels", "is_unlike"),
+    [({}, False, False), ({"tensor_parallel_size": 2}, False, True), ({}, True, True)],
+)
+@in_a_loop
+async def test_the_routers_hear_if_a_worker_must_leave_for_one_with_other_arithmetic(
+    start, options, has_new_kernels, is_unlike
+):
+    _, runtime = await start(gpus=options.get("tensor_parallel_size", 1), context=0)
+    stream = runtime.router.begin_stream()
+    runtime.arithmetic_version += has_new_kernels
+    restarting = runtime.call("restart", options)
+    await asyncio.sleep(5)
+    runtime.renew_controller()
+    await asyncio.sleep(5)
+    assert [(each.draining, each.has_unlike_successor) for each in runtime.view.members] == [(True, is_unlike)]
+    stream.state = "ended"
+    await soon(restarting)
 
 
 @in_a_loop

@@ -3,12 +3,15 @@
 import asyncio
 import json
 import re
+from unittest.mock import AsyncMock
 
 import pytest
 
 from baton import InvalidRequestError, StartupError, UnavailableError
 from baton.config import AutoscalingConfig, ClusterConfig, EngineConfig
 from baton.config.changes import options_for_restart
+from baton.deploy.control import store
+from baton.errors import StorageError
 from tests.support.loops import in_a_loop
 from tests.support.runtime import failing
 
@@ -76,6 +79,84 @@ async def test_a_change_that_was_said_not_to_have_happened_never_does(start):
         with pytest.raises(UnavailableError, match="nothing was changed"):
             await runtime.ask(*call)
     assert runtime.view.state == "serving"
+
+
+@pytest.mark.parametrize("change_id", ["start", "stop"])
+@in_a_loop
+async def test_a_callers_id_is_never_that_of_the_clusters_own_start_or_stop(start, change_id):
+    _, runtime = await start()
+    await runtime.ask("scale", 2, None, change_id)
+    assert len(runtime.living) == 3
+    await runtime.ask("stop")
+    assert runtime.living == []
+
+
+@in_a_loop
+async def test_a_caller_who_asks_later_hears_that_the_cluster_was_stopping(start):
+    _, runtime = await start()
+    runtime.router.begin_stream()
+    runtime.ask("stop")
+    for call in [("update_weights", "key", None, "wait", False, "late"), ("await_change", "late")]:
+        with pytest.raises(UnavailableError, match="shutting down"):
+            await runtime.ask(*call)
+
+
+@in_a_loop
+async def test_a_refusal_adds_little_to_the_journal(start):
+    control, runtime = await start()
+    control.refuse("x" * 100_000, InvalidRequestError("no"))
+    control.refuse("short", InvalidRequestError("x" * 100_000))
+    await asyncio.sleep(2)
+    assert len(runtime.read("journal")) < 20_000
+
+
+@in_a_loop
+async def test_an_update_whose_tensors_were_lost_with_the_controllers_node_may_be_sent_again(start, monkeypatch):
+    _, runtime = await start()
+    monkeypatch.setattr(store, "files_in", lambda folder: ())
+    with pytest.raises(UnavailableError, match=UnavailableError.NOT_ACCEPTED):
+        await runtime.call("update_weights", "key", None, "wait", False)
+    assert runtime.view.weights_version == "0"
+
+
+@in_a_loop
+async def test_a_worker_that_leaves_keeps_a_copy_that_the_controller_could_not_take_back(start, monkeypatch):
+    _, runtime = await start(context=2)
+    await runtime.call("update_weights", "key", None, "wait", False)
+    await runtime.call("scale", 1, None)
+    monkeypatch.setattr(store, "files_in", lambda folder: ())
+    monkeypatch.setattr(store, "fetch_folder", AsyncMock(side_effect=StorageError("the disk is full")))
+    (first,) = [worker for worker in runtime.workers if not worker.alive]
+    await runtime.call("scale", 0, None)
+    (second,) = [worker for worker in runtime.workers if not worker.alive and worker is not first]
+    assert (first.copies, second.copies) == (set(), {"key"})
+
+
+@in_a_loop
+async def test_a_new_controller_drains_no_worker_until_the_routers_reach_its_successor(start):
+    _, runtime = await start(context=0)
+    (old,) = runtime.workers
+    runtime.reaches = lambda member: member.pid in (0, old.pid)
+    restarting = runtime.call("restart", {})
+    await asyncio.sleep(1)
+    runtime.renew_controller()
+    await asyncio.sleep(5)
+    assert [member.draining for member in runtime.view.members] == [False, False]
+    runtime.reaches = lambda member: True
+    await asyncio.wait_for(restarting, 2)
+
+
+@in_a_loop
+async def test_a_new_controller_gives_away_no_gpu_of_a_worker_that_is_down(start):
+    _, runtime = await start(gpus=2)
+    runtime.latency_s = lambda process, method: 5 if method == "open" else 0.001
+    runtime.workers[0].kill()
+    await asyncio.sleep(2)
+    runtime.renew_controller()
+    with pytest.raises(InvalidRequestError, match="too few GPUs"):
+        await runtime.controller.scale(2, None)  # at once, so that the first turn has it
+    await asyncio.sleep(60)
+    assert len(runtime.members) == 2
 
 
 @in_a_loop
