@@ -33,7 +33,7 @@ _RECONNECT_S = 0.05
 _TICK_S = 0.25  # the time between a worker's heartbeats
 _RESPONSIVE_S = 1.0  # a worker that has missed four heartbeats is probably frozen, though not yet given up
 _MANY_DELTAS = 64  # sending fewer to their clients takes the loop less than two milliseconds
-_REST_PER_WORK = 7  # with a worker's two credits, its running streams then get about a quarter of the loop
+_REST_PER_WORK = 7  # with a worker's two credits, its running streams then take about a quarter of the time
 _LONGEST_REST_S = 1.0  # the time that was measured may include a long pause that the frame did not cause
 _UNKNOWN_FIGURES = dict.fromkeys(["running", "blocks_in_use", "kv_bytes_received"])
 
@@ -162,7 +162,7 @@ class Worker(Candidate):
             writing = asyncio.create_task(self._write_frames(call))
             try:
                 while (frame := await call.read()) is not grpc.aio.EOF:
-                    started_s = time.thread_time()
+                    started_s = time.perf_counter()
                     self._read_frame(frame)
                     if frame.takes_credit:  # the tasks that the frame has woken run before this callback
                         loop.call_soon(self._rest_and_return_credit, started_s, len(frame.deltas.stream_ids))
@@ -176,7 +176,7 @@ class Worker(Candidate):
         Meanwhile the worker joins several steps into one frame, and a chunk of five tokens costs the router little
         more than a chunk of one. So the loop keeps time for new requests. Their first tokens need no credit.
         """
-        worked_s = time.thread_time() - started_s
+        worked_s = time.perf_counter() - started_s
         rest_s = min(_REST_PER_WORK * worked_s, _LONGEST_REST_S) if num_deltas >= _MANY_DELTAS else 0
         asyncio.get_running_loop().call_later(rest_s, self._return_credit)
 

@@ -31,7 +31,7 @@ _CHANGES_PER_FRAME = 32_768  # about 600 KiB
 # Without credits, frames would queue up in the socket of a busy router, and a new request's first token would wait
 # behind seconds of them. With credits they gather here, and the router gets several steps in one frame.
 _CREDITS = 2
-_BYTES_PER_CREDIT = 4096  # about 300 deltas, so a few streams seldom cost the router a message
+_BYTES_PER_CREDIT = 1024  # about 80 deltas, so a few streams seldom cost the router a message
 _MAX_ERROR_CHARS = 600  # as in a gRPC status, which is how the error may reach the client
 _UNLOADED = "the worker has no weights loaded"
 

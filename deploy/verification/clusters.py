@@ -51,9 +51,13 @@ class Counters:
 
     def since(self, earlier: "Counters", name: str, role: Role | None = None) -> int:
         """Return how much a counter has grown, over the workers of one role or of both. A new process starts at 0."""
-        before = {worker["pid"]: worker.get(name) or 0 for worker in earlier.workers}
+        before = {_process_of(worker): worker.get(name) or 0 for worker in earlier.workers}
         workers = [worker for worker in self.workers if role in (None, worker["role"])]
-        return sum((worker.get(name) or 0) - before.get(worker["pid"], 0) for worker in workers)
+        return sum((worker.get(name) or 0) - before.get(_process_of(worker), 0) for worker in workers)
+
+
+def _process_of(worker: dict[str, Any]) -> tuple[int, str]:
+    return worker["pid"], worker["address"]
 
 
 class RunningCluster:

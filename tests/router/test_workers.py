@@ -15,7 +15,7 @@ from tests.support.loops import in_a_loop
 async def test_only_a_frame_of_many_streams_keeps_its_credit_and_never_for_long(
     num_deltas, worked_s, rest_s, monkeypatch
 ):
-    monkeypatch.setattr(time, "thread_time", lambda: worked_s)
+    monkeypatch.setattr(time, "perf_counter", lambda: worked_s)
     returned = asyncio.Event()
     Worker._rest_and_return_credit(Mock(_return_credit=returned.set), 0, num_deltas)
     await returned.wait()

@@ -225,11 +225,12 @@ def test_a_worker_that_is_lost_inside_the_arguments_changes_nothing(agent, monke
     losses = []
 
     async def lose():
-        losses.append(asyncio.ensure_future(sever(agent, "generation")))
-        await asyncio.Event().wait()
+        await sever(agent, "generation")
+        losses.append(True)
 
     with holding(monkeypatch, IN_ARGUMENTS, lose):
         found = stream(agent, path, seed=1)
+    assert losses
     assert (kinds(found), "".join(argument_parts(found))) == (kinds(expected), ARGUMENTS)
 
 

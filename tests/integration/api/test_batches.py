@@ -291,7 +291,7 @@ def test_a_run_stops_when_its_server_changes_and_resumes_when_that_is_undone(clu
 
 
 def test_a_reply_that_the_cluster_aborts_is_asked_for_again(cluster, output, monkeypatch):
-    async def aborted(self):
+    async def aborted(self, ticket, known):
         self.abort()
         await asyncio.sleep(60)
 

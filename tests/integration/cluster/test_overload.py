@@ -71,7 +71,7 @@ def test_a_full_queue_refuses_with_a_hint_and_a_higher_priority_goes_first(narro
         monkeypatch.setattr(
             GenerationService,
             "_decode",
-            lambda *given: order.append(given[2].params.priority) or decode(*given),
+            lambda *given: order.append(given[3].params.priority) or decode(*given),
         )
     assert (order, sorted(ended)) == ([-1, 1], [-1, 0, 1, 2])
 
