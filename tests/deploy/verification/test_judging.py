@@ -106,8 +106,18 @@ def test_a_skipped_path_is_named_and_is_not_counted_as_passed():
 
 
 def test_counters_grow_by_process_and_by_role():
-    before = Counters([{"pid": 1, "role": "context", "steps": 5}, {"pid": 2, "role": "generation", "steps": 90}])
-    after = Counters([{"pid": 1, "role": "context", "steps": 7}, {"pid": 3, "role": "generation", "steps": 4}])
+    before = Counters(
+        [
+            {"pid": 1, "address": "a", "role": "context", "steps": 5},
+            {"pid": 2, "address": "a", "role": "generation", "steps": 90},
+        ]
+    )
+    after = Counters(
+        [
+            {"pid": 1, "address": "a", "role": "context", "steps": 7},
+            {"pid": 3, "address": "a", "role": "generation", "steps": 4},
+        ]
+    )
     assert after.since(before, "steps") == 2 + 4
     assert after.since(before, "steps", "generation") == 4
     assert after.since(before, "a counter that no worker has") == 0
