@@ -131,8 +131,10 @@ class Stitcher:
             count = len(choice.token_ids)
             if self._params.return_generation_logits:  # rows travel in chunks, and the last chunk died with its worker
                 count = min(count, choice.num_logit_rows)
+            has_all_logprobs = len(choice.logprobs) == len(choice.token_ids)  # a client may resume without them
+            logprobs = choice.logprobs[:count] if has_all_logprobs else array("d")
             if count:
-                known.append(KnownTokens(index, choice.token_ids[:count], choice.logprobs[:count]))
+                known.append(KnownTokens(index, choice.token_ids[:count], logprobs))
         return known
 
     def change_weights(self, version: str) -> None:

@@ -17,6 +17,7 @@ To add a kind of cache for a new mixer:
    `rank_block_shape` in `baton/models/tensors/sharding.py` and `Paging` in `baton/engine/torch/kernels/batch.py`.
    These four take any recurrent state as it is.
 4. Compute the mixer, with a case in the `match` of `baton/engine/cpu/model.py` and of `baton/engine/torch/decoder.py`.
+   Give `_widest` in `baton/engine/footprint.py` a case too, which sizes a GPU's buffers.
 
 A cache that no mixer reads has a policy too, but `caches_of` adds it by name. The routes and the taps are examples.
 """

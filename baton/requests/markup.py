@@ -192,8 +192,8 @@ class _MaskingParser:
 class Masker(NamedTuple):
     """Takes one choice's text in parts, and gives it back so that a stop string can match only in the content.
 
-    Most text has no stop string in it, and is given back as it is. The parser runs only once a stop string appears, and
-    then catches up. So a reply in which none appears costs a worker no parsing at all.
+    Most text has no stop string in it, and is given back as it is. The parser runs only once a stop string appears or
+    much text is undecided, and then catches up. So most replies cost a worker no parsing at all.
 
     A masker never changes, so beams can share one. Their parser cannot be copied, though. The first beam that needs it
     takes it along, and any other starts a new one from the last `_Restart`. Tool calls have no restarts in them, so

@@ -236,15 +236,14 @@ def _finish_from_wire(message: pb.Finish) -> Finish:
 
 def _split(delta: ChoiceDelta) -> Iterator[ChoiceDelta]:
     """Cut a long delta into parts of bounded size. The last part has all of its text, and its finish."""
-    # A resumed reply's replayed tokens come first and have no top logprobs, so those belong to the last tokens.
-    num_without_top = len(delta.token_ids) - len(delta.top_logprobs)
     for start in range(0, len(delta.token_ids), _TOKENS_PER_DELTA):
         stop = start + _TOKENS_PER_DELTA
-        lists: dict[str, Any] = {
-            "token_ids": delta.token_ids[start:stop],
-            "logprobs": delta.logprobs[start:stop],
-            "top_logprobs": delta.top_logprobs[max(start - num_without_top, 0) : max(stop - num_without_top, 0)],
-        }
+        lists: dict[str, Any] = {}
+        for name in ("token_ids", "logprobs", "top_logprobs"):
+            values = getattr(delta, name)
+            # A resumed reply's replayed tokens come first and may lack logprobs, so those belong to the last tokens.
+            num_without = len(delta.token_ids) - len(values)
+            lists[name] = values[max(start - num_without, 0) : max(stop - num_without, 0)]
         if stop < len(delta.token_ids):
             yield ChoiceDelta(delta.index, delta.position + start, **lists)
         else:

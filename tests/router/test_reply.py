@@ -33,3 +33,10 @@ def test_a_stream_that_ends_early_is_an_error_and_never_a_finish():
     reply.add([ChoiceDelta(0, 0, [5], finish=DONE), ChoiceDelta(1, 0, [6])])
     with pytest.raises(BatonError, match="before every choice had finished"):
         reply.finish()
+
+
+def test_a_reply_that_was_resumed_without_its_logprobs_can_move_to_another_worker():
+    reply = stitcher(logprobs=0)
+    reply.add([ChoiceDelta(0, 0, [5, 6]), ChoiceDelta(0, 2, [7], logprobs=[-1.0])])
+    (known,) = reply.rewind()
+    assert (list(known.token_ids), list(known.logprobs)) == ([5, 6, 7], [])

@@ -21,7 +21,8 @@ ATTENTION_ROWS = 48  # query rows that share one pass over the keys
 
 
 def span_tokens(model: Architecture) -> int:
-    return max(1, ATTENTION_ROWS // max(_sharing(each) for each in model.mixers if not isinstance(each, DeltaNet)))
+    attending = [each for each in model.mixers if isinstance(each, Attention | LatentAttention)]
+    return max(1, ATTENTION_ROWS // max(map(_sharing, attending)))
 
 
 def _sharing(part: Attention | LatentAttention) -> int:

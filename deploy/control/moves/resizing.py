@@ -253,7 +253,8 @@ class Resizer:
     def _computes_unlike(self, old: Worker, arrival: _Arrival) -> bool:
         """Tell whether the new workers could not go on with the replies of `old`.
 
-        Of all that a reply has to keep (`REPLY_FIELDS`), a restart can change only these two.
+        With Baton's own engine, a restart can change only these two of `REPLY_FIELDS`. A new release of TensorRT-LLM
+        changes `backend` too, which the trial does not find out.
         """
         engine = old.record.engine
         loaded = old.record.loaded

@@ -255,7 +255,7 @@ class WorkerSet:
         elif target.weights is None and contents.weights is not None:
             self._begin_step([worker], self._unload(worker))
         elif target.weights and contents.weights != target.weights:
-            # A new worker may have bad options, so it leaves it to those that serve to try the weights of a change.
+            # A new worker may have bad options, so it waits until the serving workers have tried a change's weights.
             others_can_try = any(each.role == "generation" for each in self.up)
             if worker.is_arriving and target.weights_change and others_can_try:
                 return

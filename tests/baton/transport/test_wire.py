@@ -41,9 +41,10 @@ def test_a_huge_reply_travels_in_small_messages():
     assert bits(collect("", [piece for each in messages for piece in reader.read(each)])) == bits(collect("", pieces))
 
 
-def test_new_tokens_keep_their_top_logprobs_behind_a_long_replay():
+@pytest.mark.parametrize("num_logprobs", [8195, 5], ids=["replayed with logprobs", "replayed without"])
+def test_new_tokens_keep_their_top_logprobs_behind_a_long_replay(num_logprobs):
     tops = [{token_id: -1.0} for token_id in range(8190, 8195)]
-    joined = ChoiceDelta(0, 0, list(range(8195)), "text", [-1.0] * 8195, tops)
+    joined = ChoiceDelta(0, 0, list(range(8195)), "text", [-1.0] * num_logprobs, tops)
     parts = [part for message in wire.pieces_to_wire([joined]) for part in wire.PieceReader().read(message)]
     assert [(part.position, part.top_logprobs) for part in parts] == [(0, []), (4096, tops[:2]), (8192, tops[2:])]
 
