@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from baton import AsyncClient, InvalidRequestError, SamplingParams
+from baton.engine.speculation.suffix import INDEX_TOKENS
 from baton.models.hub import describe
 from tests.support.clusters import in_process, run, served, wait_for
 from tests.support.models import save_tiny_model
@@ -57,6 +58,9 @@ def test_memory_threads_and_files_stay_flat_over_20000_requests(tiny_folder):
 
     with served(tiny_folder, "--kv-blocks", 1024) as cluster:
         processes = processes_of(cluster)
+        # The drafter's index takes its 34 MiB only as it fills. Short requests would fill it after about 15,000.
+        for seed in range(INDEX_TOKENS // (32 * 500) + 1):
+            cluster.client.generate([5], n=32, max_tokens=500, ignore_eos=True, seed=seed)
         samples = []
         for seed in range(10):
             run(play(seed))
