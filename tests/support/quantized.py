@@ -52,7 +52,7 @@ def fp8_blocks(block):
         from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
         quantizer = SimpleNamespace(quantization_config=FineGrainedFP8Config(weight_block_size=block))
-        stored = {name[2:]: each for name, each in Fp8Quantize(quantizer).convert({"m.weight": weight}).items()}
+        stored = {name[2:]: each for name, each in Fp8Quantize(quantizer).convert({"m.weight": [weight]}).items()}
         return stored, stored["weight"].float() * torch.kron(stored["weight_scale_inv"], torch.ones(block))
 
     return write, {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block}

@@ -29,7 +29,11 @@ from baton.models.rope import Rope
 Config = Any  # transformers' config of a text model
 
 # The text model beside a vision tower, as transformers has it in memory and as it is published.
-WITHOUT_VISION = (("model.language_model.", "model."), ("language_model.", ""))
+WITHOUT_VISION = (
+    ("model.language_model.model.", "model."),  # as transformers 5.5 saves Gemma 3
+    ("model.language_model.", "model."),
+    ("language_model.", ""),
+)
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(x)) / 2 is sigmoid(2 x)
 _ACTIVATIONS = {"silu": Activation(), "gelu_pytorch_tanh": Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}
