@@ -148,7 +148,8 @@ def test_a_draft_model_changes_no_answer():
     ]
     with in_process(describe(target), context=0, kv_blocks=64, threads=2) as plain:
         expected = [bits(plain.client.generate(*request)) for request in requests]
-    with served(target, "--speculation", "draft", "--draft-model", REAL_MODEL, "--kv-blocks", 64) as cluster:
+    drafts = "--speculation", "draft", "--draft-model", REAL_MODEL, "--no-adaptive-drafts"  # or the clock would decide
+    with served(target, *drafts, "--kv-blocks", 64) as cluster:
         assert [bits(output) for output in generate_together(cluster.client, requests)] == expected
         assert cluster.total("drafts_accepted") > 20
 
