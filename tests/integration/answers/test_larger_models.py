@@ -80,9 +80,11 @@ def test_a_model_calls_a_tool_by_its_own_choice_and_uses_the_result(name):
 
         (worker,) = cluster.workers("generation")
         parts = []
+        text = ""
         for news in cluster.client.stream_chat(messages, return_timeline=True, **fields):
             parts += [part for each in news.outputs for part in each.message.get("tool_calls", ())]
-            if worker and any(part["function"]["arguments"] for part in parts):
+            text += "".join(each.text for each in news.outputs)
+            if worker and "city" in text:  # Granite writes a call's name last, so no part has come by then
                 os.kill(worker["pid"], signal.SIGKILL)
                 worker = None
         assert (parts[0]["id"], num_recoveries(news)) == (call["id"], 1)
