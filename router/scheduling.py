@@ -43,7 +43,6 @@ class Candidate:
     shares_memory: bool = False
     arithmetic: Arithmetic = Arithmetic()
     reply_key: int = 0  # that of its arithmetic, or 0 until the worker has told it
-    restart_number: int = 0  # of the restart whose settings it runs
     is_finishing: bool = False  # it would be ready, but is draining
     reserved_blocks: Counter[int] = field(default_factory=Counter)  # by this router's requests, in each cache
     reserved_sequences: int = 0
@@ -57,7 +56,8 @@ class Candidate:
         """
         if self.arithmetic == other.arithmetic:
             return True
-        return self.restart_number == other.restart_number and not self.arithmetic.kv_conflict(other.arithmetic)
+        is_same_restart = self.member.restart_number == other.member.restart_number
+        return is_same_restart and not self.arithmetic.kv_conflict(other.arithmetic)
 
 
 W = TypeVar("W", bound=Candidate)

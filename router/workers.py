@@ -105,7 +105,6 @@ class Worker(Candidate):
         """Take what the controller says of this worker, and the weights that it is meant to have."""
         self.member = member
         self.role = member.role
-        self.restart_number = member.restart_number
         self._wanted_weights_id = weights_id
         self._update_ready()
 

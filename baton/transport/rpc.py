@@ -37,6 +37,8 @@ Guard = Callable[[str, str], None]  # takes a call's method and its authorizatio
 
 _MAX_MEMBER_MESSAGE_BYTES = 2**30  # a recovery carries every known token of every choice
 
+MAX_ERROR_CHARS = 600  # a status travels as a header, and a long one would be dropped
+
 _REFUSED = "baton-refused"
 _READERS = BackgroundTasks()
 
@@ -144,7 +146,7 @@ class _Guarded(grpc.aio.ServerInterceptor):
 async def _refuse(error: BatonError, request: Any, context: Context) -> None:
     """Not by `context.abort`, whose exception gRPC never frees, nor all that its traceback refers to."""
     context.set_code(grpc.StatusCode[error.grpc_status])
-    context.set_details(str(error)[:600])  # a status travels as a header, and a long one would be dropped
+    context.set_details(str(error)[:MAX_ERROR_CHARS])
     if isinstance(error, OverloadedError):
         context.set_trailing_metadata((("retry-after", str(math.ceil(error.retry_after_s))),))
     elif isinstance(error, UnavailableError | StorageError):

@@ -32,7 +32,6 @@ _CHANGES_PER_FRAME = 32_768  # about 600 KiB
 # behind seconds of them. With credits they gather here, and the router gets several steps in one frame.
 _CREDITS = 2
 _BYTES_PER_CREDIT = 1024  # about 80 deltas, so a few streams seldom cost the router a message
-_MAX_ERROR_CHARS = 600  # as in a gRPC status, which is how the error may reach the client
 _UNLOADED = "the worker has no weights loaded"
 
 
@@ -131,7 +130,7 @@ class Stream:
 
     def send_error(self, error: BatonError) -> None:
         """End the stream. The error may quote a request's lone surrogate, which protobuf would refuse."""
-        message = str(error)[:_MAX_ERROR_CHARS].encode(errors="backslashreplace").decode()
+        message = str(error)[: rpc.MAX_ERROR_CHARS].encode(errors="backslashreplace").decode()
         self.send_event(end=pb.End(status=error.grpc_status, message=message))
 
     def release_kv(self) -> None:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from baton import SamplingParams, UnavailableError
@@ -80,7 +82,7 @@ def test_a_request_needs_a_generation_worker_but_no_context_worker():
 def test_unlike_workers_pair_only_if_they_were_meant_to_differ(difference, restart_number, is_split):
     context = worker("context")
     context.arithmetic = Arithmetic(**difference)
-    context.restart_number = restart_number
+    context.member = replace(context.member, restart_number=restart_number)
     assert (routes([context, worker("generation")])[0].context is context) == is_split
 
 
