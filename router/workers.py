@@ -30,8 +30,7 @@ from baton.v1 import workers_pb2 as pb
 from baton.v1.workers_pb2_grpc import WorkerStub
 
 _RECONNECT_S = 0.05
-_TICK_S = 0.25  # the time between a worker's heartbeats
-_RESPONSIVE_S = 1.0  # a worker that has missed four heartbeats is probably frozen, though not yet given up
+_RESPONSIVE_S = 4 * rpc.HEARTBEAT_S  # a worker that is silent for longer is probably frozen, though not yet given up
 _MANY_DELTAS = 64  # sending fewer to their clients takes the loop less than two milliseconds
 _REST_PER_WORK = 7  # with a worker's two credits, its running streams then take about a quarter of the time
 _LONGEST_REST_S = 1.0  # the time that was measured may include a long pause that the frame did not cause
@@ -250,10 +249,10 @@ class Worker(Candidate):
         self.cached.clear()
 
     async def _count_silence(self) -> None:
-        """Count ticks and not the clock's time, so that a pause of the router itself loses no worker."""
+        """Count sleeps and not the clock's time, so that a pause of the router itself loses no worker."""
         while True:
-            await asyncio.sleep(_TICK_S)
-            self._silent_s += _TICK_S
+            await asyncio.sleep(rpc.HEARTBEAT_S)
+            self._silent_s += rpc.HEARTBEAT_S
             if not self.is_responsive:
                 self._status_calls.interrupt("the worker is silent")
             if self._silent_s > self._timeout_s:

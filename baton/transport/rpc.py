@@ -38,6 +38,7 @@ Guard = Callable[[str, str], None]  # takes a call's method and its authorizatio
 _MAX_MEMBER_MESSAGE_BYTES = 2**30  # a recovery carries every known token of every choice
 
 MAX_ERROR_CHARS = 600  # a status travels as a header, and a long one would be dropped
+HEARTBEAT_S = 0.25  # the time between a worker's heartbeats, on its channel to a router
 
 _REFUSED = "baton-refused"
 _READERS = BackgroundTasks()

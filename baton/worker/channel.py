@@ -26,7 +26,6 @@ from baton.transport.tensors import FRAME_BYTES
 from baton.v1 import workers_pb2 as pb
 from baton.worker.backend import Backend, CacheChange
 
-HEARTBEAT_S = 0.25
 _CHANGES_PER_FRAME = 32_768  # about 600 KiB
 # Without credits, frames would queue up in the socket of a busy router, and a new request's first token would wait
 # behind seconds of them. With credits they gather here, and the router gets several steps in one frame.
@@ -301,7 +300,7 @@ class _Channel:
 
     async def _beat(self) -> None:
         while True:
-            await asyncio.sleep(HEARTBEAT_S)
+            await asyncio.sleep(rpc.HEARTBEAT_S)
             self._is_heartbeat_due = True
             self._outbox.may_have_frame.set()
 
@@ -323,7 +322,7 @@ class WorkerService:
         while not self._holder.loaded.is_set():
             await context.write(pb.WorkerFrame())
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._holder.loaded.wait(), HEARTBEAT_S)
+                await asyncio.wait_for(self._holder.loaded.wait(), rpc.HEARTBEAT_S)
         async with self._holder.using() as backend:
             await context.write(pb.WorkerFrame(hello=_hello(backend, self._holder.weights_id)))
             await _Channel(backend, context, self._prefill, self._decode).run(incoming)
