@@ -17,10 +17,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from baton.config import ClusterConfig
 from baton.deploy.deployment import Deployment, Summary
 from baton.deploy.preparing import prepare
-from baton.deploy.ray.folders import private_folder
 from baton.deploy.ray.local import local_ray
 from baton.errors import BatonError
 from baton.storage.state import make_private
+from baton.storage.temporary import temporary_folder
 
 _POLL_S = 0.2
 _WATCH_S = 5  # between two checks that Ray still has a controller
@@ -73,7 +73,7 @@ def launch(config: ClusterConfig, until_stdin_closes: bool = False) -> Iterator[
     own_states = deployment.state.parent / socket.gethostname()
     make_private(own_states)
     with ExitStack() as stack:
-        state = stack.enter_context(private_folder(own_states))
+        state = stack.enter_context(temporary_folder(own_states))
         scratch = stack.enter_context(local_ray()) / "baton"
         catch_signals()  # Ray has put its own handler in
         environment = {"HOME": str(Path.home())}  # Ray's processes have another, which confines them

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from baton.deploy.ray import private
-from baton.deploy.ray.folders import private_folder
+from baton.storage.temporary import temporary_folder
 
 _EXIT_TIMEOUT_S = 5
 _OBJECT_STORE_BYTES = 80 * 2**20  # about Ray's least: no request passes through it
@@ -55,7 +55,7 @@ def local_ray() -> Iterator[Path]:
     import ray
 
     # Ray's sockets live in here, and a socket's path must be short.
-    with private_folder(Path(os.environ.get("RAY_TMPDIR", "/tmp"))) as folder:
+    with temporary_folder(Path(os.environ.get("RAY_TMPDIR", "/tmp"))) as folder:
         others = set(psutil.Process().children(recursive=True))
         try:
             # Ray puts the working directory on its workers' import path, where a user's module could hide a library.

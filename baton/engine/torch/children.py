@@ -8,10 +8,13 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
 from typing import Any
 
 from baton.errors import StartupError
+from baton.storage.temporary import temporary_folder
 
 
 class WorkerLost(BaseException):
@@ -23,7 +26,8 @@ class Children:
 
     def __init__(self, count: int, files: Sequence[int]) -> None:
         """The children inherit `files`."""
-        self.folder = tempfile.mkdtemp(prefix="baton-ranks-")
+        self._cleanup = ExitStack()
+        self.folder = str(self._cleanup.enter_context(temporary_folder(Path(tempfile.gettempdir()))))
         self.on_loss: list[Callable[[WorkerLost], object]] = []  # the last one is called first
         self.processes: list[subprocess.Popen[bytes]] = []
         self._calls: list[Connection] = []
@@ -76,7 +80,7 @@ class Children:
         for connection in self._calls + self._lifelines:
             connection.close()
         self.on_loss.clear()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._cleanup.close()
 
     def _watch(self) -> None:
         closed = wait(self._lifelines)

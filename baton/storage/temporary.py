@@ -1,4 +1,4 @@
-"""A launcher's temporary folder. It holds a lock there, so that a later one can tell what a killed one left."""
+"""Temporary folders. Each one's owner holds a lock in it, so that a later process can tell what a killed one left."""
 
 import fcntl
 import os
@@ -13,11 +13,12 @@ _LOCK = "launcher-v1.lock"
 
 
 @contextmanager
-def private_folder(parent: Path) -> Iterator[Path]:
+def temporary_folder(parent: Path) -> Iterator[Path]:
+    """Make a folder in `parent` that only this user can read, and clear those there whose owners are dead."""
     _clear_abandoned(parent)
     with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as folder, Path(folder, "new.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        os.rename(lock.name, Path(folder, _LOCK))  # only now can another launcher find it
+        os.rename(lock.name, Path(folder, _LOCK))  # only now can another process find it
         with _kept_from_ageing(folder):
             yield Path(folder)
 
@@ -35,7 +36,7 @@ def _kept_from_ageing(folder: str) -> Iterator[None]:
 
 def _clear_abandoned(parent: Path) -> None:
     for folder in parent.glob(f"{_PREFIX}*"):
-        with suppress(OSError):  # it is in use, or is no launcher's
+        with suppress(OSError):  # it is in use, or is not one of these folders
             if folder.lstat().st_uid == os.getuid():
                 with (folder / _LOCK).open() as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

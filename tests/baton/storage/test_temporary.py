@@ -1,22 +1,22 @@
 import subprocess
 import sys
 
-from baton.deploy.ray.folders import private_folder
+from baton.storage.temporary import temporary_folder
 
 _KILLED = """
 import os, pathlib, sys
-from baton.deploy.ray.folders import private_folder
-with private_folder(pathlib.Path(sys.argv[1])) as folder:
+from baton.storage.temporary import temporary_folder
+with temporary_folder(pathlib.Path(sys.argv[1])) as folder:
     (folder / "weights").write_text("staged")
     os.kill(os.getpid(), 9)
 """
 
 
-def test_a_start_clears_what_a_killed_launcher_left_and_nothing_else(tmp_path):
+def test_a_start_clears_what_a_killed_process_left_and_nothing_else(tmp_path):
     (unrelated := tmp_path / "baton-notes").mkdir()
-    with private_folder(tmp_path) as living:
+    with temporary_folder(tmp_path) as living:
         subprocess.run([sys.executable, "-c", _KILLED, tmp_path], check=False)
         assert len(list(tmp_path.glob("*/weights"))) == 1
-        with private_folder(tmp_path) as new:
+        with temporary_folder(tmp_path) as new:
             assert set(tmp_path.iterdir()) == {unrelated, living, new}
     assert list(tmp_path.iterdir()) == [unrelated]
