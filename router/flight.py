@@ -96,7 +96,7 @@ class Flight:
         self.phase = Phase.QUEUED
         self._next = _Next.ATTEMPT if self.pins.adapter == adapter else _Next.ABORT
         self._scope = CancelScope()  # around whatever the request is doing now
-        self._stitcher = Stitcher(request, self.pins)
+        self._stitcher = Stitcher(request, self.pins, resumed.known if resumed else ())
         self._retries = Retries(self._request, shared.suspects)
         self._trace = shared.metrics.trace(request)
 
@@ -192,7 +192,6 @@ class Flight:
         self._trace.begin("queue")
         known = self._stitcher.rewind()
         if self._resumed and self._resumed.known:
-            known = known or self._resumed.known
             self._stitcher.prompt_computed(0)
         async with self._retries.attempting():
             ticket = await self._admit(known)

@@ -2,6 +2,7 @@
 
 import asyncio
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from baton.outputs import (
 )
 from baton.requests.builder import Request
 from baton.transport.members import FIRST_VERSION
-from baton.transport.transcript import Transcript
+from baton.transport.transcript import ChoiceTranscript, Transcript
 
 MAX_BACKLOG_BYTES = 32 * 2**20
 # About what Python takes for a piece, and for each number in it.
@@ -83,6 +84,15 @@ def _num_bytes(piece: Piece) -> int:
     return _PIECE_BYTES
 
 
+def _padded_logprobs(choice: ChoiceTranscript) -> "array[float]":
+    """Return a logprob for each token, or none.
+
+    A client may resume without its logprobs. Zeros stand in for those, so that the later ones keep their sum.
+    """
+    num_missing = len(choice.token_ids) - len(choice.logprobs) if choice.logprobs else 0
+    return array("d", [0.0]) * num_missing + choice.logprobs
+
+
 class Stitcher:
     """Makes one request's reply from the output of all the workers that it runs on.
 
@@ -90,8 +100,10 @@ class Stitcher:
     `best_of`, nothing leaves before the end, because only then is it known which choices are the best.
     """
 
-    def __init__(self, request: Request, pins: Pins) -> None:
+    def __init__(self, request: Request, pins: Pins, resumed: Sequence[KnownTokens] = ()) -> None:
+        """`resumed` holds the tokens that the client already has from another router."""
         self._request = request
+        self._resumed = resumed
         self._params = request.params
         self._pins = pins
         self.is_ranked = self._params.picks_best or self._params.use_beam_search
@@ -124,18 +136,17 @@ class Stitcher:
         """Get ready for another worker, and return the tokens that it should go on from."""
         if self._params.use_beam_search or not self.num_tokens:
             self._start_over()
-            return []
+            return list(self._resumed)
         self._transcript.restart()
-        known = []
+        known = {each.choice: each for each in self._resumed}
         for index, choice in self._transcript.choices.items():
             count = len(choice.token_ids)
             if self._params.return_generation_logits:  # rows travel in chunks, and the last chunk died with its worker
                 count = min(count, choice.num_logit_rows)
-            has_all_logprobs = len(choice.logprobs) == len(choice.token_ids)  # a client may resume without them
-            logprobs = choice.logprobs[:count] if has_all_logprobs else array("d")
-            if count:
-                known.append(KnownTokens(index, choice.token_ids[:count], logprobs))
-        return known
+            num_resumed = len(known[index].token_ids) if index in known else 0
+            if count > num_resumed:  # a worker may have died before it had replayed all of those
+                known[index] = KnownTokens(index, choice.token_ids[:count], _padded_logprobs(choice)[:count])
+        return list(known.values())
 
     def change_weights(self, version: str) -> None:
         """Note that this version of the weights draws every choice's next token."""

@@ -36,7 +36,7 @@ class ChoiceTranscript:
 
     def __init__(self) -> None:
         self.token_ids = array("i")
-        self.logprobs = array("d")  # one for each token, or none
+        self.logprobs = array("d")  # if it was resumed without its logprobs, only the later tokens have one
         self.is_finished = False
         self.num_logit_rows = 0
         self.num_routed_tokens = 0

@@ -1,15 +1,21 @@
+from array import array
+
 import pytest
 
 from baton import BatonError, SamplingParams
 from baton.outputs import ChoiceDelta, Finish, FinishReason, PromptScores, Usage
 from baton.requests.builder import Request
-from baton.router.reply import Pins, Stitcher
+from baton.router.reply import KnownTokens, Pins, Stitcher
 
 DONE = Finish(FinishReason.LENGTH)
 
 
-def stitcher(**fields):
-    return Stitcher(Request("id", [1, 2, 3], SamplingParams(seed=9, **fields)), Pins())
+def stitcher(known=(), **fields):
+    return Stitcher(Request("id", [1, 2, 3], SamplingParams(seed=9, **fields)), Pins(), known)
+
+
+def resumed(choice, token_ids):
+    return KnownTokens(choice, array("i", token_ids), array("d"))
 
 
 def test_nothing_leaves_before_the_first_token():
@@ -35,8 +41,18 @@ def test_a_stream_that_ends_early_is_an_error_and_never_a_finish():
         reply.finish()
 
 
-def test_a_reply_that_was_resumed_without_its_logprobs_can_move_to_another_worker():
-    reply = stitcher(logprobs=0)
+def test_a_reply_that_was_resumed_without_its_logprobs_keeps_its_score_on_another_worker():
+    reply = stitcher([resumed(0, [5, 6])], logprobs=0)
     reply.add([ChoiceDelta(0, 0, [5, 6]), ChoiceDelta(0, 2, [7], logprobs=[-1.0])])
     (known,) = reply.rewind()
-    assert (list(known.token_ids), list(known.logprobs)) == ([5, 6, 7], [])
+    assert (list(known.token_ids), list(known.logprobs)) == ([5, 6, 7], [0, 0, -1])
+
+    replayed = ChoiceDelta(0, 0, [5, 6, 7], logprobs=list(known.logprobs))
+    last = ChoiceDelta(0, 3, [8], logprobs=[-2.0], finish=DONE, score=-3.0)
+    assert reply.add([replayed, last]) == [last]
+
+
+def test_a_worker_that_dies_while_it_replays_a_resumed_reply_loses_none_of_the_clients_tokens():
+    reply = stitcher([resumed(0, [5]), resumed(1, [6, 7, 8]), resumed(2, [9])], n=3)
+    reply.add([ChoiceDelta(0, 0, [5, 4]), ChoiceDelta(1, 0, [6])])
+    assert {known.choice: list(known.token_ids) for known in reply.rewind()} == {0: [5, 4], 1: [6, 7, 8], 2: [9]}
