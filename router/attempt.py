@@ -86,7 +86,7 @@ class Attempt:
                 self._open(generation, decode=message)
                 await self._follow_decode(prefill=None, counts_cached=not known)
         finally:
-            for stream in reversed(list(self._streams)):  # the Decode goes first, or its pull would fail
+            for stream in reversed(list(self._streams)):  # the Decode goes first, so that its pull seldom fails
                 self._close(stream)
             # The streams refer back to this attempt. That cycle would keep the whole reply until the collector runs.
             while not self._events.empty():

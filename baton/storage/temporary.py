@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _PREFIX = "baton-"
-_LOCK = "launcher-v1.lock"
+_LOCK = "launcher-v1.lock"  # every release uses this name, and so clears the folders of the others
 
 
 @contextmanager

@@ -57,6 +57,7 @@ class Counters:
 
 
 def _process_of(worker: dict[str, Any]) -> tuple[int, str]:
+    """Workers on different nodes can have the same process id."""
     return worker["pid"], worker["address"]
 
 

@@ -123,6 +123,16 @@ def test_counters_grow_by_process_and_by_role():
     assert after.since(before, "a counter that no worker has") == 0
 
 
+def test_workers_on_two_nodes_may_have_one_process_id():
+    def counters(steps_at_a, steps_at_b):
+        worker = {"pid": 1, "role": "generation"}
+        return Counters(
+            [worker | {"address": "a", "steps": steps_at_a}, worker | {"address": "b", "steps": steps_at_b}]
+        )
+
+    assert counters(7, 93).since(counters(5, 90), "steps") == 2 + 3
+
+
 @pytest.mark.parametrize(
     ("outcome", "status"),
     [(Outcome.SAME, 0), (Outcome.SKIPPED, 0), (Outcome.DIFFERENT, 1), (Outcome.NOT_RUN, 1), (Outcome.ERROR, 1)],

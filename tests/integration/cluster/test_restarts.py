@@ -80,12 +80,20 @@ def cluster(tiny_folder, tmp_path_factory):
         yield cluster
         cluster.process.send_signal(signal.SIGTERM)
         assert cluster.process.wait() == 0
-    lines = (folder / "log").read_text().splitlines()
-    # Ray's own library can abort on a mutex while it ends a worker that `crawling` has just suspended.
-    aborted = tuple({line.partition(" [mutex.cc")[0] for line in lines if " [mutex.cc" in line})
-    lines = [line for line in lines if not line.startswith(aborted)]
+    lines = list(without_rays_aborts((folder / "log").read_text().splitlines()))
     assert [line for line in lines if not LOG_LINE.fullmatch(line) and "resuming after" not in line] == []
     assert any(line.startswith("Stopping") for line in lines)
+
+
+def without_rays_aborts(lines):
+    """Ray's own library can abort on a mutex while it ends a worker that `crawling` has just suspended."""
+    aborted = ()  # the prefixes of those processes' lines
+    for line in lines:
+        prefix, is_abort, _ = line.partition(" [mutex.cc")
+        if is_abort:
+            aborted += (prefix,)
+        if not line.startswith(aborted):
+            yield line
 
 
 @contextmanager
