@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from baton.engine import loading, torch_loading
 from baton.engine.torch import children
 from baton.engine.torch.rank import Rank
 from baton.errors import StartupError
-from tests.support.clusters import in_process, run, served, wait_for
+from tests.support.clusters import has_ended, in_process, run, served, wait_for
 from tests.support.workloads import bits, random_prompt
 
 PROMPT = random_prompt(random.Random(0), 50)
@@ -128,12 +127,6 @@ def start_worker(model, device, degree):
     worker.stdin.write(pickle.dumps(model))
     worker.stdin.flush()
     return worker, worker.stdout.readline().strip()
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_ranks_die_with_their_worker(tiny):

@@ -24,7 +24,7 @@ from baton.router.flight import Flight
 from baton.transport.members import AdapterTemplate
 from tests.support.adapters import adapted_model, stored
 from tests.support.chats import HELLO, chat, chat_fixture
-from tests.support.clusters import BATON, in_process, run, served, wait_for
+from tests.support.clusters import BATON, has_ended, in_process, run, served, wait_for
 from tests.support.workloads import bits
 
 cluster = chat_fixture("plain")
@@ -195,7 +195,7 @@ sys.stdin.read()
         family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
         caller.kill()
     assert num_tokens == 3
-    wait_for(lambda: all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(family, timeout=0.1)[1]))
+    wait_for(lambda: all(map(has_ended, family)))
 
 
 def run_batch(cluster, tmp_path, *flags):

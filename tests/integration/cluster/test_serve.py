@@ -10,13 +10,14 @@ import subprocess
 import sys
 from contextlib import suppress
 from importlib import metadata
+from itertools import filterfalse
 from pathlib import Path
 
 import psutil
 import pytest
 
 from baton import __version__
-from tests.support.clusters import BATON, served, wait_for
+from tests.support.clusters import BATON, has_ended, served, wait_for
 
 
 def baton(*arguments):
@@ -35,13 +36,6 @@ def unfriendly(folder):
     for name in ("router", "deploy", "ctx_worker", "gen_worker"):
         (folder / f"{name}.py").write_text(f"raise SystemExit('the wrong {name}')")
     return folder
-
-
-def alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.mark.parametrize(
@@ -75,13 +69,13 @@ def test_it_serves_from_an_unfriendly_folder_and_leaves_no_process(tiny_folder, 
             assert workers < set(family)
             (os.killpg if ending == signal.SIGINT else os.kill)(cluster.process.pid, ending)  # as Ctrl-C does
             if ending == signal.SIGKILL:
-                wait_for(lambda: not any(map(alive, workers)))
-                for process in filter(alive, family):  # Ray's own agents would take a minute to give up
+                wait_for(lambda: all(map(has_ended, workers)))
+                for process in filterfalse(has_ended, family):  # Ray's own agents would take a minute to give up
                     with suppress(psutil.NoSuchProcess):
                         process.kill()
             else:
                 assert cluster.process.wait() == 0
-                assert not any(map(alive, family))
+                assert all(map(has_ended, family))
                 news = re.compile(r"(context|generation)-0: .*|Stopping .*|.* INFO the cluster is draining.*")
                 assert [line for line in cluster.process.stderr if not news.match(line)] == []
 

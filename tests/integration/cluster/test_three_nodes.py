@@ -20,7 +20,7 @@ from baton.admin import Admin
 from baton.config.files.reading import load_config
 from baton.models.hub import describe
 from baton.transport import rpc
-from tests.support.clusters import BATON, Cluster, in_process, wait_for
+from tests.support.clusters import BATON, Cluster, has_ended, in_process, wait_for
 from tests.support.faults import num_recoveries, status_of, streamed
 from tests.support.models import save_tiny_model
 from tests.support.ray_nodes import ADDRESS, HEAD, ISOLATED, NODES, can_isolate, cut_off, start_ray
@@ -141,10 +141,10 @@ def scenario(folder, model, other_model):
 
     assert "context-" not in baton("scale", "--context", 0)
     assert "Restarting: 0 of 1 workers are new" in baton("restart")
-    pids = [each["pid"] for each in cluster.info()["workers"] + cluster.info()["routers"]]
+    members = [psutil.Process(each["pid"]) for each in cluster.info()["workers"] + cluster.info()["routers"]]
     baton("down")
     assert not state.exists()
-    wait_for(lambda: all(not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie" for pid in pids))
+    wait_for(lambda: all(map(has_ended, members)))
     assert "run `baton up`" in baton("status", fails=True)
     check_what_may_move(host(context))
 
