@@ -191,8 +191,6 @@ class Flight:
     async def _queue_and_attempt(self) -> None:
         self._trace.begin("queue")
         known = self._stitcher.rewind()
-        if self._resumed and self._resumed.known:
-            self._stitcher.prompt_computed(0)
         async with self._retries.attempting():
             ticket = await self._admit(known)
             try:

@@ -21,7 +21,7 @@ from baton.outputs import (
 )
 from baton.requests.builder import Request
 from baton.transport.members import FIRST_VERSION
-from baton.transport.transcript import ChoiceTranscript, Transcript
+from baton.transport.transcript import ChoiceTranscript, Transcript, score_of
 
 MAX_BACKLOG_BYTES = 32 * 2**20
 # About what Python takes for a piece, and for each number in it.
@@ -35,6 +35,9 @@ class KnownTokens(NamedTuple):
     choice: int
     token_ids: "array[int]"
     logprobs: "array[float]"  # one for each token, or none
+
+    def as_delta(self) -> ChoiceDelta:
+        return ChoiceDelta(self.choice, 0, self.token_ids.tolist(), logprobs=self.logprobs.tolist())
 
 
 @dataclass
@@ -114,7 +117,7 @@ class Stitcher:
         self._scores: dict[int, float] = {}  # of the choices that have finished
         self._held: list[Piece] = []
         self._held_deltas: dict[int, list[ChoiceDelta]] = {}  # by choice, in a ranked reply
-        self._num_cached = len(self._request.prompt_ids)
+        self._num_cached = 0 if self._resumed else len(self._request.prompt_ids)
         self.num_tokens = 0  # of all choices together
         self.longest = 0  # the tokens of the longest choice
 
@@ -144,7 +147,8 @@ class Stitcher:
             if self._params.return_generation_logits:  # rows travel in chunks, and the last chunk died with its worker
                 count = min(count, choice.num_logit_rows)
             num_resumed = len(known[index].token_ids) if index in known else 0
-            if count > num_resumed:  # a worker may have died before it had replayed all of those
+            # The client's tokens stand until a worker has gone past them, because one may die while it replays them.
+            if count > num_resumed:
                 known[index] = KnownTokens(index, choice.token_ids[:count], _padded_logprobs(choice)[:count])
         return list(known.values())
 
@@ -157,14 +161,16 @@ class Stitcher:
     def abort(self) -> list[Piece]:
         """End every choice where it stands, and return what can be sent now."""
         self.rewind()
+        # No worker will replay the client's tokens now, but the score, the usage and a chat's message count them.
+        replayed = self.add([known.as_delta() for known in self._resumed])
         num_choices = self._params.n if self._params.use_beam_search else self._params.width
         for index in range(num_choices):
             choice = self._transcript.choices[index]
             if index not in self._scores:
-                score = sum(choice.logprobs) if choice.logprobs else None
+                score = score_of(choice.logprobs)
                 last = ChoiceDelta(index, len(choice.token_ids), finish=Finish(FinishReason.ABORT), score=score)
                 self._hold(last)
-        return self._take_held()
+        return replayed + self._take_held()
 
     def finish(self) -> tuple[list[Piece], Usage]:
         """Return what was held back until the end, and the usage."""

@@ -6,8 +6,8 @@ import time
 from dataclasses import replace
 
 from baton.errors import ConnectionLostError, UnavailableError
-from baton.outputs import Piece, Usage
-from baton.transport.transcript import Transcript
+from baton.outputs import LOWEST_LOGPROB, ChoiceDelta, FinishReason, Piece, Usage
+from baton.transport.transcript import ChoiceTranscript, Transcript, score_of
 from baton.transport.wire import PieceReader
 from baton.v1 import inference_pb2 as pb
 
@@ -109,6 +109,25 @@ class Resumer:
         return pieces
 
     def _new_part_of(self, piece: Piece) -> Piece | None:
-        if isinstance(piece, Usage):  # a router that had to abort the reply does not count the tokens of earlier calls
+        if isinstance(piece, Usage):  # with logits, a router that aborts the reply was not told of the earlier tokens
             return replace(piece, completion_tokens=self._transcript.num_tokens)
-        return self._transcript.add(piece)
+        new = self._transcript.add(piece)
+        if isinstance(new, ChoiceDelta) and new.finish and new.finish.reason is FinishReason.ABORT:
+            _complete_aborted(new, self._transcript.choices[new.index])
+        return new
+
+
+def _complete_aborted(last: ChoiceDelta, choice: ChoiceTranscript) -> None:
+    """Make an aborted choice's last delta agree with what the caller has been given.
+
+    The router may have only a part of that: it is never sent the earlier text, nor the tokens of a reply with logits.
+    """
+    last.score = score_of(choice.logprobs)
+    if last.message is None:
+        return
+    if choice.is_source_behind:  # so the router may have taken half of a call or a tag for text
+        last.message["content"] = ""
+        last.message.pop("reasoning_content", None)
+    if "prompt_token_ids" in last.message:
+        last.message["generation_token_ids"] = choice.token_ids.tolist()
+        last.message["generation_log_probs"] = [max(logprob, LOWEST_LOGPROB) for logprob in choice.logprobs]

@@ -4,9 +4,12 @@ A source that takes a reply over starts each choice from its first token again, 
 from the start. That is a new worker for a router, and a new router for a client. Both drop the repeated part here.
 """
 
+import operator
 from array import array
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any, cast
 
 import numpy as np
@@ -36,13 +39,19 @@ class ChoiceTranscript:
 
     def __init__(self) -> None:
         self.token_ids = array("i")
-        self.logprobs = array("d")  # if it was resumed without its logprobs, only the later tokens have one
+        # One for each token, or none. After a resumption without logprobs, only the later tokens have one.
+        self.logprobs = array("d")
         self.is_finished = False
         self.num_logit_rows = 0
         self.num_routed_tokens = 0
         self._text = _Text()
         self._message_texts: defaultdict[object, _Text] = defaultdict(_Text)
         self._next_position = 0  # that the present source will send
+
+    @property
+    def is_source_behind(self) -> bool:
+        """Tell whether the present source has yet to repeat some of the text."""
+        return self._text.num_to_drop > 0
 
     def restart(self) -> None:
         self._next_position = 0
@@ -132,6 +141,11 @@ class Transcript:
             choice.num_routed_tokens += len(rows)
             return replace(piece, position=choice.num_routed_tokens - len(rows), experts=rows) if len(rows) else None
         return None if self._is_restarted else piece
+
+
+def score_of(logprobs: Sequence[float]) -> float | None:
+    """Add the logprobs one by one, as a worker does. `sum` rounds differently from Python 3.12 on."""
+    return reduce(operator.add, logprobs) if logprobs else None
 
 
 def _last(count: int, values: list[Any]) -> list[Any]:

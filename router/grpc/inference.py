@@ -53,6 +53,8 @@ def _check_resumed_choices(resumed: pb.Resumption, params: SamplingParams) -> No
         raise InvalidRequestError(f"resume.choices must each have another index from 0 to {params.width - 1}")
     if params.max_tokens and any(len(choice.token_ids) > params.max_tokens for choice in resumed.choices):
         raise InvalidRequestError("a choice in resume.choices has more than max_tokens")
+    if any(len(choice.logprobs) not in (0, len(choice.token_ids)) for choice in resumed.choices):
+        raise InvalidRequestError("a choice in resume.choices must have a logprob for each token, or none")
 
 
 class _Parsed(NamedTuple):

@@ -10,8 +10,10 @@ import pytest
 from baton import AsyncClient, Client, InvalidRequestError, SamplingParams, UnavailableError
 from baton.client import generate_request
 from baton.errors import BatonError
+from baton.outputs import ChoiceDelta, Finish, FinishReason
 from baton.router.flight import Flight
 from baton.transport import rpc
+from baton.transport.resuming import Resumer, Routers
 from tests.support.chats import HELLO, TOOLS, chatting, save_chat_model
 from tests.support.clusters import in_process, run
 from tests.support.proxies import breaking, in_order
@@ -110,6 +112,34 @@ def test_a_stream_never_goes_on_with_other_weights_or_arithmetic(tiny, split, wh
         assert other.total("steps") == 0
 
 
+@pytest.mark.parametrize(("with_logits", "num_bytes"), [(False, 6000), (True, 200_000)])  # both break in mid-stream
+def test_a_chat_that_the_next_router_aborts_has_the_score_and_the_ids_of_its_tokens(tmp_path, with_logits, num_bytes):
+    model = save_chat_model(tmp_path, "qwen")
+    params = replace(LONG, n=1, return_generation_logits=with_logits)
+    with chatting(model, context=0) as first, chatting(model, context=0) as other:
+        other.router._shared.view = replace(other.router.view, weights_version="1", weights_id="1")
+        with breaking(first.grpc_address, num_bytes) as lost, in_order([lost, other.grpc_address]) as client:
+            stream = list(client.stream_chat(HELLO, params, return_token_ids=True))
+    _, token_ids, logprobs, _, _, finishes = joined(stream)[0][0]
+    last = [each.message for news in stream for each in news.outputs][-1]
+    assert token_ids
+    assert finishes == [("abort", None, pytest.approx(sum(logprobs)))]
+    assert (last["generation_token_ids"], last["generation_log_probs"]) == (token_ids, logprobs)
+
+
+def test_half_of_a_call_that_the_caller_has_whole_does_not_become_content_in_an_abort():
+    def read(text, message, finish=None):
+        delta = ChoiceDelta(0, 0, [5], text, finish=finish, message=message)
+        return resumer._new_part_of(delta)
+
+    resumer = Resumer(generate_request([5], LONG), Routers(2), whole=False)
+    call = {"index": 0, "id": "a", "function": {"name": "f", "arguments": "{}"}}
+    read('<tool_call>{"name": "f", "arguments": {}}</tool_call>', {"content": "", "tool_calls": [call]})
+    resumer._transcript.restart()
+    last = read('<tool_call>{"na', {"content": '<tool_call>{"na'}, Finish(FinishReason.ABORT))
+    assert (last.text, last.message) == ("", {"content": ""})
+
+
 def test_workers_of_two_arithmetics_are_never_paired(tiny):
     with in_process(tiny) as cluster:
         context, _ = cluster.router._workers.values()
@@ -147,6 +177,13 @@ def test_known_tokens_that_do_not_suit_the_request_are_refused(split, choices, m
     for index, token_ids in choices:
         request.resume.choices.add(index=index, token_ids=token_ids)
     with pytest.raises(InvalidRequestError, match=message), rpc.raising_errors():
+        split.client._stubs[0].Generate(request)
+
+
+def test_known_tokens_with_too_many_logprobs_are_refused(split):
+    request = generate_request([5, 6], LONG)
+    request.resume.choices.add(index=0, token_ids=[5], logprobs=[-1.0, -2.0])
+    with pytest.raises(InvalidRequestError, match="a logprob for each token"), rpc.raising_errors():
         split.client._stubs[0].Generate(request)
 
 
