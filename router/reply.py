@@ -161,7 +161,8 @@ class Stitcher:
     def abort(self) -> list[Piece]:
         """End every choice where it stands, and return what can be sent now."""
         self.rewind()
-        # No worker will replay the client's tokens now, but the score, the usage and a chat's message count them.
+        # No worker will replay the client's tokens now. The score, the usage, the changes of weights and a chat's
+        # token ids must still count them, whichever gRPC client asks.
         replayed = self.add([known.as_delta() for known in self._resumed])
         num_choices = self._params.n if self._params.use_beam_search else self._params.width
         for index in range(num_choices):

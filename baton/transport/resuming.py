@@ -109,7 +109,8 @@ class Resumer:
         return pieces
 
     def _new_part_of(self, piece: Piece) -> Piece | None:
-        if isinstance(piece, Usage):  # with logits, a router that aborts the reply was not told of the earlier tokens
+        if isinstance(piece, Usage):
+            # A reply with logits resumes without its tokens, so a router that aborts it counts too few.
             return replace(piece, completion_tokens=self._transcript.num_tokens)
         new = self._transcript.add(piece)
         if isinstance(new, ChoiceDelta) and new.finish and new.finish.reason is FinishReason.ABORT:

@@ -39,7 +39,7 @@ class ChoiceTranscript:
 
     def __init__(self) -> None:
         self.token_ids = array("i")
-        # One for each token, or none. After a resumption without logprobs, only the later tokens have one.
+        # Usually one for each token, or none. After a resumption without logprobs, only the later tokens have one.
         self.logprobs = array("d")
         self.is_finished = False
         self.num_logit_rows = 0

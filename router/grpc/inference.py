@@ -203,6 +203,8 @@ class InferenceService:
         intake = self._router.intake
         size = len(message.data)
         model, source, params, resumed = await run_sized(size, message.parse)
+        if resumed and any(len(choice.token_ids) > intake.info.max_model_len for choice in resumed.choices):
+            raise InvalidRequestError("a choice in resume.choices has more tokens than the model's max_model_len")
         if not isinstance(source, Chat):
             (request,) = await intake.build([source], params, streaming, model)
             return _Built(request, None, resumed)

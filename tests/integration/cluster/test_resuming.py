@@ -180,6 +180,13 @@ def test_known_tokens_that_do_not_suit_the_request_are_refused(split, choices, m
         split.client._stubs[0].Generate(request)
 
 
+def test_more_known_tokens_than_the_model_can_hold_are_refused(split):
+    request = generate_request([5, 6], SamplingParams(max_tokens=None))
+    request.resume.choices.add(index=0, token_ids=[5] * (split.client.model_info().max_model_len + 1))
+    with pytest.raises(InvalidRequestError, match="max_model_len"), rpc.raising_errors():
+        split.client._stubs[0].Generate(request)
+
+
 def test_known_tokens_with_too_many_logprobs_are_refused(split):
     request = generate_request([5, 6], LONG)
     request.resume.choices.add(index=0, token_ids=[5], logprobs=[-1.0, -2.0])
