@@ -1,12 +1,15 @@
 """One answer, bit for bit, however a request is served. Counters show that each way was really taken."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 
 from baton import SamplingParams
 from baton.ctx_worker import service as context_service
+from baton.engine.speculation.budget import Budget
 from baton.models.hub import describe
+from baton.router import attempt
 from baton.transport import tensors
 from tests.support.clusters import in_process, served
 from tests.support.models import END_ID, FAMILIES, save_tiny_model
@@ -34,10 +37,11 @@ def check_answers(cluster, expected):
     cluster.assert_idle()
 
 
-def check_split(cluster, expected):
+def check_split(cluster, expected, offers=()):
+    """For each cached prefix that it `offers` to a context worker, a generation worker computes one token."""
     check_answers(cluster, expected)
     assert cluster.total("kv_bytes_received", "generation") > 0
-    assert cluster.total("prompt_tokens_computed", "generation") == 0, "generation computed prompt tokens"
+    assert cluster.total("prompt_tokens_computed", "generation") == len(offers), "generation computed prompt tokens"
 
 
 @pytest.mark.parametrize(
@@ -50,9 +54,12 @@ def check_split(cluster, expected):
     ],
     ids=str,
 )
-def test_split(tiny, expected, settings):
+def test_split(tiny, expected, settings, monkeypatch):
+    offers = []  # how many there are depends on when the router hears what each worker has cached
+    start_of = attempt._start_of
+    monkeypatch.setattr(attempt, "_start_of", lambda *args: offers.append(args) or start_of(*args))
     with in_process(tiny, kv_blocks=2048, **settings) as cluster:
-        check_split(cluster, expected)
+        check_split(cluster, expected, offers)
         assert (cluster.total("kv_bytes_shared") == 0) == (settings.get("kv_transport") == "grpc")
 
 
@@ -107,7 +114,7 @@ def test_a_mixture_of_experts_split_chunked_cached_speculated_and_preempted(tmp_
     [
         ("llama3", {"max_num_tokens": 24}, "kv_bytes_received"),
         ("llama3", {"context": 0, "kv_blocks": 20, "max_num_tokens": 20}, "preemptions"),
-        ("llama3", {"speculation": "auto", "adaptive_drafts": True}, "drafts_accepted"),
+        ("llama3", {"speculation": "auto", "adaptive_drafts": False}, "drafts_accepted"),
         pytest.param("gpt-oss", {"kv_blocks": 20, "kv_transport": "grpc"}, "preemptions", marks=pytest.mark.acceptance),
         (
             "qwen3.5",
@@ -117,7 +124,7 @@ def test_a_mixture_of_experts_split_chunked_cached_speculated_and_preempted(tmp_
     ],
     ids=str,
 )
-def test_overlapped(tmp_path, family, settings, counter):
+def test_overlapped(tmp_path, family, settings, counter, monkeypatch):
     """A step whose logits are returned is not overlapped, so the first batch asks for none, and compares logprobs."""
     model = describe(save_tiny_model(tmp_path, **FAMILIES[family]))
     # Under one salt, the requests that are sent again draft from their first replies.
@@ -126,6 +133,10 @@ def test_overlapped(tmp_path, family, settings, counter):
     requests = plain, REQUESTS[:20] + plain[20:50]
     with in_process(model, context=0, enable_prefix_caching=False, async_scheduling=False) as alone:
         expected = [[bits(alone.client.generate(*each)) for each in batch] for batch in requests]
+    if counter == "drafts_accepted":
+        # An adaptive budget goes by the clock and may never draft. A fixed one never overlaps. This one does both.
+        turns = cycle([True] * 7 + [False] * 6)
+        monkeypatch.setattr(Budget, "is_open", property(lambda _: next(turns)))
     with in_process(model, async_scheduling=True, **settings) as cluster:
         for batch, answers in zip(requests, expected, strict=True):
             assert list(map(bits, generate_together(cluster.client, batch))) == answers
