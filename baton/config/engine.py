@@ -25,7 +25,7 @@ class EngineConfig:
     backend: BackendName = option("native", "Model", "What computes the tokens.")
     backend_args: dict[str, Any] | None = option(None, "Model", "More arguments for TensorRT-LLM.", flag=False)
     device: Device = option("auto", "Devices", "auto takes GPUs where there are any.")
-    tensor_parallel_size: int = option(1, "Devices", "Ranks of one worker, each with a GPU.", minimum=1)
+    tensor_parallel_size: int = option(1, "Devices", "Ranks that divide each layer, each with a GPU.", minimum=1)
     free_gpu_memory_fraction: float = option(0.9, "Devices", "The KV pools' share of what the weights leave free.")
     gpu_memory_utilization: float | None = option(
         None, "Devices", "In place of that: the share of a GPU for weights, buffers and KV pools together."
@@ -64,6 +64,7 @@ class EngineConfig:
     max_loras: int = option(8, "Adapters", "Adapters that are loaded at once.", minimum=1)
     max_lora_rank: int = option(16, "Adapters", "The highest rank of any adapter.", minimum=1)
     enable_return_routed_experts: bool = option(False, "Model", "Keep the experts that each token took.")
+    pipeline_parallel_size: int = option(1, "Devices", "Stages that divide the layers, each with its ranks.", minimum=1)
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -95,8 +96,15 @@ class EngineConfig:
             raise OptionError("kv_cache_dir_size", "needs --kv-cache-dir")
         if self.enable_lora and self.quantization != "none":
             raise OptionError("enable_lora", f"is not implemented with --quantization {self.quantization}")
+        if self.pipeline_parallel_size > 1 and self.kv_transport == "nixl":
+            raise OptionError("kv_transport", "nixl is not implemented with --pipeline-parallel-size")
         if self.backend_args and self.backend == "native":
             raise OptionError("backend_args", "needs --backend tensorrt_llm")
+
+    @property
+    def num_ranks(self) -> int:
+        """The ranks of one worker, over all its stages."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def token_budget(self) -> int:

@@ -58,7 +58,6 @@ NATIVE_RENAMED = {
 NATIVE_DISABLING = {"disable_overlap_scheduler": "async_scheduling"}
 # Each is accepted with the one value that says what the engine does anyway.
 NATIVE_FIXED: dict[str, bool | int | str] = {
-    "pipeline_parallel_size": 1,
     "context_parallel_size": 1,
     "enable_attention_dp": False,
     "enable_autotuner": False,

@@ -111,3 +111,23 @@ class Runner(Protocol):
 
     def close(self) -> None:
         """End its threads and processes. Its memory goes back once nothing refers to it."""
+
+
+class StageRunner(Runner, Protocol):
+    """A runner that may have only one stage of the model. Its caches and tables are then that stage's."""
+
+    @property
+    def digests(self) -> dict[str, bytes]:
+        """Return a digest of each of its tensors."""
+
+    def forward_stage(self, chunks: list[Chunk], hidden: np.ndarray | None) -> Rows:
+        """Go on from what the stage before has returned for these chunks. The first stage gets None.
+
+        The last stage returns logits. Another returns the residual stream, as [rows, size] of float32 on the host, in
+        an order and with a padding that are the runner's own. The next call may overwrite it.
+        """
+
+    def taps_on_host(self, cache: int, blocks: list[int], slots: list[int]) -> np.ndarray:
+        """Return `read_taps` in the host's memory. Any thread may call it, even during a step."""
+
+    def to_device(self, rows: np.ndarray) -> Rows: ...

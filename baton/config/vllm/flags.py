@@ -164,7 +164,6 @@ TAKE_SEVERAL = ("cudagraph_capture_sizes", "cuda_graph_sizes", "collect_detailed
 
 # These are noted with one of the values that say what Baton does anyway. With any other, `ADVICE` applies.
 HARMLESS_VALUES = {
-    "pipeline_parallel_size": ("1",),
     "decode_context_parallel_size": ("1",),
     "prefill_context_parallel_size": ("1",),
     "nnodes": ("1",),
@@ -193,7 +192,7 @@ HARMLESS_VALUES = {
 ADVICE = {
     **_because(
         "use --tensor-parallel-size",
-        "pipeline_parallel_size decode_context_parallel_size prefill_context_parallel_size",
+        "decode_context_parallel_size prefill_context_parallel_size",
     ),
     **_because(
         "use `baton up` for several nodes",

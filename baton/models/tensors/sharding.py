@@ -9,6 +9,7 @@ from baton.models.architecture import Architecture, Attention, Experts, LatentAt
 from baton.models.caches import Cache
 from baton.models.formats.dtypes import kv_dtype_name, numpy_dtype
 from baton.models.formats.encodings import Encoding
+from baton.models.tensors.slices import fitting_degrees
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,8 @@ class Shard:
 
 def check_degree(model: Architecture, degree: int) -> None:
     """Heads divide among the ranks. So do those of keys and values, or several ranks hold each."""
-    counts = {(mixer.num_heads, mixer.kept.num_heads) for mixer in model.mixers}
-    fitting = [
-        n
-        for n in range(1, max(counts)[0] + 1)
-        if all(heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0) for heads, kv_heads in counts)
-    ]
-    if degree not in fitting:
+    if degree not in (fitting := fitting_degrees(model)):
+        counts = {(mixer.num_heads, mixer.kept.num_heads) for mixer in model.mixers}
         listed = ", and ".join(f"{heads} heads and {kv_heads} KV heads" for heads, kv_heads in sorted(counts))
         raise OptionError(
             "tensor_parallel_size", f"is {degree}, but {listed} allow only {', '.join(map(str, fitting))}"

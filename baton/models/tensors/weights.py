@@ -9,11 +9,12 @@ import xxhash
 
 from baton.errors import StartupError
 from baton.models.adapters import adaptable_modules, origins_of
-from baton.models.architecture import KvScale, Linear, Norm, Vector
+from baton.models.architecture import Architecture, KvScale, Linear, Norm, Vector
 from baton.models.description import ModelDescription, Progress
 from baton.models.formats.dtypes import numpy_dtype
 from baton.models.formats.encodings import TensorSpec
 from baton.models.formats.matrix import Matrix
+from baton.models.stages import Stage
 from baton.models.tensors.checkpoint import Entry, read_entries
 from baton.models.tensors.inventory import Inventory, TensorPart, names_in, tensors_of
 from baton.models.tensors.sharding import Shard
@@ -25,10 +26,17 @@ _MAX_RANDOM_VALUES = 2**22 - 3  # a larger tensor repeats them; a prime, so that
 class Weights:
     """Checks every name, shape and type at once, and then reads only what is asked for.
 
-    The ranks of a worker also divide the tensors among them to hash, so their fingerprint is that of any degree.
+    The stages and ranks of a worker also divide the tensors among them to hash, so their fingerprint is that of any
+    layout.
     """
 
-    def __init__(self, model: ModelDescription, progress: Progress = lambda *_: None, shard: Shard = Shard()) -> None:
+    def __init__(
+        self,
+        model: ModelDescription,
+        progress: Progress = lambda *_: None,
+        shard: Shard = Shard(),
+        stage: Stage = Stage(),
+    ) -> None:
         self._progress = progress
         self._inventory = inventory = Inventory.of(model.architecture)
         self.model = model
@@ -46,16 +54,18 @@ class Weights:
         self._names = inventory.required if self._random else set(self._places)
         if missing := [name for name, spec in inventory.tensors.items() if not (spec.optional or name in self._names)]:
             raise StartupError(f"model {model.name!r} has no tensor {missing[0]}")
-        self._to_hash = set(sorted(self._names)[shard.rank :: shard.degree])
+        self._of_stage = self._names - _names_of_other_stages(model.architecture, stage)
+        self._to_hash = set(sorted(self._of_stage)[shard.rank :: shard.degree])
         self._seen: set[str] = set()
         self.digests: dict[str, bytes] = {}
         self._shard = shard
+        self._stage = stage
         self._adaptable = adaptable_modules(model.architecture)
         self._changed = self._names
 
     def updated(self, model: ModelDescription) -> "Weights":
         """The same model from other files, of which these may be some. What stays is not hashed again."""
-        new = Weights(model, shard=self._shard)
+        new = Weights(model, shard=self._shard, stage=self._stage)
         if any(new._stamps.get(file, stamp) != stamp for file, stamp in self._stamps.items()):
             raise StartupError(f"the files of model {model.name!r} have changed, so an update needs every tensor")
         new._changed = {name for name in new._names if new._places.get(name) != self._places.get(name)}
@@ -68,7 +78,7 @@ class Weights:
 
     @property
     def changed_bytes(self) -> int:
-        entries = {self._places[name][0] for name in self._changed if name in self._places}
+        entries = {self._places[name][0] for name in self._changed & self._of_stage if name in self._places}
         return sum(entry.stop - entry.start for entry in entries)
 
     def unread(self) -> list[str]:
@@ -142,13 +152,23 @@ class Weights:
         if name in self._to_hash and name not in self.digests:
             self.digests[name] = xxhash.xxh3_128_digest(np.ascontiguousarray(tensor).view(np.uint8).data)
         self._seen.add(name)
-        self._progress("loading weights", len(self._seen), len(self._names))
+        self._progress("loading weights", len(self._seen), len(self._of_stage))
         return tensor
 
 
 def fingerprint(digests: dict[str, bytes]) -> str:
     """Of a whole model, from the digests of all its ranks."""
     return xxhash.xxh3_64_hexdigest(b"".join(digests[name] for name in sorted(digests)))
+
+
+def _names_of_other_stages(model: Architecture, stage: Stage) -> set[str]:
+    if stage.count == 1:
+        return set()
+    branches = stage.branches(model)
+    own: list[object] = [model.branches[branches.start : branches.stop]]
+    own += [model.embedding] if stage.is_first else []
+    own += [model.norm, model.head] if stage.is_last else []
+    return names_in(model) - names_in(tuple(own))
 
 
 def _stamps(files: tuple[str, ...]) -> dict[str, tuple[int, int] | None]:
