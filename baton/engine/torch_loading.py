@@ -21,6 +21,7 @@ from baton.engine.torch.rank import RunnerSpec
 from baton.engine.torch.runner import TorchRunner
 from baton.errors import StartupError
 from baton.models.description import ModelDescription, Progress
+from baton.models.stages import Stage
 
 CUDA_KERNELS = "baton.engine.torch.kernels.cuda"
 PLAIN_KERNELS = "baton.engine.torch.kernels.plain"
@@ -46,13 +47,18 @@ def blocks_that_fit(
 
 
 def load_on_gpus(
-    model: ModelDescription, config: EngineConfig, draft: ModelDescription | None, progress: Progress
+    model: ModelDescription,
+    config: EngineConfig,
+    draft: ModelDescription | None,
+    progress: Progress,
+    *,
+    stage: Stage = Stage(),
 ) -> DeviceParts:
     devices = rank_devices(config.tensor_parallel_size)
     from baton.engine.torch.routines import CudaRoutines
 
     with ExitStack() as on_failure:
-        runner = TorchRunner(RunnerSpec(model, config, devices, CUDA_KERNELS), KV_LAYOUT, progress)
+        runner = TorchRunner(RunnerSpec(model, config, devices, CUDA_KERNELS, stage=stage), KV_LAYOUT, progress)
         on_failure.callback(runner.close)
         routines = CudaRoutines(model.architecture.vocab_size, torch.device(devices[0]))
         runner.closing.callback(routines.close)
@@ -77,9 +83,13 @@ def load_on_cpu_ranks(
     draft: ModelDescription | None,
     progress: Progress,
     kernels: str = PLAIN_KERNELS,
+    *,
+    stage: Stage = Stage(),
 ) -> DeviceParts:
-    def load(model: ModelDescription, degree: int, is_draft: bool = False) -> TorchRunner:
-        spec = RunnerSpec(model, replace(config, compute_dtype="float32"), ("cpu",) * degree, kernels, is_draft)
+    def load(model: ModelDescription, degree: int, stage: Stage, is_draft: bool = False) -> TorchRunner:
+        spec = RunnerSpec(
+            model, replace(config, compute_dtype="float32"), ("cpu",) * degree, kernels, is_draft, stage=stage
+        )
         pools = [SharedPool(degree * spec.pool_bytes(index)) for index in range(len(spec.caches))]
         runner = TorchRunner(
             replace(spec, pool_files=tuple(pool.file for pool in pools)), CpuRunner.kv_layout, progress
@@ -91,9 +101,9 @@ def load_on_cpu_ranks(
     if not SharedPool.available:
         raise OptionError("tensor_parallel_size", "needs Linux")
     with ExitStack() as on_failure:
-        runner = load(model, config.tensor_parallel_size)
+        runner = load(model, config.tensor_parallel_size, stage)
         on_failure.callback(runner.close)
-        drafting = load(draft, 1, is_draft=True) if draft else None
+        drafting = load(draft, 1, Stage(), is_draft=True) if draft else None
         on_failure.pop_all()
     routines = TensorRoutines(model.architecture.vocab_size)
     movers: list[KvMover] = [CpuRanksMover(runner.spec, index) for index in range(len(runner.caches))]

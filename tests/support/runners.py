@@ -1,7 +1,7 @@
 """The torch-level model on its own, and checks that hold on every device."""
 
 import random
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -9,24 +9,53 @@ import numpy as np
 from baton.config import EngineConfig
 from baton.engine import torch_loading
 from baton.engine.runner import Chunk
-from baton.models.caches import NO_BLOCK
+from baton.models.caches import NO_BLOCK, caches_of
+from baton.models.stages import Stage
 
 NUM_BLOCKS = 512
 
 
 @contextmanager
-def torch_runner(model, kernels=torch_loading.PLAIN_KERNELS, **settings):
+def torch_runner(model, kernels=torch_loading.PLAIN_KERNELS, stage=Stage(), **settings):
     """On a CPU, the Triton kernels run in Triton's interpreter."""
     config = EngineConfig(**{"device": "cpu", "kv_blocks": NUM_BLOCKS, "max_model_len": 2048} | settings)
     if config.device == "cuda":
         config = replace(config, compute_dtype=settings.get("compute_dtype", "bfloat16"))
-        runner = torch_loading.load_on_gpus(model, config, None, lambda *_: None).runner
+        runner = torch_loading.load_on_gpus(model, config, None, lambda *_: None, stage=stage).runner
     else:
-        runner = torch_loading.load_on_cpu_ranks(model, config, None, lambda *_: None, kernels).runner
+        runner = torch_loading.load_on_cpu_ranks(model, config, None, lambda *_: None, kernels, stage=stage).runner
     try:
         yield runner
     finally:
         runner.close()
+
+
+class InStages:
+    """The stages of a model, which pass each step on. To the checks below it is one runner."""
+
+    def __init__(self, stages):
+        self.stages = stages
+        spec = stages[0].spec
+        model = spec.model.architecture
+        self.caches = caches_of(model, spec.config)
+        self.cache_indices = [each.spec.stage.cache_indices(model, self.caches) for each in stages]
+        self.pools = [pool for each in stages for pool in each.rank.pools]
+        self.to_host = stages[-1].to_host
+
+    def forward(self, chunks):
+        rows = None
+        for stage, indices in zip(self.stages, self.cache_indices, strict=True):
+            own = [chunk._replace(tables=[chunk.tables[index] for index in indices]) for chunk in chunks]
+            rows = stage.forward_stage(own, rows)
+        return rows
+
+
+@contextmanager
+def in_stages(model, count, kernels=torch_loading.PLAIN_KERNELS, **settings):
+    with ExitStack() as stack:
+        yield InStages(
+            [stack.enter_context(torch_runner(model, kernels, each, **settings)) for each in Stage.all(count)]
+        )
 
 
 def all_logits(runner, token_ids):

@@ -30,6 +30,7 @@ from baton.models.architecture import (
 )
 from baton.models.caches import place_of, taps_in
 from baton.models.formats.matrix import Matrix
+from baton.models.stages import Stage
 from baton.models.tensors.weights import Weights
 
 
@@ -144,76 +145,102 @@ class _Fusion:
 
 
 class Decoder:
-    def __init__(self, model: Architecture, share: Share, kernels: Kernels) -> None:
+    """Owns one rank's weights of one stage. Only the first stage embeds tokens, and only the last has the head."""
+
+    def __init__(self, model: Architecture, stage: Stage, share: Share, kernels: Kernels) -> None:
         self._model = model
+        self._stage = stage
         self._degree = share.shard.degree
         self._kernels = kernels
-        self._embedding = share.weight(share.weights.matrix(model.embedding)).values
-        self._branches = [_Branch(branch, share) for branch in model.branches]
-        self._norm = share.gains(model.norm)
-        self.fusion = _Fusion(model.fusion, share, kernels, self._embedding.dtype) if model.fusion else None
-        self._taps = {tap.branch: place_of(tap, share.caches) for tap in model.taps}
         self._share = share
+        self._embedding = share.weight(share.weights.matrix(model.embedding)).values if stage.is_first else None
+        self._branches = {index: _Branch(model.branches[index], share) for index in stage.branches(model)}
+        self._norm = share.gains(model.norm) if stage.is_last else None
+        self.fusion = _Fusion(model.fusion, share, kernels, share.like.dtype) if model.fusion else None
+        self._taps = {tap.branch: place_of(tap, share.caches) for tap in model.taps if tap in taps_in(share.caches)}
         self.adapters: AdapterSlots | None = None
-        width = -(-model.head.features // self._degree)  # a gather needs equal parts
-        self._tokens = slice(share.shard.rank * width, (share.shard.rank + 1) * width)
-        self._is_tied = model.tied_embeddings and self._tokens.stop <= model.vocab_size
-        self._head = Weight(self._embedding[self._tokens]) if self._is_tied else self._own_head(share)
+        self._width = -(-model.head.features // self._degree)  # a gather needs equal parts
+        self._tokens = slice(share.shard.rank * self._width, (share.shard.rank + 1) * self._width)
+        self._is_tied = stage.count == 1 and model.tied_embeddings and self._tokens.stop <= model.vocab_size
+        self._head: Weight | None = None
+        if self._is_tied and self._embedding is not None:
+            self._head = Weight(self._embedding[self._tokens])
+        elif stage.is_last:
+            self._head = self._own_head(share)
 
     def update(self, weights: Weights) -> None:
         """Write what has changed into the tensors that it has, a branch at a time."""
         model = self._model
         share = self._share.on_host(weights)
-        if weights.has_changed(model.embedding):
+        if self._stage.is_first and weights.has_changed(model.embedding):
             copy_into(self._embedding, share.weight(weights.matrix(model.embedding)))
-        for part, branch in zip(model.branches, self._branches, strict=True):
-            if weights.has_changed(part):
-                copy_into(branch, _Branch(part, share))
-        copy_into(self._norm, share.gains(model.norm))
-        if weights.has_changed(model.head) and not self._is_tied:
-            copy_into(self._head, self._own_head(share))
-
-    def _own_head(self, share: Share) -> Weight:
-        head = share.weights.matrix(self._model.head, self._tokens)
-        rows = np.arange(self._tokens.stop - self._tokens.start)
-        return share.weight(head.rows(np.where(rows < len(head.values), rows, -1)))
+        for index, branch in self._branches.items():
+            if weights.has_changed(model.branches[index]):
+                copy_into(branch, _Branch(model.branches[index], share))
+        if self._stage.is_last:
+            copy_into(self._norm, share.gains(model.norm))
+            if weights.has_changed(model.head) and not self._is_tied:
+                copy_into(self._head, self._own_head(share))
 
     def new_logits(self, num_rows: int) -> Tensor:
-        return self._embedding.new_empty(num_rows, self._degree * self._head.num_features, dtype=torch.float32)
+        return self._share.like.new_empty(num_rows, self._degree * self._width, dtype=torch.float32)
+
+    def new_stream(self, num_rows: int) -> Tensor:
+        """Return room for the residual stream of so many rows."""
+        return self._share.like.new_zeros(num_rows, self._model.hidden_size, dtype=torch.float32)
 
     def forward(
         self,
         batches: list[Batch],
         pools: list[Tensor],
         group: RankGroup | Alone,
-        logits: Tensor,
-        states: Tensor | None = None,
+        out: Tensor,
+        given: Tensor | None = None,
     ) -> None:
-        """A drafting head has `states` for its rows. It leaves those of its outputs at their start."""
+        """Fill `out` with logits, or with the residual stream if another stage follows.
+
+        A later stage is `given` the residual stream, on rank 0. A drafting head is `given` a state for each row, and
+        leaves those of its outputs at the start of it.
+        """
         kernels = self._kernels
         step = LayerContext(kernels, batches, pools, group, self.adapters)
         batch = batches[0]
-        token_ids = group.gather(batch.token_ids)[0]  # only rank 0 knows those that have just been drawn
-        start = self._embedding.index_select(0, token_ids)
-        first_inputs = None
-        if self.fusion and states is not None:
-            start, first_inputs = self.fusion.forward(start, states[: len(start)])
-        parts = Parts(start[None], scale=float(self._model.embedding_scale))
-        hidden = torch.zeros_like(start, dtype=torch.float32)
-        for index, branch in enumerate(self._branches):
+        hidden = self.new_stream(len(batch.token_ids)) if self._stage.is_last else out.zero_()
+        parts, first_inputs = self._start(batch, group, given, hidden)
+        for index, branch in self._branches.items():
             inputs = kernels.add_and_norm(hidden, parts, branch.before)
             step.keep(hidden, self._taps.get(index))
             inputs = inputs if index or first_inputs is None else first_inputs
             parts = Parts(group.addends(branch.body.forward(inputs, step)), branch.after, branch.scale)
         inputs = kernels.add_and_norm(hidden, parts, self._norm)
-        step.keep(hidden, self._taps.get(len(self._branches)))
-        if not len(logits):
+        step.keep(hidden, self._taps.get(len(self._model.branches)))
+        if self._head is None or not len(out):
             return
         inputs = inputs.index_select(0, batch.outputs)
-        if self._model.fusion and states is not None:
-            states[: len(inputs)] = inputs if self._model.fusion.norms_output else hidden.index_select(0, batch.outputs)
+        if self._model.fusion and given is not None:
+            given[: len(inputs)] = inputs if self._model.fusion.norms_output else hidden.index_select(0, batch.outputs)
         if self._degree == 1:
-            kernels.matmul(inputs, self._head, logits)
+            kernels.matmul(inputs, self._head, out)
         else:
-            own = kernels.matmul(inputs, self._head, logits.new_empty(len(logits), self._head.num_features))
-            logits.view(len(logits), self._degree, -1).copy_(group.gather(own).transpose(0, 1))
+            own = kernels.matmul(inputs, self._head, out.new_empty(len(out), self._width))
+            out.view(len(out), self._degree, -1).copy_(group.gather(own).transpose(0, 1))
+
+    def _start(
+        self, batch: Batch, group: RankGroup | Alone, given: Tensor | None, hidden: Tensor
+    ) -> tuple[Parts, Tensor | None]:
+        """Return what the residual stream starts as, and the first branch's inputs unless it makes them from that."""
+        if self._embedding is None:
+            assert given is not None
+            hidden.copy_(group.broadcast(given))
+            return Parts(self._share.like.new_zeros(1, *given.shape)), None
+        token_ids = group.gather(batch.token_ids)[0]  # only rank 0 knows those that have just been drawn
+        start = self._embedding.index_select(0, token_ids)
+        first_inputs = None
+        if self.fusion and given is not None:
+            start, first_inputs = self.fusion.forward(start, given[: len(start)])
+        return Parts(start[None], scale=float(self._model.embedding_scale)), first_inputs
+
+    def _own_head(self, share: Share) -> Weight:
+        head = share.weights.matrix(self._model.head, self._tokens)
+        rows = np.arange(self._width)
+        return share.weight(head.rows(np.where(rows < len(head.values), rows, -1)))

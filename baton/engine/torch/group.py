@@ -26,6 +26,9 @@ class Alone:
 
     addends = gather
 
+    def broadcast(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows
+
 
 class RankGroup:
     """It has no place in torch's global state, so a process can hold several, and end one and start another."""
@@ -46,6 +49,11 @@ class RankGroup:
         parts = part.new_empty((self._degree, *part.shape))
         private.gather_into(self._backend, parts, part)
         return parts
+
+    def broadcast(self, rows: torch.Tensor) -> torch.Tensor:
+        """Overwrite `rows` with those of rank 0, and return them."""
+        self._backend.broadcast([rows]).wait()
+        return rows
 
     def addends(self, part: torch.Tensor) -> torch.Tensor:
         """[addends, ...] whose sum is that of every rank's `part`.

@@ -24,6 +24,7 @@ from baton.errors import StartupError
 from baton.models.adapters import Adapter
 from baton.models.caches import Cache, caches_of
 from baton.models.description import ModelDescription, Progress
+from baton.models.stages import Stage
 from baton.models.tensors.sharding import Shard, dtype_name, rank_block_bytes, rank_block_shape
 from baton.models.tensors.weights import Weights
 
@@ -38,6 +39,7 @@ class RunnerSpec:
     kernels: str  # the name of their module
     is_draft: bool = False
     pool_files: tuple[int, ...] = ()  # on a CPU, for each cache, an open file for all ranks' pools
+    stage: Stage = Stage()
 
     @property
     def on_gpu(self) -> bool:
@@ -59,7 +61,8 @@ class RunnerSpec:
 
     @cached_property
     def caches(self) -> tuple[Cache, ...]:
-        return caches_of(self.model.architecture, self.config, self.is_draft)
+        model = self.model.architecture
+        return self.stage.caches(model, caches_of(model, self.config, self.is_draft))
 
     @cached_property
     def pagings(self) -> list[Paging]:
@@ -96,10 +99,10 @@ class Rank:
         kernels: Any = importlib.import_module(spec.kernels)
         like = torch.empty(0, dtype=getattr(torch, spec.config.compute_dtype), device=self.device)
         shard = Shard(rank, len(spec.devices))
-        weights = Weights(spec.model, progress, shard)
+        weights = Weights(spec.model, progress, shard, spec.stage)
         try:
             share = Share(weights, shard, like, self._max_positions, spec.caches)
-            self.decoder = Decoder(spec.model.architecture, share, kernels)
+            self.decoder = Decoder(spec.model.architecture, spec.stage, share, kernels)
             if spec.num_adapters:
                 self.decoder.adapters = AdapterSlots(share.sites, spec.num_adapters, spec.config.max_lora_rank, like)
             self._memories: list[DeviceMemory] = []
@@ -108,6 +111,7 @@ class Rank:
         except (torch.OutOfMemoryError, MemoryError) as error:
             self.close()
             raise StartupError(f"{like.device} has too little free memory for the weights and the KV pool") from error
+        weights.hash_all()
         self.weights = weights
         size = spec.model.architecture.hidden_size
         self.states = like.new_zeros(MAX_HEAD_ROWS, size, dtype=torch.float32) if self.decoder.fusion else None
@@ -142,7 +146,8 @@ class Rank:
             return
         length = max_packed_length(counts[-1], self._spec.pagings, self._max_positions, self._spec.num_adapters)
         self._packed = torch.empty(length, dtype=torch.int32, device=self.device)
-        self._logits = self.decoder.new_logits(counts[-1])
+        self._out = self._new_out(counts[-1], counts[-1])
+        self._stream = self._new_stream(counts[-1])
         memory = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()
         kinds = [
@@ -155,22 +160,28 @@ class Rank:
             progress("compiling kernels", done, len(kinds))
             padding, shape = pack([], self._spec.pagings, num_rows, has_trees, [None] * num_adapters)
             upload(padding, self.device, self._packed)
-            self._compute(self._packed, shape, self._logits[:num_rows])
+            self._compute(self._packed, shape, self._out[:num_rows], self._stream)
             torch.cuda.synchronize()
             graph = self._graphs[shape] = torch.cuda.CUDAGraph()
             with torch.cuda.stream(stream):
                 graph.capture_begin(memory, capture_error_mode="thread_local")
-                self._compute(self._packed, shape, self._logits[:num_rows])
+                self._compute(self._packed, shape, self._out[:num_rows], self._stream)
                 graph.capture_end()
         self._compile_large_steps(counts[-1])
         progress("compiling kernels", len(kinds), len(kinds))
 
     def step(
-        self, packed: np.ndarray, shape: BatchShape, drawn: Sequence[Rows] = (), unread: np.ndarray | None = None
+        self,
+        packed: np.ndarray,
+        shape: BatchShape,
+        drawn: Sequence[Rows] = (),
+        unread: np.ndarray | None = None,
+        hidden: np.ndarray | None = None,
     ) -> Tensor:
-        """Launch a step. On a GPU it returns before the logits are there.
+        """Launch a step, and return its logits or the next stage's stream. On a GPU they are not there yet.
 
-        Only rank 0 has the `drawn` ids, and the `unread_rows` that take their tokens from them.
+        Only rank 0 has the `drawn` ids, the `unread_rows` that take their tokens from them, and the `hidden` stream of
+        the stage before.
         """
         self._bind()
         graph = self._graphs.get(shape)
@@ -179,12 +190,15 @@ class Rank:
             rows, draws = upload(unread, self.device)
             ids = torch.cat([torch.as_tensor(each) for each in drawn])
             on_device[: shape.num_rows].index_copy_(0, rows, ids.index_select(0, draws).int())
+        stream = self._stream if graph else self._new_stream(shape.num_rows)
+        if hidden is not None:
+            upload(np.require(hidden, requirements=["C", "W"]), self.device, stream)  # torch takes no read-only array
         if graph:
             graph.replay()
-            return self._logits
-        logits = self.decoder.new_logits(shape.num_outputs)
-        self._compute(on_device, shape, logits)
-        return logits
+            return self._out
+        out = self._new_out(shape.num_rows, shape.num_outputs)
+        self._compute(on_device, shape, out, stream)
+        return out
 
     def copy_block(self, cache: int, source: int, target: int) -> None:
         self.pools[cache][target] = self.pools[cache][source]
@@ -217,13 +231,23 @@ class Rank:
             num_rows = min(2 * num_rows, most)
             for num_adapters in sorted({0, self._spec.num_adapters}):
                 padding, shape = pack([], self._spec.pagings, num_rows, adapters=[None] * num_adapters)
-                self._compute(upload(padding, self.device), shape, self._logits[:0])
+                self._compute(
+                    upload(padding, self.device), shape, self._new_out(num_rows, 0), self._new_stream(num_rows)
+                )
 
     def _allocate_pool(self, index: int) -> Tensor:
         torch.cuda.empty_cache()
         self._memories.append(memory := DeviceMemory(self.device.index, self._spec.pool_bytes(index)))
         return self._spec.as_pools(index, torch.as_tensor(memory, device=self.device))[0]
 
-    def _compute(self, packed: Tensor, shape: BatchShape, logits: Tensor) -> None:
+    def _new_stream(self, num_rows: int) -> Tensor | None:
+        """Return room for what the stage before hands on, if there is such a stage."""
+        return None if self._spec.stage.is_first else self.decoder.new_stream(num_rows)
+
+    def _new_out(self, num_rows: int, num_outputs: int) -> Tensor:
+        return self.decoder.new_logits(num_outputs) if self._spec.stage.is_last else self.decoder.new_stream(num_rows)
+
+    def _compute(self, packed: Tensor, shape: BatchShape, out: Tensor, stream: Tensor | None) -> None:
         batches = Batch.views(packed, shape, self._max_positions)
-        self.decoder.forward(batches, self.pools, self.group or Alone(), logits, self.states)
+        given = self.states if stream is None else stream[: shape.num_rows]
+        self.decoder.forward(batches, self.pools, self.group or Alone(), out, given)

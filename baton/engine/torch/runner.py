@@ -20,6 +20,8 @@ from baton.models.tensors.weights import fingerprint
 
 
 class TorchRunner:
+    """Owns the ranks of one stage, which is usually the whole model. It is a `StageRunner`."""
+
     def __init__(self, spec: RunnerSpec, kv_layout: str, progress: Progress) -> None:
         self.spec = spec
         self.kv_layout = kv_layout
@@ -28,7 +30,7 @@ class TorchRunner:
         self.caches = spec.caches
         if spec.on_gpu:
             self.closing.callback(release_cached_memory)
-        self._logits_stream = torch.cuda.Stream(spec.devices[0]) if spec.on_gpu else None
+        self._download_stream = torch.cuda.Stream(spec.devices[0]) if spec.on_gpu else None
         try:
             self._load(progress)
             self._digests = self._from_each("digests")
@@ -41,9 +43,12 @@ class TorchRunner:
         self._adapters: list[str | None] = [None] * spec.num_adapters  # by slot
 
     @property
+    def digests(self) -> dict[str, bytes]:
+        return {name: digest for each in self._digests for name, digest in each.items()}
+
+    @property
     def fingerprint(self) -> str:
-        digests = {name: digest for each in self._digests for name, digest in each.items()}
-        return f"{fingerprint(digests)}/{'cuda-' * self.spec.on_gpu}{self.spec.config.compute_dtype}"
+        return f"{fingerprint(self.digests)}/{'cuda-' * self.spec.on_gpu}{self.spec.config.compute_dtype}"
 
     def on_loss(self, report: Callable[[WorkerLost], object]) -> None:
         """Have another thread call `report` when a rank dies."""
@@ -51,13 +56,11 @@ class TorchRunner:
             self.children.on_loss.append(report)
 
     def forward(self, chunks: list[Chunk], drawn: Sequence[Rows] = ()) -> Tensor:
-        num_rows = sum(len(chunk.token_ids) for chunk in chunks)
-        padded = next((size for size in self.spec.graph_rows if size >= num_rows), None)
-        adapters = self._adapters if any(chunk.adapter for chunk in chunks) else ()
-        packed = pack(chunks, self.spec.pagings, padded, adapters=adapters)
-        unread = unread_rows(chunks) if drawn else None
-        logits: Tensor = self._everywhere("step", *packed, drawn=drawn, unread=unread)
-        return logits[: sum(chunk.num_outputs for chunk in chunks)]
+        return self._step(chunks, drawn=drawn, unread=unread_rows(chunks) if drawn else None)
+
+    def forward_stage(self, chunks: list[Chunk], hidden: np.ndarray | None) -> Rows:
+        out = self._step(chunks, hidden=hidden)
+        return out if self.spec.stage.is_last else download(out, self._download_stream)
 
     def predict(self, chunks: list[Chunk], states: Tensor, are_taps: bool) -> tuple[Tensor, Tensor]:
         fusion = self.rank.decoder.fusion
@@ -70,6 +73,12 @@ class TorchRunner:
     def read_taps(self, cache: int, blocks: list[int], slots: list[int]) -> Tensor:
         at = upload(np.array([blocks, slots]), self.rank.device)
         return self.rank.pools[cache][:, 0, :, 0][at[0], :, at[1]].flatten(1).float()
+
+    def taps_on_host(self, cache: int, blocks: list[int], slots: list[int]) -> np.ndarray:
+        return download(self.read_taps(cache, blocks, slots)).copy()
+
+    def to_device(self, rows: np.ndarray) -> Tensor:
+        return upload(np.array(rows, order="C"), self.rank.device)
 
     def stage_weights(self, model: ModelDescription) -> Commit:
         """A GPU has no room for two versions, so this only checks the files."""
@@ -111,7 +120,7 @@ class TorchRunner:
         return self.rank.decoder.new_logits(num_rows)
 
     def to_host(self, rows: Tensor) -> np.ndarray:
-        return download(rows, self._logits_stream)[:, : self.spec.model.architecture.head.features].copy()
+        return download(rows, self._download_stream)[:, : self.spec.model.architecture.head.features].copy()
 
     def warm(self, first_unused: list[int]) -> bool:
         return False
@@ -121,6 +130,15 @@ class TorchRunner:
 
     def close(self) -> None:
         self.closing.close()
+
+    def _step(self, chunks: list[Chunk], **only_here: Any) -> Tensor:
+        """Launch a step on every rank, and return its results without their padding."""
+        num_rows = sum(len(chunk.token_ids) for chunk in chunks)
+        padded = next((size for size in self.spec.graph_rows if size >= num_rows), None)
+        adapters = self._adapters if any(chunk.adapter for chunk in chunks) else ()
+        packed = pack(chunks, self.spec.pagings, padded, adapters=adapters)
+        out: Tensor = self._everywhere("step", *packed, **only_here)
+        return out[: sum(chunk.num_outputs for chunk in chunks) if self.spec.stage.is_last else num_rows]
 
     def _load(self, progress: Progress) -> None:
         spec = self.spec

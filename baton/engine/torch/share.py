@@ -29,21 +29,21 @@ class Share:
         self.caches = caches
         self.weights = weights
         self.shard = shard
-        self._like = like
+        self.like = like
         self._max_positions = max_positions
         self._angles: dict[Rope, Tensor] = {}
         self.sites: list[Site] = []
 
     def on_host(self, weights: Weights) -> "Share":
         """For an update's parts on their way to this one's."""
-        other = Share(weights, self.shard, self._like.cpu(), self._max_positions, self.caches)
+        other = Share(weights, self.shard, self.like.cpu(), self._max_positions, self.caches)
         other._angles = self._angles
         return other
 
     def place(self, array: np.ndarray) -> Tensor:
         """In the dtype that it has."""
         copy = np.array(array, order="C")  # torch takes no view of a file that is only read
-        return torch.from_numpy(copy.view(np.uint8)).view(getattr(torch, array.dtype.name)).to(self._like.device)
+        return torch.from_numpy(copy.view(np.uint8)).view(getattr(torch, array.dtype.name)).to(self.like.device)
 
     def gains(self, norm: Norm | None) -> Gains | None:
         return Gains(self.place(self.weights.gains(norm)), float(norm.eps)) if norm else None
@@ -71,7 +71,7 @@ class Share:
     def _weight(self, matrix: Matrix) -> Weight:
         bias = None if matrix.bias is None else self.place(matrix.bias)
         if matrix.scales is None:
-            return Weight(self.place(matrix.values).to(self._like.dtype), bias=bias)
+            return Weight(self.place(matrix.values).to(self.like.dtype), bias=bias)
         values = matrix.values
         is_float4 = values.dtype.name == FLOAT4
         if matrix.has_codes or is_float4:

@@ -13,7 +13,7 @@ from baton.engine.torch.rank import Rank, RunnerSpec
 from baton.models.hub import describe
 from baton.models.tensors.sharding import Shard, overlaps
 from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model
-from tests.support.runners import all_logits, check_same_bits_in_any_chunk_and_batch, torch_runner
+from tests.support.runners import all_logits, check_same_bits_in_any_chunk_and_batch, in_stages, torch_runner
 from tests.support.workloads import random_prompt
 
 TOKENS = random_prompt(random.Random(0), 150)
@@ -49,10 +49,16 @@ def test_four_ranks_match_transformers_and_give_a_row_the_same_bits_in_any_batch
 
 
 @pytest.mark.parametrize(
-    ("family", "kv_dtype"),
-    [("llama3", "float16"), ("glm-4.5", "fp8"), ("gpt-oss", "float16"), ("deepseek-v3", "fp8"), ("qwen3.5", "float16")],
+    ("family", "kv_dtype", "num_stages"),
+    [
+        ("llama3", "float16", 1),
+        ("glm-4.5", "fp8", 1),
+        ("gpt-oss", "float16", 2),
+        ("deepseek-v3", "fp8", 1),
+        ("qwen3.5", "float16", 3),
+    ],
 )
-def test_steps_that_are_padded_for_a_graph_give_the_same_bits(tmp_path, monkeypatch, family, kv_dtype):
+def test_steps_that_are_padded_for_a_graph_give_the_same_bits(tmp_path, monkeypatch, family, kv_dtype, num_stages):
     """The stand-in for a graph repeats the last call on the same buffers, as a real one does."""
     calls = []
     replays = []
@@ -71,10 +77,23 @@ def test_steps_that_are_padded_for_a_graph_give_the_same_bits(tmp_path, monkeypa
     for name in ("graph_pool_handle", "Stream", "stream", "synchronize"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    with torch_runner(describe(save_tiny_model(tmp_path, **FAMILIES[family])), kv_dtype=kv_dtype) as runner:
+    with in_stages(describe(save_tiny_model(tmp_path, **FAMILIES[family])), num_stages, kv_dtype=kv_dtype) as runner:
         row_counts = check_same_bits_in_any_chunk_and_batch(runner, TOKENS, [1, 1, 2, 5, 30], [0, 0, 1, 9])
-    assert replays == [min(size for size in (1, 4, 32) if size >= count) for count in row_counts if count <= 32]
+    padded = [min(size for size in (1, 4, 32) if size >= count) for count in row_counts if count <= 32]
+    assert replays == np.repeat(padded, num_stages).tolist()
     assert set(replays) == {1, 4, 32}
+
+
+@pytest.mark.parametrize(("family", "degree"), [("granite-moe", 1), ("qwen3.5", 1), ("gemma3", 2)])
+def test_stages_give_the_bits_of_the_whole_and_each_reads_only_its_own_tensors(tmp_path, family, degree):
+    model = describe(save_tiny_model(tmp_path, **FAMILIES[family]))
+    with torch_runner(model, tensor_parallel_size=degree) as whole:
+        expected, digests = all_logits(whole, TOKENS[:20]), whole.digests
+    with in_stages(model, 2, tensor_parallel_size=degree) as runner:
+        assert all_logits(runner, TOKENS[:20]).tobytes() == expected.tobytes()
+        first, last = (stage.digests for stage in runner.stages)
+    assert first | last == digests
+    assert first.keys() & last.keys() == {"model.embed_tokens.weight"}  # which is the head too
 
 
 @pytest.mark.parametrize("num_heads", [1, 2, 8, 12])
