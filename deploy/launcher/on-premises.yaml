@@ -1,5 +1,6 @@
 # Ray on your own nodes, for deploy/configs/two-nodes.yaml. See docs/cluster-files.md.
-# Each node needs SSH, rsync, Docker and NVIDIA's container toolkit. Change the addresses, the user and the image.
+# Each node needs SSH, rsync, Docker and NVIDIA's container toolkit.
+# Change the addresses, the user, the key and the image.
 cluster_name: baton
 auth_mode: token
 
@@ -10,6 +11,7 @@ provider:
 
 auth:
   ssh_user: ubuntu
+  ssh_private_key: ~/.ssh/id_ed25519  # Ray copies it to the head, which starts the other nodes
 
 docker:
   image: registry.example.com/baton:0.3.0
@@ -24,7 +26,9 @@ docker:
 
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+  # Ray's newer autoscaler never starts the other nodes of the `local` provider, so this takes the older one.
+  - RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379

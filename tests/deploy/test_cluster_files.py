@@ -36,6 +36,10 @@ def check_launchers(*paths):
     return subprocess.run([sys.executable, "-c", _CHECK_LAUNCHERS, *paths], capture_output=True, text=True)
 
 
+def read_launcher(name):
+    return yaml.safe_load((DEPLOY / "launcher" / f"{name}.yaml").read_text())
+
+
 def gpus_needed(name):
     config = load_config(DEPLOY / "configs" / f"{name}.yaml", {})
     engines = {role: config.engine_of(role) for role in ("context", "generation")}
@@ -44,21 +48,29 @@ def gpus_needed(name):
 
 def test_every_config_loads_and_takes_the_gpus_that_it_is_named_for():
     needed = {path.stem: gpus_needed(path.stem) for path in (DEPLOY / "configs").glob("*.yaml")}
-    assert needed == {"laptop": 0, "two-gpus": 2, "tensorrt-llm": 2, "two-nodes": 16}
+    assert needed == {"laptop": 0, "cpu-nodes": 0, "two-gpus": 2, "tensorrt-llm": 2, "two-nodes": 16}
 
 
 def test_the_launcher_files_pass_rays_own_checks():
     checked = check_launchers(*LAUNCHERS)
     assert checked.returncode == 0, checked.stderr
     configs, start_flags = json.loads(checked.stdout.splitlines()[-1])
-    assert [config["provider"]["type"] for config in configs] == ["aws", "local"]
+    assert [config["provider"]["type"] for config in configs] == ["aws", "local", "local"]
     for config in configs:
         commands = " ".join(config["head_start_ray_commands"] + config["worker_start_ray_commands"])
         assert {"--head", "--address"} <= set(re.findall(r"--[\w-]+", commands)) <= set(start_flags)
         assert sum(kind["min_workers"] for kind in config["available_node_types"].values()) == 1
-        assert config["head_setup_commands"] == config["worker_setup_commands"] == []  # or Ray would install another
+        if config["docker"]:  # the image has Ray, and Ray's default commands would install another
+            assert config["head_setup_commands"] == config["worker_setup_commands"] == []
     manifest_flags = {f"--{name}" for name in MANIFEST["spec"]["headGroupSpec"]["rayStartParams"]}
     assert manifest_flags <= set(start_flags)
+
+
+def test_the_file_with_docker_starts_its_nodes_as_the_one_without():
+    """Only no-docker.yaml is ever run, in tests/docs/test_ray_up.py. This passes on what that run has shown."""
+    with_docker, without = read_launcher("on-premises"), read_launcher("no-docker")
+    for key in ("auth_mode", "provider", "auth", "head_start_ray_commands", "worker_start_ray_commands"):
+        assert with_docker[key] == without[key]
 
 
 def test_rays_checks_refuse_a_misspelt_key(tmp_path):
@@ -77,12 +89,13 @@ def test_the_manifest_fits_the_image_and_the_config_for_two_nodes():
     assert f"ray=={spec['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
 
 
-def test_the_image_gets_all_that_the_package_is_built_from():
+def test_the_image_and_the_nodes_without_docker_get_all_that_the_package_is_built_from():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     packages = {name.partition(".")[0] for name in project["tool"]["setuptools"]["packages"]["find"]["include"]}
     packages |= {link.resolve().name for link in (ROOT / "baton").iterdir() if link.is_symlink()}
     let_in = set(re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
     assert let_in == packages | {"pyproject.toml", "constraints.txt", project["project"]["readme"]}
+    assert read_launcher("no-docker")["file_mounts"] == {f"~/baton-source/{name}": name for name in let_in}
 
 
 def _strict(schema):
