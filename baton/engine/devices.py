@@ -63,8 +63,8 @@ def gpu_memory_bytes() -> int:
     return size.value
 
 
-def check_gpus(degree: int) -> None:
-    """Refuse a machine on whose first `degree` GPUs the installed torch and Baton's kernels cannot run."""
+def check_gpus(num_ranks: int) -> None:
+    """Refuse a machine on whose first `num_ranks` GPUs the installed torch and Baton's kernels cannot run."""
     num_gpus = count_gpus()
     if not num_gpus:
         raise StartupError(f"--device is cuda, but this process sees no NVIDIA GPU; {_CPU_HINT}")
@@ -84,7 +84,7 @@ def check_gpus(degree: int) -> None:
             f"{built_with}: install {needed} or later, or a torch for CUDA {major}, or use --device cpu"
         )
     capability = ctypes.c_int()
-    for gpu in range(min(degree, num_gpus)):
+    for gpu in range(min(num_ranks, num_gpus)):
         driver.cuDeviceGetAttribute(ctypes.byref(capability), _MAJOR_CAPABILITY, gpu)
         if capability.value < _AMPERE:
             raise StartupError(f"GPU {gpu} is older than Ampere, which the kernels need; {_CPU_HINT}")
@@ -96,7 +96,7 @@ def choose_device(config: EngineConfig) -> EngineConfig:
         config = replace(config, device="cuda" if count_gpus() else "cpu")
     if config.device == "cuda":
         _refuse(config, _CPU_ONLY, "is not implemented on a GPU; it needs --device cpu")
-        check_gpus(config.tensor_parallel_size)
+        check_gpus(config.num_ranks)
         return config
     _refuse(config, ("free_gpu_memory_fraction",), "has no effect on a CPU; see --kv-memory-fraction")
     if config.compute_dtype == "float16":

@@ -1,7 +1,11 @@
-"""Whether a model suits a worker's options and memory, known before its weights are fetched or read."""
+"""Whether a model suits a worker's options and memory, known before its weights are fetched or read.
 
+A worker's stages hold unequal shares of the weights and of each block, but all have the same number of blocks. So the
+stage with the least room decides the size of the pools.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 from baton.config import EngineConfig
 from baton.config.options import OptionError
@@ -13,6 +17,7 @@ from baton.errors import StartupError
 from baton.models.adapters import values_per_rank
 from baton.models.architecture import Architecture, Attention, DeltaNet, Experts, LatentAttention, Mixer, Mlp
 from baton.models.caches import Cache, blocks_within, caches_of
+from baton.models.stages import Stage, check_stages
 from baton.models.tensors.sharding import check_degree, rank_block_bytes, rank_weight_bytes, whole_bytes
 from baton.worker import resources
 
@@ -22,6 +27,8 @@ _CONTEXT_BYTES = 2**29  # its process's CUDA context, which exists before the wo
 _KERNELS_BYTES = 2**28  # the kernels' code, their graphs, and attention's partial results
 _RANK_BYTES = 2**31  # a child's CUDA context, and NCCL's buffers
 _SAMPLER_BYTES = 32  # for each logit of a slot, while the likeliest tokens are found
+
+PoolBytes = Callable[[Cache, EngineConfig], int]
 
 
 class DoesNotFitError(StartupError):
@@ -47,6 +54,7 @@ def check_options(model: Architecture, config: EngineConfig, is_draft: bool = Fa
         raise OptionError("draft_model", "has recurrent state, which cannot take back a rejected draft")
     if not is_draft:
         check_degree(model, config.tensor_parallel_size)
+        check_stages(model, config.pipeline_parallel_size)
         if config.compute_dtype == "float16" and model.overflows_float16:
             raise OptionError("compute_dtype", "float16 cannot hold this model's activations: use bfloat16")
         if config.state_blocks and not model.has_state:
@@ -62,21 +70,57 @@ def check_options(model: Architecture, config: EngineConfig, is_draft: bool = Fa
             raise OptionError("compute_dtype", "bfloat16 is not implemented for a quantized checkpoint on a CPU")
 
 
-def weight_bytes(model: Architecture, config: EngineConfig, stored: str = "bfloat16") -> int:
-    """On one GPU, or in all ranks of a CPU worker. `stored` is the type of the checkpoint's floats."""
+def weight_bytes(model: Architecture, config: EngineConfig, stored: str = "bfloat16", stage: Stage = Stage()) -> int:
+    """Return a stage's weights on one GPU, or in all its ranks on a CPU. By default, the stage is the whole model.
+
+    `stored` is the type of the checkpoint's floats.
+    """
     degree = config.tensor_parallel_size
-    if not is_compiled(config):
-        width = 2 if config.device == "cuda" and config.compute_dtype != "float32" else 4
-        in_rank = rank_weight_bytes(model, degree, width) + whole_bytes(model.embedding, width)
+    has_tied_head = stage.is_last and model.tied_embeddings
+    if config.device == "cuda":
+        width = 4 if config.compute_dtype == "float32" else 2
+        in_rank = rank_weight_bytes(model, degree, width, stage)
+        if stage.is_first or has_tied_head:
+            in_rank += whole_bytes(model.embedding, width)
         if config.enable_lora:
-            in_rank += width * (config.max_loras + 1) * config.max_lora_rank * values_per_rank(model)
-        return in_rank if config.device == "cuda" else degree * in_rank
+            own = stage.branches(model)
+            num_values = values_per_rank(replace(model, branches=model.branches[own.start : own.stop]))
+            in_rank += width * (config.max_loras + 1) * config.max_lora_rank * num_values
+        return in_rank
     packed = "bfloat16" if config.compute_dtype == "bfloat16" else stored
     widths = {"bfloat16": 1.5 if config.squeeze_weights else 2, "float16": 2, "float32": 4}
     packed_width = 1 if config.quantization == "int8" else widths[packed]
-    head = whole_bytes(model.head, packed_width) if model.tied_embeddings else 0
-    embedding = whole_bytes(model.embedding, 4 if stored == "float32" else 2)
-    return rank_weight_bytes(model, 1, packed_width) + head + embedding
+    head = whole_bytes(model.head, packed_width) if has_tied_head else 0
+    embedding = whole_bytes(model.embedding, 4 if stored == "float32" else 2) if stage.is_first else 0
+    return degree * rank_weight_bytes(model, degree, packed_width, stage) + head + embedding
+
+
+def cpu_weight_bytes(
+    model: Architecture,
+    config: EngineConfig,
+    draft: Architecture | None,
+    stages: Sequence[Stage],
+    stored: Sequence[str] = ("bfloat16", "bfloat16"),
+) -> int:
+    """Return the weights of some stages of a CPU worker. A draft model lies with the last stage, on one rank.
+
+    `stored` has the type of the model's floats, and then that of the draft model's.
+    """
+    total = sum(weight_bytes(model, config, stored[0], stage) for stage in stages)
+    if draft and any(stage.is_last for stage in stages):
+        total += weight_bytes(draft, replace(config, tensor_parallel_size=1), stored[1])
+    return total
+
+
+def pools_of(model: Architecture, stages: Sequence[Stage], pool_bytes: PoolBytes) -> PoolBytes:
+    """Return a function like `pool_bytes` that counts only what these stages keep of a cache."""
+
+    def kept_bytes(cache: Cache, config: EngineConfig) -> int:
+        if not cache.policy.is_divided_by_ranks:  # it is the drafter's
+            return pool_bytes(cache, config) if any(stage.is_last for stage in stages) else 0
+        return sum(pool_bytes(part, config) for stage in stages for part in stage.caches(model, (cache,)))
+
+    return kept_bytes
 
 
 def check_workers_fit(
@@ -88,9 +132,10 @@ def check_workers_fit(
     `--max-model-len`, its pool must hold a sequence of `min_tokens`, or the model's longest if that is shorter.
     """
     if config.device != "cuda":
-        check_memory_holds(sum(weight_bytes(each, config) for each in (model, draft) if each), config, num_workers)
+        stages = Stage.all(config.pipeline_parallel_size)
+        check_memory_holds(cpu_weight_bytes(model, config, draft, stages), config, num_workers)
         return
-    ranks_per_gpu = -(-num_workers * config.tensor_parallel_size // count_gpus())
+    ranks_per_gpu = -(-num_workers * config.num_ranks // count_gpus())
     room_bytes = gpu_memory_bytes() // ranks_per_gpu - _CONTEXT_BYTES
     affordable = gpu_blocks_that_fit(config, model, draft, room_bytes)
     sized_for_pool(config, model, affordable, has_draft=draft is not None, min_tokens=min_tokens)
@@ -129,20 +174,22 @@ def check_memory_holds(num_bytes: int, config: EngineConfig, num_workers: int) -
         fewer = ", or use fewer workers (--context 0)" if copies > 1 else ""
         raise DoesNotFitError(
             f"the weights need {num_bytes / 1e9:.1f} GB{each}, and there are {total / 1e9:.1f} GB: "
-            f"serve a quantized checkpoint{fewer}"
+            f"serve a quantized checkpoint{fewer}, or divide it among machines with `baton up --pipeline-parallel-size`"
         )
 
 
-def rank_bytes(model: Architecture, config: EngineConfig, degree: int) -> int:
-    """Estimate all that a rank needs on its GPU, apart from its pool."""
+def rank_bytes(model: Architecture, config: EngineConfig, degree: int, stage: Stage = Stage()) -> int:
+    """Estimate all that a rank of a stage needs on its GPU, apart from its pool."""
     width = 4 if config.compute_dtype == "float32" else 2
-    weights = weight_bytes(model, replace(config, tensor_parallel_size=degree))
-    inner = max(_widest(branch.body, degree) for branch in model.branches)
-    activations = 2 * width * (inner + (4 + degree) * model.hidden_size)
-    logits = 4 * model.vocab_size * (1 if degree == 1 else 3)  # every row of a prompt may be scored
+    weights = weight_bytes(model, replace(config, tensor_parallel_size=degree), stage=stage)
+    inner = max(_widest(model.branches[index].body, degree) for index in stage.branches(model))
     num_rows = config.token_budget + config.max_batch_size + GRAPH_ROWS[-1]
-    buffers = num_rows * (activations + logits) + MAX_SLOTS * model.vocab_size * _SAMPLER_BYTES
-    buffers += MAX_DEVICE_ROWS * 4 * model.vocab_size
+    buffers = num_rows * 2 * width * (inner + (4 + degree) * model.hidden_size)
+    if stage.count > 1:  # the residual stream comes in and goes out as float32
+        buffers += num_rows * 2 * 4 * model.hidden_size
+    if stage.is_last:
+        buffers += num_rows * 4 * model.vocab_size * (1 if degree == 1 else 3)  # every row of a prompt may be scored
+        buffers += (MAX_SLOTS * _SAMPLER_BYTES + MAX_DEVICE_ROWS * 4) * model.vocab_size
     return weights + buffers + _KERNELS_BYTES + _RANK_BYTES * (degree > 1)
 
 
@@ -150,7 +197,7 @@ def _widest(body: Mixer | Mlp | Experts, degree: int) -> int:
     """The values of one row that a branch holds at once."""
     if isinstance(body, Experts):
         each = body.template.down
-        return body.routing.top_k * (each.depth // degree + each.features) + 4 * body.count + each.features
+        return body.routing.top_k * (each.depth + each.features) + 4 * body.count + each.features
     if isinstance(body, LatentAttention):
         return (body.query.features + 3 * body.num_heads * body.latent.features) // degree + body.query.depth
     if isinstance(body, DeltaNet):
@@ -158,24 +205,40 @@ def _widest(body: Mixer | Mlp | Experts, degree: int) -> int:
     return 5 * body.query.features // degree if isinstance(body, Attention) else body.down.depth // degree
 
 
-def gpu_blocks_that_fit(config: EngineConfig, model: Architecture, draft: Architecture | None, room_bytes: int) -> int:
-    """`room_bytes` is this worker's share of each GPU. A draft model lies whole on the first."""
+def gpu_blocks_that_fit(
+    config: EngineConfig,
+    model: Architecture,
+    draft: Architecture | None,
+    room_bytes: int,
+    stages: Sequence[Stage] = (),
+) -> int:
+    """Return the blocks that each of `stages`, or else every stage, can hold with `room_bytes` of each of its GPUs."""
     pool_fraction = config.free_gpu_memory_fraction
     if config.gpu_memory_utilization:  # it caps the weights, the buffers and the pool together
         room_bytes = int(config.gpu_memory_utilization * room_bytes)
         pool_fraction = 1.0
-    held = [(model, config.tensor_parallel_size), *([(draft, 1)] if draft else [])]
-    needed = sum(rank_bytes(each, config, degree) for each, degree in held)
-    if needed >= room_bytes:
+    needed = {}
+    for stage in stages or Stage.all(config.pipeline_parallel_size):
+        needed[stage] = rank_bytes(model, config, config.tensor_parallel_size, stage)
+        if draft and stage.is_last:  # it lies whole on that stage's first GPU
+            needed[stage] += rank_bytes(draft, config, 1)
+    if (largest := max(needed.values())) >= room_bytes:
         raise DoesNotFitError(
-            f"the weights and a step's buffers need {needed / 1e9:.1f} GB of a GPU, and this worker's share is "
-            f"{room_bytes / 1e9:.1f} GB: use fewer workers on a GPU (--context 0), a higher --tensor-parallel-size, "
-            "a lower --max-num-tokens or a quantized checkpoint"
+            f"the weights and a step's buffers need {largest / 1e9:.1f} GB of a GPU, and this worker's share is "
+            f"{room_bytes / 1e9:.1f} GB: use fewer workers on a GPU (--context 0), a higher --tensor-parallel-size or "
+            "--pipeline-parallel-size, a lower --max-num-tokens or a quantized checkpoint"
         )
-    within = partial(blocks_within, model, draft, config, _gpu_pool_bytes)
-    if config.kv_blocks and config.kv_blocks > (most := within(room_bytes - needed)):
+
+    def within(fraction: float) -> int:
+        blocks = []
+        for stage, taken_bytes in needed.items():
+            pools = pools_of(model, [stage], _gpu_pool_bytes)
+            blocks.append(blocks_within(model, draft, config, pools, fraction * (room_bytes - taken_bytes)))
+        return min(blocks)
+
+    if config.kv_blocks and config.kv_blocks > (most := within(1.0)):
         raise DoesNotFitError(f"--kv-blocks is {config.kv_blocks}, but this worker's share of a GPU holds {most}")
-    return within(pool_fraction * (room_bytes - needed))
+    return within(pool_fraction)
 
 
 def _gpu_pool_bytes(cache: Cache, config: EngineConfig) -> int:

@@ -3,7 +3,7 @@
 A CPU worker with one rank runs the compiled model, and never imports torch. Every other runs the torch-level model.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -22,10 +22,11 @@ from baton.engine.devices import choose_device
 from baton.engine.footprint import (
     check_memory_holds,
     check_options,
+    cpu_weight_bytes,
     is_compiled,
     num_copies,
+    pools_of,
     sized_for_pool,
-    weight_bytes,
 )
 from baton.engine.kv.cpu import CpuMover, SharedPool
 from baton.engine.kv.tiers.stores import private_folder
@@ -40,6 +41,7 @@ from baton.engine.speculation.trained import HeadDrafter, ModelDrafter
 from baton.errors import StartupError
 from baton.models.caches import Cache, blocks_within, caches_of
 from baton.models.description import ModelDescription, Progress
+from baton.models.stages import Stage
 from baton.models.tensors.sharding import rank_block_bytes
 from baton.models.tensors.weights import Weights
 from baton.worker import resources
@@ -47,9 +49,16 @@ from baton.worker.cores import BusyFlag, Cores
 
 
 def size_pool(
-    config: EngineConfig, model: ModelDescription, draft: ModelDescription | None = None, num_workers: int = 1
+    config: EngineConfig,
+    model: ModelDescription,
+    draft: ModelDescription | None = None,
+    num_workers: int = 1,
+    stages: Sequence[Stage] = (),
 ) -> EngineConfig:
-    """Settle the device, `kv_blocks` and `max_model_len`, for one of `num_workers` that share its memory."""
+    """Settle the device, `kv_blocks` and `max_model_len`, for one of `num_workers` that share its memory.
+
+    `stages` are those of the worker that take this memory. By default, all do.
+    """
     config = _settle(config, model, draft)
     positions = model.architecture.max_positions
     if config.max_model_len and positions and config.max_model_len > positions:
@@ -59,9 +68,9 @@ def size_pool(
     if config.device == "cuda":
         from baton.engine import torch_loading
 
-        affordable = torch_loading.blocks_that_fit(config, model, draft, num_workers)
+        affordable = torch_loading.blocks_that_fit(config, model, draft, num_workers, stages)
     else:
-        affordable = _blocks_that_fit(config, model, draft, num_workers)
+        affordable = _blocks_that_fit(config, model, draft, num_workers, stages)
     return sized_for_pool(config, model.architecture, affordable, has_draft=draft is not None)
 
 
@@ -133,15 +142,26 @@ def _pool_bytes(cache: Cache, config: EngineConfig) -> int:
 
 
 def _blocks_that_fit(
-    config: EngineConfig, model: ModelDescription, draft: ModelDescription | None, num_workers: int
+    config: EngineConfig,
+    model: ModelDescription,
+    draft: ModelDescription | None,
+    num_workers: int,
+    stages: Sequence[Stage],
 ) -> int:
-    models = [each for each in (model, draft) if each]
-    weights = sum(weight_bytes(each.architecture, config, Weights(each).float_dtype().name) for each in models)
+    every_stage = Stage.all(config.pipeline_parallel_size)
+    stages = stages or every_stage
+    architecture = model.architecture
+    drafting = draft.architecture if draft else None
+    stored = [Weights(model).float_dtype().name, "bfloat16"]
+    if draft and any(stage.is_last for stage in stages):  # the other stages' nodes lack its files
+        stored[1] = Weights(draft).float_dtype().name
+    weights = cpu_weight_bytes(architecture, config, drafting, stages, stored)
     check_memory_holds(weights, config, num_workers)
+    # Workers map one copy of a stage, but the other workers may have other stages on this machine.
+    whole = cpu_weight_bytes(architecture, config, drafting, every_stage, stored)
     memory = resources.memory()
-    room = memory.total - num_copies(config, num_workers) * weights
-    architectures = model.architecture, draft.architecture if draft else None
-    within = partial(blocks_within, *architectures, config, _pool_bytes)
+    room = max(memory.total - min(num_workers * weights, num_copies(config, num_workers) * whole), 0)
+    within = partial(blocks_within, architecture, drafting, config, pools_of(architecture, stages, _pool_bytes))
     if config.kv_blocks and config.kv_blocks > within(room / num_workers):
         raise StartupError(
             f"--kv-blocks {config.kv_blocks} needs more than the {room / 1e9:.1f} GB that the weights leave"

@@ -1,6 +1,6 @@
 """Build the parts of a backend that runs the torch-level model: on GPUs, or on several CPU ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -39,11 +39,15 @@ def rank_devices(degree: int) -> tuple[str, ...]:
 
 
 def blocks_that_fit(
-    config: EngineConfig, model: ModelDescription, draft: ModelDescription | None, num_workers: int
+    config: EngineConfig,
+    model: ModelDescription,
+    draft: ModelDescription | None,
+    num_workers: int,
+    stages: Sequence[Stage] = (),
 ) -> int:
     free_bytes = min(torch.cuda.mem_get_info(device)[0] for device in rank_devices(config.tensor_parallel_size))
     draft_architecture = draft.architecture if draft else None
-    return gpu_blocks_that_fit(config, model.architecture, draft_architecture, free_bytes // num_workers)
+    return gpu_blocks_that_fit(config, model.architecture, draft_architecture, free_bytes // num_workers, stages)
 
 
 def load_on_gpus(

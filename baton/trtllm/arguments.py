@@ -89,6 +89,10 @@ def _section(arguments: dict[str, Any], name: str | None = None) -> dict[str, An
 def _check(config: EngineConfig) -> None:
     if config.device == "cpu":
         raise OptionError("device", "cannot be cpu with --backend tensorrt_llm")
+    if config.pipeline_parallel_size > 1:
+        raise OptionError(
+            "pipeline_parallel_size", "is not implemented with --backend tensorrt_llm: use --tensor-parallel-size"
+        )
     for each in fields(config):
         if each.name not in _UNDERSTOOD and config.sets(each.name):
             advice = f": {_INSTEAD[each.name]}" if each.name in _INSTEAD else ""

@@ -1,6 +1,7 @@
 """Build a worker's backend around `tensorrt_llm.LLM`, which fetches and loads the weights itself."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from baton.models.architecture import Architecture
 from baton.models.description import ModelDescription, Progress
 from baton.models.hub import end_ids_of, load_tokenizer, read_json, refuse_other_formats
 from baton.models.source import Source
+from baton.models.stages import Stage
 from baton.trtllm.arguments import given, llm_arguments
 from baton.trtllm.backend import TrtllmBackend
 from baton.trtllm.executor import Executor
@@ -68,7 +70,11 @@ def _describe(source: Source) -> ModelDescription:
 
 
 def size_pool(
-    config: EngineConfig, model: ModelDescription, draft: ModelDescription | None = None, num_workers: int = 1
+    config: EngineConfig,
+    model: ModelDescription,
+    draft: ModelDescription | None = None,
+    num_workers: int = 1,
+    stages: Sequence[Stage] = (),
 ) -> EngineConfig:
     """Fill in `max_model_len`, and divide a shared GPU. TensorRT-LLM sizes the pool as it loads."""
     cache = llm_arguments(config, "generation")["kv_cache_config"]

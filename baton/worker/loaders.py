@@ -1,13 +1,14 @@
 """Which module builds each backend. It is imported only when asked for."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, cast
 
 from baton.config import EngineConfig, Role
 from baton.models import heads
 from baton.models.architecture import Architecture
 from baton.models.description import ModelDescription, Progress
+from baton.models.stages import Stage
 from baton.worker.backend import Backend
 from baton.worker.cores import BusyFlag
 
@@ -17,11 +18,17 @@ _DESCRIBERS = _LOADERS | {"native": "baton.models.hub"}  # so that the launcher 
 
 class Loader(Protocol):
     def size_pool(
-        self, config: EngineConfig, model: ModelDescription, draft: ModelDescription | None, num_workers: int
+        self,
+        config: EngineConfig,
+        model: ModelDescription,
+        draft: ModelDescription | None,
+        num_workers: int,
+        stages: Sequence[Stage] = (),
     ) -> EngineConfig:
         """Fill in what depends on the machine, for one of `num_workers` that share its memory or its GPU.
 
         It runs in the worker's process before any of them loads. `max_model_len` is then always set.
+        `stages` are those of the worker that take this memory. By default, all do.
         """
 
     def check_update(self) -> None:

@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from baton.bench import workloads
-from baton.config import DEFAULT_MODEL, ClusterConfig
+from baton.config import DEFAULT_MODEL, ROLES, ClusterConfig
 from baton.config.findings import Findings
 from baton.deploy.cli.arguments.flags import with_absolute_paths, with_config_flags
 from baton.deploy.cli.arguments.review import reviewed_config
@@ -145,6 +145,8 @@ def _config(
     config = reviewed_config(file, flags, findings, loads_model=loads_model)
     if config.engine.backend != "native":
         raise InvalidRequestError("a plan replays Baton's own scheduler, so it is not for --backend tensorrt_llm")
+    if len({config.engine_of(role).pipeline_parallel_size for role in ROLES}) > 1:
+        raise InvalidRequestError("a plan times one kind of worker, so both roles need one --pipeline-parallel-size")
     if (gpus and config.engine.device == "cpu") or (cores and config.engine.device == "cuda"):
         raise InvalidRequestError(f"--{'gpus' if gpus else 'cores'} conflicts with --device {config.engine.device}")
     return config

@@ -52,8 +52,12 @@ def as_text(scenario: Scenario, outcomes: list[Outcome]) -> str:
     lines += ["", f"Best: {name_of(best.setup)}."]
     if not best.setup.context and any(each.setup.context for each in outcomes):
         lines.append("For this load, not splitting is better.")
-    if best.setup.context and best.setup.context_degree != best.setup.generation_degree:
-        lines.append("The roles' degrees differ, so an answer's last bits depend on which role read its prompt.")
+    if (num_stages := scenario.num_stages) > 1:
+        gpus = ", each with as many GPUs as its degree" if scenario.profile.device == "cuda" else ""
+        lines += [
+            f"Every worker has {num_stages} stages{gpus}. They were timed on one machine, without a network.",
+            "The replay runs a worker's steps one at a time, so it does not count that a prompt's chunks overlap.",
+        ]
     if (limits := scenario.config.autoscaling).is_on:
         for role, count in zip(ROLES, best.setup, strict=False):
             least, most = limits.bounds_of(role)
@@ -118,7 +122,8 @@ def write_config(scenario: Scenario, setup: Setup, output: Path) -> None:
         document["autoscaling"] = autoscaling
     document["device"] = scenario.profile.device
     if scenario.shares_cores and not scenario.profile.lends_cores:
-        document["threads"] = scenario.budget // (setup.context + setup.generation)
+        num_ranks = (setup.context + setup.generation) * scenario.num_stages
+        document["threads"] = max(scenario.budget // num_ranks, 1)
     groups: dict[str, dict[str, Any]] = {name: {} for name in keys.GROUPS}
     for name in context:
         if context[name] != given[name] and name not in _CHOSEN:

@@ -43,12 +43,20 @@ def measure(config: ClusterConfig, device: Device, budget: int | None, say: Call
     size = min(budget or available, available)
     if not on_gpus and (budget or size) % size:
         raise InvalidRequestError(f"--cores must be at most this machine's {size}, or a multiple of them")
+    num_stages = engine.pipeline_parallel_size
     workers = {}
     failure = InvalidRequestError("there is no GPU here: make a profile where there is one, and pass it as --profile")
-    for key in _doubling(size if on_gpus else min(size, _MOST_SHARING)):
-        say(f"Measuring a worker on {key} GPUs" if on_gpus else f"Measuring {key} at a time on {size} cores")
+    if on_gpus and size < num_stages:
+        raise InvalidRequestError(f"measuring a worker of {num_stages} stages takes as many GPUs, and there are {size}")
+    for key in _doubling(size // num_stages if on_gpus else min(size, _MOST_SHARING)):
+        say(
+            f"Measuring a worker on {key * num_stages} GPUs"
+            if on_gpus
+            else f"Measuring {key} at a time on {size} cores"
+        )
         num_workers = 1 if on_gpus else key
-        share = {"tensor_parallel_size": key} if on_gpus else {"threads": size // key if size < available else None}
+        threads = max(size // (key * num_stages), 1) if size < available else None
+        share = {"tensor_parallel_size": key} if on_gpus else {"threads": threads}
         cluster = {"context": 0, "generation": num_workers, "routing": "round_robin", "revision": config.revision}
         cluster["speculation"] = "none"  # replies to random prompts loop, which drafts would guess
         given: dict[str, Any] = {

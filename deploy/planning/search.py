@@ -84,14 +84,17 @@ def search(scenario: Scenario, limits: Limits, on_replay: Callable[[Setup], obje
     else:
         longest = min(scenario.workload.longest, max(each.max_model_len for each in profile.workers.values()))
         able = [degree for degree, each in sorted(profile.workers.items()) if each.max_model_len >= longest]
-        _search_degrees(best_of, scenario.budget, able)
+        _search_degrees(best_of, scenario.budget, scenario.num_stages, able)
     return rank(list(outcomes.values()))
 
 
-def _search_degrees(best_of: Callable[[list[Setup]], Setup], budget: int, measured: list[int]) -> None:
+def _search_degrees(
+    best_of: Callable[[list[Setup]], Setup], num_gpus: int, num_stages: int, measured: list[int]
+) -> None:
+    budget = num_gpus // num_stages  # a degree counts the GPUs of one stage
     if not (degrees := [degree for degree in measured if degree <= budget]):
         raise InvalidRequestError(
-            f"--gpus must be at least {measured[0]}, the fewest on which a worker serves this load"
+            f"--gpus must be at least {measured[0] * num_stages}, the fewest on which a worker serves this load"
         )
     best_of([Setup(0, budget // degree, degree, degree) for degree in degrees])
     if splits := [setup for degree in degrees if (setup := _best_split(best_of, budget // degree, degree))]:

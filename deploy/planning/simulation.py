@@ -52,6 +52,11 @@ class Scenario:
         """Or else each worker has GPUs or a machine of its own."""
         return self.profile.device == "cpu" and self.budget == self.profile.machine_size
 
+    @property
+    def num_stages(self) -> int:
+        """Each worker has so many, and each stage has the GPUs of the worker's degree."""
+        return self.config.engine.pipeline_parallel_size
+
     def coarsened(self) -> "Scenario":
         """Most of a replay's time goes into single blocks. Larger ones cost a pool a few percent of its room."""
         if self.repeats_prefixes:
@@ -139,7 +144,7 @@ class Simulation:
             else:
                 host = self._num_gpus // scenario.profile.machine_size if engine.device == "cuda" else pid
                 machine = Machine(lambda batch, _: times.step_s(batch))
-            self._num_gpus += self._setup.degree_of(role)
+            self._num_gpus += self._setup.degree_of(role) * scenario.num_stages
             member = Member(str(pid), role, pid, "", engine.max_batch_size)
             self._workers.append(SimulatedWorker(member, str(host), self.clock, machine, times.caches, engine))
 

@@ -17,6 +17,7 @@ from baton.deploy.preparing import prepare, prepare_restart
 from baton.deploy.securing import make_keys
 from baton.errors import StorageError
 from baton.transport.members import RouterEndpoint
+from baton.worker import resources
 from tests.support.drivers import fake_gpus
 
 PORTS = RouterConfig(port=0, grpc_port=0)
@@ -142,3 +143,16 @@ def test_counts_that_do_not_fit_are_refused(config, tiny_folder, tmp_path, monke
     fake_gpus(monkeypatch, count=8)
     with pytest.raises(StartupError, match="need 16 GPUs, and this machine has 8"):
         prepare(replace(config, engine=EngineConfig(tensor_parallel_size=8)), on_this_machine=True)
+    with pytest.raises(StartupError, match="need 12 GPUs, and this machine has 8"):
+        engine = EngineConfig(tensor_parallel_size=2, pipeline_parallel_size=3)
+        prepare(replace(config, engine=engine), on_this_machine=True)
+
+
+def test_cpu_roles_of_unlike_layouts_need_a_copy_of_the_weights_each(config, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "memory", lambda: resources.Memory(10 * 10**9, 10 * 10**9))  # a copy has 5.7 GB
+    engine = EngineConfig(device="cpu", load_format="dummy", pipeline_parallel_size=2)
+    model = large_model(tiny_folder, tmp_path / "model", 4)
+    config = replace(config, model=model, engine=engine, counts_were_given=True)
+    prepare(config, on_this_machine=True)
+    with pytest.raises(StartupError, match="need two copies"):
+        prepare(replace(config, context_engine=replace(engine, pipeline_parallel_size=1)), on_this_machine=True)

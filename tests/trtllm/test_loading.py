@@ -79,6 +79,7 @@ def test_workers_that_share_a_gpu_divide_its_memory(model):
         ({"kv_blocks": 2, "max_model_len": 100}, "holds 32 tokens"),
         ({"max_batch_size": 4, "backend_args": {"max_batch_size": 8}}, "--max-batch-size conflicts with"),
         ({"backend_args": {"tensor_parallel_size": 2}}, "cannot set tensor_parallel_size"),
+        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size is not implemented with --backend tensorrt_llm"),
         ({"backend_args": {"pipeline_parallel_size": 2}}, "cannot set pipeline_parallel_size"),
         ({"backend_args": {"kv_cache_config": 0.5}}, "needs keys and values under kv_cache_config"),
         ({"backend_args": {"max_seq_len": "long"}}, "max_seq_len"),

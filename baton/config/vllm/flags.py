@@ -27,6 +27,7 @@ RENAMED = {
     "num_gpu_blocks_override": "kv_blocks",
     "shutdown_timeout": "drain_timeout",
     "tensor_parallel": "tensor_parallel_size",  # vLLM takes a flag's beginning for the flag
+    "pipeline_parallel": "pipeline_parallel_size",
 }
 
 # Values that mean one of Baton's, by the name of Baton's option.
@@ -88,7 +89,7 @@ _BY_TEMPLATE = "the chat template decides how a reply is read"
 _NO_REMOTE_CODE = "Baton runs no code from a model's folder"
 _OWN_KERNELS = "Baton chooses its own kernels and CUDA graphs"
 _OWN_SCHEDULER = "Baton's scheduler and caches tune themselves"
-_OWN_RANKS = "Baton starts its own ranks, and divides every expert among those of --tensor-parallel-size"
+_OWN_RANKS = "Baton starts its own ranks, and divides the experts among those of --tensor-parallel-size"
 _OWN_LOADER = "Baton has its own way to load weights"
 _OWN_LOGS = "Baton has its own log and metrics; see --log-level"
 _TEXT_ONLY = "Baton serves only the model's text, and loads no encoder"
@@ -190,10 +191,7 @@ HARMLESS_VALUES = {
 
 # What to do without a flag that Baton refuses.
 ADVICE = {
-    **_because(
-        "use --tensor-parallel-size",
-        "decode_context_parallel_size prefill_context_parallel_size",
-    ),
+    **_because("use --tensor-parallel-size", "decode_context_parallel_size prefill_context_parallel_size"),
     **_because(
         "use `baton up` for several nodes",
         """nnodes node_rank master_addr master_port headless distributed_executor_backend data_parallel_address
@@ -202,7 +200,7 @@ ADVICE = {
     ),
     "kv_transfer_config": "use --context and --generation to split prompts from generation, or --kv-offloading-size",
     "kv_cache_memory_bytes": "use --kv-blocks",
-    "cpu_offload_gb": "raise --tensor-parallel-size, or serve a quantized checkpoint",
+    "cpu_offload_gb": "raise --tensor-parallel-size or --pipeline-parallel-size, or serve a quantized checkpoint",
     **_because("serve a folder whose config.json has the change", "hf_overrides rope_scaling rope_theta"),
     "override_generation_config": "put the settings in a file, and name it in --generation-config",
     "seed": "give each request its own seed",

@@ -9,6 +9,7 @@ from baton.models.architecture import Architecture, Attention, Experts, LatentAt
 from baton.models.caches import Cache
 from baton.models.formats.dtypes import kv_dtype_name, numpy_dtype
 from baton.models.formats.encodings import Encoding
+from baton.models.stages import Stage
 from baton.models.tensors.slices import fitting_degrees
 
 
@@ -59,12 +60,20 @@ def whole_bytes(linear: Linear, float_bytes: float, num_slices: int = 1) -> int:
     return int(linear.encoding.held_bytes((linear.features, linear.depth), float_bytes, num_slices))
 
 
-def rank_weight_bytes(model: Architecture, degree: int, float_bytes: float) -> int:
-    """One rank's share of the matrices but the embedding, if a weight that is not quantized takes `float_bytes`."""
+def rank_weight_bytes(model: Architecture, degree: int, float_bytes: float, stage: Stage = Stage()) -> int:
+    """Return the largest share that a rank has of a stage's matrices, apart from the embedding.
+
+    A weight that is not quantized takes `float_bytes`. An expert lies whole on one rank, so of 60 experts, one of
+    eight ranks holds up to 8.
+    """
+    own = stage.branches(model)
+    head = model.head if stage.is_last else model.embedding
+    model = replace(model, branches=model.branches[own.start : own.stop], head=head)
     mixtures = list(parts_of(model, Experts))
-    counts = {linear: experts.count for experts in mixtures for linear in parts_of(experts.template, Linear)}
-    by_columns = {mixer.out for mixer in model.mixers} | {mlp.down for mlp in parts_of(model, Mlp)}
+    counts = {linear: -(-each.count // degree) for each in mixtures for linear in parts_of(each.template, Linear)}
+    by_columns = ({mixer.out for mixer in model.mixers} | {mlp.down for mlp in parts_of(model, Mlp)}) - counts.keys()
     num_parts = {linear: 1 for experts in mixtures for linear in (experts.router, experts.shared_gate)}
+    num_parts |= dict.fromkeys(counts, 1)
     for latent in parts_of(model, LatentAttention):
         num_parts |= dict.fromkeys([latent.latent, latent.query_down], 1)
     for attention in parts_of(model, Attention):

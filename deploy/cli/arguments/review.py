@@ -118,9 +118,11 @@ def _check_device(engine: EngineConfig, findings: Findings) -> EngineConfig | No
         settled = choose_device(engine)
         if settled.device == "cpu" and settled.gpu_memory_utilization:
             findings.note("--gpu-memory-utilization", "the workers run on a CPU; see --kv-memory-fraction")
-        if settled.device == "cuda" and settled.tensor_parallel_size > count_gpus():
-            degree = settled.tensor_parallel_size
-            findings.refuse(f"--tensor-parallel-size is {degree}, and this machine has {count_gpus()} GPUs")
+        if settled.device == "cuda" and settled.num_ranks > count_gpus():
+            asked = f"--tensor-parallel-size is {settled.tensor_parallel_size}"
+            if settled.pipeline_parallel_size > 1:
+                asked += f" in each of {settled.pipeline_parallel_size} stages"
+            findings.refuse(f"{asked}, and this machine has {count_gpus()} GPUs")
         return settled
     return None
 

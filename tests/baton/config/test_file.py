@@ -136,6 +136,12 @@ def test_anchors_merge_and_a_group_keeps_its_own_keys(load):
     assert config.engine_of("generation") == EngineConfig(threads=3, kv_blocks=5)
 
 
+def test_each_role_has_its_own_stages(load):
+    config = load("context_servers: {pipeline_parallel_size: 4}\ngeneration_servers: {tensor_parallel_size: 2}")
+    engines = map(config.engine_of, ("context", "generation"))
+    assert [(each.tensor_parallel_size, each.pipeline_parallel_size) for each in engines] == [(1, 4), (2, 1)]
+
+
 def test_an_unsplit_cluster_needs_no_context_settings(load):
     config = load("context_servers: {num_instances: 0}\ngeneration_servers: {block_size: 32, urls: [a:1, b:1]}")
     assert (config.context, config.generation, config.engine_of("context").block_size) == (0, 2, 32)
@@ -149,7 +155,7 @@ def test_tensorrt_llm_gets_the_arguments_that_baton_has_no_option_for(load):
         EXPECTED.context_engine,
         async_scheduling=None,
         backend="tensorrt_llm",
-        backend_args=both | {"pipeline_parallel_size": 1, "cache_transceiver_config": {"backend": "DEFAULT"}},
+        backend_args=both | {"cache_transceiver_config": {"backend": "DEFAULT"}},
     )
     own = {"kv_cache_config": {"enable_partial_reuse": True, "a": 1}, "moe_tensor_parallel_size": 2}
     assert config.engine_of("generation").backend_args == both | own
@@ -172,7 +178,7 @@ def test_speculation_is_batons_own_unless_tensorrt_llm_computes(load):
         ("backend: tensorrt_llm\nmax_bacth_size: 1", "the nearest is max_batch_size"),
         ("backend: tensorrt_llm\nschedule_style: a", "line 2: schedule_style is not a key"),
         ("context_servers:\n  port: 1", "line 2: context_servers.port is for the whole cluster"),
-        ("pipeline_parallel_size: 2", "pipeline_parallel_size can only be 1 without --backend tensorrt_llm"),
+        ("context_parallel_size: 2", "context_parallel_size can only be 1 without --backend tensorrt_llm"),
         ("port: 1\n\nPort: 2", "line 3: Port is already set on line 1"),
         ("backend_args: {a: {b: 1,\n  b: 2}}", "line 2: b is already set on line 1"),
         ("host: a\nhostname: b", "line 2: hostname disagrees with host on line 1"),

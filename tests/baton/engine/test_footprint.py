@@ -14,6 +14,9 @@ from baton.engine.footprint import DoesNotFitError, check_workers_fit, gpu_block
 from baton.engine.loading import size_pool
 from baton.errors import StartupError
 from baton.models.hub import architecture_of, describe
+from baton.models.stages import Stage
+from baton.models.tensors.sharding import rank_weight_bytes
+from baton.worker import resources
 from tests.support.drivers import H100_BYTES, fake_gpus
 from tests.support.models import FAMILIES, save_tiny_model
 
@@ -57,6 +60,75 @@ def test_the_early_check_counts_the_pool_and_a_draft_model(monkeypatch):
 def test_a_utilization_caps_the_weights_the_buffers_and_the_pool_together():
     capped = gpu_blocks_that_fit(replace(ON_GPU, gpu_memory_utilization=0.5), qwen(8), None, H100_BYTES)
     assert capped == gpu_blocks_that_fit(replace(ON_GPU, free_gpu_memory_fraction=1.0), qwen(8), None, H100_BYTES // 2)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_stages_weights_add_up_to_the_models(device):
+    config = EngineConfig(device=device, tensor_parallel_size=2, enable_lora=True)
+    shares = [weight_bytes(qwen(8), config, stage=stage) for stage in Stage.all(3)]
+    assert sum(shares) == weight_bytes(qwen(8), config)
+    assert shares[1] < shares[0]  # both have three layers, and the first has the embedding
+
+
+def test_cpu_ranks_divide_one_copy_of_the_weights():
+    one, four = (weight_bytes(qwen(8), EngineConfig(device="cpu", tensor_parallel_size=each)) for each in (1, 4))
+    assert one == four
+
+
+def test_a_rank_holds_whole_experts():
+    def on_a_rank(num_experts):
+        config = transformers.MixtralConfig(num_hidden_layers=1, num_local_experts=num_experts)
+        return rank_weight_bytes(architecture_of(config), degree=4, float_bytes=2)
+
+    expert_bytes = 3 * 4096 * 14336 * 2
+    assert [round((on_a_rank(each) - on_a_rank(4)) / expert_bytes, 2) for each in (2, 5, 8, 9)] == [0, 1, 1, 2]
+
+
+def test_the_stage_with_the_least_room_sizes_the_pools_and_the_last_has_the_draft_model():
+    config = replace(ON_GPU, pipeline_parallel_size=3)
+
+    def blocks(draft):
+        return [gpu_blocks_that_fit(config, qwen(64), draft, H100_BYTES, [stage]) for stage in Stage.all(3)]
+
+    first, middle, last = blocks(None)
+    assert gpu_blocks_that_fit(config, qwen(64), None, H100_BYTES) == min(first, last) < middle
+    assert middle > 3 * gpu_blocks_that_fit(ON_GPU, qwen(64), None, H100_BYTES)
+    *others, with_draft = blocks(qwen(2))
+    assert (others, with_draft < last) == ([first, middle], True)
+
+
+_KIMI_K2 = {"n_routed_experts": 384, "num_attention_heads": 64, "num_key_value_heads": 64, "vocab_size": 163840}
+_KIMI_K2 |= {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+
+
+@pytest.mark.parametrize(("sizes", "gigabytes", "num_stages"), [({}, 695, 2), (_KIMI_K2, 1061, 3)])
+def test_deepseek_v3_and_kimi_k2_fit_h100s_as_the_docs_say(monkeypatch, sizes, gigabytes, num_stages):
+    fake_gpus(monkeypatch, count=24)
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    model = architecture_of(transformers.DeepseekV3Config(quantization_config=fp8, **sizes))
+    assert round(weight_bytes(model, ON_GPU) / 1e9) == gigabytes
+    config = replace(ON_GPU, tensor_parallel_size=8, pipeline_parallel_size=num_stages)
+    check_workers_fit(model, config, 1, min_tokens=4096)
+    with pytest.raises(DoesNotFitError, match="--pipeline-parallel-size"):
+        check_workers_fit(model, replace(config, pipeline_parallel_size=num_stages - 1), 1)
+
+
+def test_a_machine_is_sized_for_the_cpu_stages_that_it_has(monkeypatch, tiny):
+    model = replace(tiny, architecture=qwen(8), weight_files=())
+    config = EngineConfig(device="cpu", pipeline_parallel_size=2)
+    first, last = Stage.all(2)
+    total = 7 * 10**9  # the first stage has 4.5 GB of weights, and the last 4.1
+    monkeypatch.setattr(resources, "memory", lambda: resources.Memory(total, total))
+    with pytest.raises(DoesNotFitError, match=r"the weights need 8\.6 GB"):
+        size_pool(config, model)
+    block_bytes = 4 * 8 * 2 * 16 * 128 * 2  # layers, KV heads, keys and values, tokens, a head's size, bytes
+    for stage in (first, last):
+        room = total - weight_bytes(model.architecture, config, stage=stage)
+        assert size_pool(config, model, None, 1, [stage]).kv_blocks == room // 4 // block_bytes
+    with pytest.raises(DoesNotFitError, match="too few"):  # the other worker may have the other stage here
+        size_pool(config, model, None, 2, [first])
+    with pytest.raises(StartupError, match="--pipeline-parallel-size is 9, but the model has only 8 layers"):
+        size_pool(replace(config, pipeline_parallel_size=9), model)
 
 
 @pytest.mark.parametrize("device", ["auto", "cuda"])

@@ -77,6 +77,8 @@ def stored_as(tiny_folder, tmp_path):
         ("MODEL --max-num-seqs=7 --max_model_len 0.5k", "MODEL --max-batch-size 7 --max-model-len 500"),
         ("MODEL --max-num-batched-tokens 8K --max-model-len auto", "MODEL --max-num-tokens 8192"),
         ("MODEL --max-model-len -1 --block-size 1 -pp 1 --load-format fastsafetensors", "MODEL"),
+        ("MODEL -pp 2", "MODEL --pipeline-parallel-size 2"),
+        ("MODEL --pipeline-parallel=2", "MODEL --pipeline-parallel-size 2"),
         ("MODEL --generation-config vllm", "MODEL --generation-config none"),
         ("MODEL --backend pytorch --speculation sa", "MODEL --speculation suffix"),
         ("MODEL --seed 0 --ssl-cert-reqs 0 --data-parallel-backend mp --tokenizer MODEL", "MODEL"),
@@ -119,14 +121,14 @@ def test_flags_that_need_nothing_are_noted_and_the_start_goes_on(serve):
 
 def test_all_that_is_wrong_is_named_in_one_message(serve):
     outcome = serve(
-        "MODEL --tool-call-parser hermes --apikey hunter2 -pp 2 --port eighty --block-size 20 --routing nearest "
+        "MODEL --tool-call-parser hermes --apikey hunter2 -dcp 2 --port eighty --block-size 20 --routing nearest "
         "--kv-cache-dtype fp8_e5m2 --max-loras 0 --quantization fp8 --max-model-len 32k -tp 5 --dtype half "
         "--speculative-config.method mtp --chat-template nowhere.jinja --hf-token hunter2 --seed 1 -c FILE",
         file="logits-processors: [a.b]\nthreads: many\n",
     )
     expected = [
         "--apikey is not a flag of Baton's; the nearest is --api-key",
-        "-pp can only be 1: use --tensor-parallel-size",
+        "-dcp can only be 1: use --tensor-parallel-size",
         "--port has a bad value",
         "--block-size must be a positive multiple of 16, not 20",
         "--routing has a bad value",

@@ -49,6 +49,22 @@ def test_it_says_when_not_splitting_is_better(folder):
     assert load_config(folder / "plan.yaml", {}).context == 0
 
 
+def test_a_worker_with_stages_takes_gpus_for_each_and_the_plan_says_what_it_leaves_out(folder):
+    replace(gpu_profile(), options={"pipeline_parallel_size": 2}).save(folder / "h100.json")
+    words = ["--profile", "h100.json", "-pp", "2", "--input-len", "16", "--concurrency", "64", "--gpus"]
+    assert "--gpus must be at least 2" in plan(*words, "1").stderr
+    result = plan(*words, "5")
+    assert "Best: 2 unsplit." in result.stdout
+    assert "Every worker has 2 stages" in result.stdout and "one at a time" in result.stdout
+    written = load_config(folder / "plan.yaml", {})
+    assert written.generation * written.engine.num_ranks == 4
+
+
+def test_roles_with_unlike_stages_are_refused(folder):
+    (folder / "given.yaml").write_text("context_servers: {pipeline_parallel_size: 2}")
+    assert "both roles need one --pipeline-parallel-size" in plan("-c", "given.yaml", "--profile", "h100.json").stderr
+
+
 def test_a_trace_is_replayed(folder):
     rows = [
         {"timestamp": 500 * at, "input_length": 1000, "output_length": 9, "hash_ids": [1, 2 + at]} for at in range(9)
@@ -66,6 +82,7 @@ def test_a_trace_is_replayed(folder):
         ("--cores 2", "the profile is of GPUs"),
         ("other/model", "measured with some/model as model, and not with other/model"),
         ("--kv-dtype fp8", "measured with the default as kv_dtype, and not with fp8"),
+        ("-pp 2", "measured with the default as pipeline_parallel_size, and not with 2"),
         ("--save-profile new.json", "has no effect with --profile"),
         ("-o h100.json", "named twice"),
         ("-o nowhere/plan.yaml", "in a folder that exists"),
