@@ -24,7 +24,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.docs.pages import ROOT, code_blocks
+from tests.docs.pages import ROOT, code_blocks, matches
 from tests.support.models import save_tiny_model
 
 # A whole walk-through starts several clusters or trains a model, which takes many minutes on a busy machine.
@@ -33,21 +33,6 @@ pytestmark = pytest.mark.timeout(1800)
 HAS_GPU = torch.cuda.is_available()
 GPU_PAGES_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LAST_LINE_OF_THE_START = "curl"
-
-QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
-NUMBER = r"-?\d[\d,]*(?:\.\d+)?"
-
-
-def matches(shown, printed, varies):
-    """Tell whether a command has printed what the page shows."""
-
-    def normalized(text):
-        if varies:
-            text = re.sub(NUMBER, "0", re.sub(QUOTED, "''", text))
-        return "".join(text.split())
-
-    pattern = ".*".join(map(re.escape, normalized(shown).split("...")))
-    return re.fullmatch(pattern, normalized(printed)) is not None
 
 
 class Reader:
