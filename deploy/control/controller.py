@@ -6,7 +6,8 @@ the cluster towards the desired state, and tells the routers of every move with 
 
 **If the controller dies,** serving goes on, because the workers and routers are processes of their own. Ray starts a
 new controller (`deploy/ray/succession.py`), which reads the journal, ends any process that is not in it, and runs the
-same loop. There is no other code for recovery. The journal lies in Ray's head, so the loss of that ends the cluster.
+same loop. There is no other code for recovery. The journal lies in Ray's head, which can keep it in Redis. Without
+Redis, the loss of the head ends the cluster.
 
 **If it dies in a resize,** the journal still has the `Resize`, so the desired numbers of workers are the same. Workers
 that were still starting are not in the journal, so they are ended, and the loop starts them anew. Workers that were

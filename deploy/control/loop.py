@@ -5,6 +5,9 @@ routers last reported, ends the changes that have succeeded or cannot, and begin
 the journal, and only after that do those tasks run and the routers get the new view. A turn follows whenever a step
 ends, a router reports, a process is lost or an admin call arrives.
 
+While Ray's head is away, the journal cannot be saved, and so the loop takes no turns. If the head is lost within a
+turn, that turn tells nobody what it did, and its tasks wait at their first call to a process.
+
 So a long stream holds up only the changes that need it to end. The decisions of a turn are in `moves/`.
 The head of `controller.py` tells how a new controller goes on from the journal.
 """
@@ -81,8 +84,9 @@ class ControlLoop:
         while True:
             self._has_news.clear()
             try:
+                await self._runtime.until_ready()
                 self._take_turn()
-            except Exception:  # such as when Ray's head does not answer
+            except Exception:
                 logger.exception("a turn of the control loop failed")
             with suppress(TimeoutError):
                 async with asyncio.timeout(_TICK_S):
@@ -94,6 +98,8 @@ class ControlLoop:
         else:
             self._make_moves()
         self._save_journal()
+        if not self._runtime.has_written():
+            return
         if self._restarter.is_controller_due:
             self._runtime.renew_controller()
         self.routers.publish(self._view())

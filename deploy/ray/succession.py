@@ -11,6 +11,7 @@ import logging
 import os
 import time
 from collections.abc import Collection
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, get_args
 
@@ -21,6 +22,7 @@ from baton.deploy.control.processes.runtime import SavedItem
 from baton.deploy.deployment import Deployment
 from baton.deploy.hosts.host import Host
 from baton.deploy.ray import private
+from baton.deploy.ray.head import Head, result_of
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +36,10 @@ class SavedItems:
     Each controller writes under its own epoch, so nobody reads what a replaced controller still writes.
     """
 
-    def __init__(self, cluster: str) -> None:
+    def __init__(self, cluster: str, head: Head) -> None:
         self._cluster = cluster
+        self._head = head
+        self._last_write: Future[None] | None = None
         self._store = private.kv_store()
         self.epoch = latest_epoch(cluster) + 1
         for key in get_args(SavedItem):
@@ -54,8 +58,24 @@ class SavedItems:
         return data
 
     def write(self, item: SavedItem, data: bytes) -> None:
-        self.leave_if_replaced()
-        self._store.put(self._key(item, self.epoch), data)
+        def write() -> None:
+            while True:  # nothing may follow a write that has failed
+                try:
+                    self.leave_if_replaced()
+                    self._store.put(self._key(item, self.epoch), data)
+                    return
+                except ray.exceptions.RayError as error:
+                    logger.warning("Ray's head did not take the %s, which is sent again: %s", item, error)
+                    time.sleep(1)
+
+        self._last_write = self._head.call(write)
+
+    def has_written(self) -> bool:
+        return self._last_write is None or self._last_write.done()
+
+    async def until_written(self) -> None:
+        if self._last_write:
+            await result_of(self._last_write)
 
     def _key(self, item: str, epoch: int) -> str:
         return f"{self._cluster}/{epoch}/{item}"

@@ -39,6 +39,10 @@ class Process:
         self.deployment = deployment
         self.alive = True
         self.frozen = False
+        self._has_answered = False
+
+    def is_held_up(self):
+        return not self._has_answered and not self.runtime.has_head.is_set()
 
     def kill(self):
         if self.runtime.is_current:
@@ -53,6 +57,7 @@ class Process:
             await asyncio.Event().wait()
         if not self.alive:
             raise UnavailableError("its process is gone")
+        self._has_answered = True
         result = getattr(self, name)(*arguments)
         return await result if asyncio.iscoroutine(result) else result
 
@@ -227,6 +232,8 @@ class Runtime:
         self.trials = []
         self.reservations = {}
         self.wanted_gpus = []
+        self.has_head = asyncio.Event()  # a test clears it for as long as Ray's head is away
+        self.has_head.set()
         self.latency_s = lambda process, method: 0.001 * (1 + process.pid % 3)
         self.on_load = lambda worker, version: None
         self.on_stage = lambda worker: None
@@ -255,8 +262,8 @@ class Runtime:
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
         return task
 
-    def add_node(self, gpus):
-        self._nodes.append((f"node-{len(self._nodes)}", f"10.0.0.{len(self._nodes)}", 4, gpus, gpus))
+    def add_node(self, gpus, cpus=4):
+        self._nodes.append((f"node-{len(self._nodes)}", f"10.0.0.{len(self._nodes)}", cpus, gpus, gpus))
 
     @property
     def is_current(self):
@@ -307,6 +314,12 @@ class Runtime:
         self._effect(f"before writing the {item}")
         self._saved[item] = data
         self._effect(f"after writing the {item}")
+
+    def has_written(self):
+        return self.has_head.is_set()
+
+    async def until_ready(self):
+        await self.has_head.wait()
 
     def attach(self, name):
         return next(each for each in self.workers + self.routers if each.name == name)

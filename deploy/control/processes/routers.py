@@ -79,10 +79,14 @@ class RouterSet:
         return tuple(record.endpoint for record in staying if record.endpoint)
 
     def place_first_routers(self) -> None:
-        """Put one beside the controller. The others spread only if `--host` is an address that every node has."""
+        """Put one beside the controller. The others spread only if `--host` is an address that every node has.
+
+        They keep off a node without CPUs. That is how Ray marks a head that should run nothing, and may be restarted.
+        """
         deployment = self._deployments.first
         config = deployment.config.router
-        nodes = sorted(self._runtime.nodes(), key=lambda node: node.id != deployment.controller_node)
+        nodes = [node for node in self._runtime.nodes() if node.cpus or node.id == deployment.controller_node]
+        nodes.sort(key=lambda node: node.id != deployment.controller_node)
         if config.host not in _EVERY_ADDRESS:
             nodes = nodes[:1]
         for index in range(deployment.config.routers):

@@ -20,19 +20,35 @@ class Actor(Protocol):
     async def call(self, method: Callable[..., T], *arguments: Any) -> T:
         """Run a method of the host's class there. Raise only `BatonError`s, and `UnavailableError` if it is gone."""
 
+    def is_held_up(self) -> bool:
+        """Tell whether the process is not to blame for its silence, because the runtime cannot start it at present."""
+
     def kill(self) -> None: ...
 
 
 class Runtime(Protocol):
-    """Each controller has its own. Once a later controller has begun, an earlier one can change nothing through it."""
+    """Each controller has its own. Once a later controller has begun, an earlier one can change nothing through it.
+
+    The runtime may be unable to act for minutes, as when Ray's head is started again. Its methods then return all the
+    same, and take effect later, in the order in which they were called.
+    """
 
     epoch: int  # 1 for the first controller, and one more for each successor
+
+    async def until_ready(self) -> None:
+        """Wait until the runtime can act, and all that it was asked so far has taken effect."""
 
     def read(self, item: SavedItem) -> bytes | None:
         """Return what this or an earlier controller wrote last."""
 
     def write(self, item: SavedItem, data: bytes) -> None:
-        """Save `data` where the next controller finds it, on whichever node that runs."""
+        """Save `data` where the next controller finds it, on whichever node that runs.
+
+        Until it is saved, calls that would change an actor wait.
+        """
+
+    def has_written(self) -> bool:
+        """Tell whether all that was given to `write` is saved."""
 
     def spawn(
         self,
@@ -54,7 +70,7 @@ class Runtime(Protocol):
         """End this controller's process, so that a new one takes over."""
 
     def nodes(self) -> list[Node]:
-        """List the nodes that are alive. Their `roles` are empty."""
+        """List the nodes that are alive, as far as the runtime knows. Their `roles` are empty."""
 
     def this_node(self) -> tuple[str, str]:
         """Return the id and the IP address of the controller's node."""

@@ -73,10 +73,13 @@ class Process(Generic[H]):
         if self.stage != READY:
             patience_s += _LOADING_PATIENCE_S
         try:
-            for _ in range(round(patience_s / _TICK_S)):
+            num_ticks_left = round(patience_s / _TICK_S)
+            while num_ticks_left:
                 await asyncio.wait([checking], timeout=_TICK_S)
                 if checking.done():
                     return checking.result()
+                if not self._actor.is_held_up():
+                    num_ticks_left -= 1
         finally:
             checking.cancel()
         self.fell_silent = True
