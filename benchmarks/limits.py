@@ -95,7 +95,7 @@ def measure(name: str) -> None:
     cores = available_cores()
     size = model.architecture
     config = EngineConfig(kv_blocks=64, max_model_len=PROMPT)
-    runner = CpuRunner(size, Weights(model), config, Cores(cores), caches_of(size, config))
+    runner = CpuRunner(Weights(model), config, Cores(cores), caches_of(size, config))
     flops, num_bytes = work_of_a_token(size, PROMPT)
     memory = allocate((int(num_bytes) // LINE_BYTES * LINE_BYTES,), np.uint8)
     memory[:] = np.frombuffer(os.urandom(len(memory)), np.uint8) & 0x3F | 1

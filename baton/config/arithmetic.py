@@ -9,10 +9,12 @@ with every offer of KV. Three decisions rest on it:
 | A reply that has begun may move to another worker | `REPLY_FIELDS` | `Admission` in the router |
 | A worker may load KV that another has stored in a tier | Every field | The tier, which names KV by `storage_key` |
 
-So a context and a generation worker may differ in their tensor-parallel size, which is a main reason to split a
-cluster, or in their processor. Their answers then equal an unsplit worker's only to rounding. The router adds one rule:
-during a restart, it pairs an old and a new worker only if every field is equal. A CPU worker and a GPU worker never
-pair, because `weights` names the device.
+Ranks and stages change no bit, so the record does not name them. It names only the number of slices in a sum, which
+differs at a degree that cannot share out the model's own.
+
+So a context and a generation worker may differ in their slices or in their processor. Their answers then equal an
+unsplit worker's only to rounding. The router adds one rule: during a restart, it pairs an old and a new worker only if
+every field is equal. A CPU worker and a GPU worker never pair, because `weights` names the device.
 """
 
 import hashlib
@@ -22,7 +24,7 @@ KV_FIELDS = ("backend", "version", "model", "weights", "quantization", "kv_dtype
 # The weights are not among these, because an update can keep a reply running. The router pins them separately.
 # The processor is not either. Answers are exact only on one kind of processor, but a reply whose worker is lost should
 # rather go on with other rounding than fail.
-REPLY_FIELDS = ("backend", "version", "quantization", "kv_dtype", "compute_dtype", "device", "tensor_parallel_size")
+REPLY_FIELDS = ("backend", "version", "quantization", "kv_dtype", "compute_dtype", "device", "num_slices")
 # The options that every worker of a cluster must have alike, in both roles and across a restart. Otherwise the workers
 # could not pull each other's KV.
 KV_OPTIONS = (
@@ -50,7 +52,7 @@ class Arithmetic:
     kv_layout: str = ""
     compute_dtype: str = ""
     device: str = ""
-    tensor_parallel_size: int = 1
+    num_slices: int = 1  # see `baton/models/tensors/slices.py`. TensorRT-LLM has one for each rank
     processor: str = ""
     # A digest of the kernels' code, their compiler, and the formats that they read. Comments do not count.
     build: str = ""

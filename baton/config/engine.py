@@ -45,7 +45,7 @@ class EngineConfig:
     max_batch_size: int = option(1024, "Steps", "Sequences admitted at once.", minimum=1)
     enable_prefix_caching: bool = option(True, "KV cache", "Reuse computed blocks.")
     kv_transport: KvTransport = option("auto", "KV cache", "auto shares memory on one host; nixl can use RDMA.")
-    threads: int | None = option(None, "Steps", "For each worker; by default busy workers share all cores.", minimum=1)
+    threads: int | None = option(None, "Steps", "For each rank; by default busy workers share all cores.", minimum=1)
     speculation: Speculation = option("auto", "Speculation", "Where drafts come from; auto is suffix.")
     draft_model: str | None = option(None, "Speculation", "A smaller model with the same tokens, or an EAGLE-3 head.")
     max_draft_len: int = option(31, "Speculation", "The most drafts of one sequence in a step.", minimum=1)

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import importlib.metadata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from baton.config.arithmetic import Arithmetic
 from baton.engine.cpu.kernels.base.jit import FEATURES
 from baton.engine.footprint import is_compiled
 from baton.engine.runner import Runner
+from baton.models.caches import caches_of
 from baton.models.description import ModelDescription
+from baton.models.tensors.slices import num_slices
 from baton.storage.cache import remembered
 from baton.version import ARITHMETIC_VERSION
 
@@ -29,7 +32,10 @@ _FILES_THAT_COMPUTE = (
 )
 
 
-def arithmetic_of(model: ModelDescription, config: EngineConfig, runner: Runner) -> Arithmetic:
+def arithmetic_of(
+    model: ModelDescription, config: EngineConfig, runner: Runner, stages: Sequence[Arithmetic] = ()
+) -> Arithmetic:
+    """`stages` are the records of the worker's earlier stages, whose machines may differ from its own."""
     processor = _digest(sorted(FEATURES))
     libraries = ["numpy", "numba" if is_compiled(config) else "torch"]
     versions = [importlib.metadata.version(name) for name in libraries]
@@ -38,7 +44,8 @@ def arithmetic_of(model: ModelDescription, config: EngineConfig, runner: Runner)
 
         processor = torch.cuda.get_device_name()
         versions.append(importlib.import_module("triton").__version__)
-    formats = runner.weights.dtypes(), [cache.kind for cache in runner.caches]
+    formats = runner.weights.dtypes(), [cache.kind for cache in caches_of(model.architecture, config)]
+    build = _digest([_KERNELS, versions, formats])
     return Arithmetic(
         backend=config.backend,
         version=ARITHMETIC_VERSION,
@@ -50,10 +57,14 @@ def arithmetic_of(model: ModelDescription, config: EngineConfig, runner: Runner)
         kv_layout=runner.kv_layout,
         compute_dtype=config.compute_dtype,
         device=config.device,
-        tensor_parallel_size=config.tensor_parallel_size,
-        processor=processor,
-        build=_digest([_KERNELS, versions, formats]),
+        num_slices=num_slices(model.architecture, config.tensor_parallel_size),
+        processor=_joined([*(each.processor for each in stages), processor]),
+        build=_joined([*(each.build for each in stages), build]),
     )
+
+
+def _joined(names: list[str]) -> str:
+    return names[0] if len(set(names)) == 1 else "+".join(names)
 
 
 def without_defaults(part: Any) -> Any:

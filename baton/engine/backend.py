@@ -7,7 +7,7 @@ blocks and ends its lease.
 import asyncio
 import itertools
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
@@ -57,13 +57,21 @@ Send = Callable[[list[Piece]], None]
 class NativeBackend:
     """Owns an engine, its KV traffic and its grammar compiler. A worker's two services call it."""
 
-    def __init__(self, model: ModelDescription, config: EngineConfig, engine: Engine, traffic: Traffic) -> None:
+    def __init__(
+        self,
+        model: ModelDescription,
+        config: EngineConfig,
+        engine: Engine,
+        traffic: Traffic,
+        stages: Sequence[Arithmetic] = (),
+    ) -> None:
+        """`stages` are the records of the worker's earlier stages."""
         assert config.max_model_len
         self.info = ModelInfo(model.name, model.architecture.vocab_size, config.max_model_len, model.end_ids)
         self.tokenizer = Tokenizer(model.tokenizer_json)
-        self.shares_memory = config.kv_transport == "auto" and (
-            config.device == "cuda" or config.tensor_parallel_size == 1
-        )
+        has_one_pool = config.pipeline_parallel_size == 1 if config.device == "cuda" else config.num_ranks == 1
+        self.shares_memory = config.kv_transport == "auto" and has_one_pool
+        self._stages = stages
         self._config = config
         self._adapters: dict[str, OpenCalls] = {}  # by digest
         self._engine = engine
@@ -112,7 +120,7 @@ class NativeBackend:
             await asyncio.wrap_future(self._engine.between_steps(commit))
             if tiers := self._traffic.tiers:
                 await tiers.close()
-            self._traffic.change_arithmetic(arithmetic_of(model, self._config, self._engine.runner))
+            self._traffic.change_arithmetic(arithmetic_of(model, self._config, self._engine.runner, self._stages))
             self._cached.clear()
             if tiers := self._traffic.tiers:
                 tiers.start(self._note_changes)

@@ -12,7 +12,6 @@ from baton.config.options import OptionError
 from baton.errors import StartupError
 
 _CPU_ONLY = ("quantization", "squeeze_weights", "cache_weights", "kv_memory_fraction", "threads")
-_COMPILED_ONLY = ("quantization", "squeeze_weights")
 
 # These numbers are from cuda.h.
 _NO_GPU_STATUSES = (34, 100)  # the library is only a stub for linking, or it sees no device
@@ -101,13 +100,6 @@ def choose_device(config: EngineConfig) -> EngineConfig:
     _refuse(config, ("free_gpu_memory_fraction",), "has no effect on a CPU; see --kv-memory-fraction")
     if config.compute_dtype == "float16":
         raise OptionError("compute_dtype", "float16 is not implemented on a CPU")
-    if config.tensor_parallel_size > 1:
-        problem = "is not implemented with --tensor-parallel-size on a CPU"
-        _refuse(config, _COMPILED_ONLY, problem)
-        if config.compute_dtype == "bfloat16":
-            raise OptionError("compute_dtype", f"bfloat16 {problem}")
-        if config.threads not in (None, 1):
-            raise OptionError("threads", f"{problem}, where each rank has one")
     return config
 
 

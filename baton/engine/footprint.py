@@ -36,7 +36,7 @@ class DoesNotFitError(StartupError):
 
 
 def is_compiled(config: EngineConfig) -> bool:
-    return config.device != "cuda" and config.tensor_parallel_size == 1
+    return config.device != "cuda"
 
 
 def shares_weights(model: Architecture, config: EngineConfig) -> bool:

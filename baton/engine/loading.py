@@ -1,51 +1,51 @@
-"""Build a worker's backend: size its pool, load its weights and compile its kernels.
-
-A CPU worker with one rank runs the compiled model, and never imports torch. Every other runs the torch-level model.
-"""
+"""Build a worker's backend: size its pool, load its weights and compile its kernels."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from filelock import FileLock
 
 from baton.config import EngineConfig, Role
+from baton.config.arithmetic import Arithmetic
 from baton.engine.arithmetic import arithmetic_of
 from baton.engine.backend import NativeBackend
+from baton.engine.children import WorkerLost
 from baton.engine.core.engine import Engine
 from baton.engine.cpu.kernels.base.jit import CACHE_FOLDER
 from baton.engine.cpu.layout import block_bytes
-from baton.engine.cpu.routines import CpuRoutines
-from baton.engine.cpu.runner import CpuRunner
 from baton.engine.devices import choose_device
 from baton.engine.footprint import (
     check_memory_holds,
     check_options,
     cpu_weight_bytes,
-    is_compiled,
     num_copies,
     pools_of,
     sized_for_pool,
 )
-from baton.engine.kv.cpu import CpuMover, SharedPool
 from baton.engine.kv.tiers.stores import private_folder
 from baton.engine.kv.traffic import Traffic
-from baton.engine.kv.transfer import KvMover
 from baton.engine.parts import DeviceParts
-from baton.engine.runner import Chunk
+from baton.engine.pipeline.local import ChildStages
+from baton.engine.pipeline.runner import PipelineRunner
+from baton.engine.runner import Chunk, Runner
 from baton.engine.sampling.sampler import Sampler
 from baton.engine.speculation.drafters import Drafter, NgramDrafter
 from baton.engine.speculation.suffix import SuffixDrafter
 from baton.engine.speculation.trained import HeadDrafter, ModelDrafter
+from baton.engine.stage_loading import load_stage
 from baton.errors import StartupError
-from baton.models.caches import Cache, blocks_within, caches_of
+from baton.models.caches import Cache, blocks_within
 from baton.models.description import ModelDescription, Progress
 from baton.models.stages import Stage
-from baton.models.tensors.sharding import rank_block_bytes
 from baton.models.tensors.weights import Weights
+from baton.version import ARITHMETIC_VERSION
 from baton.worker import resources
-from baton.worker.cores import BusyFlag, Cores
+from baton.worker.cores import BusyFlag
+from baton.worker.stages import StageHosts
 
 
 def size_pool(
@@ -86,27 +86,41 @@ def load_backend(
     busy_flag: BusyFlag | None = None,
     progress: Progress = lambda *_: None,
     host: str = "127.0.0.1",
+    stages: StageHosts | None = None,
+    num_sharing: int | None = None,
 ) -> NativeBackend:
+    """Without `stages`, the worker's earlier stages are its children. `num_sharing` of them all are on this machine."""
     sized = config.kv_blocks and config.max_model_len
     config = _settle(config, model, draft) if sized else size_pool(config, model, draft)
-    if is_compiled(config):
-        parts = _load_compiled(role, model, config, draft, busy_flag, progress)
-    else:
-        from baton.engine import torch_loading
-
-        load = torch_loading.load_on_gpus if config.device == "cuda" else torch_loading.load_on_cpu_ranks
-        parts = load(model, config, draft, progress)
-
+    count = config.pipeline_parallel_size
+    load_last = partial(
+        load_stage,
+        model,
+        config,
+        Stage(count - 1, count),
+        draft=draft,
+        progress=progress,
+        offers_kv=role == "context",
+        busy_flag=busy_flag,
+        num_sharing=num_sharing or count,
+    )
     with ExitStack() as on_failure:
-        for runner in filter(None, (parts.runner, parts.draft_runner)):
-            on_failure.callback(runner.close)
-        drafter = _drafter(parts, config, draft)  # a context worker has one too, because its role can change
-        _compile(parts, drafter, progress)
-        engine = Engine(parts.runner, Sampler(parts.routines), drafter, config)
-        if parts.on_loss:
-            parts.on_loss(engine.crash)
-        traffic = Traffic(parts.runner, parts.movers, config, arithmetic_of(model, config, parts.runner), host)
-        backend = NativeBackend(model, config, engine, traffic)
+        earlier: list[Arithmetic] = []
+        if count == 1:
+            parts = load_last()
+            runner, movers, on_loss = cast(Runner, parts.runner), parts.movers, parts.on_loss
+        else:
+            parts, pipeline, earlier = _load_pipeline(model, config, stages or ChildStages(), load_last)
+            runner, movers, on_loss = pipeline, pipeline.movers, pipeline.on_loss
+        for each in filter(None, (runner, parts.draft_runner)):
+            on_failure.callback(each.close)
+        drafter = _drafter(runner, parts, config, draft)  # a context worker has one too, because its role can change
+        _compile(runner, parts, drafter, progress)
+        engine = Engine(runner, Sampler(parts.routines), drafter, config)
+        if on_loss:
+            on_loss(engine.crash)
+        traffic = Traffic(runner, movers, config, arithmetic_of(model, config, runner, earlier), host)
+        backend = NativeBackend(model, config, engine, traffic, earlier)
         on_failure.pop_all()
     return backend
 
@@ -137,8 +151,7 @@ def _settle(config: EngineConfig, model: ModelDescription, draft: ModelDescripti
 
 def _pool_bytes(cache: Cache, config: EngineConfig) -> int:
     degree = config.tensor_parallel_size if cache.policy.is_divided_by_ranks else 1
-    each = block_bytes(cache, config) if is_compiled(config) else degree * rank_block_bytes(cache, config, degree)
-    return cache.num_blocks * each
+    return cache.num_blocks * degree * block_bytes(cache, config, degree)
 
 
 def _blocks_that_fit(
@@ -169,46 +182,41 @@ def _blocks_that_fit(
     return within(config.kv_memory_fraction * min(memory.available, room) / num_workers)
 
 
-def _load_compiled(
-    role: Role,
-    model: ModelDescription,
-    config: EngineConfig,
-    draft: ModelDescription | None,
-    busy_flag: BusyFlag | None,
-    progress: Progress,
-) -> DeviceParts:
-    cores = Cores(config.threads) if config.threads else Cores(resources.available_cores(), busy_flag)
-    caches = caches_of(model.architecture, config)
-    # A memory file seldom gets huge pages, which decoding gains from.
-    is_shared = role == "context" and config.kv_transport == "auto" and SharedPool.available
-    shared = [SharedPool(_pool_bytes(cache, config)) if is_shared else None for cache in caches]
-    files = [pool.file for pool in shared if pool]
-    runner = CpuRunner(model.architecture, Weights(model, progress), config, cores, caches, files)
-    drafting = None
-    if draft:
-        caches = caches_of(draft.architecture, config, is_draft=True)
-        drafting = CpuRunner(draft.architecture, Weights(draft, progress), config, cores, caches)
-    movers: list[KvMover] = [CpuMover(blocks, config, pool) for blocks, pool in zip(runner.pools, shared, strict=True)]
-    draft_routines = CpuRoutines(draft.architecture.head.features) if draft else None
-    return DeviceParts(
-        runner, drafting, CpuRoutines(model.architecture.vocab_size), movers, draft_routines=draft_routines
-    )
+def _load_pipeline(
+    model: ModelDescription, config: EngineConfig, stages: StageHosts, load_last: Callable[[], DeviceParts]
+) -> tuple[DeviceParts, PipelineRunner, list[Arithmetic]]:
+    """Load all stages at once. Return the last one's parts, the runner of all, and the records of the earlier ones."""
+    hosts = stages.start(config)
+    with ThreadPoolExecutor(len(hosts)) as threads, ExitStack() as on_failure:
+        for host in hosts:
+            on_failure.callback(host.close)
+        loading = [threads.submit(host.load, model, config, index) for index, host in enumerate(hosts)]
+        last = load_last()
+        for runner in filter(None, (last.runner, last.draft_runner)):
+            on_failure.callback(runner.close)
+        loaded = [each.result() for each in loading]
+        if any(each.arithmetic.version != ARITHMETIC_VERSION for each in loaded):
+            raise StartupError("the nodes of a worker's stages have versions of Baton that compute differently")
+        pipeline = PipelineRunner(config, last, hosts, loaded, stages.trust)
+        on_failure.pop_all()
+    return last, pipeline, [each.arithmetic for each in loaded]
 
 
-def _drafter(parts: DeviceParts, config: EngineConfig, draft: ModelDescription | None) -> Drafter | None:
+def _drafter(
+    runner: Runner, parts: DeviceParts, config: EngineConfig, draft: ModelDescription | None
+) -> Drafter | None:
     if draft and parts.draft_runner and parts.draft_routines:
         sampler = Sampler(parts.draft_routines)
         if fusion := draft.architecture.fusion:
-            return HeadDrafter(parts.draft_runner, sampler, config, parts.runner, fusion)
+            return HeadDrafter(parts.draft_runner, sampler, config, runner, fusion)
         return ModelDrafter(parts.draft_runner, sampler, config)
     if config.speculation in ("auto", "suffix"):
         return SuffixDrafter(config)
     return NgramDrafter() if config.speculation == "ngram" else None
 
 
-def _compile(parts: DeviceParts, drafter: Drafter | None, progress: Progress) -> None:
+def _compile(runner: Runner, parts: DeviceParts, drafter: Drafter | None, progress: Progress) -> None:
     """Run every kernel once, so that no request waits for the compiler."""
-    runner = parts.runner
     logits = runner.new_rows(1)
     logits[:] = 0
     calls: list[Callable[[], object]] = [
@@ -220,6 +228,9 @@ def _compile(parts: DeviceParts, drafter: Drafter | None, progress: Progress) ->
     progress("compiling kernels", 0, len(calls))
     with FileLock(CACHE_FOLDER / "lock"):  # one worker compiles, and the others load what it wrote
         for done, call in enumerate(calls, 1):
-            call()
+            try:
+                call()
+            except WorkerLost as error:
+                raise StartupError(str(error)) from error
             progress("compiling kernels", done, len(calls))
     runner.rest()

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from baton.engine.kv.transfer import KvMover
-from baton.engine.runner import Runner
+from baton.engine.runner import Runner, StageRunner
 from baton.engine.sampling.routines import Routines
 
 
 class DeviceParts(NamedTuple):
-    runner: Runner
+    runner: StageRunner
     draft_runner: Runner | None
     routines: Routines
     movers: list[KvMover]  # by cache

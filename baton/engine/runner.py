@@ -1,7 +1,7 @@
 """What the engine asks of a model, on any device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -61,9 +61,11 @@ def slot_copies(chunks: list[Chunk], cache: int, span: int) -> list[SlotCopy]:
 
 
 class Runner(Protocol):
-    weights: Weights
     kv_layout: str
     caches: tuple[Cache, ...]
+
+    @property
+    def weights(self) -> Weights: ...
 
     @property
     def fingerprint(self) -> str:
@@ -131,3 +133,23 @@ class StageRunner(Runner, Protocol):
         """Return `read_taps` in the host's memory. Any thread may call it, even during a step."""
 
     def to_device(self, rows: np.ndarray) -> Rows: ...
+
+
+@runtime_checkable
+class Pipeline(Runner, Protocol):
+    """A runner with several stages, which work on as many steps at once. Only `fence` is for other threads."""
+
+    num_stages: int
+
+    @property
+    def has_copies(self) -> bool:
+        """Tell whether block copies wait for the next `send`."""
+
+    def send(self, chunks: list[Chunk]) -> None:
+        """Start a step behind those that are under way. It may have no chunks."""
+
+    def finish(self) -> Rows:
+        """Wait for the oldest step, and return its logits. The next call overwrites them."""
+
+    def abandon(self) -> None:
+        """No more steps will be finished, so have every fence fail."""

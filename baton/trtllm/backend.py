@@ -49,7 +49,7 @@ class TrtllmBackend:
             model=model.name,
             kv_dtype=str(arguments["kv_cache_config"].get("dtype", "auto")),
             block_size=arguments["kv_cache_config"]["tokens_per_block"],
-            tensor_parallel_size=arguments.get("tensor_parallel_size", 1),
+            num_slices=arguments.get("tensor_parallel_size", 1),
         )
         self._executor = executor
         self._settings = Settings(package, self.info, arguments)

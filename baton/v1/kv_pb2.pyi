@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Arithmetic(_message.Message):
-    __slots__ = ("backend", "version", "model", "weights", "quantization", "kv_dtype", "block_size", "kv_layout", "compute_dtype", "device", "tensor_parallel_size", "processor", "build", "foreign_kv")
+    __slots__ = ("backend", "version", "model", "weights", "quantization", "kv_dtype", "block_size", "kv_layout", "compute_dtype", "device", "num_slices", "processor", "build", "foreign_kv")
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -18,7 +18,7 @@ class Arithmetic(_message.Message):
     KV_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
-    TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    NUM_SLICES_FIELD_NUMBER: _ClassVar[int]
     PROCESSOR_FIELD_NUMBER: _ClassVar[int]
     BUILD_FIELD_NUMBER: _ClassVar[int]
     FOREIGN_KV_FIELD_NUMBER: _ClassVar[int]
@@ -32,11 +32,11 @@ class Arithmetic(_message.Message):
     kv_layout: str
     compute_dtype: str
     device: str
-    tensor_parallel_size: int
+    num_slices: int
     processor: str
     build: str
     foreign_kv: str
-    def __init__(self, backend: _Optional[str] = ..., version: _Optional[int] = ..., model: _Optional[str] = ..., weights: _Optional[str] = ..., quantization: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., block_size: _Optional[int] = ..., kv_layout: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., device: _Optional[str] = ..., tensor_parallel_size: _Optional[int] = ..., processor: _Optional[str] = ..., build: _Optional[str] = ..., foreign_kv: _Optional[str] = ...) -> None: ...
+    def __init__(self, backend: _Optional[str] = ..., version: _Optional[int] = ..., model: _Optional[str] = ..., weights: _Optional[str] = ..., quantization: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., block_size: _Optional[int] = ..., kv_layout: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., device: _Optional[str] = ..., num_slices: _Optional[int] = ..., processor: _Optional[str] = ..., build: _Optional[str] = ..., foreign_kv: _Optional[str] = ...) -> None: ...
 
 class KvSource(_message.Message):
     __slots__ = ("address", "handoff_id", "arithmetic", "opaque", "signature")

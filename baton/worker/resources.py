@@ -9,6 +9,7 @@ import psutil
 
 MEMBERSHIPS = Path("/proc/self/cgroup")
 CGROUPS = Path("/sys/fs/cgroup")
+NUMA_NODES = Path("/sys/devices/system/node")
 
 
 class Memory(NamedTuple):
@@ -24,6 +25,13 @@ def available_cores() -> int:
         if len(words) == 2 and words[0].isdecimal():  # no limit is "max" or -1
             counts.append(int(words[0]) // int(words[1]))
     return max(min(counts), 1)
+
+
+def cores_by_socket() -> list[set[int]]:
+    """Return the usable cores of each part of the machine that has memory of its own. Only Linux tells."""
+    nodes = sorted(NUMA_NODES.glob("node[0-9]*"), key=lambda node: int(node.name.removeprefix("node")))
+    cores = [{int(core.name.removeprefix("cpu")) for core in node.glob("cpu[0-9]*")} for node in nodes]
+    return [usable for each in cores if (usable := each & os.sched_getaffinity(0))]
 
 
 def memory() -> Memory:

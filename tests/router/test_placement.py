@@ -72,8 +72,8 @@ def test_a_request_needs_a_generation_worker_but_no_context_worker():
     ("difference", "restart_number", "is_split"),
     [
         ({}, 1, True),
-        ({"tensor_parallel_size": 2}, 0, True),
-        ({"tensor_parallel_size": 2}, 1, False),
+        ({"num_slices": 2}, 0, True),
+        ({"num_slices": 2}, 1, False),
         ({"build": "new kernels"}, 1, False),
         ({"version": 2}, 0, False),
     ],

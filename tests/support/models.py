@@ -148,6 +148,16 @@ OTHER_CACHES = ["gpt-oss", "deepseek-v3", "qwen3.5", "qwen3.5-moe"]  # windows, 
 _CORPUS = ["the quick brown fox jumps over the lazy dog and then the fox rests in the other forest"] * 4
 
 
+def with_heads(num_heads, settings):
+    """A family's settings, with heads that this many ranks can divide."""
+    more = {"num_attention_heads": num_heads, "hidden_size": 12 * num_heads}
+    if "kv_lora_rank" in settings:
+        more["num_key_value_heads"] = num_heads
+    if "linear_num_key_heads" in settings:
+        more |= {"linear_num_key_heads": num_heads, "linear_num_value_heads": 2 * num_heads}
+    return settings | more
+
+
 def byte_level_tokenizer():
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -129,18 +129,18 @@ def quantize(source, folder, form, spared=SPARED):
 def save_quantized_model(folder, form, spared=SPARED, **settings):
     """Returns the folders of the quantized model and of its float32 twin."""
     if form == "mxfp4":
-        return save_mxfp4_model(folder)
+        return save_mxfp4_model(folder, **settings)
     twin = save_tiny_model(folder / "twin", **SIZES | settings)
     widened = quantize(twin, folder / "quantized", FORMATS[form], spared)
     save_file(widened, folder / "twin" / "model.safetensors", {"format": "pt"})
     return str(folder / "quantized"), twin
 
 
-def save_mxfp4_model(folder):
+def save_mxfp4_model(folder, **settings):
     """gpt-oss as it is published, with random codes. Transformers says what they stand for."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    twin = save_tiny_model(folder / "twin", **FAMILIES["gpt-oss"] | SIZES)
+    twin = save_tiny_model(folder / "twin", **FAMILIES["gpt-oss"] | SIZES | settings)
     shutil.copytree(twin, folder / "quantized")
     widened = {name: tensor.float() for name, tensor in load_file(folder / "twin" / "model.safetensors").items()}
     stored = {name: tensor.bfloat16() for name, tensor in widened.items()}

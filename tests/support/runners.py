@@ -58,6 +58,11 @@ def in_stages(model, count, kernels=torch_loading.PLAIN_KERNELS, **settings):
         )
 
 
+def pools_of(runner):
+    """All that this process holds."""
+    return [pool for rank in getattr(runner, "ranks", None) or [runner.rank] for pool in rank.pools]
+
+
 def all_logits(runner, token_ids):
     tables = [list(range(cache.blocks_for(len(token_ids)))) for cache in runner.caches]
     return runner.to_host(runner.forward([Chunk(token_ids, 0, tables, len(token_ids))]))
@@ -73,7 +78,7 @@ def check_same_bits_in_any_chunk_and_batch(runner, token_ids, chunk_sizes, batch
     expected = all_logits(runner, token_ids) if expected is None else expected
     row_counts = []
     assert np.isfinite(expected).all()
-    for pool in getattr(runner, "rank", runner).pools:
+    for pool in pools_of(runner):
         pool[:] = np.nan  # what an earlier request may have left
     shuffled = [rng.sample(range(cache.num_blocks), cache.num_blocks) for cache in runner.caches]
     start = 0
@@ -118,7 +123,7 @@ def check_a_tree_has_the_bits_of_its_paths(runner, token_ids, tolerance=0):
         table = [*chunks[parent].tables[0][: fork // span], next(fresh), next(fresh)]
         chunks.append(Chunk(own, fork, in_each_cache(table), 3, 3, parent))
     expected = [all_logits(runner, [*path, 5]) for path in paths]
-    for pool in getattr(runner, "rank", runner).pools:
+    for pool in pools_of(runner):
         pool[:] = np.nan
     runner.forward([Chunk(token_ids[:start], 0, chunks[0].tables, 1)])
     rows = np.concatenate([each[chunk.start : -1] for each, chunk in zip(expected, chunks, strict=True)])

@@ -3,13 +3,16 @@
 One thread runs the loop, and only that thread touches the scheduler and the pools. With overlap, a turn launches the
 next step before it collects the last, so a block can be freed while a step still uses it. That does no harm, because
 the device takes later steps in order, and an import waits for the device.
+
+With stages, a turn sends steps until every stage has one, and then finishes the oldest. The same holds for its blocks.
 """
 
 import itertools
 import logging
+import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -25,7 +28,7 @@ from baton.engine.core.jobs import Event, Job, Jobs, Reserved, live_sequences
 from baton.engine.core.pace import Pace
 from baton.engine.core.scheduler import Scheduler, Work
 from baton.engine.core.step import COUNTERS, Step, Stepper
-from baton.engine.runner import Fence, Runner
+from baton.engine.runner import Fence, Pipeline, Runner
 from baton.engine.sampling.sampler import Sampler
 from baton.engine.speculation.drafters import Drafter
 from baton.errors import StepError, UnavailableError
@@ -68,6 +71,9 @@ class Engine:
         )
         self._overlaps = config.overlaps
         self._ahead: Step | None = None  # the step that the last turn launched early
+        self._pipeline = runner if isinstance(runner, Pipeline) else None
+        self._sent: deque[Step] = deque()  # the steps in the pipeline, the oldest first
+        self.waits_for_stages = False  # for a watchdog
         self._is_starved = False  # if so, the loop waits to see what has ended before it preempts anything
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -98,6 +104,9 @@ class Engine:
                 logger.exception("the engine's loop crashed")
                 self.runner.rest()
                 on_crash()
+            finally:
+                if self._pipeline:
+                    self._pipeline.abandon()
 
         self._thread = threading.Thread(target=run, name="baton-engine", daemon=True)
         self._thread.start()
@@ -137,6 +146,8 @@ class Engine:
             turn = self.turn
             self.turn = None  # so that the watchdog does not take the change for a stuck step
             try:
+                while self._sent:
+                    self._finish_oldest()
                 change()
             except BaseException as error:
                 done.set_exception(error if isinstance(error, Exception) else UnavailableError(str(error)))
@@ -187,7 +198,7 @@ class Engine:
                 command()
             num_before = self._counters["prompt_tokens_computed"]
             start = time.perf_counter()
-            is_busy = self._step(deliver)
+            is_busy = self._step_in_stages(deliver) if self._pipeline else self._step(deliver)
             elapsed_s = time.perf_counter() - start
             self._counters["busy_us"] += int(1e6 * elapsed_s)
             num_new = self._counters["prompt_tokens_computed"] - num_before
@@ -221,6 +232,42 @@ class Engine:
             self._finish(step, deliver)
         return True
 
+    def _step_in_stages(self, deliver: Deliver) -> bool:
+        """Do as `_step` does, with several steps under way. The first stage has one more waiting, so it never idles."""
+        pipeline = self._pipeline
+        assert pipeline
+        # A preemption would take a group out of a step that is under way, so the loop lets all steps end before one.
+        while len(self._sent) <= pipeline.num_stages and not (self._sent and self._is_starved):
+            works = self._schedule(may_preempt=not self._sent, max_decoding=self._decoding_share(pipeline.num_stages))
+            if not (works or pipeline.has_copies):
+                break
+            with self._failing(works):
+                self._sent.append(self._stepper.send(works, pipeline, is_overlapped=bool(self._sent)))
+        self._report(deliver)
+        if not self._sent:
+            return self._break_deadlock()
+        self._finish_oldest()
+        return True
+
+    def _decoding_share(self, num_stages: int) -> int:
+        """Return how many groups may decode in the next step. Each stage should have an equal batch of them.
+
+        More batches than stages would only read the weights more often.
+        """
+        if sum(any(work.samples and not work.group.trunk for work in step.works) for step in self._sent) >= num_stages:
+            return 0
+        return -(-sum(not group.trunk for group in self._scheduler.running) // num_stages)
+
+    def _finish_oldest(self) -> None:
+        assert self._pipeline
+        step = self._sent.popleft()
+        self.waits_for_stages = True
+        step.logits = self._pipeline.finish()
+        self.waits_for_stages = False
+        with self._failing(step.works):
+            self._stepper.draw(step)
+            self._stepper.collect(step)
+
     def _break_deadlock(self) -> bool:
         """Revoke the leases of cached prefixes, if requests lack room and nothing runs. Return whether any ended.
 
@@ -249,9 +296,9 @@ class Engine:
         if self._ahead and any(work.group.trunk for work in step.works + self._ahead.works):
             self._report(deliver)  # a handoff is urgent, and a prompt can keep this thread for long
 
-    def _schedule(self, may_preempt: bool) -> list[Work]:
+    def _schedule(self, may_preempt: bool, max_decoding: int = sys.maxsize) -> list[Work]:
         """Plan a step, and do all that must come before its launch."""
-        schedule = self._scheduler.schedule(may_preempt)
+        schedule = self._scheduler.schedule(may_preempt, max_decoding)
         self._is_starved = schedule.is_starved
         for group in schedule.preempted:
             self._jobs.note_preempted(self._jobs.open[group.job_id])

@@ -22,7 +22,7 @@ class GroupStatus(Enum):
     WAITING = auto()  # it holds no blocks
     IMPORTING = auto()  # its trunk's blocks are being written from outside, so it cannot be preempted
     RUNNING = auto()
-    DRAWING = auto()  # what it needs next depends on a token that has not been read yet
+    DRAWING = auto()  # what it needs next depends on a step that has not been collected yet
     LEASED = auto()  # its prompt is computed, and it keeps the blocks for another worker to read
     ENDED = auto()
 
@@ -121,8 +121,8 @@ class Scheduler:
     def groups_of(self, job_id: int) -> list[SequenceGroup]:
         return self._groups.get(job_id, [])
 
-    def schedule(self, may_preempt: bool = True) -> Schedule:
-        """Plan a step. Every decoding sequence is in it, and the groups with more to compute share a budget."""
+    def schedule(self, may_preempt: bool = True, max_decoding: int = sys.maxsize) -> Schedule:
+        """Plan a step. The oldest `max_decoding` decoding groups are in it, and the others with work share a budget."""
         schedule = Schedule()
         prefills = []
         for group in self.running:  # a preemption removes only groups further on
@@ -134,6 +134,7 @@ class Scheduler:
                 schedule.works.append(work)
             else:
                 prefills.append(group)
+        del schedule.works[max_decoding:]
         if self.waiting and not schedule.is_starved:
             prefills += self._admit(schedule)
         if prefills:

@@ -8,6 +8,9 @@
 Between `draw` and `collect`, `look_ahead` lets the next step be launched on tokens that only the device has yet. That
 step's own `draw` comes after this `collect`, so penalties and grammars always see every token.
 
+A worker with stages has several steps under way. It calls `send` in place of `launch`, which records the KV at once, so
+that a prompt's next chunk can follow. A group that draws a token is in no other step until this one is collected.
+
 Tokens are drawn in rounds. The first round takes one row of every sequence. Each later round takes the row of the draft
 that the last token turned out to be. So a drafted token meets the same penalties, grammar, random number and stop
 criteria as any other.
@@ -24,7 +27,7 @@ from baton.engine.core.drafting import DRAFT_COUNTERS, Drafting, Tree
 from baton.engine.core.jobs import BlocksReady, Job, Jobs, LeaseKind, Prefilled, PromptComputed, live_sequences
 from baton.engine.core.scheduler import GroupStatus, Scheduler, SequenceGroup, Work
 from baton.engine.core.tables import Sequence
-from baton.engine.runner import Chunk, Rows, Runner
+from baton.engine.runner import Chunk, Pipeline, Rows, Runner
 from baton.engine.sampling.sampler import Draw, Drawing, Drawn, Sampler
 from baton.errors import BatonError
 from baton.outputs import Sample
@@ -58,6 +61,7 @@ class _Entry:
     tree: Tree | None  # its drafts
     row: int = 0  # the row that the current round draws from
     first_draw: int = 0  # where its draws start among those of the current round
+    ends_trunk: bool = False
 
 
 class _Round(NamedTuple):
@@ -79,9 +83,10 @@ class Step:
     works: list[Work]
     entries: list[_Entry]
     chunks: list[Chunk]
-    logits: Rows
     has_drafts: bool
     launched_at: float | None  # set if its time says what a decoding step costs
+    logits: Rows = None  # a step that was sent gets them once it has come through the stages
+    was_sent: bool = False
     # `draw` fills in the rest.
     first_round: _Round | None = None
     beam_entries: list[_Entry] = field(default_factory=list)
@@ -113,6 +118,23 @@ class Stepper:
 
     def launch(self, works: list[Work], pending: PendingTokens | None = None) -> Step:
         """Start the model on a step. If the last step has not been collected, `pending` has its tokens."""
+        step = self._lay_out(works, pending, is_overlapped=pending is not None)
+        if step.chunks:
+            step.logits = self._runner.forward(step.chunks, pending.token_ids if pending else ())
+        return step
+
+    def send(self, works: list[Work], pipeline: Pipeline, is_overlapped: bool) -> Step:
+        """Start a step on the first stage, and record the KV that it writes."""
+        step = self._lay_out(works, None, is_overlapped)
+        pipeline.send(step.chunks)
+        step.was_sent = True
+        for entry in step.entries:
+            self._record(entry)
+            if entry.work.samples or entry.ends_trunk:
+                entry.group.status = _DRAWING
+        return step
+
+    def _lay_out(self, works: list[Work], pending: PendingTokens | None, is_overlapped: bool) -> Step:
         trees = self._drafting.propose(works, is_ahead=pending is not None) if self._drafting else {}
         chunks: list[Chunk] = []
         entries = []
@@ -141,14 +163,11 @@ class Stepper:
                 num_rows += tree.add_drafts(chunks)
             entries.append(_Entry(job, group, work, range(first_row, num_rows), tree))
 
-        logits = None
-        launched_at = time.perf_counter() if only_decodes and not pending else None
         if chunks:
             self._counters["steps"] += 1
-            if pending:
-                self._counters["steps_overlapped"] += 1
-            logits = self._runner.forward(chunks, pending.token_ids if pending else ())
-        return Step(works, entries, chunks, logits, bool(trees), launched_at)
+            self._counters["steps_overlapped"] += is_overlapped
+        launched_at = time.perf_counter() if chunks and only_decodes and not is_overlapped else None
+        return Step(works, entries, chunks, bool(trees), launched_at)
 
     def draw(self, step: Step) -> None:
         """Record the KV that a launched step writes, and queue the first round of its draws."""
@@ -158,14 +177,12 @@ class Stepper:
             group = entry.group
             if group.status is _ENDED:
                 continue
-            for sequence, stop in entry.work.stops:
-                if sequence.num_computed < job.num_prompt:
-                    count = min(stop, job.num_prompt) - sequence.num_computed
-                    job.num_computed += count
-                    self._counters["prompt_tokens_computed"] += count
-                self._scheduler.advance(group, sequence, stop)
+            if not step.was_sent:
+                self._record(entry)
+            elif entry.work.samples or entry.ends_trunk:
+                group.status = GroupStatus.RUNNING
             if group.trunk:
-                self._follow_trunk(step, entry, group.trunk)
+                self._follow_trunk(step, entry)
             if not entry.work.samples:
                 continue
             if group.has_beams:
@@ -214,17 +231,30 @@ class Stepper:
                 except BatonError as error:
                     self._jobs.end(entry.job, error)
 
-    def _follow_trunk(self, step: Step, entry: _Entry, trunk: Sequence) -> None:
-        """Act on a chunk of a trunk that has just been launched."""
+    def _record(self, entry: _Entry) -> None:
+        """Record the KV that a group's chunks write, and offer it to an early reader."""
         job = entry.job
+        for sequence, stop in entry.work.stops:
+            if sequence.num_computed < job.num_prompt:
+                count = min(stop, job.num_prompt) - sequence.num_computed
+                job.num_computed += count
+                self._counters["prompt_tokens_computed"] += count
+            self._scheduler.advance(entry.group, sequence, stop)
+        if (trunk := entry.group.trunk) is None:
+            return
+        entry.ends_trunk = not trunk.num_uncomputed
         lease = job.lease
         if lease and lease.kind is LeaseKind.EARLY and trunk.num_uncomputed:
             block_ids = self._scheduler.tables.lasting_blocks(trunk)
             if len(block_ids) > lease.num_ready:
                 lease.num_ready = len(block_ids)
                 self._jobs.emit(job, [BlocksReady(lease, block_ids, self._runner.fence())])
+
+    def _follow_trunk(self, step: Step, entry: _Entry) -> None:
+        """Fork a trunk that is computed, or give a prompt's logits to its collectors."""
+        job = entry.job
         if entry.group.sequences:
-            if not trunk.num_uncomputed:
+            if entry.ends_trunk:
                 self._scheduler.fork(entry.group)
         elif entry.rows:
             try:

@@ -26,6 +26,8 @@ async def until_stuck(engine: Engine) -> None:
         used_s.append(_processor_seconds(engine.thread_id))
         if len(used_s) >= LONGEST_TICKS:
             return
+        if engine.waits_for_stages:  # they may be at work on other machines, and a lost one is reported
+            continue
         if len(used_s) > IDLE_TICKS and abs(used_s[-1] - used_s[-1 - IDLE_TICKS]) < _BUSY_SHARE * IDLE_TICKS * TICK_S:
             return
 

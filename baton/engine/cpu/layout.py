@@ -11,21 +11,26 @@ from baton.engine.cpu.memory import round_up
 from baton.models.architecture import LatentAttention, Mixer, Tap
 from baton.models.caches import Cache
 from baton.models.formats.dtypes import numpy_dtype
-from baton.models.tensors.sharding import dtype_name, rank_block_shape
+from baton.models.tensors.sharding import Shard, dtype_name, rank_block_shape
 
 
-def block_shape(cache: Cache) -> tuple[int, ...]:
-    """[pages, layers, KV heads, (K, V) or the latent, PAGE * padded size]. State lies as in a rank."""
+def block_shape(cache: Cache, degree: int = 1) -> tuple[int, ...]:
+    """Return a rank's [pages, layers, KV heads, (K, V) or the latent, PAGE * padded size], or its shape of state."""
     layer = cache.layers[0]
     if layer.kept.is_state:
-        return rank_block_shape(cache, 1)
+        return rank_block_shape(cache, degree)
     sizes = [layer.latent_dim, layer.rotated_dim] if isinstance(layer, LatentAttention) else [layer.kept.shape[1]]
     width = sum(round_up(size, STRIP) for size in sizes)
-    return cache.span // PAGE, len(cache.layers), layer.kept.num_heads, layer.kept.shape[0], PAGE * width
+    num_heads = Shard(0, degree).count(layer.kept.num_heads)
+    return cache.span // PAGE, len(cache.layers), num_heads, layer.kept.shape[0], PAGE * width
 
 
-def block_bytes(cache: Cache, config: EngineConfig) -> int:
-    return math.prod(block_shape(cache)) * numpy_dtype(dtype_name(cache, config)).itemsize
+def head_axis(cache: Cache) -> int:
+    return 0 if cache.layers[0].kept.is_state else 2
+
+
+def block_bytes(cache: Cache, config: EngineConfig, degree: int = 1) -> int:
+    return math.prod(block_shape(cache, degree)) * numpy_dtype(dtype_name(cache, config)).itemsize
 
 
 def views(layer: Mixer | Tap, held: np.ndarray, block: np.ndarray, heads: slice) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -11,27 +11,33 @@ from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.memory import padded, round_up
 from baton.engine.cpu.packing import PackedMatrix, Packer
 from baton.engine.cpu.weight_cache import Record
-from baton.models.architecture import Architecture, Linear, Mixer, Norm, Tap
+from baton.models.architecture import Linear, Mixer, Norm, Tap
 from baton.models.caches import Cache, place_of
 from baton.models.formats.matrix import Matrix
 from baton.models.rope import Rope
 from baton.models.tensors.arranging import places
+from baton.models.tensors.sharding import Shard
+from baton.models.tensors.slices import addends_of, even_edges, num_slices
 from baton.models.tensors.weights import Weights
 
 
 class Loader:
+    """Loads one rank of one stage. `caches` and `pools` are that rank's."""
+
     def __init__(
         self,
-        model: Architecture,
         weights: Weights,
         config: EngineConfig,
+        shard: Shard,
         caches: tuple[Cache, ...],
         pools: list[np.ndarray],
         records: list[Record] | None = None,
     ) -> None:
         assert config.max_model_len
-        self.model = model
+        self.model = weights.model.architecture
         self.weights = weights
+        self.shard = shard
+        self.num_slices = num_slices(self.model, shard.degree)
         self.packer = Packer(config, records)
         self.caches = caches
         self.max_positions = config.max_model_len
@@ -53,8 +59,22 @@ class Loader:
         """For inputs that are one residual stream, or a drafting head's two."""
         return places(depth // self.model.hidden_size, self.model.hidden_size, STRIP)
 
-    def joined(self, *linears: Linear) -> Matrix:
-        return Matrix.join([self.weights.matrix(linear) for linear in linears])
+    def addends(self, edges: list[int]) -> list[list[int]]:
+        """Return the rank's part of the edges of all slices, for each of its addends."""
+        return addends_of(edges, self.shard.rank, self.shard.degree)
+
+    def pack_sliced(self, linear: Linear, columns: np.ndarray, edges: list[int] | None = None) -> list[PackedMatrix]:
+        """Pack the rank's addends of a matrix whose depth the ranks divide.
+
+        `columns` and the slices' `edges`, in strips, are those of the whole matrix. By default the slices are equal.
+        Every rank cuts them from the whole matrix, so all decide alike whether its quantized groups can be kept.
+        """
+        edges = edges or even_edges(len(columns) // STRIP, self.num_slices)
+        features = np.arange(linear.features)
+        return [
+            self.packer.pack(map(self.weights.matrix, [linear]), features, columns, edges=own)
+            for own in self.addends(edges)
+        ]
 
     def pack(
         self, source: Linear | Matrix, features: np.ndarray | None = None, columns: np.ndarray | None = None

@@ -1,4 +1,4 @@
-"""The parts of a compiled model that keep something of a sequence."""
+"""The parts of a compiled model that keep something of a sequence. A rank holds some heads of each."""
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from baton.models.caches import taps_in
 from baton.models.formats.matrix import Matrix, take
 from baton.models.rope import Rope
 from baton.models.tensors.arranging import DeltaWeights, head_matrices, places, queries_and_gates, shifted
+from baton.models.tensors.sharding import Shard
 
 ATTENTION_ROWS = 48  # query rows that share one pass over the keys
 
@@ -25,12 +26,13 @@ def span_tokens(model: Architecture) -> int:
     return max(1, ATTENTION_ROWS // max(map(_sharing, attending)))
 
 
-def _sharing(part: Attention | LatentAttention) -> int:
+def _sharing(part: Attention | LatentAttention, shard: Shard = Shard()) -> int:
     """The query heads of one task. Those of a latent are divided, so that one stream keeps two threads busy."""
+    num_heads = shard.count(part.num_heads)
     if isinstance(part, Attention):
-        return part.num_heads // part.num_kv_heads
-    most = max(min(part.num_heads // 2, ATTENTION_ROWS), 1)
-    return max(count for count in range(1, most + 1) if part.num_heads % count == 0)
+        return num_heads // shard.count(part.num_kv_heads)
+    most = max(min(num_heads // 2, ATTENTION_ROWS), 1)
+    return max(count for count in range(1, most + 1) if num_heads % count == 0)
 
 
 def _halves(size: int) -> np.ndarray:
@@ -50,6 +52,7 @@ class _Mixer:
     def __init__(self, part: Mixer, loader: Loader) -> None:
         self._loader = loader
         self._layer = loader.layer(part)
+        self._num_heads = loader.shard.count(part.num_heads)
         model = loader.model
         index = next(index for index, branch in enumerate(model.branches) if branch.body == part)
         self._is_last = part == model.mixers[-1] and all(tap.branch <= index for tap in taps_in(loader.caches))
@@ -66,7 +69,8 @@ class _Mixer:
     ) -> attention.Attending:
         """`sizes` are of a padded query and output. It has no window, sinks, gates or scales."""
         query_size, output_size = sizes
-        num_rows = span_tokens(self._loader.model) * _sharing(part) | 1
+        sharing = _sharing(part, self._loader.shard)
+        num_rows = span_tokens(self._loader.model) * sharing | 1
 
         def scratch(name: str, depth: int) -> np.ndarray:
             return program.buffer(name, (program.num_threads, round_up(depth, STRIP) // STRIP, num_rows, STRIP))
@@ -75,15 +79,15 @@ class _Mixer:
             qkv=qkv,
             layer=self._layer,
             window=NO_WINDOW,
-            sharing=_sharing(part),
-            sinks=np.full(part.num_heads, -np.inf, np.float32),
+            sharing=sharing,
+            sinks=np.full(self._num_heads, -np.inf, np.float32),
             first_gate=0,
-            value_scales=np.ones(part.num_heads, np.float32),
+            value_scales=np.ones(self._num_heads, np.float32),
             queries=scratch("queries", query_size),
             scores=scratch("scores", self._loader.max_positions),
             outputs=scratch("outputs", output_size),
             sums=program.buffer("sums", (program.num_threads, round_up(num_rows, GROUP))),
-            target=program.strips("attended", part.num_heads * output_size),
+            target=program.strips("attended", self._num_heads * output_size),
         )
 
 
@@ -92,44 +96,69 @@ class PackedAttention(_Mixer):
         super().__init__(part, loader)
         self._part = part
         weights = loader.weights
+        shard = loader.shard
         halves = _halves(part.head_dim)
         self._size = len(halves)
-        num_turned = part.num_heads + part.num_kv_heads
-        num_others = part.num_kv_heads + part.num_heads * part.gated
+        self._num_kv_heads = shard.count(part.num_kv_heads)
+        num_turned = self._num_heads + self._num_kv_heads
+        num_others = self._num_kv_heads + self._num_heads * part.gated
         features = _heads([_turned(part.rope, part.head_dim)] * num_turned + [halves] * num_others, part.head_dim)
         self._width = len(features)
-        queries, gates = queries_and_gates(part, weights)
-        qkv = Matrix.join([queries, weights.matrix(part.key), weights.matrix(part.value), *([gates] if gates else [])])
+        queries, gates = queries_and_gates(part, weights, shard)
+        kv_rows = shard.of(part.num_kv_heads, part.head_dim)
+        keys, values = (weights.matrix(each, kv_rows) for each in (part.key, part.value))
+        qkv = Matrix.join([queries, keys, values, *([gates] if gates else [])])
         self._qkv = loader.pack(qkv, features, loader.residual_columns(part.query.depth))
-        self._out = loader.pack(part.out, columns=_heads([halves] * part.num_heads, part.head_dim))
-        self._sinks = weights.vector(part.sinks) if part.sinks else None
-        self._kv_scales = weights.kv_scales(part.kv_scales)
-        self._norms = self._head_norms(features[: num_turned * self._size])
+        self._out = loader.pack_sliced(part.out, _heads([halves] * part.num_heads, part.head_dim))
+        self._sinks = weights.vector(part.sinks)[shard.of(part.num_heads)] if part.sinks else None
+        kv_scales = weights.kv_scales(part.kv_scales)
+        self._kv_scales = None if kv_scales is None else kv_scales[shard.of(part.num_kv_heads)]
+        self._gains = self._gains_of_heads(features[: num_turned * self._size])
 
-    def _head_norms(self, features: np.ndarray) -> attention.HeadNorms:
+    def _gains_of_heads(self, features: np.ndarray) -> np.ndarray:
+        """Return the norms' gains for the rank's query and key heads, as [heads, padded size]. There may be none."""
         part = self._part
-        num_queries = part.out.depth
-        gains = np.ones(num_queries + part.key.features, np.float32)
-        runs = []
-        for norm, first, count in ((part.query_norm, 0, num_queries), (part.key_norm, num_queries, part.key.features)):
-            if norm:
-                size = norm.gains.size
-                width = size // part.head_dim * self._size
-                runs += [(at // part.head_dim * self._size, width, size) for at in range(first, first + count, size)]
-                gains[first : first + count] = np.resize(self._loader.weights.gains(norm), count)
-        eps = next((norm.eps for norm in (part.query_norm, part.key_norm) if norm), 0.0)
-        return attention.HeadNorms(np.array(runs, np.int64).reshape(-1, 3), take(gains, features), float(eps))
+        if not (part.query_norm and part.key_norm):
+            return np.zeros((0, self._size), np.float32)
+        gains = [
+            np.resize(self._loader.weights.gains(norm), (count, part.head_dim))[self._loader.shard.of(count)]
+            for norm, count in ((part.query_norm, part.num_heads), (part.key_norm, part.num_kv_heads))
+        ]
+        return take(np.concatenate(gains).ravel(), features).reshape(-1, self._size)
+
+    def _write_norms(self, program: Program, qkv: np.ndarray) -> attention.HeadNorms:
+        """Write the phases of norms that span all heads. Return those of single heads, which the rotation applies."""
+        part = self._part
+        eps = float(part.query_norm.eps) if part.query_norm else 0.0
+        if not part.query_norm or part.query_norm.gains.size == part.head_dim:
+            return attention.HeadNorms(self._gains, part.head_dim, eps)
+        shard = self._loader.shard
+        queries, keys = (np.arange(count)[shard.of(count)] for count in (part.num_heads, part.num_kv_heads))
+        norming = norms.WideNorming(
+            qkv=qkv,
+            places=np.append(queries, part.num_heads + keys),
+            squares=program.exchange.buffer("squares", (program.num_rows, part.num_heads + part.num_kv_heads)),
+            num_queries=part.num_heads,
+            head_dim=part.head_dim,
+            gains=self._gains,
+            eps=eps,
+        )
+        program.for_rows(norms.square_heads, norming)
+        program.meet()
+        program.for_rows(norms.normalize_heads, norming)
+        return attention.HeadNorms(self._gains[:0], part.head_dim, eps)
 
     def write(self, program: Program, inputs: np.ndarray, target: np.ndarray, scale: float) -> None:
         part = self._part
         qkv = program.floats("qkv", self._width)
         program.multiply(inputs, self._qkv, qkv, How(matmul.STORE))
+        head_norms = self._write_norms(program, qkv)
         angles = self._loader.angles(part.rope)
         rotation = attention.Rotation(
             qkv=qkv,
-            norms=self._norms,
+            norms=head_norms,
             angles=angles,
-            num_heads=part.num_heads,
+            num_heads=self._num_heads,
             scale=float(part.scale),
             kv_scales=np.zeros((0, 2), np.float32) if self._kv_scales is None else self._kv_scales,
             layer=self._layer,
@@ -140,12 +169,12 @@ class PackedAttention(_Mixer):
         attending = attending._replace(
             window=part.window,
             sinks=attending.sinks if self._sinks is None else self._sinks,
-            first_gate=self._width - part.num_heads * self._size if part.gated else 0,
+            first_gate=self._width - self._num_heads * self._size if part.gated else 0,
         )
         if self._kv_scales is not None:
             attending.value_scales[:] = self._kv_scales[:, attention.VALUES].repeat(attending.sharing)
-        program.add(attention.attend, attending, program.spans, width=part.num_kv_heads)
-        program.multiply(attending.target, self._out, target, How(matmul.ADD, scale))
+        program.add(attention.attend, attending, program.spans, width=self._num_kv_heads)
+        program.multiply_sliced(attending.target, self._out, target, How(matmul.ADD, scale))
 
 
 class PackedLatentAttention(_Mixer):
@@ -157,17 +186,19 @@ class PackedLatentAttention(_Mixer):
         self._no_norm = PackedNorm(None, loader)
         turned = _turned(part.rope, part.rotated_dim)
         query_dim = part.plain_dim + part.rotated_dim
-        plain = _heads([whole(part.plain_dim)] * part.num_heads, query_dim)
-        rotated = _heads([shifted(turned, part.plain_dim)] * part.num_heads, query_dim)
+        plain = _heads([whole(part.plain_dim)] * self._num_heads, query_dim)
+        rotated = _heads([shifted(turned, part.plain_dim)] * self._num_heads, query_dim)
         self._first_rotated = len(plain)
-        self._query = loader.pack(part.query, np.append(plain, rotated))
+        query = loader.weights.matrix(part.query, loader.shard.of(part.num_heads, query_dim))
+        self._query = loader.pack(query, np.append(plain, rotated))
         self._latent = loader.pack(part.latent, np.append(whole(part.latent_dim), shifted(turned, part.latent_dim)))
         kv_scales = loader.weights.kv_scales(part.kv_scales)
         self._kv_scale = 1.0 if kv_scales is None else float(kv_scales[0, attention.KEYS])
         self._gains = take(loader.weights.gains(part.latent_norm), whole(part.latent_dim)) / self._kv_scale
         self._width = len(self._gains) + len(turned)
-        self._into_latent, self._out_of_latent = map(self._pack_heads, head_matrices(part, loader.weights))
-        self._out = loader.pack(part.out, columns=places(part.num_heads, part.out.depth // part.num_heads, GROUP))
+        by_head = head_matrices(part, loader.weights, loader.shard)
+        self._into_latent, self._out_of_latent = map(self._pack_heads, by_head)
+        self._out = loader.pack_sliced(part.out, places(part.num_heads, part.out.depth // part.num_heads, GROUP))
 
     def _pack_heads(self, matrices: np.ndarray) -> PackedMatrix:
         num_heads, num_features, depth = matrices.shape
@@ -191,19 +222,19 @@ class PackedLatentAttention(_Mixer):
             inputs = as_inputs("narrowed", product("down", inputs, self._down), part.query.depth, self._query_norm)
         queries = product("qkv", inputs, self._query)
         plain = as_inputs("plain", queries, self._first_rotated)
-        absorbed = product("absorbed", plain, self._into_latent, part.num_heads)
+        absorbed = product("absorbed", plain, self._into_latent, self._num_heads)
         joining = latent.Joining(
             latents=latents,
             gains=self._gains,
             latent_dim=part.latent_dim,
             eps=float(part.latent_norm.eps),
             angles=self._loader.angles(part.rope),
-            absorbed=absorbed.reshape(len(absorbed), part.num_heads, -1),
+            absorbed=absorbed.reshape(len(absorbed), self._num_heads, -1),
             rotated=queries,
             first_rotated=self._first_rotated,
             scale=float(part.scale) * self._kv_scale,
             key_scale=self._kv_scale,
-            queries=program.floats("joined", part.num_heads * self._width),
+            queries=program.floats("joined", self._num_heads * self._width),
             layer=self._layer,
         )
         program.for_rows(latent.join_and_cache, joining)
@@ -214,21 +245,22 @@ class PackedLatentAttention(_Mixer):
             "latent keys", (program.num_threads, latent.PANEL_PAGES, 1, 1, 1, attention.PAGE * self._width)
         )
         reading = latent.Reading(attending, keys, np.arange(attention.PAGES_AHEAD + 1) % latent.PANEL_PAGES)
-        program.add(latent.attend, reading, program.spans, width=part.num_heads // attending.sharing)
-        values = product("values", attending.target, self._out_of_latent, part.num_heads)
-        program.multiply(as_inputs("values", values, values.shape[1]), self._out, target, How(matmul.ADD, scale))
+        program.add(latent.attend, reading, program.spans, width=self._num_heads // attending.sharing)
+        values = product("values", attending.target, self._out_of_latent, self._num_heads)
+        strips = as_inputs("values", values, values.shape[1])
+        program.multiply_sliced(strips, self._out, target, How(matmul.ADD, scale))
 
 
 class PackedDeltaNet(_Mixer):
     def __init__(self, part: DeltaNet, loader: Loader) -> None:
         super().__init__(part, loader)
         self._part = part
-        weights = DeltaWeights.of(part, loader.weights)
+        weights = DeltaWeights.of(part, loader.weights, loader.shard)
         self._width = len(weights.features)
         self._projection = loader.pack(weights.projection, weights.features)
         self._controls = loader.pack(weights.controls)
         self._vectors = weights.taps, weights.decays, weights.gains
-        self._out = loader.pack(part.out, columns=places(part.beta.features, part.value_dim, STRIP))
+        self._out = loader.pack_sliced(part.out, places(part.beta.features, part.value_dim, STRIP))
 
     def write(self, program: Program, inputs: np.ndarray, target: np.ndarray, scale: float) -> None:
         part = self._part
@@ -252,6 +284,6 @@ class PackedDeltaNet(_Mixer):
         )
         program.multiply(inputs, self._controls, recurring.controls, How(matmul.STORE))
         program.multiply(inputs, self._projection, recurring.projected, How(matmul.STORE))
-        program.add(delta.recur, recurring, step.CHUNKS, width=part.num_heads)
+        program.add(delta.recur, recurring, step.CHUNKS, width=self._num_heads)
         self._after_cache_write(program)
-        program.multiply(recurring.target, self._out, target, How(matmul.ADD, scale))
+        program.multiply_sliced(recurring.target, self._out, target, How(matmul.ADD, scale))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from baton.engine.cpu.kernels.linear import formats
 from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.kernels.linear.matmul import Packed, Scales
 from baton.engine.cpu.kernels.linear.squeeze import squeeze
-from baton.engine.cpu.memory import Arena, padded
+from baton.engine.cpu.memory import Arena, padded, round_up
 from baton.engine.cpu.weight_cache import Record
 from baton.errors import StartupError
 from baton.models.adapters import Site
@@ -73,23 +74,36 @@ class Packer:
         return self._recorded(lambda: Record([array.copy()], {})).arrays[0]
 
     def pack(
-        self, matrices: Iterable[Matrix], features: np.ndarray, columns: np.ndarray, count: int = 1
+        self,
+        matrices: Iterable[Matrix],
+        features: np.ndarray,
+        columns: np.ndarray,
+        count: int = 1,
+        edges: list[int] | None = None,
     ) -> PackedMatrix:
-        """`features` and `columns` say which of a matrix's goes to each place. -1 is a place for zeros."""
-        (memory, patches, bias, origins), notes = self._recorded(lambda: self._pack(matrices, features, columns, count))
-        packed = Packed(memory.view(notes["format"]), patches, *notes["sizes"])
+        """`features` and `columns` say which of a matrix's goes to each place. -1 is a place for zeros.
+
+        With `edges`, only the slices between those strips of `columns` are packed.
+        """
+        edges = edges or [0, len(columns) // STRIP]
+        record = self._recorded(lambda: self._pack(matrices, features, columns, count, edges))
+        (memory, patches, bias, origins), notes = record
+        num_groups, group_bytes = notes["sizes"]
+        packed = Packed(memory.view(notes["format"]), patches, num_groups, group_bytes, np.array(edges) - edges[0])
         return PackedMatrix(
             packed,
             notes["scales"] and _scales(memory, packed, **notes["scales"]),
             bias,
-            Site(origins, columns) if len(origins) else None,
+            Site(origins, columns[edges[0] * STRIP : edges[-1] * STRIP]) if len(origins) else None,
         )
 
     def _recorded(self, make: Callable[[], Record]) -> Record:
         self._records.append(next(self._earlier, None) or make())
         return self._records[-1]
 
-    def _pack(self, matrices: Iterable[Matrix], features: np.ndarray, columns: np.ndarray, count: int) -> Record:
+    def _pack(
+        self, matrices: Iterable[Matrix], features: np.ndarray, columns: np.ndarray, count: int, edges: list[int]
+    ) -> Record:
         features = np.pad(features, (0, -len(features) % GROUP), constant_values=-1)
         patches = [np.zeros(0, np.int64)]
         num_patches = 0
@@ -100,7 +114,7 @@ class Packer:
             for start in range(0, len(features), _PACK_ROWS):
                 matrix = _with_columns(whole.rows(features[start : start + _PACK_ROWS]), columns)
                 form = self._format_of(matrix)
-                groups = _groups(form, matrix)
+                groups = _groups(form, matrix, edges)
                 if self._config.squeeze_weights and form.squeezable:
                     groups, more = squeeze(groups, num_patches)
                     patches.append(more)
@@ -112,16 +126,16 @@ class Packer:
                     raise StartupError("the experts of one layer are stored in different types")
                 at = (index * len(features) + start) // GROUP * groups.shape[1]
                 memory[at : at + groups.size] = groups.ravel()
-                biases += [] if matrix.bias is None else [matrix.bias]
+                biases += [] if matrix.bias is None or edges[0] else [matrix.bias]  # it belongs to the first slice
                 origins += [] if matrix.origins is None else [matrix.origins]
-        sizes = len(features) // GROUP, groups.shape[1], len(columns) // STRIP
+        sizes = len(features) // GROUP, groups.shape[1]
         scales = None
         if matrix.scales is not None:
             scales = {
                 "dtype": matrix.scales.dtype.name,
                 "has_zeros": matrix.zeros is not None,
                 "zero": float(MIDDLE_CODE * matrix.has_codes),
-                "num_strips": matrix.group_size // STRIP,
+                "runs": (_run_edges(matrix, edges) - edges[0]).tolist(),
             }
         notes = {"format": form.marker, "sizes": sizes, "scales": scales}
         return Record([memory, *(np.concatenate(each) for each in (patches, biases, origins))], notes)
@@ -143,17 +157,36 @@ def _with_columns(matrix: Matrix, columns: np.ndarray) -> Matrix:
     return replace(matrix, values=np.ascontiguousarray(take(matrix.values.T, columns).T))
 
 
-def _groups(form: formats.Format, matrix: Matrix) -> np.ndarray:
-    """Bytes [groups, size]. A group's scales and zeros follow its weights, each as [runs of columns, features]."""
-    arrays = [array.reshape(-1, GROUP, array.shape[1]) for array in (matrix.scales, matrix.zeros) if array is not None]
-    tails = [np.ascontiguousarray(array.swapaxes(1, 2)).reshape(len(array), -1).view(np.uint8) for array in arrays]
-    return np.concatenate([form.pack(matrix.values), *tails], axis=1) if tails else form.pack(matrix.values)
+def _run_edges(matrix: Matrix, edges: list[int]) -> np.ndarray:
+    """Return the edges of the runs of strips that share a scale and a slice.
+
+    With groups of 4 strips, the slices between 6, 9 and 12 have the runs between 6, 8, 9 and 12.
+    """
+    per_group = matrix.group_size // STRIP
+    return np.union1d(edges, np.arange(round_up(edges[0], per_group), edges[-1], per_group))
 
 
-def _scales(memory: np.ndarray, packed: Packed, dtype: str, has_zeros: bool, zero: float, num_strips: int) -> Scales:
+def _groups(form: formats.Format, matrix: Matrix, edges: list[int]) -> np.ndarray:
+    """Return bytes [groups, size]. A group has its slices' weights, then its scales and zeros as [runs, features]."""
+    parts = [form.pack(matrix.values[:, first * STRIP : stop * STRIP]) for first, stop in pairwise(edges)]
+    for array in (matrix.scales, matrix.zeros):
+        if array is not None:
+            by_run = array[:, _run_edges(matrix, edges)[:-1] * STRIP // matrix.group_size]
+            tail = np.ascontiguousarray(by_run.reshape(-1, GROUP, by_run.shape[1]).swapaxes(1, 2))
+            parts.append(tail.reshape(len(tail), -1).view(np.uint8))
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+
+def _scales(memory: np.ndarray, packed: Packed, dtype: str, has_zeros: bool, zero: float, runs: list[int]) -> Scales:
     form = formats.FORMATS[packed.data.dtype.name]
-    weight_bytes = form.group_bytes(packed.num_strips)
+    weight_bytes = runs[-1] * form.strip_bytes
     scales = memory[weight_bytes:].view(numpy_dtype(dtype))
-    scale_bytes = GROUP * scales.itemsize * -(-packed.num_strips // num_strips)
-    zeros = memory[weight_bytes + scale_bytes :] if has_zeros else memory[:0]
-    return Scales(seen_by_kernels(scales), zeros, zero, num_strips, np.array(form.factors, np.float32))
+    scale_bytes = GROUP * scales.itemsize * (len(runs) - 1)
+    return Scales(
+        scales=seen_by_kernels(scales),
+        zeros=memory[weight_bytes + scale_bytes :] if has_zeros else memory[:0],
+        zero=zero,
+        edges=np.array(runs),
+        first_runs=np.searchsorted(runs, packed.edges),
+        factors=np.array(form.factors, np.float32),
+    )

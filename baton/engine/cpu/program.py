@@ -1,12 +1,15 @@
 """The phases of a step as they are written down, and the buffers that they share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from baton.engine.cpu.adapters import narrowed_width
-from baton.engine.cpu.kernels import step
-from baton.engine.cpu.kernels.base.tiles import STRIP
+from baton.engine.cpu.kernels import drafting, step, sums
+from baton.engine.cpu.kernels.attention import Layer
+from baton.engine.cpu.kernels.base.tiles import LINE_BYTES, STRIP
 from baton.engine.cpu.kernels.linear import lora, matmul, runs
 from baton.engine.cpu.kernels.linear.formats import FORMATS, GROUP, Format
 from baton.engine.cpu.memory import allocate, round_up
@@ -14,6 +17,7 @@ from baton.engine.cpu.packing import PackedMatrix
 from baton.models.adapters import Site
 
 _NO_STRIPS = (0, 0, 0)
+_ALL_AT_ONCE = 2**40  # as a unit, it gives one task if there is any row
 
 
 class _Phase(NamedTuple):
@@ -26,18 +30,46 @@ class _Phase(NamedTuple):
     group_bytes: int
 
 
-class Program:
-    """It is for steps of up to `num_rows`, and owns all memory that its table of phases points to."""
+class Exchange:
+    """The memory through which the programs of a stage's ranks meet and exchange their addends."""
 
-    def __init__(self, num_rows: int, num_threads: int, inputs: Format, max_experts: int, max_rank: int = 0) -> None:
+    def __init__(self, degree: int) -> None:
+        self.degree = degree
+        self.arrivals = allocate((degree, 2 * LINE_BYTES // 8), np.int64)  # processors fetch lines in pairs
+        self._buffers: dict[tuple[Any, ...], np.ndarray] = {}
+
+    def buffer(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if (name, shape) not in self._buffers:
+            self._buffers[name, shape] = allocate(shape, np.float32)
+        return self._buffers[name, shape]
+
+
+class Program:
+    """One rank's phases for steps of up to `num_rows`. It owns all memory that its table of phases points to."""
+
+    def __init__(
+        self,
+        *,
+        num_rows: int,
+        num_threads: int,
+        inputs: Format,
+        max_experts: int,
+        max_lora_rank: int,
+        exchange: Exchange,
+        rank: int,
+    ) -> None:
         self.num_rows = max(num_rows, 2)
         self.num_threads = num_threads
+        self.exchange = exchange
+        self.is_alone = exchange.degree == 1
+        self._rank = rank
+        self._num_sums = 0
         self.num_counts = step.NUM_COUNTS
         self.used = np.zeros((max_experts + 1, 3), np.int64)
         self.rows = step.ROWS  # what the next phases count
         self.spans = step.SPANS
-        self.sites: list[Site] = []  # with a `max_rank` for adapters
-        self._max_rank = max_rank
+        self.sites: list[Site] = []  # only with adapters
+        self._max_lora_rank = max_lora_rank
         self._inputs = inputs
         self._buffers: dict[tuple[Any, ...], np.ndarray] = {}
         self._phases: list[_Phase] = []
@@ -72,21 +104,100 @@ class Program:
     def for_rows(self, kernel: Any, arguments: tuple[Any, ...]) -> None:
         self.add(kernel, arguments, self.rows, step.ROWS_PER_TASK)
 
+    def keep_tap(self, rows: np.ndarray, layer: Layer | None) -> None:
+        """Write the rows to a cache of taps, if the model has that layer."""
+        if layer:
+            self.for_rows(drafting.keep_tap, drafting.Tapping(rows, layer))
+            self.add(drafting.copy_slots, layer, step.COPIES)
+
+    def tree(self, width: int) -> np.ndarray:
+        """Return each thread's scratch for adding slices of so many floats."""
+        return self.buffer("tree", (self.num_threads, sums.LEVELS, width))
+
+    def meet(self, count: int = step.ONE) -> None:
+        """Wait for the other ranks, in the steps in which `count` is not zero."""
+        if not self.is_alone:
+            self.add(sums.meet, sums.Meeting(self.exchange.arrivals, self._rank), count, _ALL_AT_ONCE)
+
+    @contextmanager
+    def summing(self, num_addends: int, target: np.ndarray, how: matmul.How) -> Iterator[np.ndarray]:
+        """Yield the buffers for this rank's addends. After the phases that fill them, all ranks' go to the target.
+
+        Sums take two buffers in turn. A rank writes one again only after the next meeting, when all have read it.
+        """
+        self._num_sums += 1
+        own, addends = self._addends(f"addends {self._num_sums % 2}", num_addends, target.shape[1])
+        yield own
+        self.meet()
+        accumulates = int(how.kind == matmul.ADD)
+        self.for_rows(sums.add_up, sums.Adding(addends, self.tree(target.shape[1]), accumulates, how.scale, target))
+
     def multiply(
         self, inputs: np.ndarray, matrix: PackedMatrix, target: np.ndarray, how: matmul.How, used_count: int = 0
     ) -> None:
         """With a `used_count`, the rows are slots, and each takes its own expert's matrix."""
+        self._multiply(inputs, matrix, target, how, self._narrow(inputs, matrix, self._narrowed()), used_count)
+
+    def multiply_sliced(
+        self, inputs: np.ndarray, addends: list[PackedMatrix], target: np.ndarray, how: matmul.How
+    ) -> None:
+        """Multiply by a matrix whose depth the ranks divide. Each rank's target gets the whole product."""
+        if self.is_alone:
+            self.multiply(inputs, addends[0], target, how)
+            return
+        parts = np.split(inputs, np.cumsum([matrix.packed.edges[-1] for matrix in addends[:-1]], dtype=int))
+        site = self._narrow_together(parts, addends)
+        with self.summing(len(addends), target, how) as own:
+            for part, matrix, out in zip(parts, addends, own, strict=True):
+                self._multiply(part, matrix, out, matmul.How(matmul.STORE), site)
+                site = lora.NO_SITE
+
+    def _addends(self, name: str, count: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return this rank's `count` addends, and those of all ranks."""
+        addends = self.exchange.buffer(name, (self.exchange.degree * count, self.num_rows, width))
+        return addends[self._rank * count : (self._rank + 1) * count], addends
+
+    def _narrowed(self) -> np.ndarray:
+        return self.floats("narrowed by adapters", narrowed_width(self._max_lora_rank))
+
+    def _narrow(self, inputs: np.ndarray, matrix: PackedMatrix, target: np.ndarray) -> int:
+        """Narrow the inputs by each row's adapter, if adapters can change the matrix. Return its site."""
+        if not (self._max_lora_rank and matrix.site):
+            return lora.NO_SITE
+        site = len(self.sites)
+        self.sites.append(matrix.site)
+        adapting = lora.Adapting(site, inputs, matrix.packed.edges, self.tree(GROUP), target)
+        self.add(lora.narrow, adapting, step.ADAPTED_ROWS)
+        return site
+
+    def _narrow_together(self, parts: list[np.ndarray], addends: list[PackedMatrix]) -> int:
+        """Narrow inputs that the ranks divide. Return the site that widens them, which only the first rank has."""
+        narrowed = self._narrowed()
+        own, of_all = self._addends("narrowed", len(addends), narrowed.shape[1])
+        site, *_ = (self._narrow(*each) for each in zip(parts, addends, own, strict=True))
+        if site == lora.NO_SITE:
+            return site
+        self.meet(step.ADAPTED_ROWS)
+        if self._rank:
+            return lora.NO_SITE
+        adding = sums.Adding(of_all, self.tree(narrowed.shape[1]), accumulates=0, scale=1.0, target=narrowed)
+        self.add(lora.add_narrowed, adding, step.ADAPTED_ROWS)
+        return site
+
+    def _multiply(
+        self,
+        inputs: np.ndarray,
+        matrix: PackedMatrix,
+        target: np.ndarray,
+        how: matmul.How,
+        site: int,
+        used_count: int = 0,
+    ) -> None:
         packed = matrix.packed
         gating = how.kind == matmul.GATE
         totals = np.zeros(_NO_STRIPS, np.float32)
-        site = lora.NO_SITE
-        narrowed = self.floats("narrowed by adapters", narrowed_width(self._max_rank))
-        if self._max_rank and matrix.site:
-            site = len(self.sites)
-            self.sites.append(matrix.site)
-            self.add(lora.narrow, lora.Adapting(site, inputs, narrowed), step.ADAPTED_ROWS)
         if matrix.scales:
-            inputs, totals = self._prepare(inputs, matrix.scales.num_strips, FORMATS[packed.data.dtype.name])
+            inputs, totals = self._prepare(inputs, matrix.scales.edges, FORMATS[packed.data.dtype.name])
         arguments = matmul.Product(
             inputs=inputs,
             totals=totals,
@@ -101,8 +212,9 @@ class Program:
             expanded=self.buffer("expanded", (self.num_threads, matmul.EXPANDED_BYTES), np.uint8).view(
                 packed.data.dtype
             ),
+            tree=self.tree(matmul.ROW_BLOCK * GROUP),
             site=site,
-            narrowed=narrowed,
+            narrowed=self._narrowed(),
         )
         count, unit = (used_count, 1) if used_count else (self.rows, matmul.ROW_BLOCK)
         weights = packed.data.ctypes.data
@@ -110,13 +222,13 @@ class Program:
             _Phase(matmul.multiply, arguments, count, unit, packed.num_groups, weights, packed.group_bytes)
         )
 
-    def _prepare(self, inputs: np.ndarray, run_strips: int, form: Format) -> tuple[np.ndarray, np.ndarray]:
+    def _prepare(self, inputs: np.ndarray, edges: np.ndarray, form: Format) -> tuple[np.ndarray, np.ndarray]:
         """What a quantized matrix multiplies, and the totals of its runs."""
         num_strips, num_rows, _ = inputs.shape
-        totals = self.buffer("totals", (-(-num_strips // run_strips), num_rows, 2))
+        totals = self.buffer("totals", (len(edges) - 1, num_rows, 2))
         digits = self.buffer("digits", (num_strips, form.digits * num_rows, STRIP), np.int8)
         taken = digits if form.digits > 1 else digits[:0]
-        self.for_rows(runs.prepare, runs.Runs(inputs, num_rows // self.num_rows, run_strips, totals, taken))
+        self.for_rows(runs.prepare, runs.Runs(inputs, num_rows // self.num_rows, edges, totals, taken))
         return digits if form.digits > 1 else inputs, totals
 
     def compile(self) -> np.ndarray:

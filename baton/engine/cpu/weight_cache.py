@@ -25,7 +25,7 @@ FORMAT_VERSION = 1
 _ALIGNMENT = 4096
 _WRITE_BYTES = 2**21  # the page cache takes huge pages for writes of that size
 _TRAILER = struct.Struct("<QQ")
-_FILES_KEPT = 4
+_MODELS_KEPT = 4
 _SPARED_BYTES = 2**29  # of the disk, for other programs
 _CODE = source_digest("engine/cpu", "models")  # now, since an upgrade may replace the files under this process
 
@@ -41,8 +41,9 @@ def path_of(folder: str | None, *what: object) -> Path:
     return (Path(folder) if folder else cache_folder("weights")) / f"{name}.v{FORMAT_VERSION}"
 
 
-def write(path: Path, records: list[Record]) -> None:
-    drop_old_files(path.parent, "*.v*", _FILES_KEPT - 1)
+def write(path: Path, records: list[Record], num_ranks: int = 1) -> None:
+    """Write one rank's file. Its model has one for each of `num_ranks`."""
+    drop_old_files(path.parent, "*.v*", _MODELS_KEPT * num_ranks - 1)
     num_bytes = sum(array.nbytes for record in records for array in record.arrays)
     if shutil.disk_usage(path.parent).free < num_bytes + _SPARED_BYTES:
         raise OSError(errno.ENOSPC, f"they need {num_bytes / 1e9:.1f} GB, which would fill the disk")

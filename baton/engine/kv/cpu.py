@@ -1,8 +1,10 @@
-"""How blocks leave and enter the compiled CPU model's pool.
+"""How blocks leave and enter the compiled CPU model's pools.
 
-On one Linux machine, a context worker keeps its pool in a memory file, which its peers read without a socket.
+On one Linux machine, a context worker with one rank keeps its pool in a memory file, which its peers read without
+a socket.
 """
 
+import math
 import os
 import uuid
 import weakref
@@ -14,21 +16,24 @@ import msgpack
 import numpy as np
 
 from baton.config import EngineConfig
+from baton.engine.cpu.layout import block_shape, head_axis
 from baton.engine.cpu.runner import CpuRunner
 from baton.engine.kv.regions import Regions
-from baton.engine.kv.transfer import Received, to_the_end
+from baton.engine.kv.transfer import Received, batches_of, to_the_end
 from baton.errors import TransferError
+from baton.models.caches import Cache
+from baton.models.tensors.sharding import Shard
 from baton.worker.backend import KvOffer, RemoteKv
 
 
 class CpuMover:
     """Copies the blocks of one cache's pool, which is a numpy array. It is a `KvMover`."""
 
-    def __init__(self, blocks: np.ndarray, config: EngineConfig, pool: "SharedPool | None") -> None:
+    def __init__(self, blocks: np.ndarray, config: EngineConfig, pool: "SharedPool | None", head_axis: int = 0) -> None:
         self._blocks = blocks
         self._config = config
         self._pool = pool
-        self.regions = Regions(CpuRunner.kv_layout, [blocks.ctypes.data], [], len(blocks), 1, blocks[0].nbytes)
+        self.regions = _regions([blocks], head_axis, blocks[0].shape[head_axis])
 
     def offer(self, block_ids: list[int], may_copy: bool = True) -> KvOffer:
         async def read(first: int, stop: int) -> AsyncGenerator[np.ndarray, None]:
@@ -48,6 +53,57 @@ class CpuMover:
     async def receive(self, kv: RemoteKv, first_block: int, block_ids: list[int]) -> Received:
         targets = [self._blocks[block_id] for block_id in block_ids]
         return await fill(kv, first_block, targets, self._config)
+
+
+class CpuRanksMover:
+    """Copies the blocks of one cache between the ranks' pools and whole blocks. It is a `KvMover`.
+
+    A block travels with all its heads together, so that any two degrees can pair.
+    """
+
+    def __init__(self, pools: list[np.ndarray], cache: Cache, config: EngineConfig) -> None:
+        self._pools = pools
+        self._config = config
+        self._shape = block_shape(cache)
+        axis = head_axis(cache)
+        num_heads = self._shape[axis]
+        # Where each rank's heads lie in a whole block.
+        self._heads = [(slice(None),) * axis + (Shard(rank, len(pools)).of(num_heads),) for rank in range(len(pools))]
+        self.regions = _regions(pools, axis, num_heads)
+
+    def offer(self, block_ids: list[int], may_copy: bool = True) -> KvOffer:
+        async def read(first: int, stop: int) -> AsyncGenerator[np.ndarray, None]:
+            block = np.empty(self._shape, self._pools[0].dtype)
+            for block_id in block_ids[first:stop]:
+                for pool, heads in zip(self._pools, self._heads, strict=True):
+                    block[heads] = pool[block_id]
+                yield block
+
+        return KvOffer(b"", len(block_ids), CpuRunner.kv_layout, read)
+
+    async def receive(self, kv: RemoteKv, first_block: int, block_ids: list[int]) -> Received:
+        is_shared = False
+        for start, some in batches_of(block_ids, self.regions.block_bytes):
+            blocks = list(np.empty((len(some), *self._shape), self._pools[0].dtype))
+            is_shared = (await fill(kv, first_block + start, blocks, self._config)).shared
+            for block_id, block in zip(some, blocks, strict=True):
+                for pool, heads in zip(self._pools, self._heads, strict=True):
+                    pool[block_id] = block[heads]
+        return Received(len(block_ids) * self.regions.block_bytes, is_shared)
+
+
+def _regions(pools: list[np.ndarray], axis: int, num_heads: int) -> Regions:
+    """`axis` is that of the heads in a block."""
+    block = pools[0][0]
+    return Regions(
+        layout=CpuRunner.kv_layout,
+        addresses=[pool.ctypes.data for pool in pools],
+        gpus=[],
+        num_blocks=len(pools[0]),
+        num_heads=num_heads,
+        head_bytes=math.prod(block.shape[axis + 1 :]) * block.itemsize,
+        num_runs=math.prod(block.shape[:axis]),
+    )
 
 
 async def fill(kv: RemoteKv, first_block: int, targets: list[np.ndarray], config: EngineConfig) -> Received:

@@ -179,7 +179,7 @@ class NixlMover:
                 await asyncio.to_thread(self._fence())
             for read in self._reads(theirs, pairs):
                 await self._link.read(peer, read)
-        return Received(len(pairs) * ours.num_heads * ours.head_bytes, shared=False, by_nixl=True)
+        return Received(len(pairs) * ours.block_bytes, shared=False, by_nixl=True)
 
     def _reads(self, theirs: Regions, pairs: list[tuple[int, int]]) -> Iterator[Read]:
         ours = self.regions

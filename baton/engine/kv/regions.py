@@ -10,7 +10,7 @@ RANK_LAYOUT = "heads-layers-kv-positions"
 
 
 class Regions(NamedTuple):
-    """Each rank has [blocks, its heads, head_bytes]. A pool that cannot be divided counts as one head."""
+    """Each rank has [blocks, runs, its heads, head_bytes]. A pool that cannot be divided counts as one head."""
 
     layout: str
     addresses: list[int]  # by rank
@@ -18,10 +18,17 @@ class Regions(NamedTuple):
     num_blocks: int
     num_heads: int
     head_bytes: int
+    num_runs: int = 1  # on a CPU, a block has a run of heads for each page and layer
+
+    @property
+    def block_bytes(self) -> int:
+        """The size of a block with all its heads."""
+        return self.num_runs * self.num_heads * self.head_bytes
 
     @property
     def rank_bytes(self) -> int:
-        return self.num_blocks * Shard(0, len(self.addresses)).count(self.num_heads) * self.head_bytes
+        num_heads = Shard(0, len(self.addresses)).count(self.num_heads)
+        return self.num_blocks * self.num_runs * num_heads * self.head_bytes
 
     def copies(self, rank: int, sources: Mapping[int, int], degree: int, pairs: list[tuple[int, int]]) -> list[Copy]:
         """Return the copies that give a rank its heads of some blocks. Each pair is a source block and its target.
@@ -33,15 +40,20 @@ class Regions(NamedTuple):
         ours = shard.count(self.num_heads)
         theirs = Shard(0, degree).count(self.num_heads)
         size = self.head_bytes
+        runs = self.num_runs
+        if ours == theirs:  # a rank's blocks are then equal at both ends, and need not be copied run by run
+            size *= runs
+            runs = 1
         return _joined(
             (
-                self.addresses[rank] + (target * ours + here) * size,
-                sources[source_rank] + (source * theirs + there) * size,
+                self.addresses[rank] + ((target * runs + run) * ours + here) * size,
+                sources[source_rank] + ((source * runs + run) * theirs + there) * size,
                 count * size,
             )
             for source_rank, there, here, count in overlaps(self.num_heads, shard, degree)
             if source_rank in sources
             for source, target in pairs
+            for run in range(runs)
         )
 
 

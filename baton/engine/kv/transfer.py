@@ -14,7 +14,7 @@ import asyncio
 import logging
 import uuid
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from dataclasses import dataclass, field, replace
@@ -42,6 +42,7 @@ _COUNTERS = (
     "failed_transfers",
     "broken_early_transfers",
 )
+_BATCH_BYTES = 2**22  # copying this much holds up the event loop for about a millisecond
 
 Fill = Callable[[list[Wanted]], Awaitable[bool]]  # writes blocks from one source, and returns whether all came
 
@@ -213,6 +214,13 @@ class _OneCache:
 
     def held(self) -> AbstractAsyncContextManager[None]:
         return self.whole.held()
+
+
+def batches_of(block_ids: list[int], block_bytes: int) -> Iterator[tuple[int, list[int]]]:
+    """Yield as many blocks at a time as a mover should hold outside its pool, with the index of the first."""
+    count = max(_BATCH_BYTES // block_bytes, 1)
+    for start in range(0, len(block_ids), count):
+        yield start, block_ids[start : start + count]
 
 
 async def to_the_end(copy: Callable[[], object], executor: Executor | None = None) -> None:

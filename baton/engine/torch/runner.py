@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.engine.children import Children, WorkerLost
 from baton.engine.runner import Chunk, Commit, Fence, Rows
-from baton.engine.torch.children import Children, WorkerLost
 from baton.engine.torch.gpu.pinned import download, release_cached_memory, upload
 from baton.engine.torch.kernels.batch import pack, unread_rows
 from baton.engine.torch.rank import Rank, RunnerSpec

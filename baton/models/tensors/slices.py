@@ -15,7 +15,9 @@ A bias, and what an adapter adds, belong to the first slice. An adapter's narrow
 """
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -86,7 +88,7 @@ def addends_of(edges: Sequence[int], rank: int, degree: int) -> list[list[int]]:
 def tree_sum(addends: Sequence[Addend]) -> Addend:
     """Add by the tree: an even count is the sum of its halves, and an odd count is added from first to last."""
     if len(addends) % 2:
-        return sum(addends[1:], addends[0])
+        return reduce(operator.add, addends)
     half = len(addends) // 2
     total: Addend = tree_sum(addends[:half]) + tree_sum(addends[half:])
     return total

@@ -59,13 +59,13 @@ class Weights:
         self._seen: set[str] = set()
         self.digests: dict[str, bytes] = {}
         self._shard = shard
-        self._stage = stage
+        self.stage = stage
         self._adaptable = adaptable_modules(model.architecture)
         self._changed = self._names
 
     def updated(self, model: ModelDescription) -> "Weights":
         """The same model from other files, of which these may be some. What stays is not hashed again."""
-        new = Weights(model, shard=self._shard, stage=self._stage)
+        new = Weights(model, shard=self._shard, stage=self.stage)
         if any(new._stamps.get(file, stamp) != stamp for file, stamp in self._stamps.items()):
             raise StartupError(f"the files of model {model.name!r} have changed, so an update needs every tensor")
         new._changed = {name for name in new._names if new._places.get(name) != self._places.get(name)}

@@ -22,7 +22,7 @@ VERDICTS = {
     "kv_layout": (False, True, False),
     "compute_dtype": (True, False, False),  # where it changes the bits, it changes `weights` too
     "device": (True, False, False),  # the same
-    "tensor_parallel_size": (True, False, False),
+    "num_slices": (True, False, False),
     "processor": (True, True, False),
     "build": (True, True, False),
     "foreign_kv": (True, True, False),

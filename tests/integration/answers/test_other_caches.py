@@ -117,7 +117,7 @@ def test_workers_of_different_degrees_pair(family, context, generation):
     with in_process(model, kv_dtype="float32", **degrees) as cluster:
         logits = cluster.client.generate(PROMPT[:140], params).outputs[0].generation_logits
         assert cluster.total("kv_bytes_received") > 0 == cluster.total("prompt_tokens_computed", "generation")
-    np.testing.assert_allclose(logits, expected, atol=1e-3)
+    np.testing.assert_array_equal(logits, expected)
 
 
 def model_of(folder, name, **changes):

@@ -56,7 +56,7 @@ def stalled(cluster, monkeypatch, num_steps=3):
     forward = runner.forward
     steps = threading.Semaphore(num_steps)
     before = cluster.total("kv_bytes_early")
-    expected = num_steps * CHUNK // 16 * runner.pools[0][0].nbytes
+    expected = num_steps * CHUNK // 16 * runner.ranks[0].pools[0][0].nbytes
     with monkeypatch.context() as patch:
         patch.setattr(runner, "forward", lambda *given: steps.acquire() and forward(*given))
         try:
@@ -70,7 +70,7 @@ def test_every_block_crosses_once(linked, baseline):
     with linked.counting("generation") as growth:
         reply = linked.client.generate(prompt, PARAMS)
     assert bits(reply) == bits(baseline.client.generate(prompt, PARAMS))
-    assert growth["kv_bytes_received"] == 19 * linked.backends[0]._engine.runner.pools[0][0].nbytes
+    assert growth["kv_bytes_received"] == 19 * linked.backends[0]._engine.runner.ranks[0].pools[0][0].nbytes
     assert growth["kv_bytes_nixl"] == growth["kv_bytes_received"] * (linked.transport == "nixl")
     assert growth["prompt_tokens_computed"] == 0
 
@@ -162,11 +162,13 @@ def test_workers_with_different_transports_use_grpc(tiny, baseline, transports):
 
 
 @pytest.mark.acceptance
-def test_nixl_brings_each_rank_its_heads(tiny):
+@pytest.mark.parametrize(("context", "generation"), [(2, 2), (1, 2), (6, 1)])
+def test_nixl_brings_each_rank_its_heads(tiny, context, generation):
     prompt = new_prompt()
-    with in_process(tiny, context=0, tensor_parallel_size=2) as alone:
+    with in_process(tiny, context=0) as alone:
         expected = bits(alone.client.generate(prompt, PARAMS))
-    with in_process(tiny, tensor_parallel_size=2, kv_transport="nixl") as cluster:
+    degrees = {"tensor_parallel_size": generation, "on_context": {"tensor_parallel_size": context}}
+    with in_process(tiny, kv_transport="nixl", **degrees) as cluster:
         assert bits(cluster.client.generate(prompt, PARAMS)) == expected
         assert cluster.total("kv_bytes_nixl") == cluster.total("kv_bytes_received") > 0
 

@@ -41,8 +41,8 @@ _RUN = 4 * STRIP  # positions whose values stay in the first-level cache while e
 
 
 class HeadNorms(NamedTuple):
-    runs: np.ndarray  # [runs, (first column, columns, those without padding)]: what is normalized together
-    gains: np.ndarray  # [(heads + kv heads) * head_dim]
+    gains: np.ndarray  # [heads + kv heads, padded head_dim]; no rows if there are no norms of single heads
+    head_dim: int
     eps: float
 
 
@@ -245,12 +245,13 @@ def turned(rows: np.ndarray, row: int, first: int, half: int, dim: int, angles: 
 def rotate_and_cache(given: Any, batch: StepRows, task: Task) -> None:
     rotation = given[0]
     qkv = rotation.qkv
-    runs, gains, eps = rotation.norms
+    gains, head_dim, eps = rotation.norms
+    width = gains.shape[1]
     for row in rows_of(task):
-        for run in runs:
-            scale = inverse_rms(qkv, row, run[0], run[0] + run[1], run[2], eps)
-            for at in range(run[0], run[0] + run[1], WIDTH):
-                store(load(qkv, row, at) * scale * load(gains, at), qkv, row, at)
+        for head in range(len(gains)):
+            scale = inverse_rms(qkv, row, head * width, (head + 1) * width, head_dim, eps)
+            for at in range(0, width, WIDTH):
+                store(load(qkv, row, head * width + at) * scale * load(gains, head, at), qkv, row, head * width + at)
         position = batch.positions[row]
         _rotate_row(rotation, row, position, batch.pages[batch.tables[rotation.layer.table, row] + position // PAGE])
 

@@ -1,6 +1,7 @@
 """The phases around the experts' matmuls: choose, sort, gather and combine.
 
 A row has a slot for each of its experts. Slots are sorted by expert, so that each expert's weights are read once.
+Every rank makes all choices, but has only some of the experts. The others' choices get `NO_SLOT`.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +11,9 @@ import numpy as np
 from baton.engine.cpu.kernels.base.jit import kernel
 from baton.engine.cpu.kernels.base.vector import WIDTH, exp, largest, load, maximum, sigmoid, splat, store, total
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel, rows_of
+from baton.engine.cpu.kernels.sums import carry, path_of
 
+NO_SLOT = -1
 _LOWEST = -1e30  # of a key that can still be chosen
 
 
@@ -37,8 +40,9 @@ class Choosing(NamedTuple):
 
 class Sorting(NamedTuple):
     choices: Choices
-    ends: np.ndarray  # [experts], scratch
-    used: np.ndarray  # [experts, (expert, first slot, slots)]
+    first_expert: int  # the rank's
+    ends: np.ndarray  # [its experts], scratch
+    used: np.ndarray  # [experts, (expert among the rank's, first slot, slots)]
     rows_count: int  # places in the step's counts
     used_count: int
 
@@ -46,6 +50,15 @@ class Sorting(NamedTuple):
 class Moving(NamedTuple):
     choices: Choices
     source: np.ndarray
+    target: np.ndarray
+
+
+class Combining(NamedTuple):
+    choices: Choices
+    source: np.ndarray  # by slot
+    edges: np.ndarray  # of the slices, as ids of experts
+    tree: np.ndarray  # [threads, LEVELS, width]
+    accumulates: int  # if so, the sum is added to the target. Otherwise it replaces it
     target: np.ndarray
 
 
@@ -126,13 +139,14 @@ def choose(given: Any, batch: StepRows, task: Task) -> None:
 @phase_kernel
 def sort(given: Any, batch: StepRows, task: Task) -> None:
     """One task gives out all slots, and lists the experts that have any."""
-    (experts, _, slots), ends, used, rows_count, used_count = given[0]
+    (experts, _, slots), first_expert, ends, used, rows_count, used_count = given[0]
     num_rows = batch.counts[rows_count]
     for expert in range(len(ends)):
         ends[expert] = 0
     for row in range(num_rows):
         for expert in experts[row]:
-            ends[expert] += 1
+            if 0 <= expert - first_expert < len(ends):
+                ends[expert - first_expert] += 1
     num_used = num_slots = 0
     for expert in range(len(ends)):
         count = ends[expert]
@@ -145,8 +159,10 @@ def sort(given: Any, batch: StepRows, task: Task) -> None:
         num_slots += count
     for row in range(num_rows):
         for place, expert in enumerate(experts[row]):
-            slots[row, place] = ends[expert]
-            ends[expert] += 1
+            slots[row, place] = NO_SLOT
+            if 0 <= expert - first_expert < len(ends):
+                slots[row, place] = ends[expert - first_expert]
+                ends[expert - first_expert] += 1
     batch.counts[used_count] = num_used
 
 
@@ -157,20 +173,34 @@ def gather(given: Any, batch: StepRows, task: Task) -> None:
     for strip in range(len(source)):
         for row in rows_of(task):
             for slot in choices.slots[row]:
+                if slot == NO_SLOT:
+                    continue
                 for word in range(source.shape[2]):
                     target[strip, np.uint64(slot), np.uint64(word)] = source[strip, row, np.uint64(word)]
 
 
 @phase_kernel
 def combine(given: Any, batch: StepRows, task: Task) -> None:
-    """Add the weighted outputs in a row's slots to its row of the target."""
-    (_, weights, slots), source, target = given[0]
+    """Sum the weighted outputs in a row's slots, slice by slice."""
+    (experts, weights, slots), source, edges, trees, accumulates, target = given[0]
+    tree = trees[task.thread]
+    num_slices = len(edges) - 1
     for row in rows_of(task):
-        for at in range(0, target.shape[1], WIDTH):
-            sums = splat(0.0)
-            for place in range(slots.shape[1]):
-                sums += load(source, slots[row, place], at) * splat(weights[row, place])
-            store(load(target, row, at) + sums, target, row, at)
+        stop = 0
+        for index in range(num_slices):
+            while stop < slots.shape[1] and experts[row, stop] < edges[index]:
+                stop += 1
+            first = stop
+            while stop < slots.shape[1] and experts[row, stop] < edges[index + 1]:
+                stop += 1
+            path = path_of(index, num_slices)
+            for at in range(0, target.shape[1], WIDTH):
+                sums = splat(0.0)
+                for place in range(first, stop):
+                    sums += load(source, slots[row, place], at) * splat(weights[row, place])
+                sums = carry(sums, path, tree, at)
+                if index == num_slices - 1:
+                    store(load(target, row, at) + sums if accumulates else sums, target, row, at)
 
 
 @phase_kernel

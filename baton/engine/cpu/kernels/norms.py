@@ -1,4 +1,4 @@
-"""The phases around a branch: its inputs from the residual stream, and its normed output back into it."""
+"""The norms that are phases of their own: of a branch's inputs, of its output, and over all of a layer's heads."""
 
 from typing import Any, NamedTuple
 
@@ -19,14 +19,31 @@ class Norming(NamedTuple):
     target: np.ndarray
 
 
+class WideNorming(NamedTuple):
+    """A norm over all query heads, and one over all key heads, of which a rank has only some."""
+
+    qkv: np.ndarray  # [rows, the rank's query heads, then its key heads, then more]
+    places: np.ndarray  # of each of those heads in `squares`
+    squares: np.ndarray  # [rows, all query heads, then all key heads], which the ranks fill together
+    num_queries: int  # of all ranks
+    head_dim: int
+    gains: np.ndarray  # [the rank's heads, padded head_dim]
+    eps: float
+
+
 @inlined
-def inverse_rms(rows: np.ndarray, row: int, first: int, stop: int, size: int, eps: float) -> Any:
-    """Of `size` values, which lie among zeros from column `first` up to `stop`."""
+def sum_of_squares(rows: np.ndarray, row: int, first: int, stop: int) -> Any:
     squares = splat(0.0)
     for at in range(first, stop, WIDTH):
         x = load(rows, row, at)
         squares += x * x
-    return splat(1 / np.sqrt(total(squares) / size + eps))
+    return total(squares)
+
+
+@inlined
+def inverse_rms(rows: np.ndarray, row: int, first: int, stop: int, size: int, eps: float) -> Any:
+    """Of `size` values, which lie among zeros from column `first` up to `stop`."""
+    return splat(1 / np.sqrt(sum_of_squares(rows, row, first, stop) / size + eps))
 
 
 @phase_kernel
@@ -51,3 +68,30 @@ def add_normalized(given: Any, batch: StepRows, task: Task) -> None:
         for at in range(0, len(gains), WIDTH):
             store(load(target, row, at) + load(source, row, at) * scale * load(gains, at), target, row, at)
             store(splat(0.0), source, row, at)
+
+
+@phase_kernel
+def square_heads(given: Any, batch: StepRows, task: Task) -> None:
+    qkv, places, squares, _, _, gains, _ = given[0]
+    width = gains.shape[1]
+    for row in rows_of(task):
+        for head, place in enumerate(places):
+            squares[row, place] = sum_of_squares(qkv, row, head * width, (head + 1) * width)
+
+
+@phase_kernel
+def normalize_heads(given: Any, batch: StepRows, task: Task) -> None:
+    """The heads' squares are added in the order of the heads, whichever rank has each."""
+    qkv, places, squares, num_queries, head_dim, gains, eps = given[0]
+    width = gains.shape[1]
+    for row in rows_of(task):
+        for first, stop in ((0, num_queries), (num_queries, squares.shape[1])):
+            whole = 0.0
+            for place in range(first, stop):
+                whole += squares[row, place]
+            scale = splat(1 / np.sqrt(whole / ((stop - first) * head_dim) + eps))
+            for head, place in enumerate(places):
+                if first <= place < stop:
+                    for at in range(0, width, WIDTH):
+                        value = load(qkv, row, head * width + at) * scale * load(gains, head, at)
+                        store(value, qkv, row, head * width + at)

@@ -175,7 +175,7 @@ class Tiers:
         for index, cache in enumerate(self._caches):
             regions = self._movers[index].regions
             for store in filter(None, (store_of.get(self._name(hashes, index, at)) for at in cache.live(num_tokens))):
-                num_bytes += regions.num_heads * regions.head_bytes
+                num_bytes += regions.block_bytes
                 slowest = max(slowest, store, key=self._stores.index)
         return Found(num_tokens, hashes, slowest.kind), num_pooled, num_bytes
 

@@ -46,15 +46,9 @@ BFLOAT16 = pytest.param(
 )
 
 
-def make_runner(model, cores=None, **settings):
+def make_runner(model, cores=None, degree=1, **settings):
     config = EngineConfig(kv_blocks=128, max_model_len=512, **settings)
-    return CpuRunner(
-        model.architecture,
-        Weights(model, lambda *_: None),
-        config,
-        cores or Cores(1),
-        caches_of(model.architecture, config),
-    )
+    return CpuRunner(Weights(model), config, cores or Cores(1), caches_of(model.architecture, config), degree)
 
 
 def all_logits(runner, token_ids=TOKENS):
@@ -145,9 +139,8 @@ def test_a_step_reads_only_the_experts_that_it_uses(tmp_path):
     runner = make_runner(replace(describe(folder), weight_files=(str(tmp_path / "changed.safetensors"),)))
     np.testing.assert_array_equal(all_logits(runner, TOKENS[:3]), expected)
     experts, counts = last.topk(5).indices.unique(return_counts=True)
-    listed = runner._compiled.program.used[
-        : len(experts)
-    ]  # the last layer's tasks: each expert once, with all its rows
+    # The last layer's tasks have each expert once, with all its rows.
+    listed = runner._compiled[0].program.used[: len(experts)]
     assert (listed[:, 0].tolist(), listed[:, 2].tolist()) == (experts.tolist(), counts.tolist())
     assert np.isnan(all_logits(runner)).any()
     np.testing.assert_array_equal(all_logits(runner, TOKENS[:3]), expected)
@@ -168,7 +161,7 @@ def test_fp8_kv_is_rounded_and_widened_as_by_torch():
 
 def test_fp8_kv_takes_half_the_memory_and_stays_near(tiny, reference):
     runner = make_runner(tiny, kv_dtype="fp8")
-    assert 2 * runner.pools[0].nbytes == make_runner(tiny).pools[0].nbytes
+    assert 2 * runner.ranks[0].pools[0].nbytes == make_runner(tiny).ranks[0].pools[0].nbytes
     assert 0.003 < relative_error(all_logits(runner), reference_logits(reference, TOKENS)) < 0.3
 
 

@@ -87,17 +87,18 @@ class Format:
     weight_bytes = 4
     factors: tuple[float, ...] = ()  # of a format with scales: what the sum of each feature of a group still lacks
     digits = 1  # the rows of a tile that one row of inputs takes
-    scale_bytes = 0  # for each feature, after its group
+    scale_bytes = 0  # for each feature, after each slice of its group
     input_dtype = "float32"
     input_width = STRIP  # one row of one strip
     tile_rows = TILE_ROWS
     squeezable = False
 
-    def group_bytes(self, num_strips: int) -> int:
-        return GROUP * (num_strips * STRIP * self.weight_bytes + self.scale_bytes)
+    @property
+    def strip_bytes(self) -> int:
+        return GROUP * STRIP * self.weight_bytes
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
-        """[N, K] -> bytes [N / GROUP, group_bytes]."""
+        """Turn one slice [N, K] into bytes [N / GROUP, size]."""
         return _groups(weight.astype(np.float32, copy=False))
 
     def widen(self, b: ir.IRBuilder, pointer: ir.Value) -> list[ir.Value]:
@@ -163,7 +164,7 @@ class BFloat16Dot(Format):
 
 
 class Int8(Format):
-    """Weights rounded to 8 bits, with one scale for each output feature."""
+    """Weights rounded to 8 bits, with one scale for each output feature and slice."""
 
     marker = "int8"
     weight_bytes = 1
@@ -242,8 +243,9 @@ class Float4(Format):
     marker = "float64"
     factors = (2.0**14,) * GROUP  # the exponent's bias is that much less than float16's
 
-    def group_bytes(self, num_strips: int) -> int:
-        return GROUP * num_strips * STRIP // 2
+    @property
+    def strip_bytes(self) -> int:
+        return GROUP * STRIP // 2
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
         codes = weight.view(np.uint8)
@@ -272,8 +274,9 @@ class FourBits(Format):
     marker = "uint64"
     factors = tuple(16.0 ** -(feature // WIDTH) for feature in range(GROUP))
 
-    def group_bytes(self, num_strips: int) -> int:
-        return GROUP * num_strips * STRIP // 2
+    @property
+    def strip_bytes(self) -> int:
+        return GROUP * STRIP // 2
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
         codes = weight.reshape(-1, GROUP // WIDTH, WIDTH, weight.shape[1]).astype(np.uint16)

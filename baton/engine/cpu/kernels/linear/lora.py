@@ -27,6 +27,7 @@ from baton.engine.cpu.kernels.base.vector import (
 )
 from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel
+from baton.engine.cpu.kernels.sums import add_row, carry, path_of
 
 # DOWN is [NUM_VECTORS, depth, WIDTH], and UP is [groups, NUM_TERMS, GROUP]. FIRSTS has, for each vector of features,
 # the first of the narrowed values that it needs: modules that share a matmul have one run of them each.
@@ -38,6 +39,8 @@ _AHEAD = 64  # vectors
 class Adapting(NamedTuple):
     site: int
     inputs: np.ndarray  # in strips of floats
+    edges: np.ndarray  # of the matrix's slices, in strips
+    tree: np.ndarray  # [threads, LEVELS, at least WIDTH]
     narrowed: np.ndarray  # [rows, enough for any adapter]
 
 
@@ -57,20 +60,30 @@ def _vector(b: ir.IRBuilder, address: ir.Value, index: ir.Value) -> ir.Value:
 @phase_kernel
 def narrow(given: Any, batch: StepRows, task: Task) -> None:
     """A task is one row. Rows are sorted by adapter, so a thread finds its factors in the cache again."""
-    site, inputs, narrowed = given[0]
+    site, inputs, edges, trees, narrowed = given[0]
     row = batch.adapted[task.number]
     directory = batch.adapters[row] + 8 * FIELDS * site
     down = _word(directory, DOWN)
+    num_slices = len(edges) - 1
     for index in range(_word(directory, NUM_VECTORS)):
-        first = second = third = fourth = splat(0.0)
-        for strip in range(len(inputs)):
-            for k in range(0, STRIP, 4):
-                at = (index * len(inputs) + strip) * STRIP + k
-                first = fma(splat(inputs[strip, row, k]), _vector(down, at), first)
-                second = fma(splat(inputs[strip, row, k + 1]), _vector(down, at + 1), second)
-                third = fma(splat(inputs[strip, row, k + 2]), _vector(down, at + 2), third)
-                fourth = fma(splat(inputs[strip, row, k + 3]), _vector(down, at + 3), fourth)
-        store((first + second) + (third + fourth), narrowed, row, index * WIDTH)
+        total = splat(0.0)
+        for part in range(num_slices):
+            first = second = third = fourth = splat(0.0)
+            for strip in range(np.uint64(edges[part]), np.uint64(edges[part + 1])):
+                for k in range(0, STRIP, 4):
+                    at = (index * len(inputs) + np.int64(strip)) * STRIP + k
+                    first = fma(splat(inputs[strip, row, k]), _vector(down, at), first)
+                    second = fma(splat(inputs[strip, row, k + 1]), _vector(down, at + 1), second)
+                    third = fma(splat(inputs[strip, row, k + 2]), _vector(down, at + 2), third)
+                    fourth = fma(splat(inputs[strip, row, k + 3]), _vector(down, at + 3), fourth)
+            total = carry((first + second) + (third + fourth), path_of(part, num_slices), trees[task.thread], 0)
+        store(total, narrowed, row, index * WIDTH)
+
+
+@phase_kernel
+def add_narrowed(given: Any, batch: StepRows, task: Task) -> None:
+    """Add up what the ranks have narrowed. A task is one row that has an adapter."""
+    add_row(given[0], batch.adapted[task.number], task.thread)
 
 
 @kernel

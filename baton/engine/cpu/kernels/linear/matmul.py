@@ -1,4 +1,7 @@
-"""Matrix multiplication. A task is some rows times one group of packed weights."""
+"""Matrix multiplication. A task is some rows times one group of packed weights.
+
+It sums each slice of the depth from zero, and adds the slices by their tree. Most matrices have one slice.
+"""
 
 from typing import Any, NamedTuple
 
@@ -26,6 +29,7 @@ from baton.engine.cpu.kernels.linear.lora import NO_SITE, widen
 from baton.engine.cpu.kernels.linear.runs import SUM, UNIT
 from baton.engine.cpu.kernels.linear.squeeze import expand, first_patch
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel
+from baton.engine.cpu.kernels.sums import carry, path_of
 
 _STRIP_BYTES = 2 * GROUP * STRIP  # of a group, once expanded
 _EXPANDED_STRIPS = 4
@@ -40,7 +44,7 @@ class Packed(NamedTuple):
     patches: np.ndarray  # empty unless it is squeezed
     num_groups: int  # of each expert
     group_bytes: int
-    num_strips: int
+    edges: np.ndarray  # of the slices, in strips
 
 
 class Scales(NamedTuple):
@@ -49,7 +53,8 @@ class Scales(NamedTuple):
     scales: np.ndarray
     zeros: np.ndarray  # empty if all are `zero`
     zero: float
-    num_strips: int  # that share a scale
+    edges: np.ndarray  # of the runs of strips that share a scale. None crosses the edge of a slice
+    first_runs: np.ndarray  # [slices + 1]
     factors: np.ndarray  # the format's
 
 
@@ -64,6 +69,7 @@ class How(NamedTuple):
     limit: float = np.inf
     up_offset: float = 0.0
     num_heads: int = 1  # each has an equal share of the groups, and its own strips of the inputs; only without scales
+    first_column: int = 0  # of the target, where several ranks fill one
 
 
 class Product(NamedTuple):
@@ -78,6 +84,7 @@ class Product(NamedTuple):
     strips: np.ndarray  # the target of GATE
     products: np.ndarray  # [threads, 2, digits * ROW_BLOCK, GROUP]
     expanded: np.ndarray  # [threads, ...]
+    tree: np.ndarray  # [threads, LEVELS, ROW_BLOCK * GROUP]
     site: int  # for adapters
     narrowed: np.ndarray
 
@@ -89,7 +96,12 @@ def _tile_rows(b: ir.IRBuilder, weights: Array) -> ir.Value:
 
 @emitted(types.int64)
 def _strip_bytes(b: ir.IRBuilder, weights: Array) -> ir.Value:
-    return I64(FORMATS[weights.dtype].group_bytes(1))
+    return I64(FORMATS[weights.dtype].strip_bytes)
+
+
+@emitted(types.int64)
+def _scale_bytes(b: ir.IRBuilder, weights: Array) -> ir.Value:
+    return I64(GROUP * FORMATS[weights.dtype].scale_bytes)
 
 
 @emitted(types.int64)
@@ -159,10 +171,12 @@ def _pass_over(left: Any, weights: Any, ahead: Any, out: np.ndarray) -> float:
 
 
 @inlined
-def _multiply_floats(product: Product, rows: Any, offset: int, task: Task) -> None:
+def _multiply_floats(product: Product, rows: Any, offset: int, task: Task, index: int, cursors: Any) -> Any:
+    """Multiply slice `index`. `cursors` says how far the prefetching and the patches have got, and is returned."""
     first_row, num_rows = rows
-    data, patches, num_groups, group_bytes, num_strips = product.packed
-    first_strip = task.number % num_groups * product.how.num_heads // num_groups * num_strips
+    data, patches, num_groups, group_bytes, edges = product.packed
+    num_strips = edges[len(edges) - 1]
+    first_input = task.number % num_groups * product.how.num_heads // num_groups * num_strips
     out = product.products[task.thread, 0]
     expanded = product.expanded[task.thread]
     squeezed = len(patches) > 0
@@ -170,37 +184,40 @@ def _multiply_floats(product: Product, rows: Any, offset: int, task: Task) -> No
     num_shares = num_passes + squeezed  # expanding takes about as long as a pass of one row
     pace = ((192 if squeezed else 256) + num_shares - 1) // num_shares
     panel_share = group_bytes / (num_strips * num_shares * (GROUP // PANEL))  # bytes, for one strip
-    weights, start_byte, chunk = (expanded, 0, _EXPANDED_STRIPS) if squeezed else (data, offset, num_strips)
-    patch = first_patch(data, offset)
-    fetched = float(task.ahead)
-    for strip in range(0, num_strips, chunk):
-        count = min(chunk, num_strips - strip)
+    first, stop = edges[index], edges[index + 1]
+    slice_start = offset + first * _strip_bytes(data) + index * _scale_bytes(data)
+    weights, start_byte, chunk = (expanded, 0, _EXPANDED_STRIPS) if squeezed else (data, slice_start, num_strips)
+    fetched, patch = cursors
+    for strip in range(first, stop, chunk):
+        count = min(chunk, stop - strip)
         if squeezed:
             span = (strip * _STRIP_BYTES, count * _STRIP_BYTES, int(fetched), pace)
             patch = expand(data, offset, span, patches, patch, expanded)
             fetched += GROUP // PANEL * count * panel_share
-        left = (product.inputs, first_strip + strip, count, first_row, num_rows)
+        left = (product.inputs, first_input + strip, count, first_row, num_rows)
         fetched = _pass_over(left, (weights, start_byte), (fetched, pace, count * panel_share), out)
+    return fetched, patch
 
 
 @inlined
-def _multiply_scaled(product: Product, scaling: Scales, rows: Any, offset: int, task: Task) -> None:
-    """For each run of strips, out += (sum of value * input - zero * sum of input) * scale."""
+def _multiply_scaled(
+    product: Product, scaling: Scales, rows: Any, offset: int, task: Task, index: int, fetched: float
+) -> float:
+    """For each run of strips in slice `index`, out += (sum of value * input - zero * sum of input) * scale."""
     first_row, num_rows = rows
-    data, _, _, group_bytes, num_strips = product.packed
+    data, _, _, group_bytes, edges = product.packed
     digits = _digits(data)
     out = product.products[task.thread, 0]
     sums = product.products[task.thread, 1]
     num_passes = (digits * num_rows + _tile_rows(data) - 1) // _tile_rows(data)
     pace = (256 + num_passes - 1) // num_passes  # a quicker one would skip lines
     panel_share = _strip_bytes(data) / (num_passes * (GROUP // PANEL))
-    weight_bytes = num_strips * _strip_bytes(data)
+    weight_bytes = edges[len(edges) - 1] * _strip_bytes(data)
     tail_share = (group_bytes - weight_bytes) // len(product.totals)
-    fetched = float(task.ahead)
     first_scale = offset // scaling.scales.itemsize
-    for run in range(len(product.totals)):
-        strip = run * scaling.num_strips
-        count = min(scaling.num_strips, num_strips - strip)
+    for run in range(scaling.first_runs[index], scaling.first_runs[index + 1]):
+        strip = scaling.edges[np.uint64(run)]
+        count = scaling.edges[np.uint64(run + 1)] - strip
         left = (product.inputs, strip, count, digits * first_row, digits * num_rows)
         weights = (data, offset + strip * _strip_bytes(data))
         fetched = _pass_over(left, weights, (fetched, pace, count * panel_share), sums)
@@ -215,24 +232,56 @@ def _multiply_scaled(product: Product, scaling: Scales, rows: Any, offset: int, 
                 value = load(sums, digits * row + digits - 1, at)
                 for digit in range(digits - 2, -1, -1):
                     value = value * splat(256.0) + load(sums, digits * row + digit, at)
-                totals = product.totals[run, np.uint64(first_row + row)]
+                totals = product.totals[np.uint64(run), np.uint64(first_row + row)]
                 value = value * factor * splat(totals[UNIT]) - zero * splat(totals[SUM])
                 store(load(out, row, at) + value * scale, out, row, at)
+    return fetched
 
 
 @kernel
-def _multiply_group(product: Product, scaling: Scales | None, rows: Any, offset: int, task: Task) -> None:
-    """Multiply `rows` (first, count) by the group at byte `offset`. Numba compiles only the branch that is needed.
+def _add_bias(out: np.ndarray, num_rows: int, bias: np.ndarray, first: int) -> None:
+    for row in range(num_rows):
+        for at in range(0, GROUP, WIDTH):
+            store(load(out, row, at) + load(bias, first + at), out, row, at)
+
+
+@kernel
+def _carry_slice(out: np.ndarray, num_rows: int, index: int, count: int, tree: np.ndarray) -> None:
+    """Move a slice's sums into the tree. `out` is then zero for the next slice, or has the sums of all."""
+    path = path_of(index, count)
+    for row in range(num_rows):
+        for at in range(0, GROUP, WIDTH):
+            value = carry(load(out, row, at), path, tree, row * GROUP + at)
+            store(value if index == count - 1 else splat(0.0), out, row, at)
+
+
+@kernel
+def _multiply_group(
+    product: Product, scaling: Scales | None, rows: Any, group: int, task: Task, adapters: np.ndarray
+) -> None:
+    """Multiply `rows` (first, count) by a group. Numba compiles only the branch that is needed.
 
     The weights at `task.ahead` are prefetched meanwhile, at an even pace over all the tiles.
     """
+    out = product.products[task.thread, 0]
     for row in range(rows[1]):
         for at in range(0, GROUP, WIDTH):
-            store(splat(0.0), product.products, task.thread, 0, row, at)
-    if scaling is None:
-        _multiply_floats(product, rows, offset, task)
-    else:
-        _multiply_scaled(product, scaling, rows, offset, task)
+            store(splat(0.0), out, row, at)
+    offset = group * product.packed.group_bytes
+    num_slices = len(product.packed.edges) - 1
+    fetched = float(task.ahead)
+    patch = first_patch(product.packed.data, offset) if len(product.packed.patches) else 0
+    for index in range(num_slices):
+        if scaling is None:
+            fetched, patch = _multiply_floats(product, rows, offset, task, index, (fetched, patch))
+        else:
+            fetched = _multiply_scaled(product, scaling, rows, offset, task, index, fetched)
+        if index == 0 and len(adapters) and product.site != NO_SITE:
+            widen(product.site, product.narrowed, adapters, rows, group, out)
+        if index == 0 and len(product.bias):
+            _add_bias(out, rows[1], product.bias, group * GROUP)
+        if num_slices > 1:
+            _carry_slice(out, rows[1], index, num_slices, product.tree[task.thread])
 
 
 @inlined
@@ -244,12 +293,10 @@ def _gated(gate: Any, up: Any, how: How) -> Any:
 
 
 @kernel
-def _deliver(out: np.ndarray, rows: Any, group: int, bias: np.ndarray, how: How, to: np.ndarray, strips: Any) -> None:
+def _deliver(out: np.ndarray, rows: Any, group: int, how: How, to: np.ndarray, strips: Any) -> None:
     first_row, num_rows = rows
     for index in range(num_rows):
         row = first_row + index
-        for at in range(0, GROUP if len(bias) else 0, WIDTH):
-            store(load(out, index, at) + load(bias, at), out, index, at)
         if how.kind == GATE:
             low = _gated(load(out, index, 0), load(out, index, STRIP), how)
             high = _gated(load(out, index, WIDTH), load(out, index, STRIP + WIDTH), how)
@@ -257,7 +304,7 @@ def _deliver(out: np.ndarray, rows: Any, group: int, bias: np.ndarray, how: How,
             continue
         for at in range(0, GROUP, WIDTH):
             value = load(out, index, at)
-            column = group * GROUP + at
+            column = how.first_column + group * GROUP + at
             if how.kind == STORE:
                 store(keep_first(value, how.num_real - column, -np.inf), to, row, column)
             else:
@@ -276,12 +323,8 @@ def multiply(given: Any, batch: StepRows, task: Task) -> None:
         expert, first, size = product.used[part, 0], product.used[part, 1], product.used[part, 2]
         first_block, num_blocks = 0, (size + ROW_BLOCK - 1) // ROW_BLOCK
     all_blocks = (size + ROW_BLOCK - 1) // ROW_BLOCK
-    index = expert * num_groups + group
     for block in range(first_block, first_block + num_blocks):
         row = size * block // all_blocks
         rows = first + row, size * (block + 1) // all_blocks - row
-        _multiply_group(product, product.scales, rows, index * product.packed.group_bytes, task)
-        out = product.products[task.thread, 0]
-        if len(batch.adapted) and product.site != NO_SITE:
-            widen(product.site, product.narrowed, batch.adapters, rows, group, out)
-        _deliver(out, rows, group, product.bias[index * GROUP :], product.how, product.rows, product.strips)
+        _multiply_group(product, product.scales, rows, expert * num_groups + group, task, batch.adapters)
+        _deliver(product.products[task.thread, 0], rows, group, product.how, product.rows, product.strips)

@@ -31,7 +31,7 @@ _LARGEST = np.float32(127 * 256 ** (DIGITS - 1))  # as a whole number
 class Runs(NamedTuple):
     inputs: np.ndarray  # in strips of floats
     per_row: int  # rows of inputs for each of the step's
-    num_strips: int  # of a run
+    edges: np.ndarray  # of the runs, in strips
     totals: np.ndarray  # [runs, rows, (SUM, UNIT)]: the sum of the inputs, and what 1 stands for in their digits
     digits: np.ndarray  # in strips of int8, with a row for each digit; empty for a format that takes floats
 
@@ -49,11 +49,11 @@ def _put_digits(b: ir.IRBuilder, value: ir.Value, digits: Array, *index: ir.Valu
 
 @phase_kernel
 def prepare(given: Any, batch: StepRows, task: Task) -> None:
-    inputs, per_row, num_strips, totals, digits = given[0]
+    inputs, per_row, edges, totals, digits = given[0]
     rows = rows_of(task)
     for row in range(rows.start * per_row, rows.stop * per_row):
         for run in range(len(totals)):
-            strips = range(run * num_strips, min((run + 1) * num_strips, len(inputs)))
+            strips = range(edges[run], edges[run + 1])
             sums = splat(0.0)
             peaks = splat(1e-30)
             for strip in strips:

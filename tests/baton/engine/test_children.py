@@ -3,11 +3,11 @@ import subprocess
 import sys
 import tempfile
 
-from baton.engine.torch.children import Children
+from baton.engine.children import Children
 
 _KILLED_TOGETHER = """
 import os
-from baton.engine.torch.children import Children
+from baton.engine.children import Children
 children = Children(1, [])
 os.killpg(0, 9)
 """

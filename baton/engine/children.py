@@ -1,4 +1,7 @@
-"""A worker's other ranks. They do what rank 0 does, call by call, and all live or die together."""
+"""A worker's child processes, which hold its other ranks or stages. Each serves calls to one object.
+
+They all live or die together.
+"""
 
 import os
 import shutil
@@ -18,7 +21,7 @@ from baton.storage.temporary import temporary_folder
 
 
 class WorkerLost(BaseException):
-    """A rank or a GPU is gone. It is no `Exception`, so it ends the engine's loop and not just a step."""
+    """A rank, a stage or a GPU is gone. It is no `Exception`, so it ends the engine's loop and not just a step."""
 
 
 class Children:
@@ -56,7 +59,7 @@ class Children:
             calls.send((method, arguments))
 
     def results(self) -> list[Any]:
-        """Wait for what `build` or `call` began. A child's last result is its error."""
+        """Wait for what `build` or `call` began. A `StartupError` in a child is raised here."""
         results = [calls.recv() for calls in self._calls]
         for result in results:
             if isinstance(result, Exception):
@@ -105,7 +108,10 @@ def _serve(folder: str, calls: Connection, lifeline: Connection) -> None:
         calls.send(None)
         while True:
             method, arguments = calls.recv()
-            calls.send(getattr(served, method)(*arguments))
+            try:
+                calls.send(getattr(served, method)(*arguments))
+            except StartupError as error:
+                calls.send(StartupError(str(error)))
     except (EOFError, ConnectionError):
         pass
     except StartupError as error:

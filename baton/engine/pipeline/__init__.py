@@ -1,0 +1,1 @@
+"""A worker whose layers are divided into stages, each in a process of its own."""
