@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from baton.engine.torch.kernels import cuda
 from baton.engine.torch.kernels.batch import Batch, Paging, pack
 from baton.engine.torch.kernels.cuda import attention, limits, matmuls, sampling
-from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Recurrence, Weight
+from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Recurrence, Slices, Weight
 from baton.models.architecture import Activation, DeltaNet, Linear, Norm, Routing, Vector
 
 
@@ -26,6 +26,22 @@ class AbsentGpu:
     def __init__(self, capability):
         self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
         self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+def eight_slices(multiple):
+    return Slices(torch.empty(9, dtype=torch.int32), multiple, has_first=True)
+
+
+def call_sliced_matmuls(dtype):
+    """Each kind of weight with its slices apart, and with the tiles that hold the most sums."""
+    scales = torch.empty(1)
+    codes = torch.empty(4096, 2048, dtype=torch.uint8)
+    floats = Weight(torch.empty(4096, 4096, dtype=dtype), slices=eight_slices(512))
+    fp8 = Weight(torch.empty(4096, 4096, dtype=torch.float8_e4m3fn), scales, None, 128, slices=floats.slices)
+    for weight in (floats, fp8, Weight(codes, scales.half(), codes, 128, slices=floats.slices)):
+        for num_rows in (1, 128, 512):
+            cuda.sliced_matmul(torch.empty(num_rows, 4096, dtype=dtype), weight)
+    cuda.sliced_matmul(torch.empty(512, 4096, dtype=dtype), floats._replace(bias=scales), addend=scales)
 
 
 def call_every_kernel(dtype=torch.bfloat16):
@@ -38,7 +54,7 @@ def call_every_kernel(dtype=torch.bfloat16):
     for num_rows in (1, 512):
         cuda.matmul(empty(num_rows, 4096), Weight(empty(4096, 4096)))
         cuda.gated_matmul(empty(num_rows, 4096), Weight(empty(28672, 4096)), Activation())
-        choices = cuda.choose(empty(num_rows, 16, dtype=torch.float32), Routing(8), None, batch)
+        choices = cuda.choose(empty(num_rows, 16, dtype=torch.float32), Routing(8), None, batch, range(16))
         fp8 = Weight(empty(16, 1536, 4096, dtype=torch.float8_e4m3fn), floats, None, 128)
         gated = cuda.gated_matmul(empty(num_rows, 4096), fp8, Activation(1.6, 0.07), choices)
         codes = empty(16, 4096, 384, dtype=torch.uint8)
@@ -49,15 +65,20 @@ def call_every_kernel(dtype=torch.bfloat16):
         cuda.matmul(empty(32, 704), weight)
     float4 = Weight(empty(16, 5760, 1440, dtype=torch.uint8), empty(1), None, 32, floats, is_float4=True)
     cuda.gated_matmul(empty(512, 2880), float4, Activation(1.7, limit=7.0, up_offset=1.0), choices)
-    cuda.combine(outputs, choices, outputs)
-    cuda.choose(empty(1, 160, dtype=torch.float32), Routing(8, "sigmoid", num_groups=8, top_groups=4), floats, batch)
+    cuda.combine(outputs, choices, eight_slices(2))
+    call_sliced_matmuls(dtype)
+    cuda.choose(
+        empty(1, 160, dtype=torch.float32), Routing(8, "sigmoid", num_groups=8, top_groups=4), floats, batch, range(20)
+    )
     gains = Gains(floats, 1e-5)
-    cuda.add_and_norm(floats, Parts(empty(2, 1, 4096), gains), gains)
+    addends = empty(8, 1, 7168, dtype=torch.float32)
+    cuda.add_and_norm(floats, Parts(addends, gains, 1.0, addends, floats), gains, dtype)
+    cuda.add_up(Parts(addends, None, 1.0, addends, floats))
     angles = empty(1, 2, 32, dtype=torch.float32)
-    wide = cuda.mean_squares(empty(1, 6144), 4096, 1024)[None]
-    for kv_dtype, mean_squares, kv_scales in [(torch.float16, None, None), (torch.float8_e4m3fn, wide, floats)]:
+    wide = cuda.head_squares(empty(1, 6144), 40, 128)[None]
+    for kv_dtype, squares, kv_scales in [(torch.float16, None, None), (torch.float8_e4m3fn, wide, floats)]:
         cache = empty(1, 8, 2, 16, 128, dtype=kv_dtype)
-        queries = cuda.rotate_and_cache(empty(1, 6144), Heads(gains, angles, mean_squares), cache, batch, kv_scales)
+        queries = cuda.rotate_and_cache(empty(1, 6144), Heads(gains, angles, squares), cache, batch, kv_scales)
         cuda.attend(queries, cache, batch, 4096, 0.1, empty(1, 32, 128), kv_scales=kv_scales)
     cuda.attend(
         empty(64, 32, 128, dtype=torch.float16), empty(1, 8, 2, 16, 128).half(), batch, 4096, 0.1, empty(64, 32, 128)
@@ -106,6 +127,7 @@ def call_every_candidate():
     for num_rows in (1, 128, 1024):
         cuda.gated_matmul(bfloat16(num_rows, 4096), Weight(bfloat16(4096, 4096)), Activation())
         cuda.matmul(bfloat16(num_rows, 4096), fp8)
+        cuda.sliced_matmul(bfloat16(num_rows, 4096), Weight(bfloat16(4096, 4096), slices=eight_slices(512)))
         queries = bfloat16(num_rows, 32, 128)
         cuda.attend(queries.half(), bfloat16(1, 8, 2, 16, 128).half(), batch, 4096, 0.1, queries)
 

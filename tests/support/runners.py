@@ -1,8 +1,11 @@
 """The torch-level model on its own, and checks that hold on every device."""
 
 import random
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 
@@ -13,6 +16,45 @@ from baton.models.caches import NO_BLOCK, caches_of
 from baton.models.stages import Stage
 
 NUM_BLOCKS = 512
+PLAIN_KERNELS = torch_loading.PLAIN_KERNELS
+INTERPRETED_KERNELS = "tests.support.interpreted"
+
+
+class _ChildThreads:
+    """Stands for `Children`, whose processes each take seconds to import torch."""
+
+    def __init__(self, count, files):
+        self._folder = tempfile.TemporaryDirectory()
+        self.folder = self._folder.name
+        self.on_loss = []
+        self._threads = ThreadPoolExecutor(count)
+        self._served = []
+        self._pending = []
+
+    def build(self, kind, arguments):
+        self._served = [kind(*each) for each in arguments]
+
+    def call(self, method, *arguments):
+        self._pending = [self._threads.submit(getattr(each, method), *arguments) for each in self._served]
+
+    def results(self):
+        return [each.result() for each in self._pending]
+
+    def kill(self):
+        while self._served:
+            self._served.pop().close()
+
+    dismiss = kill
+
+    def close(self):
+        self.kill()
+        self._threads.shutdown(wait=False)
+        self._folder.cleanup()
+
+
+def ranks_in_threads():
+    """Within the block, a new runner's other ranks are threads. They still meet through gloo."""
+    return patch("baton.engine.torch.runner.Children", _ChildThreads)
 
 
 @contextmanager

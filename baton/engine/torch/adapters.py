@@ -38,10 +38,18 @@ class AdapterSlots:
             downs[slot].copy_(torch.from_numpy(down))
             ups[slot].copy_(torch.from_numpy(up))
 
-    def addend(self, kernels: Kernels, inputs: Tensor, site: int, batch: Batch) -> Tensor:
-        """What the rows' adapters add to a site's products, in float32. It is zero for a row that has none."""
-        one_each = batch.positions[:, None]  # only its shape counts
-        choices = Choices(one_each, one_each, batch.adapted, batch.adapted_counts)
-        narrowed = kernels.matmul(inputs, Weight(self._downs[site]), choices=choices)
-        zeros = inputs.new_zeros(len(inputs), self._ups[site].shape[1], dtype=torch.float32)
-        return kernels.matmul(narrowed, Weight(self._ups[site]), zeros, choices)
+    def down(self, weight: Weight) -> Weight:
+        """Return each adapter's matrix that narrows the inputs of a weight. It has that weight's slices."""
+        assert weight.site is not None
+        return Weight(self._downs[weight.site], slices=weight.slices)
+
+    def addend(self, kernels: Kernels, narrowed: Tensor, weight: Weight, choices: Choices) -> Tensor:
+        """What the rows' adapters add to a weight's products, in float32. It is zero for a row that has none."""
+        assert weight.site is not None
+        zeros = narrowed.new_zeros(len(narrowed), weight.num_features, dtype=torch.float32)
+        return kernels.matmul(narrowed, Weight(self._ups[weight.site]), zeros, choices)
+
+
+def adapter_choices(batch: Batch) -> Choices:
+    one_each = batch.positions[:, None]  # only its shape counts
+    return Choices(one_each, one_each, batch.adapted, batch.adapted_counts, len(batch.adapted))

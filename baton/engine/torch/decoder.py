@@ -1,10 +1,9 @@
 """The torch-level model: one rank's share of a description, computed by the kernels that it is given.
 
-A rank holds some heads, and some features of each MLP and expert. Each branch ends in a partial sum
-of the residual, which the ranks add up, so every rank keeps the whole residual stream.
+A rank holds some heads, some features of each MLP, and some experts. Each branch ends in a sliced sum, whose addends
+the ranks exchange, so every rank keeps the whole residual stream.
 """
 
-from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -12,9 +11,10 @@ import torch
 from torch import Tensor
 
 from baton.engine.torch.adapters import AdapterSlots
+from baton.engine.torch.exchange import Exchange
 from baton.engine.torch.group import Alone, RankGroup
 from baton.engine.torch.kernels.batch import Batch
-from baton.engine.torch.kernels.interface import Choices, Kernels, Parts, Weight
+from baton.engine.torch.kernels.interface import Kernels, Parts, Weight
 from baton.engine.torch.mixers import LayerContext, RankAttention, RankDeltaNet, RankLatentAttention, normed
 from baton.engine.torch.share import Share, copy_into
 from baton.models.architecture import (
@@ -31,65 +31,79 @@ from baton.models.architecture import (
 from baton.models.caches import place_of, taps_in
 from baton.models.formats.matrix import Matrix
 from baton.models.stages import Stage
+from baton.models.tensors.slices import even_edges, inner_edges
 from baton.models.tensors.weights import Weights
 
 
 class _Body(Protocol):
-    def forward(self, inputs: Tensor, step: LayerContext) -> Tensor:
-        """This rank's partial sum."""
+    def forward(self, inputs: Tensor, step: LayerContext) -> Parts:
+        """Return the addends of all ranks."""
+
+
+def _gate_and_up(weights: Weights, mlp: Mlp, inner: slice = slice(None)) -> Matrix:
+    """Return some inner features of both, in pairs of a gate and an up."""
+    both = Matrix.join([weights.matrix(mlp.gate, inner), weights.matrix(mlp.up, inner)])
+    return both.rows(np.arange(len(both.values)).reshape(2, -1).T.ravel())
 
 
 class _Mlp:
-    """One MLP, or all the experts of a layer."""
+    def __init__(self, part: Mlp, share: Share) -> None:
+        edges = inner_edges(part.gate.features, share.num_slices)
+        first, *_, stop = share.own_edges(edges)
+        self._activation = part.activation
+        self._gate_up = share.weight(_gate_and_up(share.weights, part, slice(first, stop)))
+        self.down = share.sliced(part.down, edges)
 
-    def __init__(self, part: Mlp | Experts, share: Share) -> None:
-        weights = share.weights
-        template = part if isinstance(part, Mlp) else part.template
-        inner = share.shard.of(template.gate.features)
-        pairs = np.arange(2 * (inner.stop - inner.start)).reshape(2, -1).T.ravel()
-
-        def gate_and_up(mlp: Mlp) -> Matrix:
-            return Matrix.join([weights.matrix(mlp.gate, inner), weights.matrix(mlp.up, inner)]).rows(pairs)
-
-        def load(read: Callable[[Mlp], Matrix]) -> Weight:
-            if isinstance(part, Mlp):
-                return share.weight(read(part))
-            return share.stack((read(part.expert(index)) for index in range(part.count)), part.count)
-
-        self._activation = template.activation
-        self._gate_up = load(gate_and_up)
-        self._down = load(lambda mlp: weights.matrix(mlp.down, columns=inner))
-
-    def forward(self, inputs: Tensor, step: LayerContext, choices: Choices | None = None) -> Tensor:
-        gated = step.kernels.gated_matmul(
-            inputs, self._gate_up, self._activation, choices, step.adapted(inputs, self._gate_up)
+    def gated(self, inputs: Tensor, step: LayerContext) -> Tensor:
+        return step.kernels.gated_matmul(
+            inputs, self._gate_up, self._activation, None, step.adapted(inputs, self._gate_up)
         )
-        return step.project(gated, self._down, choices)
+
+    def forward(self, inputs: Tensor, step: LayerContext) -> Parts:
+        return step.finish(self.gated(inputs, step), self.down)
 
 
 class _Experts:
-    """Every rank has the whole router, and so makes the same choices."""
+    """A rank has whole experts, or none if there are too few. Every rank has the router, and makes the same choices."""
 
     def __init__(self, part: Experts, share: Share) -> None:
+        weights = share.weights
         self._routing = part.routing
-        self._router = share.weight(share.weights.matrix(part.router))
+        self._router = share.weight(weights.matrix(part.router))
         bias = part.routing.choice_bias
-        self._choice_bias = share.place(share.weights.vector(bias)) if bias else None
-        self._experts = _Mlp(part, share)
+        self._choice_bias = share.place(weights.vector(bias)) if bias else None
+        edges = even_edges(part.count, share.num_slices)
+        first, *_, stop = share.own_edges(edges)
+        self._own = range(first, stop)
+        self._slices = share.slices(edges)
+        self._activation = part.template.activation
+        if experts := [part.expert(index) for index in self._own]:
+            self._gate_up = share.stack((_gate_and_up(weights, each) for each in experts), len(experts))
+            self._down = share.stack((weights.matrix(each.down) for each in experts), len(experts))
         self._shared = _Mlp(part.shared, share) if part.shared else None
-        self._shared_gate = share.weight(share.weights.matrix(part.shared_gate)) if part.shared_gate else None
-        tap = share.weights.model.architecture.routes[part]
+        self._shared_gate = share.weight(weights.matrix(part.shared_gate)) if part.shared_gate else None
+        tap = weights.model.architecture.routes[part]
         self._routes = place_of(tap, share.caches) if tap in taps_in(share.caches) else None
 
-    def forward(self, inputs: Tensor, step: LayerContext) -> Tensor:
+    def forward(self, inputs: Tensor, step: LayerContext) -> Parts:
+        exchange = Exchange(step.group, step.num_addends, inputs, inputs.shape[1], num_sums=2 if self._shared else 1)
+        own = Parts(self._routed(inputs, step, exchange.rooms[0]))
+        if self._shared:
+            shared = step.sliced(self._shared.gated(inputs, step), self._shared.down, exchange.rooms[1])
+            gates = step.in_float32(inputs, self._shared_gate) if self._shared_gate else None
+            own = own._replace(shared=shared, shared_gates=gates)
+        return exchange.of_all_ranks(step.kernels, own)
+
+    def _routed(self, inputs: Tensor, step: LayerContext, out: Tensor | None) -> Tensor:
         kernels = step.kernels
         logits = step.in_float32(inputs, self._router)
-        choices = kernels.choose(logits, self._routing, self._choice_bias, step.batches[0])
+        choices = kernels.choose(logits, self._routing, self._choice_bias, step.batches[0], self._own)
         step.keep(choices.experts, self._routes)
-        shared = self._shared.forward(inputs, step) if self._shared else None
-        if shared is not None and self._shared_gate:
-            shared = kernels.gate(shared, step.in_float32(inputs, self._shared_gate))
-        return kernels.combine(self._experts.forward(inputs, step, choices), choices, shared)
+        if not self._own:
+            assert out is not None
+            return out.zero_()
+        gated = kernels.gated_matmul(inputs, self._gate_up, self._activation, choices)
+        return kernels.combine(kernels.matmul(gated, self._down, None, choices), choices, self._slices, out)
 
 
 class _Branch:
@@ -203,16 +217,17 @@ class Decoder:
         leaves those of its outputs at the start of it.
         """
         kernels = self._kernels
-        step = LayerContext(kernels, batches, pools, group, self.adapters)
+        step = LayerContext(kernels, batches, pools, group, self._share.num_addends, self.adapters)
+        dtype = self._share.like.dtype
         batch = batches[0]
         hidden = self.new_stream(len(batch.token_ids)) if self._stage.is_last else out.zero_()
-        parts, first_inputs = self._start(batch, group, given, hidden)
+        parts, first_inputs = self._start(batch, group, given)
         for index, branch in self._branches.items():
-            inputs = kernels.add_and_norm(hidden, parts, branch.before)
+            inputs = kernels.add_and_norm(hidden, parts, branch.before, dtype)
             step.keep(hidden, self._taps.get(index))
             inputs = inputs if index or first_inputs is None else first_inputs
-            parts = Parts(group.addends(branch.body.forward(inputs, step)), branch.after, branch.scale)
-        inputs = kernels.add_and_norm(hidden, parts, self._norm)
+            parts = branch.body.forward(inputs, step)._replace(norm=branch.after, scale=branch.scale)
+        inputs = kernels.add_and_norm(hidden, parts, self._norm, dtype)
         step.keep(hidden, self._taps.get(len(self._model.branches)))
         if self._head is None or not len(out):
             return
@@ -225,14 +240,11 @@ class Decoder:
             own = kernels.matmul(inputs, self._head, out.new_empty(len(out), self._width))
             out.view(len(out), self._degree, -1).copy_(group.gather(own).transpose(0, 1))
 
-    def _start(
-        self, batch: Batch, group: RankGroup | Alone, given: Tensor | None, hidden: Tensor
-    ) -> tuple[Parts, Tensor | None]:
+    def _start(self, batch: Batch, group: RankGroup | Alone, given: Tensor | None) -> tuple[Parts, Tensor | None]:
         """Return what the residual stream starts as, and the first branch's inputs unless it makes them from that."""
         if self._embedding is None:
             assert given is not None
-            hidden.copy_(group.broadcast(given))
-            return Parts(self._share.like.new_zeros(1, *given.shape)), None
+            return Parts(group.broadcast(given)[None]), None
         token_ids = group.gather(batch.token_ids)[0]  # only rank 0 knows those that have just been drawn
         start = self._embedding.index_select(0, token_ids)
         first_inputs = None

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.engine.torch.adapters import AdapterSlots
+from baton.engine.torch.adapters import AdapterSlots, adapter_choices
+from baton.engine.torch.exchange import Exchange
 from baton.engine.torch.group import Alone, RankGroup
 from baton.engine.torch.kernels.batch import Batch
 from baton.engine.torch.kernels.interface import Choices, Gains, Heads, Kernels, Latents, Parts, Recurrence, Weight
@@ -22,7 +23,8 @@ class LayerContext(NamedTuple):
     batches: list[Batch]  # by cache
     pools: list[Tensor]  # by cache: [blocks, heads, layers, ...]
     group: RankGroup | Alone
-    adapters: AdapterSlots | None = None
+    num_addends: int | None  # that this rank sends of each sum, unless it is alone
+    adapters: AdapterSlots | None
 
     def of_layer(self, cache: int, layer: int) -> tuple[Tensor, Batch]:
         return self.pools[cache][:, :, layer], self.batches[cache]
@@ -39,7 +41,24 @@ class LayerContext(NamedTuple):
         """What the rows' adapters add to a product."""
         if self.adapters is None or weight.site is None or not len(self.batches[0].adapted):
             return None
-        return self.adapters.addend(self.kernels, inputs, weight.site, self.batches[0])
+        choices = adapter_choices(self.batches[0])
+        down = self.adapters.down(weight)
+        if not weight.slices:
+            return self.adapters.addend(self.kernels, self.kernels.matmul(inputs, down, None, choices), weight, choices)
+        parts = self.finish(inputs, down, choices)
+        if not weight.slices.has_first:
+            return None
+        narrowed = self.kernels.add_up(parts, inputs.new_empty(len(inputs), down.num_features))
+        return self.adapters.addend(self.kernels, narrowed, weight, choices)
+
+    def sliced(self, inputs: Tensor, weight: Weight, out: Tensor | None, choices: Choices | None = None) -> Tensor:
+        """Return this rank's addends of a product whose depth the ranks divide."""
+        return self.kernels.sliced_matmul(inputs, weight, out, choices, self.adapted(inputs, weight))
+
+    def finish(self, inputs: Tensor, weight: Weight, choices: Choices | None = None) -> Parts:
+        """Return all ranks' addends of such a product. Most branches end with it."""
+        exchange = Exchange(self.group, self.num_addends, inputs, weight.num_features)
+        return exchange.of_all_ranks(self.kernels, Parts(self.sliced(inputs, weight, exchange.rooms[0], choices)))
 
     def keep(self, rows: Tensor, place: tuple[int, int] | None) -> None:
         """Write a tap, if the model has it."""
@@ -49,7 +68,7 @@ class LayerContext(NamedTuple):
 
 
 def normed(kernels: Kernels, rows: Tensor, norm: Gains | None) -> Tensor:
-    return kernels.add_and_norm(torch.zeros_like(rows, dtype=torch.float32), Parts(rows[None]), norm)
+    return kernels.add_and_norm(torch.zeros_like(rows, dtype=torch.float32), Parts(rows[None]), norm, rows.dtype)
 
 
 class RankAttention:
@@ -60,30 +79,31 @@ class RankAttention:
         size = part.head_dim
         queries = share.shard.of(part.num_heads, size)
         keys = share.shard.of(part.num_kv_heads, size)
-        self._widths = queries.stop - queries.start, keys.stop - keys.start
+        self._num_turned = share.shard.count(part.num_heads) + share.shard.count(part.num_kv_heads)
         query, gates = queries_and_gates(part, weights, share.shard)
         qkv = Matrix.join([query, weights.matrix(part.key, keys), weights.matrix(part.value, keys)])
-        turned = np.arange(sum(self._widths)).reshape(-1, size)[:, part.rope.order(size)]
+        turned = np.arange(self._num_turned * size).reshape(-1, size)[:, part.rope.order(size)]
         self._qkv = share.weight(qkv.rows(np.append(turned, np.arange(turned.size, len(qkv.values)))))
         self._gates = share.weight(gates) if gates else None
         self._sinks = share.place(weights.vector(part.sinks)[share.shard.of(part.num_heads)]) if part.sinks else None
-        self._out = share.weight(weights.matrix(part.out, columns=queries))
+        self._out = share.out_of(part)
         norm = None
         if part.query_norm and part.key_norm:
             query_gains = np.resize(weights.gains(part.query_norm), part.out.depth)[queries]
             key_gains = np.resize(weights.gains(part.key_norm), part.key.features)[keys]
             norm = Gains(share.place(np.append(query_gains, key_gains)[turned]), float(part.query_norm.eps))
         self._norm_is_wide = bool(part.query_norm and part.query_norm.gains.size > size)
-        self._heads = Heads(norm, share.angles(part.rope))
+        self._heads = Heads(norm, share.angles(part.rope), kv_copies=max(share.shard.degree // part.num_kv_heads, 1))
         self._kv_scales = share.kv_scales(part)
 
-    def forward(self, inputs: Tensor, step: LayerContext) -> Tensor:
+    def forward(self, inputs: Tensor, step: LayerContext) -> Parts:
         kernels = step.kernels
         cache, batch = step.of_layer(*self._place)
         qkv = step.project(inputs, self._qkv)
         heads = self._heads
         if self._norm_is_wide:
-            heads = heads._replace(mean_squares=step.group.gather(kernels.mean_squares(qkv, *self._widths)))
+            squares = kernels.head_squares(qkv, self._num_turned, self._part.head_dim)
+            heads = heads._replace(squares=step.group.gather(squares))
         queries = kernels.rotate_and_cache(qkv, heads, cache, batch, self._kv_scales)
         kernels.copy_slots(cache, batch)
         attended = torch.empty_like(queries, dtype=inputs.dtype)
@@ -93,7 +113,7 @@ class RankAttention:
         attended = attended.flatten(1)
         if self._gates:
             attended = kernels.gate(attended, step.project(inputs, self._gates))
-        return step.project(attended, self._out)
+        return step.finish(attended, self._out)
 
 
 class RankLatentAttention:
@@ -118,10 +138,9 @@ class RankLatentAttention:
         into, out_of = head_matrices(part, weights, share.shard)
         self._into_latent = share.weight(Matrix(into))
         self._out_of_latent = share.weight(Matrix(out_of))
-        values = share.shard.of(part.num_heads, part.out.depth // part.num_heads)
-        self._out = share.weight(weights.matrix(part.out, columns=values))
+        self._out = share.out_of(part)
 
-    def forward(self, inputs: Tensor, step: LayerContext) -> Tensor:
+    def forward(self, inputs: Tensor, step: LayerContext) -> Parts:
         kernels = step.kernels
         cache, batch = step.of_layer(*self._place)
         by_head = len(inputs), len(self._into_latent.values), -1
@@ -137,7 +156,7 @@ class RankLatentAttention:
         attended = torch.empty_like(absorbed)
         kernels.attend(queries, cache, batch, NO_WINDOW, self._part.scale, attended, kv_scales=self._kv_scales)
         values = step.project(attended.flatten(0, 1), self._out_of_latent, choices=heads)
-        return step.project(values.view(len(inputs), -1), self._out)
+        return step.finish(values.view(len(inputs), -1), self._out)
 
 
 class RankDeltaNet:
@@ -147,13 +166,12 @@ class RankDeltaNet:
         self._projection = share.weight(weights.projection.rows(weights.features))
         self._controls = share.weight(weights.controls)
         self._net = Recurrence(part, *map(share.place, (weights.taps, weights.decays, weights.gains)))
-        values = share.shard.of(part.num_heads, part.sharing * part.value_dim)
-        self._out = share.weight(share.weights.matrix(part.out, columns=values))
+        self._out = share.out_of(part)
 
-    def forward(self, inputs: Tensor, step: LayerContext) -> Tensor:
+    def forward(self, inputs: Tensor, step: LayerContext) -> Parts:
         kernels = step.kernels
         projected = step.project(inputs, self._projection)
         outputs = kernels.recur(
             projected, step.in_float32(inputs, self._controls), self._net, *step.of_layer(*self._place)
         )
-        return step.project(outputs, self._out)
+        return step.finish(outputs, self._out)

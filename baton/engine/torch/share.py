@@ -1,20 +1,23 @@
 """One rank's share of a model's tensors, on its way to the device."""
 
+import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton.engine.torch.kernels.interface import Gains, Weight
+from baton.engine.torch.kernels.interface import Gains, Slices, Weight
 from baton.errors import StartupError
 from baton.models.adapters import Site
-from baton.models.architecture import Attention, LatentAttention, Norm
+from baton.models.architecture import Attention, LatentAttention, Linear, Mixer, Norm
 from baton.models.caches import Cache
 from baton.models.formats.dtypes import FLOAT4
 from baton.models.formats.matrix import Matrix
 from baton.models.rope import Rope
 from baton.models.tensors.sharding import Shard
+from baton.models.tensors.slices import addends_of, even_edges, num_slices
 from baton.models.tensors.weights import Weights
 
 _PACKED_ROWS = 64  # at a time, so that the temporary arrays stay in the processor's cache
@@ -33,6 +36,36 @@ class Share:
         self._max_positions = max_positions
         self._angles: dict[Rope, Tensor] = {}
         self.sites: list[Site] = []
+        self.num_slices = num_slices(weights.model.architecture, shard.degree)  # of each sum, in all ranks
+
+    @property
+    def num_addends(self) -> int | None:
+        """Return how many addends of each sum this rank sends, or None if it is alone."""
+        rank, degree = self.shard.rank, self.shard.degree
+        return len(addends_of(range(self.num_slices + 1), rank, degree)) if degree > 1 else None
+
+    def own_edges(self, edges: list[int]) -> list[int]:
+        """Return the edges of this rank's slices, given those of all slices."""
+        own = self.shard.of(self.num_slices)
+        return edges[own.start : own.stop + 1]
+
+    def slices(self, edges: list[int], origin: int = 0) -> Slices:
+        """Return this rank's slices, with edges that count from `origin`."""
+        common = math.gcd(*edges) if len(set(edges)) == len(edges) else 1  # a tile cannot end an empty slice
+        own = np.array(self.own_edges(edges), np.int32) - np.int32(origin)
+        return Slices(self.place(own), multiple=common & -common, has_first=self.shard.rank == 0)
+
+    def sliced(self, linear: Linear, edges: list[int]) -> Weight:
+        """Return this rank's columns of a branch's last matrix."""
+        first, *_, stop = self.own_edges(edges)
+        matrix = self.weights.matrix(linear, columns=slice(first, stop))
+        if matrix.scales is not None and self.weights.matrix(linear, slice(1)).group_size < linear.depth:
+            matrix = _regrouped(matrix, math.gcd(matrix.group_size, *edges[:-1]))
+        return self.weight(matrix)._replace(slices=self.slices(edges, origin=first))
+
+    def out_of(self, part: Mixer) -> Weight:
+        """Return this rank's columns of a mixer's last matrix, whose slices are whole heads."""
+        return self.sliced(part.out, even_edges(part.num_heads, self.num_slices, part.out.depth // part.num_heads))
 
     def on_host(self, weights: Weights) -> "Share":
         """For an update's parts on their way to this one's."""
@@ -93,6 +126,17 @@ class Share:
             for name, each in tensors.items():
                 stacked[name][index] = each
         return weight._replace(**stacked)  # type: ignore[arg-type]
+
+
+def _regrouped(matrix: Matrix, size: int) -> Matrix:
+    """Return the same weights in smaller groups.
+
+    A rank whose columns start inside a group needs those. All ranks take them, so that they widen in the same way.
+    """
+    assert matrix.scales is not None
+    groups = np.arange(0, matrix.values.shape[1], size) // matrix.group_size
+    zeros = None if matrix.zeros is None else matrix.zeros[:, groups]
+    return replace(matrix, scales=matrix.scales[:, groups], zeros=zeros, group_size=size)
 
 
 def _two_in_a_byte(codes: np.ndarray) -> np.ndarray:

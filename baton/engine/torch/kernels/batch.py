@@ -64,6 +64,7 @@ class Batch(NamedTuple):
     token_ids: torch.Tensor  # [rows]
     positions: torch.Tensor  # [rows]
     outputs: torch.Tensor  # [outputs]: the rows that need logits
+    num_tokens: torch.Tensor  # [1]: the rows after these are padding
     slots: torch.Tensor  # [rows]: block id * block size + the place in the block
     spans: torch.Tensor  # [spans, (first row, tokens, first position, where its sequence starts in `tables`)]
     copies: torch.Tensor  # [copies, the fields of a `SlotCopy`]
@@ -79,10 +80,10 @@ class Batch(NamedTuple):
         for length in _lengths(shape):
             sections.append(packed[start : start + length])
             start += _aligned(length)
-        token_ids, positions, outputs, *others, adapted, counts = sections
+        token_ids, positions, outputs, num_tokens, *others, adapted, counts = sections
         rest = adapted.view(shape.num_adapters, shape.num_rows), counts, packed[start:], max_positions
         return [
-            cls(token_ids, positions, outputs, slots, spans.view(-1, 4), copies.view(-1, 4), *rest)
+            cls(token_ids, positions, outputs, num_tokens, slots, spans.view(-1, 4), copies.view(-1, 4), *rest)
             for slots, spans, copies in zip(others[0::3], others[1::3], others[2::3], strict=True)
         ]
 
@@ -111,7 +112,7 @@ def pack(
         else:
             positions.extend(range(chunk.start, chunk.start + len(chunk.token_ids)))
             outputs.extend(range(len(token_ids) - chunk.num_outputs, len(token_ids)))
-    sections = [(token_ids, 0), (positions, 0), (outputs, 0)]  # with what pads each
+    sections = [(token_ids, 0), (positions, 0), (outputs, 0), ([len(token_ids)], 0)]  # with what pads each
     num_spans = []
     for index, paging in enumerate(pagings):
         slots, spans = _pack_cache(chunks, index, paging, tables)
@@ -196,6 +197,7 @@ def _lengths(shape: BatchShape) -> list[int]:
         shape.num_rows,
         shape.num_rows,
         shape.num_outputs,
+        1,
         *by_cache,
         shape.num_adapters * shape.num_rows,
         shape.num_adapters,

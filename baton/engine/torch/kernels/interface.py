@@ -1,6 +1,9 @@
 """What the torch-level model asks of its kernels. `plain` states their meaning, and `cuda` makes them fast.
 
-No row's result may depend on the other rows. A layer's `cache` is [blocks, KV heads, (K, V), block size, head_dim],
+No row's result may depend on the other rows, and no head's or feature's on which others the rank has. The sums that
+ranks divide follow `baton/models/tensors/slices.py`.
+
+A layer's `cache` is [blocks, KV heads, (K, V), block size, head_dim],
 or [blocks, 1, 1, block size, latent and rotated key], or [blocks, key heads, floats] of state.
 With `kv_scales` [KV heads, (K, V)] of float32, a cache holds its keys and values divided by those.
 """
@@ -16,6 +19,18 @@ from baton.models.architecture import Activation, DeltaNet, Routing
 NO_EXPERT = -1  # of a row of padding
 
 
+class Slices(NamedTuple):
+    """A rank's slices of one sum."""
+
+    edges: Tensor  # [slices + 1] of int32: among the rank's own columns, or among the ids of all experts
+    multiple: int  # a power of two that divides the edges of all ranks, so that they all compile the same kernel
+    has_first: bool  # the sum's first slice is among them
+
+    @property
+    def size(self) -> int:
+        return len(self.edges) - 1
+
+
 class Weight(NamedTuple):
     """A `Matrix` on the device, or one for each expert along a first axis. Kernels widen it to the inputs' dtype."""
 
@@ -26,6 +41,7 @@ class Weight(NamedTuple):
     bias: Tensor | None = None  # [features] of float32
     is_float4: bool = False  # its codes are floats (e2m1), and not integers
     site: int | None = None  # if adapters can change it, its place among the rank's
+    slices: Slices | None = None  # of its depth, if it is the last matrix of a branch
 
     @property
     def num_features(self) -> int:
@@ -40,11 +56,13 @@ class Gains(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """A branch's output, as the ranks' partial sums."""
+    """A branch's output, as addends that are equal branches of the tree. Only the values of a row are contiguous."""
 
-    values: Tensor  # [ranks, rows, size]
-    norm: Gains | None = None  # of their sum
+    values: Tensor  # [addends, rows, size]
+    norm: Gains | None = None  # of the whole sum
     scale: float = 1.0
+    shared: Tensor | None = None  # [addends, rows, size] of a shared expert, whose sum is added to that of `values`
+    shared_gates: Tensor | None = None  # [rows, 1] of float32: their sigmoids weigh the shared expert's sum
 
 
 class Heads(NamedTuple):
@@ -52,8 +70,9 @@ class Heads(NamedTuple):
 
     norm: Gains | None  # [heads + KV heads, head_dim]
     angles: Tensor  # [positions, (cos, sin), the start of half a head]: the rest is not turned
-    # [ranks, rows, (queries, keys)]: each rank's `mean_squares`, if a norm spans all heads and not each alone.
-    mean_squares: Tensor | None = None
+    # [ranks, rows, heads + KV heads]: each rank's `head_squares`, if a norm spans all heads and not each alone.
+    squares: Tensor | None = None
+    kv_copies: int = 1  # how many neighbouring ranks hold each KV head
 
 
 class Latents(NamedTuple):
@@ -78,19 +97,23 @@ class Choices(NamedTuple):
 
     experts: Tensor  # [rows, top k] of int32
     weights: Tensor  # [rows, top k] of float32
-    slots: Tensor  # [all experts, rows]: each one's slots, as row * top k + place
-    counts: Tensor  # [all experts]: how many of those there are
+    slots: Tensor  # [the rank's experts, rows]: each one's slots, as row * top k + place
+    counts: Tensor  # [the rank's experts]: how many of those there are
+    num_experts: int  # of all ranks
 
     @classmethod
     def of_all(cls, num_rows: int, count: int, device: torch.device) -> "Choices":
         """Every row takes every expert. So a matmul gives each head a matrix of its own."""
         slots = torch.arange(num_rows * count, dtype=torch.int32, device=device).view(num_rows, count)
-        return cls(slots % count, slots.new_empty(0), slots.T.contiguous(), slots.new_full((count,), num_rows))
+        return cls(slots % count, slots.new_empty(0), slots.T.contiguous(), slots.new_full((count,), num_rows), count)
 
 
 class Kernels(Protocol):
-    def add_and_norm(self, hidden: Tensor, parts: Parts, norm: Gains | None) -> Tensor:
-        """Add the parts' sum `in_order` to the float32 `hidden`. Returns its norm, or a copy, in their dtype."""
+    def add_up(self, parts: Parts, out: Tensor | None = None) -> Tensor:
+        """Add the parts by the tree, in float32. Their norm and scale are left out."""
+
+    def add_and_norm(self, hidden: Tensor, parts: Parts, norm: Gains | None, dtype: torch.dtype) -> Tensor:
+        """Add the parts' sum to the float32 `hidden`. Return its norm, or a copy, in `dtype`."""
 
     def matmul(
         self,
@@ -105,6 +128,20 @@ class Kernels(Protocol):
         With `choices`, the result has a row for each slot, from that slot's expert. So may the inputs.
         """
 
+    def sliced_matmul(
+        self,
+        inputs: Tensor,
+        weight: Weight,
+        out: Tensor | None = None,
+        choices: Choices | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        """Sum each of the weight's slices as `matmul` does, and return float32 [addends, rows, features].
+
+        The tree adds the slices until they are as few as the addends of `out`. Without `out`, it may stop at any level.
+        The bias and the `addend` go into the first slice. With `choices`, a row has one slot.
+        """
+
     def gated_matmul(
         self,
         inputs: Tensor,
@@ -115,14 +152,14 @@ class Kernels(Protocol):
     ) -> Tensor:
         """As `matmul`, with features in pairs of a gate and an up."""
 
-    def choose(self, logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: Batch) -> Choices:
-        """From the router's float32 logits."""
+    def choose(self, logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: Batch, own: range) -> Choices:
+        """Choose by the router's float32 logits, and list the slots of the rank's `own` experts."""
 
-    def combine(self, outputs: Tensor, choices: Choices, shared: Tensor | None) -> Tensor:
-        """For each row, the weighted sum of its slots' outputs, and then its row of `shared`."""
+    def combine(self, outputs: Tensor, choices: Choices, slices: Slices, out: Tensor | None = None) -> Tensor:
+        """Sum a row's weighted outputs in each slice of the experts, and return addends as `sliced_matmul` does."""
 
-    def mean_squares(self, qkv: Tensor, num_queries: int, num_keys: int) -> Tensor:
-        """[rows, 2]: of a row's first `num_queries` values, and of the `num_keys` after them."""
+    def head_squares(self, qkv: Tensor, num_heads: int, head_dim: int) -> Tensor:
+        """Return the sum of squares of each of a row's first heads, as float32 [rows, heads]."""
 
     def rotate_and_cache(
         self, qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch, kv_scales: Tensor | None = None
@@ -157,14 +194,9 @@ class Kernels(Protocol):
         """DeltaNet between its matmuls, a token at a time. Returns [rows, value heads * value_dim]."""
 
     def gate(self, values: Tensor, gates: Tensor) -> Tensor:
-        """[rows, size] times the sigmoid of a gate for each value, or for each row."""
+        """[rows, size] times the sigmoid of a gate for each value."""
 
 
 def query_dtype(cache: Tensor) -> torch.dtype:
     """Attention computes in the cache's dtype, but widens FP8."""
     return torch.float16 if cache.dtype == torch.float8_e4m3fn else cache.dtype
-
-
-def in_order(addends: Tensor) -> Tensor:
-    """Their sum, first to last in float32, and then in their own dtype."""
-    return sum(addends[1:], addends[0].float()).to(addends.dtype)

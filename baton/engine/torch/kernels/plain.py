@@ -1,7 +1,10 @@
-"""The kernels in plain torch. They are the Triton kernels' twins, and what the ranks of a CPU worker run.
+"""The kernels in plain torch. They are the Triton kernels' twins, and state their meaning.
 
-Torch picks its order of adding by a tensor's shape and address, so each row is copied out and computed alone.
+Torch picks its order of adding, and its way to a sigmoid, by a tensor's shape and address. So each row is copied out
+and computed alone, and whatever spans a rank's heads or features goes through `_sum` and `_sigmoid`.
 """
+
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -15,20 +18,29 @@ from baton.engine.torch.kernels.interface import (
     Latents,
     Parts,
     Recurrence,
+    Slices,
     Weight,
-    in_order,
     query_dtype,
 )
 from baton.models.architecture import Activation, Routing
 from baton.models.formats.matrix import MIDDLE_CODE
+from baton.models.tensors.slices import tree_sum
 
 _FLOAT4 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
-def add_and_norm(hidden: Tensor, parts: Parts, norm: Gains | None) -> Tensor:
-    whole = in_order(parts.values).float()
+def add_up(parts: Parts, out: Tensor | None = None) -> Tensor:
+    total = tree_sum(parts.values.float().unbind())
+    if parts.shared is not None:
+        shared = tree_sum(parts.shared.unbind())
+        total = total + (shared if parts.shared_gates is None else gate(shared, parts.shared_gates))
+    return total.contiguous() if out is None else out.copy_(total)
+
+
+def add_and_norm(hidden: Tensor, parts: Parts, norm: Gains | None, dtype: torch.dtype) -> Tensor:
+    whole = add_up(parts)
     hidden += (torch.stack([_norm(_alone(row), parts.norm) for row in whole]) if parts.norm else whole) * parts.scale
-    return torch.stack([_norm(_alone(row), norm) if norm else row for row in hidden]).to(parts.values.dtype)
+    return torch.stack([_norm(_alone(row), norm) if norm else row for row in hidden]).to(dtype)
 
 
 def matmul(
@@ -43,41 +55,58 @@ def matmul(
     return products.to(inputs.dtype) if out is None else out.copy_(products)
 
 
+def sliced_matmul(
+    inputs: Tensor,
+    weight: Weight,
+    out: Tensor | None = None,
+    choices: Choices | None = None,
+    addend: Tensor | None = None,
+) -> Tensor:
+    assert weight.slices
+    columns = [slice(*pair) for pair in pairwise(weight.slices.edges.tolist())]
+    sums = [torch.stack(_products(inputs, weight._replace(bias=None), choices, each)) for each in columns]
+    for extra in (weight.bias, addend):
+        if extra is not None:
+            sums[0] += extra
+    return _as_addends(sums, out)
+
+
 def gated_matmul(
     inputs: Tensor, weight: Weight, activation: Activation, choices: Choices | None = None, addend: Tensor | None = None
 ) -> Tensor:
     def gated(gates: Tensor, ups: Tensor) -> Tensor:
-        if activation == Activation():
-            return torch.nn.functional.silu(gates) * ups
         gates = gates.clamp(max=activation.limit)
         ups = ups.clamp(-activation.limit, activation.limit) + activation.up_offset
-        return gates * torch.sigmoid(gates * (activation.linear + activation.cubic * gates * gates)) * ups
+        return gates * _sigmoid(gates * (activation.linear + activation.cubic * gates * gates)) * ups
 
     products = _products(inputs, weight, choices)
     products = products if addend is None else list(map(torch.add, products, addend))
     return torch.stack([gated(row[0::2], row[1::2]) for row in products]).to(inputs.dtype)
 
 
-def choose(logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: Batch) -> Choices:
+def choose(logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: Batch, own: range) -> Choices:
     chosen = [_choose_for(_alone(row), routing, choice_bias) for row in logits]
     experts, weights = (torch.stack(each) for each in zip(*chosen, strict=True))
-    experts[batch.slots == NO_SLOT] = NO_EXPERT
-    taken = [(experts.flatten() == expert).nonzero().flatten() for expert in range(logits.shape[1])]
-    slots = torch.stack([torch.nn.functional.pad(each, (0, len(logits) - len(each))) for each in taken])
+    experts[int(batch.num_tokens) :] = NO_EXPERT
+    taken = [(experts.flatten() == expert).nonzero().flatten() for expert in own]
+    slots = logits.new_zeros(len(own), len(logits), dtype=torch.int32)
+    for listed, each in zip(slots, taken, strict=True):
+        listed[: len(each)] = each
     counts = torch.tensor([len(each) for each in taken], device=logits.device)
-    return Choices(experts.int(), weights, slots.int(), counts.int())
+    return Choices(experts.int(), weights, slots, counts.int(), logits.shape[1])
 
 
-def combine(outputs: Tensor, choices: Choices, shared: Tensor | None) -> Tensor:
+def combine(outputs: Tensor, choices: Choices, slices: Slices, out: Tensor | None = None) -> Tensor:
     weighted = outputs.view(*choices.weights.shape, -1) * choices.weights[..., None]
-    weighted[choices.experts == NO_EXPERT] = 0
-    sums = sum(weighted.unbind(1)[1:], weighted[:, 0])
-    return (sums if shared is None else sums + shared).to(outputs.dtype)
+    experts = choices.experts[..., None]
+    edges = pairwise(slices.edges.tolist())
+    return _as_addends(
+        [_sum(weighted.where((first <= experts) & (experts < stop), 0), 1) for first, stop in edges], out
+    )
 
 
-def mean_squares(qkv: Tensor, num_queries: int, num_keys: int) -> Tensor:
-    runs = [row[: num_queries + num_keys].split([num_queries, num_keys]) for row in qkv]
-    return torch.stack([torch.stack([_alone(run).square().mean() for run in pair]) for pair in runs])
+def head_squares(qkv: Tensor, num_heads: int, head_dim: int) -> Tensor:
+    return _sum(qkv.view(len(qkv), -1, head_dim)[:, :num_heads].float().square())
 
 
 def rotate_and_cache(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch, kv_scales: Tensor | None = None) -> Tensor:
@@ -86,7 +115,7 @@ def rotate_and_cache(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch, kv_
     for row, (position, slot) in enumerate(zip(batch.positions.tolist(), batch.slots.tolist(), strict=True)):
         queries, keys, values = _alone(qkv[row]).view(-1, head_dim).tensor_split([-2 * num_kv_heads, -num_kv_heads])
         if heads.norm:
-            wide = [None, None] if heads.mean_squares is None else heads.mean_squares[:, row].clone().mean(0)
+            wide = _mean_squares(heads, row, num_kv_heads, head_dim)
             query_gains, key_gains = heads.norm.values.tensor_split([-num_kv_heads])
             queries = _norm(queries, Gains(query_gains, heads.norm.eps), wide[0])
             keys = _norm(keys, Gains(key_gains, heads.norm.eps), wide[1])
@@ -134,10 +163,12 @@ def attend(
             if kv_scales is not None:
                 kept = kept * kv_scales.T[: len(kept), :, None, None]
             keys, values = kept[0], kept[-1, ..., : out.shape[2]]  # each [KV heads, positions, size]
-            scores = _alone(queries[row]).view(num_kv_heads, -1, head_dim) @ keys.mT * scale
+            scores = _sum(_alone(queries[row]).view(num_kv_heads, -1, 1, head_dim) * keys[:, None]) * scale
             if sinks is not None:
                 scores = torch.cat([scores, sinks.view(num_kv_heads, -1, 1)], 2)
-            out[row] = (scores.softmax(-1)[..., : len(seen)] @ values).flatten(0, 1)
+            weights = (scores - scores.amax(2, keepdim=True)).exp()
+            sums = _sum(weights[:, :, None, : len(seen)] * values.mT[:, None])
+            out[row] = (sums / _sum(weights)[..., None]).flatten(0, 1)
 
 
 def recur(projected: Tensor, controls: Tensor, net: Recurrence, cache: Tensor, batch: Batch) -> Tensor:
@@ -153,7 +184,7 @@ def recur(projected: Tensor, controls: Tensor, net: Recurrence, cache: Tensor, b
 
 
 def gate(values: Tensor, gates: Tensor) -> Tensor:
-    return (values * torch.stack([_alone(row).sigmoid() for row in gates])).to(values.dtype)
+    return (values * _sigmoid(gates.float())).to(values.dtype)
 
 
 def _take_token(projected: Tensor, controls: Tensor, net: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -164,19 +195,21 @@ def _take_token(projected: Tensor, controls: Tensor, net: Recurrence, state: Ten
     tail, matrices = state.tensor_split([(num_taps - 1) * channels], 1)
     inputs, gates = projected.view(num_heads, -1).tensor_split([channels], 1)
     recent = torch.cat([tail, inputs], 1)
-    mixed = torch.nn.functional.silu((recent.view_as(net.taps) * net.taps).sum(1))
+    mixed = _silu(_sum(recent.view_as(net.taps) * net.taps, 1))
     query, key, values = mixed.tensor_split([size, 2 * size], 1)
-    query, key = (each * (each.square().sum(1, keepdim=True) + part.UNIT_EPS).rsqrt() for each in (query, key))
+    query, key = (each * (_sum(each.square())[:, None] + part.UNIT_EPS).rsqrt() for each in (query, key))
     query, key = (each.view(num_heads, 1, 1, size, 1) for each in (query * part.key_dim**-0.5, key))
     beta, decay = controls.view(2, -1)
-    decay = (-net.decays[:, 0] * torch.nn.functional.softplus(decay + net.decays[:, 1])).exp()
+    decay = decay + net.decays[:, 1]
+    softplus = decay.clamp(min=0) + (-decay.abs()).exp().log1p()
+    decay = (-net.decays[:, 0] * softplus).exp()
     by_head = num_heads, part.sharing, -1, 1, 1
     matrices = matrices.view(num_heads, part.sharing, -1, size, part.STRIP) * decay.view(by_head)
-    recalled = (matrices * key).sum(3, keepdim=True)
-    matrices += key * ((values.view_as(recalled) - recalled) * beta.sigmoid().view(by_head))
-    outputs = (matrices * query).sum(3).view(len(decay), -1)[:, : part.value_dim]
+    recalled = _sum(matrices * key, 3).unsqueeze(3)
+    matrices += key * ((values.view_as(recalled) - recalled) * _sigmoid(beta).view(by_head))
+    outputs = _sum(matrices * query, 3).reshape(len(decay), -1)[:, : part.value_dim]
     outputs = _norm(outputs, Gains(net.gains[: part.value_dim], part.norm.eps))
-    outputs *= torch.nn.functional.silu(gates.reshape(len(decay), -1)[:, : part.value_dim])
+    outputs *= _silu(gates.reshape(len(decay), -1)[:, : part.value_dim])
     return outputs.flatten(), torch.cat([recent[:, channels:], matrices.flatten(1)], 1)
 
 
@@ -193,17 +226,46 @@ def _alone(row: Tensor) -> Tensor:
     return row.to(torch.float32, copy=True)
 
 
-def _products(inputs: Tensor, weight: Weight, choices: Choices | None) -> list[Tensor]:
+def _sum(terms: Tensor, dim: int = -1) -> Tensor:
+    """Add from first to last, whatever the other axes hold."""
+    return terms.cumsum(dim).select(dim, -1).clone() if terms.shape[dim] else terms.sum(dim)
+
+
+def _sigmoid(values: Tensor) -> Tensor:
+    """Torch's own takes another formula for the values that do not fill a vector."""
+    return 1 / (1 + (-values).exp())
+
+
+def _silu(values: Tensor) -> Tensor:
+    return values * _sigmoid(values)
+
+
+def _as_addends(slices: list[Tensor], out: Tensor | None) -> Tensor:
+    if out is None:
+        return torch.stack(slices)
+    each = len(slices) // len(out)
+    return out.copy_(torch.stack([tree_sum(slices[first : first + each]) for first in range(0, len(slices), each)]))
+
+
+def _mean_squares(heads: Heads, row: int, num_kv_heads: int, head_dim: int) -> list[Tensor | None]:
+    """Return those of a row's queries and of its keys, if a norm spans all heads."""
+    if heads.squares is None:
+        return [None, None]
+    queries, keys = heads.squares[:, row].tensor_split([-num_kv_heads], 1)
+    return [_sum(each.flatten()) / (each.numel() * head_dim) for each in (queries, keys[:: heads.kv_copies])]
+
+
+def _products(inputs: Tensor, weight: Weight, choices: Choices | None, columns: slice = slice(None)) -> list[Tensor]:
     if choices is None:
-        widened = _widened(weight, inputs)
-        products = [widened @ _alone(row) for row in inputs]
+        widened = _widened(weight, inputs)[:, columns]
+        products = [_sum(widened * _alone(row)) for row in inputs[:, columns]]
         return products if weight.bias is None else [product + weight.bias for product in products]
     num_slots = choices.experts.numel()
     products = [inputs.new_zeros(weight.num_features, dtype=torch.float32)] * num_slots
     for expert in choices.counts.nonzero().flatten().tolist():
         slots = choices.slots[expert, : choices.counts[expert]]
         own = Weight(*(each[expert] if isinstance(each, Tensor) else each for each in weight))  # type: ignore[arg-type]
-        results = _products(inputs[slots // (num_slots // len(inputs))], own, None)
+        results = _products(inputs[slots // (num_slots // len(inputs))], own, None, columns)
         for slot, result in zip(slots.tolist(), results, strict=True):
             products[slot] = result
     return products
@@ -241,7 +303,7 @@ def _choose_for(logits: Tensor, routing: Routing, choice_bias: Tensor | None) ->
 
 
 def _norm(vectors: Tensor, gains: Gains, mean_square: Tensor | None = None) -> Tensor:
-    mean_square = vectors.square().mean(-1, keepdim=True) if mean_square is None else mean_square
+    mean_square = _sum(vectors.square())[..., None] / vectors.shape[-1] if mean_square is None else mean_square
     return vectors * (mean_square + gains.eps).rsqrt() * gains.values
 
 

@@ -1,5 +1,6 @@
 """Each Triton kernel against its plain twin: on a GPU where there is one, and else in Triton's interpreter."""
 
+import math
 import random
 
 import numpy as np
@@ -14,9 +15,10 @@ from baton.engine.sampling.sampler import Draw, Sampler
 from baton.engine.torch.kernels import cuda, plain
 from baton.engine.torch.kernels.batch import ATTENTION_ROWS, LATENT_ROWS, Batch, Paging, pack
 from baton.engine.torch.kernels.cuda import attention
-from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Recurrence, Weight
+from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Recurrence, Slices, Weight
 from baton.engine.torch.routines import CudaRoutines
 from baton.models.architecture import Activation, Routing
+from baton.models.tensors.slices import tree_sum
 from tests.baton.engine.sampling.test_sampler import STRATEGIES, check_a_mixed_batch, filtered
 from tests.support.gpus import like_llama_8b
 from tests.support.models import FAMILIES
@@ -68,16 +70,57 @@ def random_weight(kind, *shape, dtype, group_size=48):
 
 
 @each_dtype
-@pytest.mark.parametrize(("num_ranks", "size", "after"), [(1, 72, False), (3, 1024, False), (3, 72, True)])
-def test_add_and_norm(dtype, num_ranks, size, after):
+@pytest.mark.parametrize(
+    ("num_addends", "size", "after", "num_shared"),
+    [(1, 72, False, 0), (8, 1024, False, 2), (6, 72, True, 0), (5, 72, True, 12)],
+)
+def test_add_and_norm(dtype, num_addends, size, after, num_shared):
+    """The addends of a row lie side by side, as they do in the ranks' buffer."""
     hidden = normal(5, size)
     gains = Gains(normal(size), 0.1)
-    parts = Parts(normal(num_ranks, 5, size, dtype=dtype), gains if after else None, 0.5)
+    parts = Parts(normal(5, num_addends, size).transpose(0, 1), gains if after else None, 0.5)
+    if num_shared:
+        parts = parts._replace(shared=normal(num_shared, 5, size), shared_gates=normal(5, 1) if after else None)
     norm = None if after else gains
     twin_hidden = hidden.clone()
-    assert_close(cuda.add_and_norm(hidden, parts, norm), plain.add_and_norm(twin_hidden, parts, norm))
+    assert_close(cuda.add_and_norm(hidden, parts, norm, dtype), plain.add_and_norm(twin_hidden, parts, norm, dtype))
     assert_close(hidden, twin_hidden)
     assert after or torch.equal(hidden, twin_hidden)
+    ungated = parts._replace(shared_gates=None)
+    assert torch.equal(cuda.add_up(ungated), plain.add_up(ungated))
+
+
+def slices_at(edges, has_first=True):
+    common = math.gcd(*edges)
+    return Slices(torch.tensor(edges, dtype=torch.int32, device=DEVICE), common & -common, has_first)
+
+
+@pytest.mark.slow
+@one_dtype_in_ci
+@pytest.mark.parametrize(
+    ("kind", "edges", "group_size"),
+    [
+        ("floats", [0, 32, 96, 128, 160, 224, 256, 288, 352], 0),
+        ("fp8", range(0, 385, 32), 32),
+        ("int4", [0, 64, 128, 256], 64),
+        ("floats", [0, 12, 25, 37, 50], 0),
+        ("symmetric", [0, 12, 25, 37, 50], 1),
+        ("float4", [0, 40, 80], 8),
+        ("fp8", [0, 40, 80], 80),
+    ],
+    ids=str,
+)
+def test_a_sliced_matmul_has_the_same_bits_wherever_its_slices_are_added(dtype, kind, edges, group_size):
+    """Without `out`, few rows keep each slice apart. Slices that fit the tiles are otherwise added in registers."""
+    count = len(edges) - 1
+    inputs, addend = normal(3, edges[-1], dtype=dtype), normal(3, 40)
+    weight = random_weight(kind, 40, edges[-1], dtype=dtype, group_size=group_size)._replace(slices=slices_at(edges))
+    apart = cuda.sliced_matmul(inputs, weight, addend=addend)
+    assert_close(apart, plain.sliced_matmul(inputs, weight, addend=addend))
+    for num_addends in (each for each in (1, 2, 4) if count % each == 0):
+        out = torch.full((3, num_addends, 2, 40), torch.nan, device=DEVICE)[:, :, 1].transpose(0, 1)
+        cuda.sliced_matmul(inputs, weight, out, addend=addend)
+        assert torch.equal(out, torch.stack([tree_sum(each.unbind()) for each in apart.chunk(num_addends)]))
 
 
 @pytest.mark.slow
@@ -122,7 +165,7 @@ def test_experts(dtype, kind, routing):
     logits[:, 7] = -20
     logits[0, :7] = 1.0  # a tie
     bias = normal(9) / 100 if routing.scoring == "sigmoid" else None
-    choices, twin = (kernels.choose(logits, routing, bias, batch) for kernels in (cuda, plain))
+    choices, twin = (kernels.choose(logits, routing, bias, batch, range(9)) for kernels in (cuda, plain))
     assert torch.equal(choices.experts, twin.experts) and torch.equal(choices.counts, twin.counts)
     assert choices.counts.sum() == 70 * routing.top_k and choices.counts[4] > 64 and choices.counts[7] == 0
     assert_close(choices.weights, twin.weights)
@@ -135,13 +178,18 @@ def test_experts(dtype, kind, routing):
     outputs = plain.matmul(gated, down, choices=twin)
     assert_close(cuda.matmul(gated, down, choices=choices)[used], outputs[used])
     outputs[used.stop :] = torch.nan
-    assert_close(cuda.combine(outputs, choices, inputs), plain.combine(outputs, twin, inputs))
+    for edges in ([0, 1, 2, 3, 4, 5, 6, 7, 9], [3, 3, 4, 6]):  # all experts, and those of one rank
+        total = plain.add_up(Parts(plain.combine(outputs, twin, slices_at(edges))))
+        assert_close(cuda.combine(outputs, choices, slices_at(edges))[0], total)
+    own = cuda.choose(logits, routing, bias, batch, range(3, 6))
+    assert torch.equal(own.counts, twin.counts[3:6])
+    assert torch.equal(own.slots[1, : own.counts[1]], twin.slots[4, : twin.counts[4]])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_row_of_nans_gets_experts_that_exist():
     logits = torch.full((1, 9), torch.nan, device=DEVICE)
-    choices = cuda.choose(logits, Routing(3), None, batch_of([Chunk([0], 0, [0], 1)], 16, 1))
+    choices = cuda.choose(logits, Routing(3), None, batch_of([Chunk([0], 0, [0], 1)], 16, 1), range(9))
     assert choices.experts.tolist() == [[0, 1, 2]] and choices.weights.isnan().all()
 
 
@@ -151,10 +199,10 @@ def test_rotate_and_cache(dtype, head_dim, norm):
     batch = batch_of([Chunk([0] * 3, 46, [5, 2], 1), Chunk([0], 7, [3], 1)], 48, 7, padded_rows=6)
     qkv = normal(6, 18 * head_dim, dtype=dtype)
     pool = normal(6, 2, 3, 2, 48, head_dim, dtype=dtype)
-    squares = cuda.mean_squares(qkv, 14 * head_dim, 2 * head_dim)
-    assert_close(squares, plain.mean_squares(qkv, 14 * head_dim, 2 * head_dim))
-    of_ranks = torch.stack([squares, 2 * squares]) if norm == "wide" else None
-    heads = Heads(norm and Gains(normal(16, head_dim), 0.1), normal(64, 2, 6), of_ranks)
+    squares = cuda.head_squares(qkv, 16, head_dim)
+    assert_close(squares, plain.head_squares(qkv, 16, head_dim))
+    of_ranks = torch.stack([squares, 2 * squares, 3 * squares, 5 * squares]) if norm == "wide" else None
+    heads = Heads(norm and Gains(normal(16, head_dim), 0.1), normal(64, 2, 6), of_ranks, kv_copies=2)
     twin_pool = pool.clone()
     kv_scales = torch.tensor([[0.7, 0.9], [1.4, 3.0]], device=DEVICE) if norm else None
     queries = cuda.rotate_and_cache(qkv, heads, pool[:, :, 1], batch, kv_scales)
@@ -248,9 +296,8 @@ def test_recur(dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("num_gates", [1, 1100])
-def test_gate(dtype, num_gates):
-    values, gates = normal(3, 1100, dtype=dtype), normal(3, num_gates)
+def test_gate(dtype):
+    values, gates = normal(3, 1100, dtype=dtype), normal(3, 1100)
     assert_close(cuda.gate(values, gates), plain.gate(values, gates))
 
 

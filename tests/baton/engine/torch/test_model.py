@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from baton.engine.runner import Chunk
-from baton.engine.torch import group
+from baton.engine.torch import exchange
 from baton.engine.torch.rank import Rank, RunnerSpec
 from baton.models.hub import describe
 from baton.models.tensors.sharding import Shard, overlaps
@@ -31,10 +31,10 @@ def test_logits_match_transformers(tmp_path, family):
 def test_four_ranks_match_transformers_and_give_a_row_the_same_bits_in_any_batch(tmp_path):
     """Two ranks share each KV head, and neither the MLP nor the vocabulary divides by four.
 
-    The whole prompt is large enough for the ranks to add up a slice each. Its chunks are not.
+    The whole prompt is large enough for the ranks to add up some rows each. Its chunks are not.
     """
     sizes = {"num_attention_heads": 8, "intermediate_size": 101, "hidden_size": 460, "initializer_range": 0.1}
-    assert 4 * 460 * len(TOKENS) > group._GATHERED_BYTES > 4 * 460 * 100
+    assert 4 * 460 * len(TOKENS) > exchange.GATHERED_BYTES > 4 * 460 * 100
     folder = save_tiny_model(tmp_path, **sizes, **FAMILIES["qwen2.5-sliding"])
     with torch_runner(describe(folder), kv_dtype="float32", tensor_parallel_size=4) as runner:
         assert len(runner.children.processes) == 3

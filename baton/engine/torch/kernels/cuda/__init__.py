@@ -1,7 +1,10 @@
 """GPU kernels, in Triton.
 
-Every sum has an order that the model's shape and the token's position fix. The batch decides only
-how the work is laid over the GPU: the size of a matmul's tiles, and who computes a segment of attention.
+Every sum has an order that the model's shape and the token's position fix. The batch and the number of ranks decide
+only how the work is laid over the GPU: the size of a matmul's tiles, and who computes a slice of a matmul or a segment
+of attention.
+
+A kernel that is compiled for a rank's shapes has no fused multiply-adds, since the compiler chooses where to fuse.
 """
 
 from baton.engine.torch.kernels.cuda.attention import attend
@@ -9,20 +12,24 @@ from baton.engine.torch.kernels.cuda.delta import recur
 from baton.engine.torch.kernels.cuda.drafting import copy_slots, keep_tap
 from baton.engine.torch.kernels.cuda.experts import choose, combine
 from baton.engine.torch.kernels.cuda.matmuls import gated_matmul, matmul
-from baton.engine.torch.kernels.cuda.rows import add_and_norm, gate, join_and_cache, mean_squares, rotate_and_cache
+from baton.engine.torch.kernels.cuda.rows import add_and_norm, gate, head_squares, join_and_cache, rotate_and_cache
+from baton.engine.torch.kernels.cuda.sliced import sliced_matmul
+from baton.engine.torch.kernels.cuda.sums import add_up
 
 __all__ = [
     "add_and_norm",
+    "add_up",
     "attend",
     "choose",
     "combine",
     "copy_slots",
     "gate",
     "gated_matmul",
+    "head_squares",
     "join_and_cache",
     "keep_tap",
     "matmul",
-    "mean_squares",
     "recur",
     "rotate_and_cache",
+    "sliced_matmul",
 ]

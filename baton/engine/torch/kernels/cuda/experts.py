@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.engine.torch.kernels.batch import Batch
-from baton.engine.torch.kernels.interface import NO_EXPERT, Choices
+from baton.engine.torch.kernels.cuda.sums import steps_of
+from baton.engine.torch.kernels.interface import NO_EXPERT, Choices, Slices
 from baton.models.architecture import Routing
 
 _NO_EXPERT = tl.constexpr(NO_EXPERT)
@@ -28,7 +29,7 @@ def _best(keys: tl.tensor, ids: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 def _choose(
     logits: tl.tensor,
     choice_bias: tl.tensor,
-    cache_slots: tl.tensor,
+    num_tokens: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
     scale: float,
@@ -65,36 +66,43 @@ def _choose(
     if NORMALIZED:
         scores = scores / (tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20)
     slots = row * TOP_K + tl.cumsum(chosen.to(tl.int32), 0) - 1
-    tl.store(experts + slots, tl.where(tl.load(cache_slots + row) < 0, _NO_EXPERT, ids), chosen)
+    tl.store(experts + slots, tl.where(row >= tl.load(num_tokens), _NO_EXPERT, ids), chosen)
     tl.store(weights + slots, scores * scale, chosen)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "first_expert"])
 def _list_slots(
-    experts: tl.tensor, slots: tl.tensor, counts: tl.tensor, num_rows: int, TOP_K: tl.constexpr, BLOCK: tl.constexpr
+    experts: tl.tensor,
+    slots: tl.tensor,
+    counts: tl.tensor,
+    num_rows: int,
+    first_expert: int,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     expert = tl.program_id(0)
     count = 0
     for start in range(0, num_rows * TOP_K, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        own = (tl.load(experts + at, at < num_rows * TOP_K, _NO_EXPERT) == expert).to(tl.int32)
+        own = (tl.load(experts + at, at < num_rows * TOP_K, _NO_EXPERT) == first_expert + expert).to(tl.int32)
         tl.store(slots + expert * num_rows + count + tl.cumsum(own, 0) - 1, at, own > 0)
         count += tl.sum(own)
     tl.store(counts + expert, count)
 
 
-def choose(logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: Batch) -> Choices:
+def choose(logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: Batch, own: range) -> Choices:
     num_rows, num_experts = logits.shape
     choices = Choices(
         experts=logits.new_empty(num_rows, routing.top_k, dtype=torch.int32),
         weights=logits.new_empty(num_rows, routing.top_k),
-        slots=logits.new_empty(num_experts, num_rows, dtype=torch.int32),
-        counts=logits.new_empty(num_experts, dtype=torch.int32),
+        slots=logits.new_empty(len(own), num_rows, dtype=torch.int32),
+        counts=logits.new_empty(len(own), dtype=torch.int32),
+        num_experts=num_experts,
     )
     _choose[(num_rows,)](
         logits,
         choice_bias,
-        batch.slots,
+        batch.num_tokens,
         choices.experts,
         choices.weights,
         float(routing.scale),
@@ -107,39 +115,78 @@ def choose(logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: 
         TOP_GROUPS=routing.top_groups,
         num_warps=1,
     )
-    _list_slots[(num_experts,)](choices.experts, choices.slots, choices.counts, num_rows, routing.top_k, _SLOTS_AT_ONCE)
+    if own:
+        _list_slots[(len(own),)](
+            choices.experts, choices.slots, choices.counts, num_rows, own.start, routing.top_k, _SLOTS_AT_ONCE
+        )
     return choices
 
 
 @triton.jit
+def _sum_slices(terms: tl.tuple, ids: tl.tuple, edges: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Add the terms whose experts lie in each of some slices, and then those slices by the tree."""
+    if COUNT % 2 == 0:
+        total = _sum_slices(terms, ids, edges, COUNT // 2) + _sum_slices(terms, ids, edges + COUNT // 2, COUNT // 2)
+    elif COUNT > 1:
+        total = _sum_slices(terms, ids, edges, 1)
+        for index in tl.static_range(1, COUNT):
+            total += _sum_slices(terms, ids, edges + index, 1)
+    else:
+        first, stop = tl.load(edges), tl.load(edges + 1)
+        total = tl.zeros_like(terms[0])
+        for place in tl.static_range(len(terms)):
+            total = tl.where((first <= ids[place]) & (ids[place] < stop), total + terms[place], total)
+    return total
+
+
+@triton.jit(do_not_specialize=["addend_step", "row_step"])
 def _combine(
     outputs: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
-    shared: tl.tensor,
+    edges: tl.tensor,
     out: tl.tensor,
+    addend_step: int,
+    row_step: int,
     SIZE: tl.constexpr,
     TOP_K: tl.constexpr,
+    SLICES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
+    """A program has some columns of one row of one addend, which is `SLICES` slices."""
+    row, addend = tl.program_id(0).to(tl.int64), tl.program_id(2).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < SIZE
-    written = inside & (tl.load(experts + row * TOP_K) != _NO_EXPERT)
-    sums = tl.zeros((COLUMNS,), tl.float32)
+    edges += addend * SLICES
+    first, stop = tl.load(edges), tl.load(edges + SLICES)
+    terms: tl.tuple = ()
+    ids: tl.tuple = ()
     for place in tl.static_range(TOP_K):
         slot = row * TOP_K + place
-        sums += tl.load(outputs + slot * SIZE + columns, written, 0.0).to(tl.float32) * tl.load(weights + slot)
-    if shared is not None:
-        sums += tl.load(shared + row * SIZE + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * SIZE + columns, sums, inside)
+        expert = tl.load(experts + slot)
+        written = inside & (first <= expert) & (expert < stop)  # neither padding nor another rank's
+        terms += (tl.load(outputs + slot * SIZE + columns, written, 0.0).to(tl.float32) * tl.load(weights + slot),)
+        ids += (expert,)
+    total = _sum_slices(terms, ids, edges, SLICES)
+    tl.store(out + (addend * addend_step + row * row_step) * SIZE + columns, total, inside)
 
 
-def combine(outputs: Tensor, choices: Choices, shared: Tensor | None) -> Tensor:
+def combine(outputs: Tensor, choices: Choices, slices: Slices, out: Tensor | None = None) -> Tensor:
     num_rows, top_k = choices.experts.shape
     size = outputs.shape[1]
-    out = outputs.new_empty(num_rows, size)
-    _combine[(num_rows, -(-size // _COLUMNS))](
-        outputs, choices.experts, choices.weights, shared, out, size, top_k, _COLUMNS
+    if out is None:
+        out = outputs.new_empty(1, num_rows, size, dtype=torch.float32)
+    _combine[(num_rows, -(-size // _COLUMNS), len(out))](
+        outputs,
+        choices.experts,
+        choices.weights,
+        slices.edges,
+        out,
+        *steps_of(out),
+        SIZE=size,
+        TOP_K=top_k,
+        SLICES=slices.size // len(out),
+        COLUMNS=_COLUMNS,
+        enable_fp_fusion=False,
     )
     return out

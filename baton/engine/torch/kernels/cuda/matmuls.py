@@ -1,7 +1,10 @@
 """A matmul whose order of adding ignores the batch.
 
-One program owns each output, and adds its terms along the depth into one float32 sum, first to last. The
-depth is never split among programs, which is how libraries fill a GPU with few rows. Narrow tiles do that here.
+One program adds an output's terms along the depth into one float32 sum, first to last. Libraries fill a GPU with few
+rows by splitting the depth to suit the batch. Narrow tiles do that here.
+
+The last matmul of a branch has such a sum for each slice that the model fixes, and its tiles count from the start of
+each slice. `sliced.py` says which program takes which slices.
 """
 
 import logging
@@ -15,8 +18,9 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.engine.torch.kernels.cuda import float8, limits
+from baton.engine.torch.kernels.cuda.sums import steps_of
 from baton.engine.torch.kernels.cuda.tuning import launch_best
-from baton.engine.torch.kernels.interface import Choices, Weight
+from baton.engine.torch.kernels.interface import Choices, Slices, Weight
 from baton.models.architecture import Activation
 from baton.models.formats.matrix import MIDDLE_CODE
 
@@ -62,6 +66,7 @@ CANDIDATES = {
 _DEEPEST_QUANTIZED = 128
 _FLOAT32_TILE = Tile(32, 64, 32, 4, 3)  # tensor cores would round its inputs
 _MANY_FEATURES = 8192
+_LEAST_DEPTH = 32  # of a tile
 _MIDDLE_CODE = tl.constexpr(float(MIDDLE_CODE))
 _BAND = tl.constexpr(8)  # tiles of rows that go through the weights together, and share them in the L2 cache
 
@@ -73,14 +78,16 @@ def _widened(
     zeros: tl.tensor,
     features: tl.tensor,
     start: int,
+    stop: int,
     num_features: int,
     depth: int,
     DEPTH: tl.constexpr,
     GROUP: tl.constexpr,
     EVEN: tl.constexpr,
+    MULTIPLE: tl.constexpr,
     FLOAT4: tl.constexpr,
 ) -> tl.tensor:
-    """[features, DEPTH] of a quantized weight, in float32."""
+    """[features, DEPTH] of a quantized weight, in float32. `start` is a multiple of `MULTIPLE`."""
     steps = start + tl.arange(0, DEPTH)[None, :]
     if GROUP % DEPTH == 0:
         groups = start // GROUP * num_features + features
@@ -88,10 +95,17 @@ def _widened(
         groups = tl.minimum(steps, depth - 1) // GROUP * num_features + features
     if weight.dtype.element_ty == tl.uint8:
         width = tl.cdiv(depth, 2)
-        columns = start // 2 + tl.arange(0, DEPTH // 2)[None, :]
-        at = weight + features * width + columns
-        pairs = tl.load(at) if EVEN else tl.load(at, columns < width, 0)
-        codes = tl.interleave(pairs & 0xF, pairs >> 4)
+        if MULTIPLE == 1:  # a slice may start in the middle of a byte
+            pairs = tl.load(weight + features * width + steps // 2, steps < stop, 0)
+            codes = tl.where(steps % 2 == 0, pairs & 0xF, pairs >> 4)
+        else:
+            first = start // 2
+            if EVEN:  # the same values, but the compiler sees that they are aligned, and loads many bytes at once
+                width, first = depth // DEPTH * (DEPTH // 2), start // DEPTH * (DEPTH // 2)
+            columns = first + tl.arange(0, DEPTH // 2)[None, :]
+            at = weight + features * width + columns
+            pairs = tl.load(at) if EVEN else tl.load(at, columns < width, 0)
+            codes = tl.interleave(pairs & 0xF, pairs >> 4)
         if FLOAT4:  # as a float16, whose exponent's bias is 14 more
             bits = codes.to(tl.uint16)
             values = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 16384
@@ -99,11 +113,11 @@ def _widened(
             values = codes.to(tl.float32) - (_MIDDLE_CODE if zeros is None else tl.load(zeros + groups).to(tl.float32))
     else:
         at = weight + features * depth + steps
-        values = float8.widen(tl.load(at) if EVEN else tl.load(at, steps < depth, 0)).to(tl.float32)
+        values = float8.widen(tl.load(at) if EVEN else tl.load(at, steps < stop, 0)).to(tl.float32)
     return values * tl.load(scales + groups).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "addend_step", "row_step"])
 def _matmul(
     inputs: tl.tensor,
     weight: tl.tensor,
@@ -113,7 +127,10 @@ def _matmul(
     addend: tl.tensor,
     slots: tl.tensor,
     counts: tl.tensor,
+    edges: tl.tensor,
     out: tl.tensor,
+    addend_step: int,
+    row_step: int,
     num_rows: int,
     num_features: int,
     depth: int,
@@ -130,8 +147,15 @@ def _matmul(
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     SLOTS_PER_INPUT: tl.constexpr,
+    MULTIPLE: tl.constexpr,
+    SLICES: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    """It is gated if it has a `LINEAR`. With `slots`, a tile's rows are some of one expert's slots."""
+    """It is gated if it has a `LINEAR`. With `slots`, a tile's rows are some of one expert's slots.
+
+    With `edges`, the grid's second axis counts the addends, and each has `SLICES` slices. The tree adds those in one or
+    two runs of `RUN`. Several slices need edges that are `EVEN`, so that one loop can load ahead across them.
+    """
     if slots is None:
         per_band = _BAND * tl.cdiv(num_features, FEATURES)
         band, place = tl.program_id(0) // per_band, tl.program_id(0) % per_band
@@ -160,25 +184,62 @@ def _matmul(
             bias += expert * num_features
     features, steps = first + tl.arange(0, FEATURES), tl.arange(0, DEPTH)
     wrapped = (features % num_features).to(tl.int64)
-    left = inputs + rows // SLOTS_PER_INPUT * depth + steps[None, :]
-    right = weight + wrapped[None, :] * depth + steps[:, None]
+    if edges is None:
+        begin, end = 0, depth
+        is_first = live
+    else:
+        edges += tl.program_id(1) * SLICES
+        begin, end = tl.multiple_of(tl.load(edges), MULTIPLE), tl.multiple_of(tl.load(edges + SLICES), MULTIPLE)
+        is_first = live & (tl.program_id(1) == 0)
+    left = inputs + rows // SLOTS_PER_INPUT * depth + begin + steps[None, :]
+    right = weight + wrapped[None, :] * depth + begin + steps[:, None]
     if addend is None:
         sums = tl.zeros((ROWS, FEATURES), tl.float32)
     else:  # added last, it would not fit the registers
-        sums = tl.load(addend + rows * num_features + wrapped[None, :], live, 0.0)
-    for start in range(0, depth, DEPTH):
-        x = tl.load(left, live, 0.0) if EVEN else tl.load(left, live & (steps[None, :] < depth - start), 0.0)
+        sums = tl.load(addend + rows * num_features + wrapped[None, :], is_first, 0.0)
+    if bias is not None and edges is not None:
+        sums += tl.load(bias + wrapped, tl.program_id(1) == 0, 0.0)[None, :]
+    if SLICES > 1:
+        run, first_run = tl.zeros_like(sums), tl.zeros_like(sums)
+        num_done, edge = 0, tl.load(edges + 1)
+    for start in range(begin, end, DEPTH):
+        x = tl.load(left, live, 0.0) if EVEN else tl.load(left, live & (steps[None, :] < end - start), 0.0)
         if scales is None:
-            w = tl.load(right) if EVEN else tl.load(right, steps[:, None] < depth - start, 0.0)
+            w = tl.load(right) if EVEN else tl.load(right, steps[:, None] < end - start, 0.0)
         else:
             w = _widened(
-                weight, scales, zeros, wrapped[:, None], start, num_features, depth, DEPTH, GROUP, EVEN, FLOAT4
+                weight,
+                scales,
+                zeros,
+                wrapped[:, None],
+                start,
+                end,
+                num_features,
+                depth,
+                DEPTH,
+                GROUP,
+                EVEN,
+                MULTIPLE,
+                FLOAT4,
             )
             w = tl.trans(w.to(x.dtype))
         sums = tl.dot(x, w, sums, input_precision="ieee")
         left += DEPTH
         right += DEPTH
-    if bias is not None:
+        if SLICES > 1:  # noqa: SIM102 (the compiler decides this condition, and the GPU the next)
+            if start + DEPTH == edge:
+                run += sums
+                sums = tl.zeros_like(sums)
+                num_done += 1
+                edge = tl.load(edges + tl.minimum(num_done + 1, SLICES))
+                if SLICES > RUN:
+                    first_run = tl.where(num_done == RUN, run, first_run)
+                    run = tl.where(num_done == RUN, 0.0, run)
+    if SLICES > 1:
+        sums = first_run + run if SLICES > RUN else run
+    if edges is not None:
+        rows = tl.program_id(1).to(tl.int64) * addend_step + rows * row_step
+    elif bias is not None:
         sums += tl.load(bias + wrapped)[None, :]
     if LINEAR is not None:
         gates, ups = tl.split(tl.reshape(sums, (ROWS, FEATURES // 2, 2)))
@@ -205,43 +266,86 @@ def matmul(
 ) -> Tensor:
     if out is None:
         out = inputs.new_empty(choices.experts.numel() if choices else len(inputs), weight.num_features)
-    return _multiply(inputs, weight, out, None, choices, addend)
+    return multiply(inputs, weight, out, tiles_for(inputs, weight, choices, weight.num_features), None, choices, addend)
 
 
 def gated_matmul(
     inputs: Tensor, weight: Weight, activation: Activation, choices: Choices | None = None, addend: Tensor | None = None
 ) -> Tensor:
     out = inputs.new_empty(choices.experts.numel() if choices else len(inputs), weight.num_features // 2)
-    return _multiply(inputs, weight, out, activation, choices, addend)
+    tiles = tiles_for(inputs, weight, choices, weight.num_features)
+    return multiply(inputs, weight, out, tiles, activation, choices, addend)
 
 
-def _multiply(
+def stored(weight: Weight) -> torch.dtype | None:
+    """Return the dtype of its values, if it is quantized."""
+    return None if weight.scales is None else weight.values.dtype
+
+
+def fits_tiles(slices: Slices) -> bool:
+    """Tell whether tiles can have such a depth that no edge cuts one."""
+    return slices.multiple >= _LEAST_DEPTH
+
+
+def run_length(num_slices: int) -> int:
+    """Return how many slices the bottom of the tree adds from first to last. That is 2 of 8, and 3 of 12."""
+    odd = num_slices // (num_slices & -num_slices)
+    return odd if odd > 1 else min(num_slices, 2)
+
+
+def tiles_for(inputs: Tensor, weight: Weight, choices: Choices | None, num_outputs: int) -> list[Tile]:
+    """Return the default tile for so many outputs of each row, and then the tuner's candidates."""
+    if inputs.dtype == torch.float32:
+        return [_FLOAT32_TILE]
+    num_rows = _usual_rows(inputs, choices)
+    table = agreeing_tiles(inputs.device, inputs.dtype, stored(weight))
+    few, many = next(tiles for most, *tiles in table if num_rows <= most)
+    default = many if choices or num_outputs >= _MANY_FEATURES else few
+    others = next(tiles for most, tiles in CANDIDATES.items() if num_rows <= most)
+    return [default, *(tile for tile in others if not stored(weight) or tile.depth <= _DEEPEST_QUANTIZED)]
+
+
+def multiply(
     inputs: Tensor,
     weight: Weight,
     out: Tensor,
-    activation: Activation | None,
-    choices: Choices | None,
-    addend: Tensor | None,
+    tiles: list[Tile],
+    activation: Activation | None = None,
+    choices: Choices | None = None,
+    addend: Tensor | None = None,
 ) -> Tensor:
-    if inputs.dtype == torch.float32:
-        return _launch(inputs, weight, out, _FLOAT32_TILE, activation, choices, addend)
-    stored = None if weight.scales is None else weight.values.dtype
-    # An expert's rows are about their mean, which a tile should hold with room to spare.
-    num_rows = 2 * choices.experts.numel() // len(choices.counts) if choices else len(inputs)
-    few, many = next(tiles for most, *tiles in agreeing_tiles(inputs.device, inputs.dtype, stored) if num_rows <= most)
-    default = many if choices or weight.num_features >= _MANY_FEATURES else few
-    others = next(tiles for most, tiles in CANDIDATES.items() if num_rows <= most)
-    tiles = [default, *(tile for tile in others if not stored or tile.depth <= _DEEPEST_QUANTIZED)]
-    form = stored, weight.group_size, weight.is_float4, weight.zeros is None
-    band = max(triton.next_power_of_2(num_rows), 16)
+    """Launch the first tile, or the one that the tuner has found for this site."""
+    if len(tiles) == 1:
+        return launch(inputs, weight, out, tiles[0], activation, choices, addend)
+    form = stored(weight), weight.group_size, weight.is_float4, weight.zeros is None
+    band = max(triton.next_power_of_2(_usual_rows(inputs, choices)), 16)
     site = f"matmul of {band} rows of {inputs.dtype} by {tuple(weight.values.shape)}"
-    site += " gated" * bool(activation) + f" {form}" * bool(stored)
+    site += " gated" * bool(activation) + f" {form}" * bool(stored(weight))
+    if weight.slices:
+        site += f" in {weight.slices.size} slices at multiples of {weight.slices.multiple}, as {len(out)} addends"
 
-    def launch(tile: Tile, target: Tensor) -> None:
-        _launch(inputs, weight, target, tile, activation, choices, addend)
+    def launch_tile(tile: Tile, target: Tensor) -> None:
+        launch(inputs, weight, target, tile, activation, choices, addend)
 
-    launch_best(site, tiles, launch, out)
+    launch_best(site, tiles, launch_tile, out)
     return out
+
+
+def _usual_rows(inputs: Tensor, choices: Choices | None) -> int:
+    """An expert's rows are about their mean, which a tile should hold with room to spare."""
+    return 2 * choices.experts.numel() // choices.num_experts if choices else len(inputs)
+
+
+def trial_operands(device: torch.device, dtype: torch.dtype, stored: torch.dtype | None) -> tuple[Tensor, Weight]:
+    """Return random inputs and a weight, on which a worker compares tiles at its start."""
+    generator = torch.Generator().manual_seed(0)
+    inputs, values = (torch.randn(256, 1024, generator=generator).to(device, dtype) for _ in range(2))
+    if not stored:
+        return inputs, Weight(values)
+    codes = (
+        values.view(torch.uint8)[:, :: 2 * dtype.itemsize].contiguous() if stored == torch.uint8 else values.to(stored)
+    )
+    return inputs, Weight(codes, inputs.flatten()[: 8 * 256].view(8, 256), None, 128)
 
 
 @cache
@@ -250,25 +354,22 @@ def agreeing_tiles(device: torch.device, dtype: torch.dtype, stored: torch.dtype
 
     `stored` is the dtype of quantized values. For those, Hopper's lowest tiles take their terms in another order.
     """
+    if dtype == torch.float32:
+        return ((2**31, _FLOAT32_TILE, _FLOAT32_TILE),)
     table = _TILES if stored is None else _QUANTIZED_TILES
     if device.type != "cuda":
         return table
-    generator = torch.Generator().manual_seed(0)
-    inputs, values = (torch.randn(256, 1024, generator=generator).to(device, dtype) for _ in range(2))
-    weight = Weight(values)
-    if stored:
-        codes = values.view(torch.uint8)[:, ::4].contiguous() if stored == torch.uint8 else values.to(stored)
-        weight = Weight(codes, inputs.flatten()[: 8 * 256].view(8, 256), None, 128)
+    inputs, weight = trial_operands(device, dtype, stored)
     for rows in (table, table[1:]):
         tiles = {tile for _, *pair in rows for tile in pair}
-        first, *others = (_launch(inputs, weight, torch.empty(256, 256, device=device), tile) for tile in tiles)
+        first, *others = (launch(inputs, weight, torch.empty(256, 256, device=device), tile) for tile in tiles)
         if all(torch.equal(first, other) for other in others):
             return rows
     logger.warning("this GPU's matrix instructions round differently, so all batches use one tile, which is slower")
     return ((2**31, table[1][2], table[1][2]),)
 
 
-def _launch(
+def launch(
     inputs: Tensor,
     weight: Weight,
     out: Tensor,
@@ -277,20 +378,27 @@ def _launch(
     choices: Choices | None = None,
     addend: Tensor | None = None,
 ) -> Tensor:
+    """If the weight has slices, `out` is [addends, rows, features]."""
     num_rows, depth = inputs.shape
+    num_slots = out.shape[-2]
     num_features = weight.num_features
     num_tiles = -(-num_rows // tile.rows)
     num_experts = 0
     if choices:
         num_experts, num_rows = choices.slots.shape
-        num_tiles = min(len(out) // tile.rows + num_experts, len(out))
+        num_tiles = min(num_slots // tile.rows + num_experts, num_slots)
     if weight.group_size in (32, 64):  # so that a tile has one scale for each feature
         tile = tile._replace(depth=min(tile.depth, weight.group_size))
+    slices = weight.slices
+    if slices and fits_tiles(slices):
+        tile = tile._replace(depth=min(tile.depth, slices.multiple))
+    multiple = min(slices.multiple, tile.depth) if slices else tile.depth
+    per_program = slices.size // len(out) if slices else 1
     group_size = weight.group_size if weight.group_size < depth else depth + -depth % tile.depth
     stage_bytes = (tile.rows + tile.features) * tile.depth * inputs.element_size()
     if group_size % tile.depth:  # each weight then brings its own scale and zero
         stage_bytes += 4 * tile.features * tile.depth
-    _matmul[(num_tiles * -(-num_features // tile.features),)](
+    _matmul[(num_tiles * -(-num_features // tile.features), len(out) if slices else 1)](
         inputs,
         float8.as_bytes(weight.values),
         weight.scales,
@@ -299,14 +407,16 @@ def _launch(
         addend,
         choices.slots if choices else None,
         choices.counts if choices else None,
+        slices.edges if slices else None,
         out,
+        *(steps_of(out) if slices else (0, 1)),
         num_rows,
         num_features,
         depth,
         ROWS=tile.rows,
         FEATURES=tile.features,
         DEPTH=tile.depth,
-        EVEN=depth % tile.depth == 0,
+        EVEN=depth % tile.depth == 0 and multiple == tile.depth,
         GROUP=group_size,
         LINEAR=activation.linear if activation else None,
         CUBIC=activation.cubic if activation else None,
@@ -315,7 +425,10 @@ def _launch(
         FLOAT4=weight.is_float4,
         EXPERTS=num_experts,
         PADDED_EXPERTS=triton.next_power_of_2(num_experts),
-        SLOTS_PER_INPUT=len(out) // len(inputs),
+        SLOTS_PER_INPUT=num_slots // len(inputs),
+        MULTIPLE=multiple,
+        SLICES=per_program,
+        RUN=run_length(per_program),
         num_warps=tile.num_warps,
         maxnreg=255 if limits.lacks_registers(inputs.device) else None,  # or ptxas spills to fit more programs
         num_stages=max(min(tile.num_stages, limits.shared_bytes(inputs.device) // stage_bytes), 1),

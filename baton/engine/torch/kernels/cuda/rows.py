@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton.engine.torch.kernels.batch import Batch
 from baton.engine.torch.kernels.cuda import float8
+from baton.engine.torch.kernels.cuda.sums import STEPS, arguments_of, sum_of_parts
 from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, query_dtype
 
 _HEADS_PER_PROGRAM = 16
@@ -14,27 +15,44 @@ _COLUMNS = 1024
 _NO_NORM = None, 0.0
 
 
-@triton.jit
+@triton.jit(do_not_specialize=STEPS)
 def _add_and_norm(
     hidden: tl.tensor,
-    parts: tl.tensor,
     part_gains: tl.tensor,
     gains: tl.tensor,
     out: tl.tensor,
     part_eps: float,
     scale: float,
     eps: float,
+    values: tl.tensor,
+    shared: tl.tensor,
+    shared_gates: tl.tensor,
+    addend_step: int,
+    row_step: int,
+    shared_step: int,
+    shared_row_step: int,
     SIZE: tl.constexpr,
+    ADDENDS: tl.constexpr,
+    SHARED_ADDENDS: tl.constexpr,
     PADDED: tl.constexpr,
-    RANKS: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     inside = columns < SIZE
     x = tl.load(hidden + row * SIZE + columns, inside, 0.0)
-    whole = tl.zeros((PADDED,), tl.float32)
-    for rank in tl.static_range(RANKS):
-        whole += tl.load(parts + (rank * tl.num_programs(0) + row) * SIZE + columns, inside, 0.0).to(tl.float32)
-    whole = whole.to(parts.dtype.element_ty).to(tl.float32)
+    whole = sum_of_parts(
+        values,
+        shared,
+        shared_gates,
+        addend_step,
+        row_step,
+        shared_step,
+        shared_row_step,
+        row,
+        columns,
+        SIZE,
+        ADDENDS,
+        SHARED_ADDENDS,
+    )
     if part_gains is not None:
         whole = whole * tl.rsqrt(tl.sum(whole * whole) / SIZE + part_eps) * tl.load(part_gains + columns, inside, 0.0)
     x += whole * scale
@@ -44,55 +62,66 @@ def _add_and_norm(
     tl.store(out + row * SIZE + columns, x, inside)
 
 
-def add_and_norm(hidden: Tensor, parts: Parts, norm: Gains | None) -> Tensor:
-    num_ranks, num_rows, size = parts.values.shape
-    out = torch.empty_like(parts.values[0])
+def add_and_norm(hidden: Tensor, parts: Parts, norm: Gains | None, dtype: torch.dtype) -> Tensor:
+    _, num_rows, size = parts.values.shape
+    out = hidden.new_empty(num_rows, size, dtype=dtype)
     padded = triton.next_power_of_2(size)
     part_gains, part_eps = parts.norm or _NO_NORM
     gains, eps = norm or _NO_NORM
     _add_and_norm[(num_rows,)](
         hidden,
-        parts.values,
         part_gains,
         gains,
         out,
         part_eps,
         parts.scale,
         eps,
-        SIZE=size,
+        **arguments_of(parts),
         PADDED=padded,
-        RANKS=num_ranks,
         num_warps=min(max(padded // 512, 1), 16),
-        enable_fp_fusion=False,  # it is compiled for one addend and for several, which must round alike
+        enable_fp_fusion=False,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["num_vectors", "num_heads"])
+def _head_squares(
+    qkv: tl.tensor,
+    out: tl.tensor,
+    num_vectors: int,
+    num_heads: int,
+    HEAD_DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    heads = tl.program_id(1) * GROUP + tl.arange(0, GROUP)
+    inside = (heads < num_heads)[:, None] & (dims < HEAD_DIM)
+    x = tl.load(qkv + (row * num_vectors + heads[:, None]) * HEAD_DIM + dims, inside, 0.0).to(tl.float32)
+    tl.store(out + row * num_heads + heads, tl.sum(x * x, 1), heads < num_heads)
+
+
+def head_squares(qkv: Tensor, num_heads: int, head_dim: int) -> Tensor:
+    out = qkv.new_empty(len(qkv), num_heads, dtype=torch.float32)
+    _head_squares[(len(qkv), -(-num_heads // _HEADS_PER_PROGRAM))](
+        qkv,
+        out,
+        qkv.shape[1] // head_dim,
+        num_heads,
+        HEAD_DIM=head_dim,
+        PADDED=triton.next_power_of_2(head_dim),
+        GROUP=_HEADS_PER_PROGRAM,
+        enable_fp_fusion=False,
     )
     return out
 
 
 @triton.jit
-def _mean_squares(
-    qkv: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, PADDED: tl.constexpr
-) -> None:
-    row, of_keys = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    size = tl.where(of_keys > 0, KEYS, QUERIES)
-    columns = tl.arange(0, PADDED)
-    x = tl.load(qkv + row * WIDTH + of_keys * QUERIES + columns, columns < size, 0.0).to(tl.float32)
-    tl.store(out + 2 * row + of_keys, tl.sum(x * x) / size)
-
-
-def mean_squares(qkv: Tensor, num_queries: int, num_keys: int) -> Tensor:
-    out = qkv.new_empty(len(qkv), 2, dtype=torch.float32)
-    _mean_squares[(len(qkv), 2)](qkv, out, qkv.shape[1], num_queries, num_keys, triton.next_power_of_2(num_queries))
-    return out
-
-
-@triton.jit
-def _gate(
-    values: tl.tensor, gates: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, GATES: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
+def _gate(values: tl.tensor, gates: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < SIZE
-    logits = tl.load(gates + row * GATES + columns % GATES, inside, 0.0).to(tl.float32)
+    logits = tl.load(gates + row * SIZE + columns, inside, 0.0).to(tl.float32)
     x = tl.load(values + row * SIZE + columns, inside, 0.0).to(tl.float32)
     tl.store(out + row * SIZE + columns, x / (1 + tl.exp(-logits)), inside)
 
@@ -100,8 +129,17 @@ def _gate(
 def gate(values: Tensor, gates: Tensor) -> Tensor:
     num_rows, size = values.shape
     out = torch.empty_like(values)
-    _gate[(num_rows, -(-size // _COLUMNS))](values, gates, out, size, gates.shape[1], _COLUMNS)
+    _gate[(num_rows, -(-size // _COLUMNS))](values, gates, out, size, _COLUMNS, enable_fp_fusion=False)
     return out
+
+
+@triton.jit
+def _in_head_order(first: tl.tensor, rank_stride: tl.tensor, RANKS: tl.constexpr, HEADS: tl.constexpr) -> tl.tensor:
+    """Add the squares of some heads on each of some ranks, from first to last."""
+    total = tl.load(first)
+    for index in tl.static_range(1, RANKS * HEADS):
+        total += tl.load(first + index // HEADS * rank_stride + index % HEADS)
+    return total
 
 
 @triton.jit
@@ -125,7 +163,7 @@ def _keep(places: tl.tensor, floats: tl.tensor, kept: tl.tensor) -> None:
 def _rotate_and_cache(
     qkv: tl.tensor,
     gains: tl.tensor,
-    mean_squares: tl.tensor,
+    squares: tl.tensor,
     angles: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -143,6 +181,7 @@ def _rotate_and_cache(
     BLOCK_SIZE: tl.constexpr,
     GROUP: tl.constexpr,
     RANKS: tl.constexpr,
+    KV_COPIES: tl.constexpr,
 ) -> None:
     """Heads are numbered through the queries, the keys and the values. `x` and `y` are the halves of each."""
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_HALF)[None, :]
@@ -153,13 +192,13 @@ def _rotate_and_cache(
     x, y = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
     u, v = x, y
     if gains is not None:
-        if mean_squares is None:
+        if squares is None:
             mean = (tl.sum(x * x + y * y, 1) / (2 * HALF))[:, None]
         else:
-            mean = tl.zeros((GROUP, 1), tl.float32)
-            for rank in tl.static_range(RANKS):
-                mean += tl.load(mean_squares + 2 * (rank * tl.num_programs(0) + row) + tl.where(is_query, 0, 1))
-            mean /= RANKS
+            first, rank_stride = squares + row * (HEADS + KV_HEADS), tl.num_programs(0) * (HEADS + KV_HEADS)
+            of_queries = _in_head_order(first, rank_stride, RANKS, HEADS) / (RANKS * HEADS * 2 * HALF)
+            of_keys = _in_head_order(first + HEADS, KV_COPIES * rank_stride, RANKS // KV_COPIES, KV_HEADS)
+            mean = tl.where(is_query, of_queries, of_keys / (RANKS // KV_COPIES * KV_HEADS * 2 * HALF))
         scale = tl.rsqrt(mean + eps)
         normed = inside & (heads < HEADS + KV_HEADS)
         u, v = x * scale * tl.load(gains + at, normed, 0.0), y * scale * tl.load(gains + at + HALF, normed, 0.0)
@@ -189,7 +228,7 @@ def rotate_and_cache(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch, kv_
     _rotate_and_cache[(len(qkv), -(-num_vectors // _HEADS_PER_PROGRAM))](
         qkv,
         gains,
-        heads.mean_squares,
+        heads.squares,
         heads.angles,
         batch.positions,
         batch.slots,
@@ -205,7 +244,9 @@ def rotate_and_cache(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch, kv_
         TURNED=heads.angles.shape[2],
         BLOCK_SIZE=block_size,
         GROUP=_HEADS_PER_PROGRAM,
-        RANKS=0 if heads.mean_squares is None else len(heads.mean_squares),
+        RANKS=0 if heads.squares is None else len(heads.squares),
+        KV_COPIES=heads.kv_copies,
+        enable_fp_fusion=False,
     )
     return queries
 
@@ -289,5 +330,6 @@ def join_and_cache(
         TURNED=angles.shape[2],
         BLOCK_SIZE=cache.shape[3],
         num_warps=1,
+        enable_fp_fusion=False,
     )
     return queries
