@@ -63,6 +63,7 @@ def slot_copies(chunks: list[Chunk], cache: int, span: int) -> list[SlotCopy]:
 class Runner(Protocol):
     kv_layout: str
     caches: tuple[Cache, ...]
+    num_ranks: int  # over all its stages
 
     @property
     def weights(self) -> Weights: ...

@@ -1,4 +1,4 @@
-"""The settings of the two clusters that `baton verify` starts. Both keep every option that can decide a bit."""
+"""The settings of the clusters that `baton verify` starts. All keep every option that can decide a bit."""
 
 import secrets
 from collections.abc import Callable
@@ -7,9 +7,11 @@ from typing import Any
 
 from baton.config import ROLES, AccessConfig, AutoscalingConfig, ClusterConfig, EngineConfig, IntakeConfig, RouterConfig
 from baton.deploy.verification.workload import Workload
+from baton.engine.devices import choose_device
 from baton.errors import StartupError
 from baton.models.architecture import Architecture, parts_of
 from baton.models.rope import Rope
+from baton.models.tensors.slices import fitting_degrees, is_exact
 from baton.params import MAX_CHOICES
 
 _RESTART_TIMEOUT_S = 1800  # replies wait for the killed worker's successor, which has to load the model
@@ -89,6 +91,30 @@ def plain_config(served: ClusterConfig, model: Architecture, workload: Workload)
         router=replace(served.router, capacity_scheduler_policy="max_utilization"),
     )
     return _with_engines(config, plain_engine)
+
+
+def other_layouts(plain: ClusterConfig, model: Architecture) -> dict[str, ClusterConfig]:
+    """Return, by name, an unsplit cluster for each other degree that should have the same bits, and one for stages.
+
+    Each differs from the plain cluster's generation worker in its ranks or in its stages, but not in both.
+    """
+    engine = plain.engine
+    changes: dict[str, dict[str, Any]] = {}
+    for degree in fitting_degrees(model):
+        if is_exact(model, degree) and degree != engine.tensor_parallel_size:
+            changes[f"degree {degree}"] = {"tensor_parallel_size": degree}
+    if engine.pipeline_parallel_size > 1:
+        changes["1 stage"] = {"pipeline_parallel_size": 1}
+    else:
+        changes["2 stages"] = {"pipeline_parallel_size": 2}
+    # Each layout would leave files of packed weights, which would push the user's own out of the cache.
+    uncached = {"cache_weights": False} if choose_device(engine).device == "cpu" else {}
+    return {
+        name: replace(
+            plain, context=0, context_engine=None, engine=replace(engine, kv_transport="auto", **uncached | change)
+        )
+        for name, change in changes.items()
+    }
 
 
 def unused_options(asked: ClusterConfig) -> list[str]:

@@ -1,27 +1,37 @@
 """Which trial runs on which cluster.
 
-Two clusters run, one after the other, so verifying needs no more memory or GPUs than serving does.
+The clusters run one after the other, so verifying needs no more memory or GPUs than serving does.
 
 1. The served cluster is the one that `baton serve` would start. It goes first, because its start refuses bad options
    and settles the device, the longest sequence and whether the cluster is split. It drafts, and it combines all paths.
 2. The plain cluster has no drafts and small pools, and takes one path at a time. It starts split. Then its context
    worker is removed, and it gives the reference replies.
+3. One more cluster for each other degree, and one for other stages, serves the same requests, if it fits the machine.
 
 Replies are compared only at the end, when the reference is known.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from baton.config import ClusterConfig
 from baton.deploy.deployment import Summary
+from baton.deploy.fitting import fitted
 from baton.deploy.verification import trials
 from baton.deploy.verification.clusters import RunningCluster, running
-from baton.deploy.verification.configs import keeps_kv_behind_the_pool, plain_config, served_config, unused_options
+from baton.deploy.verification.configs import (
+    keeps_kv_behind_the_pool,
+    other_layouts,
+    plain_config,
+    served_config,
+    unused_options,
+)
 from baton.deploy.verification.judging import REFERENCE, Outcome, Row, judge
 from baton.deploy.verification.trials import RunTrial, Trial
 from baton.deploy.verification.workload import Workload, make_workload
-from baton.errors import BatonError
+from baton.errors import BatonError, StartupError
+from baton.models.architecture import Architecture
 
 _PATHS = REFERENCE, "batched", "split", "cached", "drafted", "preempted", "killed worker", "all at once"
 
@@ -53,7 +63,7 @@ def verify(asked: ClusterConfig, prompt: str | None, say: Callable[[str], None])
                 raise
             results[path] = Row(path, Outcome.ERROR, str(error))
 
-    say("Starting cluster 1 of 2, with your options")
+    say("Starting a cluster with your options")
     with running(served_config(asked)) as (cluster, served):
         summary = served.summary
         engine = next(worker.engine for worker in summary.workers if worker.member.role == "generation")
@@ -62,8 +72,9 @@ def verify(asked: ClusterConfig, prompt: str | None, say: Callable[[str], None])
         run("drafted", trials.drafted, cluster)
         run("all at once", trials.all_at_once, cluster)
 
-    say("Starting cluster 2 of 2, with small KV pools and no drafts")
-    with running(plain_config(served.config, served.model, workload)) as (cluster, _):
+    say("Starting a cluster with small KV pools and no drafts")
+    plain = plain_config(served.config, served.model, workload)
+    with running(plain) as (cluster, _):
         run("split", trials.split, cluster)
         if served.config.context:
             cluster.remove_context_workers()
@@ -73,7 +84,25 @@ def verify(asked: ClusterConfig, prompt: str | None, say: Callable[[str], None])
         run("preempted", trials.preempted, cluster)
         run("killed worker", trials.killed, cluster)
 
-    return Report(judge({path: results[path] for path in _PATHS}), _notes(asked, workload), summary)
+    layouts = other_layouts(plain, served.model)
+    for path, config in layouts.items():
+        results[path] = _try_layout(path, config, served.model, workload, say)
+    return Report(judge({path: results[path] for path in (*_PATHS, *layouts)}), _notes(asked, workload), summary)
+
+
+def _try_layout(
+    path: str, config: ClusterConfig, model: Architecture, workload: Workload, say: Callable[[str], None]
+) -> Trial | Row:
+    try:
+        fitted(config, model)
+    except StartupError as error:
+        return Row(path, Outcome.SKIPPED, str(error).partition(": ")[0])  # without its advice for serving
+    say(f"Checking: {path}, on a cluster of its own")
+    try:
+        with running(config) as (cluster, _):
+            return trials.without_a_lost_worker(partial(trials.in_layout, config.engine), cluster, workload)
+    except BatonError as error:
+        return Row(path, Outcome.ERROR, str(error))
 
 
 def reasons_to_skip(

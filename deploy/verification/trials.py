@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 
+from baton.config import EngineConfig
 from baton.deploy.verification.clusters import Counters, RunningCluster
 from baton.deploy.verification.workload import Probe, Workload
 from baton.errors import BatonError
@@ -150,6 +151,21 @@ def all_at_once(cluster: RunningCluster, workload: Workload) -> Trial:
     num_tokens = after.since(before, "tokens_generated")
     num_busy = sum(Counters([worker]).since(before, "steps") > 0 for worker in after.workers)
     return Trial(replies, num_tokens > 0, f"{num_tokens:,} tokens from {num_busy} of {len(after.workers)} workers")
+
+
+def in_layout(engine: EngineConfig, cluster: RunningCluster, workload: Workload) -> Trial:
+    """Send everything at once to a worker with these ranks and stages. Its stages must have had several steps."""
+    before = cluster.counters()
+    replies = _at_once(cluster, workload.probes)
+    after = cluster.counters()
+    (worker,) = after.workers
+    num_steps = after.since(before, "steps")
+    has_run = num_steps > 0 and worker["ranks"] == engine.num_ranks
+    evidence = f"{num_steps:,} steps on {worker['ranks']} rank{'s' * (worker['ranks'] > 1)}"
+    if engine.pipeline_parallel_size == 1:
+        return Trial(replies, has_run, evidence)
+    num_overlapped = after.since(before, "steps_overlapped")
+    return Trial(replies, has_run and num_overlapped > 0, f"{evidence}, {num_overlapped:,} behind another step")
 
 
 def without_a_lost_worker(run_trial: RunTrial, cluster: RunningCluster, workload: Workload) -> Trial:

@@ -80,6 +80,7 @@ class HandRunner:
     def __init__(self, caches):
         self.caches = caches
         rubbish = np.random.default_rng(0)
+        self.num_ranks = 1
         self.pools = [rubbish.integers(1, MODULUS, (each.num_blocks, each.span)).astype(np.float32) for each in caches]
         self.before_step = lambda chunks: None  # a test may stall or fail a step here
 

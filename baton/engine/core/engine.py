@@ -178,6 +178,7 @@ class Engine:
     def stats(self) -> dict[str, int]:
         scheduler = self._scheduler
         return {
+            "ranks": self.runner.num_ranks,
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
             **scheduler.tables.stats(),

@@ -59,6 +59,7 @@ class CpuRunner:
         self.ranks = [
             CpuRank(Shard(rank, degree), config, caches, cores.num_cores, pool_files) for rank in range(degree)
         ]
+        self.num_ranks = len(self.ranks)
         # The next three have an entry for each rank.
         self._models = [rank.pack(weights) for rank in self.ranks]
         self._compiled: list[Compiled] = []  # the first step compiles them

@@ -59,6 +59,7 @@ class PipelineRunner:
         model = self.weights.model.architecture
         stages = Stage.all(config.pipeline_parallel_size)
         self.num_stages = len(stages)
+        self.num_ranks = (len(hosts) + 1) * self._last.num_ranks
         self.kv_layout = self._last.kv_layout
         self.caches = caches_of(model, config)
         self._cache_indices = [stage.cache_indices(model, self.caches) for stage in stages]

@@ -25,6 +25,7 @@ class TorchRunner:
     def __init__(self, spec: RunnerSpec, kv_layout: str, progress: Progress) -> None:
         self.spec = spec
         self.kv_layout = kv_layout
+        self.num_ranks = len(spec.devices)
         self.children: Children | None = None
         self.closing = ExitStack()  # also for whatever else holds memory on the device
         self.caches = spec.caches

@@ -12,13 +12,13 @@ from baton import Admin, BatonError, StartupError
 from baton.config import AccessConfig, AutoscalingConfig, ClusterConfig, EngineConfig, IntakeConfig, RouterConfig
 from baton.deploy.verification import trials
 from baton.deploy.verification.clusters import RunningCluster
-from baton.deploy.verification.configs import plain_config, served_config, unused_options
+from baton.deploy.verification.configs import other_layouts, plain_config, served_config, unused_options
 from baton.deploy.verification.procedure import reasons_to_skip
 from baton.deploy.verification.workload import make_workload
 from baton.engine.speculation.suffix import SuffixDrafter
 from baton.models.hub import describe
 from tests.support.clusters import in_process
-from tests.support.models import FAMILIES, MAX_POSITIONS, save_tiny_model
+from tests.support.models import FAMILIES, MAX_POSITIONS, save_tiny_model, with_heads
 
 ON_A_CPU = EngineConfig(device="cpu")
 
@@ -49,6 +49,33 @@ def test_a_trial_knows_whether_its_path_ran(request, tiny, trial, cluster, has_r
         result = trial(running, workload_of(tiny, max_model_len=64))
     assert result.replies
     assert result.has_run == has_run, result.evidence
+
+
+@pytest.mark.parametrize("layout", [{}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}], ids=str)
+def test_a_worker_of_one_rank_is_not_taken_for_another_layout(tiny, baseline, layout):
+    with connected(baseline) as running:
+        result = trials.in_layout(EngineConfig(**layout), running, workload_of(tiny, max_model_len=16))
+    assert result.has_run == (not layout), result.evidence
+
+
+@pytest.mark.parametrize(
+    ("heads", "asked", "expected"),
+    [
+        (16, {}, {"degree 2": (2, 1), "degree 4": (4, 1), "degree 8": (8, 1), "2 stages": (1, 2)}),
+        (
+            6,
+            {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+            {"degree 1": (1, 2), "degree 6": (6, 2), "1 stage": (2, 1)},
+        ),
+    ],
+)
+def test_the_other_layouts_are_the_exact_degrees_and_other_stages(tmp_path, heads, asked, expected):
+    model = describe(save_tiny_model(tmp_path, **with_heads(heads, {})))
+    layouts = other_layouts(ClusterConfig(engine=replace(ON_A_CPU, **asked)), model.architecture)
+    engines = {name: config.engine for name, config in layouts.items()}
+    assert {
+        name: (each.tensor_parallel_size, each.pipeline_parallel_size) for name, each in engines.items()
+    } == expected
 
 
 def test_the_drafts_that_a_grammar_forces_do_not_hide_an_idle_drafter(tiny, monkeypatch):

@@ -11,18 +11,21 @@ import trustme
 
 from tests.support.adapters import adapted_model
 from tests.support.clusters import BATON
-from tests.support.models import FAMILIES, save_tiny_model
+from tests.support.models import FAMILIES, save_tiny_model, with_heads
 
 pytestmark = pytest.mark.acceptance
 
 PATHS = ["batched", "split", "cached", "drafted", "preempted", "killed worker", "all at once"]
+LAYOUTS = ["degree 2", "degree 6", "2 stages"]  # of a tiny model with 6 heads and 2 KV heads
 
 
 def verify(*arguments):
     """Return the exit status, each path's outcome, and all that was printed."""
     done = subprocess.run([*BATON, "verify", *map(str, arguments)], stdout=subprocess.PIPE, text=True)
     print(done.stdout)
-    outcomes = dict(re.findall(rf"^({'|'.join(PATHS)})  +(\S+(?: RUN)?)", done.stdout, re.MULTILINE))
+    outcomes = dict(
+        re.findall(rf"^({'|'.join(PATHS)}|degree \d+|\d stages?)  +(\S+(?: RUN)?)", done.stdout, re.MULTILINE)
+    )
     return done.returncode, outcomes, done.stdout
 
 
@@ -37,7 +40,7 @@ def test_every_path_passes_with_the_options_of_a_cluster_that_is_running(tmp_pat
             *(model, "-c", tmp_path / "cluster.yaml", "--port", taken.getsockname()[1], "--api-key", "theirs"),
             *("--max-num-seqs", 16, "--lora-modules", f"red={tmp_path / 'red'}", "--prompt", "the quick brown fox"),
         )
-    assert (status, outcomes) == (0, dict.fromkeys(PATHS, "same"))
+    assert (status, outcomes) == (0, dict.fromkeys([*PATHS, "degree 2", "2 stages"], "same"))
     assert "no KV was written to disk" in printed
     assert not any((tmp_path / "kv").iterdir())
 
@@ -46,9 +49,20 @@ def test_rejection_sampling_fails_where_there_are_drafts_and_nowhere_else(tiny_f
     status, outcomes, printed = verify(
         tiny_folder, "--draft-acceptance", "rejection", "--context", 0, "--max-model-len", 48
     )
-    expected = dict.fromkeys(PATHS, "same") | {"drafted": "DIFFERENT", "all at once": "DIFFERENT", "split": "skipped"}
-    assert (status, outcomes) == (1, expected)
+    expected = {"drafted": "DIFFERENT", "all at once": "DIFFERENT", "split": "skipped"}
+    assert (status, outcomes) == (1, dict.fromkeys(PATHS + LAYOUTS, "same") | expected)
     assert "--draft-acceptance rejection is on" in printed
+
+
+def test_roles_of_unlike_layouts_pass(tmp_path):
+    model = save_tiny_model(tmp_path / "model", **with_heads(8, FAMILIES["olmo2"]))
+    (tmp_path / "cluster.yaml").write_text(
+        "context_servers: {tensor_parallel_size: 4}\n"
+        "generation_servers: {tensor_parallel_size: 2, pipeline_parallel_size: 2}\n"
+    )
+    status, outcomes, printed = verify(model, "-c", tmp_path / "cluster.yaml")
+    assert (status, outcomes) == (0, dict.fromkeys([*PATHS, "degree 1", "degree 4", "degree 8", "1 stage"], "same"))
+    assert "outside the promise" not in printed
 
 
 def test_ctrl_c_leaves_no_process(tiny_folder):
