@@ -108,13 +108,11 @@ def other_layouts(plain: ClusterConfig, model: Architecture) -> dict[str, Cluste
     else:
         changes["2 stages"] = {"pipeline_parallel_size": 2}
     # Each layout would leave files of packed weights, which would push the user's own out of the cache.
-    uncached = {"cache_weights": False} if choose_device(engine).device == "cpu" else {}
-    return {
-        name: replace(
-            plain, context=0, context_engine=None, engine=replace(engine, kv_transport="auto", **uncached | change)
-        )
-        for name, change in changes.items()
-    }
+    if choose_device(engine).device == "cpu":
+        engine = replace(engine, cache_weights=False)
+    engine = replace(engine, kv_transport="auto")  # one worker hands nothing off, and stages refuse NIXL
+    unsplit = replace(plain, context=0, context_engine=None)
+    return {name: replace(unsplit, engine=replace(engine, **change)) for name, change in changes.items()}
 
 
 def unused_options(asked: ClusterConfig) -> list[str]:

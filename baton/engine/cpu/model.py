@@ -4,16 +4,16 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from baton.engine.cpu.fusion import PackedFusion
 from baton.engine.cpu.kernels import norms
 from baton.engine.cpu.kernels.linear import matmul
 from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.kernels.linear.matmul import How
 from baton.engine.cpu.loader import Loader, PackedNorm, whole
 from baton.engine.cpu.memory import round_up
-from baton.engine.cpu.mixers import PackedAttention, PackedDeltaNet, PackedLatentAttention
-from baton.engine.cpu.mlps import PackedExperts, PackedMlp
 from baton.engine.cpu.packing import PackedMatrix
+from baton.engine.cpu.parts.fusion import PackedFusion
+from baton.engine.cpu.parts.mixers import PackedAttention, PackedDeltaNet, PackedLatentAttention
+from baton.engine.cpu.parts.mlps import PackedExperts, PackedMlp
 from baton.engine.cpu.program import Exchange, Program
 from baton.models.architecture import Attention, Branch, DeltaNet, Experts, LatentAttention, Mlp, parts_of
 from baton.models.caches import taps_in

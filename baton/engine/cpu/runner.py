@@ -13,9 +13,9 @@ from baton.engine.cpu.kernels.attention import PAGE
 from baton.engine.cpu.kernels.base.threads import fair_share
 from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.memory import round_up
-from baton.engine.cpu.mixers import span_tokens
 from baton.engine.cpu.model import Compiled, PackedModel
 from baton.engine.cpu.packing import rounding_format
+from baton.engine.cpu.parts.mixers import span_tokens
 from baton.engine.cpu.program import Exchange
 from baton.engine.cpu.rank import CpuRank, StepCall
 from baton.engine.cpu.rows import RowArranger
