@@ -1,19 +1,14 @@
-"""Build the parts of a backend that runs the torch-level model: on GPUs, or on several CPU ranks."""
+"""Build the parts of a backend that runs the torch-level model on GPUs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 
 import torch
 
 from baton.config import EngineConfig
 from baton.config.options import OptionError
-from baton.engine.cpu.routines import TensorRoutines
-from baton.engine.cpu.runner import CpuRunner
 from baton.engine.footprint import gpu_blocks_that_fit
-from baton.engine.kv.cpu import SharedPool
-from baton.engine.kv.cpu_ranks import CpuRanksMover
 from baton.engine.kv.gpu import KV_LAYOUT, GpuMover
 from baton.engine.kv.transfer import KvMover
 from baton.engine.parts import DeviceParts
@@ -24,7 +19,6 @@ from baton.models.description import ModelDescription, Progress
 from baton.models.stages import Stage
 
 CUDA_KERNELS = "baton.engine.torch.kernels.cuda"
-PLAIN_KERNELS = "baton.engine.torch.kernels.plain"
 
 
 def rank_devices(degree: int) -> tuple[str, ...]:
@@ -78,40 +72,6 @@ def load_on_gpus(
             draft_routines = CudaRoutines(draft.architecture.head.features, torch.device(devices[0]))
             drafting.closing.callback(draft_routines.close)
         on_failure.pop_all()
-    return DeviceParts(runner, drafting, routines, movers, runner.on_loss, draft_routines)
-
-
-def load_on_cpu_ranks(
-    model: ModelDescription,
-    config: EngineConfig,
-    draft: ModelDescription | None,
-    progress: Progress,
-    kernels: str = PLAIN_KERNELS,
-    *,
-    stage: Stage = Stage(),
-) -> DeviceParts:
-    def load(model: ModelDescription, degree: int, stage: Stage, is_draft: bool = False) -> TorchRunner:
-        spec = RunnerSpec(
-            model, replace(config, compute_dtype="float32"), ("cpu",) * degree, kernels, is_draft, stage=stage
-        )
-        pools = [SharedPool(degree * spec.pool_bytes(index)) for index in range(len(spec.caches))]
-        runner = TorchRunner(
-            replace(spec, pool_files=tuple(pool.file for pool in pools)), CpuRunner.kv_layout, progress
-        )
-        for pool in pools:
-            runner.closing.callback(pool.close)
-        return runner
-
-    if not SharedPool.available:
-        raise OptionError("tensor_parallel_size", "needs Linux")
-    with ExitStack() as on_failure:
-        runner = load(model, config.tensor_parallel_size, stage)
-        on_failure.callback(runner.close)
-        drafting = load(draft, 1, Stage(), is_draft=True) if draft else None
-        on_failure.pop_all()
-    routines = TensorRoutines(model.architecture.vocab_size)
-    movers: list[KvMover] = [CpuRanksMover(runner.spec, index) for index in range(len(runner.caches))]
-    draft_routines = TensorRoutines(draft.architecture.head.features) if draft else None
     return DeviceParts(runner, drafting, routines, movers, runner.on_loss, draft_routines)
 
 

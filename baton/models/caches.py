@@ -13,9 +13,9 @@ To add a kind of cache for a new mixer:
 1. In `architecture.py`, add the mixer to `Mixer`, and let it say what it keeps of a sequence, as `Kept`.
 2. If no policy below fits, write a subclass of `Policy`, and list it in `Kind` and `POLICIES`. Then have `_kind_of`
    choose it. Recurrent state of any shape fits `StatePolicy`, and any entry for every token fits `FullPolicy`.
-3. Give each runner the layout of a block: `block_shape` and `views` in `baton/engine/cpu/layout.py`,
+3. Give each runner the layout of a block: `block_shape` in `baton/engine/cpu/layout.py`,
    `rank_block_shape` in `baton/models/tensors/sharding.py` and `Paging` in `baton/engine/torch/kernels/batch.py`.
-   These four take any recurrent state as it is.
+   These three take any recurrent state as it is.
 4. Compute the mixer, with a case in the `match` of `baton/engine/cpu/model.py` and of `baton/engine/torch/decoder.py`.
    Give `_widest` in `baton/engine/footprint.py` a case too, which sizes a GPU's buffers.
 

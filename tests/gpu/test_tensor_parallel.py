@@ -1,13 +1,21 @@
-"""Workers with several ranks. With too few GPUs, ranks share one and gather through gloo: all but NCCL then runs."""
+"""Workers with several ranks or stages.
 
+With too few GPUs, ranks share one and gather through gloo: all but NCCL then runs.
+"""
+
+import numpy as np
 import pytest
 import torch
 
 from baton.engine import torch_loading
 from baton.engine.torch.group import RankGroup
-from tests.integration.answers.test_tensor_parallel import REQUESTS, check_close
-from tests.support.gpus import on_gpus
-from tests.support.runners import check_same_bits_in_any_chunk_and_batch, torch_runner
+from baton.models.tensors.slices import is_exact
+from tests.gpu.test_model import SHAPES, TOKENS
+from tests.integration.answers.test_torch_level import check_same_answers
+from tests.support.gpus import like_llama_8b, on_gpus, with_random_weights
+from tests.support.runners import all_logits, check_same_bits_in_any_chunk_and_batch, in_stages, torch_runner
+
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="each stage needs a GPU")
 
 
 @pytest.fixture(params=["one-gpu", "nccl"])
@@ -16,23 +24,52 @@ def placement(request, monkeypatch):
         monkeypatch.setattr(torch_loading, "rank_devices", lambda degree: ("cuda:0",) * degree)
     elif torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs a GPU for each rank")
+    return request.param
 
 
 @pytest.mark.parametrize("transport", ["auto", "grpc"])
 @pytest.mark.parametrize(("context", "generation"), [(2, 1), (1, 2)])
-def test_a_handoff_between_degrees_gives_the_tokens_of_one_rank(
-    tiny, precise, placement, context, generation, transport
-):
-    settings = {"kv_dtype": "float32", "compute_dtype": "float32", "kv_transport": transport}
-    with on_gpus(tiny, {"tensor_parallel_size": context}, tensor_parallel_size=generation, **settings) as cluster:
-        check_close(cluster, precise)
+def test_unlike_degrees_give_the_bits_of_one_rank(tiny, baseline, placement, context, generation, transport):
+    on_context = {"tensor_parallel_size": context}
+    with on_gpus(tiny, on_context, tensor_parallel_size=generation, kv_transport=transport) as cluster:
+        check_same_answers(cluster, baseline)
         assert (cluster.total("kv_bytes_shared") > 0) == (transport == "auto")
+        assert [len(each._engine.runner.spec.devices) for each in cluster.backends] == [context, generation]
 
 
-def test_two_ranks_give_a_row_the_same_bits_in_any_batch(tiny, placement):
-    with torch_runner(tiny, device="cuda", tensor_parallel_size=2) as runner:
-        row_counts = check_same_bits_in_any_chunk_and_batch(runner, REQUESTS[0][0] * 4, [1, 1, 5, 30], [0, 0, 9, 200])
-    assert min(row_counts) == 1 and max(row_counts) > 256
+@two_gpus
+@pytest.mark.parametrize(("context", "generation"), [(2, 1), (1, 2)])
+def test_a_handoff_to_or_from_stages_gives_the_bits_of_one_rank(tiny, baseline, context, generation):
+    with on_gpus(tiny, {"pipeline_parallel_size": context}, pipeline_parallel_size=generation) as cluster:
+        check_same_answers(cluster, baseline)
+        assert [getattr(each._engine.runner, "num_stages", 1) for each in cluster.backends] == [context, generation]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("degree", "num_stages"), [(1, 2), (2, 1), (4, 1), (8, 1)])
+def test_every_layout_gives_a_row_the_bits_of_one_rank_in_any_batch(placement, shape, degree, num_stages):
+    """The steps keep slices apart and add them in registers, and both gather and scatter their addends."""
+    model = with_random_weights(like_llama_8b(**SHAPES[shape], num_hidden_layers=2, vocab_size=16_000))
+    if not is_exact(model.architecture, degree):
+        pytest.skip("its heads do not divide so")
+    if placement == "nccl" and degree > torch.cuda.device_count():
+        pytest.skip("NCCL needs a GPU for each rank")
+    with torch_runner(model, device="cuda") as runner:
+        expected = all_logits(runner, TOKENS[:600])
+    with in_stages(model, num_stages, device="cuda", tensor_parallel_size=degree) as runner:
+        assert [len(each.spec.devices) for each in runner.stages] == [degree] * num_stages
+        assert all_logits(runner, TOKENS[:600]).tobytes() == expected.tobytes()
+        sizes = [1, 1, 1, 7, 30], [0, 0, 12, 60, 380]
+        row_counts = check_same_bits_in_any_chunk_and_batch(runner, TOKENS[:600], *sizes, expected)
+    assert np.histogram(row_counts, [1, 17, 257, 9999])[0].all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("stored", [None, torch.uint8, torch.float8_e4m3fn], ids=str)
+def test_this_gpu_can_add_slices_in_its_registers(dtype, stored):
+    from baton.engine.torch.kernels.cuda.sliced import joins_exactly
+
+    assert joins_exactly(torch.device("cuda:0"), dtype, stored)
 
 
 def test_a_graph_can_hold_a_gather_of_nccl(tmp_path):

@@ -1,7 +1,7 @@
 """Compile the kernels for a GPU that is not here: `python -m tests.support.ahead_of_time CAPABILITY SHARED_BYTES`.
 
 It calls them as large models would, and prints each kernel's name, shared memory and bytes of spilled registers.
-With a third argument, it compiles the tuner's candidates instead.
+A third argument names other calls: the tuner's `candidates`, or more of the `sliced` matmuls.
 """
 
 import json
@@ -32,7 +32,7 @@ def eight_slices(multiple):
     return Slices(torch.empty(9, dtype=torch.int32), multiple, has_first=True)
 
 
-def call_sliced_matmuls(dtype):
+def call_sliced_matmuls(dtype=torch.bfloat16):
     """Each kind of weight with its slices apart, and with the tiles that hold the most sums."""
     scales = torch.empty(1)
     codes = torch.empty(4096, 2048, dtype=torch.uint8)
@@ -66,7 +66,7 @@ def call_every_kernel(dtype=torch.bfloat16):
     float4 = Weight(empty(16, 5760, 1440, dtype=torch.uint8), empty(1), None, 32, floats, is_float4=True)
     cuda.gated_matmul(empty(512, 2880), float4, Activation(1.7, limit=7.0, up_offset=1.0), choices)
     cuda.combine(outputs, choices, eight_slices(2))
-    call_sliced_matmuls(dtype)
+    cuda.sliced_matmul(empty(512, 4096), Weight(empty(4096, 4096), slices=eight_slices(512)))
     cuda.choose(
         empty(1, 160, dtype=torch.float32), Routing(8, "sigmoid", num_groups=8, top_groups=4), floats, batch, range(20)
     )
@@ -111,6 +111,7 @@ def compile_for(capability, shared_bytes, calls=call_every_kernel):
     limits.shared_bytes = lambda _: shared_bytes
     triton.JITFunction.run = lambda *given, **named: compiled.append(run(*given, **named | {"warmup": True}))
     calls()
+    triton.JITFunction.run = run
     return compiled
 
 
@@ -141,5 +142,6 @@ def spilled_bytes(kernel):
 
 
 if __name__ == "__main__":
-    kernels = compile_for(*map(int, sys.argv[1:3]), call_every_candidate if sys.argv[3:] else call_every_kernel)
+    others = {"candidates": call_every_candidate, "sliced": call_sliced_matmuls}
+    kernels = compile_for(*map(int, sys.argv[1:3]), others[sys.argv[3]] if sys.argv[3:] else call_every_kernel)
     print(json.dumps([(each.name, each.metadata.shared, spilled_bytes(each)) for each in kernels]))

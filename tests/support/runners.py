@@ -1,11 +1,8 @@
 """The torch-level model on its own, and checks that hold on every device."""
 
 import random
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from unittest.mock import patch
 
 import numpy as np
 
@@ -14,58 +11,20 @@ from baton.engine import torch_loading
 from baton.engine.runner import Chunk
 from baton.models.caches import NO_BLOCK, caches_of
 from baton.models.stages import Stage
+from tests.support.torch_ranks import PLAIN_KERNELS, load_on_cpu_ranks
 
 NUM_BLOCKS = 512
-PLAIN_KERNELS = torch_loading.PLAIN_KERNELS
-INTERPRETED_KERNELS = "tests.support.interpreted"
-
-
-class _ChildThreads:
-    """Stands for `Children`, whose processes each take seconds to import torch."""
-
-    def __init__(self, count, files):
-        self._folder = tempfile.TemporaryDirectory()
-        self.folder = self._folder.name
-        self.on_loss = []
-        self._threads = ThreadPoolExecutor(count)
-        self._served = []
-        self._pending = []
-
-    def build(self, kind, arguments):
-        self._served = [kind(*each) for each in arguments]
-
-    def call(self, method, *arguments):
-        self._pending = [self._threads.submit(getattr(each, method), *arguments) for each in self._served]
-
-    def results(self):
-        return [each.result() for each in self._pending]
-
-    def kill(self):
-        while self._served:
-            self._served.pop().close()
-
-    dismiss = kill
-
-    def close(self):
-        self.kill()
-        self._threads.shutdown(wait=False)
-        self._folder.cleanup()
-
-
-def ranks_in_threads():
-    """Within the block, a new runner's other ranks are threads. They still meet through gloo."""
-    return patch("baton.engine.torch.runner.Children", _ChildThreads)
 
 
 @contextmanager
-def torch_runner(model, kernels=torch_loading.PLAIN_KERNELS, stage=Stage(), **settings):
+def torch_runner(model, kernels=PLAIN_KERNELS, stage=Stage(), **settings):
     """On a CPU, the Triton kernels run in Triton's interpreter."""
     config = EngineConfig(**{"device": "cpu", "kv_blocks": NUM_BLOCKS, "max_model_len": 2048} | settings)
     if config.device == "cuda":
         config = replace(config, compute_dtype=settings.get("compute_dtype", "bfloat16"))
         runner = torch_loading.load_on_gpus(model, config, None, lambda *_: None, stage=stage).runner
     else:
-        runner = torch_loading.load_on_cpu_ranks(model, config, None, lambda *_: None, kernels, stage=stage).runner
+        runner = load_on_cpu_ranks(model, config, None, kernels, stage).runner
     try:
         yield runner
     finally:
@@ -93,7 +52,7 @@ class InStages:
 
 
 @contextmanager
-def in_stages(model, count, kernels=torch_loading.PLAIN_KERNELS, **settings):
+def in_stages(model, count, kernels=PLAIN_KERNELS, **settings):
     with ExitStack() as stack:
         yield InStages(
             [stack.enter_context(torch_runner(model, kernels, each, **settings)) for each in Stage.all(count)]

@@ -5,7 +5,6 @@ import numpy as np
 from baton.engine.cpu.kernels import sampling
 from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.memory import round_up
-from baton.engine.runner import Rows
 from baton.engine.sampling.penalties import Penalties
 from baton.engine.sampling.routines import Edits, Later, Setting, Strategy
 
@@ -83,15 +82,3 @@ class CpuRoutines:
         weights: np.ndarray = np.exp(self._work[slot] - self._work[slot].max(), dtype=np.float64)
         weights /= weights.sum()
         return weights
-
-
-class TensorRoutines(CpuRoutines):
-    """The same routines for the torch-level model, whose rows are not padded."""
-
-    def __init__(self, vocab_size: int) -> None:
-        super().__init__(vocab_size)
-        self._vocab_size = vocab_size
-
-    def load(self, logits: Rows, rows: list[int], slots: list[int]) -> None:
-        self._work[slots, : self._vocab_size] = logits.numpy()[rows, : self._vocab_size]
-        self._work[slots, self._vocab_size :] = -np.inf

@@ -38,7 +38,7 @@ class RunnerSpec:
     devices: tuple[str, ...]  # one for each rank
     kernels: str  # the name of their module
     is_draft: bool = False
-    pool_files: tuple[int, ...] = ()  # on a CPU, for each cache, an open file for all ranks' pools
+    pool_files: tuple[int, ...] = ()  # tests run on a CPU, with an open file for each cache's pools of all ranks
     stage: Stage = Stage()
 
     @property

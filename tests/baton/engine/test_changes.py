@@ -21,6 +21,7 @@ from tests.support.adapters import ATTENTION, adapted_model, stored
 from tests.support.models import FAMILIES, reference_logits, save_tiny_model
 from tests.support.quantized import save_quantized_model
 from tests.support.runners import all_logits, torch_runner
+from tests.support.torch_ranks import PLAIN_KERNELS
 from tests.support.workloads import random_prompt
 
 TOKENS = random_prompt(random.Random(0), 14)
@@ -41,7 +42,7 @@ def runner_on(path, device, model, **settings):
         with closing(make_runner(model, **settings)) as runner:
             yield runner
         return
-    kernels = torch_loading.CUDA_KERNELS if path == "triton" else torch_loading.PLAIN_KERNELS
+    kernels = torch_loading.CUDA_KERNELS if path == "triton" else PLAIN_KERNELS
     settings |= {"device": device, "compute_dtype": "float32", "tensor_parallel_size": 1 + (path == "two ranks")}
     if device == "cuda" and torch.cuda.device_count() < settings["tensor_parallel_size"]:
         pytest.skip("needs two GPUs")

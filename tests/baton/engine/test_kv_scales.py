@@ -24,6 +24,7 @@ from tests.support.clusters import in_process
 from tests.support.heads import Eagle3
 from tests.support.models import FAMILIES, load_reference, save_tiny_model
 from tests.support.runners import all_logits, relative_error, torch_runner
+from tests.support.torch_ranks import PLAIN_KERNELS
 from tests.support.workloads import bits, random_prompt
 
 TOKENS = random_prompt(random.Random(0), 40)
@@ -61,7 +62,7 @@ def logits_with_fp8_cache(folder, scales):
 def runner_on(path, model, kv_dtype="fp8"):
     if path == "compiled":
         return closing(make_runner(model, kv_dtype=kv_dtype))
-    kernels = torch_loading.CUDA_KERNELS if path == "triton" else torch_loading.PLAIN_KERNELS
+    kernels = torch_loading.CUDA_KERNELS if path == "triton" else PLAIN_KERNELS
     device = {"device": "cuda", "compute_dtype": "float32"} if path == "triton" and torch.cuda.is_available() else {}
     degree = 2 if path == "two ranks" else 1
     return torch_runner(model, kernels, kv_dtype=kv_dtype, tensor_parallel_size=degree, max_model_len=64, **device)

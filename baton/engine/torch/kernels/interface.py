@@ -1,4 +1,4 @@
-"""What the torch-level model asks of its kernels. `plain` states their meaning, and `cuda` makes them fast.
+"""What the torch-level model asks of its kernels. `cuda` has them, and the tests have their plain twins.
 
 No row's result may depend on the other rows, and no head's or feature's on which others the rank has. The sums that
 ranks divide follow `baton/models/tensors/slices.py`.

@@ -19,10 +19,11 @@ from baton.models.hub import describe
 from tests.support.heads import EAGLE3_VARIANTS, MTP_FAMILIES, Eagle3, reference_drafts, tiny_head
 from tests.support.models import FAMILIES, save_tiny_model
 from tests.support.runners import check_a_tree_has_the_bits_of_its_paths, relative_error
+from tests.support.torch_ranks import PLAIN_KERNELS, load_on_cpu_ranks
 from tests.support.workloads import random_prompt
 
 TOKENS = random_prompt(random.Random(0), 60)
-KERNELS = {"plain": torch_loading.PLAIN_KERNELS, "triton": torch_loading.CUDA_KERNELS}
+KERNELS = {"plain": PLAIN_KERNELS, "triton": torch_loading.CUDA_KERNELS}
 
 
 @contextmanager
@@ -34,7 +35,7 @@ def parts_on(path, device, model, draft=None, **settings):
     elif path == "compiled":
         parts = loading._load_compiled("generation", *arguments, None, lambda *_: None)
     else:
-        parts = torch_loading.load_on_cpu_ranks(*arguments, lambda *_: None, KERNELS[path])
+        parts = load_on_cpu_ranks(*arguments, KERNELS[path])
     with ExitStack() as stack:
         for runner in filter(None, parts[:2]):
             stack.callback(runner.close)

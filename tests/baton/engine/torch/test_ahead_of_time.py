@@ -33,6 +33,21 @@ def test_every_candidate_of_the_tuner_compiles(capability, shared_bytes):
     assert len(compile_for(capability, shared_bytes, "candidates")) > 70
 
 
-def compile_for(*arguments):
-    command = [sys.executable, "-m", "tests.support.ahead_of_time", *map(str, arguments)]
+@pytest.mark.acceptance
+@pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 166_912), (90, 232_448)])
+def test_the_sums_of_slices_fit_the_registers_with_every_kind_of_weight(capability, shared_bytes):
+    compiled = compile_for(capability, shared_bytes, "sliced")
+    assert [(shared <= shared_bytes, spilled) for _, shared, spilled in compiled] == [(True, 0)] * 10
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 166_912), (90, 232_448)])
+def test_the_compiler_gives_each_sum_one_order_at_every_degree(capability, shared_bytes):
+    for case, (alone, *others) in compile_for(capability, shared_bytes, module="orders").items():
+        assert alone and others == [alone] * len(others), case
+        assert not any("fma" in order for order in alone), case
+
+
+def compile_for(*arguments, module="ahead_of_time"):
+    command = [sys.executable, "-m", f"tests.support.{module}", *map(str, arguments)]
     return json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))

@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 from baton import BatonError, InvalidRequestError, SamplingParams
 from baton.engine.runner import Chunk
 from baton.engine.sampling.sampler import Draw, Sampler
-from baton.engine.torch.kernels import cuda, plain
+from baton.engine.torch.kernels import cuda
 from baton.engine.torch.kernels.batch import ATTENTION_ROWS, LATENT_ROWS, Batch, Paging, pack
 from baton.engine.torch.kernels.cuda import attention
 from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Recurrence, Slices, Weight
@@ -20,6 +20,7 @@ from baton.engine.torch.routines import CudaRoutines
 from baton.models.architecture import Activation, Routing
 from baton.models.tensors.slices import tree_sum
 from tests.baton.engine.sampling.test_sampler import STRATEGIES, check_a_mixed_batch, filtered
+from tests.support import plain_kernels as plain
 from tests.support.gpus import like_llama_8b
 from tests.support.models import FAMILIES
 from tests.support.quantized import around_every_fp8

@@ -20,7 +20,8 @@ from tests.baton.engine.test_families import QUANTIZED
 from tests.support.adapters import adapted_model, stored
 from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model
 from tests.support.quantized import save_quantized_model
-from tests.support.runners import INTERPRETED_KERNELS, PLAIN_KERNELS, in_stages, ranks_in_threads
+from tests.support.runners import in_stages
+from tests.support.torch_ranks import INTERPRETED_KERNELS, PLAIN_KERNELS, ranks_in_threads
 from tests.support.workloads import random_prompt
 
 TOKENS = random_prompt(random.Random(0), 5)

@@ -15,12 +15,13 @@ from baton.engine import torch_loading
 from baton.engine.kv.cpu import SharedPool
 from baton.engine.runner import Chunk
 from baton.engine.torch import tuner
-from baton.engine.torch.kernels import cuda, plain
+from baton.engine.torch.kernels import cuda
 from baton.engine.torch.kernels.cuda import attention, matmuls, tuning
 from baton.engine.torch.rank import RunnerSpec
 from baton.models.architecture import Activation
 from baton.models.hub import describe
 from tests.baton.engine.torch.test_cuda_kernels import DEVICE, assert_close, batch_of, normal, random_weight
+from tests.support import plain_kernels as plain
 from tests.support.models import FAMILIES, save_tiny_model
 
 
