@@ -54,9 +54,8 @@ def attention(degree, num_rows):
 def latent_attention(degree):
     cache = _halves(1, 1, 1, 16, 576)
     given = Latents(_halves(1, 16 // degree, 512), _halves(1, 16 // degree, 64), _halves(1, 576))
-    cuda.attend(
-        cuda.join_and_cache(given, _GAINS, _ANGLES, cache, _batch()), cache, _batch(), 4096, 0.1, given.absorbed
-    )
+    queries = cuda.join_and_cache(given, _GAINS, _ANGLES, cache, _batch())
+    cuda.attend(queries, cache, _batch(), 4096, 0.1, given.absorbed)
 
 
 def last_matmul(degree, stored):
@@ -73,9 +72,7 @@ CASES = {
     "attention of few rows": partial(attention, num_rows=1),
     "attention of many rows": partial(attention, num_rows=64),
     "latent attention": latent_attention,
-    **{
-        f"last matmul of {each}": partial(last_matmul, stored=each) for each in (None, torch.uint8, torch.float8_e4m3fn)
-    },
+    **{f"matmul of {each}": partial(last_matmul, stored=each) for each in (None, torch.uint8, torch.float8_e4m3fn)},
 }
 
 

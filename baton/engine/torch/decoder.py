@@ -1,7 +1,7 @@
 """The torch-level model: one rank's share of a description, computed by the kernels that it is given.
 
 A rank holds some heads, some features of each MLP, and some experts. Each branch ends in a sliced sum, whose addends
-the ranks exchange, so every rank keeps the whole residual stream.
+the ranks exchange, as `exchange.py` tells.
 """
 
 from typing import Protocol
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.torch.adapters import AdapterSlots
-from baton.engine.torch.exchange import Exchange
+from baton.engine.torch.exchange import Exchange, RowShare
 from baton.engine.torch.group import Alone, RankGroup
 from baton.engine.torch.kernels.batch import Batch
 from baton.engine.torch.kernels.interface import Kernels, Parts, Weight
@@ -37,7 +37,7 @@ from baton.models.tensors.weights import Weights
 
 class _Body(Protocol):
     def forward(self, inputs: Tensor, step: LayerContext) -> Parts:
-        """Return the addends of all ranks."""
+        """Return all ranks' addends of this rank's rows."""
 
 
 def _gate_and_up(weights: Weights, mlp: Mlp, inner: slice = slice(None)) -> Matrix:
@@ -86,13 +86,13 @@ class _Experts:
         self._routes = place_of(tap, share.caches) if tap in taps_in(share.caches) else None
 
     def forward(self, inputs: Tensor, step: LayerContext) -> Parts:
-        exchange = Exchange(step.group, step.num_addends, inputs, inputs.shape[1], num_sums=2 if self._shared else 1)
+        exchange = Exchange(step.rows, step.num_addends, inputs, inputs.shape[1], num_sums=2 if self._shared else 1)
         own = Parts(self._routed(inputs, step, exchange.rooms[0]))
         if self._shared:
             shared = step.sliced(self._shared.gated(inputs, step), self._shared.down, exchange.rooms[1])
             gates = step.in_float32(inputs, self._shared_gate) if self._shared_gate else None
             own = own._replace(shared=shared, shared_gates=gates)
-        return exchange.of_all_ranks(step.kernels, own)
+        return exchange.of_all_ranks(own)
 
     def _routed(self, inputs: Tensor, step: LayerContext, out: Tensor | None) -> Tensor:
         kernels = step.kernels
@@ -217,21 +217,24 @@ class Decoder:
         leaves those of its outputs at the start of it.
         """
         kernels = self._kernels
-        step = LayerContext(kernels, batches, pools, group, self._share.num_addends, self.adapters)
-        dtype = self._share.like.dtype
         batch = batches[0]
-        hidden = self.new_stream(len(batch.token_ids)) if self._stage.is_last else out.zero_()
-        parts, first_inputs = self._start(batch, group, given)
+        rows = RowShare(group, len(batch.token_ids), self._model.hidden_size)
+        step = LayerContext(kernels, batches, pools, rows, self._share.num_addends, self.adapters)
+        dtype = self._share.like.dtype
+        hidden = self.new_stream(rows.num_own)
+        parts, first_inputs = self._start(batch, rows, given)
         for index, branch in self._branches.items():
-            inputs = kernels.add_and_norm(hidden, parts, branch.before, dtype)
-            step.keep(hidden, self._taps.get(index))
+            inputs = rows.whole(kernels.add_and_norm(hidden, parts, branch.before, dtype))
+            self._keep_tap(step, index, hidden)
             inputs = inputs if index or first_inputs is None else first_inputs
             parts = branch.body.forward(inputs, step)._replace(norm=branch.after, scale=branch.scale)
         inputs = kernels.add_and_norm(hidden, parts, self._norm, dtype)
-        step.keep(hidden, self._taps.get(len(self._model.branches)))
+        self._keep_tap(step, len(self._model.branches), hidden)
+        if self._head is None:
+            out.copy_(rows.whole(hidden))
         if self._head is None or not len(out):
             return
-        inputs = inputs.index_select(0, batch.outputs)
+        inputs = rows.whole(inputs).index_select(0, batch.outputs)
         if self._model.fusion and given is not None:
             given[: len(inputs)] = inputs if self._model.fusion.norms_output else hidden.index_select(0, batch.outputs)
         if self._degree == 1:
@@ -240,17 +243,21 @@ class Decoder:
             own = kernels.matmul(inputs, self._head, out.new_empty(len(out), self._width))
             out.view(len(out), self._degree, -1).copy_(group.gather(own).transpose(0, 1))
 
-    def _start(self, batch: Batch, group: RankGroup | Alone, given: Tensor | None) -> tuple[Parts, Tensor | None]:
+    def _start(self, batch: Batch, rows: RowShare, given: Tensor | None) -> tuple[Parts, Tensor | None]:
         """Return what the residual stream starts as, and the first branch's inputs unless it makes them from that."""
         if self._embedding is None:
             assert given is not None
-            return Parts(group.broadcast(given)[None]), None
-        token_ids = group.gather(batch.token_ids)[0]  # only rank 0 knows those that have just been drawn
+            return Parts(rows.own(rows.group.broadcast(given))[None]), None
+        token_ids = rows.group.gather(batch.token_ids)[0]  # only rank 0 knows those that have just been drawn
         start = self._embedding.index_select(0, token_ids)
         first_inputs = None
         if self.fusion and given is not None:
             start, first_inputs = self.fusion.forward(start, given[: len(start)])
-        return Parts(start[None], scale=float(self._model.embedding_scale)), first_inputs
+        return Parts(rows.own(start)[None], scale=float(self._model.embedding_scale)), first_inputs
+
+    def _keep_tap(self, step: LayerContext, branch: int, hidden: Tensor) -> None:
+        if branch in self._taps:
+            step.keep(step.rows.whole(hidden), self._taps[branch])
 
     def _own_head(self, share: Share) -> Weight:
         head = share.weights.matrix(self._model.head, self._tokens)

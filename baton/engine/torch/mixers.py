@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.torch.adapters import AdapterSlots, adapter_choices
-from baton.engine.torch.exchange import Exchange
-from baton.engine.torch.group import Alone, RankGroup
+from baton.engine.torch.exchange import Exchange, RowShare
 from baton.engine.torch.kernels.batch import Batch
 from baton.engine.torch.kernels.interface import Choices, Gains, Heads, Kernels, Latents, Parts, Recurrence, Weight
 from baton.engine.torch.share import Share
@@ -22,7 +21,7 @@ class LayerContext(NamedTuple):
     kernels: Kernels
     batches: list[Batch]  # by cache
     pools: list[Tensor]  # by cache: [blocks, heads, layers, ...]
-    group: RankGroup | Alone
+    rows: RowShare
     num_addends: int | None  # that this rank sends of each sum, unless it is alone
     adapters: AdapterSlots | None
 
@@ -45,20 +44,18 @@ class LayerContext(NamedTuple):
         down = self.adapters.down(weight)
         if not weight.slices:
             return self.adapters.addend(self.kernels, self.kernels.matmul(inputs, down, None, choices), weight, choices)
-        parts = self.finish(inputs, down, choices)
-        if not weight.slices.has_first:
-            return None
-        narrowed = self.kernels.add_up(parts, inputs.new_empty(len(inputs), down.num_features))
-        return self.adapters.addend(self.kernels, narrowed, weight, choices)
+        own = inputs.new_empty(self.rows.num_own, down.num_features)
+        narrowed = self.rows.whole(self.kernels.add_up(self.finish(inputs, down, choices), own))
+        return self.adapters.addend(self.kernels, narrowed, weight, choices) if weight.slices.has_first else None
 
     def sliced(self, inputs: Tensor, weight: Weight, out: Tensor | None, choices: Choices | None = None) -> Tensor:
         """Return this rank's addends of a product whose depth the ranks divide."""
         return self.kernels.sliced_matmul(inputs, weight, out, choices, self.adapted(inputs, weight))
 
     def finish(self, inputs: Tensor, weight: Weight, choices: Choices | None = None) -> Parts:
-        """Return all ranks' addends of such a product. Most branches end with it."""
-        exchange = Exchange(self.group, self.num_addends, inputs, weight.num_features)
-        return exchange.of_all_ranks(self.kernels, Parts(self.sliced(inputs, weight, exchange.rooms[0], choices)))
+        """Return all ranks' addends of such a product, for this rank's rows. Most branches end with it."""
+        exchange = Exchange(self.rows, self.num_addends, inputs, weight.num_features)
+        return exchange.of_all_ranks(Parts(self.sliced(inputs, weight, exchange.rooms[0], choices)))
 
     def keep(self, rows: Tensor, place: tuple[int, int] | None) -> None:
         """Write a tap, if the model has it."""
@@ -103,7 +100,7 @@ class RankAttention:
         heads = self._heads
         if self._norm_is_wide:
             squares = kernels.head_squares(qkv, self._num_turned, self._part.head_dim)
-            heads = heads._replace(squares=step.group.gather(squares))
+            heads = heads._replace(squares=step.rows.group.gather(squares))
         queries = kernels.rotate_and_cache(qkv, heads, cache, batch, self._kv_scales)
         kernels.copy_slots(cache, batch)
         attended = torch.empty_like(queries, dtype=inputs.dtype)

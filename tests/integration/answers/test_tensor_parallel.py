@@ -8,17 +8,15 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-import torch
 
 from baton import BatonError, SamplingParams
 from baton.config import EngineConfig
-from baton.engine import loading, torch_loading
+from baton.engine import loading
 from baton.engine.torch import children
 from baton.engine.torch.rank import Rank
 from baton.errors import StartupError
@@ -61,28 +59,6 @@ def test_a_handoff_between_degrees_gives_the_tokens_of_one_rank(tiny, precise, c
         check_close(cluster, precise)
         ranks = [rank for backend in cluster.backends for rank in ranks_of(backend)]
     assert len(ranks) == context + generation - 2 and all(rank.poll() is not None for rank in ranks)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs these kernels on the GPU")
-def test_the_triton_kernels_generate_through_a_handoff(tiny, precise, monkeypatch):
-    pytest.importorskip("triton")
-    from baton.engine.torch.routines import CudaRoutines
-
-    def load(model, *rest):
-        parts = load_on_cpu(model, *rest)
-        return parts._replace(routines=CudaRoutines(model.architecture.vocab_size, torch.device("cpu")))
-
-    load_on_cpu = partial(torch_loading.load_on_cpu_ranks, kernels=torch_loading.CUDA_KERNELS)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch_loading, "load_on_cpu_ranks", load)
-        patch.setattr(loading, "is_compiled", lambda _: False)
-        with in_process(tiny, kv_dtype="float32", kv_transport="grpc") as cluster:
-            # One request at a time: the interpreter cannot run in two threads at once.
-            settings = SamplingParams(n=2, top_k=9, **WANTED | {"max_tokens": 4})
-            check_close(cluster, precise, [(PROMPT[:20], settings)])
-            assert all(
-                each._engine.runner.spec.kernels == "baton.engine.torch.kernels.cuda" for each in cluster.backends
-            )
 
 
 @pytest.mark.parametrize("when", ["idle", "in a step"])

@@ -12,10 +12,12 @@ from safetensors.torch import load_file, save_file
 
 from baton import StartupError
 from baton.config import EngineConfig
-from baton.engine import loading, torch_loading
+from baton.engine import torch_loading
 from baton.engine.runner import Chunk
+from baton.engine.stage_loading import load_stage
 from baton.models import heads
 from baton.models.hub import describe
+from baton.models.stages import Stage
 from tests.support.heads import EAGLE3_VARIANTS, MTP_FAMILIES, Eagle3, reference_drafts, tiny_head
 from tests.support.models import FAMILIES, save_tiny_model
 from tests.support.runners import check_a_tree_has_the_bits_of_its_paths, relative_error
@@ -33,7 +35,7 @@ def parts_on(path, device, model, draft=None, **settings):
     if device == "cuda":
         parts = torch_loading.load_on_gpus(*arguments, lambda *_: None)
     elif path == "compiled":
-        parts = loading._load_compiled("generation", *arguments, None, lambda *_: None)
+        parts = load_stage(*arguments[:2], Stage(), draft=draft)
     else:
         parts = load_on_cpu_ranks(*arguments, KERNELS[path])
     with ExitStack() as stack:

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from baton.engine.runner import Chunk
 from baton.engine.torch import exchange
 from baton.engine.torch.group import RankGroup
+from baton.models.architecture import Tap
 from baton.models.hub import describe
 from baton.models.tensors.sharding import Shard
 from baton.models.tensors.slices import is_exact
@@ -20,7 +22,7 @@ from tests.baton.engine.test_families import QUANTIZED
 from tests.support.adapters import adapted_model, stored
 from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model
 from tests.support.quantized import save_quantized_model
-from tests.support.runners import in_stages
+from tests.support.runners import all_logits, in_stages
 from tests.support.torch_ranks import INTERPRETED_KERNELS, PLAIN_KERNELS, ranks_in_threads
 from tests.support.workloads import random_prompt
 
@@ -63,6 +65,13 @@ def save_model(folder, name, num_heads, changes):
     return (save_tiny_model(folder, **settings | changes),) * 2
 
 
+def with_some_taps(model):
+    """A drafting head would read these: one in the first stage, and one after the last branch."""
+    architecture = model.architecture
+    taps = tuple(Tap(branch, architecture.hidden_size) for branch in (1, len(architecture.branches)))
+    return replace(model, architecture=replace(architecture, taps=taps))
+
+
 def whole_pools(runner):
     """Return each cache's bytes as [blocks, heads, layers, ...], from all ranks of all stages."""
     by_cache = [[] for _ in runner.caches]
@@ -85,6 +94,7 @@ def run(model, kernels, degree, num_stages, adapter):
         return lambda group, tensor: calls.update([(name, group.rank)]) or collective(group, tensor)
 
     settings = {"tensor_parallel_size": degree, "kv_blocks": 4, "max_model_len": 32, "kv_dtype": "float32"}
+    settings["enable_return_routed_experts"] = bool(model.architecture.routes)
     with ExitStack() as stack:
         for name in ("gather", "scatter"):
             stack.enter_context(patch.object(RankGroup, name, counted(name, getattr(RankGroup, name))))
@@ -120,7 +130,7 @@ def test_every_layout_gives_the_logits_and_kv_of_one_rank(tmp_path, monkeypatch,
             monkeypatch.setattr(f"baton.engine.torch.kernels.cuda.{limit}", 2)
     name, num_heads, changes, layouts = SPECIAL.get(case) or (case, 8, {}, USUAL)
     folder, twin = save_model(tmp_path / "model", name, num_heads, changes)
-    model = describe(folder)
+    model = with_some_taps(describe(folder))
     adapter = None
     if name in {*ADAPTERS, "llama-biases", "olmo2"}:
         adapted_model(twin, **ADAPTERS.get(name, {})).save_pretrained(tmp_path / "adapter")
@@ -135,7 +145,18 @@ def test_every_layout_gives_the_logits_and_kv_of_one_rank(tmp_path, monkeypatch,
         assert all(torch.equal(*pair) for pair in zip(pools, expected_pools, strict=True))
         for rank in range(degree):
             assert calls["gather", rank] > 2 * len(model.architecture.branches)
-            assert degree == 2 or calls["scatter", rank] >= len(model.architecture.branches)
+            assert calls["scatter", rank] >= len(model.architecture.branches)
+
+
+def test_the_stages_taps_on_the_host_are_those_of_the_whole_model(tiny):
+    model = with_some_taps(tiny)
+    places = -1, [0, 0], [4, 1]
+    with in_stages(model, 1) as whole, in_stages(model, 2) as stages:
+        for runner in (whole, stages):
+            all_logits(runner, TOKENS)
+        expected = whole.stages[0].read_taps(*places)
+        joined = np.hstack([stage.taps_on_host(*places) for stage in stages.stages])
+        assert expected.all() and torch.equal(stages.stages[-1].to_device(joined), expected)
 
 
 @pytest.mark.slow

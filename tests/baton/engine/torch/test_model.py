@@ -14,6 +14,7 @@ from baton.models.hub import describe
 from baton.models.tensors.sharding import Shard, overlaps
 from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model
 from tests.support.runners import all_logits, check_same_bits_in_any_chunk_and_batch, in_stages, torch_runner
+from tests.support.torch_ranks import ranks_in_threads
 from tests.support.workloads import random_prompt
 
 TOKENS = random_prompt(random.Random(0), 150)
@@ -28,7 +29,7 @@ def test_logits_match_transformers(tmp_path, family):
 
 
 @pytest.mark.slow
-def test_four_ranks_match_transformers_and_give_a_row_the_same_bits_in_any_batch(tmp_path):
+def test_four_processes_match_transformers_and_give_a_row_the_bits_of_one_in_any_batch(tmp_path):
     """Two ranks share each KV head, and neither the MLP nor the vocabulary divides by four.
 
     The whole prompt is large enough for the ranks to add up some rows each. Its chunks are not.
@@ -36,11 +37,14 @@ def test_four_ranks_match_transformers_and_give_a_row_the_same_bits_in_any_batch
     sizes = {"num_attention_heads": 8, "intermediate_size": 101, "hidden_size": 460, "initializer_range": 0.1}
     assert 4 * 460 * len(TOKENS) > exchange.GATHERED_BYTES > 4 * 460 * 100
     folder = save_tiny_model(tmp_path, **sizes, **FAMILIES["qwen2.5-sliding"])
+    with torch_runner(describe(folder), kv_dtype="float32") as alone:
+        expected = all_logits(alone, TOKENS)
     with torch_runner(describe(folder), kv_dtype="float32", tensor_parallel_size=4) as runner:
         assert len(runner.children.processes) == 3
         ours = all_logits(runner, TOKENS)
         np.testing.assert_allclose(ours, reference_logits(load_reference(folder), TOKENS), atol=1e-3)
-        row_counts = check_same_bits_in_any_chunk_and_batch(runner, TOKENS, [1, 1, 2, 5, 30], [0, 0, 1, 20])
+        assert ours.tobytes() == expected.tobytes()
+        row_counts = check_same_bits_in_any_chunk_and_batch(runner, TOKENS, [1, 1, 2, 5, 30], [0, 0, 1, 20], ours)
         tables = [[0]] * len(runner.caches)
         chunks = [Chunk(TOKENS[:2], 0, [[1]] * len(tables), 2), Chunk([0], 0, tables, 1, draw=2)]
         just_drawn = runner.forward(chunks, [np.array([7]), np.array([8, TOKENS[0]])])
@@ -87,9 +91,9 @@ def test_steps_that_are_padded_for_a_graph_give_the_same_bits(tmp_path, monkeypa
 @pytest.mark.parametrize(("family", "degree"), [("granite-moe", 1), ("qwen3.5", 1), ("gemma3", 2)])
 def test_stages_give_the_bits_of_the_whole_and_each_reads_only_its_own_tensors(tmp_path, family, degree):
     model = describe(save_tiny_model(tmp_path, **FAMILIES[family]))
-    with torch_runner(model, tensor_parallel_size=degree) as whole:
+    with torch_runner(model) as whole:
         expected, digests = all_logits(whole, TOKENS[:20]), whole.digests
-    with in_stages(model, 2, tensor_parallel_size=degree) as runner:
+    with ranks_in_threads(), in_stages(model, 2, tensor_parallel_size=degree) as runner:
         assert all_logits(runner, TOKENS[:20]).tobytes() == expected.tobytes()
         first, last = (stage.digests for stage in runner.stages)
     assert first | last == digests

@@ -55,7 +55,7 @@ def sum_of_parts(
     return total
 
 
-@triton.jit(do_not_specialize=[*STEPS, "out_row_step"], do_not_specialize_on_alignment=["shared_gates"])
+@triton.jit(do_not_specialize=[*STEPS, "out_row_step"])
 def _add_up(
     out: tl.tensor,
     out_row_step: int,
