@@ -144,6 +144,8 @@ class Admin:
         workers = [_fields(each) for each in cluster["workers"]]
         for worker in workers:
             worker.update(sorted(worker.pop("figures").items()))
+            if stages := worker.pop("stages"):
+                worker["stages"] = [_fields(each) for each in stages]
         cluster |= {name: _fields(cluster[name]) for name in ("controller", "restart")}
         return cluster | {"workers": workers, "routers": [_fields(each) for each in cluster["routers"]]}
 

@@ -20,8 +20,9 @@ import uvloop
 from baton import SamplingParams
 from baton.config import EngineConfig
 from baton.config.arithmetic import Arithmetic
+from baton.deploy.hosts.computing import SWITCH_INTERVAL_S
 from baton.deploy.hosts.host import calm_garbage_collector
-from baton.deploy.hosts.worker import SWITCH_INTERVAL_S, serve_worker
+from baton.deploy.hosts.worker import serve_worker
 from baton.engine.backend import NativeBackend
 from baton.engine.core.engine import Engine
 from baton.engine.kv.traffic import Traffic

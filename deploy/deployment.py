@@ -70,6 +70,8 @@ class WorkerSummary:
     engine: EngineConfig
     processor: str
     num_blocks: int | None
+    stage_processors: tuple[str, ...] = ()  # of its earlier stages
+    has_exact_degree: bool = True  # its tensor ranks compute the bits of one rank
 
 
 @dataclass(frozen=True)

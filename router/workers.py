@@ -285,4 +285,6 @@ def describe(member: Member, status: dict[str, Any] | None, asleep: bool) -> dic
         entry["state"] = "draining"
     elif asleep and entry["state"] == "loading":
         entry["state"] = "asleep"
+    if member.stages:
+        entry["stages"] = [{"host": stage.host, "pid": stage.pid} for stage in member.stages]
     return entry | {"restarts": member.restarts}

@@ -26,6 +26,14 @@ UPGRADE_ADVICE = (
 
 
 @dataclass(frozen=True)
+class StageMember:
+    """Where one stage of a worker runs. While the worker starts, the pid is 0."""
+
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True)
 class Member:
     """A worker, as the routers know it. While it starts, it has no address."""
 
@@ -38,6 +46,7 @@ class Member:
     restarts: int = 0  # how often its process has been lost and started again
     restart_number: int = 0  # the `baton restart` whose code and settings it runs; 0 is the cluster's start
     has_unlike_successor: bool = False  # it has to leave before a worker with other arithmetic can start
+    stages: tuple[StageMember, ...] = ()  # from the first to the last, if it has several
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from baton.trtllm.executor import Executor
 from baton.trtllm.package import Package
 from baton.trtllm.processes import start_watched
 from baton.worker.cores import BusyFlag
+from baton.worker.stages import StageHosts
 
 logger = logging.getLogger(__name__)
 
@@ -99,6 +100,8 @@ def load_backend(
     busy_flag: BusyFlag | None = None,
     progress: Progress = lambda *_: None,
     host: str = "127.0.0.1",
+    stages: StageHosts | None = None,
+    num_sharing: int | None = None,
 ) -> TrtllmBackend:
     if not config.max_model_len:
         config = size_pool(config, model)

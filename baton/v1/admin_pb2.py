@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from baton.v1 import inference_pb2 as baton_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/admin.proto\x12\x08\x62\x61ton.v1\x1a\x18\x62\x61ton/v1/inference.proto\"\'\n\x12\x41waitChangeRequest\x12\x11\n\tchange_id\x18\x01 \x01(\t\"\x13\n\x11GetClusterRequest\"\xfd\x01\n\x07\x43luster\x12\r\n\x05state\x18\x01 \x01(\t\x12\x17\n\x0fweights_version\x18\x02 \x01(\t\x12\x0e\n\x06queued\x18\x03 \x01(\x05\x12%\n\x07workers\x18\x04 \x03(\x0b\x32\x14.baton.v1.WorkerInfo\x12%\n\x07routers\x18\x05 \x03(\x0b\x32\x14.baton.v1.RouterInfo\x12,\n\ncontroller\x18\x06 \x01(\x0b\x32\x18.baton.v1.ControllerInfo\x12&\n\x07restart\x18\x07 \x01(\x0b\x32\x15.baton.v1.RestartInfo\x12\x16\n\x0e\x66ormat_version\x18\x08 \x01(\x05\",\n\x0e\x43ontrollerInfo\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\r\n\x05\x65poch\x18\x02 \x01(\x05\"4\n\x0eRestartRequest\x12\x0f\n\x07options\x18\x01 \x01(\t\x12\x11\n\tchange_id\x18\x02 \x01(\t\"M\n\x0bRestartInfo\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\r\n\x05state\x18\x02 \x01(\t\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x10\n\x08progress\x18\x04 \x01(\t\"\xb7\x01\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\x05\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12\x32\n\x07\x66igures\x18\x06 \x03(\x0b\x32!.baton.v1.WorkerInfo.FiguresEntry\x1a.\n\x0c\x46iguresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"A\n\nRouterInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0c\n\x04http\x18\x03 \x01(\t\x12\x0c\n\x04grpc\x18\x04 \x01(\t\"k\n\x0cScaleRequest\x12\x14\n\x07\x63ontext\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\ngeneration\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x11\n\tchange_id\x18\x03 \x01(\tB\n\n\x08_contextB\r\n\x0b_generation\"\x84\x01\n\x14UpdateWeightsRequest\x12(\n\x06update\x18\x01 \x01(\x0b\x32\x16.baton.v1.WeightUpdateH\x00\x12\'\n\x06tensor\x18\x02 \x01(\x0b\x32\x15.baton.v1.WeightFrameH\x00\x12\x11\n\tchange_id\x18\x03 \x01(\tB\x06\n\x04part\"\xab\x01\n\x0cWeightUpdate\x12\x14\n\x07version\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x17\n\ncheckpoint\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x0f\n\x07partial\x18\x04 \x01(\x08\x12\x11\n\x04mode\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x13\n\x06upload\x18\x06 \x01(\tH\x03\x88\x01\x01\x42\n\n\x08_versionB\r\n\x0b_checkpointB\x07\n\x05_modeB\t\n\x07_uploadJ\x04\x08\x02\x10\x03\"\x13\n\x11OpenUploadRequest\">\n\x06Upload\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x17\n\x0fties_embeddings\x18\x03 \x01(\x08\"\x86\x01\n\x16LoadLoraAdapterRequest\x12(\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x15.baton.v1.LoraAdapterH\x00\x12\'\n\x06tensor\x18\x02 \x01(\x0b\x32\x15.baton.v1.WeightFrameH\x00\x12\x11\n\tchange_id\x18\x03 \x01(\tB\x06\n\x04part\"\x9c\x01\n\x0bLoraAdapter\x12\x11\n\tlora_name\x18\x01 \x01(\t\x12\x16\n\tlora_path\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x0cload_inplace\x18\x03 \x01(\x08\x12\x13\n\x06\x63onfig\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06upload\x18\x05 \x01(\tH\x02\x88\x01\x01\x42\x0c\n\n_lora_pathB\t\n\x07_configB\t\n\x07_upload\"@\n\x18UnloadLoraAdapterRequest\x12\x11\n\tlora_name\x18\x01 \x01(\t\x12\x11\n\tchange_id\x18\x02 \x01(\t\"\x19\n\x17ResetPrefixCacheRequest\"A\n\x0bWeightFrame\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x15.baton.v1.TensorFrame\"0\n\x0cSleepRequest\x12\r\n\x05\x61\x62ort\x18\x01 \x01(\x08\x12\x11\n\tchange_id\x18\x02 \x01(\t\".\n\x0bWakeRequest\x12\x0c\n\x04tags\x18\x01 \x03(\t\x12\x11\n\tchange_id\x18\x02 \x01(\t\")\n\x0e\x43hangeResponse\x12\x17\n\x0fweights_version\x18\x01 \x01(\t2\xf8\x05\n\x05\x41\x64min\x12<\n\nGetCluster\x12\x1b.baton.v1.GetClusterRequest\x1a\x11.baton.v1.Cluster\x12\x39\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x18.baton.v1.ChangeResponse\x12K\n\rUpdateWeights\x12\x1e.baton.v1.UpdateWeightsRequest\x1a\x18.baton.v1.ChangeResponse(\x01\x12\x39\n\x05Sleep\x12\x16.baton.v1.SleepRequest\x1a\x18.baton.v1.ChangeResponse\x12\x37\n\x04Wake\x12\x15.baton.v1.WakeRequest\x1a\x18.baton.v1.ChangeResponse\x12:\n\x07Restart\x12\x18.baton.v1.RestartRequest\x1a\x15.baton.v1.RestartInfo\x12=\n\nOpenUpload\x12\x1b.baton.v1.OpenUploadRequest\x1a\x10.baton.v1.Upload0\x01\x12O\n\x0fLoadLoraAdapter\x12 .baton.v1.LoadLoraAdapterRequest\x1a\x18.baton.v1.ChangeResponse(\x01\x12Q\n\x11UnloadLoraAdapter\x12\".baton.v1.UnloadLoraAdapterRequest\x1a\x18.baton.v1.ChangeResponse\x12O\n\x10ResetPrefixCache\x12!.baton.v1.ResetPrefixCacheRequest\x1a\x18.baton.v1.ChangeResponse\x12\x45\n\x0b\x41waitChange\x12\x1c.baton.v1.AwaitChangeRequest\x1a\x18.baton.v1.ChangeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/admin.proto\x12\x08\x62\x61ton.v1\x1a\x18\x62\x61ton/v1/inference.proto\"\'\n\x12\x41waitChangeRequest\x12\x11\n\tchange_id\x18\x01 \x01(\t\"\x13\n\x11GetClusterRequest\"\xfd\x01\n\x07\x43luster\x12\r\n\x05state\x18\x01 \x01(\t\x12\x17\n\x0fweights_version\x18\x02 \x01(\t\x12\x0e\n\x06queued\x18\x03 \x01(\x05\x12%\n\x07workers\x18\x04 \x03(\x0b\x32\x14.baton.v1.WorkerInfo\x12%\n\x07routers\x18\x05 \x03(\x0b\x32\x14.baton.v1.RouterInfo\x12,\n\ncontroller\x18\x06 \x01(\x0b\x32\x18.baton.v1.ControllerInfo\x12&\n\x07restart\x18\x07 \x01(\x0b\x32\x15.baton.v1.RestartInfo\x12\x16\n\x0e\x66ormat_version\x18\x08 \x01(\x05\",\n\x0e\x43ontrollerInfo\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\r\n\x05\x65poch\x18\x02 \x01(\x05\"4\n\x0eRestartRequest\x12\x0f\n\x07options\x18\x01 \x01(\t\x12\x11\n\tchange_id\x18\x02 \x01(\t\"M\n\x0bRestartInfo\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\r\n\x05state\x18\x02 \x01(\t\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x10\n\x08progress\x18\x04 \x01(\t\"\xdc\x01\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\x05\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12\x32\n\x07\x66igures\x18\x06 \x03(\x0b\x32!.baton.v1.WorkerInfo.FiguresEntry\x12#\n\x06stages\x18\x07 \x03(\x0b\x32\x13.baton.v1.StageInfo\x1a.\n\x0c\x46iguresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"&\n\tStageInfo\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\"A\n\nRouterInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0c\n\x04http\x18\x03 \x01(\t\x12\x0c\n\x04grpc\x18\x04 \x01(\t\"k\n\x0cScaleRequest\x12\x14\n\x07\x63ontext\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\ngeneration\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x11\n\tchange_id\x18\x03 \x01(\tB\n\n\x08_contextB\r\n\x0b_generation\"\x84\x01\n\x14UpdateWeightsRequest\x12(\n\x06update\x18\x01 \x01(\x0b\x32\x16.baton.v1.WeightUpdateH\x00\x12\'\n\x06tensor\x18\x02 \x01(\x0b\x32\x15.baton.v1.WeightFrameH\x00\x12\x11\n\tchange_id\x18\x03 \x01(\tB\x06\n\x04part\"\xab\x01\n\x0cWeightUpdate\x12\x14\n\x07version\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x17\n\ncheckpoint\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x0f\n\x07partial\x18\x04 \x01(\x08\x12\x11\n\x04mode\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x13\n\x06upload\x18\x06 \x01(\tH\x03\x88\x01\x01\x42\n\n\x08_versionB\r\n\x0b_checkpointB\x07\n\x05_modeB\t\n\x07_uploadJ\x04\x08\x02\x10\x03\"\x13\n\x11OpenUploadRequest\">\n\x06Upload\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x17\n\x0fties_embeddings\x18\x03 \x01(\x08\"\x86\x01\n\x16LoadLoraAdapterRequest\x12(\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x15.baton.v1.LoraAdapterH\x00\x12\'\n\x06tensor\x18\x02 \x01(\x0b\x32\x15.baton.v1.WeightFrameH\x00\x12\x11\n\tchange_id\x18\x03 \x01(\tB\x06\n\x04part\"\x9c\x01\n\x0bLoraAdapter\x12\x11\n\tlora_name\x18\x01 \x01(\t\x12\x16\n\tlora_path\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x0cload_inplace\x18\x03 \x01(\x08\x12\x13\n\x06\x63onfig\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06upload\x18\x05 \x01(\tH\x02\x88\x01\x01\x42\x0c\n\n_lora_pathB\t\n\x07_configB\t\n\x07_upload\"@\n\x18UnloadLoraAdapterRequest\x12\x11\n\tlora_name\x18\x01 \x01(\t\x12\x11\n\tchange_id\x18\x02 \x01(\t\"\x19\n\x17ResetPrefixCacheRequest\"A\n\x0bWeightFrame\x12\x0c\n\x04name\x18\x01 \x01(\t\x12$\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x15.baton.v1.TensorFrame\"0\n\x0cSleepRequest\x12\r\n\x05\x61\x62ort\x18\x01 \x01(\x08\x12\x11\n\tchange_id\x18\x02 \x01(\t\".\n\x0bWakeRequest\x12\x0c\n\x04tags\x18\x01 \x03(\t\x12\x11\n\tchange_id\x18\x02 \x01(\t\")\n\x0e\x43hangeResponse\x12\x17\n\x0fweights_version\x18\x01 \x01(\t2\xf8\x05\n\x05\x41\x64min\x12<\n\nGetCluster\x12\x1b.baton.v1.GetClusterRequest\x1a\x11.baton.v1.Cluster\x12\x39\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x18.baton.v1.ChangeResponse\x12K\n\rUpdateWeights\x12\x1e.baton.v1.UpdateWeightsRequest\x1a\x18.baton.v1.ChangeResponse(\x01\x12\x39\n\x05Sleep\x12\x16.baton.v1.SleepRequest\x1a\x18.baton.v1.ChangeResponse\x12\x37\n\x04Wake\x12\x15.baton.v1.WakeRequest\x1a\x18.baton.v1.ChangeResponse\x12:\n\x07Restart\x12\x18.baton.v1.RestartRequest\x1a\x15.baton.v1.RestartInfo\x12=\n\nOpenUpload\x12\x1b.baton.v1.OpenUploadRequest\x1a\x10.baton.v1.Upload0\x01\x12O\n\x0fLoadLoraAdapter\x12 .baton.v1.LoadLoraAdapterRequest\x1a\x18.baton.v1.ChangeResponse(\x01\x12Q\n\x11UnloadLoraAdapter\x12\".baton.v1.UnloadLoraAdapterRequest\x1a\x18.baton.v1.ChangeResponse\x12O\n\x10ResetPrefixCache\x12!.baton.v1.ResetPrefixCacheRequest\x1a\x18.baton.v1.ChangeResponse\x12\x45\n\x0b\x41waitChange\x12\x1c.baton.v1.AwaitChangeRequest\x1a\x18.baton.v1.ChangeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,37 +37,39 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_RESTARTINFO']._serialized_start=478
   _globals['_RESTARTINFO']._serialized_end=555
   _globals['_WORKERINFO']._serialized_start=558
-  _globals['_WORKERINFO']._serialized_end=741
-  _globals['_WORKERINFO_FIGURESENTRY']._serialized_start=695
-  _globals['_WORKERINFO_FIGURESENTRY']._serialized_end=741
-  _globals['_ROUTERINFO']._serialized_start=743
-  _globals['_ROUTERINFO']._serialized_end=808
-  _globals['_SCALEREQUEST']._serialized_start=810
-  _globals['_SCALEREQUEST']._serialized_end=917
-  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=920
-  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=1052
-  _globals['_WEIGHTUPDATE']._serialized_start=1055
-  _globals['_WEIGHTUPDATE']._serialized_end=1226
-  _globals['_OPENUPLOADREQUEST']._serialized_start=1228
-  _globals['_OPENUPLOADREQUEST']._serialized_end=1247
-  _globals['_UPLOAD']._serialized_start=1249
-  _globals['_UPLOAD']._serialized_end=1311
-  _globals['_LOADLORAADAPTERREQUEST']._serialized_start=1314
-  _globals['_LOADLORAADAPTERREQUEST']._serialized_end=1448
-  _globals['_LORAADAPTER']._serialized_start=1451
-  _globals['_LORAADAPTER']._serialized_end=1607
-  _globals['_UNLOADLORAADAPTERREQUEST']._serialized_start=1609
-  _globals['_UNLOADLORAADAPTERREQUEST']._serialized_end=1673
-  _globals['_RESETPREFIXCACHEREQUEST']._serialized_start=1675
-  _globals['_RESETPREFIXCACHEREQUEST']._serialized_end=1700
-  _globals['_WEIGHTFRAME']._serialized_start=1702
-  _globals['_WEIGHTFRAME']._serialized_end=1767
-  _globals['_SLEEPREQUEST']._serialized_start=1769
-  _globals['_SLEEPREQUEST']._serialized_end=1817
-  _globals['_WAKEREQUEST']._serialized_start=1819
-  _globals['_WAKEREQUEST']._serialized_end=1865
-  _globals['_CHANGERESPONSE']._serialized_start=1867
-  _globals['_CHANGERESPONSE']._serialized_end=1908
-  _globals['_ADMIN']._serialized_start=1911
-  _globals['_ADMIN']._serialized_end=2671
+  _globals['_WORKERINFO']._serialized_end=778
+  _globals['_WORKERINFO_FIGURESENTRY']._serialized_start=732
+  _globals['_WORKERINFO_FIGURESENTRY']._serialized_end=778
+  _globals['_STAGEINFO']._serialized_start=780
+  _globals['_STAGEINFO']._serialized_end=818
+  _globals['_ROUTERINFO']._serialized_start=820
+  _globals['_ROUTERINFO']._serialized_end=885
+  _globals['_SCALEREQUEST']._serialized_start=887
+  _globals['_SCALEREQUEST']._serialized_end=994
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=997
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=1129
+  _globals['_WEIGHTUPDATE']._serialized_start=1132
+  _globals['_WEIGHTUPDATE']._serialized_end=1303
+  _globals['_OPENUPLOADREQUEST']._serialized_start=1305
+  _globals['_OPENUPLOADREQUEST']._serialized_end=1324
+  _globals['_UPLOAD']._serialized_start=1326
+  _globals['_UPLOAD']._serialized_end=1388
+  _globals['_LOADLORAADAPTERREQUEST']._serialized_start=1391
+  _globals['_LOADLORAADAPTERREQUEST']._serialized_end=1525
+  _globals['_LORAADAPTER']._serialized_start=1528
+  _globals['_LORAADAPTER']._serialized_end=1684
+  _globals['_UNLOADLORAADAPTERREQUEST']._serialized_start=1686
+  _globals['_UNLOADLORAADAPTERREQUEST']._serialized_end=1750
+  _globals['_RESETPREFIXCACHEREQUEST']._serialized_start=1752
+  _globals['_RESETPREFIXCACHEREQUEST']._serialized_end=1777
+  _globals['_WEIGHTFRAME']._serialized_start=1779
+  _globals['_WEIGHTFRAME']._serialized_end=1844
+  _globals['_SLEEPREQUEST']._serialized_start=1846
+  _globals['_SLEEPREQUEST']._serialized_end=1894
+  _globals['_WAKEREQUEST']._serialized_start=1896
+  _globals['_WAKEREQUEST']._serialized_end=1942
+  _globals['_CHANGERESPONSE']._serialized_start=1944
+  _globals['_CHANGERESPONSE']._serialized_end=1985
+  _globals['_ADMIN']._serialized_start=1988
+  _globals['_ADMIN']._serialized_end=2748
 # @@protoc_insertion_point(module_scope)

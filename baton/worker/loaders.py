@@ -11,6 +11,7 @@ from baton.models.description import ModelDescription, Progress
 from baton.models.stages import Stage
 from baton.worker.backend import Backend
 from baton.worker.cores import BusyFlag
+from baton.worker.stages import StageHosts
 
 _LOADERS = {"native": "baton.engine.loading", "tensorrt_llm": "baton.trtllm.loading"}
 _DESCRIBERS = _LOADERS | {"native": "baton.models.hub"}  # so that the launcher imports no kernels
@@ -43,8 +44,13 @@ class Loader(Protocol):
         busy_flag: BusyFlag | None,
         progress: Progress,
         host: str = ...,
+        stages: StageHosts | None = ...,
+        num_sharing: int | None = ...,
     ) -> Backend:
-        """`host` is the worker's address in the cluster."""
+        """`host` is the worker's address in the cluster.
+
+        `stages` hosts its earlier stages, if it has any. This machine has `num_sharing` of all its stages.
+        """
 
 
 def loader_of(config: EngineConfig) -> Loader:

@@ -38,8 +38,11 @@ def banner(deployment: Deployment, summary: Summary, asked: ClusterConfig) -> st
         member = worker.member
         engine = worker.engine
         ranks = f"{engine.tensor_parallel_size} ranks on " if engine.tensor_parallel_size > 1 else ""
+        if engine.pipeline_parallel_size > 1:
+            ranks = f"{engine.pipeline_parallel_size} stages {'of ' + ranks if ranks else 'on '}"
         pool = f", {worker.num_blocks} KV blocks of {engine.block_size} tokens" if worker.num_blocks else ""
         lines.append(f"  {member.id}  pid {member.pid} at {member.address}, {ranks}{worker.processor}{pool}")
+        lines += [f"    stage {index}  pid {each.pid} on {each.host}" for index, each in enumerate(member.stages)]
     if asked.context and not deployment.config.context:
         lines.append("  It runs unsplit, as with --context 0, because two copies of the model do not fit this machine.")
     lines += [f"  max model length  {summary.max_model_len} tokens", *deployment.intake.describe()]
@@ -86,12 +89,16 @@ def sample_settings(deployment: Deployment, max_tokens: int) -> dict[str, Any]:
 def inexactness(workers: list[WorkerSummary]) -> list[str]:
     """List the reasons why a request's bits could depend on how it is served."""
     engines = [worker.engine for worker in workers]
+    processors = {name for worker in workers for name in (worker.processor, *worker.stage_processors)}
     reasons = {
         "TensorRT-LLM's results depend on the batch": any(each.backend != "native" for each in engines),
         "--draft-acceptance rejection is on": any(each.draft_acceptance == "rejection" for each in engines),
-        "the workers differ in tensor-parallel degree": len({each.tensor_parallel_size for each in engines}) > 1,
-        "the workers run on different kinds of processor": len({worker.processor for worker in workers}) > 1,
+        "the workers run on different kinds of processor": len(processors) > 1,
     }
+    for worker in workers:
+        degree = worker.engine.tensor_parallel_size
+        reason = f"--tensor-parallel-size {degree} cannot keep the model's order of sums, so other degrees' bits differ"
+        reasons[reason] = worker.engine.backend == "native" and not worker.has_exact_degree
     return [reason for reason, holds in reasons.items() if holds]
 
 
@@ -99,6 +106,9 @@ def status_lines(info: dict[str, Any]) -> list[str | Table]:
     table = Table(*(name.replace("_", " ") for name in _COLUMNS), box=None, pad_edge=False)
     for worker in info["workers"]:
         table.add_row(*("-" if worker.get(name) in (None, "") else escape(str(worker[name])) for name in _COLUMNS))
+        for index, stage in enumerate(worker.get("stages", ())):
+            cells = {"id": f"  stage {index}", "address": stage["host"], "pid": str(stage["pid"])}
+            table.add_row(*(escape(cells.get(name, "")) for name in _COLUMNS))
     head = f"{info['state']}, weights {info['weights_version']}, {info['queued']} queued"
     head += f", controller pid {info['controller']['pid']}"
     restart = info["restart"]

@@ -6,7 +6,7 @@ port: 8000
 routers: 2
 
 device: cuda
-tensor_parallel_size: 4  # the same for both roles, so that answers are exact
+tensor_parallel_size: 4  # a role may set its own, and the answers stay the same
 max_model_len: 32768
 free_gpu_memory_fraction: 0.85
 

@@ -92,4 +92,6 @@ class Autoscaling:
             self._runtime.ask_for_nodes([])
             return
         engines = [self._config.engine_of(role) for role in [*(worker.role for worker in workers), *added]]
-        self._runtime.ask_for_nodes([engine.tensor_parallel_size for engine in engines if engine.device != "cpu"])
+        on_gpus = [engine for engine in engines if engine.device != "cpu"]
+        stages = [engine.tensor_parallel_size for engine in on_gpus for _ in range(engine.pipeline_parallel_size)]
+        self._runtime.ask_for_nodes(stages)

@@ -43,11 +43,12 @@ from baton.deploy.control.processes.runtime import Runtime
 from baton.deploy.control.processes.supervision import answers_of_the_living
 from baton.deploy.control.service import ControlService, serve_control
 from baton.deploy.deployment import Deployment, Summary, WorkerSummary
-from baton.deploy.hosts.host import Stage
+from baton.deploy.hosts.host import Activity
 from baton.deploy.hosts.worker import WorkerHost
 from baton.deploy.preparing import prepare_restart
 from baton.deploy.staging import StoredAdapter
 from baton.errors import InvalidRequestError, StartupError, UnavailableError
+from baton.models.tensors.slices import is_exact
 from baton.storage.state import make_private
 from baton.transport.members import MAX_VERSION_LENGTH, MEMORY_TAGS, ControllerEndpoint, Restart, UpdateMode
 
@@ -105,7 +106,14 @@ class Controller:
         if (report := self._loop.routers.report) and report.unreached_workers:
             raise StartupError(f"a router gets no answer from the worker at {min(report.unreached_workers)}")
         workers = [
-            WorkerSummary(worker.member(), engine, loaded.processor, loaded.num_blocks)
+            WorkerSummary(
+                member=worker.member(),
+                engine=engine,
+                processor=loaded.processor,
+                num_blocks=loaded.num_blocks,
+                stage_processors=worker.stage_processors,
+                has_exact_degree=is_exact(self.deployment.model.architecture, engine.tensor_parallel_size),
+            )
             for worker in sorted(self._loop.workers.all, key=lambda worker: worker.role)
             if (engine := worker.record.engine) and (loaded := worker.record.loaded)
         ]
@@ -126,7 +134,7 @@ class Controller:
         """Let running requests finish, and then end every other process."""
         await self._make(changes.Stop(_STOP_ID))
 
-    async def stages(self) -> dict[str, Stage]:
+    async def stages(self) -> dict[str, Activity]:
         """Tell what each worker's process is doing, for the launcher's progress bars."""
         return {worker.id: worker.process.stage for worker in self._loop.workers.all if worker.process}
 

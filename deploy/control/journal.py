@@ -47,6 +47,17 @@ class Phase(Enum):
 
 
 @dataclass
+class StageRecord:
+    """One of a worker's earlier stages. `WorkerRecord` has the same fields for the last stage."""
+
+    node: Node
+    local_index: int | None = None
+    reservation: Reservation | None = None
+    actor_name: str = ""
+    pid: int = 0
+
+
+@dataclass
 class WorkerRecord:
     """A worker, through all the processes that it has one after another."""
 
@@ -55,7 +66,7 @@ class WorkerRecord:
     node: Node
     port: int  # 0 unless the config fixes the worker's address
     restart_number: int
-    local_index: int | None = None  # among the workers of its node
+    local_index: int | None = None  # among the workers and stages of its node
     reservation: Reservation | None = None
     engine: EngineConfig | None = None  # with its pool sized
     loaded: Loaded | None = None
@@ -66,6 +77,15 @@ class WorkerRecord:
     is_draining: bool = False  # it gets no new requests, and leaves once its last one has ended
     has_unlike_successor: bool = False  # it has to leave before a worker with other arithmetic can start
     num_losses: int = 0
+    earlier_stages: list[StageRecord] = field(default_factory=list)
+
+    @property
+    def stages(self) -> list["StageRecord | WorkerRecord"]:
+        """List where each stage runs. The last one runs in the worker's own process."""
+        return [*self.earlier_stages, self]
+
+    def num_stages_on(self, node: Node) -> int:
+        return sum(stage.node.id == node.id for stage in self.stages)
 
 
 class RouterStage(Enum):
@@ -134,8 +154,8 @@ class Journal:
     # The first workers fix both lengths, so that no answer depends on which worker gives it.
     sized_max_model_len: int | None = None  # what every worker's pool is sized for
     served_max_model_len: int | None = None  # what the routers accept; a backend may find as it loads that less fits
-    # The first fingerprint that a worker gave, by the weights' id, its processor and its tensor-parallel degree.
-    fingerprints: dict[tuple[str, str, int], str] = field(default_factory=dict)
+    # The first fingerprint that a worker gave, by the weights' id and its processor.
+    first_fingerprints: dict[tuple[str, str], str] = field(default_factory=dict)
     num_workers_awaiting_nodes: int = 0  # that the autoscaler wants, and for which it has asked the runtime for nodes
 
     @property
@@ -168,10 +188,10 @@ class Journal:
 
     def processes_in_service(self) -> tuple[list[str], list[Reservation]]:
         """Name the actors and reservations that a new controller keeps. All others were still starting."""
-        workers = [record for record in self.workers if record.is_up]
+        stages = [stage for record in self.workers if record.is_up for stage in record.stages]
         routers = [record for record in self.routers if record.stage is not RouterStage.DOWN]
-        actor_names = [record.actor_name for record in workers] + [record.actor_name for record in routers]
-        return actor_names, [record.reservation for record in workers if record.reservation]
+        actor_names = [stage.actor_name for stage in stages] + [record.actor_name for record in routers]
+        return actor_names, [stage.reservation for stage in stages if stage.reservation]
 
     def has_seen(self, change_id: str) -> bool:
         return change_id in self.outcomes or any(change.id == change_id for change in self.changes)

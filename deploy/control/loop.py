@@ -27,7 +27,8 @@ from baton.deploy.control.moves.restarting import Restarter
 from baton.deploy.control.processes import encoding
 from baton.deploy.control.processes.routers import RouterSet
 from baton.deploy.control.processes.runtime import Runtime
-from baton.deploy.control.processes.workers import Target, WorkerSet
+from baton.deploy.control.processes.state import Target
+from baton.deploy.control.processes.workers import WorkerSet
 from baton.deploy.control.store import Store
 from baton.transport.members import ControllerEndpoint, View
 

@@ -1,1 +1,1 @@
-"""The processes of routers and workers. Ray's actors are these classes, but nothing here needs Ray."""
+"""The processes of routers, workers and stages. Ray's actors are these classes, but nothing here needs Ray."""

@@ -14,10 +14,10 @@ import uvloop
 from baton.deploy.deployment import Deployment
 
 T = TypeVar("T")
-Stage = tuple[str, int, int]  # what a process is doing, parts done, parts in all
+Activity = tuple[str, int, int]  # what a process is doing, parts done, parts in all
 
-STARTING: Stage = "starting", 0, 1
-READY: Stage = "ready", 1, 1
+STARTING: Activity = "starting", 0, 1
+READY: Activity = "ready", 1, 1
 
 
 def calm_garbage_collector() -> None:
@@ -55,7 +55,7 @@ class Host:
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="baton-service", daemon=True).start()
 
-    def check(self) -> Stage:
+    def check(self) -> Activity:
         """Tell the controller what the process is doing. The answer comes only if the service's loop runs."""
         self.num_checks += 1
         return self._run(asyncio.sleep(0, self._stage))

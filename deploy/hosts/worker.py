@@ -1,15 +1,10 @@
 """A worker's process. Its server stays up while its weights are staged, loaded, replaced and given back."""
 
-import ctypes
-import gc
 import os
-import shutil
-import sys
 import threading
-import time
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,12 +15,14 @@ from baton.ctx_worker.service import ContextService
 from baton.deploy import broadcast
 from baton.deploy.copying import WeightStoreService, fetch_folder
 from baton.deploy.deployment import Deployment
-from baton.deploy.hosts.host import READY, Host, Stage, calm_garbage_collector
+from baton.deploy.hosts import computing, files
+from baton.deploy.hosts.host import READY, Activity, Host
+from baton.deploy.hosts.stage import PlacedStage, RemoteStage, RemoteStages
 from baton.deploy.staging import StoredAdapter, WeightSet, files_in, filling
 from baton.engine.devices import choose_device
 from baton.errors import BatonError, ForbiddenError, StartupError, UnavailableError
 from baton.gen_worker.service import GenerationService
-from baton.models.description import ModelDescription
+from baton.models.stages import Stage
 from baton.storage.state import make_private
 from baton.transport import rpc
 from baton.transport.trust import Trust
@@ -36,10 +33,7 @@ from baton.worker import resources
 from baton.worker.backend import Changeable
 from baton.worker.channel import BackendHolder, WorkerService
 from baton.worker.cores import BusyFlag
-from baton.worker.loaders import describe_draft, describe_model, loader_of
-
-SWITCH_INTERVAL_S = 0.0005  # how long the engine's thread can wait for the GIL
-_COLLECTIONS = 20  # 50 ms apart, so an unloaded backend gets a second to be let go
+from baton.worker.loaders import describe_draft, loader_of
 
 Switch = Callable[[], Awaitable[None]]
 
@@ -80,9 +74,10 @@ class TrialHost(Host):
 
 
 class WorkerHost(Host):
-    """Owns the worker's backend and its copies of staged folders. Only the controller calls it.
+    """Owns the worker's backend and its copies of staged folders, and changes its earlier stages.
 
-    A call that changes the worker names its controller's epoch, and is refused once a later controller has called.
+    Only the controller calls it. A call that changes the worker names its controller's epoch, and is refused once a
+    later controller has called.
     """
 
     def __init__(self, deployment: Deployment, node_id: str, local_index: int) -> None:
@@ -98,28 +93,31 @@ class WorkerHost(Host):
         make_private(deployment.state)
         self._busy_flag = BusyFlag.take(scratch / f"busy-{node_id[:16]}", local_index)
         # What an earlier process has left there stays, since it may be the only copy.
-        self._copies = deployment.state / f"weights-{node_id[:16]}-{local_index}"
+        self._copies = files.folder_for_copies(deployment, node_id, local_index)
 
-    def check(self) -> Stage:
+    def check(self) -> Activity:
         if self._holder.failure:
             raise UnavailableError(self._holder.failure)
         return super().check()
 
-    def open(self, config: EngineConfig, host: str, port: int) -> tuple[int, str]:
-        """Find the model on this node, and start the server. Return the process id and the address."""
+    def open(self, config: EngineConfig, host: str, port: int, stages: Sequence[PlacedStage] = ()) -> tuple[int, str]:
+        """Find the model on this node, and start the server. Return the process id and the address.
+
+        `stages` are the worker's earlier ones.
+        """
         deployment = self._deployment
-        self._model = model = deployment.model
         self._draft = draft = deployment.draft
         if config.backend == "native":
             choose_device(config)  # a GPU that cannot be used is refused before the download
-        if not all(map(os.path.exists, model.weight_files)):
-            self._model = replace(model, weight_files=describe_model(model.name, config, model.commit).weight_files)
+        self._model = files.model_on_this_node(deployment.model, config)
         if draft and not all(map(os.path.exists, draft.weight_files)):
             drafting = next(each for each in map(deployment.config.engine_of, ROLES) if each.has_trained_drafter)
             self._draft = describe_draft(drafting, self._model, draft.commit)
         self._host = host
         store = WeightStoreService(self._folder_of)
         self._server, address = self._run(serve_worker(self._holder, deployment.trust, host, port, store))
+        self._earlier_stages = [RemoteStage(each, self._model.weight_files, address) for each in stages]
+        self._num_stages_here = 1 + sum(each.is_beside_worker for each in stages)
         return os.getpid(), address
 
     def adopt(self, epoch: int, controller_address: str, controller_node: str) -> WeightSet | None:
@@ -138,13 +136,17 @@ class WorkerHost(Host):
             self._epoch = epoch
             yield
 
-    def size(self, config: EngineConfig, num_sharing: int, offloaded_gib: float) -> EngineConfig:
-        """Return `config` with its pool sized. `offloaded_gib` is the sum over all of this node's workers."""
+    def size(
+        self, config: EngineConfig, num_sharing: int, offloaded_gib: float, stages: Sequence[Stage] = ()
+    ) -> EngineConfig:
+        """Return `config` with the pool that `stages` can hold here.
+
+        `offloaded_gib` is the sum over all of this node's workers.
+        """
         if offloaded_gib > (total := resources.memory().total / 2**30):
             raise StartupError(f"--kv-offloading-size adds up to {offloaded_gib:g} GiB on a node that has {total:.1f}")
-        return loader_of(config).size_pool(
-            config, self._model, self._draft if config.has_trained_drafter else None, num_sharing
-        )
+        draft = self._draft if config.has_trained_drafter else None
+        return loader_of(config).size_pool(config, self._model, draft, num_sharing, stages)
 
     def check_update(self, config: EngineConfig) -> None:
         loader_of(config).check_update()
@@ -177,7 +179,7 @@ class WorkerHost(Host):
             num_blocks = backend.caches[0].num_blocks if backend.caches else backend.stats().get("blocks")
             return Loaded(
                 fingerprint=backend.arithmetic.weights,
-                processor=_processor(),
+                processor=computing.processor_name(),
                 num_blocks=num_blocks,
                 max_model_len=backend.info.max_model_len,
                 arithmetic_version=ARITHMETIC_VERSION,
@@ -201,22 +203,17 @@ class WorkerHost(Host):
         """Drop what was staged and is not wanted."""
         with self._obeying(epoch):
             self._staged = None
-            for folder in self._copies.glob("*"):
-                if folder.stem not in keys:  # a folder that a broadcast is still filling has a suffix
-                    shutil.rmtree(folder)
+            files.keep_only(self._copies, keys)
+            for stage in self._earlier_stages:
+                stage.tidy(keys)
 
     def _stage_weights(self, weights: WeightSet) -> Switch | None:
         if self._staged is None or self._staged[0] != weights:
             self._staged = None
-            model = self._with_weights(weights)
+            model = files.with_weights(self._model, weights, self._files_of)
             if isinstance(backend := self._holder.backend, Changeable):
                 self._staged = weights, backend.stage_weights(model)
         return self._staged and self._staged[1]
-
-    def _with_weights(self, weights: WeightSet) -> ModelDescription:
-        files = weights.files(self._model.weight_files, self._files_of)
-        scratch_folder = os.path.dirname(files[-1]) if weights.keys else None
-        return replace(self._model, weight_files=files, scratch_folder=scratch_folder)
 
     def _folder_of(self, key: str) -> Path:
         """A worker on a node where a controller runs, or has run, finds the tensors in that one's folder."""
@@ -227,12 +224,12 @@ class WorkerHost(Host):
         deployment = self._deployment
         if self._node_id != deployment.controller_node and not files_in(self._copies / key):
             self._run(fetch_folder(deployment.controller_address, deployment.trust, self._copies / key))
-        if not (files := files_in(self._folder_of(key))):  # no files would mean random weights
+        if not (found := files_in(self._folder_of(key))):  # no files would mean random weights
             raise BatonError(f"the staged tensors are gone from {deployment.store / key}")
-        return files
+        return found
 
     def _load(self, role: Role, config: EngineConfig, weights: WeightSet) -> None:
-        model = self._with_weights(weights)
+        model = files.with_weights(self._model, weights, self._files_of)
         self._unload()
 
         def report(stage: str, done: int, total: int) -> None:
@@ -243,9 +240,11 @@ class WorkerHost(Host):
 
         report("loading", 0, 1)
         draft = self._draft if config.has_trained_drafter else None
-        backend = loader_of(config).load_backend(role, model, config, draft, self._busy_flag, report, self._host)
-        sys.setswitchinterval(SWITCH_INTERVAL_S)
-        calm_garbage_collector()
+        stages = RemoteStages(self._deployment.trust, self._earlier_stages)
+        backend = loader_of(config).load_backend(
+            role, model, config, draft, self._busy_flag, report, self._host, stages, self._num_stages_here
+        )
+        computing.prepare_to_step()
         self._run(install())
         self._stage = READY
 
@@ -257,27 +256,9 @@ class WorkerHost(Host):
         self._stage = "unloading", 0, 1
         backend = weakref.ref(self._holder.backend)
         self._run(self._holder.remove())
-        gc.unfreeze()
-        for _ in range(_COLLECTIONS):  # calls that have just ended refer to it a little longer
-            gc.collect()
-            if backend() is None:
-                break
-            time.sleep(0.05)
-        if torch := sys.modules.get("torch"):
-            torch.cuda.empty_cache()
-        with suppress(AttributeError):  # only glibc has it, and keeps freed memory otherwise
-            ctypes.CDLL(None).malloc_trim(0)
+        computing.give_memory_back(backend)
         self._stage = READY
 
     def clean_up(self) -> None:
         """Remove the cluster's folders on this node, since the cluster is going down."""
-        shutil.rmtree(self._deployment.scratch_folder, ignore_errors=True)
-        shutil.rmtree(self._deployment.state, ignore_errors=True)
-
-
-def _processor() -> str:
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        return str(torch.cuda.get_device_name())
-    from llvmlite.binding import get_host_cpu_name
-
-    return str(get_host_cpu_name())
+        files.remove_folders(self._deployment)

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import math
 import threading
 import uuid
 from collections.abc import Callable, Collection, Sequence
@@ -24,6 +25,7 @@ from baton.deploy.hosts.host import Host, start_logging
 from baton.deploy.hosts.router import RouterHost
 from baton.deploy.ray import actors, private, succession
 from baton.deploy.ray.head import Head, result_of
+from baton.deploy.ray.link import RayLink
 from baton.errors import StartupError, UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -66,6 +68,9 @@ class RayActor:
                 ray.kill(handle)
 
         self._head.call(kill)
+
+    def link(self) -> RayLink:
+        return RayLink(self.name)
 
 
 class RayRuntime:
@@ -196,6 +201,7 @@ def _living_nodes() -> list[Node]:
             cpus=each["Resources"].get("CPU", 0),
             gpus=each["Resources"].get("GPU", 0),
             free_gpus=free.get(each["NodeID"], {}).get("GPU", 0),
+            memory_bytes=each["Resources"].get("memory") or math.inf,
         )
         for each in sorted(ray.nodes(), key=lambda each: each["NodeManagerAddress"])
         if each["Alive"]

@@ -43,12 +43,19 @@ def read_launcher(name):
 def gpus_needed(name):
     config = load_config(DEPLOY / "configs" / f"{name}.yaml", {})
     engines = {role: config.engine_of(role) for role in ("context", "generation")}
-    return sum(config.count_of(role) * e.tensor_parallel_size for role, e in engines.items() if e.device != "cpu")
+    return sum(config.count_of(role) * e.num_ranks for role, e in engines.items() if e.device != "cpu")
 
 
 def test_every_config_loads_and_takes_the_gpus_that_it_is_named_for():
     needed = {path.stem: gpus_needed(path.stem) for path in (DEPLOY / "configs").glob("*.yaml")}
-    assert needed == {"laptop": 0, "cpu-nodes": 0, "two-gpus": 2, "tensorrt-llm": 2, "two-nodes": 16}
+    assert needed == {
+        "laptop": 0,
+        "cpu-nodes": 0,
+        "two-gpus": 2,
+        "tensorrt-llm": 2,
+        "two-nodes": 16,
+        "across-nodes": 16,
+    }
 
 
 def test_the_launcher_files_pass_rays_own_checks():

@@ -12,6 +12,7 @@ from baton.deploy.control.controller import Controller
 from baton.deploy.control.nodes import Node
 from baton.deploy.hosts.host import READY
 from baton.deploy.hosts.router import RouterHost
+from baton.deploy.hosts.stage import StageProcessHost
 from baton.deploy.hosts.worker import Loaded, WorkerHost
 from baton.errors import ForbiddenError
 from baton.transport.members import RouterReport
@@ -48,6 +49,9 @@ class Process:
         if self.runtime.is_current:
             self.alive = False
 
+    def link(self):
+        return self
+
     async def call(self, method, *arguments):
         return await asyncio.shield(self.runtime.outside(self._serve(method.__name__, arguments)))
 
@@ -69,7 +73,27 @@ class Process:
         return self.runtime.arithmetic_version
 
 
+class Stage(Process):
+    KV_BLOCKS = 7
+    has_cleaned_up = False
+
+    def open(self, config, host):
+        return self.pid
+
+    def size(self, config, num_sharing, stages):
+        self.sized_stages = stages
+        return replace(config, kv_blocks=self.KV_BLOCKS, max_model_len=128)
+
+    def processor(self):
+        return "processor"
+
+    def clean_up(self):
+        self.has_cleaned_up = True
+
+
 class Worker(Process):
+    KV_BLOCKS = 8
+
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.address = ""
@@ -77,6 +101,7 @@ class Worker(Process):
         self.adapters = set()
         self.copies = set()  # the keys of the weights on its disk
         self.num_loads = 0
+        self.stages = []  # its earlier ones
         self._arithmetic_version = self.runtime.arithmetic_version
         self._epoch = 0
 
@@ -89,13 +114,16 @@ class Worker(Process):
             raise ForbiddenError("the controller has been replaced")
         self._epoch = epoch
 
-    def open(self, config, host, port):
+    def open(self, config, host, port, placed):
+        self.placed = placed
+        self.stages = [each.link for each in placed]
         self.address = f"{host}:{port or self.pid}"
         assert [each.address for each in self.runtime.living].count(self.address) == 1, "its port is taken"
         return self.pid, self.address
 
-    def size(self, config, *_):
-        return replace(config, kv_blocks=8, max_model_len=128)
+    def size(self, config, num_sharing, offloaded_gib, stages):
+        self.sized_stages = stages
+        return replace(config, kv_blocks=self.KV_BLOCKS, max_model_len=128)
 
     def adopt(self, epoch, *_):
         self._obey(epoch)
@@ -105,6 +133,8 @@ class Worker(Process):
         self._obey(epoch)
         self.weights = None
         self.adapters = set()
+        self.config = config
+        assert len(self.stages) == config.pipeline_parallel_size - 1
         self.runtime.on_load(self, weights.version)
         self.weights = weights
         self.num_loads += 1
@@ -223,11 +253,13 @@ class Runtime:
     def __init__(self, deployment, num_nodes, gpus):
         self._deployment = deployment
         self._nodes = []
+        self._lost_node_ids = set()
         self._pids = count(1)
         self._saved = {}
         self._controllers_tasks = set()
         self.epoch = 0
         self.workers = []
+        self.stages = []
         self.routers = []
         self.trials = []
         self.reservations = {}
@@ -264,6 +296,11 @@ class Runtime:
 
     def add_node(self, gpus, cpus=4):
         self._nodes.append((f"node-{len(self._nodes)}", f"10.0.0.{len(self._nodes)}", cpus, gpus, gpus))
+
+    def lose_node(self, node_id):
+        self._lost_node_ids.add(node_id)
+        for process in self.workers + self.stages:
+            process.alive &= process.node_id != node_id
 
     @property
     def is_current(self):
@@ -322,18 +359,18 @@ class Runtime:
         await self.has_head.wait()
 
     def attach(self, name):
-        return next(each for each in self.workers + self.routers if each.name == name)
+        return next(each for each in self.workers + self.stages + self.routers if each.name == name)
 
     def end_all_but(self, actor_names, reservations):
         self.reservations = {name: held for name, held in self.reservations.items() if name in reservations}
-        for process in self.workers + self.routers + self.trials:
+        for process in self.workers + self.stages + self.routers + self.trials:
             process.alive &= process.name in actor_names
 
     def ask_for_nodes(self, gpus_of_workers):
         self.wanted_gpus = gpus_of_workers
 
     def nodes(self):
-        return [Node(*each) for each in self._nodes]
+        return [Node(*each) for each in self._nodes if each[0] not in self._lost_node_ids]
 
     def this_node(self):
         return self._nodes[0][:2]
@@ -354,9 +391,11 @@ class Runtime:
     def spawn(self, kind, deployment, *arguments, node_id, max_concurrency, reservation=None):
         self._effect("before spawning")
         assert reservation is None or reservation in self.reservations
-        pretend, processes = {WorkerHost: (Worker, self.workers), RouterHost: (Router, self.routers)}.get(
-            kind, (Process, self.trials)
-        )
+        pretend, processes = {
+            WorkerHost: (Worker, self.workers),
+            StageProcessHost: (Stage, self.stages),
+            RouterHost: (Router, self.routers),
+        }.get(kind, (Process, self.trials))
         processes.append(process := pretend(self, next(self._pids), node_id, deployment))
         self._effect("after spawning")
         return process
@@ -386,4 +425,8 @@ class Runtime:
         assert sorted(router.pid for router in view.routers) == [each.pid for each in self.routers if each.alive]
         assert not any(member.draining for member in view.members)
         assert not any(trial.alive for trial in self.trials)
-        assert len(self.reservations) == (len(self.living) if self._nodes[0][3] else 0)
+        stages = [stage for worker in self.living for stage in worker.stages]
+        assert {stage for stage in self.stages if stage.alive} == set(stages)
+        listed = [stage.pid for member in view.members for stage in member.stages[:-1]]
+        assert sorted(listed) == sorted(stage.pid for stage in stages)
+        assert len(self.reservations) == (len(self.living + stages) if self._nodes[0][3] else 0)

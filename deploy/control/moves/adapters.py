@@ -8,7 +8,7 @@ import logging
 
 from baton.deploy.control.changes import LoadAdapter, UnloadAdapter, check_name_is_free
 from baton.deploy.control.moves import Cluster
-from baton.deploy.control.processes.workers import Target
+from baton.deploy.control.processes.state import Target
 from baton.deploy.staging import StoredAdapter
 from baton.errors import InvalidRequestError, NotFoundError
 

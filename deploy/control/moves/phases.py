@@ -16,7 +16,7 @@ from baton.deploy.control.changes import Change, Resize, RollingRestart, Sleep, 
 from baton.deploy.control.journal import Phase
 from baton.deploy.control.moves import Cluster
 from baton.deploy.control.moves.resizing import Resizer
-from baton.deploy.control.processes.workers import Target
+from baton.deploy.control.processes.state import Target
 from baton.deploy.staging import WeightSet, overlaid, remove_folder
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.transport.members import MEMORY_TAGS, ClusterState, UpdateMode
@@ -203,7 +203,8 @@ class Phases:
         journal.finish(update)
         weights = journal.reached.weights
         journal.used_versions.add(weights.version)
-        journal.fingerprints = {kind: each for kind, each in journal.fingerprints.items() if kind[0] == weights.id}
+        fingerprints = journal.first_fingerprints
+        journal.first_fingerprints = {kind: each for kind, each in fingerprints.items() if kind[0] == weights.id}
         logger.info("the weights are now version %r", weights.version)
 
     def _advance_falling_asleep(self) -> None:

@@ -22,14 +22,15 @@ from dataclasses import dataclass
 
 from baton.config import ROLES, ClusterConfig, Role
 from baton.deploy.control.changes import Change, Resize, RollingRestart, Start
-from baton.deploy.control.journal import WorkerRecord
+from baton.deploy.control.journal import StageRecord, WorkerRecord
 from baton.deploy.control.moves import Cluster
-from baton.deploy.control.nodes import Demand, gpus_for, place
+from baton.deploy.control.nodes import demand_of, place
 from baton.deploy.control.processes.routers import REACH_TIMEOUT_S
+from baton.deploy.control.processes.state import Target, Worker
 from baton.deploy.control.processes.supervision import Process, backoff_s
-from baton.deploy.control.processes.workers import Target, Worker
 from baton.deploy.hosts.worker import TrialHost
 from baton.errors import BatonError, NoRoomError, StartupError
+from baton.models.tensors.slices import num_slices
 from baton.worker.cores import MAX_WORKERS_PER_NODE
 
 logger = logging.getLogger(__name__)
@@ -133,24 +134,27 @@ class Resizer:
     def plan(self, roles: Sequence[Role], leaving: Sequence[Worker], restart_number: int) -> list[Worker]:
         """Place new workers on the nodes as they will be without the `leaving` ones, or raise. Start nothing."""
         config = self._config_of(restart_number)
-        nodes = self._workers.nodes_without(leaving)
+        nodes = self._workers.starter.nodes_without(leaving)
         taken = {(each.record.node.ip, each.record.port) for each in self._workers.all if each not in leaving}
         free = [each for each in self._journal.fixed_addresses if (each.ip, each.port) not in taken]
         if self._journal.served_max_model_len is not None:  # only the cluster's start fails for a host that is gone
             free = [each for each in free if any(node.ip == each.ip for node in nodes)]
+        model = self._deployments.first.model.architecture
         demands = []
         ports = []
         for role in roles:
             address = next((each for each in free if each.role == role), None)
             if address:
                 free.remove(address)
-            demands.append(Demand(role, gpus_for(config.engine_of(role), nodes), address.ip if address else None))
+            demands.append(demand_of(role, config.engine_of(role), model, nodes, address.ip if address else None))
             ports.append(address.port if address else 0)
-        chosen = place(demands, nodes, avoid=self._workers.distrusted_node_id)
-        return [
-            Worker(WorkerRecord("", demand, node, port=port, restart_number=restart_number), is_arriving=True)
-            for demand, node, port in zip(demands, chosen, ports, strict=True)
-        ]
+        chosen = place(demands, nodes, avoid=self._workers.starter.distrusted_node_id)
+        workers = []
+        for demand, (*earlier_nodes, node), port in zip(demands, chosen, ports, strict=True):
+            record = WorkerRecord("", demand, node, port=port, restart_number=restart_number)
+            record.earlier_stages = [StageRecord(each) for each in earlier_nodes]
+            workers.append(Worker(record, is_arriving=True))
+        return workers
 
     def _make_next_move(self) -> None:
         surplus, missing = self._difference()
@@ -224,13 +228,14 @@ class Resizer:
 
     def _need_room(self, new: Sequence[Worker], leaving: Sequence[Worker]) -> bool:
         """Tell whether the `new` workers can start only once the `leaving` ones have gone."""
-        for node in self._workers.nodes_without([]):
-            arriving = [worker.record for worker in new if worker.record.node.id == node.id]
-            going = [worker.record for worker in leaving if worker.record.node.id == node.id]
+        for node in self._workers.starter.nodes_without([]):
+            arriving = [worker.record for worker in new for _ in range(worker.record.num_stages_on(node))]
+            going = [worker.record for worker in leaving if worker.record.num_stages_on(node)]
             gpus = sum(record.demand.gpus for record in arriving)
             lacks_gpus = gpus > node.free_gpus or 0 < gpus < 1  # a shared GPU's memory is all taken
             lacks_places = len(node.roles) + len(arriving) > MAX_WORKERS_PER_NODE
-            lacks_port = any(ours.port and ours.port == theirs.port for ours in arriving for theirs in going)
+            taken_ports = {record.port for record in going if record.port and record.node.id == node.id}
+            lacks_port = any(record.port in taken_ports for record in arriving if record.node.id == node.id)
             if going and (lacks_gpus or lacks_places or lacks_port):
                 return True
         return False
@@ -241,7 +246,7 @@ class Resizer:
         This takes no GPU.
         """
         deployment = self._deployments.of_restart(workers[0].record.restart_number)
-        for node_id in {worker.record.node.id for worker in workers}:
+        for node_id in {stage.node.id for worker in workers for stage in worker.record.stages}:
             actor = self._runtime.spawn(TrialHost, deployment, node_id=node_id, max_concurrency=2)
             trial = Process[TrialHost](actor, deployment.config.router.worker_timeout, on_loss=self._wake)
             try:
@@ -253,16 +258,18 @@ class Resizer:
     def _computes_unlike(self, old: Worker, arrival: _Arrival) -> bool:
         """Tell whether the new workers could not go on with the replies of `old`.
 
-        With Baton's own engine, a restart can change only these two of `REPLY_FIELDS`. A new release of TensorRT-LLM
-        changes `backend` too, which the trial does not find out.
+        With Baton's own engine, a restart can change only two of `REPLY_FIELDS`: the version, and the number of slices,
+        by way of a degree that is not exact. A new release of TensorRT-LLM changes `backend` too, which the trial does
+        not find out.
         """
         engine = old.record.engine
         loaded = old.record.loaded
         if engine is None or loaded is None or arrival.trial is None:
             return False
         new = self._config_of(arrival.workers[0].record.restart_number).engine_of(old.role)
-        has_other_ranks = new.tensor_parallel_size != engine.tensor_parallel_size
-        return has_other_ranks or arrival.trial.result() != loaded.arithmetic_version
+        model = self._deployments.first.model.architecture
+        slices = {num_slices(model, each.tensor_parallel_size) for each in (new, engine)}
+        return len(slices) > 1 or arrival.trial.result() != loaded.arithmetic_version
 
     def _advance_arrival(self, arrival: _Arrival, target: Target) -> None:
         if arrival.trial and not arrival.trial.done():

@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from baton.deploy.control.nodes import Node
 from baton.deploy.hosts.host import Host
+from baton.deploy.hosts.stage import Link
 
 T = TypeVar("T")
 
@@ -24,6 +25,9 @@ class Actor(Protocol):
         """Tell whether the process is not to blame for its silence, because the runtime cannot start it at present."""
 
     def kill(self) -> None: ...
+
+    def link(self) -> Link:
+        """Return what another of the cluster's processes needs to call it."""
 
 
 class Runtime(Protocol):
@@ -75,10 +79,10 @@ class Runtime(Protocol):
     def this_node(self) -> tuple[str, str]:
         """Return the id and the IP address of the controller's node."""
 
-    def ask_for_nodes(self, gpus_of_workers: Sequence[float]) -> None:
-        """Ask for enough nodes to hold these workers, the present ones included. An empty list withdraws the demand."""
+    def ask_for_nodes(self, gpus_of_stages: Sequence[float]) -> None:
+        """Ask for enough nodes to hold these stages, the present ones included. An empty list withdraws the demand."""
 
     async def reserve_gpus(self, node: Node, gpus: float) -> Reservation:
-        """Hold GPUs on one node for a worker's ranks. They stay held while the worker's process is replaced."""
+        """Hold GPUs on one node for a stage's ranks. They stay held while the stage's process is replaced."""
 
     def release_gpus(self, reservation: Reservation) -> None: ...

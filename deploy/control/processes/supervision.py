@@ -6,7 +6,7 @@ from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 from baton.concurrency import OpenCalls
 from baton.deploy.control.processes.runtime import Actor
-from baton.deploy.hosts.host import READY, STARTING, Host, Stage
+from baton.deploy.hosts.host import READY, STARTING, Activity, Host
 from baton.errors import UnavailableError
 
 H = TypeVar("H", bound=Host)
@@ -35,6 +35,7 @@ class Process(Generic[H]):
         self.stage = READY if is_ready else STARTING
         self.loss: str | None = None  # why it is gone
         self.fell_silent = False  # if so, the fault may be its node's
+        self.silent_s = 0.0  # how long the latest check has gone without an answer
         self._actor = actor
         self._patience_s = TIMEOUTS_UNTIL_REPLACED * worker_timeout_s
         self._on_loss = on_loss
@@ -66,7 +67,7 @@ class Process(Generic[H]):
         except Exception as error:
             self.end(str(error))
 
-    async def _check(self) -> Stage:
+    async def _check(self) -> Activity:
         """Wait for one answer. Count ticks and not the clock's time, so a pause of the controller loses no process."""
         checking = asyncio.create_task(self._actor.call(Host.check))
         patience_s = self._patience_s
@@ -77,9 +78,11 @@ class Process(Generic[H]):
             while num_ticks_left:
                 await asyncio.wait([checking], timeout=_TICK_S)
                 if checking.done():
+                    self.silent_s = 0.0
                     return checking.result()
                 if not self._actor.is_held_up():
                     num_ticks_left -= 1
+                    self.silent_s += _TICK_S
         finally:
             checking.cancel()
         self.fell_silent = True

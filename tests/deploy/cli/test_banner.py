@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from baton.config import EngineConfig
@@ -15,7 +17,9 @@ def worker(processor="znver5", **engine):
     [
         (worker(max_num_tokens=7, threads=3, speculation="ngram"), []),
         (worker("neoverse-v2"), ["processor"]),
-        (worker(tensor_parallel_size=2), ["degree"]),
+        (replace(worker(pipeline_parallel_size=2), stage_processors=("neoverse-v2",)), ["processor"]),
+        (worker(tensor_parallel_size=2, pipeline_parallel_size=3), []),
+        (replace(worker(tensor_parallel_size=3), has_exact_degree=False), ["--tensor-parallel-size 3"]),
         (worker(speculation="ngram", draft_acceptance="rejection"), ["rejection"]),
         (worker(backend="tensorrt_llm"), ["TensorRT-LLM"]),
     ],

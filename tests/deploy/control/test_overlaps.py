@@ -166,7 +166,12 @@ async def test_weights_that_kill_a_worker_as_it_stages_them_leave_the_running_st
 
 @pytest.mark.parametrize(
     ("options", "has_new_kernels", "is_unlike"),
-    [({}, False, False), ({"tensor_parallel_size": 2}, False, True), ({}, True, True)],
+    [
+        ({}, False, False),
+        ({"tensor_parallel_size": 2}, False, False),
+        ({"tensor_parallel_size": 3}, False, True),
+        ({}, True, True),
+    ],
 )
 @in_a_loop
 async def test_the_routers_hear_if_a_worker_must_leave_for_one_with_other_arithmetic(

@@ -75,7 +75,7 @@ def check_two_nodes_of_gpus():
         roles = ["context"] * config.context + ["generation"] * config.generation
         runtime = RayRuntime("probes")
         demands = [Demand(role, gpus_for(config.engine_of(role), runtime.nodes())) for role in roles]
-        nodes = place(demands, runtime.nodes())
+        nodes = [node for (node,) in place(demands, runtime.nodes())]
         names = [asyncio.run(runtime.reserve_gpus(node, each.gpus)) for node, each in zip(nodes, demands, strict=True)]
         groups = list(map(ray.util.get_placement_group, names))
         probes = [spawn(Probe, node_id=node.id, group=group) for node, group in zip(nodes, groups, strict=True)]

@@ -1,0 +1,52 @@
+"""The files of a worker's or a stage's process: the model on its node, and its copies of staged folders."""
+
+import os
+import shutil
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+
+from baton.config import EngineConfig
+from baton.deploy.deployment import Deployment
+from baton.deploy.staging import WeightSet
+from baton.models.description import ModelDescription
+from baton.worker.loaders import describe_model
+
+
+def model_on_this_node(model: ModelDescription, config: EngineConfig) -> ModelDescription:
+    """Fetch the model's own files if this node lacks the launcher's."""
+    if all(map(os.path.exists, model.weight_files)):
+        return model
+    return replace(model, weight_files=describe_model(model.name, config, model.commit).weight_files)
+
+
+def with_weights(
+    model: ModelDescription, weights: WeightSet, files_of: Callable[[str], tuple[str, ...]]
+) -> ModelDescription:
+    """Put a set's files in place of the model's own. `files_of` finds those of a staged folder."""
+    files = weights.files(model.weight_files, files_of)
+    scratch_folder = os.path.dirname(files[-1]) if weights.keys else None
+    return replace(model, weight_files=files, scratch_folder=scratch_folder)
+
+
+def weights_in(files: tuple[str, ...], first_files: tuple[str, ...]) -> WeightSet:
+    """Undo `with_weights`, so that another node can find the same tensors. A staged folder is named by its key."""
+    staged = [file for file in files if file not in first_files]
+    keys = dict.fromkeys(Path(file).parent.name for file in staged)
+    return WeightSet(keys=tuple(keys), has_first_files=len(staged) < len(files))
+
+
+def folder_for_copies(deployment: Deployment, node_id: str, local_index: int) -> Path:
+    return deployment.state / f"weights-{node_id[:16]}-{local_index}"
+
+
+def keep_only(copies: Path, keys: Collection[str]) -> None:
+    for folder in copies.glob("*"):
+        if folder.stem not in keys:  # a folder that a broadcast is still filling has a suffix
+            shutil.rmtree(folder)
+
+
+def remove_folders(deployment: Deployment) -> None:
+    """Remove the cluster's folders on this node."""
+    shutil.rmtree(deployment.scratch_folder, ignore_errors=True)
+    shutil.rmtree(deployment.state, ignore_errors=True)
