@@ -12,7 +12,6 @@ import xxhash
 from baton.config import EngineConfig
 from baton.config.arithmetic import Arithmetic
 from baton.engine.cpu.kernels.base.jit import FEATURES
-from baton.engine.footprint import is_compiled
 from baton.engine.runner import Runner
 from baton.models.caches import caches_of
 from baton.models.description import ModelDescription
@@ -37,7 +36,7 @@ def arithmetic_of(
 ) -> Arithmetic:
     """`stages` are the records of the worker's earlier stages, whose machines may differ from its own."""
     processor = _digest(sorted(FEATURES))
-    libraries = ["numpy", "numba" if is_compiled(config) else "torch"]
+    libraries = ["numpy", "torch" if config.device == "cuda" else "numba"]
     versions = [importlib.metadata.version(name) for name in libraries]
     if config.device == "cuda":
         import torch

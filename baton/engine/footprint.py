@@ -35,17 +35,13 @@ class DoesNotFitError(StartupError):
     """The workers need more memory than their machine or their GPU has. Fewer of them might fit."""
 
 
-def is_compiled(config: EngineConfig) -> bool:
-    return config.device != "cuda"
-
-
 def shares_weights(model: Architecture, config: EngineConfig) -> bool:
     """Whether the workers of a machine map one copy of them."""
-    return is_compiled(config) and config.cache_weights and weight_bytes(model, config) >= _LEAST_SHARED_BYTES
+    return config.device != "cuda" and config.cache_weights and weight_bytes(model, config) >= _LEAST_SHARED_BYTES
 
 
 def num_copies(config: EngineConfig, num_workers: int) -> int:
-    return 1 if is_compiled(config) and config.cache_weights else num_workers
+    return 1 if config.device != "cuda" and config.cache_weights else num_workers
 
 
 def check_options(model: Architecture, config: EngineConfig, is_draft: bool = False) -> None:

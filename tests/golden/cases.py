@@ -8,6 +8,7 @@ import hashlib
 import json
 import platform
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from tests.support.adapters import adapted_model, stored
 from tests.support.clusters import in_process, run
 from tests.support.models import FAMILIES, REAL_MODEL, VOCAB_SIZE, save_tiny_model
 from tests.support.quantized import FORMATS, SIZES, quantize
+from tests.support.torch_ranks import torch_workers
 
 ADAPTER = "adapter"
 
@@ -134,6 +136,7 @@ class Case:
     weight_format: str | None = None  # a key of FORMATS
     engine: dict = field(default_factory=dict)
     processor_kind: Callable[[], str | None] = any_vector_width
+    workers: Callable = nullcontext  # a block in which the cluster is loaded
 
 
 CASES = {
@@ -151,6 +154,7 @@ CASES = {
         # These kernels round queries to the type of the KV, and 16 bits would hide a small change in them.
         engine={"tensor_parallel_size": 2, "context": 0, "kv_dtype": "float32"},
         processor_kind=by_torch_build,
+        workers=torch_workers,
     ),
     "SmolLM2-135M": Case(_OF_THE_REAL_MODEL, family=None, engine={"context": 0, "kv_blocks": 32}),
 }
@@ -219,7 +223,7 @@ def _as_json(reply):
 def answer(case, folder):
     """Serve a case's requests through the public client, and return what a record keeps of them."""
     model = describe(REAL_MODEL if case.family is None else _save_model(case, folder))
-    with in_process(model, **case.engine) as cluster:
+    with case.workers(), in_process(model, **case.engine) as cluster:
         if case.engine.get("enable_lora"):
             _load_adapter(cluster, model, folder)
         replies = {

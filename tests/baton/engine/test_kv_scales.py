@@ -127,7 +127,7 @@ def test_an_update_of_the_scales_alone_changes_the_answer_and_the_blocks_names(t
     updated = replace(old, weight_files=(*old.weight_files, str(tmp_path / "update.safetensors")))
 
     def facts_of(runner):
-        name = arithmetic_of(old, EngineConfig(device="cpu", kv_dtype="fp8"), runner)
+        name = arithmetic_of(old, EngineConfig(device="cpu", kv_dtype="fp8", kv_blocks=8), runner)
         return name, runner.fingerprint, all_logits(runner, TOKENS[:9]).tobytes()
 
     with runner_on(path, old) as runner, runner_on(path, new) as fresh:

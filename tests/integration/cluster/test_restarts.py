@@ -17,6 +17,7 @@ from baton import Admin, SamplingParams
 from tests.support.adapters import adapted_model
 from tests.support.clusters import BATON, ROOT, served, wait_for
 from tests.support.faults import num_recoveries
+from tests.support.models import save_tiny_model
 from tests.support.workloads import bits
 
 pytestmark = pytest.mark.acceptance
@@ -65,16 +66,17 @@ def crawling(cluster):
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny_folder, tmp_path_factory):
+def cluster(tmp_path_factory):
     """Its log must have nothing but Baton's own news, through all its restarts and its end by SIGTERM."""
     folder = tmp_path_factory.mktemp("restarts")
+    model = save_tiny_model(folder / "model", num_attention_heads=9, num_key_value_heads=3)  # degree 9 is not exact
     for seed, name in enumerate("abc"):
-        adapted_model(tiny_folder, seed).save_pretrained(folder / name)
+        adapted_model(model, seed).save_pretrained(folder / name)
     shutil.copy(ROOT / "baton/models/description.py", folder)
     (folder / "sitecustomize.py").write_text(IMPORT_THE_COPY)
     flags = "--kv-blocks", 4096, "--enable-lora", "--max-loras", 1, "--drain-timeout", 1, "--worker-timeout", 20
     env = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
-    with (folder / "log").open("w") as log, served(tiny_folder, *flags, env=env, stderr=log) as cluster:
+    with (folder / "log").open("w") as log, served(model, *flags, env=env, stderr=log) as cluster:
         cluster.folder = folder
         cluster.admin = Admin(cluster.grpc_address)
         yield cluster
@@ -141,7 +143,20 @@ def test_a_restart_to_a_description_with_a_new_field_keeps_a_stream_its_adapter_
     assert "waiting for the requests on the old router-0\n" in result.stdout
 
 
-def test_a_stream_keeps_its_arithmetic_through_a_restart_to_two_ranks(cluster):
+def test_a_stream_moves_to_other_ranks_and_stages_with_the_same_bits(cluster):
+    cluster.admin.scale(context=0)
+    expected = bits(cluster.client.generate(PROMPT, LONG))
+    with ThreadPoolExecutor(1) as pool:
+        with crawling(cluster):
+            stream = pool.submit(cluster.client.generate, PROMPT, LONG)
+            wait_for(lambda: cluster.total("running"))
+            cluster.admin.restart(tensor_parallel_size=3, pipeline_parallel_size=2)
+        assert (bits(stream.result()), num_recoveries(stream.result())) == (expected, 1)
+    assert cluster.total("ranks") == 6
+    cluster.admin.restart(tensor_parallel_size=1, pipeline_parallel_size=1)
+
+
+def test_a_stream_keeps_its_arithmetic_through_a_restart_to_a_degree_that_is_not_exact(cluster):
     cluster.admin.scale(context=0)
     expected = bits(cluster.client.generate(PROMPT, LONG))
     short = replace(LONG, n=1, max_tokens=40)
@@ -150,11 +165,11 @@ def test_a_stream_keeps_its_arithmetic_through_a_restart_to_two_ranks(cluster):
         with crawling(cluster):
             stream = pool.submit(cluster.client.generate, PROMPT, LONG)
             wait_for(lambda: cluster.total("running"))
-            restarting = pool.submit(cluster.admin.restart, tensor_parallel_size=2)
+            restarting = pool.submit(cluster.admin.restart, tensor_parallel_size=9)
             wait_for(lambda: "old generation" in cluster.info()["restart"]["progress"] or restarting.done(), SLOW_S)
-            on_two_ranks = bits(cluster.client.generate(PROMPT, short))
+            on_nine_ranks = bits(cluster.client.generate(PROMPT, short))
             threading.Event().wait(3)  # past --drain-timeout, after which any other stream would move
             assert (stream.done(), len(cluster.workers())) == (False, 2)
         assert (bits(stream.result()), num_recoveries(stream.result())) == (expected, 0)
         restarting.result()
-    assert on_two_ranks != on_one_rank
+    assert on_nine_ranks != on_one_rank
