@@ -12,6 +12,7 @@ import trustme
 from tests.support.adapters import adapted_model
 from tests.support.clusters import BATON
 from tests.support.models import FAMILIES, save_tiny_model, with_heads
+from tests.support.quantized import SIZES, save_quantized_model
 
 pytestmark = pytest.mark.acceptance
 
@@ -63,6 +64,35 @@ def test_roles_of_unlike_layouts_pass(tmp_path):
     status, outcomes, printed = verify(model, "-c", tmp_path / "cluster.yaml")
     assert (status, outcomes) == (0, dict.fromkeys([*PATHS, "degree 1", "degree 4", "degree 8", "1 stage"], "same"))
     assert "outside the promise" not in printed
+
+
+# Every family, and every format with one of them. `test_degrees.py` has each of them alone, and their variants.
+FAMILIES_AND_FORMATS = {
+    "llama3": "fp8-blocks",
+    "llama-biases": "gptq-v2",
+    "qwen2.5": "awq",
+    "qwen3": "fp8-cut-blocks",
+    "mistral-sliding": "gptq",
+    "mistral-alternating": "int4-channels",
+    "granite": "fp8-channels",
+    "olmo2": "int4",
+    "gemma3": "fp8-tensor",
+    "phi3": "int4-asymmetric",
+    "qwen3-moe": "fbgemm",
+    "gpt-oss": "mxfp4",
+    **dict.fromkeys(["mixtral", "granite-moe", "glm-4.5", "deepseek-v3", "qwen3.5", "qwen3.5-moe"]),
+}
+
+
+@pytest.mark.parametrize(("family", "form"), FAMILIES_AND_FORMATS.items())
+def test_every_family_and_format_passes_at_its_degrees_and_in_stages(tmp_path, family, form):
+    settings = with_heads(4, FAMILIES[family])
+    if form:
+        model, _ = save_quantized_model(tmp_path, form, **settings | SIZES)
+    else:
+        model = save_tiny_model(tmp_path, **settings)
+    status, outcomes, _ = verify(model)
+    assert (status, outcomes) == (0, dict.fromkeys([*PATHS, "degree 2", "degree 4", "2 stages"], "same"))
 
 
 def test_ctrl_c_leaves_no_process(tiny_folder):
