@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, Protocol, TypeVar
 
 from baton.config import EngineConfig
 from baton.deploy.copying import fetch_folder
@@ -28,6 +28,9 @@ from baton.storage.state import make_private
 from baton.transport.trust import Trust
 from baton.worker.loaders import loader_of
 from baton.worker.stages import LoadedStage, StageHost
+
+if TYPE_CHECKING:  # the controller imports this module too, and should import no kernels
+    from baton.engine.pipeline.server import StageServer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,7 +50,7 @@ class StageProcessHost(Host):
     def __init__(self, deployment: Deployment, node_id: str, local_index: int) -> None:
         super().__init__(deployment)
         self._copies = files.folder_for_copies(deployment, node_id, local_index)
-        self._server: StageHost | None = None
+        self._server: StageServer | None = None
         self._loading = threading.Lock()  # a worker that fails to load closes its stages while they may still load
 
     # The controller calls these.
@@ -104,6 +107,9 @@ class StageProcessHost(Host):
         self._loaded().drop_adapter(digest)
 
     def tidy(self, keys: Collection[str]) -> None:
+        """Drop what was staged and is not wanted."""
+        if self._server:
+            self._server.drop_staged_weights()
         files.keep_only(self._copies, keys)
 
     def close(self) -> None:

@@ -113,6 +113,10 @@ class StageServer:
         self._staged_weights = self._runner.stage_weights(model)
         return self._staged_weights is not None
 
+    def drop_staged_weights(self) -> None:
+        """Give back the memory of an update that was called off."""
+        self._staged_weights = None
+
     def commit_weights(self) -> dict[str, bytes]:
         assert self._runner
         assert self._staged_weights
