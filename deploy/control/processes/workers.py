@@ -31,7 +31,10 @@ _CLEAN_UP_TIMEOUT_S = 5
 
 
 class WorkerSet:
-    """Owns the workers' processes and GPUs. The control loop calls `advance`, and `Resizer` adds and drains workers."""
+    """Owns the workers, whose processes `Starter` starts.
+
+    The control loop calls `advance`, and `Resizer` adds and drains workers.
+    """
 
     def __init__(
         self, journal: Journal, deployments: Deployments, runtime: Runtime, store: Store, wake: Callable[[], None]
