@@ -18,7 +18,8 @@ TESTS = {  # files of tests/gpu
     "kernel-tests": ["private", "cuda_kernels", "model"],
     "handoff-tests": ["exactness", "handoff", "caching"],
     "decoding-tests": ["decoding", "drafts", "memory"],
-    "cluster-tests": ["changes", "control", "tensor_parallel", "backends"],
+    "cluster-tests": ["changes", "control", "backends"],
+    "layout-tests": ["tensor_parallel"],
 }
 _PYTEST = ["-m", "pytest", "-m", "", "-v", "-ra", "--durations=5", "-p", "no:cacheprovider"]
 PARTS = {

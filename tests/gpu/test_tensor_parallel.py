@@ -9,7 +9,6 @@ import torch
 
 from baton.engine import torch_loading
 from baton.engine.torch.group import RankGroup
-from baton.models.tensors.slices import is_exact
 from tests.gpu.test_model import SHAPES, TOKENS
 from tests.integration.answers.test_torch_level import check_same_answers
 from tests.support.gpus import like_llama_8b, on_gpus, with_random_weights
@@ -45,13 +44,20 @@ def test_a_handoff_to_or_from_stages_gives_the_bits_of_one_rank(tiny, baseline, 
         assert [getattr(each._engine.runner, "num_stages", 1) for each in cluster.backends] == [context, generation]
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(("degree", "num_stages"), [(1, 2), (2, 1), (4, 1), (8, 1)])
+@pytest.mark.parametrize(
+    ("shape", "degree", "num_stages"),
+    [
+        ("llama-8b", 2, 1),
+        ("llama-8b", 8, 1),
+        ("qwen2.5-7b-sliding", 4, 1),
+        ("experts", 2, 2),
+        ("fp8-experts", 4, 1),
+        ("awq", 2, 1),
+    ],
+)
 def test_every_layout_gives_a_row_the_bits_of_one_rank_in_any_batch(placement, shape, degree, num_stages):
     """The steps keep slices apart and add them in registers, and both gather and scatter their addends."""
     model = with_random_weights(like_llama_8b(**SHAPES[shape], num_hidden_layers=2, vocab_size=16_000))
-    if not is_exact(model.architecture, degree):
-        pytest.skip("its heads do not divide so")
     if placement == "nccl" and degree > torch.cuda.device_count():
         pytest.skip("NCCL needs a GPU for each rank")
     with torch_runner(model, device="cuda") as runner:

@@ -5,6 +5,8 @@ alike, and so does `_dot`. The interpreter also has global state, so threads tak
 """
 
 import threading
+from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 from triton.runtime import interpreter
@@ -13,7 +15,6 @@ from baton.engine.torch.kernels import cuda
 
 _TERMS = 16  # that one instruction of the tensor cores takes
 _turn = threading.Lock()
-_numpy_dot = interpreter.InterpreterBuilder.create_dot
 
 
 def _dot(self, left, right, sums, *_):
@@ -26,13 +27,24 @@ def _dot(self, left, right, sums, *_):
 
 
 def _in_turn(kernel):
+    """Two things would take half of the time: checks for overflow, and patching `tl` again at every inner call."""
+
     def launch(*arguments, **named):
-        with _turn:
-            interpreter.InterpreterBuilder.create_dot = _dot
-            try:
-                return kernel(*arguments, **named)
-            finally:
-                interpreter.InterpreterBuilder.create_dot = _numpy_dot
+        builder = interpreter.interpreter_builder
+        call = interpreter.InterpretedFunction.__call__
+
+        def inner_call(function, *given, **keywords):
+            if function.fn.__module__.startswith("baton."):  # the launch has patched what these use
+                return function.rewrite()(*given, **keywords)
+            return call(function, *given, **keywords)
+
+        with (
+            _turn,
+            patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
+            patch.object(interpreter.InterpretedFunction, "__call__", inner_call),
+            patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
+        ):
+            return kernel(*arguments, **named)
 
     return launch
 

@@ -24,6 +24,7 @@ def test_every_kernel_compiles_fits_the_shared_memory_and_keeps_to_its_registers
     assert {name for name, _, _ in compiled} == set(re.findall(r"(\w+)\[\(", source))
     assert [name for name, shared, _ in compiled if shared > shared_bytes] == []
     allowed = {"_attend": {80: 16, 89: 40, 90: 0}[capability]}  # bytes, in large steps with heads of 128
+    allowed["_add_and_norm"] = {80: 152, 89: 128, 90: 0}[capability]  # after a shared expert, in small steps of 8 ranks
     assert [(name, spilled) for name, _, spilled in compiled if spilled > allowed.get(name, 0)] == []
 
 

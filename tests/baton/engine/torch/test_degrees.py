@@ -136,7 +136,8 @@ def test_every_layout_gives_the_logits_and_kv_of_one_rank(tmp_path, monkeypatch,
         adapted_model(twin, **ADAPTERS.get(name, {})).save_pretrained(tmp_path / "adapter")
         adapter = stored(model, tmp_path / "adapter", tmp_path)
     expected, expected_pools, _ = run(model, KERNELS[kernels], 1, 1, adapter)
-    np.testing.assert_allclose(expected[: len(TOKENS)], reference_logits(load_reference(twin), TOKENS), atol=2e-3)
+    reference = reference_logits(load_reference(twin), 8 * TOKENS)  # long enough for the long factors of Phi-4
+    np.testing.assert_allclose(expected[: len(TOKENS)], reference[: len(TOKENS)], atol=2e-3)
     assert (np.abs(expected[:2] - expected[len(TOKENS) :][:2]).max() > 0.01) == bool(adapter)
     for degree, num_stages in layouts:
         assert is_exact(model.architecture, degree)

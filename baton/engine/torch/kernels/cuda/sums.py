@@ -18,9 +18,8 @@ STEPS = ["addend_step", "row_step", "shared_step", "shared_row_step"]
 @triton.jit
 def _tree(first: tl.tensor, stride: tl.tensor, inside: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     if COUNT % 2 == 0:
-        total = _tree(first, stride, inside, COUNT // 2) + _tree(
-            first + COUNT // 2 * stride, stride, inside, COUNT // 2
-        )
+        total = _tree(first, stride, inside, COUNT // 2)
+        total += _tree(first + COUNT // 2 * stride, stride, inside, COUNT // 2)
     else:
         total = tl.load(first, inside, 0.0).to(tl.float32)
         for index in tl.static_range(1, COUNT):
