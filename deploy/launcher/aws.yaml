@@ -45,9 +45,15 @@ docker:
 setup_commands: []
 head_setup_commands: []
 
+# To outlive the loss of Ray's head, write the file below as docs/cluster-files.md says, and uncomment its line.
+# file_mounts: {~/redis.env: ~/baton-redis.env}
+
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+  - if [ -f ~/redis.env ]; then . ~/redis.env; fi;
+    ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+    ${RAY_REDIS_ADDRESS:+"--redis-password=${REDIS_PASSWORD:?}"}
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  - if [ -f ~/redis.env ]; then . ~/redis.env; fi;
+    ray start --address=$RAY_HEAD_IP:6379

@@ -23,6 +23,8 @@ file_mounts:
   ~/baton-source/gen_worker: gen_worker
   ~/baton-source/protos: protos
   ~/baton-source/router: router
+  # To outlive the loss of Ray's head, write the file below as docs/cluster-files.md says, and uncomment its line.
+  # ~/redis.env: ~/baton-redis.env
 rsync_exclude: [__pycache__]
 
 setup_commands:
@@ -34,8 +36,11 @@ setup_commands:
 head_start_ray_commands:
   - ray stop
   # Ray's newer autoscaler never starts the other nodes of the `local` provider, so this takes the older one.
-  - RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --disable-usage-stats
+  - if [ -f ~/redis.env ]; then . ~/redis.env; fi;
+    RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
+    ${RAY_REDIS_ADDRESS:+"--redis-password=${REDIS_PASSWORD:?}"}
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  - if [ -f ~/redis.env ]; then . ~/redis.env; fi;
+    ray start --address=$RAY_HEAD_IP:6379

@@ -24,11 +24,17 @@ docker:
     - --volume=baton-cache:/root/.cache
     - --volume=baton-state:/root/.local/state
 
+# To outlive the loss of Ray's head, write the file below as docs/cluster-files.md says, and uncomment its line.
+# file_mounts: {~/redis.env: ~/baton-redis.env}
+
 head_start_ray_commands:
   - ray stop
   # Ray's newer autoscaler never starts the other nodes of the `local` provider, so this takes the older one.
-  - RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --disable-usage-stats
+  - if [ -f ~/redis.env ]; then . ~/redis.env; fi;
+    RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
+    ${RAY_REDIS_ADDRESS:+"--redis-password=${REDIS_PASSWORD:?}"}
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  - if [ -f ~/redis.env ]; then . ~/redis.env; fi;
+    ray start --address=$RAY_HEAD_IP:6379

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -13,11 +14,14 @@ import pytest
 import yaml
 
 from baton.config.files.reading import load_config
+from tests.support.ray_nodes import ISOLATED, can_isolate
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 LAUNCHERS = sorted((DEPLOY / "launcher").glob("*.yaml"))
-MANIFEST = yaml.safe_load((DEPLOY / "kubernetes/raycluster.yaml").read_text())
+MANIFEST, SERVICE = yaml.safe_load_all((DEPLOY / "kubernetes/raycluster.yaml").read_text())
+REDIS, REDIS_SERVICE, _ = yaml.safe_load_all((DEPLOY / "kubernetes/redis.yaml").read_text())
+(REDIS_CONTAINER,) = REDIS["spec"]["template"]["spec"]["containers"]
 
 # What `ray up` does with a file before it contacts anything. Ray stays out of the tests' own process.
 _CHECK_LAUNCHERS = """
@@ -88,12 +92,67 @@ def test_rays_checks_refuse_a_misspelt_key(tmp_path):
 def test_the_manifest_fits_the_image_and_the_config_for_two_nodes():
     spec = MANIFEST["spec"]
     router = load_config(DEPLOY / "configs/two-nodes.yaml", {}).router
-    groups = [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
-    pods = [group["template"]["spec"]["containers"][0] for group in groups for _ in range(group.get("replicas", 1))]
+    groups = spec["workerGroupSpecs"]
+    pods = [group["template"]["spec"]["containers"][0] for group in groups for _ in range(group["replicas"])]
     assert sum(pod["resources"]["limits"]["nvidia.com/gpu"] for pod in pods) == gpus_needed("two-nodes")
-    assert {router.port, router.grpc_port} <= {port["containerPort"] for port in pods[0]["ports"]}
-    assert spec["enableInTreeAutoscaling"] and groups[1]["minReplicas"] == groups[1]["replicas"]
+    assert {router.port, router.grpc_port} <= {port["port"] for port in SERVICE["spec"]["ports"]}
+    assert SERVICE["spec"]["selector"]["ray.io/group"] == groups[0]["groupName"] and groups[0]["maxReplicas"] == 1
+    assert spec["enableInTreeAutoscaling"] and all(group["minReplicas"] == group["replicas"] for group in groups)
     assert f"ray=={spec['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
+
+
+def test_the_manifests_head_has_room_for_nothing_and_finds_its_redis():
+    head = MANIFEST["spec"]["headGroupSpec"]
+    assert head["rayStartParams"]["num-cpus"] == "0"
+    assert "nvidia.com/gpu" not in head["template"]["spec"]["containers"][0]["resources"]["limits"]
+    options = MANIFEST["spec"]["gcsFaultToleranceOptions"]
+    (port,) = REDIS_SERVICE["spec"]["ports"]
+    assert options["redisAddress"] == f"{REDIS_SERVICE['metadata']['name']}:{port['port']}"
+    assert REDIS_CONTAINER["env"] == [{"name": "REDIS_PASSWORD", **options["redisPassword"]}]
+
+
+# Starts the command that it is given, and prints what the server answers without the password and with it.
+_ASK_REDIS = r"""
+ip link set lo up
+"$@" > redis.log &
+until exec 3<> /dev/tcp/127.0.0.1/6379; do kill -0 $! || exit 1; sleep 0.1; done 2> /dev/null
+printf 'PING\r\nAUTH %s\r\nCONFIG GET appendfsync\r\nQUIT\r\n' "$REDIS_PASSWORD" >&3
+cat <&3
+"""
+
+
+@pytest.mark.acceptance
+@pytest.mark.skipif(not shutil.which("redis-server"), reason="needs redis-server on the PATH")
+@pytest.mark.skipif(not can_isolate(), reason="needs ip, nsenter and the right to make namespaces")
+def test_the_manifests_redis_never_runs_without_a_password(tmp_path):
+    def ask(password):
+        command = [*ISOLATED, "bash", "-c", _ASK_REDIS, "ask", *REDIS_CONTAINER["command"]]
+        environment = os.environ | {"REDIS_PASSWORD": password, "LC_ALL": "C"}
+        return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+
+    assert re.match(r"-NOAUTH.*\n\+OK\n(.*\n)+always\n", ask("for-this-test").stdout)
+    refused = ask("")
+    assert refused.returncode == 1 and "must not be empty" in refused.stderr
+
+
+@pytest.mark.parametrize("path", LAUNCHERS, ids=lambda path: path.stem)
+def test_a_launcher_uses_redis_only_if_told_to_and_only_with_a_password(path, tmp_path):
+    def start(kind):
+        """Run the last command with a shell function for `ray`, which prints what Ray would get."""
+        pretend = 'ray() { printf "%s\\n" "$@" "wait=$RAY_gcs_rpc_server_reconnect_timeout_s"; }'
+        command = read_launcher(path.stem)[f"{kind}_start_ray_commands"][-1]
+        words = ["bash", "-c", f"{pretend}; {command}"]
+        return subprocess.run(words, env={"HOME": str(tmp_path)}, capture_output=True, text=True).stdout.splitlines()
+
+    *flags, wait = start("head")
+    assert wait == start("worker")[-1] == "wait="
+    assert all(flags) and not any(flag.startswith("--redis") for flag in flags)
+    settings = "export RAY_REDIS_ADDRESS=192.0.2.1:6379 RAY_gcs_rpc_server_reconnect_timeout_s=600"
+    (tmp_path / "redis.env").write_text(settings)
+    assert start("head") == []
+    (tmp_path / "redis.env").write_text(f"{settings} REDIS_PASSWORD='two words'")
+    assert start("head") == [*flags, "--redis-password=two words", "wait=600"]
+    assert start("worker")[-1] == "wait=600"
 
 
 def test_the_image_and_the_nodes_without_docker_get_all_that_the_package_is_built_from():

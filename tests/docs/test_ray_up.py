@@ -6,6 +6,7 @@ The hosts have the addresses, the user and the key that the page names, so no co
 import json
 import re
 import shutil
+import subprocess
 
 import huggingface_hub.constants
 import pytest
@@ -87,3 +88,48 @@ def test_ray_up_baton_up_and_a_client(hosts):
 
     follow(workstation, "### Stop")
     wait_for(lambda: [node.processes() for node in nodes] == idle)
+
+
+@pytest.fixture
+def redis(hosts, tmp_path):
+    """Run Redis on the workstation's network, with the address and the password that the page names."""
+    server = ["redis-server", "--bind", WORKSTATION, "--requirepass", "your password", "--loglevel", "warning"]
+    inside = ["nsenter", "--target", str(hosts[0].pid), "--net", "env", "LC_ALL=C"]
+    with subprocess.Popen([*inside, *server], cwd=tmp_path) as process:
+        yield
+        process.kill()
+
+
+@pytest.mark.acceptance
+@pytest.mark.timeout(1200)
+@pytest.mark.skipif(MISSING is not None, reason=str(MISSING))
+@pytest.mark.skipif(not shutil.which("redis-server"), reason="needs redis-server on the PATH")
+def test_with_redis_ray_up_starts_a_lost_head_again_and_leaves_baton_alone(hosts, redis):
+    workstation, (head, node) = hosts
+    write_settings, restart_head = (block.code for block in code_blocks_under(PAGE, "## Redis with `ray up`"))
+    in_checkout(workstation, write_settings)
+    file = workstation.home / CHECKOUT / "deploy/launcher/no-docker.yaml"
+    with_redis = file.read_text().replace("# ~/redis.env", "~/redis.env")
+    file.write_text(with_redis.replace("--head", "--head --num-cpus=0 --num-gpus=0"))
+    in_checkout(workstation, "ray up -y deploy/launcher/no-docker.yaml")
+
+    def await_both_nodes():
+        head.run("""timeout 300 sh -c 'until baton-env/bin/ray status | grep " 2 local"; do sleep 2; done'""")
+
+    def baton(words):
+        return node.run(f"baton-env/bin/baton {words}")
+
+    def processes():
+        info = json.loads(baton("status --json"))
+        return [each["pid"] for each in (info["controller"], *info["routers"], *info["workers"])]
+
+    await_both_nodes()
+    baton("up -c baton-source/deploy/configs/cpu-nodes.yaml --context 0")
+    before = processes()
+    (gcs,) = [line.split()[0] for line in head.run("ps -e -o pid=,comm=").splitlines() if "gcs_server" in line]
+    head.run(f"kill -KILL {gcs}")
+    in_checkout(workstation, restart_head)
+    assert "generation-1" in baton("scale --generation 2")
+    # The new head's autoscaler starts Ray anew on any node that it does not take to be set up already.
+    await_both_nodes()
+    assert processes()[:-1] == before
