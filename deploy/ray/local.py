@@ -46,6 +46,7 @@ def local_ray() -> Iterator[Path]:
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before it could be confined to loopback")
     os.environ.pop("RAY_ADDRESS", None)
+    os.environ.pop("RAY_REDIS_ADDRESS", None)  # or this Ray would share its state with the cluster that uses that Redis
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     os.environ.update(RAY_worker_niceness="0")  # by default, any busy program would starve the workers
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or it would hide lines that differ only in their numbers

@@ -66,6 +66,7 @@ def running(checkpoints, tmp_path_factory):
     config.write_text(f"routers: 2\ncluster_tls: true\ncontext_servers:\n  urls: [localhost:{port}]\n")
     state_dir = config.with_name("state")
     shell = os.environ | {"RAY_AUTH_MODE": "disabled", "RAY_AUTH_TOKEN": "of-another-ray"}
+    shell["RAY_REDIS_ADDRESS"] = "unusable://of-another-ray"  # Ray would not start if it saw this
     with served(checkpoints[0][0], "-c", config, "--kv-blocks", 8192, "--state-dir", state_dir, env=shell) as cluster:
         cluster.state_dir = state_dir
         assert cluster.workers("context")[0]["address"] == f"127.0.0.1:{port}"
