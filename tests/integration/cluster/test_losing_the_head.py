@@ -38,6 +38,7 @@ LONG_OUTAGE_S = 80
 
 pytestmark = [
     pytest.mark.acceptance,
+    pytest.mark.timeout(1200),
     pytest.mark.skipif(not can_isolate(), reason="needs ip, nsenter and the right to make namespaces"),
     pytest.mark.skipif(not shutil.which("redis-server"), reason="needs redis-server on the PATH"),
 ]
@@ -47,7 +48,7 @@ pytestmark = [
 def test_no_request_fails_when_rays_head_is_started_again(scenario, tiny_folder):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a short path, for Ray's sockets
         module = [sys.executable, "-u", "-m", "tests.integration.cluster.test_losing_the_head"]
-        subprocess.run([*ISOLATED, *module, scenario, folder, tiny_folder], check=True, cwd=ROOT, timeout=1200)
+        subprocess.run([*ISOLATED, *module, scenario, folder, tiny_folder], check=True, cwd=ROOT)
 
 
 class Load:
