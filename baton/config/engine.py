@@ -113,7 +113,12 @@ class EngineConfig:
 
     @property
     def overlaps(self) -> bool:
-        """A CPU computes a step in the loop's own thread, so there is nothing for it to overlap with."""
+        """A CPU computes a step in the loop's own thread, so there is nothing for it to overlap with.
+
+        Stages overlap their steps in another way, whatever this option says.
+        """
+        if self.pipeline_parallel_size > 1:
+            return False
         return self.device == "cuda" if self.async_scheduling is None else self.async_scheduling
 
     @property

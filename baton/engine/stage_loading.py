@@ -45,7 +45,8 @@ def load_stage(
     if config.threads or stage.count > 1:  # a worker has one flag, which cannot speak for its other stages
         busy_flag = None
     caches = stage.caches(model.architecture, caches_of(model.architecture, config))
-    # A memory file seldom gets huge pages, which decoding gains from.
+    # Peers can read a lone rank's pool if it is a memory file. But a file seldom gets huge pages, which decoding gains
+    # from, so only a worker that `offers_kv` has one.
     is_shared = offers_kv and config.num_ranks == 1 and config.kv_transport == "auto" and SharedPool.available
     shared = [SharedPool(cache.num_blocks * block_bytes(cache, config)) if is_shared else None for cache in caches]
     weights = Weights(model, progress, stage=stage)

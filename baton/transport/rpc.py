@@ -7,7 +7,7 @@ import logging
 import math
 import socket
 import traceback
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -116,13 +116,13 @@ def client_channel(
     return _channel(target, key, tls, aio)
 
 
-def open_channel(address: str, trust: Trust = Trust(), aio: bool = True) -> Any:
-    """A channel to another member of the cluster."""
-    limit = "grpc.max_receive_message_length", _MAX_MEMBER_MESSAGE_BYTES
+def open_channel(address: str, trust: Trust = Trust(), aio: bool = True, more: Sequence[tuple[str, Any]] = ()) -> Any:
+    """A channel to another member of the cluster, with `more` of gRPC's options."""
+    options = [("grpc.max_receive_message_length", _MAX_MEMBER_MESSAGE_BYTES), *more]
     if (ours := trust.certificate) is None:
-        return _channel(address, trust.secret, None, aio, limit)
+        return _channel(address, trust.secret, None, aio, *options)
     tls = grpc.ssl_channel_credentials(ours.chain, ours.key, ours.chain)
-    return _channel(address, trust.secret, tls, aio, limit, ("grpc.ssl_target_name_override", PEER_NAME))
+    return _channel(address, trust.secret, tls, aio, *options, ("grpc.ssl_target_name_override", PEER_NAME))
 
 
 def shows_key(authorization: str, key: str | None) -> bool:

@@ -107,9 +107,10 @@ def other_layouts(plain: ClusterConfig, model: Architecture) -> dict[str, Cluste
         changes["1 stage"] = {"pipeline_parallel_size": 1}
     else:
         changes["2 stages"] = {"pipeline_parallel_size": 2}
-    # Each layout would leave files of packed weights, which would push the user's own out of the cache.
+    # Each layout would leave files of packed weights, which would push the user's own out of the cache. And the
+    # ranks divide the cores, where the user's threads would be each one's.
     if choose_device(engine).device == "cpu":
-        engine = replace(engine, cache_weights=False)
+        engine = replace(engine, cache_weights=False, threads=None)
     engine = replace(engine, kv_transport="auto")  # one worker hands nothing off, and stages refuse NIXL
     unsplit = replace(plain, context=0, context_engine=None)
     return {name: replace(unsplit, engine=replace(engine, **change)) for name, change in changes.items()}

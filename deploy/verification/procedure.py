@@ -1,6 +1,6 @@
 """Which trial runs on which cluster.
 
-The clusters run one after the other, so verifying needs no more memory or GPUs than serving does.
+The clusters run one after the other, so no two need room at once.
 
 1. The served cluster is the one that `baton serve` would start. It goes first, because its start refuses bad options
    and settles the device, the longest sequence and whether the cluster is split. It drafts, and it combines all paths.

@@ -13,6 +13,8 @@ state or transfer gives a wrong token. `next_token` computes the same from the t
 """
 
 import math
+from collections import deque
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -170,9 +172,43 @@ class KnowingDrafter(Drafter):
         return trees
 
 
+class HandPipeline(HandRunner):
+    """Computes a step only when it is finished, as late as stages could. No test imports KV into it."""
+
+    weights = None
+    read_taps = predict = stage_weights = stage_adapter = drop_adapter = NotImplemented
+
+    def __init__(self, caches, num_stages):
+        super().__init__(caches)
+        self.num_stages = num_stages
+        self.steps = deque()
+        self._copies = []
+
+    @property
+    def has_copies(self):
+        return bool(self._copies)
+
+    def copy_block(self, *copy):
+        self._copies.append(copy)
+
+    def send(self, chunks):
+        self.steps.append((self._copies, deepcopy(chunks)))
+        self._copies = []
+
+    def finish(self):
+        copies, chunks = self.steps.popleft()
+        for copy in copies:
+            super().copy_block(*copy)
+        return self.forward(chunks) if chunks else None
+
+    def abandon(self):
+        pass
+
+
 def hand_backend(model, config, caches):
     """Only the model's tokenizer and vocabulary are used. Any `speculation` gives a `KnowingDrafter`."""
-    runner = HandRunner(caches)
+    num_stages = config.pipeline_parallel_size
+    runner = HandPipeline(caches, num_stages) if num_stages > 1 else HandRunner(caches)
     drafter = None if config.speculation == "none" else KnowingDrafter(caches)
     engine = Engine(runner, Sampler(TorchRoutines()), drafter, config)
     movers = [CpuMover(pool, config, None) for pool in runner.pools]

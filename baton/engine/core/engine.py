@@ -4,7 +4,7 @@ One thread runs the loop, and only that thread touches the scheduler and the poo
 next step before it collects the last, so a block can be freed while a step still uses it. That does no harm, because
 the device takes later steps in order, and an import waits for the device.
 
-With stages, a turn sends steps until every stage has one, and then finishes the oldest. The same holds for its blocks.
+With stages, a turn fills a `StepQueue` and finishes its oldest step. A freed block is safe there for the same reasons.
 """
 
 import itertools
@@ -12,7 +12,7 @@ import logging
 import sys
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -26,6 +26,7 @@ from baton.engine.core.collectors import LogitsBuffers, LogitsCollector, PromptS
 from baton.engine.core.drafting import Drafting
 from baton.engine.core.jobs import Event, Job, Jobs, Reserved, live_sequences
 from baton.engine.core.pace import Pace
+from baton.engine.core.pipelining import StepQueue
 from baton.engine.core.scheduler import Scheduler, Work
 from baton.engine.core.step import COUNTERS, Step, Stepper
 from baton.engine.runner import Fence, Pipeline, Runner
@@ -71,9 +72,9 @@ class Engine:
         )
         self._overlaps = config.overlaps
         self._ahead: Step | None = None  # the step that the last turn launched early
-        self._pipeline = runner if isinstance(runner, Pipeline) else None
-        self._sent: deque[Step] = deque()  # the steps in the pipeline, the oldest first
-        self.waits_for_stages = False  # for a watchdog
+        self._queue: StepQueue | None = None
+        if isinstance(runner, Pipeline):
+            self._queue = StepQueue(runner, self._stepper, self._scheduler, self._counters)
         self._is_starved = False  # if so, the loop waits to see what has ended before it preempts anything
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -85,6 +86,10 @@ class Engine:
     @property
     def thread_id(self) -> int | None:
         return self._thread.native_id if self._thread else None
+
+    @property
+    def waits_for_stages(self) -> bool:
+        return bool(self._queue and self._queue.is_waiting)
 
     @property
     def prompt_s_per_token(self) -> float | None:
@@ -105,8 +110,8 @@ class Engine:
                 self.runner.rest()
                 on_crash()
             finally:
-                if self._pipeline:
-                    self._pipeline.abandon()
+                if self._queue:
+                    self._queue.pipeline.abandon()
 
         self._thread = threading.Thread(target=run, name="baton-engine", daemon=True)
         self._thread.start()
@@ -146,8 +151,8 @@ class Engine:
             turn = self.turn
             self.turn = None  # so that the watchdog does not take the change for a stuck step
             try:
-                while self._sent:
-                    self._finish_oldest()
+                while self._queue and not self._queue.is_empty:
+                    self._finish_oldest(self._queue)
                 change()
             except BaseException as error:
                 done.set_exception(error if isinstance(error, Exception) else UnavailableError(str(error)))
@@ -199,12 +204,15 @@ class Engine:
                 command()
             num_before = self._counters["prompt_tokens_computed"]
             start = time.perf_counter()
-            is_busy = self._step_in_stages(deliver) if self._pipeline else self._step(deliver)
+            is_busy = self._step_in_stages(self._queue, deliver) if self._queue else self._step(deliver)
             elapsed_s = time.perf_counter() - start
             self._counters["busy_us"] += int(1e6 * elapsed_s)
-            num_new = self._counters["prompt_tokens_computed"] - num_before
-            if self._keep and num_new >= _PROMPT_STEP_TOKENS:  # only the tiers ask how fast prompts are computed
-                self._prompt_pace.note(elapsed_s, num_new)
+            if not self._queue:
+                self._note_pace(elapsed_s, self._counters["prompt_tokens_computed"] - num_before)
+
+    def _note_pace(self, seconds: float, num_prompt_tokens: int) -> None:
+        if self._keep and num_prompt_tokens >= _PROMPT_STEP_TOKENS:  # only the tiers ask how fast prompts are computed
+            self._prompt_pace.note(seconds, num_prompt_tokens)
 
     def _idle(self) -> Command:
         """Lend the cores out, and wait for the next command."""
@@ -233,38 +241,28 @@ class Engine:
             self._finish(step, deliver)
         return True
 
-    def _step_in_stages(self, deliver: Deliver) -> bool:
-        """Do as `_step` does, with several steps under way. The first stage has one more waiting, so it never idles."""
-        pipeline = self._pipeline
-        assert pipeline
-        # A preemption would take a group out of a step that is under way, so the loop lets all steps end before one.
-        while len(self._sent) <= pipeline.num_stages and not (self._sent and self._is_starved):
-            works = self._schedule(may_preempt=not self._sent, max_decoding=self._decoding_share(pipeline.num_stages))
-            if not (works or pipeline.has_copies):
+    def _step_in_stages(self, queue: StepQueue, deliver: Deliver) -> bool:
+        """Do as `_step` does, with several steps under way."""
+        while queue.has_room:
+            if self._is_starved and not queue.is_empty:  # a group can be preempted only when it is in no step
                 break
+            works = self._schedule(may_preempt=queue.is_empty, max_decoding=queue.max_decoding())
+            if not (works or queue.pipeline.has_copies):
+                break
+            step = None
             with self._failing(works):
-                self._sent.append(self._stepper.send(works, pipeline, is_overlapped=bool(self._sent)))
+                step = self._stepper.lay_out(works, None, is_overlapped=not queue.is_empty)
+            if step:  # an error from here on ends the loop, or each later step would get another's logits
+                queue.send(step)
         self._report(deliver)
-        if not self._sent:
+        if queue.is_empty:
             return self._break_deadlock()
-        self._finish_oldest()
+        self._finish_oldest(queue)
         return True
 
-    def _decoding_share(self, num_stages: int) -> int:
-        """Return how many groups may decode in the next step. Each stage should have an equal batch of them.
-
-        More batches than stages would only read the weights more often.
-        """
-        if sum(any(work.samples and not work.group.trunk for work in step.works) for step in self._sent) >= num_stages:
-            return 0
-        return -(-sum(not group.trunk for group in self._scheduler.running) // num_stages)
-
-    def _finish_oldest(self) -> None:
-        assert self._pipeline
-        step = self._sent.popleft()
-        self.waits_for_stages = True
-        step.logits = self._pipeline.finish()
-        self.waits_for_stages = False
+    def _finish_oldest(self, queue: StepQueue) -> None:
+        step, num_prompt_tokens, seconds = queue.finish_oldest()
+        self._note_pace(seconds, num_prompt_tokens)
         with self._failing(step.works):
             self._stepper.draw(step)
             self._stepper.collect(step)

@@ -8,8 +8,8 @@
 Between `draw` and `collect`, `look_ahead` lets the next step be launched on tokens that only the device has yet. That
 step's own `draw` comes after this `collect`, so penalties and grammars always see every token.
 
-A worker with stages has several steps under way. It calls `send` in place of `launch`, which records the KV at once, so
-that a prompt's next chunk can follow. A group that draws a token is in no other step until this one is collected.
+A worker with stages has several steps under way (`pipelining.py`). In place of `launch`, it calls `lay_out`, sends the
+chunks, and calls `record_sent`.
 
 Tokens are drawn in rounds. The first round takes one row of every sequence. Each later round takes the row of the draft
 that the last token turned out to be. So a drafted token meets the same penalties, grammar, random number and stop
@@ -27,7 +27,7 @@ from baton.engine.core.drafting import DRAFT_COUNTERS, Drafting, Tree
 from baton.engine.core.jobs import BlocksReady, Job, Jobs, LeaseKind, Prefilled, PromptComputed, live_sequences
 from baton.engine.core.scheduler import GroupStatus, Scheduler, SequenceGroup, Work
 from baton.engine.core.tables import Sequence
-from baton.engine.runner import Chunk, Pipeline, Rows, Runner
+from baton.engine.runner import Chunk, Rows, Runner
 from baton.engine.sampling.sampler import Draw, Drawing, Drawn, Sampler
 from baton.errors import BatonError
 from baton.outputs import Sample
@@ -118,23 +118,21 @@ class Stepper:
 
     def launch(self, works: list[Work], pending: PendingTokens | None = None) -> Step:
         """Start the model on a step. If the last step has not been collected, `pending` has its tokens."""
-        step = self._lay_out(works, pending, is_overlapped=pending is not None)
+        step = self.lay_out(works, pending, is_overlapped=pending is not None)
         if step.chunks:
             step.logits = self._runner.forward(step.chunks, pending.token_ids if pending else ())
         return step
 
-    def send(self, works: list[Work], pipeline: Pipeline, is_overlapped: bool) -> Step:
-        """Start a step on the first stage, and record the KV that it writes."""
-        step = self._lay_out(works, None, is_overlapped)
-        pipeline.send(step.chunks)
+    def record_sent(self, step: Step) -> None:
+        """Record the KV that a step in a pipeline writes. The groups that need its results wait for `draw`."""
         step.was_sent = True
         for entry in step.entries:
             self._record(entry)
             if entry.work.samples or entry.ends_trunk:
                 entry.group.status = _DRAWING
-        return step
 
-    def _lay_out(self, works: list[Work], pending: PendingTokens | None, is_overlapped: bool) -> Step:
+    def lay_out(self, works: list[Work], pending: PendingTokens | None, is_overlapped: bool) -> Step:
+        """Turn works and their drafts into chunks. The step `is_overlapped` if another has not been collected."""
         trees = self._drafting.propose(works, is_ahead=pending is not None) if self._drafting else {}
         chunks: list[Chunk] = []
         entries = []
@@ -166,7 +164,7 @@ class Stepper:
         if chunks:
             self._counters["steps"] += 1
             self._counters["steps_overlapped"] += is_overlapped
-        launched_at = time.perf_counter() if chunks and only_decodes and not is_overlapped else None
+        launched_at = time.perf_counter() if chunks and only_decodes and not pending else None
         return Step(works, entries, chunks, bool(trees), launched_at)
 
     def draw(self, step: Step) -> None:

@@ -221,7 +221,10 @@ class Tables:
     # Side branches in a tree of drafts
 
     def open_branch(self, sequence: Sequence, positions: range) -> BranchBlocks | None:
-        """Take blocks for a branch, or return None if too few are free. It ends before the next step is scheduled."""
+        """Take blocks for a branch, or return None if too few are free.
+
+        It ends before its sequence has another step.
+        """
         first = positions.start // self._block_size
         count = (positions.stop - 1) // self._block_size + 1 - first
         if any(pool.num_free < count for _, _, pool in self._shared):

@@ -59,7 +59,7 @@ class _Branch:
 class Compiled(NamedTuple):
     program: Program
     phases: np.ndarray
-    hidden: np.ndarray  # it takes the embeddings or the last stage's results, and is left with this stage's
+    hidden: np.ndarray  # it takes the embeddings or the previous stage's results, and is left with this stage's
     logits: np.ndarray | None  # only the last stage has them. All its ranks fill them, and pad them with -inf
 
 

@@ -174,15 +174,17 @@ class Program:
         """Narrow inputs that the ranks divide. Return the site that widens them, which only the first rank has."""
         narrowed = self._narrowed()
         own, of_all = self._addends("narrowed", len(addends), narrowed.shape[1])
-        site, *_ = (self._narrow(*each) for each in zip(parts, addends, own, strict=True))
-        if site == lora.NO_SITE:
-            return site
+        sites = []
+        for part, matrix, target in zip(parts, addends, own, strict=True):
+            sites.append(self._narrow(part, matrix, target))
+        if sites[0] == lora.NO_SITE:
+            return lora.NO_SITE
         self.meet(step.ADAPTED_ROWS)
         if self._rank:
             return lora.NO_SITE
         adding = sums.Adding(of_all, self.tree(narrowed.shape[1]), accumulates=0, scale=1.0, target=narrowed)
         self.add(lora.add_narrowed, adding, step.ADAPTED_ROWS)
-        return site
+        return sites[0]
 
     def _multiply(
         self,

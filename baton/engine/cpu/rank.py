@@ -1,7 +1,7 @@
 """One rank of the compiled model: its share of the KV pools, its threads and its socket.
 
 The ranks of a stage are teams of threads in one process, so they exchange their sums through plain memory. On a machine
-with several sockets, a rank's threads stay on its own. Linux then gives it that socket's memory for all that it writes.
+with several sockets, the ranks divide them. Linux then gives it that socket's memory for all that it writes.
 """
 
 import logging
@@ -109,7 +109,8 @@ class CpuRank:
         weights.hash_all()
         model = weights.model.architecture, fingerprint(weights.digests), weights.dtypes()
         options = config.quantization, config.compute_dtype, config.squeeze_weights
-        path = weight_cache.path_of(weights.model.scratch_folder, model, options, weights.stage, self.shard)
+        num_ranks = self.shard.degree * weights.stage.count
+        path = weight_cache.path_of(weights.model.scratch_folder, num_ranks, model, options, weights.stage, self.shard)
         if (records := weight_cache.read(path)) is not None:
             return PackedModel(loader(records))
         own = None
@@ -119,7 +120,7 @@ class CpuRank:
                 if (records := weight_cache.read(path)) is None:
                     own = self._own_copy(weights)
                     weights.check_unchanged()
-                    weight_cache.write(path, own.records, self.shard.degree * weights.stage.count)
+                    weight_cache.write(path, own.records)
         except OSError as error:
             logger.warning("cannot keep the packed weights in %s, so this worker has its own: %s", path.parent, error)
             return own or self._own_copy(weights)

@@ -6,9 +6,12 @@ Its name covers everything that decides its bytes, so it is never out of date: a
 
 import errno
 import os
+import re
 import shutil
 import struct
 from contextlib import suppress
+from fractions import Fraction
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,15 +38,31 @@ class Record(NamedTuple):
     notes: dict[str, Any]
 
 
-def path_of(folder: str | None, *what: object) -> Path:
-    """By default in the cache folder. `what` says which weights are packed, and with which options."""
+def path_of(folder: str | None, num_ranks: int, *what: object) -> Path:
+    """Name the file of one of a worker's `num_ranks`, by default in the cache folder.
+
+    `what` says which weights are packed, and with which options.
+    """
     name = xxhash.xxh3_128_hexdigest(repr((what, sorted(FEATURES), _CODE)).encode())
-    return (Path(folder) if folder else cache_folder("weights")) / f"{name}.v{FORMAT_VERSION}"
+    return (Path(folder) if folder else cache_folder("weights")) / f"{name}-1of{num_ranks}.v{FORMAT_VERSION}"
 
 
-def write(path: Path, records: list[Record], num_ranks: int = 1) -> None:
-    """Write one rank's file. Its model has one for each of `num_ranks`."""
-    drop_old_files(path.parent, "*.v*", _MODELS_KEPT * num_ranks - 1)
+def _share_of(path: Path) -> Fraction:
+    """Return how much of a model a file has."""
+    found = re.search(r"-1of([1-9]\d*)$", path.stem)
+    return Fraction(1, int(found[1]) if found else 1)
+
+
+def _make_room(path: Path) -> None:
+    """Keep as many of the files that were used last as make `_MODELS_KEPT` models with the new one."""
+    with suppress(FileNotFoundError):  # another process is doing the same
+        newest_first = sorted(path.parent.glob("*.v*"), key=os.path.getmtime, reverse=True)
+        totals = accumulate(map(_share_of, newest_first))
+        drop_old_files(path.parent, "*.v*", sum(total + _share_of(path) <= _MODELS_KEPT for total in totals))
+
+
+def write(path: Path, records: list[Record]) -> None:
+    _make_room(path)
     num_bytes = sum(array.nbytes for record in records for array in record.arrays)
     if shutil.disk_usage(path.parent).free < num_bytes + _SPARED_BYTES:
         raise OSError(errno.ENOSPC, f"they need {num_bytes / 1e9:.1f} GB, which would fill the disk")

@@ -41,6 +41,9 @@ from baton.worker.stages import LoadedStage, StageHost
 
 T = TypeVar("T")
 
+# A channel pings every 10 s, and would by default wait a minute for the answer of a frozen stage.
+_PATIENCE = [("grpc.http2.ping_timeout_ms", 20_000)]
+
 Inbox = SimpleQueue[StageStep | None]  # None says that no step will come
 
 
@@ -54,7 +57,7 @@ class PipelineRunner:
         self._hosts = hosts
         self._digests = [each.digests for each in loaded]
         self.addresses = [each.address for each in loaded]
-        self._channels = [rpc.open_channel(address, trust, aio=False) for address in self.addresses]
+        self._channels = [rpc.open_channel(address, trust, aio=False, more=_PATIENCE) for address in self.addresses]
         self._stubs = [PipelineStageStub(channel) for channel in self._channels]
         model = self.weights.model.architecture
         stages = Stage.all(config.pipeline_parallel_size)
@@ -66,9 +69,9 @@ class PipelineRunner:
         self._layers = [[stage.layers(model, cache) for cache in self.caches] for stage in stages]
         self.movers = [self._mover(index, config, last.movers) for index in range(len(self.caches))]
 
+        self._progress = threading.Condition()  # guards the next five
         self._copies: list[BlockCopy] = []  # they go with the next step
-        self._progress = threading.Condition()  # guards the next four
-        self._num_begun = 0  # steps that were sent, and the one that `_copies` wait for
+        self._num_sent = 0
         self._num_finished = 0
         self._loss: WorkerLost | None = None
         self._on_loss: list[Callable[[BaseException], object]] = []
@@ -106,16 +109,14 @@ class PipelineRunner:
         return bool(self._copies)
 
     def copy_block(self, cache: int, source: int, target: int) -> None:
-        if not self._copies:
-            self._count_begun()
-        self._copies.append(BlockCopy(cache, source, target))
+        with self._progress:
+            self._copies.append(BlockCopy(cache, source, target))
 
     def send(self, chunks: list[Chunk]) -> None:
-        step = StageStep(plan=pack_plan(self._copies, chunks))
-        if not self._copies:
-            self._count_begun()
-        self._copies = []
-        self._inboxes[0].put(step)
+        self._inboxes[0].put(StageStep(plan=pack_plan(self._copies, chunks)))
+        with self._progress:
+            self._copies = []
+            self._num_sent += 1
 
     def finish(self) -> Rows:
         step = None if self._loss else self._inboxes[-1].get()
@@ -136,7 +137,8 @@ class PipelineRunner:
         return self.finish()
 
     def fence(self) -> Fence:
-        num_begun = self._num_begun
+        with self._progress:
+            num_begun = self._num_sent + self.has_copies
 
         def wait() -> None:
             with self._progress:
@@ -153,10 +155,13 @@ class PipelineRunner:
         self._lose("the worker has stopped")
 
     def read_taps(self, cache: int, blocks: list[int], slots: list[int]) -> Rows:
-        taps = np.empty((len(slots), len(self.caches[cache].layers), self.caches[cache].layers[0].kept.shape[1]), "f4")
+        cache = range(len(self.caches))[cache]  # a drafting head counts from the end
+        all_layers = self.caches[cache].layers
+        _, size = all_layers[0].kept.shape
+        taps = np.empty((len(slots), len(all_layers), size), np.float32)
         for stage, layers in enumerate(self._layers):
             if own := layers[cache]:
-                index = self._cache_indices[stage].index(cache % len(self.caches))
+                index = self._cache_indices[stage].index(cache)
                 taps[:, own] = self._taps_of(stage, index, blocks, slots).reshape(len(slots), len(own), -1)
         return self._last.to_device(taps.reshape(len(slots), -1))
 
@@ -170,6 +175,7 @@ class PipelineRunner:
         return self._last.to_host(rows)
 
     def warm(self, first_unused: list[int]) -> bool:
+        """Warm only this stage. A page's first write is short beside the hops that the others' steps and KV make."""
         return self._last.warm([first_unused[index] for index in self._cache_indices[-1]])
 
     def rest(self) -> None:
@@ -178,10 +184,10 @@ class PipelineRunner:
     # Changes. The engine commits one only while the pipeline is empty.
 
     def stage_weights(self, model: ModelDescription) -> Commit | None:
-        with ThreadPoolExecutor(len(self._hosts)) as threads:
-            staging = [threads.submit(host.stage_weights, model) for host in self._hosts]
-            commit_last = self._last.stage_weights(model)
-        if not all(each.result() for each in staging) or commit_last is None:
+        """The stages go one by one, so that those of one machine do not count on the same free memory."""
+        if not all(host.stage_weights(model) for host in self._hosts):
+            return None
+        if (commit_last := self._last.stage_weights(model)) is None:
             return None
 
         def commit() -> None:
@@ -222,10 +228,6 @@ class PipelineRunner:
         except Exception as error:
             raise WorkerLost(f"a stage failed to make a change: {error}") from error
 
-    def _count_begun(self) -> None:
-        with self._progress:
-            self._num_begun += 1
-
     def _relay(self, index: int) -> None:
         """Keep the call to an earlier stage, and pass each result on."""
         plans: deque[bytes] = deque()  # of the steps that the stage has been given
@@ -241,8 +243,8 @@ class PipelineRunner:
                 self._inboxes[index + 1].put(StageStep(plan=plans.popleft(), hidden=hidden))
         except grpc.RpcError as error:
             reason = str(error.details())
-        except ValueError as error:  # the channel was closed before the call began
-            reason = str(error)
+        except Exception as error:  # such as that of a channel that was closed before the call began
+            reason = repr(error)
         self._lose(f"stage {index} is lost: {reason}")
 
     def _lose(self, reason: str) -> None:

@@ -126,7 +126,7 @@ class StageServer:
 
     def stage_adapter(self, digest: str, files: tuple[str, ...]) -> None:
         assert self._runner
-        self._staged_adapters = {digest: self._runner.stage_adapter(digest, files)}
+        self._staged_adapters[digest] = self._runner.stage_adapter(digest, files)
 
     def commit_adapter(self, digest: str) -> None:
         self._staged_adapters.pop(digest)()
@@ -152,7 +152,7 @@ class StageServer:
                 server, bound = rpc.bind_member_server(self._host, 0, self._trust)
                 services.add_PipelineStageServicer_to_server(service, server)
                 await server.start()
-            except BatonError as error:
+            except Exception as error:
                 address.set_exception(error)
                 return
             address.set_result(bound)

@@ -10,6 +10,7 @@ import pytest
 
 from baton import SamplingParams
 from baton.config import EngineConfig
+from baton.engine.core import pipelining
 from baton.errors import StepError
 from baton.gen_worker.service import judge
 from baton.outputs import collect
@@ -21,6 +22,11 @@ ROOMY = {"full": (full(64),), "window": (full(64), window(64)), "state": (full(6
 TIGHT = {"full": (full(10),), "window": (window(7),), "state": (full(10), state(6))}
 each_kind = pytest.mark.parametrize("kind", ROOMY)
 each_overlap = pytest.mark.parametrize("overlap", [False, True], ids=["in-turn", "overlapped"])
+STAGES = {"pipeline_parallel_size": 3}
+each_loop = pytest.mark.parametrize(
+    "loop", [{}, {"async_scheduling": True}, STAGES], ids=["in-turn", "overlapped", "in-stages"]
+)
+with_and_without_stages = pytest.mark.parametrize("loop", [{}, STAGES], ids=["in-turn", "in-stages"])
 
 
 def prompt_of(length, seed=0):
@@ -107,13 +113,13 @@ def test_a_prompt_is_computed_in_chunks(worker_with, kind, budget, num_steps):
 
 
 @each_kind
-@each_overlap
+@each_loop
 @pytest.mark.parametrize("caching", [False, True])
-def test_preempted_requests_go_on_where_they_were(worker_with, kind, overlap, caching):
-    with worker_with(TIGHT[kind], async_scheduling=overlap, enable_prefix_caching=caching) as worker:
+def test_preempted_requests_go_on_where_they_were(worker_with, kind, loop, caching):
+    with worker_with(TIGHT[kind], enable_prefix_caching=caching, **loop) as worker:
         worker.check_greedy(*(prompt_of(5 + seed, seed) for seed in range(4)), length=60)
         assert worker["preemptions"] > 0
-        assert (worker["steps_overlapped"] > 0) == overlap
+        assert (worker["steps_overlapped"] > 0) == bool(loop)
 
 
 @pytest.mark.parametrize(("kind", "num_cached"), [("full", 80), ("window", 80), ("state", 64)])
@@ -126,11 +132,11 @@ def test_the_next_turn_goes_on_from_the_cached_reply(worker_with, kind, num_cach
 
 
 @each_kind
-@each_overlap
+@each_loop
 @pytest.mark.parametrize("pools", [ROOMY, TIGHT], ids=["roomy", "tight"])
-def test_choices_that_fork_inside_a_block_each_keep_their_own_tokens(worker_with, kind, overlap, pools):
+def test_choices_that_fork_inside_a_block_each_keep_their_own_tokens(worker_with, kind, loop, pools):
     prompt = prompt_of(21)
-    with worker_with(pools[kind], async_scheduling=overlap) as worker:
+    with worker_with(pools[kind], **loop) as worker:
         (reply,) = worker.generate(prompt, n=4, temperature=3, logprobs=0, max_tokens=40)
         assert (worker["preemptions"] > 0) == (pools is TIGHT)
     assert len({tuple(output.token_ids) for output in reply.outputs}) == 4
@@ -139,9 +145,10 @@ def test_choices_that_fork_inside_a_block_each_keep_their_own_tokens(worker_with
 
 
 @each_kind
-def test_each_beam_has_the_kv_of_its_own_parents(worker_with, kind):
+@with_and_without_stages
+def test_each_beam_has_the_kv_of_its_own_parents(worker_with, kind, loop):
     prompt = prompt_of(21)
-    with worker_with(ROOMY[kind]) as worker:
+    with worker_with(ROOMY[kind], **loop) as worker:
         (reply,) = worker.generate(prompt, n=3, use_beam_search=True, logprobs=0, max_tokens=30)
     assert reply.outputs[0].token_ids == greedy_reply(ROOMY[kind], prompt, 30)
     assert len({tuple(output.token_ids) for output in reply.outputs}) == 3
@@ -167,17 +174,19 @@ def test_a_step_that_was_launched_past_a_stop_leaves_nothing_behind(worker_with)
 
 @each_kind
 @pytest.mark.parametrize("pools", [ROOMY, TIGHT], ids=["roomy", "tight"])
-def test_right_drafts_save_steps_and_wrong_ones_leave_no_trace(worker_with, kind, pools):
-    with worker_with(pools[kind], speculation="ngram", adaptive_drafts=False) as worker:
+@with_and_without_stages
+def test_right_drafts_save_steps_and_wrong_ones_leave_no_trace(worker_with, kind, pools, loop):
+    with worker_with(pools[kind], speculation="ngram", adaptive_drafts=False, **loop) as worker:
         worker.check_greedy(prompt_of(13), prompt_of(14, 1), length=60)
         assert worker["drafts_proposed"] > worker["drafts_accepted"] > 30
         assert (worker["draft_branches_taken"] > 0) == (kind != "state")
 
 
-def test_a_preempted_prompt_is_scored_once_and_every_token_has_its_row(worker_with):
+@with_and_without_stages
+def test_a_preempted_prompt_is_scored_once_and_every_token_has_its_row(worker_with, loop):
     prompts = [prompt_of(30, seed) for seed in range(3)]
     caches = TIGHT["full"]
-    with worker_with(caches, max_num_tokens=7) as worker:
+    with worker_with(caches, max_num_tokens=7, **loop) as worker:
         asked = {"return_context_logits": True, "return_generation_logits": True, "logits_chunk_size": 3}
         replies = worker.generate(*prompts, max_tokens=50, **asked)
         assert worker["preemptions"] > 0
@@ -194,3 +203,38 @@ def test_a_step_that_fails_frees_its_requests_and_the_next_are_served(worker_wit
         assert isinstance(failed, StepError)
         worker.runner.before_step = lambda chunks: None
         worker.check_greedy(prompt_of(20), length=20)
+
+
+def test_streams_form_one_equal_batch_for_each_stage(worker_with):
+    sizes = []
+    with worker_with(ROOMY["full"], **STAGES) as worker:
+        worker.runner.before_step = lambda chunks: sizes.append(len(chunks))
+        worker.check_greedy(*(prompt_of(5, seed) for seed in range(12)), length=11)
+        assert sizes[10:25] == [4] * 15  # they may not all begin, or end, in one step
+
+
+def test_a_change_waits_until_the_stages_are_empty(worker_with):
+    found = []
+    with worker_with(ROOMY["full"], max_num_tokens=8, **STAGES) as worker:
+        runner = worker.runner
+
+        def ask_for_a_change(chunks):
+            if chunks[0].start == 8:
+                found.append(len(runner.steps))
+                worker.backend._engine.between_steps(lambda: found.append(len(runner.steps)))
+
+        runner.before_step = ask_for_a_change
+        worker.check_greedy(prompt_of(100), length=3)
+    assert found == [3, 0]
+
+
+def test_in_stages_a_prompts_pace_is_that_of_its_own_steps(worker_with, monkeypatch):
+    """The clock moves on by a second for each row that is computed."""
+    rows = []
+    monkeypatch.setattr(pipelining, "time", SimpleNamespace(perf_counter=lambda: sum(rows)))
+    with worker_with(ROOMY["full"], max_num_tokens=64, **STAGES) as worker:
+        engine = worker.backend._engine
+        engine.report_blocks_to(lambda *_: None)
+        worker.runner.before_step = lambda chunks: rows.extend(len(each.token_ids) for each in chunks)
+        worker.check_greedy(prompt_of(5), prompt_of(6, 1), prompt_of(400, 2), length=20)
+        assert engine.prompt_s_per_token == pytest.approx(1, rel=0.05)

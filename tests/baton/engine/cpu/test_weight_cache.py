@@ -90,3 +90,13 @@ def test_a_checkpoint_that_is_saved_over_meanwhile_is_not_kept(tiny_folder, tmp_
     with pytest.raises(StartupError, match="changed while"):
         make_runner(describe(str(folder)))
     assert not files()
+
+
+def test_the_files_of_a_models_ranks_count_as_one_model(tmp_path):
+    paths = []
+    for model, num_ranks in enumerate([1, 8, 1, 3, 1]):
+        paths.append([weight_cache.path_of(str(tmp_path), num_ranks, model, rank) for rank in range(num_ranks)])
+        for path in paths[-1]:
+            weight_cache.write(path, [])
+            os.utime(path, (model + 1, model + 1))
+    assert [[path.exists() for path in each] for each in paths] == [[False], [True] * 8, [True], [True] * 3, [True]]
