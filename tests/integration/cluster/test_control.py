@@ -453,7 +453,8 @@ def test_status_and_scale_work_through_a_router(cluster):
     printed = subprocess.check_output([*BATON, "status", "--router", cluster.grpc_address, "--json"])
     assert [each["pid"] for each in json.loads(printed)["workers"]] == [each["pid"] for each in cluster.workers()]
     table = subprocess.check_output([*BATON, "scale", "--context", "0", "--router", cluster.grpc_address], text=True)
-    assert ("generation-0" in table, "context-" in table) == (True, False)
+    (worker,) = cluster.workers()  # after a restart, its id need not be generation-0
+    assert (worker["role"], worker["id"] in table, "context-" in table) == ("generation", True, False)
     cluster.admin.scale(context=1)
 
 
