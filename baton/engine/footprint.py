@@ -21,6 +21,7 @@ from baton.models.stages import Stage, check_stages
 from baton.models.tensors.sharding import check_degree, rank_block_bytes, rank_weight_bytes, whole_bytes
 from baton.worker import resources
 
+_MOST_BYTES_BETWEEN_STAGES = 3 * 2**28  # in a step. Its message, with drafts and tables, may have 1 GiB
 _LEAST_SHARED_BYTES = 2**25  # less is packed in a moment
 # What a rank takes of its GPU besides tensors:
 _CONTEXT_BYTES = 2**29  # its process's CUDA context, which exists before the worker measures the free memory
@@ -51,6 +52,9 @@ def check_options(model: Architecture, config: EngineConfig, is_draft: bool = Fa
     if not is_draft:
         check_degree(model, config.tensor_parallel_size)
         check_stages(model, config.pipeline_parallel_size)
+        most_rows = _MOST_BYTES_BETWEEN_STAGES // (4 * model.hidden_size)
+        if config.pipeline_parallel_size > 1 and config.token_budget + config.max_batch_size > most_rows:
+            raise OptionError("max_num_tokens", f"and --max-batch-size may add up to at most {most_rows} with stages")
         if config.compute_dtype == "float16" and model.overflows_float16:
             raise OptionError("compute_dtype", "float16 cannot hold this model's activations: use bfloat16")
         if config.state_blocks and not model.has_state:

@@ -87,9 +87,9 @@ def load_backend(
     progress: Progress = lambda *_: None,
     host: str = "127.0.0.1",
     stages: StageHosts | None = None,
-    num_sharing: int | None = None,
+    num_local_stages: int | None = None,
 ) -> NativeBackend:
-    """Without `stages`, the worker's earlier stages are its children. `num_sharing` of them all are on this machine."""
+    """Without `stages`, the worker's earlier stages are its children, and so all are local."""
     sized = config.kv_blocks and config.max_model_len
     config = _settle(config, model, draft) if sized else size_pool(config, model, draft)
     count = config.pipeline_parallel_size
@@ -102,7 +102,7 @@ def load_backend(
         progress=progress,
         offers_kv=role == "context",
         busy_flag=busy_flag,
-        num_sharing=num_sharing or count,
+        num_local_stages=num_local_stages or count,
     )
     with ExitStack() as on_failure:
         earlier: list[Arithmetic] = []
@@ -197,6 +197,12 @@ def _load_pipeline(
         loaded = [each.result() for each in loading]
         if any(each.arithmetic.version != ARITHMETIC_VERSION for each in loaded):
             raise StartupError("the nodes of a worker's stages have versions of Baton that compute differently")
+        sample = last.runner.weights.sample()
+        if unlike := [each.address for each in loaded if each.sample != sample]:
+            raise StartupError(
+                f"the stage at {unlike[0]} has other weights in {model.name} than its worker has: "
+                "put the same files on every node"
+            )
         pipeline = PipelineRunner(config, last, hosts, loaded, stages.trust)
         on_failure.pop_all()
     return last, pipeline, [each.arithmetic for each in loaded]

@@ -27,10 +27,10 @@ def load_stage(
     progress: Progress = lambda *_: None,
     offers_kv: bool = False,
     busy_flag: BusyFlag | None = None,
-    num_sharing: int = 1,
+    num_local_stages: int = 1,
     first_gpu: int = 0,
 ) -> DeviceParts:
-    """`config` is sized. `num_sharing` of the worker's stages divide this machine's cores."""
+    """`config` is sized. `num_local_stages` of the worker's stages divide this machine's cores."""
     if config.device == "cuda":
         import torch
 
@@ -41,7 +41,7 @@ def load_stage(
         return torch_loading.load_on_gpus(model, config, draft, progress, stage=stage)
 
     degree = config.tensor_parallel_size
-    num_threads = config.threads or max(resources.available_cores() // (num_sharing * degree), 1)
+    num_threads = config.threads or max(resources.available_cores() // (num_local_stages * degree), 1)
     if config.threads or stage.count > 1:  # a worker has one flag, which cannot speak for its other stages
         busy_flag = None
     caches = stage.caches(model.architecture, caches_of(model.architecture, config))

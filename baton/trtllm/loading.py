@@ -101,7 +101,7 @@ def load_backend(
     progress: Progress = lambda *_: None,
     host: str = "127.0.0.1",
     stages: StageHosts | None = None,
-    num_sharing: int | None = None,
+    num_local_stages: int | None = None,
 ) -> TrtllmBackend:
     if not config.max_model_len:
         config = size_pool(config, model)

@@ -45,11 +45,11 @@ class Loader(Protocol):
         progress: Progress,
         host: str = ...,
         stages: StageHosts | None = ...,
-        num_sharing: int | None = ...,
+        num_local_stages: int | None = ...,
     ) -> Backend:
         """`host` is the worker's address in the cluster.
 
-        `stages` hosts its earlier stages, if it has any. This machine has `num_sharing` of all its stages.
+        `stages` hosts its earlier stages, if it has any. This machine has `num_local_stages` of all its stages.
         """
 
 

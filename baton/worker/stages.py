@@ -18,6 +18,7 @@ from baton.transport.trust import Trust
 class LoadedStage:
     address: str  # of its gRPC server
     digests: dict[str, bytes]  # of its tensors
+    sample: str  # of all the model's tensors, as its node has them
     arithmetic: Arithmetic  # which tells its processor and its build
 
 

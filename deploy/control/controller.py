@@ -136,7 +136,7 @@ class Controller:
 
     async def stages(self) -> dict[str, Activity]:
         """Tell what each worker's process is doing, for the launcher's progress bars."""
-        return {worker.id: worker.process.stage for worker in self._loop.workers.all if worker.process}
+        return {worker.id: worker.process.activity for worker in self._loop.workers.all if worker.process}
 
     async def status(self) -> dict[str, Any]:
         """Return what /cluster_info gives, with the queues of all routers."""

@@ -116,7 +116,16 @@ def _place_stages(demand: Demand, nodes: Sequence[Node], avoid: str | None, inve
     counts: Counter[str] = Counter()  # by the node's id, in the order in which the nodes were taken
 
     def rank(node: Node) -> tuple[float, ...]:
-        """The lowest rank wins. A new node should hold as many of the remaining stages as it can."""
+        """The lowest rank wins. In the order of their weight, a node should:
+
+        1. be trusted, and be no head without CPUs;
+        2. have the CPUs and the memory for one more of this worker's stages;
+        3. have some of those stages already;
+        4. have room for as many as possible of those that remain;
+        5. be the least crowded.
+
+        So three stages of 4 GPUs, on nodes with 4 and with 8 free, put two on the second and then one on the first.
+        """
         is_spared = not (demand.gpus or node.cpus)  # a head node without CPUs
         overload = max(_load(node, demand, counts[node.id] + 1), 1)
         num_held = max(
@@ -127,7 +136,8 @@ def _place_stages(demand: Demand, nodes: Sequence[Node], avoid: str | None, inve
         return node.id == avoid, is_spared, overload, not counts[node.id], -num_held, *_crowding(node, demand)
 
     for _ in range(demand.num_stages):
-        named = [node for node in nodes if counts.total() or demand.ip in (None, node.ip)]
+        ip = None if counts else demand.ip  # a fixed host places only the last stage
+        named = [node for node in nodes if ip in (None, node.ip)]
         if not named:
             raise InvalidRequestError(f"{demand.ip} is none of the Ray nodes: {', '.join(node.ip for node in nodes)}")
         if all(len(node.roles) >= MAX_WORKERS_PER_NODE for node in named):

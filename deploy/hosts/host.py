@@ -50,7 +50,7 @@ class Host:
         # On SIGTERM Ray winds Python down, while our threads would go on taking calls that they cannot serve.
         # Ray runs a constructor in the main thread, the only one that may set this.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        self._stage = STARTING
+        self._activity = STARTING
         self.num_checks = 0  # if this stops growing, the controller has died or frozen
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="baton-service", daemon=True).start()
@@ -58,7 +58,7 @@ class Host:
     def check(self) -> Activity:
         """Tell the controller what the process is doing. The answer comes only if the service's loop runs."""
         self.num_checks += 1
-        return self._run(asyncio.sleep(0, self._stage))
+        return self._run(asyncio.sleep(0, self._activity))
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()

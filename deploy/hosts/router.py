@@ -59,7 +59,7 @@ class RouterHost(Host):
             if self._opened is None:
                 self._opened = self._run(serve(Intake(deployment.intake, deployment.model, max_model_len)))
                 calm_garbage_collector()
-                self._stage = READY
+                self._activity = READY
             return self._opened
 
     def follow(self, view: View, last_report: RouterReport | None) -> RouterReport:

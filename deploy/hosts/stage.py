@@ -45,7 +45,7 @@ class Origin:
 
 
 class StageProcessHost(Host):
-    """Owns a stage's server and its copies of staged folders. Without an `Origin`, the worker's files are its own."""
+    """Owns a stage's server and its copies of staged folders. Without an `Origin`, it reads the worker's files."""
 
     def __init__(self, deployment: Deployment, node_id: str, local_index: int) -> None:
         super().__init__(deployment)
@@ -76,17 +76,17 @@ class StageProcessHost(Host):
     # The worker calls these.
 
     def load(
-        self, model: ModelDescription, origin: Origin | None, config: EngineConfig, index: int, num_sharing: int
+        self, model: ModelDescription, origin: Origin | None, config: EngineConfig, index: int, num_local_stages: int
     ) -> LoadedStage:
         from baton.engine.pipeline.server import StageServer
 
         self.close()
         with self._loading:
-            self._stage = "loading", 0, 1
-            self._server = StageServer(self._deployment.trust, self._host, num_sharing)
+            self._activity = "loading", 0, 1
+            self._server = StageServer(self._deployment.trust, self._host, num_local_stages)
             loaded = self._server.load(self._with_own_files(model, origin), config, index)
             computing.prepare_to_step()
-            self._stage = READY
+            self._activity = READY
             return loaded
 
     def stage_weights(self, model: ModelDescription, origin: Origin | None) -> bool:
@@ -117,12 +117,12 @@ class StageProcessHost(Host):
         with self._loading:
             if self._server is None:
                 return
-            self._stage = "unloading", 0, 1
+            self._activity = "unloading", 0, 1
             server = weakref.ref(self._server)
             self._server.close()
             self._server = None
             computing.give_memory_back(server)
-            self._stage = READY
+            self._activity = READY
 
     def _loaded(self) -> StageHost:
         if self._server is None:
@@ -156,7 +156,7 @@ class PlacedStage:
 
     link: Link
     is_beside_worker: bool  # on the same node
-    num_sharing: int  # how many of the worker's stages its node has
+    num_local_stages: int  # how many of the worker's stages its node has
 
 
 class RemoteStage:
@@ -169,7 +169,7 @@ class RemoteStage:
 
     def load(self, model: ModelDescription, config: EngineConfig, index: int) -> LoadedStage:
         origin = self._origin_of(model.weight_files)
-        return self._call(StageProcessHost.load, model, origin, config, index, self._placed.num_sharing)
+        return self._call(StageProcessHost.load, model, origin, config, index, self._placed.num_local_stages)
 
     def stage_weights(self, model: ModelDescription) -> bool:
         return self._call(StageProcessHost.stage_weights, model, self._origin_of(model.weight_files))

@@ -232,8 +232,8 @@ class WorkerHost(Host):
         model = files.with_weights(self._model, weights, self._files_of)
         self._unload()
 
-        def report(stage: str, done: int, total: int) -> None:
-            self._stage = stage, done, total
+        def report(activity: str, done: int, total: int) -> None:
+            self._activity = activity, done, total
 
         async def install() -> None:
             self._holder.install(backend, weights.id)
@@ -246,18 +246,18 @@ class WorkerHost(Host):
         )
         computing.prepare_to_step()
         self._run(install())
-        self._stage = READY
+        self._activity = READY
 
     def _unload(self) -> None:
         self._staged = None
         self._weights = None
         if self._holder.backend is None:
             return
-        self._stage = "unloading", 0, 1
+        self._activity = "unloading", 0, 1
         backend = weakref.ref(self._holder.backend)
         self._run(self._holder.remove())
         computing.give_memory_back(backend)
-        self._stage = READY
+        self._activity = READY
 
     def clean_up(self) -> None:
         """Remove the cluster's folders on this node, since the cluster is going down."""

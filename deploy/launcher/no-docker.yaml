@@ -42,5 +42,5 @@ head_start_ray_commands:
     ${RAY_REDIS_ADDRESS:+"--redis-password=${REDIS_PASSWORD:?}"}
 worker_start_ray_commands:
   - ray stop
-  - if [ -f ~/redis.env ]; then . ~/redis.env; fi;
+  - if [ -f ~/redis.env ]; then . ~/redis.env; unset RAY_REDIS_ADDRESS REDIS_PASSWORD; fi;
     ray start --address=$RAY_HEAD_IP:6379

@@ -105,10 +105,10 @@ class RayRuntime:
     def end_all_but(self, actor_names: Collection[str], reservations: Collection[Reservation]) -> None:
         succession.end_all_but(self._cluster, {*actor_names, *reservations})
 
-    def ask_for_nodes(self, gpus_of_workers: Sequence[float]) -> None:
+    def ask_for_nodes(self, gpus_of_stages: Sequence[float]) -> None:
         from ray.autoscaler.sdk import request_resources
 
-        asked = self._head.call(partial(request_resources, bundles=[{"GPU": count} for count in gpus_of_workers]))
+        asked = self._head.call(partial(request_resources, bundles=[{"GPU": count} for count in gpus_of_stages]))
         if asked.done():
             asked.result()  # the autoscaler tries again after an error
 

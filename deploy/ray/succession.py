@@ -64,7 +64,7 @@ class SavedItems:
                     self.leave_if_replaced()
                     self._store.put(self._key(item, self.epoch), data)
                     return
-                except ray.exceptions.RayError as error:
+                except Exception as error:
                     logger.warning("Ray's head did not take the %s, which is sent again: %s", item, error)
                     time.sleep(1)
 

@@ -366,8 +366,8 @@ class Runtime:
         for process in self.workers + self.stages + self.routers + self.trials:
             process.alive &= process.name in actor_names
 
-    def ask_for_nodes(self, gpus_of_workers):
-        self.wanted_gpus = gpus_of_workers
+    def ask_for_nodes(self, gpus_of_stages):
+        self.wanted_gpus = gpus_of_stages
 
     def nodes(self):
         return [Node(*each) for each in self._nodes if each[0] not in self._lost_node_ids]

@@ -26,10 +26,10 @@ class ChildStages:
 class ChildStage:
     """Passes each call of a `StageHost` to the `StageServer` in a child."""
 
-    def __init__(self, trust: Trust, num_sharing: int, first_gpu: int) -> None:
+    def __init__(self, trust: Trust, num_local_stages: int, first_gpu: int) -> None:
         self.child = Children(1, [])
         self._calling = threading.Lock()
-        self.child.build(StageServer, [(trust, "127.0.0.1", num_sharing, first_gpu)])
+        self.child.build(StageServer, [(trust, "127.0.0.1", num_local_stages, first_gpu)])
 
     def load(self, model: ModelDescription, config: EngineConfig, index: int) -> LoadedStage:
         with self._calling:

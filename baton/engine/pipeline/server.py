@@ -7,7 +7,6 @@ import threading
 from collections.abc import AsyncIterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any
 
 from baton.config import EngineConfig
 from baton.engine.arithmetic import arithmetic_of
@@ -44,15 +43,27 @@ class StageService(services.PipelineStageServicer):
     @rpc.handler
     async def RunSteps(self, steps: AsyncIterator[pb.StageStep], context: rpc.Context) -> None:
         """The call fails if a step does, or if a rank dies. The worker is then lost."""
-        running: asyncio.Future[Any] = asyncio.create_task(self._run_steps(steps, context))
-        loss = asyncio.wrap_future(self._loss)
+        computing: asyncio.Queue[Future[pb.StageRows]] = asyncio.Queue()
+
+        async def take_steps() -> None:
+            """A step is computed while the last one's results are still being sent."""
+            async for step in steps:
+                computing.put_nowait(self._stepping.submit(self._compute, step))
+
+        async def send_results() -> None:
+            while True:
+                await context.write(await asyncio.wrap_future(await computing.get()))
+
+        async def watch_ranks() -> None:
+            raise BatonError(str(await asyncio.shield(asyncio.wrap_future(self._loss))))
+
+        tasks = [asyncio.create_task(each()) for each in (take_steps, send_results, watch_ranks)]
         try:
-            await asyncio.wait([running, loss], return_when=asyncio.FIRST_COMPLETED)
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            running.cancel()
-        if loss.done():
-            raise BatonError(str(loss.result()))
-        running.result()
+            for task in tasks:
+                task.cancel()
+        await asyncio.gather(*ended)
 
     @rpc.handler
     async def ReadBlocks(self, request: pb.StageBlocks, context: rpc.Context) -> pb.StageBytes:
@@ -68,10 +79,6 @@ class StageService(services.PipelineStageServicer):
         places = request.cache, list(request.block_ids), list(request.slots)
         return to_message(await asyncio.to_thread(self._runner.taps_on_host, *places))
 
-    async def _run_steps(self, steps: AsyncIterator[pb.StageStep], context: rpc.Context) -> None:
-        async for step in steps:
-            await context.write(await asyncio.wrap_future(self._stepping.submit(self._compute, step)))
-
     def _compute(self, step: pb.StageStep) -> pb.StageRows:
         try:
             return to_message(run_plan(self._runner, self._cache_indices, step.plan, step.hidden))
@@ -83,13 +90,13 @@ class StageService(services.PipelineStageServicer):
 class StageServer:
     """A `StageHost` for the stage in this process. It can load again after `close`.
 
-    `num_sharing` of the worker's stages divide this machine's cores. The stage's GPUs start at `first_gpu`.
+    `num_local_stages` of the worker's stages divide this machine's cores. The stage's GPUs start at `first_gpu`.
     """
 
-    def __init__(self, trust: Trust, host: str = "127.0.0.1", num_sharing: int = 1, first_gpu: int = 0) -> None:
+    def __init__(self, trust: Trust, host: str = "127.0.0.1", num_local_stages: int = 1, first_gpu: int = 0) -> None:
         self._trust = trust
         self._host = host
-        self._num_sharing = num_sharing
+        self._num_local_stages = num_local_stages
         self._first_gpu = first_gpu
         self._closing = ExitStack()
         self._runner: StageRunner | None = None
@@ -99,13 +106,14 @@ class StageServer:
     def load(self, model: ModelDescription, config: EngineConfig, index: int) -> LoadedStage:
         self.close()
         stage = Stage(index, config.pipeline_parallel_size)
-        parts = load_stage(model, config, stage, num_sharing=self._num_sharing, first_gpu=self._first_gpu)
+        parts = load_stage(model, config, stage, num_local_stages=self._num_local_stages, first_gpu=self._first_gpu)
         self._runner = parts.runner
         self._closing.callback(parts.runner.close)
         stepping = self._closing.enter_context(ThreadPoolExecutor(1, "baton-stage"))
         cache_indices = stage.cache_indices(model.architecture, caches_of(model.architecture, config))
         address = self._serve(StageService(parts, cache_indices, stepping))
-        return LoadedStage(address, parts.runner.digests, arithmetic_of(model, config, parts.runner))
+        runner = parts.runner
+        return LoadedStage(address, runner.digests, runner.weights.sample(), arithmetic_of(model, config, runner))
 
     def stage_weights(self, model: ModelDescription) -> bool:
         assert self._runner

@@ -22,11 +22,14 @@ def run_plan(runner: StageRunner, cache_indices: Sequence[int], plan: bytes, hid
     for cache, source, target in copies:
         if cache in cache_indices:
             runner.copy_block(cache_indices.index(cache), source, target)
+    if not packed:
+        runner.fence()()  # on a GPU, only the results of a step would show that its copies are done
+        return None
     chunks = [
         Chunk(token_ids, start, [tables[index] for index in cache_indices], *rest)
         for token_ids, start, tables, *rest in packed
     ]
-    return runner.forward_stage(chunks, from_message(hidden) if hidden.num_rows else None) if chunks else None
+    return runner.forward_stage(chunks, from_message(hidden) if hidden.num_rows else None)
 
 
 def to_message(rows: np.ndarray | None) -> StageRows:

@@ -20,6 +20,7 @@ from baton.models.tensors.inventory import Inventory, TensorPart, names_in, tens
 from baton.models.tensors.sharding import Shard
 
 _ALL = slice(None)
+_SAMPLED_BYTES = 1024  # at the start, the middle and the end of a tensor
 _MAX_RANDOM_VALUES = 2**22 - 3  # a larger tensor repeats them; a prime, so that its rows still differ
 
 
@@ -89,6 +90,16 @@ class Weights:
     def hash_all(self) -> None:
         for name in sorted(self._to_hash - self.digests.keys()):
             self._tensor(name)
+
+    def sample(self) -> str:
+        """Digest a few bytes of every tensor, which tells two checkpoints of one model apart without reading them."""
+        digest = xxhash.xxh3_128()
+        for entry in dict.fromkeys(entry for _, (entry, _) in sorted(self._places.items())):
+            stored = entry.view().reshape(-1).view(np.uint8)
+            middle = len(stored) // 2
+            for part in (stored[:_SAMPLED_BYTES], stored[middle:][:_SAMPLED_BYTES], stored[-_SAMPLED_BYTES:]):
+                digest.update(part.data)
+        return digest.hexdigest()
 
     def check_unchanged(self) -> None:
         if _stamps(self.model.weight_files) != self._stamps:

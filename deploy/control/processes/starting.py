@@ -72,7 +72,7 @@ class Starter:
         suspects = [
             stage.node
             for stage, process in stages
-            if process.fell_silent or (process.stage == READY and process.silent_s >= _SUSPECT_AFTER_S)
+            if process.fell_silent or (process.activity == READY and process.silent_s >= _SUSPECT_AFTER_S)
         ]
         if worker.process and worker.process.fell_silent:
             suspects.insert(0, record.node)
@@ -202,7 +202,8 @@ class Starter:
         sizings = []
         for index, process in enumerate(worker.stage_processes):
             num_sharing, stages = self._sharing(record, index, starting)
-            sizings.append(process.call(StageProcessHost.size, engine, num_sharing, stages))
+            if not any(stage.is_last for stage in stages):  # or else the worker's own process sizes the same memory
+                sizings.append(process.call(StageProcessHost.size, engine, num_sharing, stages))
         num_sharing, stages = self._sharing(record, len(record.earlier_stages), starting)
         sizings.append(worker.own_process.call(WorkerHost.size, engine, num_sharing, offloaded_gib, stages))
         record.engine = min(await all_or_first_error(sizings), key=lambda sized: sized.kv_blocks or 0)

@@ -32,7 +32,7 @@ class Process(Generic[H]):
         self, actor: Actor, worker_timeout_s: float, on_loss: Callable[[], None], is_ready: bool = False
     ) -> None:
         self.name = actor.name
-        self.stage = READY if is_ready else STARTING
+        self.activity = READY if is_ready else STARTING
         self.loss: str | None = None  # why it is gone
         self.fell_silent = False  # if so, the fault may be its node's
         self.silent_s = 0.0  # how long the latest check has gone without an answer
@@ -62,8 +62,8 @@ class Process(Generic[H]):
     async def _watch(self) -> None:
         try:
             while True:
-                self.stage = await self._check()
-                await asyncio.sleep(_CHECK_INTERVAL_S if self.stage == READY else _TICK_S)
+                self.activity = await self._check()
+                await asyncio.sleep(_CHECK_INTERVAL_S if self.activity == READY else _TICK_S)
         except Exception as error:
             self.end(str(error))
 
@@ -71,7 +71,7 @@ class Process(Generic[H]):
         """Wait for one answer. Count ticks and not the clock's time, so a pause of the controller loses no process."""
         checking = asyncio.create_task(self._actor.call(Host.check))
         patience_s = self._patience_s
-        if self.stage != READY:
+        if self.activity != READY:
             patience_s += _LOADING_PATIENCE_S
         try:
             num_ticks_left = round(patience_s / _TICK_S)

@@ -177,9 +177,12 @@ class WorkerSet:
     async def _adopt(self, worker: Worker, target: Target) -> None:
         """Tell a process that an earlier controller started to obey this one, and learn which weights it has."""
         ours = self._deployments.first
-        worker.contents.weights = await worker.own_process.call(
+        weights = await worker.own_process.call(
             WorkerHost.adopt, self._runtime.epoch, ours.controller_address, ours.controller_node
         )
+        if weights and weights.has_first_files and (loaded := worker.record.loaded):  # the journal may lack it
+            self._journal.first_fingerprints.setdefault((weights.id, loaded.processor), loaded.fingerprint)
+        worker.contents.weights = weights
         worker.contents.knows_controller = True
         await self._store.refill(target.keys, self.peers)
 

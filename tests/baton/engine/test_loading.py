@@ -129,6 +129,7 @@ def test_the_longest_sequence_defaults_to_what_fits(tiny):
         ({"quantization": "int8", "compute_dtype": "bfloat16"}, "no effect"),
         ({"compute_dtype": "float16"}, "--compute-dtype float16 is not implemented on a CPU"),
         ({"free_gpu_memory_fraction": 0.5}, "--free-gpu-memory-fraction has no effect on a CPU"),
+        ({"pipeline_parallel_size": 2, "max_num_tokens": 2**22}, "add up to at most 2796202 with stages"),
         ({"pipeline_parallel_size": 3}, "--pipeline-parallel-size is 3, but the model has only 2 layers"),
         ({"pipeline_parallel_size": 2, "kv_transport": "nixl"}, "--kv-transport nixl is not implemented with --pipe"),
         ({"device": "cuda", "quantization": "int8"}, "--quantization is not implemented on a GPU"),

@@ -78,7 +78,7 @@ async def test_all_stages_get_the_pool_that_the_smallest_holds(start):
     assert nodes_of_stages(runtime) == [["node-1", "node-0", "node-0"]]  # a node has four CPUs
     (worker,) = runtime.living
     first, *others = Stage.all(3)
-    assert [each.sized_stages for each in (*worker.stages, worker)] == [[first], others, others]
+    assert [vars(each).get("sized_stages") for each in (*worker.stages, worker)] == [[first], None, others]
     assert [(each.is_beside_worker, each.num_sharing) for each in worker.placed] == [(False, 1), (True, 2)]
     assert worker.config.kv_blocks == worker.stages[0].KV_BLOCKS < worker.KV_BLOCKS
 
@@ -113,7 +113,8 @@ async def test_a_new_controller_watches_the_stages_that_it_finds(start):
 async def test_a_journal_from_before_stages_is_taken_over(start):
     _, runtime = await start(gpus=2)
     journal = encoding.decode(runtime.read("journal"), Journal)
-    vars(journal)["fingerprints"] = {("0", "processor", 1): vars(journal).pop("first_fingerprints")["0", "processor"]}
+    fingerprints = vars(journal).pop("first_fingerprints")
+    vars(journal)["fingerprints"] = {("0", "processor", 1): fingerprints["0", "processor"]}
     for record in journal.workers:
         record.node = replace(record.node)  # the two workers share one
         del vars(record)["earlier_stages"], vars(record.node)["memory_bytes"]
@@ -121,6 +122,8 @@ async def test_a_journal_from_before_stages_is_taken_over(start):
             del vars(record.demand)[name]
     runtime.write("journal", encoding.encode(journal))
     runtime.renew_controller()
+    await asyncio.sleep(10)
+    assert encoding.decode(runtime.read("journal"), Journal).first_fingerprints == fingerprints
     runtime.workers[0].kill()
     await asyncio.sleep(10)
     assert sorted(restarts for _, restarts in runtime.members) == [0, 1]

@@ -12,6 +12,7 @@ from baton import BatonError, SamplingParams
 from baton.config import EngineConfig
 from baton.engine import loading
 from baton.engine.core.engine import Engine
+from baton.engine.pipeline.local import ChildStage
 from baton.engine.runner import Chunk
 from baton.errors import StartupError, TransferError
 from baton.models.hub import describe
@@ -174,6 +175,14 @@ def test_when_a_stage_dies_its_worker_fails_as_a_whole(tiny, monkeypatch, when):
         wait_for(lambda: not backend._engine._thread.is_alive())
         wait_for(lambda: cluster.http.get("/health").status_code == 503)
         monkeypatch.setattr(cluster, "assert_idle", lambda: None)  # a dead engine frees nothing
+
+
+def test_a_stage_whose_node_has_another_checkpoint_is_refused(tiny, tmp_path, monkeypatch):
+    other = describe(save_tiny_model(tmp_path, seed=1))
+    load = ChildStage.load
+    monkeypatch.setattr(ChildStage, "load", lambda stage, model, *rest: load(stage, other, *rest))
+    with pytest.raises(StartupError, match="has other weights"):
+        loading.load_backend("generation", tiny, EngineConfig(device="cpu", kv_blocks=8, **TWO_STAGES))
 
 
 def test_a_load_that_fails_leaves_no_stage(tiny, tmp_path):
