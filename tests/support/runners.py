@@ -40,7 +40,7 @@ class InStages:
         model = spec.model.architecture
         self.caches = caches_of(model, spec.config)
         self.cache_indices = [each.spec.stage.cache_indices(model, self.caches) for each in stages]
-        self.pools = [pool for each in stages for pool in each.rank.pools]
+        self.ranks = [each.rank for each in stages]
         self.to_host = stages[-1].to_host
 
     def forward(self, chunks):
