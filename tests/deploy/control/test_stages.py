@@ -79,7 +79,7 @@ async def test_all_stages_get_the_pool_that_the_smallest_holds(start):
     (worker,) = runtime.living
     first, *others = Stage.all(3)
     assert [vars(each).get("sized_stages") for each in (*worker.stages, worker)] == [[first], None, others]
-    assert [(each.is_beside_worker, each.num_sharing) for each in worker.placed] == [(False, 1), (True, 2)]
+    assert [(each.is_beside_worker, each.num_local_stages) for each in worker.placed] == [(False, 1), (True, 2)]
     assert worker.config.kv_blocks == worker.stages[0].KV_BLOCKS < worker.KV_BLOCKS
 
 
