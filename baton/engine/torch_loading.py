@@ -32,6 +32,16 @@ def rank_devices(degree: int) -> tuple[str, ...]:
     return tuple(f"cuda:{gpu}" for gpu in range(first, first + degree))
 
 
+def _devices_taken(config: EngineConfig) -> tuple[str, ...]:
+    """Return the GPUs of this process's stage, and then those of its child stages.
+
+    Under Ray a process sees only the GPUs of its own stage, and the other stages measure theirs.
+    """
+    own = rank_devices(config.tensor_parallel_size)
+    num_visible = torch.cuda.device_count() - torch.cuda.current_device()
+    return rank_devices(min(config.num_ranks, num_visible)) if num_visible > len(own) else own
+
+
 def blocks_that_fit(
     config: EngineConfig,
     model: ModelDescription,
@@ -39,7 +49,7 @@ def blocks_that_fit(
     num_workers: int,
     stages: Sequence[Stage] = (),
 ) -> int:
-    free_bytes = min(torch.cuda.mem_get_info(device)[0] for device in rank_devices(config.tensor_parallel_size))
+    free_bytes = min(torch.cuda.mem_get_info(device)[0] for device in _devices_taken(config))
     draft_architecture = draft.architecture if draft else None
     return gpu_blocks_that_fit(config, model.architecture, draft_architecture, free_bytes // num_workers, stages)
 

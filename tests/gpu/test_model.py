@@ -35,6 +35,17 @@ SHAPES = {
     "experts": _EXPERTS,
     "fp8-experts": _EXPERTS | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
     "awq": _SMALL | {"quantization_config": {"quant_method": "awq", "group_size": 128}},
+    "delta-net": {"family": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"], **_SMALL},
+    "latent-and-shared-expert": {
+        "family": "deepseek_v3",
+        "num_key_value_heads": 32,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 48,
+        "n_shared_experts": 1,
+        "moe_intermediate_size": 384,
+        **_SMALL,
+    },
+    "wide-norm": {"family": "olmo2", **_SMALL},
 }
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from baton.engine import torch_loading
+from baton.engine.pipeline import local
 from baton.engine.torch.group import RankGroup
 from tests.gpu.test_model import SHAPES, TOKENS
 from tests.integration.answers.test_torch_level import check_same_answers
@@ -38,10 +39,20 @@ def test_unlike_degrees_give_the_bits_of_one_rank(tiny, baseline, placement, con
 
 @two_gpus
 @pytest.mark.parametrize(("context", "generation"), [(2, 1), (1, 2)])
-def test_a_handoff_to_or_from_stages_gives_the_bits_of_one_rank(tiny, baseline, context, generation):
+def test_a_handoff_to_or_from_stages_gives_the_bits_of_one_rank(tiny, baseline, monkeypatch, context, generation):
+    start_child = local.ChildStage
+    gpus = []
+
+    def start_and_record(trust, num_sharing, first_gpu):
+        gpus.append((torch.cuda.current_device(), first_gpu))
+        return start_child(trust, num_sharing, first_gpu)
+
+    monkeypatch.setattr(local, "ChildStage", start_and_record)
     with on_gpus(tiny, {"pipeline_parallel_size": context}, pipeline_parallel_size=generation) as cluster:
         check_same_answers(cluster, baseline)
         assert [getattr(each._engine.runner, "num_stages", 1) for each in cluster.backends] == [context, generation]
+    ((last_stage_gpu, first_stage_gpu),) = gpus
+    assert first_stage_gpu == last_stage_gpu + 1
 
 
 @pytest.mark.parametrize(
@@ -53,6 +64,9 @@ def test_a_handoff_to_or_from_stages_gives_the_bits_of_one_rank(tiny, baseline, 
         ("experts", 2, 2),
         ("fp8-experts", 4, 1),
         ("awq", 2, 1),
+        ("delta-net", 2, 2),
+        ("latent-and-shared-expert", 2, 1),
+        ("wide-norm", 2, 1),
     ],
 )
 def test_every_layout_gives_a_row_the_bits_of_one_rank_in_any_batch(placement, shape, degree, num_stages):
@@ -62,7 +76,8 @@ def test_every_layout_gives_a_row_the_bits_of_one_rank_in_any_batch(placement, s
         pytest.skip("NCCL needs a GPU for each rank")
     with torch_runner(model, device="cuda") as runner:
         expected = all_logits(runner, TOKENS[:600])
-    with in_stages(model, num_stages, device="cuda", tensor_parallel_size=degree) as runner:
+    # Each of the 380 other sequences of a step needs a DeltaNet state.
+    with in_stages(model, num_stages, device="cuda", tensor_parallel_size=degree, state_blocks=512) as runner:
         assert [len(each.spec.devices) for each in runner.stages] == [degree] * num_stages
         assert all_logits(runner, TOKENS[:600]).tobytes() == expected.tobytes()
         sizes = [1, 1, 1, 7, 30], [0, 0, 12, 60, 380]
@@ -78,15 +93,17 @@ def test_this_gpu_can_add_slices_in_its_registers(dtype, stored):
     assert joins_exactly(torch.device("cuda:0"), dtype, stored)
 
 
-def test_a_graph_can_hold_a_gather_of_nccl(tmp_path):
+@pytest.mark.parametrize("collective", ["gather", "broadcast", "scatter"])
+def test_a_graph_can_hold_each_collective_of_nccl(tmp_path, collective):
     group = RankGroup(str(tmp_path / "store"), 0, ("cuda:0",))
-    part = torch.zeros(5, device="cuda:0")
-    group.gather(part)
+    run = getattr(group, collective)
+    part = torch.zeros(1, 5, device="cuda:0")
+    run(part)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        gathered = group.gather(part)
+        received = run(part).clone()  # a broadcast returns `part` itself
     part.fill_(3)
     graph.replay()
-    assert gathered.tolist() == [[3] * 5]
+    assert received.flatten().tolist() == [3] * 5
     del graph
     group.abort()

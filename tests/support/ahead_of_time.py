@@ -2,6 +2,7 @@
 
 It calls them as large models would, and prints each kernel's name, shared memory and bytes of spilled registers.
 A third argument names other calls: the tuner's `candidates`, or more of the `sliced` matmuls.
+It fails if ptxas warns that a default shape loses performance.
 """
 
 import json
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import torch
 import triton
@@ -141,7 +143,27 @@ def spilled_bytes(kernel):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
+def performance_warnings(kernel):
+    """Return ptxas's C75xx warnings, which say that it has serialized Hopper's matrix instructions.
+
+    The loop over slices in `matmuls.py` relies on their overlap. Triton drops ptxas's log, so ptxas runs again here.
+    """
+    ptx = kernel.asm["ptx"]
+    if "wgmma" not in ptx:
+        return []
+    target = re.search(r"^\.target (\w+)", ptx, re.MULTILINE)[1]
+    options = ["-v", "--regAllocOptLevel=2", f"--fmad={str(kernel.metadata.enable_fp_fusion).lower()}"]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [triton.knobs.nvidia.ptxas.path, *options, f"--gpu-name={target}", "kernel.ptx"]
+        log = subprocess.check_output(command, cwd=folder, stderr=subprocess.STDOUT, text=True)
+    return re.findall(r"C75\d\d.*Potential Performance Loss.*", log)
+
+
 if __name__ == "__main__":
     others = {"candidates": call_every_candidate, "sliced": call_sliced_matmuls}
     kernels = compile_for(*map(int, sys.argv[1:3]), others[sys.argv[3]] if sys.argv[3:] else call_every_kernel)
+    if sys.argv[3:] != ["candidates"]:  # the tuner times those, so a slow one does no harm
+        warnings = [warning for each in kernels for warning in performance_warnings(each)]
+        assert not warnings, warnings
     print(json.dumps([(each.name, each.metadata.shared, spilled_bytes(each)) for each in kernels]))

@@ -38,13 +38,16 @@ def with_random_weights(architecture):
     return ModelDescription("random", architecture, frozenset(), byte_level_tokenizer().to_str(), ())
 
 
+def _num_gpus(settings):
+    return settings.get("tensor_parallel_size", 1) * settings.get("pipeline_parallel_size", 1)
+
+
 @contextmanager
 def on_gpus(model, on_context=None, **settings):
     """`in_process`, with context workers on the first GPU and, where there are enough, the others after them."""
     on_context = dict(on_context or {}) | {"threads": None}
-    degree = settings.get("tensor_parallel_size", 1)
-    first = on_context.get("tensor_parallel_size", degree)
-    apart = first + degree <= torch.cuda.device_count()
+    first = _num_gpus(settings | on_context)
+    apart = first + _num_gpus(settings) <= torch.cuda.device_count()
     load = loading.load_backend
 
     def load_apart(role, *arguments):

@@ -1,7 +1,9 @@
 """Print what decides the order of sums on a GPU: `python -m tests.support.orders CAPABILITY SHARED_BYTES`.
 
 Triton's interpreter adds in NumPy's order. On a GPU, the order follows from how the compiler lays a tensor over the
-threads, and the compiler sees a rank's shapes. So this compiles each kernel as the ranks of each degree call it.
+threads, and the compiler sees a rank's shapes. So this compiles the norms, attention and the last matmul as the
+ranks of each degree call them. It leaves out `recur`, whose programs each have one head at any degree, and `combine`,
+which adds term by term in the order of its source.
 """
 
 import json
@@ -28,17 +30,14 @@ def _batch():
     return Batch.views(torch.from_numpy(packed), shape, 8192)[0]
 
 
-def norm_of_the_residual(degree):
-    """At degree 2 it stands for the first of a stage, and at degree 8 for one after a shared expert."""
-    addends = _floats(4, degree, 2880).transpose(0, 1)
-    parts = {1: Parts(addends, _GAINS), 2: Parts(addends), 8: Parts(addends, None, 1.0, addends, _floats(4, 1))}
-    cuda.add_and_norm(_floats(4, 2880), parts[degree], _GAINS, torch.float16)
+def norm_of_the_residual(branch_norm=None, has_shared_expert=False, num_addends=1):
+    addends = _floats(4, num_addends, 2880).transpose(0, 1)
+    parts = Parts(addends, None, 1.0, addends, _floats(4, 1)) if has_shared_expert else Parts(addends, branch_norm)
+    cuda.add_and_norm(_floats(4, 2880), parts, _GAINS, torch.float16)
 
 
-def norm_of_a_branch(degree):
-    """At degree 2 it stands for the last of a stage, which has no other norm."""
-    parts = Parts(_floats(degree, 4, 5376), _GAINS)
-    cuda.add_and_norm(_floats(4, 5376), parts, None if degree == 2 else _GAINS, torch.float16)
+def norm_of_a_branch(next_norm=_GAINS, num_addends=1):
+    cuda.add_and_norm(_floats(4, 5376), Parts(_floats(num_addends, 4, 5376), _GAINS), next_norm, torch.float16)
 
 
 def attention(degree, num_rows):
@@ -66,13 +65,29 @@ def last_matmul(degree, stored):
     cuda.sliced_matmul(_halves(64, depth), weight, _floats(1, 64, 4096) if degree > 1 else None)
 
 
+def at_each_degree(call, **arguments):
+    return {f"degree {degree}": partial(call, degree, **arguments) for degree in DEGREES}
+
+
+# Each case names the calls that must all add in one order.
 CASES = {
-    "norm of the residual": norm_of_the_residual,
-    "norm of a branch": norm_of_a_branch,
-    "attention of few rows": partial(attention, num_rows=1),
-    "attention of many rows": partial(attention, num_rows=64),
-    "latent attention": latent_attention,
-    **{f"matmul of {each}": partial(last_matmul, stored=each) for each in (None, torch.uint8, torch.float8_e4m3fn)},
+    "norm of the residual": {
+        "after a normed branch, on one rank": partial(norm_of_the_residual, branch_norm=_GAINS),
+        "first of a stage, on two ranks": partial(norm_of_the_residual, num_addends=2),
+        "after a shared expert, on eight ranks": partial(norm_of_the_residual, has_shared_expert=True, num_addends=8),
+    },
+    "norm of a branch": {
+        "on one rank": norm_of_a_branch,
+        "last of a stage, on two ranks": partial(norm_of_a_branch, next_norm=None, num_addends=2),
+        "on eight ranks": partial(norm_of_a_branch, num_addends=8),
+    },
+    "attention of few rows": at_each_degree(attention, num_rows=1),
+    "attention of many rows": at_each_degree(attention, num_rows=64),
+    "latent attention": at_each_degree(latent_attention),
+    **{
+        f"matmul of {each}": at_each_degree(last_matmul, stored=each)
+        for each in (None, torch.uint8, torch.float8_e4m3fn)
+    },
 }
 
 
@@ -89,10 +104,10 @@ def orders_in(kernel):
     return sorted({f"{kernel.name}: {each}" for each in found})
 
 
-def orders_of(case, degree):
-    kernels = compile_for(*map(int, sys.argv[1:3]), partial(case, degree))
+def orders_of(call):
+    kernels = compile_for(*map(int, sys.argv[1:3]), call)
     return [order for kernel in kernels for order in orders_in(kernel)]
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: [orders_of(case, degree) for degree in DEGREES] for name, case in CASES.items()}))
+    print(json.dumps({name: [orders_of(call) for call in calls.values()] for name, calls in CASES.items()}))

@@ -20,7 +20,17 @@ class ChildStages:
 
     def start(self, config: EngineConfig) -> list[StageHost]:
         count = config.pipeline_parallel_size
-        return [ChildStage(self.trust, count, place * config.tensor_parallel_size) for place in range(1, count)]
+        first = _first_gpu(config)
+        return [ChildStage(self.trust, count, first + place * config.tensor_parallel_size) for place in range(1, count)]
+
+
+def _first_gpu(config: EngineConfig) -> int:
+    """Return the GPU at which the worker's own stage starts. A worker on a CPU must not import torch to ask."""
+    if config.device != "cuda":
+        return 0
+    import torch
+
+    return torch.cuda.current_device()
 
 
 class ChildStage:

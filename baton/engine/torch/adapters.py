@@ -51,5 +51,6 @@ class AdapterSlots:
 
 
 def adapter_choices(batch: Batch) -> Choices:
-    one_each = batch.positions[:, None]  # only its shape counts
+    # A matmul reads only the shape of `experts` and `weights`, so any tensor of [rows, 1] can stand for both.
+    one_each = batch.positions[:, None]
     return Choices(one_each, one_each, batch.adapted, batch.adapted_counts, len(batch.adapted))

@@ -43,6 +43,9 @@ class Exchange:
 
     The kernels write this rank's addends of each sum into `rooms`, as [addends, rows, size]. A worker with one rank has
     no `num_addends` and needs no buffer, so each of its rooms is None.
+
+    All ranks must fill their `rooms` and then call `of_all_ranks`, at the same point of a step. If one rank leaves out
+    an exchange, the others wait for it.
     """
 
     def __init__(self, rows: RowShare, num_addends: int | None, like: Tensor, size: int, num_sums: int = 1) -> None:
@@ -55,7 +58,10 @@ class Exchange:
             self.rooms = list(self._buffer[: rows.num_rows].permute(2, 1, 0, 3))
 
     def of_all_ranks(self, own: Parts) -> Parts:
-        """Return all ranks' addends of this rank's rows. `own` has what the kernels have left in the rooms."""
+        """Return all ranks' addends of this rank's rows. All ranks must call it together.
+
+        `own` has what the kernels have left in the rooms.
+        """
         if self._buffer is None:
             return own
         group = self._rows.group

@@ -53,7 +53,10 @@ class LayerContext(NamedTuple):
         return self.kernels.sliced_matmul(inputs, weight, out, choices, self.adapted(inputs, weight))
 
     def finish(self, inputs: Tensor, weight: Weight, choices: Choices | None = None) -> Parts:
-        """Return all ranks' addends of such a product, for this rank's rows. Most branches end with it."""
+        """Return all ranks' addends of such a product, for this rank's rows. Most branches end with it.
+
+        It is an exchange, so all ranks must call it together.
+        """
         exchange = Exchange(self.rows, self.num_addends, inputs, weight.num_features)
         return exchange.of_all_ranks(Parts(self.sliced(inputs, weight, exchange.rooms[0], choices)))
 

@@ -147,7 +147,7 @@ class Rank:
         length = max_packed_length(counts[-1], self._spec.pagings, self._max_positions, self._spec.num_adapters)
         self._packed = torch.empty(length, dtype=torch.int32, device=self.device)
         self._out = self._new_out(counts[-1], counts[-1])
-        self._stream = self._new_stream(counts[-1])
+        self._hidden = self._new_hidden(counts[-1])
         memory = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()
         kinds = [
@@ -160,12 +160,12 @@ class Rank:
             progress("compiling kernels", done, len(kinds))
             padding, shape = pack([], self._spec.pagings, num_rows, has_trees, [None] * num_adapters)
             upload(padding, self.device, self._packed)
-            self._compute(self._packed, shape, self._out[:num_rows], self._stream)
+            self._compute(self._packed, shape, self._out[:num_rows], self._hidden)
             torch.cuda.synchronize()
             graph = self._graphs[shape] = torch.cuda.CUDAGraph()
             with torch.cuda.stream(stream):
                 graph.capture_begin(memory, capture_error_mode="thread_local")
-                self._compute(self._packed, shape, self._out[:num_rows], self._stream)
+                self._compute(self._packed, shape, self._out[:num_rows], self._hidden)
                 graph.capture_end()
         self._compile_large_steps(counts[-1])
         progress("compiling kernels", len(kinds), len(kinds))
@@ -190,14 +190,14 @@ class Rank:
             rows, draws = upload(unread, self.device)
             ids = torch.cat([torch.as_tensor(each) for each in drawn])
             on_device[: shape.num_rows].index_copy_(0, rows, ids.index_select(0, draws).int())
-        stream = self._stream if graph else self._new_stream(shape.num_rows)
+        given = self._hidden if graph else self._new_hidden(shape.num_rows)
         if hidden is not None:
-            upload(np.require(hidden, requirements=["C", "W"]), self.device, stream)  # torch takes no read-only array
+            upload(np.require(hidden, requirements=["C", "W"]), self.device, given)  # torch takes no read-only array
         if graph:
             graph.replay()
             return self._out
         out = self._new_out(shape.num_rows, shape.num_outputs)
-        self._compute(on_device, shape, out, stream)
+        self._compute(on_device, shape, out, given)
         return out
 
     def copy_block(self, cache: int, source: int, target: int) -> None:
@@ -232,7 +232,7 @@ class Rank:
             for num_adapters in sorted({0, self._spec.num_adapters}):
                 padding, shape = pack([], self._spec.pagings, num_rows, adapters=[None] * num_adapters)
                 self._compute(
-                    upload(padding, self.device), shape, self._new_out(num_rows, 0), self._new_stream(num_rows)
+                    upload(padding, self.device), shape, self._new_out(num_rows, 0), self._new_hidden(num_rows)
                 )
 
     def _allocate_pool(self, index: int) -> Tensor:
@@ -240,14 +240,14 @@ class Rank:
         self._memories.append(memory := DeviceMemory(self.device.index, self._spec.pool_bytes(index)))
         return self._spec.as_pools(index, torch.as_tensor(memory, device=self.device))[0]
 
-    def _new_stream(self, num_rows: int) -> Tensor | None:
+    def _new_hidden(self, num_rows: int) -> Tensor | None:
         """Return room for what the stage before hands on, if there is such a stage."""
         return None if self._spec.stage.is_first else self.decoder.new_stream(num_rows)
 
     def _new_out(self, num_rows: int, num_outputs: int) -> Tensor:
         return self.decoder.new_logits(num_outputs) if self._spec.stage.is_last else self.decoder.new_stream(num_rows)
 
-    def _compute(self, packed: Tensor, shape: BatchShape, out: Tensor, stream: Tensor | None) -> None:
+    def _compute(self, packed: Tensor, shape: BatchShape, out: Tensor, hidden: Tensor | None) -> None:
         batches = Batch.views(packed, shape, self._max_positions)
-        given = self.states if stream is None else stream[: shape.num_rows]
+        given = self.states if hidden is None else hidden[: shape.num_rows]
         self.decoder.forward(batches, self.pools, self.group or Alone(), out, given)

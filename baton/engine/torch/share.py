@@ -51,7 +51,9 @@ class Share:
 
     def slices(self, edges: list[int], origin: int = 0) -> Slices:
         """Return this rank's slices, with edges that count from `origin`."""
-        common = math.gcd(*edges) if len(set(edges)) == len(edges) else 1  # a tile cannot end an empty slice
+        # A program that adds several slices notices an edge only at the end of a tile, so it would miss an empty slice.
+        # If there is one, a multiple of 1 gives each slice programs of its own.
+        common = math.gcd(*edges) if len(set(edges)) == len(edges) else 1
         own = np.array(self.own_edges(edges), np.int32) - np.int32(origin)
         return Slices(self.place(own), multiple=common & -common, has_first=self.shard.rank == 0)
 

@@ -369,16 +369,36 @@ def agreeing_tiles(device: torch.device, dtype: torch.dtype, stored: torch.dtype
     return ((2**31, table[1][2], table[1][2]),)
 
 
+def _group_size(weight: Weight, depth: int, tile_depth: int) -> int:
+    """Return how many columns share a scale. A group that spans the whole depth is rounded up to whole tiles."""
+    return weight.group_size if weight.group_size < depth else depth + -depth % tile_depth
+
+
+def _fitted(tile: Tile, inputs: Tensor, weight: Weight) -> Tile:
+    """Cut a tile's depth to the weight's groups and slices, and its stages to the GPU's shared memory."""
+    depth = tile.depth
+    if weight.group_size in (32, 64):  # so that a tile has one scale for each feature
+        depth = min(depth, weight.group_size)
+    if weight.slices and fits_tiles(weight.slices):
+        depth = min(depth, weight.slices.multiple)
+    stage_bytes = (tile.rows + tile.features) * depth * inputs.element_size()
+    if _group_size(weight, inputs.shape[1], depth) % depth:  # each weight then brings its own scale and zero
+        stage_bytes += 4 * tile.features * depth
+    num_stages = max(min(tile.num_stages, limits.shared_bytes(inputs.device) // stage_bytes), 1)
+    return tile._replace(depth=depth, num_stages=num_stages)
+
+
 def launch(
     inputs: Tensor,
     weight: Weight,
     out: Tensor,
-    tile: Tile,
+    wanted: Tile,
     activation: Activation | None = None,
     choices: Choices | None = None,
     addend: Tensor | None = None,
 ) -> Tensor:
     """If the weight has slices, `out` is [addends, rows, features]."""
+    tile = _fitted(wanted, inputs, weight)
     num_rows, depth = inputs.shape
     num_slots = out.shape[-2]
     num_features = weight.num_features
@@ -387,17 +407,9 @@ def launch(
     if choices:
         num_experts, num_rows = choices.slots.shape
         num_tiles = min(num_slots // tile.rows + num_experts, num_slots)
-    if weight.group_size in (32, 64):  # so that a tile has one scale for each feature
-        tile = tile._replace(depth=min(tile.depth, weight.group_size))
     slices = weight.slices
-    if slices and fits_tiles(slices):
-        tile = tile._replace(depth=min(tile.depth, slices.multiple))
     multiple = min(slices.multiple, tile.depth) if slices else tile.depth
     per_program = slices.size // len(out) if slices else 1
-    group_size = weight.group_size if weight.group_size < depth else depth + -depth % tile.depth
-    stage_bytes = (tile.rows + tile.features) * tile.depth * inputs.element_size()
-    if group_size % tile.depth:  # each weight then brings its own scale and zero
-        stage_bytes += 4 * tile.features * tile.depth
     _matmul[(num_tiles * -(-num_features // tile.features), len(out) if slices else 1)](
         inputs,
         float8.as_bytes(weight.values),
@@ -417,7 +429,7 @@ def launch(
         FEATURES=tile.features,
         DEPTH=tile.depth,
         EVEN=depth % tile.depth == 0 and multiple == tile.depth,
-        GROUP=group_size,
+        GROUP=_group_size(weight, depth, tile.depth),
         LINEAR=activation.linear if activation else None,
         CUBIC=activation.cubic if activation else None,
         LIMIT=activation.limit if activation and activation.limit < math.inf else None,
@@ -431,7 +443,7 @@ def launch(
         RUN=run_length(per_program),
         num_warps=tile.num_warps,
         maxnreg=255 if limits.lacks_registers(inputs.device) else None,  # or ptxas spills to fit more programs
-        num_stages=max(min(tile.num_stages, limits.shared_bytes(inputs.device) // stage_bytes), 1),
+        num_stages=tile.num_stages,
         enable_fp_fusion=False,
     )
     return out

@@ -69,7 +69,7 @@ def joins_exactly(device: torch.device, dtype: torch.dtype, stored: torch.dtype 
         addends = torch.empty(4 // per_program, len(inputs), weight.num_features, device=device)
         return add_up(Parts(matmuls.launch(inputs, weight, addends, _narrowed(tile, inputs, weight, per_program))))
 
-    tiles = [few for _, few, _ in matmuls.agreeing_tiles(device, dtype, stored)]
+    tiles = list(dict.fromkeys(tile for _, *pair in matmuls.agreeing_tiles(device, dtype, stored) for tile in pair))
     expected = total(tiles[0], 1)
     if all(torch.equal(total(tile, per_program), expected) for tile in tiles for per_program in (2, 4)):
         return True
