@@ -27,7 +27,7 @@ LAYOUTS = {
 
 
 def solo(cluster: Any) -> float:
-    return 1000 / bench(cluster, Workload(synthetic(new_prompts(), 1, 128, 128)))["per_token_ms"]["p50"]
+    return 1000 / bench(cluster, Workload(synthetic(new_prompts(), 1, 64, 64)))["per_token_ms"]["p50"]
 
 
 def prefill(num_tokens: int, cluster: Any) -> float:
@@ -35,8 +35,8 @@ def prefill(num_tokens: int, cluster: Any) -> float:
 
 
 def batch(cluster: Any) -> float:
-    """Half of the standard workload, which would take a large model several minutes."""
-    return bench(cluster, Workload(synthetic(new_prompts(), 16, 128, 128)))["output_tok_s"]
+    """The standard workload would take a large model several minutes, so this one has fewer and shorter requests."""
+    return bench(cluster, Workload(synthetic(new_prompts(), 16, 64, 64)))["output_tok_s"]
 
 
 MEASURES: dict[str, tuple[Callable[[Any], float], list[str]]] = {
