@@ -115,7 +115,7 @@ class GpuMover:
 
     async def receive(self, kv: RemoteKv, first_block: int, block_ids: list[int]) -> Received:
         source = _PoolHandles(*msgpack.unpackb(kv.opaque)) if self._direct and kv.opaque else None
-        num_bytes = len(block_ids) * self._num_heads * self._head_bytes
+        num_bytes = len(block_ids) * self.regions.block_bytes
         if source and source.host == self._host and source.pool_id not in self._unreachable:
             try:
                 async with kv.held():
@@ -135,7 +135,7 @@ class GpuMover:
 
     def _stage(self, num_blocks: int) -> np.ndarray:
         """Return pinned memory for as many of the blocks as `_STAGED_BYTES` hold, and for at least one."""
-        block_bytes = self._num_heads * self._head_bytes
+        block_bytes = self.regions.block_bytes
         count = max(min(num_blocks, _STAGED_BYTES // block_bytes), 1)
         memory = torch.empty(count * block_bytes, dtype=torch.uint8, pin_memory=True)
         return memory.numpy().view(self._dtype).reshape(count, self._num_heads, *self._head_shape)

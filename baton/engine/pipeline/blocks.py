@@ -6,10 +6,9 @@ own process joins each block from its stages' layers, and splits it again.
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import grpc
@@ -108,14 +107,14 @@ class StagesMover:
         # The layers are the second axis of a block in both layouts.
         self._shape = block_shape(cache) if layout == CpuRunner.kv_layout else rank_block_shape(cache, 1)
         self._dtype = numpy_dtype(dtype_name(cache, config))
-        self._block_bytes = math.prod(self._shape) * self._dtype.itemsize
-        self.regions = Regions(layout, [], [], cache.num_blocks, 1, self._block_bytes)  # no peer can read it directly
+        block_bytes = math.prod(self._shape) * self._dtype.itemsize
+        self.regions = Regions(layout, [], [], cache.num_blocks, 1, block_bytes)  # no peer can read it directly
 
     def offer(self, block_ids: list[int], may_copy: bool = True) -> KvOffer:
         async def read(first: int, stop: int) -> AsyncGenerator[np.ndarray, None]:
-            for _, some in batches_of(block_ids[first:stop], self._block_bytes):
+            for _, some in batches_of(block_ids[first:stop], self.regions.block_bytes):
                 blocks = np.empty((len(some), *self._shape), self._dtype)
-                await _all([partial(self._read_part, part, some, blocks) for part in self._parts])
+                await _all(self._read_part(part, some, blocks) for part in self._parts)
                 for block in blocks:
                     yield block
 
@@ -124,23 +123,23 @@ class StagesMover:
     async def receive(self, kv: RemoteKv, first_block: int, block_ids: list[int]) -> Received:
         await asyncio.to_thread(self._fence())  # a step that was sent before the blocks were freed may still use them
         is_shared = False
-        for start, some in batches_of(block_ids, self._block_bytes):
+        for start, some in batches_of(block_ids, self.regions.block_bytes):
             blocks = np.empty((len(some), *self._shape), self._dtype)
             if self._layout == CpuRunner.kv_layout:
                 is_shared = (await fill(kv, first_block + start, list(blocks), self._config)).shared
             else:
                 await kv.fetch(first_block + start, list(blocks), self._layout)
-            await _all([partial(pool.write, some, blocks[:, :, layers].tobytes()) for layers, pool in self._parts])
-        return Received(len(block_ids) * self._block_bytes, is_shared)
+            await _all(pool.write(some, blocks[:, :, layers].tobytes()) for layers, pool in self._parts)
+        return Received(len(block_ids) * self.regions.block_bytes, is_shared)
 
     async def _read_part(self, part: CachePart, block_ids: list[int], blocks: np.ndarray) -> None:
         shape = len(block_ids), self._shape[0], len(part.layers), *self._shape[2:]
         blocks[:, :, part.layers] = np.frombuffer(await part.pool.read(block_ids), self._dtype).reshape(shape)
 
 
-async def _all(calls: Sequence[Callable[[], Awaitable[None]]]) -> None:
+async def _all(calls: Iterable[Awaitable[None]]) -> None:
     """Make the calls at once. Even after an error or a cancel, this ends only when none can write any more."""
-    ended = asyncio.gather(*(call() for call in calls), return_exceptions=True)
+    ended = asyncio.gather(*calls, return_exceptions=True)
     await outlast_cancels(ended)
     for error in ended.result():
         if error:
