@@ -29,7 +29,8 @@ class Tokenizer:
         self._tokenizer = tokenizers.Tokenizer.from_str(_TRIMMING.sub('"trim_offsets": false', serialized))
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        decoder = json.loads(serialized)["decoder"] or {"type": None}
+        decoding = self._tokenizer.decoder  # its state is its part of the file, which is far quicker to parse
+        decoder = json.loads(decoding.__getstate__()) if decoding else {"type": None}
         self._decoders = {each["type"] for each in decoder.get("decoders", [decoder])}
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids = {i for i, token in added.items() if token.special}

@@ -17,6 +17,7 @@ _COLLECTIONS = 20  # 50 ms apart, so an unloaded backend gets a second to be let
 def prepare_to_step() -> None:
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     calm_garbage_collector()
+    _trim_heap()
 
 
 def give_memory_back(unloaded: weakref.ref[Any]) -> None:
@@ -29,6 +30,10 @@ def give_memory_back(unloaded: weakref.ref[Any]) -> None:
         time.sleep(0.05)
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
+    _trim_heap()
+
+
+def _trim_heap() -> None:
     with suppress(AttributeError):  # only glibc has it, and keeps freed memory otherwise
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -60,7 +60,12 @@ def local_ray() -> Iterator[Path]:
         others = set(psutil.Process().children(recursive=True))
         try:
             # Ray puts the working directory on its workers' import path, where a user's module could hide a library.
-            with _environment(**confining_home(folder)), chdir(folder), private.own_sessions():
+            with (
+                _environment(**confining_home(folder)),
+                chdir(folder),
+                private.own_sessions(),
+                private.without_idle_helpers(),
+            ):
                 ray.init(
                     address="local",
                     num_cpus=0,  # Baton divides the cores itself, and Ray would start an idle process for each

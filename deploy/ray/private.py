@@ -40,6 +40,24 @@ def own_sessions() -> Iterator[None]:
         services.ConsolePopen = usual
 
 
+@contextmanager
+def without_idle_helpers() -> Iterator[None]:
+    """Start neither Ray's autoscaler nor its server for the dashboard, which it runs even without a dashboard.
+
+    On one machine they have nothing to do, but would take a second to start, and 130 MB.
+    """
+    from ray._private.node import Node
+
+    usual = {name: getattr(Node, name) for name in ("start_monitor", "start_api_server")}
+    for name in usual:
+        setattr(Node, name, lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        for name, method in usual.items():
+            setattr(Node, name, method)
+
+
 def kv_store() -> Any:
     """Give access to the keys and values that Ray's head keeps, with `get`, `put` and `delete`."""
     from ray.experimental import internal_kv as kv

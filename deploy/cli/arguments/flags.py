@@ -40,6 +40,17 @@ def _parameter(field: Field[Any], kind: Any) -> inspect.Parameter:
     )
 
 
+@functools.cache
+def _config_parameters() -> tuple[inspect.Parameter, ...]:
+    kinds = {section: get_type_hints(section) for section in SECTIONS}
+    return tuple(
+        _parameter(field, kinds[section][field.name])
+        for section in SECTIONS
+        for field in fields(section)
+        if field.metadata.get("flag")
+    )
+
+
 def _gathered(name: str, value: Any) -> Any:
     """Give a list or an object the type that its option has."""
     if get_origin(without_none(keys.OPTIONS[name])) is dict:
@@ -53,12 +64,7 @@ def with_config_flags(command: Callable[..., None]) -> Callable[..., None]:
     A command that takes `findings` must report them, after it has added its own. For any other, that is done here.
     """
     own = inspect.signature(command).parameters
-    added = [
-        _parameter(field, get_type_hints(section)[field.name])
-        for section in SECTIONS
-        for field in fields(section)
-        if field.metadata.get("flag")
-    ]
+    added = _config_parameters()
 
     @functools.wraps(command)
     def run(typer_context: Context, **arguments: Any) -> None:

@@ -12,6 +12,11 @@ CHECKS = {
         "assert issubclass(services.ConsolePopen, subprocess.Popen); "
         "assert 'ConsolePopen(' in inspect.getsource(services.start_ray_process)"
     ),
+    "start_monitor and start_api_server": (
+        "from ray._private.node import Node; "
+        "source = inspect.getsource(Node.start_head_processes); "
+        "assert 'self.start_monitor(' in source and 'self.start_api_server(' in source"
+    ),
     "internal_kv": "from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put",
     "_temp_dir": "assert '\"_temp_dir\"' in inspect.getsource(ray.init)",
 }
