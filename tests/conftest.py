@@ -55,5 +55,5 @@ def _shared_cluster(name, **settings):
 
 _split_cluster, _split = _shared_cluster("split", kv_transport="grpc", enable_prefix_caching=False)
 _baseline_cluster, _baseline = _shared_cluster("baseline", context=0, enable_prefix_caching=False)
-_precise_cluster, _precise = _shared_cluster("precise", kv_dtype="float32")
+_precise_cluster, _precise = _shared_cluster("precise", kv_dtype="float32", compute_dtype="float32")
 _drafting_cluster, _drafting = _shared_cluster("drafting", speculation="suffix")

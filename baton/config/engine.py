@@ -12,7 +12,7 @@ _FRACTIONS = ("kv_memory_fraction", "free_gpu_memory_fraction")
 BackendName = Literal["native", "tensorrt_llm"]
 Device = Literal["auto", "cpu", "cuda"]
 KvDtype = Literal["float16", "bfloat16", "float32", "fp8"]
-ComputeDtype = Literal["auto", "float32", "bfloat16", "float16"]
+ComputeDtype = Literal["auto", "float32", "bfloat16", "float16", "int8"]
 Quantization = Literal["none", "int8"]
 LoadFormat = Literal["safetensors", "dummy"]
 Speculation = Literal["auto", "none", "ngram", "suffix", "draft", "eagle3", "mtp"]
@@ -32,7 +32,7 @@ class EngineConfig:
     )
     load_format: LoadFormat = option("safetensors", "Model", "dummy makes random weights.")
     quantization: Quantization = option("none", "Model", "Round weights at load time.")
-    compute_dtype: ComputeDtype = option("auto", "Model", "Of matmul inputs; auto is 32 bits on a CPU, 16 on a GPU.")
+    compute_dtype: ComputeDtype = option("auto", "Model", "Of matmul inputs; auto follows the checkpoint.")
     squeeze_weights: bool = option(True, "Model", "Keep bfloat16 weights in 12 bits, without loss.")
     kv_dtype: KvDtype = option("float16", "KV cache", "How keys and values are stored.")
     block_size: int = option(16, "KV cache", "Tokens in a block; a multiple of 16.")
@@ -80,8 +80,8 @@ class EngineConfig:
                 raise OptionError("gpu_memory_utilization", f"must be above 0 and at most 1, not {share}")
             if self.sets("free_gpu_memory_fraction"):
                 raise OptionError("gpu_memory_utilization", "conflicts with --free-gpu-memory-fraction: set only one")
-        if self.quantization != "none" and self.compute_dtype != "auto":
-            raise OptionError("compute_dtype", f"has no effect with --quantization {self.quantization}")
+        if self.quantization != "none" and self.compute_dtype not in ("auto", "int8", "float32"):
+            raise OptionError("compute_dtype", f"must be int8 or float32 with --quantization {self.quantization}")
         if (self.speculation in ("draft", "eagle3")) != (self.draft_model is not None):
             raise OptionError("draft_model", "and --speculation draft or eagle3 go together")
         for name in ("max_draft_len", "draft_acceptance", "max_draft_branches", "adaptive_drafts"):

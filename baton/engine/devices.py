@@ -95,6 +95,8 @@ def choose_device(config: EngineConfig) -> EngineConfig:
         config = replace(config, device="cuda" if count_gpus() else "cpu")
     if config.device == "cuda":
         _refuse(config, _CPU_ONLY, "is not implemented on a GPU; it needs --device cpu")
+        if config.compute_dtype == "int8":
+            raise OptionError("compute_dtype", "int8 is not implemented on a GPU")
         check_gpus(config.num_ranks)
         return config
     _refuse(config, ("free_gpu_memory_fraction",), "has no effect on a CPU; see --kv-memory-fraction")

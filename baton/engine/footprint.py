@@ -57,17 +57,16 @@ def check_options(model: Architecture, config: EngineConfig, is_draft: bool = Fa
             raise OptionError("max_num_tokens", f"and --max-batch-size may add up to at most {most_rows} with stages")
         if config.compute_dtype == "float16" and model.overflows_float16:
             raise OptionError("compute_dtype", "float16 cannot hold this model's activations: use bfloat16")
+        if config.compute_dtype == "int8" and not (model.has_four_bits or config.quantization == "int8"):
+            raise OptionError("compute_dtype", "int8 needs a checkpoint in four bits, or --quantization int8")
+        if config.compute_dtype == "bfloat16" and config.device == "cpu" and model.is_quantized:
+            raise OptionError("compute_dtype", "bfloat16 is not implemented for a quantized checkpoint on a CPU")
         if config.state_blocks and not model.has_state:
             raise OptionError("state_blocks", "has no effect on a model without recurrent state")
         if config.enable_return_routed_experts and not model.routes:
             raise OptionError("enable_return_routed_experts", "needs a mixture of experts")
-    if config.enable_lora and config.device == "cpu" and config.compute_dtype == "bfloat16":
-        raise OptionError("enable_lora", "is not implemented with --compute-dtype bfloat16 on a CPU")
-    if config.device == "cpu" and model.is_quantized:
-        if config.quantization != "none":
-            raise OptionError("quantization", "would round a checkpoint that is quantized already")
-        if config.compute_dtype == "bfloat16":
-            raise OptionError("compute_dtype", "bfloat16 is not implemented for a quantized checkpoint on a CPU")
+    if config.device == "cpu" and model.is_quantized and config.quantization != "none":
+        raise OptionError("quantization", "would round a checkpoint that is quantized already")
 
 
 def weight_bytes(model: Architecture, config: EngineConfig, stored: str = "bfloat16", stage: Stage = Stage()) -> int:

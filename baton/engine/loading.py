@@ -11,10 +11,13 @@ from filelock import FileLock
 
 from baton.config import EngineConfig, Role
 from baton.config.arithmetic import Arithmetic
+from baton.config.engine import ComputeDtype
+from baton.config.options import OptionError
 from baton.engine.arithmetic import arithmetic_of
 from baton.engine.backend import NativeBackend
 from baton.engine.children import WorkerLost
 from baton.engine.core.engine import Engine
+from baton.engine.cpu.kernels.base import dots
 from baton.engine.cpu.kernels.base.jit import CACHE_FOLDER
 from baton.engine.cpu.layout import block_bytes
 from baton.engine.devices import choose_device
@@ -55,7 +58,7 @@ def size_pool(
     num_workers: int = 1,
     stages: Sequence[Stage] = (),
 ) -> EngineConfig:
-    """Settle the device, `kv_blocks` and `max_model_len`, for one of `num_workers` that share its memory.
+    """Settle the device, the dtype, `kv_blocks` and `max_model_len`, for one of `num_workers` that share its memory.
 
     `stages` are those of the worker that take this memory. By default, all do.
     """
@@ -116,7 +119,7 @@ def load_backend(
             on_failure.callback(each.close)
         drafter = _drafter(runner, parts, config, draft)  # a context worker has one too, because its role can change
         _compile(runner, parts, drafter, progress)
-        engine = Engine(runner, Sampler(parts.routines), drafter, config)
+        engine = Engine(runner, Sampler(parts.routines), drafter, config, parts.burst_hold)
         if on_loss:
             on_loss(engine.crash)
         traffic = Traffic(runner, movers, config, arithmetic_of(model, config, runner, earlier), host)
@@ -143,10 +146,22 @@ def _settle(config: EngineConfig, model: ModelDescription, draft: ModelDescripti
         check_options(draft.architecture, config, is_draft=True)
     if draft and (size := draft.architecture.vocab_size) != architecture.vocab_size:
         raise StartupError(f"the draft model has {size} tokens, but the model has {architecture.vocab_size}")
-    if config.device == "cuda" and config.compute_dtype == "auto":  # it stays, so new weights take the same memory
-        takes_float16 = Weights(model).float_dtype() == "float16" and not architecture.overflows_float16
-        return replace(config, compute_dtype="float16" if takes_float16 else "bfloat16")
+    if config.compute_dtype == "int8" and not dots.HAS_INT8:
+        raise OptionError("compute_dtype", "int8 needs a processor with AVX2")
+    if config.compute_dtype == "auto":  # it stays, so new weights take the same memory and the same arithmetic
+        return replace(config, compute_dtype=_quickest_dtype(config, model))
     return config
+
+
+def _quickest_dtype(config: EngineConfig, model: ModelDescription) -> ComputeDtype:
+    """Return what `auto` stands for with this checkpoint, on this machine."""
+    architecture = model.architecture
+    stored = Weights(model).float_dtype().name
+    if config.device == "cuda":
+        return "float16" if stored == "float16" and not architecture.overflows_float16 else "bfloat16"
+    if config.quantization == "int8" or architecture.has_four_bits:
+        return "int8" if dots.HAS_INT8 else "float32"
+    return "bfloat16" if stored == "bfloat16" and dots.HAS_BFLOAT16 and not architecture.is_quantized else "float32"
 
 
 def _pool_bytes(cache: Cache, config: EngineConfig) -> int:

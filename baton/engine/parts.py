@@ -6,6 +6,7 @@ from typing import NamedTuple
 from baton.engine.kv.transfer import KvMover
 from baton.engine.runner import Runner, StageRunner
 from baton.engine.sampling.routines import Routines
+from baton.worker.cores import BurstHold
 
 
 class DeviceParts(NamedTuple):
@@ -15,3 +16,4 @@ class DeviceParts(NamedTuple):
     movers: list[KvMover]  # by cache
     on_loss: Callable[[Callable[[BaseException], object]], None] | None = None  # takes what to call if a rank dies
     draft_routines: Routines | None = None  # a head may have a vocabulary of its own
+    burst_hold: BurstHold | None = None  # only where workers share cores

@@ -15,7 +15,7 @@ from baton.models.description import ModelDescription, Progress
 from baton.models.stages import Stage
 from baton.models.tensors.weights import Weights
 from baton.worker import resources
-from baton.worker.cores import BusyFlag, Cores
+from baton.worker.cores import BurstHold, BusyFlag, Cores
 
 
 def load_stage(
@@ -51,7 +51,8 @@ def load_stage(
     shared = [SharedPool(cache.num_blocks * block_bytes(cache, config)) if is_shared else None for cache in caches]
     weights = Weights(model, progress, stage=stage)
     files = [pool.file for pool in shared if pool]
-    runner = CpuRunner(weights, config, Cores(num_threads, busy_flag), caches, degree, files)
+    cores = Cores(num_threads, busy_flag)
+    runner = CpuRunner(weights, config, cores, caches, degree, files)
     movers: list[KvMover] = []
     for index, cache in enumerate(caches):
         pools = [rank.pools[index] for rank in runner.ranks]
@@ -59,7 +60,8 @@ def load_stage(
             movers.append(CpuMover(pools[0], config, shared[index], head_axis(cache)))
         else:
             movers.append(CpuRanksMover(pools, cache, config))
-    parts = DeviceParts(runner, None, CpuRoutines(model.architecture.vocab_size), movers)
+    burst_hold = BurstHold(cores) if cores.are_shared and num_threads > 1 else None
+    parts = DeviceParts(runner, None, CpuRoutines(model.architecture.vocab_size), movers, burst_hold=burst_hold)
     if draft is None:
         return parts
     cores = Cores(num_threads * degree, busy_flag)

@@ -6,7 +6,7 @@ A model is an embedding, a list of branches that each add to the residual stream
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from baton.models.formats.encodings import Encoding
@@ -354,6 +354,10 @@ class Architecture:
         return any(linear.encoding != Encoding() for linear in parts_of(self, Linear))
 
     @property
+    def has_four_bits(self) -> bool:
+        return any(linear.encoding.has_four_bits for linear in parts_of(self, Linear))
+
+    @property
     def has_state(self) -> bool:
         return any(mixer.kept.is_state for mixer in self.mixers)
 
@@ -369,15 +373,22 @@ class Architecture:
 
 
 def parts_of(whole: Any, kind: type[Part]) -> Iterator[Part]:
-    """Every part of that kind in a description, in order."""
-    if isinstance(whole, kind):
-        yield whole
-    elif is_dataclass(whole):
-        for each in fields(whole):
-            yield from parts_of(getattr(whole, each.name), kind)
-    elif isinstance(whole, tuple):
-        for item in whole:
-            yield from parts_of(item, kind)
+    """Yield every part of that kind in a description, in order."""
+    waiting = [whole]
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, kind):
+            yield part
+        elif isinstance(part, tuple):
+            waiting += reversed(part)
+        elif names := _field_names(type(part)):
+            waiting += [getattr(part, name) for name in reversed(names)]
+
+
+@cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    """A start walks the description many times, and `fields` would take most of that time."""
+    return tuple(each.name for each in fields(kind)) if is_dataclass(kind) else ()
 
 
 def changed(whole: Whole, kind: type[Part], change: Callable[[Part], Part]) -> Whole:

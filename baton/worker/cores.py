@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 MAX_WORKERS_PER_NODE = 64
+_MOST_HELD_STEPS = 3  # so that the first reply of a large burst still starts soon
 
 
 @dataclass(frozen=True)
@@ -36,3 +37,24 @@ class Cores:
 
     def set_busy(self, busy: bool) -> None:
         self.busy[self.worker] = busy
+
+
+class BurstHold:
+    """Decides when a context worker keeps finished prompts back, so that it reads the rest of a burst on all cores.
+
+    A handoff wakes the generation worker, which takes half of the cores. So to hold the finished prompts for one more
+    step delays each by that step, and brings each waiting prompt forward by as much. That pays while more are waiting
+    than finished.
+    """
+
+    def __init__(self, cores: Cores) -> None:
+        self._cores = cores
+        self._num_steps = 0  # for which it has held them so far
+
+    def holds(self, num_finished: int, num_waiting: int) -> bool:
+        """Tell whether the finished prompts wait for the next step. Call it once before each step."""
+        busy = self._cores.busy
+        has_all_cores = self._cores.are_shared and busy.sum() == busy[self._cores.worker]
+        is_held = 0 < num_finished < num_waiting and has_all_cores and self._num_steps < _MOST_HELD_STEPS
+        self._num_steps = self._num_steps + 1 if is_held else 0
+        return is_held

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from baton import errors
 from baton.config import ClusterConfig, EngineConfig, Role
+from baton.config.engine import ComputeDtype
 from baton.deploy.control.changes import Change, ClusterSpec, Queue, RollingRestart, Start
 from baton.deploy.control.nodes import Demand, Node
 from baton.deploy.control.processes import encoding
@@ -154,6 +155,7 @@ class Journal:
     # The first workers fix both lengths, so that no answer depends on which worker gives it.
     sized_max_model_len: int | None = None  # what every worker's pool is sized for
     served_max_model_len: int | None = None  # what the routers accept; a backend may find as it loads that less fits
+    cpu_compute_dtype: ComputeDtype | None = None  # the first workers on CPUs fix it too, for the same reason
     # The first fingerprint that a worker gave, by the weights' id and its processor.
     first_fingerprints: dict[tuple[str, str], str] = field(default_factory=dict)
     num_workers_awaiting_nodes: int = 0  # that the autoscaler wants, and for which it has asked the runtime for nodes

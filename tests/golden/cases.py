@@ -17,7 +17,7 @@ import torch
 from llvmlite import binding
 from safetensors.torch import load_file, save_file
 
-from baton.engine.cpu.kernels.linear.formats import BFloat16Dot, Int8Dot
+from baton.engine.cpu.kernels.base.dots import HAS_INT8
 from baton.models.hub import describe
 from tests.support.adapters import adapted_model, stored
 from tests.support.clusters import in_process, run
@@ -33,14 +33,9 @@ def any_vector_width():
     return f"{platform.system()} {platform.machine()}"
 
 
-def by_vnni():
-    """Name the kind of processor for integer weights. With VNNI, their kernels round the inputs too."""
-    return f"{any_vector_width()} {'with' if Int8Dot.available else 'without'} VNNI"
-
-
-def by_bfloat16():
-    """Name the kind of processor for `--compute-dtype bfloat16`, or return None on one that cannot run it."""
-    return f"{any_vector_width()} with AVX512-BF16" if BFloat16Dot.available else None
+def with_int8():
+    """Name the kind of processor for inputs in int8, or return None on one that cannot multiply those."""
+    return any_vector_width() if HAS_INT8 else None
 
 
 def by_torch_build():
@@ -134,11 +129,12 @@ class Case:
     requests: dict
     family: str | None = "llama3"  # a key of FAMILIES, or None for the real model
     weight_format: str | None = None  # a key of FORMATS
-    engine: dict = field(default_factory=dict)
+    engine: dict = field(default_factory=dict)  # by default it computes in float32, since `auto` follows the processor
     processor_kind: Callable[[], str | None] = any_vector_width
     workers: Callable = nullcontext  # a block in which the cluster is loaded
 
 
+_INT8 = {"compute_dtype": "int8"}
 CASES = {
     "sampler": Case(_OF_THE_SAMPLER),
     "adapter": Case(_OF_AN_ADAPTER, engine={"enable_lora": True}),
@@ -146,9 +142,11 @@ CASES = {
     "window-and-sinks": Case(_OF_A_MODEL, "gpt-oss"),
     "latents": Case(_OF_A_MODEL, "deepseek-v3"),
     "recurrent-state": Case(_OF_A_MODEL, "qwen3.5"),
-    "four-bits": Case(_OF_A_MODEL, weight_format="awq", processor_kind=by_vnni),
-    "int8": Case(_OF_A_MODEL, engine={"quantization": "int8"}, processor_kind=by_vnni),
-    "bfloat16": Case(_OF_A_MODEL, engine={"compute_dtype": "bfloat16"}, processor_kind=by_bfloat16),
+    "four-bits": Case(_OF_A_MODEL, weight_format="awq"),
+    "four-bits-by-int8": Case(_OF_A_MODEL, weight_format="awq", engine=_INT8, processor_kind=with_int8),
+    "int8": Case(_OF_A_MODEL, engine={"quantization": "int8"}),
+    "int8-by-int8": Case(_OF_A_MODEL, engine={"quantization": "int8"} | _INT8, processor_kind=with_int8),
+    "bfloat16": Case(_OF_A_MODEL, engine={"compute_dtype": "bfloat16"}),
     "plain-torch-kernels": Case(
         {"greedy": (_prompt(21), _GREEDY)},
         # These kernels round queries to the type of the KV, and 16 bits would hide a small change in them.
@@ -223,7 +221,7 @@ def _as_json(reply):
 def answer(case, folder):
     """Serve a case's requests through the public client, and return what a record keeps of them."""
     model = describe(REAL_MODEL if case.family is None else _save_model(case, folder))
-    with case.workers(), in_process(model, **case.engine) as cluster:
+    with case.workers(), in_process(model, **{"compute_dtype": "float32"} | case.engine) as cluster:
         if case.engine.get("enable_lora"):
             _load_adapter(cluster, model, folder)
         replies = {

@@ -34,6 +34,7 @@ from baton.engine.sampling.sampler import Sampler
 from baton.engine.speculation.drafters import Drafter
 from baton.errors import StepError, UnavailableError
 from baton.requests.choices import Search
+from baton.worker.cores import BurstHold
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +54,16 @@ class Engine:
     The backend calls its public methods, from other threads. They post a command, or only read.
     """
 
-    def __init__(self, runner: Runner, sampler: Sampler, drafter: Drafter | None, config: EngineConfig) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        sampler: Sampler,
+        drafter: Drafter | None,
+        config: EngineConfig,
+        burst_hold: BurstHold | None = None,
+    ) -> None:
         self.runner = runner
+        self._burst_hold = burst_hold
         self.caches = runner.caches + (drafter.caches if drafter else ())
         self._sampler = sampler
         self._drafter = drafter
@@ -232,7 +241,8 @@ class Engine:
         self._ahead = None
         if step is None:
             works = self._schedule(may_preempt=True)
-            self._report(deliver)
+            if not self._holds_handoffs(works):
+                self._report(deliver)
             if not works:
                 return self._break_deadlock()
             with self._failing(works):
@@ -240,6 +250,14 @@ class Engine:
         if step is not None:
             self._finish(step, deliver)
         return True
+
+    def _holds_handoffs(self, works: list[Work]) -> bool:
+        """Tell whether the events wait until these works are done. They never wait for a step that decodes."""
+        if not self._burst_hold:
+            return False
+        if not (works and all(work.group.trunk for work in works)):
+            return self._burst_hold.holds(num_finished=0, num_waiting=0)
+        return self._burst_hold.holds(self._jobs.num_unsent_handoffs(), self._scheduler.num_short_prompts())
 
     def _step_in_stages(self, queue: StepQueue, deliver: Deliver) -> bool:
         """Do as `_step` does, with several steps under way."""

@@ -220,6 +220,9 @@ class Jobs:
         else:
             self._unsent[job] = events
 
+    def num_unsent_handoffs(self) -> int:
+        return sum(isinstance(events[-1], Prefilled) for events in self._unsent.values() if events)
+
     def take_events(self) -> dict[Job, list[Event]]:
         events = self._unsent
         self._unsent = {}

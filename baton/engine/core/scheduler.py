@@ -121,6 +121,11 @@ class Scheduler:
     def groups_of(self, job_id: int) -> list[SequenceGroup]:
         return self._groups.get(job_id, [])
 
+    def num_short_prompts(self) -> int:
+        """Count the running prompts that one step could finish."""
+        trunks = [group.trunk for group in self.running if group.status is GroupStatus.RUNNING]
+        return sum(trunk.num_uncomputed <= self._token_budget for trunk in trunks if trunk)
+
     def schedule(self, may_preempt: bool = True, max_decoding: int = sys.maxsize) -> Schedule:
         """Plan a step. The oldest `max_decoding` decoding groups are in it, and the others with work share a budget."""
         schedule = Schedule()

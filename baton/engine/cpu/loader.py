@@ -38,7 +38,7 @@ class Loader:
         self.weights = weights
         self.shard = shard
         self.num_slices = num_slices(self.model, shard.degree)
-        self.packer = Packer(config, records)
+        self.packer = Packer(config, self.model, records)
         self.caches = caches
         self.max_positions = config.max_model_len
         self._pools = pools

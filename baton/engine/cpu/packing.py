@@ -11,12 +11,13 @@ from baton.engine.cpu.kernels.base.tiles import STRIP
 from baton.engine.cpu.kernels.base.vector import seen_by_kernels
 from baton.engine.cpu.kernels.linear import formats
 from baton.engine.cpu.kernels.linear.formats import GROUP
-from baton.engine.cpu.kernels.linear.matmul import Packed, Scales
+from baton.engine.cpu.kernels.linear.matmul import Packed, Scales, StripScales
 from baton.engine.cpu.kernels.linear.squeeze import squeeze
 from baton.engine.cpu.memory import Arena, padded, round_up
 from baton.engine.cpu.weight_cache import Record
 from baton.errors import StartupError
 from baton.models.adapters import Site
+from baton.models.architecture import Architecture
 from baton.models.formats.dtypes import numpy_dtype
 from baton.models.formats.matrix import MIDDLE_CODE, Matrix, take
 
@@ -27,8 +28,9 @@ _BY_DTYPE = {
     "float32": formats.Format,
     "float8_e4m3fn": formats.Float8,
     "float4_e2m1fn": formats.Float4,
-    "uint8": formats.FourBitsDot if formats.FourBitsDot.available else formats.FourBits,
+    "uint8": formats.FourBits,
 }
+_WITH_INT8_INPUTS = _BY_DTYPE | {"float4_e2m1fn": formats.Float4Dot, "uint8": formats.FourBitsDot}
 
 
 @dataclass(frozen=True)
@@ -36,18 +38,16 @@ class PackedMatrix:
     """One matrix, or one for each expert."""
 
     packed: Packed
-    scales: Scales | None
+    scales: Scales | StripScales | None
     bias: np.ndarray  # [experts * padded features], or empty
     site: Site | None  # if an adapter can change it
 
 
-def rounding_format(config: EngineConfig) -> formats.Format | None:
-    """The one for all matrices, if the options ask for rounding."""
+def rounding_format(config: EngineConfig, model: Architecture) -> formats.Format | None:
+    """Return the one format of all matrices, if the options have them rounded. A quantized model keeps its own."""
     if config.quantization == "int8":
-        return formats.Int8Dot() if formats.Int8Dot.available else formats.Int8()
-    if config.compute_dtype == "bfloat16":
-        if not formats.BFloat16Dot.available:
-            raise StartupError("--compute-dtype bfloat16 needs a processor with AVX512-BF16")
+        return formats.Int8Dot() if config.compute_dtype == "int8" else formats.Int8()
+    if config.compute_dtype == "bfloat16" and not model.is_quantized:
         return formats.BFloat16Dot()
     return None
 
@@ -55,9 +55,9 @@ def rounding_format(config: EngineConfig) -> formats.Format | None:
 class Packer:
     """Given the `records` of an earlier one that packed the same model, it hands those out in order."""
 
-    def __init__(self, config: EngineConfig, records: list[Record] | None = None) -> None:
+    def __init__(self, config: EngineConfig, model: Architecture, records: list[Record] | None = None) -> None:
         self._config = config
-        self._rounding = rounding_format(config)
+        self._rounding = rounding_format(config, model)
         self.inputs = self._rounding or formats.Format()  # the format whose inputs all matrices take
         self._arena = Arena()
         self._earlier = iter(records or ())
@@ -141,7 +141,8 @@ class Packer:
         return Record([memory, *(np.concatenate(each) for each in (patches, biases, origins))], notes)
 
     def _format_of(self, matrix: Matrix) -> formats.Format:
-        return self._rounding or _BY_DTYPE[matrix.values.dtype.name]()
+        by_dtype = _WITH_INT8_INPUTS if self._config.compute_dtype == "int8" else _BY_DTYPE
+        return self._rounding or by_dtype[matrix.values.dtype.name]()
 
 
 def _with_columns(matrix: Matrix, columns: np.ndarray) -> Matrix:
@@ -177,14 +178,18 @@ def _groups(form: formats.Format, matrix: Matrix, edges: list[int]) -> np.ndarra
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 
-def _scales(memory: np.ndarray, packed: Packed, dtype: str, has_zeros: bool, zero: float, runs: list[int]) -> Scales:
+def _scales(
+    memory: np.ndarray, packed: Packed, dtype: str, has_zeros: bool, zero: float, runs: list[int]
+) -> Scales | StripScales:
     form = formats.FORMATS[packed.data.dtype.name]
     weight_bytes = runs[-1] * form.strip_bytes
-    scales = memory[weight_bytes:].view(numpy_dtype(dtype))
-    scale_bytes = GROUP * scales.itemsize * (len(runs) - 1)
+    scales = seen_by_kernels(memory[weight_bytes:].view(numpy_dtype(dtype)))
+    zeros = memory[weight_bytes + GROUP * scales.itemsize * (len(runs) - 1) :]
+    if not form.factors:
+        return StripScales(scales, zeros if has_zeros else None, np.repeat(np.arange(len(runs) - 1), np.diff(runs)))
     return Scales(
-        scales=seen_by_kernels(scales),
-        zeros=memory[weight_bytes + scale_bytes :] if has_zeros else memory[:0],
+        scales=scales,
+        zeros=zeros if has_zeros else memory[:0],
         zero=zero,
         edges=np.array(runs),
         first_runs=np.searchsorted(runs, packed.edges),

@@ -10,8 +10,9 @@ from baton.engine.cpu.adapters import narrowed_width
 from baton.engine.cpu.kernels import drafting, step, sums
 from baton.engine.cpu.kernels.attention import Layer
 from baton.engine.cpu.kernels.base.tiles import LINE_BYTES, STRIP
-from baton.engine.cpu.kernels.linear import lora, matmul, runs
-from baton.engine.cpu.kernels.linear.formats import FORMATS, GROUP, Format
+from baton.engine.cpu.kernels.linear import lora, matmul
+from baton.engine.cpu.kernels.linear.formats import GROUP, Format
+from baton.engine.cpu.kernels.linear.inputs import INT8, INT8_WIDTH, Rounding, Summing, round_to_int8, sum_runs
 from baton.engine.cpu.memory import allocate, round_up
 from baton.engine.cpu.packing import PackedMatrix
 from baton.models.adapters import Site
@@ -197,20 +198,20 @@ class Program:
     ) -> None:
         packed = matrix.packed
         gating = how.kind == matmul.GATE
-        totals = np.zeros(_NO_STRIPS, np.float32)
-        if matrix.scales:
-            inputs, totals = self._prepare(inputs, matrix.scales.edges, FORMATS[packed.data.dtype.name])
+        scales = matrix.scales if isinstance(matrix.scales, matmul.Scales) else None
+        strip_scales = matrix.scales if isinstance(matrix.scales, matmul.StripScales) else None
         arguments = matmul.Product(
-            inputs=inputs,
-            totals=totals,
+            inputs=self._rounded(inputs) if strip_scales else inputs,
+            totals=self._totals(inputs, scales.edges) if scales else np.zeros((0, 0), np.float32),
             packed=packed,
-            scales=matrix.scales,
+            scales=scales,
+            strip_scales=strip_scales,
             bias=matrix.bias,
             used=self.used if used_count else self.used[:0],
             how=how,
             rows=np.zeros((0, 0), np.float32) if gating else target,
             strips=target if gating else np.zeros(_NO_STRIPS, self._inputs.input_dtype),
-            products=self.buffer("products", (self.num_threads, 2, runs.DIGITS * matmul.ROW_BLOCK, GROUP)),
+            products=self.buffer("products", (self.num_threads, 2, matmul.ROW_BLOCK, GROUP)),
             expanded=self.buffer("expanded", (self.num_threads, matmul.EXPANDED_BYTES), np.uint8).view(
                 packed.data.dtype
             ),
@@ -224,14 +225,19 @@ class Program:
             _Phase(matmul.multiply, arguments, count, unit, packed.num_groups, weights, packed.group_bytes)
         )
 
-    def _prepare(self, inputs: np.ndarray, edges: np.ndarray, form: Format) -> tuple[np.ndarray, np.ndarray]:
-        """What a quantized matrix multiplies, and the totals of its runs."""
+    def _rounded(self, inputs: np.ndarray) -> np.ndarray:
+        """Return a copy in int8. The floats stay, for adapters and for the matrices that are not quantized."""
         num_strips, num_rows, _ = inputs.shape
-        totals = self.buffer("totals", (len(edges) - 1, num_rows, 2))
-        digits = self.buffer("digits", (num_strips, form.digits * num_rows, STRIP), np.int8)
-        taken = digits if form.digits > 1 else digits[:0]
-        self.for_rows(runs.prepare, runs.Runs(inputs, num_rows // self.num_rows, edges, totals, taken))
-        return digits if form.digits > 1 else inputs, totals
+        rounded = self.buffer("rounded", (num_strips, num_rows, INT8_WIDTH), INT8)
+        self.for_rows(round_to_int8, Rounding(inputs, num_rows // self.num_rows, rounded))
+        return rounded
+
+    def _totals(self, inputs: np.ndarray, edges: np.ndarray) -> np.ndarray:
+        """Return the sum of the inputs in each run of strips."""
+        num_rows = inputs.shape[1]
+        totals = self.buffer("totals", (len(edges) - 1, num_rows))
+        self.for_rows(sum_runs, Summing(inputs, num_rows // self.num_rows, edges, totals))
+        return totals
 
     def compile(self) -> np.ndarray:
         """The table of phases."""

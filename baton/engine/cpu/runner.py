@@ -14,7 +14,6 @@ from baton.engine.cpu.kernels.base.threads import fair_share
 from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.memory import round_up
 from baton.engine.cpu.model import Compiled, PackedModel
-from baton.engine.cpu.packing import rounding_format
 from baton.engine.cpu.parts.mixers import span_tokens
 from baton.engine.cpu.program import Exchange
 from baton.engine.cpu.rank import CpuRank, StepCall
@@ -75,8 +74,7 @@ class CpuRunner:
 
     @property
     def fingerprint(self) -> str:
-        rounding = rounding_format(self._config)
-        return f"{fingerprint(self.digests)}/{type(rounding).__name__.lower() if rounding else 'float32'}"
+        return f"{fingerprint(self.digests)}/{self._config.compute_dtype}"
 
     def forward(self, chunks: list[Chunk], drawn: Sequence[np.ndarray] = ()) -> np.ndarray:
         if drawn:

@@ -54,6 +54,7 @@ class Encoding:
     """Floats as they are, and the base of the quantized formats."""
 
     stackable: ClassVar[tuple[str, ...]] = ("weight",)  # the tensors that may come for all experts at once
+    has_four_bits: ClassVar[bool] = False
 
     def tensors(self, shape: Shape) -> dict[str, TensorSpec]:
         """By the end of their names. The first holds the weights, and the second the scales."""
@@ -100,6 +101,7 @@ class _FourBits(Encoding):
     """Codes from 0 to 15, eight in an int32. A `group_size` of 0 is the whole depth."""
 
     stackable: ClassVar[tuple[str, ...]] = ()
+    has_four_bits: ClassVar[bool] = True
 
     group_size: int
 

@@ -7,10 +7,11 @@ unless one of those nodes is gone or in doubt. Then the whole worker is placed a
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from baton.config import EngineConfig
+from baton.config.engine import ComputeDtype
 from baton.deploy.control.journal import Deployments, Journal, StageRecord, WorkerRecord
 from baton.deploy.control.nodes import Node, demand_of, place
 from baton.deploy.control.processes.runtime import Actor, Runtime
@@ -25,6 +26,12 @@ from baton.models.stages import Stage
 _MAX_CALLS_AT_ONCE = 8  # a step, a check, a broadcast and admin calls, and what a lost controller left running
 _DISTRUST_S = 120  # of a node on which a worker fell silent. Ray lists a node that is cut off for up to a minute.
 _SUSPECT_AFTER_S = 1  # of silence from a stage whose worker fails. A check takes milliseconds.
+
+
+def _common_dtype(settled: Sequence[EngineConfig]) -> ComputeDtype | None:
+    """Return the compute dtype that all CPUs have chosen, or float32 if they differ. Return None without any CPU."""
+    chosen = {engine.compute_dtype for engine in settled if engine.device == "cpu"}
+    return "float32" if len(chosen) > 1 else next(iter(chosen), None)
 
 
 class Starter:
@@ -111,9 +118,17 @@ class Starter:
         deployment = self._deployment_for(workers[0])
         await all_or_first_error(self._spawn(worker, deployment) for worker in workers)
         unsized = [worker for worker in workers if worker.record.engine is None]
-        engines = await all_or_first_error(self._size(worker, workers, deployment) for worker in unsized)
-        if not self._journal.sized_max_model_len:
-            self._journal.sized_max_model_len = min(engine.max_model_len or 0 for engine in engines)
+        by_worker = await all_or_first_error(self._size(worker, workers, deployment) for worker in unsized)
+        journal = self._journal
+        journal.cpu_compute_dtype = journal.cpu_compute_dtype or _common_dtype(list(chain.from_iterable(by_worker)))
+        for worker, of_stages in zip(unsized, by_worker, strict=True):
+            engine = min(of_stages, key=lambda sized: sized.kv_blocks or 0)
+            if engine.device == "cpu" and journal.cpu_compute_dtype:
+                engine = replace(engine, compute_dtype=journal.cpu_compute_dtype)
+            worker.record.engine = engine
+        if not journal.sized_max_model_len:
+            lengths = [worker.record.engine.max_model_len or 0 for worker in unsized if worker.record.engine]
+            journal.sized_max_model_len = min(lengths)
 
     async def start_again(self, worker: Worker) -> None:
         """Start new processes for a worker that has lost one. It moves if a node is gone, or may be at fault."""
@@ -192,8 +207,8 @@ class Starter:
         stage.actor_name = actor.name
         return actor
 
-    async def _size(self, worker: Worker, starting: Sequence[Worker], deployment: Deployment) -> EngineConfig:
-        """Have each process size the pools for its own memory. All stages then get the smallest size."""
+    async def _size(self, worker: Worker, starting: Sequence[Worker], deployment: Deployment) -> list[EngineConfig]:
+        """Have each of the worker's processes settle the config for its own memory and processor."""
         record = worker.record
         engine = deployment.config.engine_of(worker.role)
         engine = replace(engine, max_model_len=self._journal.sized_max_model_len or engine.max_model_len)
@@ -206,8 +221,7 @@ class Starter:
                 sizings.append(process.call(StageProcessHost.size, engine, num_sharing, stages))
         num_sharing, stages = self._sharing(record, len(record.earlier_stages), starting)
         sizings.append(worker.own_process.call(WorkerHost.size, engine, num_sharing, offloaded_gib, stages))
-        record.engine = min(await all_or_first_error(sizings), key=lambda sized: sized.kv_blocks or 0)
-        return record.engine
+        return await all_or_first_error(sizings)
 
     def _sharing(self, record: WorkerRecord, index: int, starting: Sequence[Worker]) -> tuple[int, list[Stage]]:
         """Return how many workers share the memory of a worker's `index`-th stage, and which of its stages take it."""

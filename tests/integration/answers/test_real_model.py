@@ -13,10 +13,11 @@ import torch
 from transformers import AutoTokenizer
 
 from baton import SamplingParams
-from baton.engine.cpu.kernels.linear.formats import BFloat16Dot
+from baton.engine.cpu.kernels.base.dots import HAS_INT8
 from baton.models.hub import describe
 from tests.support.clusters import in_process, served
 from tests.support.models import REAL_MODEL, load_reference
+from tests.support.quantized import FORMATS, quantize
 from tests.support.workloads import bits, generate_together
 
 CODE = inspect.getsource(textwrap)  # a long text that every Python has
@@ -48,7 +49,8 @@ def chat(question):
 
 @pytest.fixture(scope="module")
 def real():
-    with served(REAL_MODEL, "--kv-dtype", "float32", "--kv-blocks", 1024, "--max-local-prefill-length", 0) as cluster:
+    precise = "--kv-dtype", "float32", "--compute-dtype", "float32"
+    with served(REAL_MODEL, *precise, "--kv-blocks", 1024, "--max-local-prefill-length", 0) as cluster:
         yield cluster
         cluster.assert_idle()
 
@@ -154,20 +156,27 @@ def test_a_draft_model_changes_no_answer():
         assert cluster.total("drafts_accepted") > 20
 
 
+def perplexity(tokenizer, name, **settings):
+    prompts = [tokenizer(text).input_ids[:2000] for text in [CODE, *topics.values()][:8]]
+    with in_process(describe(name), context=0, kv_blocks=160, threads=2, **settings) as cluster:
+        replies = [cluster.client.generate(prompt, max_tokens=1, prompt_logprobs=0) for prompt in prompts]
+    return math.exp(-np.mean([logprob for reply in replies for logprob in reply.prompt_logprobs]))
+
+
 @pytest.mark.acceptance
 def test_narrow_arithmetic_keeps_perplexity_within_one_percent(tokenizer):
-    model = describe(REAL_MODEL)
-    texts = [CODE, *topics.values()][:8]
-
-    def perplexity(**settings):
-        with in_process(model, context=0, kv_blocks=160, threads=2, **settings) as cluster:
-            replies = [
-                cluster.client.generate(tokenizer(t).input_ids[:2000], max_tokens=1, prompt_logprobs=0) for t in texts
-            ]
-        return math.exp(-np.mean([logprob for reply in replies for logprob in reply.prompt_logprobs]))
-
-    expected = perplexity()
-    for settings in [{"quantization": "int8"}] + [{"compute_dtype": "bfloat16"}] * BFloat16Dot.available:
-        ours = perplexity(**settings)
+    expected = perplexity(tokenizer, REAL_MODEL, compute_dtype="float32")
+    for settings in [{"quantization": "int8"}, {"compute_dtype": "bfloat16"}]:
+        ours = perplexity(tokenizer, REAL_MODEL, **settings)
         print(f"perplexity {ours:.4f} with {settings}, and {expected:.4f} without")
         assert ours != expected == pytest.approx(ours, rel=0.01)
+
+
+@pytest.mark.acceptance
+@pytest.mark.skipif(not HAS_INT8, reason="needs AVX2")
+@pytest.mark.parametrize("form", ["int4", "awq"])
+def test_inputs_in_int8_cost_four_bit_weights_at_most_three_thousandths_of_their_perplexity(tokenizer, tmp_path, form):
+    quantize(tokenizer.name_or_path, tmp_path / form, FORMATS[form])
+    ours, expected = (perplexity(tokenizer, str(tmp_path / form), compute_dtype=each) for each in ("auto", "float32"))
+    print(f"perplexity of {form}: {ours:.4f} with inputs in int8, and {expected:.4f} in float32")
+    assert ours != expected and ours < 1.003 * expected

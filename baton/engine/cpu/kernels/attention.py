@@ -29,7 +29,7 @@ from baton.engine.cpu.kernels.base.vector import (
     store_column,
     total,
 )
-from baton.engine.cpu.kernels.linear.formats import put_inputs
+from baton.engine.cpu.kernels.linear.inputs import put_inputs
 from baton.engine.cpu.kernels.norms import inverse_rms
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel, rows_of
 

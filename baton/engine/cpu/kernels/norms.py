@@ -7,7 +7,7 @@ import numpy as np
 from baton.engine.cpu.kernels.base.jit import inlined
 from baton.engine.cpu.kernels.base.tiles import STRIP
 from baton.engine.cpu.kernels.base.vector import WIDTH, load, splat, store, total
-from baton.engine.cpu.kernels.linear.formats import put_inputs
+from baton.engine.cpu.kernels.linear.inputs import put_inputs
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel, rows_of
 
 

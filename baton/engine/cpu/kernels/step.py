@@ -22,7 +22,7 @@ from baton.engine.cpu.kernels.base.threads import compiled_fair_share, fetch_add
 
 # Places in `StepRows.counts`. Each layer of experts has one more, for how many of them it uses.
 ROWS, OUTPUT_ROWS, SPANS, OUTPUT_SPANS, CHUNKS, COPIES, TAPPED_ROWS, ADAPTED_ROWS, ONE, NUM_COUNTS = range(10)
-ROWS_PER_TASK = 16
+ROWS_PER_TASK = 4
 
 PHASE = np.dtype(
     [
@@ -160,7 +160,7 @@ def run_step(phases: np.ndarray, used: np.ndarray, batch: StepRows, team: Team, 
             fetch_add(num_done, team.done, 0)
         num_before += num_tasks
         if phase.weights:
-            fetched = next_weights + phase.group_bytes
+            fetched = next_weights
             fetch_stop = next_weights + _FETCH_AHEAD_BYTES * is_known
     if thread == 0:
         wait_until(team.done, num_before, 0, 0)

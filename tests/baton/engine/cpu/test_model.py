@@ -18,7 +18,7 @@ from baton.config import EngineConfig
 from baton.engine.cpu.kernels.base import vector
 from baton.engine.cpu.kernels.base.jit import FEATURES
 from baton.engine.cpu.kernels.base.threads import fair_share
-from baton.engine.cpu.kernels.linear import formats, squeeze
+from baton.engine.cpu.kernels.linear import squeeze
 from baton.engine.cpu.runner import CpuRunner
 from baton.models.caches import caches_of
 from baton.models.hub import describe
@@ -40,10 +40,8 @@ from tests.support.runners import relative_error
 from tests.support.workloads import random_prompt
 
 TOKENS = random_prompt(random.Random(0), 300)
-BFLOAT16 = pytest.param(
-    {"compute_dtype": "bfloat16"},
-    marks=pytest.mark.skipif(not formats.BFloat16Dot.available, reason="needs AVX512-BF16"),
-)
+BFLOAT16 = {"compute_dtype": "bfloat16"}
+INT8 = {"compute_dtype": "int8"}
 
 
 def make_runner(model, cores=None, degree=1, **settings):

@@ -83,7 +83,7 @@ class Array:
 def emitted(result: Any) -> Callable[[Callable[..., Any]], Compiled]:
     """Let kernels call `emit(builder, *arguments)`, which writes LLVM IR in place of the call.
 
-    Integers arrive as i64, floats as float32, tuples as lists and arrays as `Array`.
+    Integers arrive as i64, floats as float32, tuples as lists, arrays as `Array` and None as itself.
     """
 
     def register(emit: Callable[..., Any]) -> Compiled:
@@ -111,6 +111,8 @@ def _argument(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value) -
     if isinstance(kind, types.BaseTuple):
         items = cgutils.unpack_tuple(builder, value)
         return [_argument(context, builder, *pair) for pair in zip(kind, items, strict=True)]
+    if isinstance(kind, types.NoneType):
+        return None
     if isinstance(kind, types.Integer):
         return context.cast(builder, value, kind, types.int64)
     if isinstance(kind, types.Float):

@@ -143,8 +143,9 @@ def larger(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
-def prefetch_line(b: ir.IRBuilder, pointer: ir.Value) -> None:
-    call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(pointer, I8.as_pointer()), I32(0), I32(2), I32(1))
+def prefetch_line(b: ir.IRBuilder, pointer: ir.Value, level: int = 2) -> None:
+    """Start to load a line into the cache of that level."""
+    call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(pointer, I8.as_pointer()), I32(0), I32(4 - level), I32(1))
 
 
 @emitted(vector)

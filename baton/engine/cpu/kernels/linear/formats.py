@@ -5,14 +5,15 @@ A group is [strips, panels, k within the strip, `PANEL` features]. The dtype of 
 tells the compiler its format.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 from llvmlite import ir
-from numba.core import types
 
-from baton.engine.cpu.kernels.base.jit import F32, FEATURES, I8, I16, I32, I64, Array, call, emitted
+from baton.engine.cpu.kernels.base.dots import HAS_VNNI, QUADS, WORDS, add_bfloat16_pairs, halves_of, look_up, strip_dots
+from baton.engine.cpu.kernels.base.jit import I8, I16, I32, I64, Array
 from baton.engine.cpu.kernels.base.tiles import (
     LANES,
     LINE_BYTES,
@@ -27,25 +28,42 @@ from baton.engine.cpu.kernels.base.tiles import (
 from baton.engine.cpu.kernels.base.vector import (
     FLOAT8_GAIN,
     FLOAT16,
-    FLOATS,
     WIDTH,
     broadcast,
     constant,
     float8_as_halves,
-    fold,
-    larger,
     multiply_add,
-    narrow,
     prefetch_line,
     read,
     read_floats,
     shift,
-    write,
 )
+from baton.engine.cpu.kernels.linear.inputs import INT8, INT8_WIDTH, SCALE_AT, SUM_AT
+from baton.models.formats.matrix import MIDDLE_CODE
 
 GROUP = 64
-WORDS = ir.VectorType(I32, LANES)
-_DOT = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"  # of unsigned bytes and signed ones
+
+
+@dataclass(frozen=True)
+class TileScales:
+    """Where a tile finds the scales and zeros of a checkpoint in four bits. A group has [runs, GROUP] of each."""
+
+    scales: Array
+    zeros: Array | None
+    runs: ir.Value  # the address of the first strip's entry in the list of each strip's run
+    group_offset: ir.Value  # in bytes
+    ahead_bytes: ir.Value  # from this group to the next one that the thread needs
+
+    def read(self, tile: "TileOperands", array: Array, strip: ir.Value) -> list[ir.Value]:
+        """Return a strip's scales or zeros for each vector of the tile, and prefetch those of the next group."""
+        b = tile.b
+        group = b.bitcast(shift(b, array.at(), self.group_offset), array.at().type)
+        run = b.load(b.gep(self.runs, [strip]))
+        first = b.gep(group, [b.add(b.mul(run, I64(GROUP)), b.mul(tile.first_panel, I64(PANEL)))])
+        num_features = tile.num_panels * PANEL
+        for line in range(0, num_features * np.dtype(array.dtype).itemsize, LINE_BYTES):
+            prefetch_line(b, shift(b, shift(b, first, self.ahead_bytes), line))
+        return [read_floats(b, b.gep(first, [I64(at)]), array.dtype, LANES) for at in range(0, num_features, LANES)]
 
 
 @dataclass(frozen=True)
@@ -62,19 +80,23 @@ class TileOperands:
     num_rows: int
     ahead: ir.Value  # where to prefetch from, as one run: memory serves that fastest
     ahead_pace: ir.Value  # in 256ths of the pace at which the panels are read
+    scales: TileScales | None
 
     def input(self, strip: ir.Value, offset_bytes: ir.Value) -> ir.Value:
         return shift(self.b, self.inputs, self.b.add(self.b.mul(strip, self.strip_bytes), offset_bytes))
 
     def weights(self, strip: ir.Value, step: ir.Value, num_steps: int, step_bytes: int) -> list[ir.Value]:
-        """Each panel's address at one of a strip's steps. Prefetches as it goes."""
+        """Return each panel's address at one of a strip's steps, and prefetch.
+
+        A tile as wide as its group reads the weights only once, and soon, so they go straight to the first-level cache.
+        """
         b = self.b
         panel_bytes = num_steps * step_bytes
         num_bytes = self.num_panels * step_bytes
         read_bytes = b.mul(b.add(b.mul(strip, I64(num_steps)), step), I64(num_bytes))
         ahead = shift(b, self.ahead, b.lshr(b.mul(read_bytes, self.ahead_pace), I64(8)))
         for line in range(0, num_bytes, LINE_BYTES):
-            prefetch_line(b, shift(b, ahead, line))
+            prefetch_line(b, shift(b, ahead, line), level=1 if self.num_panels * PANEL == GROUP else 2)
         panel = b.add(b.mul(strip, I64(GROUP // PANEL)), self.first_panel)
         first = shift(b, self.group, b.add(b.mul(panel, I64(panel_bytes)), b.mul(step, I64(step_bytes))))
         return [shift(b, first, index * panel_bytes) for index in range(self.num_panels)]
@@ -85,8 +107,7 @@ class Format:
 
     marker = "float32"  # the dtype of the packed array
     weight_bytes = 4
-    factors: tuple[float, ...] = ()  # of a format with scales: what the sum of each feature of a group still lacks
-    digits = 1  # the rows of a tile that one row of inputs takes
+    factors: tuple[float, ...] = ()  # if the matmul scales its sums: what each feature of a group still lacks
     scale_bytes = 0  # for each feature, after each slice of its group
     input_dtype = "float32"
     input_width = STRIP  # one row of one strip
@@ -137,9 +158,7 @@ class BFloat16(Format):
         return _groups(words.reshape(-1, weight.shape[1]), per_panel=LANES)
 
     def widen(self, b: ir.IRBuilder, pointer: ir.Value) -> list[ir.Value]:
-        words = read(b, pointer, WORDS)
-        halves = b.shl(words, constant(I32, LANES, 16)), b.and_(words, constant(I32, LANES, -(1 << 16)))
-        return [b.bitcast(half, REGISTER) for half in halves]
+        return halves_of(b, read(b, pointer, WORDS))
 
 
 class BFloat16Dot(Format):
@@ -149,18 +168,16 @@ class BFloat16Dot(Format):
     weight_bytes = 2
     input_dtype = "int16"
     squeezable = True
-    available = {"avx512f", "avx512bf16"} <= FEATURES
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
         return _groups(weight.astype(ml_dtypes.bfloat16, copy=False).view(np.uint32), per_strip=STRIP // 2)
 
     def multiply(self, tile: TileOperands, sums: Sums) -> None:
         b = tile.b
-        name = "llvm.x86.avx512bf16.dpbf16ps.512"
         with loop(b, tile.num_strips) as strip, loop(b, STRIP // 2) as pair:
             weights = _words(tile, strip, pair, STRIP // 2)
             inputs = _input_words(tile, strip, b.mul(pair, I64(4)), 2 * STRIP)
-            sums.update(lambda row, vector, value: call(b, name, REGISTER, value, weights[vector], inputs[row]))
+            add_bfloat16_pairs(b, sums, weights, inputs)
 
 
 class Int8(Format):
@@ -193,34 +210,67 @@ class Int8(Format):
         super().multiply(tile, sums)
 
 
-class Int8Dot(Int8):
-    """Inputs are rounded to 8 bits too, a strip at a time, and one instruction adds four products.
+class _Int8Inputs(Format):
+    """Inputs are rounded to 8 bits. A strip is summed in whole numbers, and its sum is then scaled and added in float32.
 
-    It takes one unsigned operand, so weights are stored plus 128. A strip of inputs holds its 32
-    values, their scale, and the sum that takes the 128s out again.
+    The instructions take one unsigned operand, so the weights count from a zero.
     """
 
+    input_dtype = INT8
+    input_width = INT8_WIDTH
+    tile_rows = TILE_ROWS // 2 if HAS_VNNI else 5  # each sum needs an integer and a float register
+    zero = 0
+    largest_weight = 0
+
+    def _add_strip(
+        self,
+        tile: TileOperands,
+        sums: Sums,
+        strip: ir.Value,
+        weights: Callable[[ir.Value], list[ir.Value]],
+    ) -> None:
+        """`weights` returns the registers of one of the strip's quads."""
+        b = tile.b
+        dots = strip_dots(
+            b,
+            (tile.num_rows, 2 * tile.num_panels),
+            lambda quad: (weights(quad), _input_words(tile, strip, b.mul(quad, I64(4)), INT8_WIDTH)),
+            self.largest_weight,
+        )
+        scales, zeros = self._scales_and_zeros(tile, strip)
+        input_scales, input_sums = (
+            [b.bitcast(word, REGISTER) for word in _input_words(tile, strip, I64(at), INT8_WIDTH)]
+            for at in (SCALE_AT, SUM_AT)
+        )
+
+        def add(row: int, vector: int, value: ir.Value) -> ir.Value:
+            # These are whole numbers below 2 ** 24, so float32 holds them exactly.
+            exact = multiply_add(b, b.fneg(zeros[vector]), input_sums[row], b.sitofp(dots.get(row, vector), REGISTER))
+            return multiply_add(b, exact, b.fmul(scales[vector], input_scales[row]), value)
+
+        sums.update(add)
+
+    def _scales_and_zeros(self, tile: TileOperands, strip: ir.Value) -> tuple[list[ir.Value], list[ir.Value]]:
+        """Return a register of each for every vector of the tile."""
+        scales = [REGISTER([1.0] * LANES)] * 2 * tile.num_panels
+        zeros = [REGISTER([float(self.zero)] * LANES)] * 2 * tile.num_panels
+        if stored := tile.scales:
+            scales = stored.read(tile, stored.scales, strip)
+            zeros = stored.read(tile, stored.zeros, strip) if stored.zeros else zeros
+        return scales, zeros
+
+
+class Int8Dot(_Int8Inputs, Int8):
     marker = "uint8"
-    input_dtype = "int8"
-    input_width = STRIP + 8
-    tile_rows = TILE_ROWS // 2  # each sum needs an integer and a float register
-    available = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
+    zero = 128
+    largest_weight = 255
 
     def _pack_rounded(self, rounded: np.ndarray) -> np.ndarray:
-        return _groups((rounded.view(np.uint8) ^ 0x80).view(np.uint32), per_strip=STRIP // 4)
+        return _groups((rounded.view(np.uint8) ^ 0x80).view(np.uint32), per_strip=QUADS)
 
     def _multiply_rounded(self, tile: TileOperands, sums: Sums) -> None:
-        b = tile.b
-        dots = Sums(tile.b, tile.num_rows, 2 * tile.num_panels, WORDS)
-        with loop(b, tile.num_strips) as strip:
-            offsets = _input_words(tile, strip, I64(STRIP + 4), self.input_width)
-            dots.update(lambda row, *_: offsets[row])
-            with loop(b, STRIP // 4) as quad:
-                weights = _words(tile, strip, quad, STRIP // 4)
-                inputs = _input_words(tile, strip, b.mul(quad, I64(4)), self.input_width)
-                dots.update(lambda row, vector, value: call(b, _DOT, WORDS, value, weights[vector], inputs[row]))
-            scales = [b.bitcast(word, REGISTER) for word in _input_words(tile, strip, I64(STRIP), self.input_width)]
-            sums.update(lambda r, v, value: multiply_add(b, b.sitofp(dots.get(r, v), REGISTER), scales[r], value))
+        with loop(tile.b, tile.num_strips) as strip:
+            self._add_strip(tile, sums, strip, lambda quad: _words(tile, strip, quad, QUADS))
 
 
 class Float8(Format):
@@ -301,37 +351,55 @@ class FourBits(Format):
                     sums.add_products(shift(b, inputs, 4 * (2 * pair + term)), weights)
 
 
-class FourBitsDot(FourBits):
-    """The same codes, where one instruction adds four products of bytes. That takes a third of the instructions.
-
-    The inputs of a run become whole numbers of three bytes, which hold as much as a float32 sum of them does.
-    A byte of weights has a code for each of a panel's two registers, the second's 16 times too large.
-    """
+class FourBitsDot(_Int8Inputs):
+    """The same codes, with inputs in int8. A byte has a code for each of a panel's two registers."""
 
     marker = "int64"
-    factors = tuple(16.0 ** -(feature // LANES % 2) for feature in range(GROUP))
-    digits = 3
-    input_dtype = "int8"
-    available = Int8Dot.available
+    zero = MIDDLE_CODE
+    largest_weight = 15
+
+    @property
+    def strip_bytes(self) -> int:
+        return GROUP * STRIP // 2
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
-        pairs = weight.reshape(-1, 2, LANES, weight.shape[1])
+        pairs = weight.view(np.uint8).reshape(-1, 2, LANES, weight.shape[1])
         codes = (pairs[:, 0] | pairs[:, 1] << 4).reshape(-1, weight.shape[1])
-        return _groups(codes.view(np.uint32), per_panel=LANES, per_strip=STRIP // 4)
+        return _groups(codes.view(np.uint32), per_panel=LANES, per_strip=QUADS)
 
     def multiply(self, tile: TileOperands, sums: Sums) -> None:
         b = tile.b
-        dots = Sums(b, tile.num_rows, 2 * tile.num_panels, WORDS)
-        masks = [constant(I32, LANES, mask) for mask in (0x0F0F0F0F, ~0x0F0F0F0F)]
-        with loop(b, tile.num_strips) as strip, loop(b, STRIP // 4) as quad:
-            pointers = tile.weights(strip, quad, STRIP // 4, 4 * LANES)
-            weights = [b.and_(read(b, pointer, WORDS), mask) for pointer in pointers for mask in masks]
-            inputs = _input_words(tile, strip, b.mul(quad, I64(4)), STRIP)
-            dots.update(lambda row, vector, value: call(b, _DOT, WORDS, value, weights[vector], inputs[row]))
-        sums.update(lambda row, vector, _: b.sitofp(dots.get(row, vector), REGISTER))
+
+        def weights(quad: ir.Value) -> list[ir.Value]:
+            words = [read(b, pointer, WORDS) for pointer in tile.weights(strip, quad, QUADS, 4 * LANES)]
+            codes = [each for word in words for each in (word, b.lshr(word, constant(I32, LANES, 4)))]
+            return [self._decode(b, b.and_(each, constant(I32, LANES, 0x0F0F0F0F))) for each in codes]
+
+        with loop(b, tile.num_strips) as strip:
+            self._add_strip(tile, sums, strip, weights)
+
+    def _decode(self, b: ir.IRBuilder, codes: ir.Value) -> ir.Value:
+        return codes
 
 
-_KINDS = Format, Float16, BFloat16, BFloat16Dot, Int8, Int8Dot, Float8, Float4, FourBits, FourBitsDot
+class Float4Dot(FourBitsDot):
+    """MXFP4 with inputs in int8. Twice its values are whole numbers from -12 to 12."""
+
+    marker = "complex64"
+    zero = 12
+    largest_weight = 24
+
+    def _decode(self, b: ir.IRBuilder, codes: ir.Value) -> ir.Value:
+        values = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn)
+        table = ir.VectorType(I8, len(values))([int(2 * float(value)) + self.zero for value in values])
+        return b.bitcast(look_up(b, table, b.bitcast(codes, ir.VectorType(I8, 4 * LANES))), WORDS)
+
+    def _scales_and_zeros(self, tile: TileOperands, strip: ir.Value) -> tuple[list[ir.Value], list[ir.Value]]:
+        scales, zeros = super()._scales_and_zeros(tile, strip)
+        return [tile.b.fmul(each, REGISTER([0.5] * LANES)) for each in scales], zeros
+
+
+_KINDS = Format, Float16, BFloat16, BFloat16Dot, Int8, Int8Dot, Float8, Float4, Float4Dot, FourBits, FourBitsDot
 FORMATS = {kind.marker: kind() for kind in _KINDS}
 
 
@@ -357,23 +425,3 @@ def _input_words(tile: TileOperands, strip: ir.Value, offset_bytes: ir.Value, ro
     b = tile.b
     first = tile.input(strip, offset_bytes)
     return [broadcast(b, read(b, shift(b, first, row * row_bytes), I32), LANES) for row in range(tile.num_rows)]
-
-
-@emitted(types.void)
-def put_inputs(b: ir.IRBuilder, low: ir.Value, high: ir.Value, inputs: Array, strip: ir.Value, row: ir.Value) -> None:
-    """Store one row of one strip, in the form that the next matmul reads."""
-    first = inputs.at(strip, row)
-    if inputs.dtype != Int8Dot.input_dtype:
-        for at, half in ((0, low), (WIDTH, high)):
-            write(b, b.gep(first, [I64(at)]), narrow(b, half, inputs.dtype))
-        return
-    peak = fold(b, larger(b, *(call(b, "llvm.fabs.v16f32", FLOATS, half) for half in (low, high))), larger)
-    scale = b.fdiv(larger(b, peak, F32(1e-30)), F32(127))
-    inverse = broadcast(b, b.fdiv(F32(1), scale), WIDTH)
-    rounded = [call(b, "llvm.rint.v16f32", FLOATS, b.fmul(half, inverse)) for half in (low, high)]
-    for at, half in zip((0, WIDTH), rounded, strict=True):
-        write(b, shift(b, first, at), b.trunc(b.fptosi(half, ir.VectorType(I16, WIDTH)), ir.VectorType(I8, WIDTH)))
-    offset = b.fmul(fold(b, b.fadd(*rounded), ir.IRBuilder.fadd), F32(-128))
-    # Integers have no NaN, so the scale carries one on.
-    write(b, shift(b, first, STRIP), b.fadd(scale, b.fmul(offset, F32(0))))
-    write(b, shift(b, first, STRIP + 4), b.fptosi(offset, I32))

@@ -26,6 +26,7 @@ from baton.engine.cpu.kernels.base.vector import (
     vector,
 )
 from baton.engine.cpu.kernels.linear.formats import GROUP
+from baton.engine.cpu.kernels.linear.inputs import splat_input
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel
 from baton.engine.cpu.kernels.sums import add_row, carry, path_of
 
@@ -38,7 +39,7 @@ _AHEAD = 64  # vectors
 
 class Adapting(NamedTuple):
     site: int
-    inputs: np.ndarray  # in strips of floats
+    inputs: np.ndarray  # in strips of float32 or bfloat16
     edges: np.ndarray  # of the matrix's slices, in strips
     tree: np.ndarray  # [threads, LEVELS, at least WIDTH]
     narrowed: np.ndarray  # [rows, enough for any adapter]
@@ -72,10 +73,10 @@ def narrow(given: Any, batch: StepRows, task: Task) -> None:
             for strip in range(np.uint64(edges[part]), np.uint64(edges[part + 1])):
                 for k in range(0, STRIP, 4):
                     at = (index * len(inputs) + np.int64(strip)) * STRIP + k
-                    first = fma(splat(inputs[strip, row, k]), _vector(down, at), first)
-                    second = fma(splat(inputs[strip, row, k + 1]), _vector(down, at + 1), second)
-                    third = fma(splat(inputs[strip, row, k + 2]), _vector(down, at + 2), third)
-                    fourth = fma(splat(inputs[strip, row, k + 3]), _vector(down, at + 3), fourth)
+                    first = fma(splat_input(inputs, strip, row, k), _vector(down, at), first)
+                    second = fma(splat_input(inputs, strip, row, k + 1), _vector(down, at + 1), second)
+                    third = fma(splat_input(inputs, strip, row, k + 2), _vector(down, at + 2), third)
+                    fourth = fma(splat_input(inputs, strip, row, k + 3), _vector(down, at + 3), fourth)
             total = carry((first + second) + (third + fourth), path_of(part, num_slices), trees[task.thread], 0)
         store(total, narrowed, row, index * WIDTH)
 

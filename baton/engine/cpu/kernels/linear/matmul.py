@@ -24,16 +24,21 @@ from baton.engine.cpu.kernels.base.vector import (
     splat,
     store,
 )
-from baton.engine.cpu.kernels.linear.formats import FORMATS, GROUP, Format, TileOperands, put_inputs
+from baton.engine.cpu.kernels.linear.formats import FORMATS, GROUP, Format, TileOperands, TileScales
+from baton.engine.cpu.kernels.linear.inputs import put_inputs
 from baton.engine.cpu.kernels.linear.lora import NO_SITE, widen
-from baton.engine.cpu.kernels.linear.runs import SUM, UNIT
 from baton.engine.cpu.kernels.linear.squeeze import expand, first_patch
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel
 from baton.engine.cpu.kernels.sums import carry, path_of
 
 _STRIP_BYTES = 2 * GROUP * STRIP  # of a group, once expanded
+_SQUEEZED_STRIP_BYTES = _STRIP_BYTES * 3 // 4
+_SQUEEZED_PACE = 256 * 3 // 4
+_PANELS = GROUP // PANEL
 _EXPANDED_STRIPS = 4
 EXPANDED_BYTES = _EXPANDED_STRIPS * _STRIP_BYTES
+# How far ahead weights are prefetched that are read only once. It is one turn of expanding, and fits the first cache.
+_LEAD_BYTES = _EXPANDED_STRIPS * _SQUEEZED_STRIP_BYTES
 ROW_BLOCK = 96  # rows that are multiplied together: their inputs stay in the second-level cache
 
 STORE, ADD, GATE = range(3)
@@ -48,7 +53,7 @@ class Packed(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """Of a quantized checkpoint. The arrays are views of the packed data, from the first group's own on."""
+    """Of a quantized matrix that takes floats. The first two are views of the packed data, from the first group's on."""
 
     scales: np.ndarray
     zeros: np.ndarray  # empty if all are `zero`
@@ -56,6 +61,14 @@ class Scales(NamedTuple):
     edges: np.ndarray  # of the runs of strips that share a scale. None crosses the edge of a slice
     first_runs: np.ndarray  # [slices + 1]
     factors: np.ndarray  # the format's
+
+
+class StripScales(NamedTuple):
+    """Of a quantized matrix that takes int8, whose tiles scale each strip's sums. The views are as in `Scales`."""
+
+    scales: np.ndarray
+    zeros: np.ndarray | None
+    runs: np.ndarray  # [strips]: the run that each is in
 
 
 class How(NamedTuple):
@@ -74,15 +87,16 @@ class How(NamedTuple):
 
 class Product(NamedTuple):
     inputs: np.ndarray  # in strips
-    totals: np.ndarray  # of their runs, if there are scales
+    totals: np.ndarray  # of their runs, if there are `scales`
     packed: Packed
     scales: Scales | None
+    strip_scales: StripScales | None
     bias: np.ndarray  # may be empty
     used: np.ndarray  # [experts, (expert, first row, rows)]; empty without experts
     how: How
     rows: np.ndarray  # the target of STORE and ADD
     strips: np.ndarray  # the target of GATE
-    products: np.ndarray  # [threads, 2, digits * ROW_BLOCK, GROUP]
+    products: np.ndarray  # [threads, 2, ROW_BLOCK, GROUP]
     expanded: np.ndarray  # [threads, ...]
     tree: np.ndarray  # [threads, LEVELS, ROW_BLOCK * GROUP]
     site: int  # for adapters
@@ -105,8 +119,8 @@ def _scale_bytes(b: ir.IRBuilder, weights: Array) -> ir.Value:
 
 
 @emitted(types.int64)
-def _digits(b: ir.IRBuilder, weights: Array) -> ir.Value:
-    return I64(FORMATS[weights.dtype].digits)
+def _is_squeezable(b: ir.IRBuilder, weights: Array) -> ir.Value:
+    return I64(int(FORMATS[weights.dtype].squeezable))
 
 
 @emitted(types.void)
@@ -120,13 +134,20 @@ def _num_panels(form: Format, height: int) -> int:
 
 
 @emitted(types.int64)
+def _rows_of_one_tile(b: ir.IRBuilder, weights: Array) -> ir.Value:
+    """Return the most rows whose tile spans a whole group."""
+    form = FORMATS[weights.dtype]
+    return I64(sum(_num_panels(form, height) == _PANELS for height in range(1, form.tile_rows + 1)))
+
+
+@emitted(types.int64)
 def _tile(b: ir.IRBuilder, left: list[Any], right: list[Any], ahead: list[Any], result: list[Any]) -> ir.Value:
     """Add the product of some rows and as many panels as fit beside them. Returns how many that is.
 
-    In a format with scales, it replaces what was there.
+    In a format with `factors`, it replaces what was there.
     """
     inputs, strip, num_strips, row, num_rows = left
-    weights, offset, panel = right
+    weights, offset, panel, (scaling, first_strip, *distances) = right
     out, out_row = result
     form = FORMATS[weights.dtype]
     first = inputs.at(strip, row)
@@ -134,17 +155,24 @@ def _tile(b: ir.IRBuilder, left: list[Any], right: list[Any], ahead: list[Any], 
     group = shift(b, weights.at(), offset)
     target = out.at(out_row, b.mul(panel, I64(PANEL)))
     prefetch = pointer_to(b, ahead[0]), ahead[1]
+    scales = scaling and TileScales(scaling[0], scaling[1], scaling[2].at(first_strip), *distances)
     for height in each_height(b, num_rows, form.tile_rows):
         count = _num_panels(form, height)
         sums = Sums(b, height, 2 * count)
         if not form.factors:
             sums.load(target, GROUP)
-        form.multiply(TileOperands(b, first, strip_bytes, num_strips, group, panel, count, height, *prefetch), sums)
+        tile = TileOperands(b, first, strip_bytes, num_strips, group, panel, count, height, *prefetch, scales)
+        form.multiply(tile, sums)
         sums.store(target, GROUP)
     taken = I64(1)
     for height in range(1, form.tile_rows):
         taken = b.select(b.icmp_signed("==", num_rows, I64(height)), I64(_num_panels(form, height)), taken)
     return taken
+
+
+@inlined
+def _num_passes(weights: np.ndarray, num_rows: int) -> int:
+    return (num_rows + _tile_rows(weights) - 1) // _tile_rows(weights)
 
 
 @inlined
@@ -154,16 +182,16 @@ def _pass_over(left: Any, weights: Any, ahead: Any, out: np.ndarray) -> float:
     `ahead` is (address, pace, bytes for each panel of a pass). Returns how far the prefetching got.
     """
     inputs, strip, num_strips, first_row, num_rows = left
-    data, offset = weights
+    data, offset, scaling = weights
     fetched, pace, panel_bytes = ahead
-    num_passes = (num_rows + _tile_rows(data) - 1) // _tile_rows(data)
+    num_passes = _num_passes(data, num_rows)
     start = 0
     for index in range(num_passes):
         stop = num_rows * (index + 1) // num_passes
         panel = 0
-        while panel < GROUP // PANEL:
+        while panel < _PANELS:
             rows = (inputs, strip, num_strips, first_row + start, stop - start)
-            taken = _tile(rows, (data, offset, panel), (int(fetched), pace), (out, start))
+            taken = _tile(rows, (data, offset, panel, scaling), (int(fetched), pace), (out, start))
             panel += taken
             fetched = fetched + taken * panel_bytes
         start = stop
@@ -171,32 +199,53 @@ def _pass_over(left: Any, weights: Any, ahead: Any, out: np.ndarray) -> float:
 
 
 @inlined
-def _multiply_floats(product: Product, rows: Any, offset: int, task: Task, index: int, cursors: Any) -> Any:
-    """Multiply slice `index`. `cursors` says how far the prefetching and the patches have got, and is returned."""
+def _first_input(product: Product, task: Task) -> int:
+    """Return the first strip of the inputs of the task's head."""
+    _, _, num_groups, _, edges = product.packed
+    return task.number % num_groups * product.how.num_heads // num_groups * edges[len(edges) - 1]
+
+
+@inlined
+def _multiply_in_place(product: Product, rows: Any, offset: int, task: Task, index: int, fetched: float) -> float:
+    """Multiply slice `index` as it lies in memory, and prefetch from `fetched` on. Returns how far that got."""
     first_row, num_rows = rows
-    data, patches, num_groups, group_bytes, edges = product.packed
-    num_strips = edges[len(edges) - 1]
-    first_input = task.number % num_groups * product.how.num_heads // num_groups * num_strips
-    out = product.products[task.thread, 0]
+    data, _, _, _, edges = product.packed
+    num_passes = _num_passes(data, num_rows)
+    first, count = edges[index], edges[index + 1] - edges[index]
+    scaling = (product.strip_scales, first, offset, task.ahead - np.int64(data.ctypes.data) - offset)
+    weights = (data, offset + first * _strip_bytes(data) + index * _scale_bytes(data), scaling)
+    ahead = (fetched, (256 + num_passes - 1) // num_passes, count * _strip_bytes(data) / (num_passes * _PANELS))
+    left = (product.inputs, _first_input(product, task) + first, count, first_row, num_rows)
+    return _pass_over(left, weights, ahead, product.products[task.thread, 0])
+
+
+@inlined
+def _multiply_squeezed(product: Product, rows: Any, offset: int, task: Task, index: int, patch: int) -> int:
+    """Expand slice `index` a few strips at a time, and multiply those. Returns the next patch.
+
+    With few rows, memory is the limit. It stays busy only if the turns are short, so they have one strip, and the
+    expanding prefetches. With more rows, the tiles take most of the time, and they prefetch.
+    """
+    first_row, num_rows = rows
+    data, patches, _, group_bytes, edges = product.packed
     expanded = product.expanded[task.thread]
-    squeezed = len(patches) > 0
-    num_passes = (num_rows + _tile_rows(data) - 1) // _tile_rows(data)
-    num_shares = num_passes + squeezed  # expanding takes about as long as a pass of one row
-    pace = ((192 if squeezed else 256) + num_shares - 1) // num_shares
-    panel_share = group_bytes / (num_strips * num_shares * (GROUP // PANEL))  # bytes, for one strip
-    first, stop = edges[index], edges[index + 1]
-    slice_start = offset + first * _strip_bytes(data) + index * _scale_bytes(data)
-    weights, start_byte, chunk = (expanded, 0, _EXPANDED_STRIPS) if squeezed else (data, slice_start, num_strips)
-    fetched, patch = cursors
-    for strip in range(first, stop, chunk):
-        count = min(chunk, stop - strip)
-        if squeezed:
-            span = (strip * _STRIP_BYTES, count * _STRIP_BYTES, int(fetched), pace)
-            patch = expand(data, offset, span, patches, patch, expanded)
-            fetched += GROUP // PANEL * count * panel_share
+    num_passes = _num_passes(data, num_rows)
+    has_few_rows = num_rows <= _rows_of_one_tile(data)
+    turn = 1 if has_few_rows else 2 if num_passes <= 2 else _EXPANDED_STRIPS
+    tile_pace = 0 if has_few_rows else (_SQUEEZED_PACE + num_passes - 1) // num_passes
+    panel_share = _SQUEEZED_STRIP_BYTES / (num_passes * _PANELS)
+    first_input = _first_input(product, task)
+    stop = edges[index + 1]
+    for strip in range(edges[index], stop, turn):
+        count = min(turn, stop - strip)
+        lead = strip * _SQUEEZED_STRIP_BYTES + _LEAD_BYTES
+        ahead = np.int64(data.ctypes.data) + offset + lead if lead < group_bytes else task.ahead + lead - group_bytes
+        span = (strip * _STRIP_BYTES, count * _STRIP_BYTES, ahead, _SQUEEZED_PACE if has_few_rows else 0)
+        patch = expand(data, offset, span, patches, patch, expanded)
         left = (product.inputs, first_input + strip, count, first_row, num_rows)
-        fetched = _pass_over(left, (weights, start_byte), (fetched, pace, count * panel_share), out)
-    return fetched, patch
+        prefetching = (float(ahead), tile_pace, count * panel_share)
+        _pass_over(left, (expanded, 0, (product.strip_scales, 0, 0, 0)), prefetching, product.products[task.thread, 0])
+    return patch
 
 
 @inlined
@@ -206,20 +255,19 @@ def _multiply_scaled(
     """For each run of strips in slice `index`, out += (sum of value * input - zero * sum of input) * scale."""
     first_row, num_rows = rows
     data, _, _, group_bytes, edges = product.packed
-    digits = _digits(data)
     out = product.products[task.thread, 0]
     sums = product.products[task.thread, 1]
-    num_passes = (digits * num_rows + _tile_rows(data) - 1) // _tile_rows(data)
+    num_passes = _num_passes(data, num_rows)
     pace = (256 + num_passes - 1) // num_passes  # a quicker one would skip lines
-    panel_share = _strip_bytes(data) / (num_passes * (GROUP // PANEL))
+    panel_share = _strip_bytes(data) / (num_passes * _PANELS)
     weight_bytes = edges[len(edges) - 1] * _strip_bytes(data)
     tail_share = (group_bytes - weight_bytes) // len(product.totals)
     first_scale = offset // scaling.scales.itemsize
     for run in range(scaling.first_runs[index], scaling.first_runs[index + 1]):
         strip = scaling.edges[np.uint64(run)]
         count = scaling.edges[np.uint64(run + 1)] - strip
-        left = (product.inputs, strip, count, digits * first_row, digits * num_rows)
-        weights = (data, offset + strip * _strip_bytes(data))
+        left = (product.inputs, strip, count, first_row, num_rows)
+        weights = (data, offset + strip * _strip_bytes(data), (None, 0, 0, 0))
         fetched = _pass_over(left, weights, (fetched, pace, count * panel_share), sums)
         for at in range(0, tail_share, LINE_BYTES):
             _prefetch(task.ahead + weight_bytes + run * tail_share + at)
@@ -229,11 +277,8 @@ def _multiply_scaled(
             zero = load(scaling.zeros, offset + place) if len(scaling.zeros) else splat(scaling.zero)
             factor = load(scaling.factors, at)
             for row in range(num_rows):
-                value = load(sums, digits * row + digits - 1, at)
-                for digit in range(digits - 2, -1, -1):
-                    value = value * splat(256.0) + load(sums, digits * row + digit, at)
-                totals = product.totals[np.uint64(run), np.uint64(first_row + row)]
-                value = value * factor * splat(totals[UNIT]) - zero * splat(totals[SUM])
+                total = product.totals[np.uint64(run), np.uint64(first_row + row)]
+                value = load(sums, row, at) * factor - zero * splat(total)
                 store(load(out, row, at) + value * scale, out, row, at)
     return fetched
 
@@ -261,7 +306,7 @@ def _multiply_group(
 ) -> None:
     """Multiply `rows` (first, count) by a group. Numba compiles only the branch that is needed.
 
-    The weights at `task.ahead` are prefetched meanwhile, at an even pace over all the tiles.
+    If several tiles read the group, they prefetch the one at `task.ahead` meanwhile, at an even pace.
     """
     out = product.products[task.thread, 0]
     for row in range(rows[1]):
@@ -270,12 +315,16 @@ def _multiply_group(
     offset = group * product.packed.group_bytes
     num_slices = len(product.packed.edges) - 1
     fetched = float(task.ahead)
+    if rows[1] <= _rows_of_one_tile(product.packed.data):
+        fetched = float(np.int64(product.packed.data.ctypes.data) + offset + _LEAD_BYTES)
     patch = first_patch(product.packed.data, offset) if len(product.packed.patches) else 0
     for index in range(num_slices):
-        if scaling is None:
-            fetched, patch = _multiply_floats(product, rows, offset, task, index, (fetched, patch))
-        else:
+        if scaling is not None:
             fetched = _multiply_scaled(product, scaling, rows, offset, task, index, fetched)
+        elif _is_squeezable(product.packed.data) and len(product.packed.patches):
+            patch = _multiply_squeezed(product, rows, offset, task, index, patch)
+        else:
+            fetched = _multiply_in_place(product, rows, offset, task, index, fetched)
         if index == 0 and len(adapters) and product.site != NO_SITE:
             widen(product.site, product.narrowed, adapters, rows, group, out)
         if index == 0 and len(product.bias):
