@@ -100,8 +100,8 @@ def choose_device(config: EngineConfig) -> EngineConfig:
         check_gpus(config.num_ranks)
         return config
     _refuse(config, ("free_gpu_memory_fraction",), "has no effect on a CPU; see --kv-memory-fraction")
-    if config.compute_dtype == "float16":
-        raise OptionError("compute_dtype", "float16 is not implemented on a CPU")
+    if config.compute_dtype in ("float16", "fp8"):
+        raise OptionError("compute_dtype", f"{config.compute_dtype} is not implemented on a CPU")
     return config
 
 

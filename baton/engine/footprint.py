@@ -59,6 +59,8 @@ def check_options(model: Architecture, config: EngineConfig, is_draft: bool = Fa
             raise OptionError("compute_dtype", "float16 cannot hold this model's activations: use bfloat16")
         if config.compute_dtype == "int8" and not (model.has_four_bits or config.quantization == "int8"):
             raise OptionError("compute_dtype", "int8 needs a checkpoint in four bits, or --quantization int8")
+        if config.compute_dtype == "fp8" and not model.has_fp8:
+            raise OptionError("compute_dtype", "fp8 needs a checkpoint in FP8")
         if config.compute_dtype == "bfloat16" and config.device == "cpu" and model.is_quantized:
             raise OptionError("compute_dtype", "bfloat16 is not implemented for a quantized checkpoint on a CPU")
         if config.state_blocks and not model.has_state:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cache, cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
-from baton.models.formats.encodings import Encoding
+from baton.models.formats.encodings import Encoding, Float8
 from baton.models.rope import Rope
 
 NO_WINDOW = 2**30  # more positions than there can be
@@ -356,6 +356,10 @@ class Architecture:
     @property
     def has_four_bits(self) -> bool:
         return any(linear.encoding.has_four_bits for linear in parts_of(self, Linear))
+
+    @property
+    def has_fp8(self) -> bool:
+        return any(isinstance(linear.encoding, Float8) for linear in parts_of(self, Linear))
 
     @property
     def has_state(self) -> bool:

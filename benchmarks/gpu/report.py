@@ -15,7 +15,7 @@ from pathlib import Path
 LIMIT_S = 540
 
 TESTS = {  # files of tests/gpu
-    "kernel-tests": ["private", "cuda_kernels", "model"],
+    "kernel-tests": ["private", "cuda_kernels", "tuning", "model"],
     "handoff-tests": ["exactness", "handoff", "caching"],
     "decoding-tests": ["decoding", "drafts", "memory"],
     "cluster-tests": ["changes", "control", "backends"],

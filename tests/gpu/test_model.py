@@ -88,6 +88,7 @@ def test_16_bits_are_no_further_from_float32_than_in_transformers(tmp_path, dtyp
         ("qwen3-like", "float32", "float32"),
         ("experts", "bfloat16", "float16"),
         ("fp8-experts", "bfloat16", "fp8"),
+        ("fp8-experts", "fp8", "fp8"),
         ("awq", "float16", "float16"),
     ],
 )
@@ -104,9 +105,9 @@ def test_a_row_has_the_same_bits_in_any_chunk_and_batch(shape, compute_dtype, kv
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("stored", [None, torch.uint8, torch.float8_e4m3fn], ids=str)
 def test_this_gpu_needs_no_slow_tile_to_be_exact(dtype, stored):
-    from baton.engine.torch.kernels.cuda.matmuls import agreeing_tiles
+    from baton.engine.torch.kernels.cuda.linear.tiles import Operands, agreeing_tiles
 
-    assert len(agreeing_tiles(torch.device("cuda:0"), dtype, stored)) >= (2 if stored else 4)
+    assert len(agreeing_tiles(torch.device("cuda:0"), Operands(dtype, stored))) >= (2 if stored else 4)
 
 
 def test_a_decoding_step_is_one_replay_and_one_copy_to_the_host(tiny, monkeypatch):

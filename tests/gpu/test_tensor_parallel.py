@@ -88,9 +88,10 @@ def test_every_layout_gives_a_row_the_bits_of_one_rank_in_any_batch(placement, s
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("stored", [None, torch.uint8, torch.float8_e4m3fn], ids=str)
 def test_this_gpu_can_add_slices_in_its_registers(dtype, stored):
-    from baton.engine.torch.kernels.cuda.sliced import joins_exactly
+    from baton.engine.torch.kernels.cuda.linear.sliced import joins_exactly
+    from baton.engine.torch.kernels.cuda.linear.tiles import Operands
 
-    assert joins_exactly(torch.device("cuda:0"), dtype, stored)
+    assert joins_exactly(torch.device("cuda:0"), Operands(dtype, stored))
 
 
 @pytest.mark.parametrize("collective", ["gather", "broadcast", "scatter"])

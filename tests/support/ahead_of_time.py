@@ -19,7 +19,8 @@ from triton.backends.compiler import GPUTarget
 
 from baton.engine.torch.kernels import cuda
 from baton.engine.torch.kernels.batch import Batch, Paging, pack
-from baton.engine.torch.kernels.cuda import attention, limits, matmuls, sampling
+from baton.engine.torch.kernels.cuda import attention, limits, sampling
+from baton.engine.torch.kernels.cuda.linear import products, sliced
 from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Recurrence, Slices, Weight
 from baton.models.architecture import Activation, DeltaNet, Linear, Norm, Routing, Vector
 
@@ -40,7 +41,8 @@ def call_sliced_matmuls(dtype=torch.bfloat16):
     codes = torch.empty(4096, 2048, dtype=torch.uint8)
     floats = Weight(torch.empty(4096, 4096, dtype=dtype), slices=eight_slices(512))
     fp8 = Weight(torch.empty(4096, 4096, dtype=torch.float8_e4m3fn), scales, None, 128, slices=floats.slices)
-    for weight in (floats, fp8, Weight(codes, scales.half(), codes, 128, slices=floats.slices)):
+    four_bits = Weight(codes, scales.half(), codes, 128, slices=floats.slices)
+    for weight in (floats, fp8, fp8._replace(input_group=128), four_bits):
         for num_rows in (1, 128, 512):
             cuda.sliced_matmul(torch.empty(num_rows, 4096, dtype=dtype), weight)
     cuda.sliced_matmul(torch.empty(512, 4096, dtype=dtype), floats._replace(bias=scales), addend=scales)
@@ -62,6 +64,8 @@ def call_every_kernel(dtype=torch.bfloat16):
         codes = empty(16, 4096, 384, dtype=torch.uint8)
         outputs = cuda.matmul(gated, Weight(codes, empty(1), codes, 32, floats), choices=choices)
     cuda.gated_matmul(empty(512, 4096), Weight(empty(28672, 4096)), Activation(), addend=floats)
+    by_fp8 = Weight(empty(4096, 4096, dtype=torch.float8_e4m3fn), floats, None, 128, input_group=128)
+    cuda.matmul(empty(512, 4096), by_fp8)
     by_channel = Weight(empty(4096, 704, dtype=torch.float8_e4m3fn), floats, None, 704)
     for weight in (by_channel, by_channel._replace(group_size=16)):
         cuda.matmul(empty(32, 704), weight)
@@ -120,9 +124,11 @@ def compile_for(capability, shared_bytes, calls=call_every_kernel):
 def call_every_candidate():
     def launch_all(site, shapes, launch, out):
         for shape in shapes:
-            launch(shape, out)
+            if shape != products.CUBLAS:
+                launch(shape, out)
 
-    matmuls.launch_best = attention.launch_best = launch_all
+    products.launch_best = attention.launch_best = launch_all
+    sliced.best_shape = lambda site, shapes, *others: launch_all(site, shapes, *others) or shapes[0]
     bfloat16 = partial(torch.empty, dtype=torch.bfloat16)
     fp8 = Weight(torch.empty(4096, 4096, dtype=torch.float8_e4m3fn), torch.empty(1), None, 128)
     packed, sizes = pack([], [Paging(16, 16)], 1)
@@ -146,7 +152,7 @@ def spilled_bytes(kernel):
 def performance_warnings(kernel):
     """Return ptxas's C75xx warnings, which say that it has serialized Hopper's matrix instructions.
 
-    The loop over slices in `matmuls.py` relies on their overlap. Triton drops ptxas's log, so ptxas runs again here.
+    The matmul's loop over slices relies on their overlap. Triton drops ptxas's log, so ptxas runs again here.
     """
     ptx = kernel.asm["ptx"]
     if "wgmma" not in ptx:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from baton.engine.torch.kernels.batch import NO_SLOT, Batch
 from baton.engine.torch.kernels.interface import (
+    LEAST_FP8_PEAK,
     NO_EXPERT,
     Choices,
     Gains,
@@ -257,6 +258,7 @@ def _mean_squares(heads: Heads, row: int, num_kv_heads: int, head_dim: int) -> l
 
 def _products(inputs: Tensor, weight: Weight, choices: Choices | None, columns: slice = slice(None)) -> list[Tensor]:
     if choices is None:
+        inputs = _in_fp8(inputs, weight.input_group) if weight.input_group else inputs
         widened = _widened(weight, inputs)[:, columns]
         products = [_sum(widened * _alone(row)) for row in inputs[:, columns]]
         return products if weight.bias is None else [product + weight.bias for product in products]
@@ -269,6 +271,16 @@ def _products(inputs: Tensor, weight: Weight, choices: Choices | None, columns: 
         for slot, result in zip(slots.tolist(), results, strict=True):
             products[slot] = result
     return products
+
+
+def _in_fp8(inputs: Tensor, group: int) -> Tensor:
+    """Return what the inputs stand for once they are rounded, in float32."""
+
+    def rounded(some: Tensor) -> Tensor:
+        scales = some.abs().amax(1, keepdim=True).clamp(min=LEAST_FP8_PEAK) / some.new_tensor([448.0])
+        return (some / scales).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scales
+
+    return torch.cat([rounded(some) for some in inputs.float().split(group, 1)], 1)
 
 
 def _widened(weight: Weight, inputs: Tensor) -> Tensor:

@@ -70,8 +70,8 @@ class HostMover:
 
 
 def load_on_cpu_ranks(model, config, draft=None, kernels=PLAIN_KERNELS, stage=Stage()):
-    """Return the parts that `load_on_gpus` would, in float32."""
-    config = replace(config, compute_dtype="float32")
+    """Return the parts that `load_on_gpus` would, in float32 unless the inputs are to be FP8."""
+    config = config if config.compute_dtype == "fp8" else replace(config, compute_dtype="float32")
 
     def load(spec):
         pools = [SharedPool(len(spec.devices) * spec.pool_bytes(index)) for index in range(len(spec.caches))]

@@ -46,6 +46,13 @@ class RunnerSpec:
         return self.devices[0] != "cpu"
 
     @property
+    def float_dtype(self) -> torch.dtype:
+        """The type of the rows between kernels. With `fp8`, only the matmuls of FP8 weights round them further."""
+        name = self.config.compute_dtype
+        dtype: torch.dtype = torch.bfloat16 if name == "fp8" else getattr(torch, name)
+        return dtype
+
+    @property
     def graph_rows(self) -> tuple[int, ...]:
         return GRAPH_ROWS if uses_nccl(self.devices) else ()  # a graph cannot hold gloo's collectives
 
@@ -97,11 +104,11 @@ class Rank:
             torch.set_num_threads(1)
         self._bind()
         kernels: Any = importlib.import_module(spec.kernels)
-        like = torch.empty(0, dtype=getattr(torch, spec.config.compute_dtype), device=self.device)
+        like = torch.empty(0, dtype=spec.float_dtype, device=self.device)
         shard = Shard(rank, len(spec.devices))
         weights = Weights(spec.model, progress, shard, spec.stage)
         try:
-            share = Share(weights, shard, like, self._max_positions, spec.caches)
+            share = Share(weights, shard, like, self._max_positions, spec.caches, spec.config.compute_dtype == "fp8")
             self.decoder = Decoder(spec.model.architecture, spec.stage, share, kernels)
             if spec.num_adapters:
                 self.decoder.adapters = AdapterSlots(share.sites, spec.num_adapters, spec.config.max_lora_rank, like)

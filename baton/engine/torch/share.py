@@ -13,7 +13,7 @@ from baton.errors import StartupError
 from baton.models.adapters import Site
 from baton.models.architecture import Attention, LatentAttention, Linear, Mixer, Norm
 from baton.models.caches import Cache
-from baton.models.formats.dtypes import FLOAT4
+from baton.models.formats.dtypes import FLOAT4, FLOAT8
 from baton.models.formats.matrix import Matrix
 from baton.models.rope import Rope
 from baton.models.tensors.sharding import Shard
@@ -21,14 +21,23 @@ from baton.models.tensors.slices import addends_of, even_edges, num_slices
 from baton.models.tensors.weights import Weights
 
 _PACKED_ROWS = 64  # at a time, so that the temporary arrays stay in the processor's cache
+_FP8_GROUP = 128  # as in DeepSeek V3's training
+_LEAST_FP8_GROUP = 32  # the terms that one instruction of the tensor cores takes
 
 
 class Share:
     """Floats of a matrix take the device and dtype of `like`. Quantized ones stay so, and vectors are float32."""
 
     def __init__(
-        self, weights: Weights, shard: Shard, like: Tensor, max_positions: int, caches: tuple[Cache, ...]
+        self,
+        weights: Weights,
+        shard: Shard,
+        like: Tensor,
+        max_positions: int,
+        caches: tuple[Cache, ...],
+        has_fp8_inputs: bool,
     ) -> None:
+        self._has_fp8_inputs = has_fp8_inputs
         self.caches = caches
         self.weights = weights
         self.shard = shard
@@ -61,9 +70,11 @@ class Share:
         """Return this rank's columns of a branch's last matrix."""
         first, *_, stop = self.own_edges(edges)
         matrix = self.weights.matrix(linear, columns=slice(first, stop))
-        if matrix.scales is not None and self.weights.matrix(linear, slice(1)).group_size < linear.depth:
+        first_row = self.weights.matrix(linear, slice(1))  # it has the whole depth, so every rank decides alike
+        if matrix.scales is not None and first_row.group_size < linear.depth:
             matrix = _regrouped(matrix, math.gcd(matrix.group_size, *edges[:-1]))
-        return self.weight(matrix)._replace(slices=self.slices(edges, origin=first))
+        slices = self.slices(edges, origin=first)
+        return self.weight(matrix)._replace(slices=slices, input_group=self._input_group(first_row, slices.multiple))
 
     def out_of(self, part: Mixer) -> Weight:
         """Return this rank's columns of a mixer's last matrix, whose slices are whole heads."""
@@ -71,7 +82,7 @@ class Share:
 
     def on_host(self, weights: Weights) -> "Share":
         """For an update's parts on their way to this one's."""
-        other = Share(weights, self.shard, self.like.cpu(), self._max_positions, self.caches)
+        other = Share(weights, self.shard, self.like.cpu(), self._max_positions, self.caches, self._has_fp8_inputs)
         other._angles = self._angles
         return other
 
@@ -112,7 +123,19 @@ class Share:
         if matrix.has_codes or is_float4:
             values = _two_in_a_byte(values.view(np.uint8))
         zeros = None if matrix.zeros is None else self.place(matrix.zeros.T)
-        return Weight(self.place(values), self.place(matrix.scales.T), zeros, matrix.group_size, bias, is_float4)
+        weight = Weight(self.place(values), self.place(matrix.scales.T), zeros, matrix.group_size, bias, is_float4)
+        return weight._replace(input_group=self._input_group(matrix))
+
+    def _input_group(self, matrix: Matrix, edge_multiple: int = _FP8_GROUP) -> int:
+        """Return how many columns of FP8 inputs share a scale, or 0 if the matrix takes none.
+
+        Such a group crosses neither a group of the weights nor the edge of a slice.
+        """
+        if not self._has_fp8_inputs or matrix.values.dtype.name != FLOAT8:
+            return 0
+        has_groups = matrix.group_size < matrix.values.shape[1]
+        size = math.gcd(_FP8_GROUP, edge_multiple, matrix.group_size if has_groups else 0)
+        return size if size >= _LEAST_FP8_GROUP else 0
 
     def stack(self, matrices: Iterable[Matrix], count: int) -> Weight:
         """The experts' matrices, one at a time."""

@@ -20,7 +20,7 @@ from tests.baton.engine.cpu.test_model import make_runner
 from tests.support.adapters import ATTENTION, adapted_model, stored
 from tests.support.models import FAMILIES, reference_logits, save_tiny_model
 from tests.support.quantized import save_quantized_model
-from tests.support.runners import all_logits, torch_runner
+from tests.support.runners import all_logits, relative_error, torch_runner
 from tests.support.torch_ranks import PLAIN_KERNELS
 from tests.support.workloads import random_prompt
 
@@ -38,7 +38,8 @@ ADAPTERS = {  # by family
 @contextmanager
 def runner_on(path, device, model, **settings):
     settings |= {"kv_dtype": "float32"}
-    if path == "compiled" and device == "cpu":
+    if path in ("compiled", "bfloat16") and device == "cpu":
+        settings["compute_dtype"] = "bfloat16" if path == "bfloat16" else "float32"
         with closing(make_runner(model, **settings)) as runner:
             yield runner
         return
@@ -54,6 +55,7 @@ def runner_on(path, device, model, **settings):
     ("path", "family"),
     [
         *((path, family) for path in ("compiled", "plain") for family in ADAPTERS),
+        *(("bfloat16", family) for family in ("llama3", "deepseek-v3", "qwen3.5")),
         pytest.param("two ranks", "llama3", marks=pytest.mark.slow),
         pytest.param("two ranks", "qwen3.5", marks=pytest.mark.acceptance),
         pytest.param("triton", "phi3", marks=pytest.mark.slow),
@@ -82,7 +84,11 @@ def test_adapters_match_peft_and_have_the_same_bits_in_a_mixed_step(tmp_path, de
             digest, files = stored(model, tmp_path / str(seed), tmp_path)
             runner.stage_adapter(digest, files)()
             (alone[digest],) = logits_of(digest)
-            np.testing.assert_allclose(alone[digest], reference_logits(reference, TOKENS)[-9:], atol=1e-3)
+            expected = reference_logits(reference, TOKENS)[-9:]
+            if path == "bfloat16":
+                assert relative_error(alone[digest], expected) < 0.05 * relative_error(alone[""], expected)
+            else:
+                np.testing.assert_allclose(alone[digest], expected, atol=1e-3)
             assert np.abs(alone[digest] - alone[""]).max() > 0.1
         base, first, second = alone
         mixed = second, base, first, second
@@ -129,6 +135,7 @@ def test_an_adapter_of_another_model_is_refused(tiny, tmp_path):
     [
         ("compiled", "qwen3.5-moe"),
         ("compiled", "qwen2.5"),
+        ("bfloat16", "qwen3.5-moe"),
         ("plain", "deepseek-v3"),
         ("plain", "qwen3.5"),
         pytest.param("two ranks", "qwen2.5", marks=pytest.mark.slow),

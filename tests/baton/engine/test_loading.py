@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 from pathlib import Path
 
 import pytest
@@ -127,6 +128,7 @@ def test_the_longest_sequence_defaults_to_what_fits(tiny):
         ({"draft_model": "small"}, "--speculation draft"),
         ({"speculation": "none", "max_draft_len": 3}, "no effect with --speculation none"),
         ({"quantization": "int8", "compute_dtype": "bfloat16"}, "must be int8 or float32"),
+        ({"compute_dtype": "fp8"}, "--compute-dtype fp8 is not implemented on a CPU"),
         ({"compute_dtype": "int8"}, "int8 needs a checkpoint in four bits"),
         ({"device": "cuda", "compute_dtype": "int8"}, "--compute-dtype int8 is not implemented on a GPU"),
         ({"compute_dtype": "float16"}, "--compute-dtype float16 is not implemented on a CPU"),
@@ -143,6 +145,32 @@ def test_the_longest_sequence_defaults_to_what_fits(tiny):
 def test_settings_that_cannot_hold_are_refused(tiny, settings, named):
     with pytest.raises(StartupError, match=named):
         size_pool(EngineConfig(**{"device": "cpu"} | settings), tiny)
+
+
+@pytest.mark.parametrize(
+    ("stored", "settings", "on_zen5", "with_avx2", "on_arm"),
+    [
+        (torch.bfloat16, {}, "bfloat16", "float32", "float32"),
+        (torch.float16, {}, "float32", "float32", "float32"),
+        (torch.float32, {}, "float32", "float32", "float32"),
+        ("fp8-blocks", {}, "float32", "float32", "float32"),
+        ("awq", {}, "int8", "int8", "float32"),
+        ("awq", {"compute_dtype": "float32"}, "float32", "float32", "float32"),
+        (torch.bfloat16, {"quantization": "int8"}, "int8", "int8", "float32"),
+        (torch.bfloat16, {"compute_dtype": "bfloat16"}, "bfloat16", "bfloat16", "bfloat16"),
+    ],
+    ids=str,
+)
+def test_auto_follows_the_checkpoint_and_the_processor(
+    tmp_path, monkeypatch, stored, settings, on_zen5, with_avx2, on_arm
+):
+    is_quantized = isinstance(stored, str)
+    model = describe(
+        save_quantized_model(tmp_path, stored)[0] if is_quantized else save_tiny_model(tmp_path, dtype=stored)
+    )
+    for has_bfloat16, has_int8, expected in [(True, True, on_zen5), (False, True, with_avx2), (False, False, on_arm)]:
+        monkeypatch.setattr("baton.engine.loading.dots", SimpleNamespace(HAS_BFLOAT16=has_bfloat16, HAS_INT8=has_int8))
+        assert size_pool(EngineConfig(device="cpu", **settings), model).compute_dtype == expected
 
 
 @pytest.mark.parametrize("settings", [{"quantization": "int8"}, {"compute_dtype": "bfloat16"}])

@@ -10,6 +10,7 @@ from baton.config import AutoscalingConfig, EngineConfig
 from baton.deploy.control.journal import Journal
 from baton.deploy.control.processes import encoding
 from baton.models.stages import Stage
+from tests.support import runtime as pretend
 from tests.support.loops import in_a_loop
 
 TWO_STAGES = EngineConfig(pipeline_parallel_size=2)
@@ -155,3 +156,22 @@ async def test_a_layout_that_cannot_be_is_refused_before_any_process_starts(star
         await start(num_nodes=2, gpus=2, context=0, engine=EngineConfig(tensor_parallel_size=4))
     with pytest.raises(StartupError, match="--pipeline-parallel-size is 5, but the model has only 4 layers"):
         await start(context=0, engine=EngineConfig(pipeline_parallel_size=5))
+
+
+@pytest.mark.parametrize(("of_stages", "expected"), [("bfloat16", "bfloat16"), ("float32", "float32")])
+@in_a_loop
+async def test_the_first_processes_fix_a_compute_dtype_that_suits_them_all(start, monkeypatch, of_stages, expected):
+    """A worker that comes later keeps to it, whatever its own processor would choose."""
+
+    def choose(kind, dtype):
+        settled = {"device": "cpu", "compute_dtype": dtype, "kv_blocks": 8, "max_model_len": 128}
+        monkeypatch.setattr(kind, "size", lambda _, config, *others: replace(config, **settled))
+
+    choose(pretend.Stage, of_stages)
+    choose(pretend.Worker, "bfloat16")
+    _, runtime = await start(num_nodes=4, gpus=2, context=0, engine=TWO_OF_TWO)
+    for kind in (pretend.Stage, pretend.Worker):
+        choose(kind, "float32" if expected == "bfloat16" else "bfloat16")
+    runtime.renew_controller()
+    await runtime.ask("scale", 0, 2)
+    assert [worker.config.compute_dtype for worker in runtime.living] == [expected] * 2

@@ -17,6 +17,7 @@ from baton.engine.torch.kernels.batch import Batch
 from baton.models.architecture import Activation, DeltaNet, Routing
 
 NO_EXPERT = -1  # of a row of padding
+LEAST_FP8_PEAK = 1e-20  # of a group of inputs, so that zeros have a scale too
 
 
 class Slices(NamedTuple):
@@ -42,6 +43,7 @@ class Weight(NamedTuple):
     is_float4: bool = False  # its codes are floats (e2m1), and not integers
     site: int | None = None  # if adapters can change it, its place among the rank's
     slices: Slices | None = None  # of its depth, if it is the last matrix of a branch
+    input_group: int = 0  # if its inputs are rounded to FP8 too, the columns of a row that share a scale
 
     @property
     def num_features(self) -> int:

@@ -1,5 +1,6 @@
 """The compiled model against its twin, transformers' eager float32 model, and against itself."""
 
+import json
 import os
 import random
 import subprocess
@@ -16,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from baton.config import EngineConfig
 from baton.engine.cpu.kernels.base import vector
+from baton.engine.cpu.kernels.base.dots import HAS_INT8
 from baton.engine.cpu.kernels.base.jit import FEATURES
 from baton.engine.cpu.kernels.base.threads import fair_share
 from baton.engine.cpu.kernels.linear import squeeze
@@ -23,13 +25,12 @@ from baton.engine.cpu.runner import CpuRunner
 from baton.models.caches import caches_of
 from baton.models.hub import describe
 from baton.models.tensors.weights import Weights
-from baton.worker.cores import BusyFlag, Cores
+from baton.worker.cores import BurstHold, BusyFlag, Cores
 from tests.support import runners
 from tests.support.models import (
     FAMILIES,
     MIXTURES,
     OTHER_CACHES,
-    VOCAB_SIZE,
     YARN,
     load_reference,
     reference_logits,
@@ -41,7 +42,7 @@ from tests.support.workloads import random_prompt
 
 TOKENS = random_prompt(random.Random(0), 300)
 BFLOAT16 = {"compute_dtype": "bfloat16"}
-INT8 = {"compute_dtype": "int8"}
+INT8 = {"compute_dtype": "int8" if HAS_INT8 else "float32"}
 
 
 def make_runner(model, cores=None, degree=1, **settings):
@@ -74,7 +75,7 @@ def test_logits_match_transformers(tmp_path, variant):
     np.testing.assert_allclose(ours, reference_logits(load_reference(folder), TOKENS), atol=1e-3)
 
 
-NARROW = [{}, {"kv_dtype": "bfloat16"}, BFLOAT16, {"quantization": "int8"}]
+NARROW = [{}, {"kv_dtype": "bfloat16"}, BFLOAT16, {"quantization": "int8"} | INT8]
 
 
 @pytest.mark.slow
@@ -100,9 +101,17 @@ def test_a_row_has_the_same_bits_whatever_its_neighbours_choose(tmp_path, family
     check_same_bits(describe(save_tiny_model(tmp_path, **FAMILIES[family])))
 
 
-@pytest.mark.parametrize("form", ["fp8-blocks", "awq"])
-def test_a_row_has_the_same_bits_with_quantized_experts_and_kv(tmp_path, form):
-    check_same_bits(describe(save_quantized_model(tmp_path, form, **EXPERTS)[0]), kv_dtype="fp8")
+@pytest.mark.parametrize(("form", "settings"), [("fp8-blocks", {}), ("awq", {}), ("awq", INT8)], ids=str)
+def test_a_row_has_the_same_bits_with_quantized_experts_and_kv(tmp_path, form, settings):
+    check_same_bits(describe(save_quantized_model(tmp_path, form, **EXPERTS)[0]), kv_dtype="fp8", **settings)
+
+
+@pytest.mark.skipif(not HAS_INT8, reason="needs AVX2")
+@pytest.mark.parametrize("form", ["int4", "awq", "mxfp4"])
+def test_four_bits_by_int8_stay_close(tmp_path, form):
+    folder, twin = save_quantized_model(tmp_path, form)
+    expected = reference_logits(load_reference(twin), TOKENS)
+    assert 0.003 < relative_error(all_logits(make_runner(describe(folder), **INT8)), expected) < 0.1
 
 
 @pytest.mark.parametrize("settings", NARROW[2:], ids=str)
@@ -223,27 +232,45 @@ def test_busy_workers_divide_the_cores(busy, num_cores, shares):
     assert [fair_share(np.array(busy), worker, num_cores) for worker in range(len(busy))] == shares
 
 
+def test_finished_prompts_are_held_while_more_are_waiting_and_no_other_worker_is_busy(tmp_path):
+    ours, theirs = (Cores(2, BusyFlag.take(tmp_path / "busy", index)) for index in range(2))
+    ours.set_busy(True)
+    hold = BurstHold(ours)
+    assert [hold.holds(*counts) for counts in [(0, 1), (1, 15), (7, 9), (13, 3)]] == [False, True, True, False]
+    assert [hold.holds(1, 100) for _ in range(4)] == [True, True, True, False]
+    theirs.set_busy(True)
+    assert not hold.holds(1, 100)
+
+
 _OTHER_TARGET = """
-import sys, numpy
+import json, sys, numpy
 from baton.models.hub import describe
 from tests.baton.engine.cpu.test_model import all_logits, make_runner
-cases = [(sys.argv[2], "int8"), *((folder, "none") for folder in sys.argv[2:])]
-numpy.save(sys.argv[1], [all_logits(make_runner(describe(folder), quantization=q)) for folder, q in cases])
+numpy.save(sys.argv[1], [all_logits(make_runner(describe(folder), **how)) for folder, how in json.loads(sys.argv[2])])
 """
+_AVX = "+sse2,+avx,+fma,+f16c"
 
 
 @pytest.mark.slow
-@pytest.mark.skipif("avx512f" not in FEATURES, reason="the other tests already ran on 8-lane tiles")
-def test_avx2_tiles_give_the_bits_of_avx512(tiny, tmp_path):
-    target = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+sse2"}
-    saved = tmp_path / "logits.npy"
-    quantized = [save_quantized_model(tmp_path / form, form)[0] for form in ("fp8-blocks", "awq")]
-    command = [sys.executable, "-c", _OTHER_TARGET, saved, tiny.name, *quantized]
+@pytest.mark.skipif(not HAS_INT8, reason="needs AVX2")
+@pytest.mark.parametrize(
+    ("processor", "features"),
+    [
+        pytest.param("haswell", f"{_AVX},+avx2", id="AVX2"),
+        pytest.param("skylake-avx512", f"{_AVX},+avx2,+avx512f,+avx512bw", id="AVX-512", marks=pytest.mark.acceptance),
+        pytest.param("alderlake", f"{_AVX},+avx2,+avxvnni", id="AVX-VNNI", marks=pytest.mark.acceptance),
+        pytest.param("sandybridge", _AVX, id="no-tables", marks=pytest.mark.acceptance),
+    ],
+)
+def test_the_kernels_for_other_processors_give_the_same_bits(tiny, tmp_path, processor, features):
+    if not set(features.replace("+", "").split(",")) <= FEATURES:
+        pytest.skip("this processor cannot run those kernels")
+    folders = {form: save_quantized_model(tmp_path / form, form)[0] for form in ("fp8-blocks", "awq", "mxfp4")}
+    cases = [(tiny.name, {}), (tiny.name, BFLOAT16), (folders["fp8-blocks"], {}), (folders["awq"], {})]
+    if "avx2" in features:
+        cases += [(folders["awq"], INT8), (folders["mxfp4"], INT8), (tiny.name, INT8 | {"quantization": "int8"})]
+    target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-c", _OTHER_TARGET, tmp_path / "logits.npy", json.dumps(cases)]
     subprocess.run(command, env=os.environ | target, check=True)
-    rounded, exact, fp8, four_bits = np.load(saved)
-    np.testing.assert_array_equal(fp8, all_logits(make_runner(describe(quantized[0]))))
-    assert relative_error(four_bits, all_logits(make_runner(describe(quantized[1])))) < 0.003  # without VNNI
-    expected = all_logits(make_runner(tiny))
-    assert exact.shape == (len(TOKENS), VOCAB_SIZE)
-    np.testing.assert_array_equal(exact, expected)
-    assert 0 < np.linalg.norm(rounded - expected) / np.linalg.norm(expected) < 0.08
+    for (folder, settings), theirs in zip(cases, np.load(tmp_path / "logits.npy"), strict=True):
+        np.testing.assert_array_equal(theirs, all_logits(make_runner(describe(folder), **settings)), str(settings))

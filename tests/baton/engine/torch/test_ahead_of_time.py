@@ -20,7 +20,7 @@ pytest.importorskip("triton")
 )
 def test_every_kernel_compiles_fits_the_shared_memory_and_keeps_to_its_registers(capability, shared_bytes):
     compiled = compile_for(capability, shared_bytes)
-    source = "".join(path.read_text() for path in Path(baton.engine.torch.kernels.__file__).parent.glob("cuda/*.py"))
+    source = "".join(path.read_text() for path in Path(baton.engine.torch.kernels.__file__).parent.glob("cuda/**/*.py"))
     assert {name for name, _, _ in compiled} == set(re.findall(r"(\w+)\[\(", source))
     assert [name for name, shared, _ in compiled if shared > shared_bytes] == []
     allowed = {"_attend": {80: 16, 89: 40, 90: 0}[capability]}  # bytes, in large steps with heads of 128
@@ -38,7 +38,7 @@ def test_every_candidate_of_the_tuner_compiles(capability, shared_bytes):
 @pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 166_912), (90, 232_448)])
 def test_the_sums_of_slices_fit_the_registers_with_every_kind_of_weight(capability, shared_bytes):
     compiled = compile_for(capability, shared_bytes, "sliced")
-    assert [(shared <= shared_bytes, spilled) for _, shared, spilled in compiled] == [(True, 0)] * 10
+    assert [(shared <= shared_bytes, spilled) for _, shared, spilled in compiled] == [(True, 0)] * 13
 
 
 @pytest.mark.acceptance

@@ -15,6 +15,7 @@ from baton.engine.sampling.sampler import Draw, Sampler
 from baton.engine.torch.kernels import cuda
 from baton.engine.torch.kernels.batch import ATTENTION_ROWS, LATENT_ROWS, Batch, Paging, pack
 from baton.engine.torch.kernels.cuda import attention
+from baton.engine.torch.kernels.cuda.linear import sliced
 from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Recurrence, Slices, Weight
 from baton.engine.torch.routines import CudaRoutines
 from baton.models.architecture import Activation, Routing
@@ -44,8 +45,10 @@ def normal(*shape, dtype=torch.float32):
     return torch.randn(shape).to(DEVICE, dtype)
 
 
-def assert_close(ours, twin):
+def assert_close(ours, twin, weight=None):
     tolerance = max(4 * torch.finfo(twin.dtype).eps, 2e-5)
+    if weight and weight.input_group and DEVICE.type == "cuda":  # Hopper keeps 14 bits of a sum of FP8 products
+        tolerance = max(tolerance, 5e-3)
     torch.testing.assert_close(ours, twin, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
@@ -63,8 +66,9 @@ def random_weight(kind, *shape, dtype, group_size=48):
     if kind == "floats":
         return Weight(normal(*shape, dtype=dtype) * depth**-0.5, bias=bias)
     scales = normal(*experts, -(-depth // group_size), num_features) * depth**-0.5
-    if kind == "fp8":
-        return Weight(normal(*shape).to(torch.float8_e4m3fn), scales, None, group_size, bias)
+    if kind.startswith("fp8"):
+        input_group = 32 if kind == "fp8-by-fp8" else 0
+        return Weight(normal(*shape).to(torch.float8_e4m3fn), scales, None, group_size, bias, input_group=input_group)
     codes = torch.randint(256, (*experts, num_features, -(-depth // 2)), dtype=torch.uint8, device=DEVICE)
     zeros = torch.randint_like(scales, 16, dtype=torch.uint8) if kind == "int4" else None
     return Weight(codes, (scales / 8).half(), zeros, group_size, bias, is_float4=kind == "float4")
@@ -103,6 +107,7 @@ def slices_at(edges, has_first=True):
     [
         ("floats", [0, 32, 96, 128, 160, 224, 256, 288, 352], 0),
         ("fp8", range(0, 385, 32), 32),
+        ("fp8-by-fp8", range(0, 257, 32), 64),
         ("int4", [0, 64, 128, 256], 64),
         ("floats", [0, 12, 25, 37, 50], 0),
         ("symmetric", [0, 12, 25, 37, 50], 1),
@@ -111,13 +116,15 @@ def slices_at(edges, has_first=True):
     ],
     ids=str,
 )
-def test_a_sliced_matmul_has_the_same_bits_wherever_its_slices_are_added(dtype, kind, edges, group_size):
-    """Without `out`, few rows keep each slice apart. Slices that fit the tiles are otherwise added in registers."""
+def test_a_sliced_matmul_has_the_same_bits_wherever_its_slices_are_added(monkeypatch, dtype, kind, edges, group_size):
+    """The tuner's last candidate keeps each slice apart. Slices that fit the tiles are otherwise added in registers."""
     count = len(edges) - 1
     inputs, addend = normal(3, edges[-1], dtype=dtype), normal(3, 40)
     weight = random_weight(kind, 40, edges[-1], dtype=dtype, group_size=group_size)._replace(slices=slices_at(edges))
-    apart = cuda.sliced_matmul(inputs, weight, addend=addend)
-    assert_close(apart, plain.sliced_matmul(inputs, weight, addend=addend))
+    with monkeypatch.context() as tuned:
+        tuned.setattr(sliced, "best_shape", lambda site, shapes, *_: shapes[-1])
+        apart = cuda.sliced_matmul(inputs, weight, addend=addend)
+    assert_close(apart, plain.sliced_matmul(inputs, weight, addend=addend), weight)
     for num_addends in (each for each in (1, 2, 4) if count % each == 0):
         out = torch.full((3, num_addends, 2, 40), torch.nan, device=DEVICE)[:, :, 1].transpose(0, 1)
         cuda.sliced_matmul(inputs, weight, out, addend=addend)
@@ -132,6 +139,8 @@ def test_a_sliced_matmul_has_the_same_bits_wherever_its_slices_are_added(dtype, 
         *(("floats", shape, 0) for shape in [(1, 200, 72), (17, 64, 512), (130, 70, 100), (1100, 260, 16)]),
         *((kind, shape, 48) for kind in ("fp8", "int4") for shape in [(1, 70, 256), (130, 70, 101)]),
         ("fp8", (3, 70, 200), 200),
+        ("fp8-by-fp8", (3, 70, 1100), 1100),
+        ("fp8-by-fp8", (130, 70, 128), 64),
         ("symmetric", (3, 70, 256), 128),
         ("float4", (3, 70, 96), 32),
     ],
@@ -141,11 +150,12 @@ def test_matmuls(dtype, kind, shape, group_size):
     num_rows, num_features, depth = shape
     inputs = normal(num_rows, depth, dtype=dtype)
     weight = random_weight(kind, num_features, depth, dtype=dtype, group_size=group_size)
-    assert_close(cuda.matmul(inputs, weight), plain.matmul(inputs, weight))
+    assert_close(cuda.matmul(inputs, weight), plain.matmul(inputs, weight), weight)
     for activation in (Activation(), Activation(1.6, 0.07, limit=1.0, up_offset=1.0)):
-        assert_close(cuda.gated_matmul(inputs, weight, activation), plain.gated_matmul(inputs, weight, activation))
+        ours, twin = (kernels.gated_matmul(inputs, weight, activation) for kernels in (cuda, plain))
+        assert_close(ours, twin, weight)
     wide, twin = (torch.full((num_rows, num_features), torch.nan, device=DEVICE) for _ in range(2))
-    assert_close(cuda.matmul(inputs, weight, wide), plain.matmul(inputs, weight, twin))
+    assert_close(cuda.matmul(inputs, weight, wide), plain.matmul(inputs, weight, twin), weight)
 
 
 @pytest.mark.slow
@@ -155,6 +165,7 @@ def test_matmuls(dtype, kind, shape, group_size):
     [
         ("floats", Routing(2, normalized=False)),
         ("fp8", Routing(3)),
+        ("fp8-by-fp8", Routing(2)),
         ("int4", Routing(3, "sigmoid", scale=2.5, num_groups=3, top_groups=2)),
     ],
 )
@@ -171,13 +182,14 @@ def test_experts(dtype, kind, routing):
     assert choices.counts.sum() == 70 * routing.top_k and choices.counts[4] > 64 and choices.counts[7] == 0
     assert_close(choices.weights, twin.weights)
     inputs = normal(73, 72, dtype=dtype)
-    gate_up = random_weight(kind, 9, 100, 72, dtype=dtype)
-    down = random_weight(kind, 9, 72, 50, dtype=dtype)
+    group_size = 64 if kind == "fp8-by-fp8" else 48
+    gate_up = random_weight(kind, 9, 100, 72, dtype=dtype, group_size=group_size)
+    down = random_weight(kind, 9, 72, 50, dtype=dtype, group_size=group_size)
     used = slice(70 * routing.top_k)
     gated = plain.gated_matmul(inputs, gate_up, Activation(), twin)
-    assert_close(cuda.gated_matmul(inputs, gate_up, Activation(), choices)[used], gated[used])
+    assert_close(cuda.gated_matmul(inputs, gate_up, Activation(), choices)[used], gated[used], gate_up)
     outputs = plain.matmul(gated, down, choices=twin)
-    assert_close(cuda.matmul(gated, down, choices=choices)[used], outputs[used])
+    assert_close(cuda.matmul(gated, down, choices=choices)[used], outputs[used], down)
     outputs[used.stop :] = torch.nan
     for edges in ([0, 1, 2, 3, 4, 5, 6, 7, 9], [3, 3, 4, 6]):  # all experts, and those of one rank
         total = plain.add_up(Parts(plain.combine(outputs, twin, slices_at(edges))))

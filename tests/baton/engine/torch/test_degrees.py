@@ -22,7 +22,7 @@ from tests.baton.engine.test_families import QUANTIZED
 from tests.support.adapters import adapted_model, stored
 from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model
 from tests.support.quantized import save_quantized_model
-from tests.support.runners import all_logits, in_stages
+from tests.support.runners import all_logits, in_stages, relative_error
 from tests.support.torch_ranks import INTERPRETED_KERNELS, PLAIN_KERNELS, ranks_in_threads
 from tests.support.workloads import random_prompt
 
@@ -126,8 +126,9 @@ def test_every_layout_gives_the_logits_and_kv_of_one_rank(tmp_path, monkeypatch,
         pytest.importorskip("triton")
         if torch.cuda.is_available():
             pytest.skip("tests/gpu runs these kernels on the GPU")
-        for limit in ("attention.MAX_SPREAD_ROWS", "sliced._MAX_SPREAD_ROWS"):  # the prompt counts as a large step
-            monkeypatch.setattr(f"baton.engine.torch.kernels.cuda.{limit}", 2)
+        monkeypatch.setattr(
+            "baton.engine.torch.kernels.cuda.attention.MAX_SPREAD_ROWS", 2
+        )  # the prompt is a large step
     name, num_heads, changes, layouts = SPECIAL.get(case) or (case, 8, {}, USUAL)
     folder, twin = save_model(tmp_path / "model", name, num_heads, changes)
     model = with_some_taps(describe(folder))
@@ -147,6 +148,22 @@ def test_every_layout_gives_the_logits_and_kv_of_one_rank(tmp_path, monkeypatch,
         for rank in range(degree):
             assert calls["gather", rank] > 2 * len(model.architecture.branches)
             assert calls["scatter", rank] >= len(model.architecture.branches)
+
+
+@pytest.mark.slow
+def test_inputs_in_fp8_stay_near_and_have_the_same_bits_at_any_degree(tmp_path):
+    """The slices of the MLP have 32 features, so its inputs have groups of 32. Those of the heads have 64."""
+    sizes = {"num_attention_heads": 8, "head_dim": 64, "intermediate_size": 256}
+    folder, twin = save_quantized_model(tmp_path, "fp8-channels", **sizes)
+
+    def logits(degree, compute_dtype="fp8"):
+        settings = {"tensor_parallel_size": degree, "compute_dtype": compute_dtype, "kv_blocks": 4, "max_model_len": 32}
+        with ranks_in_threads(), in_stages(describe(folder), 1, **settings) as runner:
+            return all_logits(runner, TOKENS)
+
+    expected = reference_logits(load_reference(twin), TOKENS)
+    assert 10 * relative_error(logits(1, "float32"), expected) < relative_error(logits(1), expected) < 0.4
+    assert logits(1).tobytes() == logits(4).tobytes()
 
 
 def test_the_stages_taps_on_the_host_are_those_of_the_whole_model(tiny):

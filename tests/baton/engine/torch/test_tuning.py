@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 from itertools import count
 
 import pytest
@@ -16,11 +17,14 @@ from baton.engine.kv.cpu import SharedPool
 from baton.engine.runner import Chunk
 from baton.engine.torch import tuner
 from baton.engine.torch.kernels import cuda
-from baton.engine.torch.kernels.cuda import attention, matmuls, tuning
+from baton.engine.torch.kernels.cuda import attention, tuning
+from baton.engine.torch.kernels.cuda.linear import cublas, products, sliced, tiles
+from baton.engine.torch.kernels.interface import Weight
 from baton.engine.torch.rank import RunnerSpec
 from baton.models.architecture import Activation
 from baton.models.hub import describe
-from tests.baton.engine.torch.test_cuda_kernels import DEVICE, assert_close, batch_of, normal, random_weight
+from baton.models.tensors.slices import tree_sum
+from tests.baton.engine.torch.test_cuda_kernels import DEVICE, assert_close, batch_of, normal, random_weight, slices_at
 from tests.support import plain_kernels as plain
 from tests.support.models import FAMILIES, save_tiny_model
 
@@ -81,8 +85,46 @@ def test_every_tile_matches_the_twin(monkeypatch, kind, num_rows):
     inputs = normal(num_rows, 136, dtype=torch.float16)
     weight = random_weight(kind, 70, 136, dtype=torch.float16, group_size=128)
     twin = plain.gated_matmul(inputs, weight, Activation())
-    for ours in each_shape(monkeypatch, matmuls, lambda: cuda.gated_matmul(inputs, weight, Activation())):
+    for ours in each_shape(monkeypatch, products, lambda: cuda.gated_matmul(inputs, weight, Activation())):
         assert_close(ours, twin)
+
+
+def test_slices_are_spread_over_the_gpu_only_once_the_tuner_has_found_that_quicker(monkeypatch):
+    monkeypatch.setattr(sliced, "tiles_for", lambda *given: tiles.tiles_for(*given)[:1])
+    inputs = normal(2, 256, dtype=torch.float16)
+    weight = random_weight("floats", 32, 256, dtype=torch.float16)._replace(slices=slices_at(range(0, 257, 32)))
+    clock = count(100, -10)
+    with tuning.tuning(lambda _: next(clock)) as examined:
+        before = cuda.sliced_matmul(inputs, weight)
+    assert list(examined.findings.values()) == [tuning.Finding((1,), 100, 80, num_dropped=0)]
+    tuning.save(inputs.device, examined.findings)
+    after = cuda.sliced_matmul(inputs, weight)
+    assert (len(before), len(after)) == (2, 8)
+    assert torch.equal(tree_sum(before.unbind()), tree_sum(after.unbind()))
+
+
+@pytest.mark.parametrize("library_agrees", [True, False])
+def test_cublas_runs_only_at_sizes_where_it_gave_the_same_bits(monkeypatch, library_agrees):
+    """The library is replaced by one that is known to agree, or to differ in one bit of one output."""
+    monkeypatch.setattr(cublas, "_LEAST_OUTPUTS", 0)
+    monkeypatch.setattr(cublas, "_is_exact", cache(cublas._is_exact.__wrapped__))
+    inputs = normal(513, 32, dtype=torch.float16)
+    weight = Weight(normal(16, 32, dtype=torch.float16))
+    expected = cuda.matmul(inputs, weight)
+    assert_close(cublas._multiply(inputs, weight.values, torch.empty_like(expected)), plain.matmul(inputs, weight))
+    given = []
+
+    def library(inputs, values, out):
+        given.append(values)
+        products.launch(inputs, Weight(values), out, tiles.tiles_for(inputs, weight, None, 16)[0])
+        out.view(torch.int16)[5, 5] ^= not library_agrees
+        return out
+
+    monkeypatch.setattr(cublas, "_multiply", library)
+    monkeypatch.setattr(tuning, "winners", lambda _: {products.site_of(inputs, weight): tuple(products.CUBLAS)})
+    for _ in range(2):
+        assert torch.equal(cuda.matmul(inputs, weight), expected)
+    assert [each is weight.values for each in given] == [False] + [True, True] * library_agrees
 
 
 @pytest.mark.slow
@@ -105,7 +147,7 @@ def test_every_plan_of_attention_matches_the_twin(monkeypatch, num_tokens, most_
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_every_site_of_one_rank_of_a_model_is_examined(tmp_path, monkeypatch):
-    monkeypatch.setattr(matmuls, "CANDIDATES", {2**31: [matmuls.Tile(16, 64, 128, 4, 2)]})
+    monkeypatch.setattr(tiles, "CANDIDATES", {2**31: [tiles.Tile(16, 64, 128, 4, 2)]})
     monkeypatch.setattr(attention, "plans_beside", lambda default, _: [attention.Plan(*default[:2], 1, 2)])
     model = tuner.one_of_each_branch(describe(save_tiny_model(tmp_path, **FAMILIES["mixtral"], num_hidden_layers=3)))
     assert len(model.architecture.branches) == 2

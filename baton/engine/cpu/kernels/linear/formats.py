@@ -12,7 +12,15 @@ import ml_dtypes
 import numpy as np
 from llvmlite import ir
 
-from baton.engine.cpu.kernels.base.dots import HAS_VNNI, QUADS, WORDS, add_bfloat16_pairs, halves_of, look_up, strip_dots
+from baton.engine.cpu.kernels.base.dots import (
+    HAS_VNNI,
+    QUADS,
+    WORDS,
+    add_bfloat16_pairs,
+    halves_of,
+    look_up,
+    strip_dots,
+)
 from baton.engine.cpu.kernels.base.jit import I8, I16, I32, I64, Array
 from baton.engine.cpu.kernels.base.tiles import (
     LANES,
@@ -211,7 +219,7 @@ class Int8(Format):
 
 
 class _Int8Inputs(Format):
-    """Inputs are rounded to 8 bits. A strip is summed in whole numbers, and its sum is then scaled and added in float32.
+    """Inputs are rounded to 8 bits. A strip is summed in whole numbers, and then scaled and added in float32.
 
     The instructions take one unsigned operand, so the weights count from a zero.
     """

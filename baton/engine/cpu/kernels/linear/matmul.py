@@ -53,7 +53,7 @@ class Packed(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """Of a quantized matrix that takes floats. The first two are views of the packed data, from the first group's on."""
+    """Of a quantized matrix that takes floats. The first two view the packed data, from the first group's on."""
 
     scales: np.ndarray
     zeros: np.ndarray  # empty if all are `zero`

@@ -1,7 +1,7 @@
 """Bfloat16 weights in 12 bits, without loss. Decoding is bound by reading weights, so it gains a quarter.
 
-A weight's high byte has its sign and most of its exponent. Nearly all weights of a group lie within 16 powers of two, so
-their high bytes take only 16 values, and a code of four bits names each. The few other weights are kept aside as
+A weight's high byte has its sign and most of its exponent. Nearly all weights of a group lie within 16 powers of two,
+so their high bytes take only 16 values, and a code of four bits names each. The few other weights are kept aside as
 patches. A matmul expands a few strips at a time into the first-level cache, and computes on the very bits that the
 checkpoint has.
 

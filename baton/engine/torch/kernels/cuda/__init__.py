@@ -11,9 +11,9 @@ from baton.engine.torch.kernels.cuda.attention import attend
 from baton.engine.torch.kernels.cuda.delta import recur
 from baton.engine.torch.kernels.cuda.drafting import copy_slots, keep_tap
 from baton.engine.torch.kernels.cuda.experts import choose, combine
-from baton.engine.torch.kernels.cuda.matmuls import gated_matmul, matmul
+from baton.engine.torch.kernels.cuda.linear.products import gated_matmul, matmul
+from baton.engine.torch.kernels.cuda.linear.sliced import sliced_matmul
 from baton.engine.torch.kernels.cuda.rows import add_and_norm, gate, head_squares, join_and_cache, rotate_and_cache
-from baton.engine.torch.kernels.cuda.sliced import sliced_matmul
 from baton.engine.torch.kernels.cuda.sums import add_up
 
 __all__ = [

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -28,3 +29,13 @@ def narrow(floats: tl.tensor) -> tl.tensor:
     small = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF  # the sum is rounded to multiples of 2 ** -9
     codes = tl.where(floats != floats, 0x7F, tl.where(size < 0.015625, small, normal))
     return (codes | ((floats.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.int8)
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Multiply two tiles of FP8, on tensor cores for that type if the GPU has them."""
+    if cuda_capability_geq(8, 9):
+        products = tl.dot(left.to(tl.float8e4nv, bitcast=True), right.to(tl.float8e4nv, bitcast=True))
+    else:
+        products = tl.dot(widen(left), widen(right))
+    return products

@@ -75,12 +75,16 @@ def tuning(timer: Timer) -> Iterator[Tuner]:
         _tuners.pop()
 
 
-def launch_best(site: str, shapes: Sequence[Shape], launch: Callable[[Shape, Tensor], None], out: Tensor) -> None:
-    """`launch` must write nothing but `out`."""
+def best_shape(site: str, shapes: Sequence[Shape], launch: Callable[[Shape, Tensor], None], out: Tensor) -> Shape:
+    """Return the site's winner, or else the first shape. A tuner calls `launch`, which must write nothing but `out`."""
     if _tuners and site not in _tuners[-1].findings:
         _tuners[-1].examine(site, shapes, launch, out)
     winner = winners(out.device).get(site)
-    launch(next((shape for shape in shapes if shape == winner), shapes[0]), out)
+    return next((shape for shape in shapes if shape == winner), shapes[0])
+
+
+def launch_best(site: str, shapes: Sequence[Shape], launch: Callable[[Shape, Tensor], None], out: Tensor) -> None:
+    launch(best_shape(site, shapes, launch, out), out)
 
 
 def file_of(device: torch.device) -> Path:

@@ -7,24 +7,19 @@ The last matmul of a branch has such a sum for each slice that the model fixes, 
 each slice. `sliced.py` says which program takes which slices.
 """
 
-import logging
 import math
-from functools import cache
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from baton.engine.torch.kernels.cuda import float8, limits
+from baton.engine.torch.kernels.cuda.linear.rounding import round_to_fp8
 from baton.engine.torch.kernels.cuda.sums import steps_of
-from baton.engine.torch.kernels.cuda.tuning import launch_best
 from baton.engine.torch.kernels.interface import Choices, Slices, Weight
 from baton.models.architecture import Activation
 from baton.models.formats.matrix import MIDDLE_CODE
-
-logger = logging.getLogger(__name__)
 
 
 class Tile(NamedTuple):
@@ -35,37 +30,6 @@ class Tile(NamedTuple):
     num_stages: int
 
 
-# The most rows, the tile for a matrix with few features, and that for one with many.
-Table = tuple[tuple[int, Tile, Tile], ...]
-_TILES: Table = (
-    (16, Tile(16, 32, 256, 4, 5), Tile(16, 64, 128, 4, 4)),
-    (64, Tile(64, 32, 128, 4, 5), Tile(64, 64, 128, 4, 4)),
-    (256, Tile(64, 64, 128, 4, 4), Tile(128, 128, 64, 8, 4)),
-    (2**31, Tile(128, 256, 64, 8, 3), Tile(128, 256, 64, 8, 3)),
-)
-_QUANTIZED_TILES: Table = (  # their weights pass through registers
-    (16, Tile(16, 32, 128, 4, 4), Tile(16, 64, 128, 4, 4)),
-    (128, Tile(64, 32, 128, 4, 4), Tile(64, 64, 64, 4, 4)),
-    (2**31, Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 8, 3)),
-)
-# What `baton tune` tries, for up to so many rows. With quantized weights, it leaves out the deepest.
-CANDIDATES = {
-    16: [
-        *(Tile(16, 16, 256, 2, 6), Tile(16, 32, 128, 2, 8), Tile(16, 32, 256, 2, 4), Tile(16, 32, 512, 4, 3)),
-        *(Tile(16, 64, 128, 4, 6), Tile(16, 64, 256, 4, 4), Tile(16, 128, 128, 4, 4), Tile(64, 32, 128, 4, 5)),
-    ],
-    256: [
-        *(Tile(32, 32, 256, 4, 4), Tile(32, 64, 128, 4, 5), Tile(64, 32, 256, 4, 4), Tile(64, 64, 128, 4, 6)),
-        *(Tile(64, 128, 64, 4, 6), Tile(128, 32, 128, 4, 5), Tile(128, 64, 128, 8, 4), Tile(128, 128, 64, 8, 6)),
-    ],
-    2**31: [
-        *(Tile(64, 128, 64, 4, 5), Tile(64, 256, 64, 4, 4), Tile(128, 128, 64, 4, 4), Tile(128, 128, 64, 8, 5)),
-        *(Tile(128, 128, 128, 8, 3), Tile(128, 256, 64, 8, 4), Tile(256, 128, 64, 8, 3), Tile(256, 128, 64, 8, 4)),
-    ],
-}
-_DEEPEST_QUANTIZED = 128
-_FLOAT32_TILE = Tile(32, 64, 32, 4, 3)  # tensor cores would round its inputs
-_MANY_FEATURES = 8192
 _LEAST_DEPTH = 32  # of a tile
 _MIDDLE_CODE = tl.constexpr(float(MIDDLE_CODE))
 _BAND = tl.constexpr(8)  # tiles of rows that go through the weights together, and share them in the L2 cache
@@ -120,6 +84,7 @@ def _widened(
 @triton.jit(do_not_specialize=["num_rows", "addend_step", "row_step"])
 def _matmul(
     inputs: tl.tensor,
+    input_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -155,6 +120,8 @@ def _matmul(
 
     With `edges`, the grid's second axis counts the addends, and each has `SLICES` slices. The tree adds those in one or
     two runs of `RUN`. Several slices need edges that are `EVEN`, so that one loop can load ahead across them.
+
+    With `input_scales`, inputs and weights are both FP8, and a tile's depth is one group of the inputs.
     """
     if slots is None:
         per_band = _BAND * tl.cdiv(num_features, FEATURES)
@@ -204,7 +171,7 @@ def _matmul(
         num_done, edge = 0, tl.load(edges + 1)
     for start in range(begin, end, DEPTH):
         x = tl.load(left, live, 0.0) if EVEN else tl.load(left, live & (steps[None, :] < end - start), 0.0)
-        if scales is None:
+        if scales is None or input_scales is not None:
             w = tl.load(right) if EVEN else tl.load(right, steps[:, None] < end - start, 0.0)
         else:
             w = _widened(
@@ -223,7 +190,14 @@ def _matmul(
                 FLOAT4,
             )
             w = tl.trans(w.to(x.dtype))
-        sums = tl.dot(x, w, sums, input_precision="ieee")
+        if input_scales is None:
+            sums = tl.dot(x, w, sums, input_precision="ieee")
+        else:  # the tensor cores keep few bits of a sum of FP8 products, so each group starts from zero
+            of_rows = tl.load(
+                input_scales + rows // SLOTS_PER_INPUT * tl.cdiv(depth, DEPTH) + start // DEPTH, live, 0.0
+            )
+            of_features = tl.load(scales + start // GROUP * num_features + wrapped).to(tl.float32)
+            sums = tl.fma(float8.dot(x, w), of_rows * of_features[None, :], sums)
         left += DEPTH
         right += DEPTH
         if SLICES > 1:  # noqa: SIM102 (the compiler decides this condition, and the GPU the next)
@@ -257,31 +231,6 @@ def _matmul(
         tl.store(out + rows * num_features + features[None, :], sums, live & (features[None, :] < num_features))
 
 
-def matmul(
-    inputs: Tensor,
-    weight: Weight,
-    out: Tensor | None = None,
-    choices: Choices | None = None,
-    addend: Tensor | None = None,
-) -> Tensor:
-    if out is None:
-        out = inputs.new_empty(choices.experts.numel() if choices else len(inputs), weight.num_features)
-    return multiply(inputs, weight, out, tiles_for(inputs, weight, choices, weight.num_features), None, choices, addend)
-
-
-def gated_matmul(
-    inputs: Tensor, weight: Weight, activation: Activation, choices: Choices | None = None, addend: Tensor | None = None
-) -> Tensor:
-    out = inputs.new_empty(choices.experts.numel() if choices else len(inputs), weight.num_features // 2)
-    tiles = tiles_for(inputs, weight, choices, weight.num_features)
-    return multiply(inputs, weight, out, tiles, activation, choices, addend)
-
-
-def stored(weight: Weight) -> torch.dtype | None:
-    """Return the dtype of its values, if it is quantized."""
-    return None if weight.scales is None else weight.values.dtype
-
-
 def fits_tiles(slices: Slices) -> bool:
     """Tell whether tiles can have such a depth that no edge cuts one."""
     return slices.multiple >= _LEAST_DEPTH
@@ -291,82 +240,6 @@ def run_length(num_slices: int) -> int:
     """Return how many slices the bottom of the tree adds from first to last. That is 2 of 8, and 3 of 12."""
     odd = num_slices // (num_slices & -num_slices)
     return odd if odd > 1 else min(num_slices, 2)
-
-
-def tiles_for(inputs: Tensor, weight: Weight, choices: Choices | None, num_outputs: int) -> list[Tile]:
-    """Return the default tile for so many outputs of each row, and then the tuner's candidates."""
-    if inputs.dtype == torch.float32:
-        return [_FLOAT32_TILE]
-    num_rows = _usual_rows(inputs, choices)
-    table = agreeing_tiles(inputs.device, inputs.dtype, stored(weight))
-    few, many = next(tiles for most, *tiles in table if num_rows <= most)
-    default = many if choices or num_outputs >= _MANY_FEATURES else few
-    others = next(tiles for most, tiles in CANDIDATES.items() if num_rows <= most)
-    return [default, *(tile for tile in others if not stored(weight) or tile.depth <= _DEEPEST_QUANTIZED)]
-
-
-def multiply(
-    inputs: Tensor,
-    weight: Weight,
-    out: Tensor,
-    tiles: list[Tile],
-    activation: Activation | None = None,
-    choices: Choices | None = None,
-    addend: Tensor | None = None,
-) -> Tensor:
-    """Launch the first tile, or the one that the tuner has found for this site."""
-    if len(tiles) == 1:
-        return launch(inputs, weight, out, tiles[0], activation, choices, addend)
-    form = stored(weight), weight.group_size, weight.is_float4, weight.zeros is None
-    band = max(triton.next_power_of_2(_usual_rows(inputs, choices)), 16)
-    site = f"matmul of {band} rows of {inputs.dtype} by {tuple(weight.values.shape)}"
-    site += " gated" * bool(activation) + f" {form}" * bool(stored(weight))
-    if weight.slices:
-        site += f" in {weight.slices.size} slices at multiples of {weight.slices.multiple}, as {len(out)} addends"
-
-    def launch_tile(tile: Tile, target: Tensor) -> None:
-        launch(inputs, weight, target, tile, activation, choices, addend)
-
-    launch_best(site, tiles, launch_tile, out)
-    return out
-
-
-def _usual_rows(inputs: Tensor, choices: Choices | None) -> int:
-    """An expert's rows are about their mean, which a tile should hold with room to spare."""
-    return 2 * choices.experts.numel() // choices.num_experts if choices else len(inputs)
-
-
-def trial_operands(device: torch.device, dtype: torch.dtype, stored: torch.dtype | None) -> tuple[Tensor, Weight]:
-    """Return random inputs and a weight, on which a worker compares tiles at its start."""
-    generator = torch.Generator().manual_seed(0)
-    inputs, values = (torch.randn(256, 1024, generator=generator).to(device, dtype) for _ in range(2))
-    if not stored:
-        return inputs, Weight(values)
-    codes = (
-        values.view(torch.uint8)[:, :: 2 * dtype.itemsize].contiguous() if stored == torch.uint8 else values.to(stored)
-    )
-    return inputs, Weight(codes, inputs.flatten()[: 8 * 256].view(8, 256), None, 128)
-
-
-@cache
-def agreeing_tiles(device: torch.device, dtype: torch.dtype, stored: torch.dtype | None = None) -> Table:
-    """Tiles of different sizes use different instructions, and NVIDIA does not promise that those round alike.
-
-    `stored` is the dtype of quantized values. For those, Hopper's lowest tiles take their terms in another order.
-    """
-    if dtype == torch.float32:
-        return ((2**31, _FLOAT32_TILE, _FLOAT32_TILE),)
-    table = _TILES if stored is None else _QUANTIZED_TILES
-    if device.type != "cuda":
-        return table
-    inputs, weight = trial_operands(device, dtype, stored)
-    for rows in (table, table[1:]):
-        tiles = {tile for _, *pair in rows for tile in pair}
-        first, *others = (launch(inputs, weight, torch.empty(256, 256, device=device), tile) for tile in tiles)
-        if all(torch.equal(first, other) for other in others):
-            return rows
-    logger.warning("this GPU's matrix instructions round differently, so all batches use one tile, which is slower")
-    return ((2**31, table[1][2], table[1][2]),)
 
 
 def _group_size(weight: Weight, depth: int, tile_depth: int) -> int:
@@ -381,6 +254,7 @@ def _fitted(tile: Tile, inputs: Tensor, weight: Weight) -> Tile:
         depth = min(depth, weight.group_size)
     if weight.slices and fits_tiles(weight.slices):
         depth = min(depth, weight.slices.multiple)
+    depth = weight.input_group or depth
     stage_bytes = (tile.rows + tile.features) * depth * inputs.element_size()
     if _group_size(weight, inputs.shape[1], depth) % depth:  # each weight then brings its own scale and zero
         stage_bytes += 4 * tile.features * depth
@@ -398,6 +272,9 @@ def launch(
     addend: Tensor | None = None,
 ) -> Tensor:
     """If the weight has slices, `out` is [addends, rows, features]."""
+    input_scales = None
+    if weight.input_group:
+        inputs, input_scales = round_to_fp8(inputs, weight.input_group)
     tile = _fitted(wanted, inputs, weight)
     num_rows, depth = inputs.shape
     num_slots = out.shape[-2]
@@ -412,6 +289,7 @@ def launch(
     per_program = slices.size // len(out) if slices else 1
     _matmul[(num_tiles * -(-num_features // tile.features), len(out) if slices else 1)](
         inputs,
+        input_scales,
         float8.as_bytes(weight.values),
         weight.scales,
         weight.zeros,
