@@ -16,6 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 
 from baton.config import ClusterConfig
 from baton.deploy.deployment import Deployment, Summary
+from baton.deploy.hosts.host import trim_heap
 from baton.deploy.preparing import prepare
 from baton.deploy.ray.local import local_ray
 from baton.errors import BatonError
@@ -82,6 +83,7 @@ def launch(config: ClusterConfig, until_stdin_closes: bool = False) -> Iterator[
         )
         for router in cluster.summary.routers:
             stack.callback(deployment.forget_keys, router.grpc_port)
+        trim_heap()
         yield cluster
 
 

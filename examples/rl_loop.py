@@ -72,7 +72,7 @@ def main() -> None:
 
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
-    with baton.LLM(arguments.model, sampling_profiles=PROFILES, kv_blocks=512) as llm:
+    with baton.LLM(arguments.model, sampling_profiles=PROFILES, kv_blocks=512, compute_dtype="float32") as llm:
         validate(llm)
         for step in range(arguments.steps):
             topics = [

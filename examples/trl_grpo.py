@@ -46,7 +46,7 @@ def main() -> None:
     with ExitStack() as stack:
         address = arguments.address
         if address is None:
-            llm = baton.LLM(arguments.model, kv_blocks=512, enable_lora=arguments.lora)
+            llm = baton.LLM(arguments.model, kv_blocks=512, compute_dtype="float32", enable_lora=arguments.lora)
             address = stack.enter_context(llm).grpc_address
         config = GRPOConfig(
             output_dir=stack.enter_context(tempfile.TemporaryDirectory()),

@@ -385,7 +385,7 @@ def parts_of(whole: Any, kind: type[Part]) -> Iterator[Part]:
             yield part
         elif isinstance(part, tuple):
             waiting += reversed(part)
-        elif names := _field_names(type(part)):
+        elif names := _field_names(part.__class__):
             waiting += [getattr(part, name) for name in reversed(names)]
 
 

@@ -45,7 +45,9 @@ def banner(deployment: Deployment, summary: Summary, asked: ClusterConfig) -> st
         lines += [f"    stage {index}  pid {each.pid} on {each.host}" for index, each in enumerate(member.stages)]
     if asked.context and not deployment.config.context:
         lines.append("  It runs unsplit, as with --context 0, because two copies of the model do not fit this machine.")
-    lines += [f"  max model length  {summary.max_model_len} tokens", *deployment.intake.describe()]
+    lines.append(f"  max model length  {summary.max_model_len} tokens")
+    dtypes = {worker.engine.compute_dtype for worker in summary.workers if worker.engine.backend == "native"}
+    lines += [*(f"  compute dtype  {dtype}" for dtype in sorted(dtypes)), *deployment.intake.describe()]
     lines += _long_rope(model.architecture)
     lines += [f"  Answers are not exact: {reason}." for reason in inexactness(summary.workers)]
     access_lines, key = _access(deployment, summary.routers[0])

@@ -1,14 +1,12 @@
 """What a worker's process and a stage's both do around the weights that they load."""
 
-import ctypes
 import gc
 import sys
 import time
 import weakref
-from contextlib import suppress
 from typing import Any
 
-from baton.deploy.hosts.host import calm_garbage_collector
+from baton.deploy.hosts.host import calm_garbage_collector, trim_heap
 
 SWITCH_INTERVAL_S = 0.0005  # how long the engine's thread can wait for the GIL
 _COLLECTIONS = 20  # 50 ms apart, so an unloaded backend gets a second to be let go
@@ -17,7 +15,7 @@ _COLLECTIONS = 20  # 50 ms apart, so an unloaded backend gets a second to be let
 def prepare_to_step() -> None:
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     calm_garbage_collector()
-    _trim_heap()
+    trim_heap()
 
 
 def give_memory_back(unloaded: weakref.ref[Any]) -> None:
@@ -30,12 +28,7 @@ def give_memory_back(unloaded: weakref.ref[Any]) -> None:
         time.sleep(0.05)
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()
-    _trim_heap()
-
-
-def _trim_heap() -> None:
-    with suppress(AttributeError):  # only glibc has it, and keeps freed memory otherwise
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
 
 
 def processor_name() -> str:

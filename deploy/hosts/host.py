@@ -1,12 +1,14 @@
 """What every process that runs a service has: an event loop, a log and an answer to the controller's checks."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import signal
 import sys
 import threading
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import uvloop
@@ -26,6 +28,12 @@ def calm_garbage_collector() -> None:
     # By default, a step of many streams would start several collections. The older generations come sooner to make
     # up for it, since every gRPC call leaves cycles.
     gc.set_threshold(20_000, 1, 1)
+
+
+def trim_heap() -> None:
+    """Return freed memory to the system. Only glibc has this call, and keeps that memory otherwise."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def start_logging(level: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from baton.concurrency import until
 from baton.config import RouterConfig
 from baton.deploy.deployment import Deployment
-from baton.deploy.hosts.host import READY, Host, calm_garbage_collector
+from baton.deploy.hosts.host import READY, Host, calm_garbage_collector, trim_heap
 from baton.router.intake.intake import Intake
 from baton.transport import rpc
 from baton.transport.members import RouterReport, View
@@ -59,6 +59,7 @@ class RouterHost(Host):
             if self._opened is None:
                 self._opened = self._run(serve(Intake(deployment.intake, deployment.model, max_model_len)))
                 calm_garbage_collector()
+                trim_heap()
                 self._activity = READY
             return self._opened
 

@@ -49,6 +49,7 @@ def local_ray() -> Iterator[Path]:
     os.environ.pop("RAY_REDIS_ADDRESS", None)  # or this Ray would share its state with the cluster that uses that Redis
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     os.environ.update(RAY_worker_niceness="0")  # by default, any busy program would starve the workers
+    os.environ.update(RAY_worker_maximum_startup_concurrency="8")  # without CPUs, Ray starts one process at a time
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or it would hide lines that differ only in their numbers
     os.environ.setdefault("RAY_COLOR_PREFIX", str(int(sys.stderr.isatty())))
     # Any local user can reach loopback. What the shell says of tokens is meant for another Ray cluster.

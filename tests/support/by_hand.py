@@ -205,11 +205,11 @@ class HandPipeline(HandRunner):
         pass
 
 
-def hand_backend(model, config, caches):
+def hand_backend(model, config, caches, burst_hold=None):
     """Only the model's tokenizer and vocabulary are used. Any `speculation` gives a `KnowingDrafter`."""
     num_stages = config.pipeline_parallel_size
     runner = HandPipeline(caches, num_stages) if num_stages > 1 else HandRunner(caches)
     drafter = None if config.speculation == "none" else KnowingDrafter(caches)
-    engine = Engine(runner, Sampler(TorchRoutines()), drafter, config)
+    engine = Engine(runner, Sampler(TorchRoutines()), drafter, config, burst_hold)
     movers = [CpuMover(pool, config, None) for pool in runner.pools]
     return NativeBackend(model, config, engine, Traffic(runner, movers, config, Arithmetic(version=1), "127.0.0.1"))

@@ -48,7 +48,7 @@ def test_a_stored_head_is_used_even_if_the_config_says_tied(folder, reference, c
     change(folder / "config.json", tie_word_embeddings=True)
     model = describe(str(folder))
     assert (model.architecture.tied_embeddings, f"{HEAD} differs" in caplog.text) == (tied, not tied)
-    with in_process(model, context=0, kv_dtype="float32") as cluster:
+    with in_process(model, context=0, kv_dtype="float32", compute_dtype="float32") as cluster:
         logits = cluster.client.generate([5, 6, 7], max_tokens=1, return_context_logits=True).context_logits
     np.testing.assert_allclose(logits, expected, atol=1e-3)
 

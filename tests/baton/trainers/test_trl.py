@@ -23,7 +23,7 @@ def rollouts(tiny, tmp_path_factory):
     defaults = tmp_path_factory.mktemp("defaults") / "generation_config.json"
     defaults.write_text(json.dumps({"top_k": 2, "top_p": 0.3, "min_p": 0.5, "repetition_penalty": 2}))
     with (
-        in_process(tiny, context=0, intake={"generation_config": str(defaults)}) as cluster,
+        in_process(tiny, context=0, compute_dtype="float32", intake={"generation_config": str(defaults)}) as cluster,
         closing(Rollouts(cluster.grpc_address)) as rollouts,
     ):
         yield rollouts

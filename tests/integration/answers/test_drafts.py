@@ -137,7 +137,9 @@ def test_a_head_drafts_from_the_right_states_after_a_handoff_a_cache_hit_and_a_r
     monkeypatch.setattr(HeadDrafter, "propose", recording)
     prompt = random_prompt(random.Random(1), 140)
     params = replace(FEW_TOKENS, n=1, max_tokens=300)
-    with in_process(head.model, generation=2, kv_dtype="float32", **head.settings, max_draft_len=3) as cluster:
+    with in_process(
+        head.model, generation=2, kv_dtype="float32", compute_dtype="float32", **head.settings, max_draft_len=3
+    ) as cluster:
         cluster.client.generate(prompt, max_tokens=1)
         assert num_recoveries(through_a_lost_worker(cluster, prompt, params)) == 1
         assert cluster.total("prompt_tokens_cached", "context") >= 128

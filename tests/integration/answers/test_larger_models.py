@@ -43,7 +43,7 @@ def test_greedy_tokens_equal_transformers_and_keep_their_bits_however_served(nam
     ]
     del reference
     params = SamplingParams(max_tokens=24, temperature=0, seed=0, ignore_eos=True, logprobs=3)
-    flags = "--kv-dtype", "float32", "--kv-blocks", 128, "--max-local-prefill-length", 0
+    flags = "--kv-dtype", "float32", "--compute-dtype", "float32", "--kv-blocks", 128, "--max-local-prefill-length", 0
     with served(name, *flags, "--context", 0, "--no-enable-prefix-caching") as cluster:
         alone = [cluster.client.generate(ids, params) for ids in prompts]
     assert [ids + list(reply.outputs[0].token_ids) for ids, reply in zip(prompts, alone, strict=True)] == expected

@@ -111,10 +111,10 @@ def test_a_stream_whose_worker_is_killed_goes_on_with_the_same_bits(family):
 def test_workers_of_different_degrees_pair(family, context, generation):
     model, _ = family
     params = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, return_generation_logits=True)
-    with in_process(model, context=0, kv_dtype="float32") as alone:
+    with in_process(model, context=0, kv_dtype="float32", compute_dtype="float32") as alone:
         expected = alone.client.generate(PROMPT[:140], params).outputs[0].generation_logits
     degrees = {"tensor_parallel_size": generation, "on_context": {"tensor_parallel_size": context}}
-    with in_process(model, kv_dtype="float32", **degrees) as cluster:
+    with in_process(model, kv_dtype="float32", compute_dtype="float32", **degrees) as cluster:
         logits = cluster.client.generate(PROMPT[:140], params).outputs[0].generation_logits
         assert cluster.total("kv_bytes_received") > 0 == cluster.total("prompt_tokens_computed", "generation")
     np.testing.assert_array_equal(logits, expected)

@@ -41,7 +41,12 @@ def assert_routes(reply, routes):
 
 def test_through_a_handoff_a_cache_hit_a_tree_of_drafts_and_a_recovery(mixture):
     model, routes = mixture
-    settings = {"enable_return_routed_experts": True, "kv_dtype": "float32", "speculation": "suffix"}
+    settings = {
+        "enable_return_routed_experts": True,
+        "kv_dtype": "float32",
+        "compute_dtype": "float32",
+        "speculation": "suffix",
+    }
     with in_process(model, generation=2, max_num_tokens=24, **settings) as cluster:
         short = cluster.client.generate(PROMPT, max_tokens=1, **FIELDS)
         assert (short.prompt_routed_experts == routes(PROMPT)).all()
@@ -66,7 +71,12 @@ def test_through_a_handoff_a_cache_hit_a_tree_of_drafts_and_a_recovery(mixture):
 @pytest.mark.slow
 def test_on_two_ranks(mixture):
     model, routes = mixture
-    settings = {"enable_return_routed_experts": True, "kv_dtype": "float32", "on_context": {"tensor_parallel_size": 1}}
+    settings = {
+        "enable_return_routed_experts": True,
+        "kv_dtype": "float32",
+        "compute_dtype": "float32",
+        "on_context": {"tensor_parallel_size": 1},
+    }
     with in_process(model, tensor_parallel_size=2, threads=None, **settings) as cluster:
         assert_routes(cluster.client.generate(PROMPT, max_tokens=6, **FIELDS), routes)
 

@@ -130,8 +130,9 @@ def test_updates_and_adapters_reach_every_stage(tiny, tiny_folder, tmp_path):
     adapted_model(tiny_folder).save_pretrained(tmp_path / "adapter")
     digest, files = stored(tiny, tmp_path / "adapter", tmp_path / "store")
     adapted = [Chunk(PROMPT[:16], 0, [[0]], 16, adapter=digest)]
-    one = make_runner(tiny, enable_lora=True)
-    config = EngineConfig(device="cpu", kv_blocks=32, tensor_parallel_size=2, enable_lora=True, **TWO_STAGES)
+    settings = {"enable_lora": True, "compute_dtype": "bfloat16"}
+    one = make_runner(tiny, **settings)
+    config = EngineConfig(device="cpu", kv_blocks=32, tensor_parallel_size=2, **settings, **TWO_STAGES)
     staged = loading.load_backend("generation", tiny, config)._engine.runner
     try:
         before = all_logits(staged, PROMPT)
@@ -144,7 +145,7 @@ def test_updates_and_adapters_reach_every_stage(tiny, tiny_folder, tmp_path):
         commit = staged.stage_weights(updated)
         np.testing.assert_array_equal(all_logits(staged, PROMPT), before)
         commit()
-        fresh = make_runner(other)
+        fresh = make_runner(other, **settings)
         np.testing.assert_array_equal(all_logits(staged, PROMPT), all_logits(fresh, PROMPT))
         assert staged.fingerprint == fresh.fingerprint != one.fingerprint
         staged.drop_adapter(digest)

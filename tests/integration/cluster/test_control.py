@@ -22,6 +22,8 @@ from safetensors.torch import load_file, save_file
 
 from baton import BatonError, Client, InvalidRequestError, SamplingParams, UnavailableError
 from baton.admin import Admin
+from baton.config import EngineConfig
+from baton.engine.loading import size_pool
 from baton.errors import AuthenticationError
 from baton.models.hub import describe
 from baton.transport import rpc
@@ -40,9 +42,9 @@ NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
 
 
-def answers(folder):
+def answers(folder, compute_dtype="auto"):
     """Of a fresh cluster on a checkpoint."""
-    with in_process(describe(folder), context=0) as fresh:
+    with in_process(describe(folder), context=0, compute_dtype=compute_dtype) as fresh:
         return [bits(fresh.client.generate(*request)) for request in REQUESTS]
 
 
@@ -55,7 +57,8 @@ def checkpoints(tmp_path_factory):
         )
         for seed, dtype in enumerate(dtypes)
     ]
-    return [(folder, answers(folder)) for folder in folders]
+    compute_dtype = size_pool(EngineConfig(device="cpu"), describe(folders[0])).compute_dtype  # no update changes it
+    return [(folder, answers(folder, compute_dtype)) for folder in folders]
 
 
 @pytest.fixture(scope="module")

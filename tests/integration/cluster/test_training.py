@@ -44,7 +44,9 @@ def running(tiny_folder, references, tmp_path_factory):
     for name, model in references.items():
         model.save_pretrained(folder / name)
     flags = "--lora-modules", "red=red", f"blue={folder / 'blue'}", "--max-loras", 3, "--max-local-prefill-length", 0
-    with served(tiny_folder, *flags, "--kv-blocks", 4096, "--kv-dtype", "float32", cwd=folder) as cluster:
+    with served(
+        tiny_folder, *flags, "--kv-blocks", 4096, "--kv-dtype", "float32", "--compute-dtype", "float32", cwd=folder
+    ) as cluster:
         cluster.admin = Admin(cluster.grpc_address)
         cluster.folder = folder
         yield cluster
@@ -67,7 +69,7 @@ def answers(cluster, **fields):
 def fresh(model, tensors, folder):
     save_file(tensors, folder / "fresh.safetensors")
     model = replace(model, weight_files=(str(folder / "fresh.safetensors"),))
-    with in_process(model, context=0, kv_dtype="float32", kv_blocks=4096) as cluster:
+    with in_process(model, context=0, kv_dtype="float32", compute_dtype="float32", kv_blocks=4096) as cluster:
         yield cluster
 
 

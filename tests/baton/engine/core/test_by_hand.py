@@ -15,6 +15,7 @@ from baton.errors import StepError
 from baton.gen_worker.service import judge
 from baton.outputs import collect
 from baton.requests.builder import Request
+from baton.worker.cores import BurstHold, BusyFlag, Cores
 from tests.support.by_hand import check_logprobs, full, greedy_reply, hand_backend, state, window
 from tests.support.clusters import run, wait_for
 
@@ -72,9 +73,9 @@ class Worker:
 @pytest.fixture
 def worker_with(tiny):
     @contextmanager
-    def started(caches, **settings):
+    def started(caches, burst_hold=None, **settings):
         config = EngineConfig(**{"device": "cpu", "max_model_len": 512, "speculation": "none"} | settings)
-        worker = Worker(hand_backend(tiny, config, caches))
+        worker = Worker(hand_backend(tiny, config, caches, burst_hold))
 
         async def start():
             worker.backend.start(pytest.fail)
@@ -238,3 +239,36 @@ def test_in_stages_a_prompts_pace_is_that_of_its_own_steps(worker_with, monkeypa
         worker.runner.before_step = lambda chunks: rows.extend(len(each.token_ids) for each in chunks)
         worker.check_greedy(prompt_of(5), prompt_of(6, 1), prompt_of(400, 2), length=20)
         assert engine.prompt_s_per_token == pytest.approx(1, rel=0.05)
+
+
+@pytest.mark.parametrize(("other_is_busy", "expected"), [(False, [6, 2, 2]), (True, [2, 2, 2, 2, 2])])
+def test_a_bursts_handoffs_wait_while_more_prompts_are_left_than_done(worker_with, tmp_path, other_is_busy, expected):
+    """A step finishes two of the ten prompts."""
+    ours, theirs = (Cores(2, BusyFlag.take(tmp_path / "busy", index)) for index in range(2))
+    theirs.set_busy(other_is_busy)
+    sent = []
+    with worker_with(ROOMY["full"], BurstHold(ours), max_num_tokens=10) as worker:
+        engine = worker.backend._engine
+        take_events = engine._jobs.take_events
+
+        def counting():
+            sent.append(engine._jobs.num_unsent_handoffs())
+            return take_events()
+
+        async def first_token(prompt):
+            request = Request("", prompt, SamplingParams(seed=0, temperature=0))
+            async with worker.backend.prefill(request, lambda _: None) as handoff:
+                return handoff.first_tokens[0].token_id
+
+        async def together(prompts):
+            gate = threading.Event()
+            engine.between_steps(gate.wait)
+            tokens = asyncio.gather(*map(first_token, prompts))
+            await asyncio.sleep(0)
+            gate.set()
+            return await tokens
+
+        engine._jobs.take_events = counting
+        prompts = [prompt_of(5, seed) for seed in range(10)]
+        assert run(together(prompts)) == [greedy_reply(worker.runner.caches, prompt, 1)[0] for prompt in prompts]
+    assert [count for count in sent if count] == expected

@@ -46,7 +46,7 @@ INT8 = {"compute_dtype": "int8" if HAS_INT8 else "float32"}
 
 
 def make_runner(model, cores=None, degree=1, **settings):
-    config = EngineConfig(kv_blocks=128, max_model_len=512, **settings)
+    config = EngineConfig(kv_blocks=128, max_model_len=512, **{"compute_dtype": "float32"} | settings)
     return CpuRunner(Weights(model), config, cores or Cores(1), caches_of(model.architecture, config), degree)
 
 

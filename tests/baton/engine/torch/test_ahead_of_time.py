@@ -38,7 +38,7 @@ def test_every_candidate_of_the_tuner_compiles(capability, shared_bytes):
 @pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 166_912), (90, 232_448)])
 def test_the_sums_of_slices_fit_the_registers_with_every_kind_of_weight(capability, shared_bytes):
     compiled = compile_for(capability, shared_bytes, "sliced")
-    assert [(shared <= shared_bytes, spilled) for _, shared, spilled in compiled] == [(True, 0)] * 13
+    assert [(shared <= shared_bytes, spilled) for _, shared, spilled in compiled] == [(True, 0)] * 16
 
 
 @pytest.mark.acceptance

@@ -121,7 +121,7 @@ def test_cublas_runs_only_at_sizes_where_it_gave_the_same_bits(monkeypatch, libr
         return out
 
     monkeypatch.setattr(cublas, "_multiply", library)
-    monkeypatch.setattr(tuning, "winners", lambda _: {products.site_of(inputs, weight): tuple(products.CUBLAS)})
+    tuning.save(inputs.device, {products.site_of(inputs, weight): tuning.Finding(products.CUBLAS, 2, 1, 0)})
     for _ in range(2):
         assert torch.equal(cuda.matmul(inputs, weight), expected)
     assert [each is weight.values for each in given] == [False] + [True, True] * library_agrees

@@ -254,7 +254,10 @@ def _fitted(tile: Tile, inputs: Tensor, weight: Weight) -> Tile:
         depth = min(depth, weight.group_size)
     if weight.slices and fits_tiles(weight.slices):
         depth = min(depth, weight.slices.multiple)
-    depth = weight.input_group or depth
+    if weight.input_group:
+        depth = weight.input_group
+        if limits.lacks_registers(inputs.device):  # a group's products need registers beside the sums
+            tile = tile._replace(features=min(tile.features, 64))
     stage_bytes = (tile.rows + tile.features) * depth * inputs.element_size()
     if _group_size(weight, inputs.shape[1], depth) % depth:  # each weight then brings its own scale and zero
         stage_bytes += 4 * tile.features * depth
