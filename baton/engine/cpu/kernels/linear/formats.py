@@ -253,7 +253,7 @@ class _Int8Inputs(Format):
 
         def add(row: int, vector: int, value: ir.Value) -> ir.Value:
             # These are whole numbers below 2 ** 24, so float32 holds them exactly.
-            exact = multiply_add(b, b.fneg(zeros[vector]), input_sums[row], b.sitofp(dots.get(row, vector), REGISTER))
+            exact = b.fsub(b.sitofp(dots.get(row, vector), REGISTER), b.fmul(zeros[vector], input_sums[row]))
             return multiply_add(b, exact, b.fmul(scales[vector], input_scales[row]), value)
 
         sums.update(add)
