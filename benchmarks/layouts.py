@@ -49,7 +49,7 @@ MEASURES: dict[str, tuple[Callable[[Any], float], list[str]]] = {
 
 def packed_bytes(model: ModelDescription, degree: int, num_stages: int) -> list[int]:
     """Return the size of each rank's packed weights."""
-    config = EngineConfig(device="cpu", kv_blocks=1, max_model_len=16, cache_weights=False)
+    config = EngineConfig(device="cpu", kv_blocks=1, max_model_len=16, cache_weights=False, compute_dtype="float32")
     sizes = []
     for stage in Stage.all(num_stages):
         caches = stage.caches(model.architecture, caches_of(model.architecture, config))

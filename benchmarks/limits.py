@@ -15,11 +15,13 @@ from llvmlite import ir
 from numba.core import types
 
 from baton.config import DEFAULT_MODEL, EngineConfig
+from baton.engine.cpu.kernels.base.dots import WORDS, add_bfloat16_pairs
 from baton.engine.cpu.kernels.base.jit import I64, Array, emitted
 from baton.engine.cpu.kernels.base.tiles import LANES, LINE_BYTES, REGISTER, Sums, loop
 from baton.engine.cpu.kernels.base.vector import multiply_add, prefetch_line, read, shift
 from baton.engine.cpu.memory import allocate
 from baton.engine.cpu.runner import CpuRunner
+from baton.engine.loading import size_pool
 from baton.engine.runner import Chunk
 from baton.models.architecture import Architecture, Attention, DeltaNet, Experts, Linear, parts_of
 from baton.models.caches import caches_of
@@ -31,7 +33,7 @@ from baton.worker.resources import available_cores
 from benchmarks.common import in_turns, seconds
 
 ROUNDS = 100_000_000
-CHAINS = 12
+CHAINS = 14  # enough to hide the latency of the slowest instruction, and few enough for AVX2's registers
 PROMPT = 1024
 SQUEEZED_BYTES = 1.5
 
@@ -43,6 +45,16 @@ def _multiply(b: ir.IRBuilder, values: Array) -> None:
     sums.load(values.at(), LANES)
     with loop(b, ROUNDS):
         sums.update(lambda row, vector, value: multiply_add(b, x, x, value))
+    sums.store(values.at(), LANES)
+
+
+@emitted(types.void)
+def _multiply_pairs(b: ir.IRBuilder, values: Array) -> None:
+    sums = Sums(b, CHAINS, 1)
+    x = read(b, values.at(), WORDS)
+    sums.load(values.at(), LANES)
+    with loop(b, ROUNDS):
+        add_bfloat16_pairs(b, sums, [x], [x] * CHAINS)
     sums.store(values.at(), LANES)
 
 
@@ -59,6 +71,11 @@ def _read(b: ir.IRBuilder, values: Array, out: Array) -> None:
 @numba.njit(nogil=True)
 def multiply(values: np.ndarray) -> None:
     _multiply(values)
+
+
+@numba.njit(nogil=True)
+def multiply_pairs(values: np.ndarray) -> None:
+    _multiply_pairs(values)
 
 
 @numba.njit(nogil=True)
@@ -94,7 +111,8 @@ def measure(name: str) -> None:
     model = describe(name, has_weights)
     cores = available_cores()
     size = model.architecture
-    config = EngineConfig(kv_blocks=64, max_model_len=PROMPT)
+    config = size_pool(EngineConfig(device="cpu", kv_blocks=64, max_model_len=PROMPT), model)
+    in_bfloat16 = config.compute_dtype == "bfloat16"
     runner = CpuRunner(Weights(model), config, Cores(cores), caches_of(size, config))
     flops, num_bytes = work_of_a_token(size, PROMPT)
     memory = allocate((int(num_bytes) // LINE_BYTES * LINE_BYTES,), np.uint8)
@@ -111,10 +129,13 @@ def measure(name: str) -> None:
         return seconds(lambda: list(pool.map(function, parts)))
 
     zeros = [np.zeros(CHAINS * LANES, np.float32) for _ in range(cores)]
-    peak_s, prefill_s = in_turns(3, partial(on_all_cores, multiply, zeros), partial(seconds, prefill))
-    peak = 2 * cores * ROUNDS * CHAINS * LANES / peak_s / 1e9
+    peak_s, prefill_s = in_turns(
+        3, partial(on_all_cores, multiply_pairs if in_bfloat16 else multiply, zeros), partial(seconds, prefill)
+    )
+    peak = (4 if in_bfloat16 else 2) * cores * ROUNDS * CHAINS * LANES / peak_s / 1e9
     reached = PROMPT * flops / prefill_s / 1e9
-    print(f"{name}\n  prefill: {reached:.0f} of {peak:.0f} GFLOP/s, {reached / peak:.0%}")
+    dtype = "bfloat16" if in_bfloat16 else "float32"
+    print(f"{name}\n  prefill: {reached:.0f} GFLOP/s, {reached / peak:.0%} of the limit of {peak:.0f} in {dtype}")
     step = partial(runner.forward, [Chunk([5], 192, blocks, 1)])
     read_s, step_s = in_turns(
         51, partial(on_all_cores, read_all, np.array_split(memory, cores)), partial(seconds, step)

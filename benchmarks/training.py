@@ -75,7 +75,8 @@ def updates() -> None:
     narrow = load_reference(REAL_MODEL).to(torch.bfloat16).state_dict()
     layer = {name: each for name, each in weights.items() if ".layers.7." in name}
     tensors, config = adapter(0)
-    with without_drafts("--enable-lora") as cluster, Admin(cluster.grpc_address) as admin:
+    flags = "--enable-lora", "--compute-dtype", "float32"  # or float32 weights might be rounded
+    with without_drafts(*flags) as cluster, Admin(cluster.grpc_address) as admin:
 
         def new_adapter() -> None:
             next(iter(tensors.values())).add_(1e-3)

@@ -60,7 +60,7 @@ def load_stage(
             movers.append(CpuMover(pools[0], config, shared[index], head_axis(cache)))
         else:
             movers.append(CpuRanksMover(pools, cache, config))
-    burst_hold = BurstHold(cores) if cores.are_shared and num_threads > 1 else None
+    burst_hold = BurstHold(busy_flag, is_generation_worker=not offers_kv) if busy_flag and num_threads > 1 else None
     parts = DeviceParts(runner, None, CpuRoutines(model.architecture.vocab_size), movers, burst_hold=burst_hold)
     if draft is None:
         return parts

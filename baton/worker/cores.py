@@ -19,10 +19,15 @@ class BusyFlag:
     @classmethod
     def take(cls, path: Path, index: int) -> "BusyFlag":
         """The flag is down now, even if the last process that had it died while it was busy."""
-        with path.open("ab") as file:
-            file.truncate(MAX_WORKERS_PER_NODE * np.dtype(np.int64).itemsize)
-        np.memmap(path, np.int64, "r+")[index] = 0
+        _flags_in(path)[index] = 0
         return cls(str(path), index)
+
+
+def _flags_in(path: Path) -> np.ndarray:
+    """Map a file that has a number for each worker of this machine."""
+    with path.open("ab") as file:
+        file.truncate(MAX_WORKERS_PER_NODE * np.dtype(np.int64).itemsize)
+    return np.asarray(np.memmap(path, np.int64, "r+"))
 
 
 class Cores:
@@ -42,19 +47,23 @@ class Cores:
 class BurstHold:
     """Decides when a context worker keeps finished prompts back, so that it reads the rest of a burst on all cores.
 
-    A handoff wakes the generation worker, which takes half of the cores. So to hold the finished prompts for one more
-    step delays each by that step, and brings each waiting prompt forward by as much. That pays while more are waiting
-    than finished.
+    A handoff wakes a generation worker, and one on this machine takes half of the cores. So to hold the finished
+    prompts for one more step delays each by that step, and brings each waiting prompt forward by as much. That pays
+    while more are waiting than finished.
     """
 
-    def __init__(self, cores: Cores) -> None:
-        self._cores = cores
+    def __init__(self, busy_flag: BusyFlag, is_generation_worker: bool) -> None:
+        self._busy = _flags_in(Path(busy_flag.path))
+        self._generates = _flags_in(Path(f"{busy_flag.path}-generates"))
+        self._generates[busy_flag.index] = is_generation_worker
+        self._others = np.arange(MAX_WORKERS_PER_NODE) != busy_flag.index
         self._num_steps = 0  # for which it has held them so far
 
     def holds(self, num_finished: int, num_waiting: int) -> bool:
         """Tell whether the finished prompts wait for the next step. Call it once before each step."""
-        busy = self._cores.busy
-        has_all_cores = self._cores.are_shared and busy.sum() == busy[self._cores.worker]
-        is_held = 0 < num_finished < num_waiting and has_all_cores and self._num_steps < _MOST_HELD_STEPS
+        is_held = 0 < num_finished < num_waiting and self._num_steps < _MOST_HELD_STEPS and self._would_lose_cores()
         self._num_steps = self._num_steps + 1 if is_held else 0
         return is_held
+
+    def _would_lose_cores(self) -> bool:
+        return bool(self._generates[self._others].any() and not self._busy[self._others].any())

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -241,8 +241,7 @@ class Engine:
         self._ahead = None
         if step is None:
             works = self._schedule(may_preempt=True)
-            if not self._holds_handoffs(works):
-                self._report(deliver)
+            self._report(deliver, self._held_handoffs(works))
             if not works:
                 return self._break_deadlock()
             with self._failing(works):
@@ -251,13 +250,14 @@ class Engine:
             self._finish(step, deliver)
         return True
 
-    def _holds_handoffs(self, works: list[Work]) -> bool:
-        """Tell whether the events wait until these works are done. They never wait for a step that decodes."""
+    def _held_handoffs(self, works: list[Work]) -> list[Job]:
+        """Return the jobs whose handoffs wait until these works are done. None waits for a step that decodes."""
         if not self._burst_hold:
-            return False
-        if not (works and all(work.group.trunk for work in works)):
-            return self._burst_hold.holds(num_finished=0, num_waiting=0)
-        return self._burst_hold.holds(self._jobs.num_unsent_handoffs(), self._scheduler.num_short_prompts())
+            return []
+        reads_only_prompts = works and all(work.group.trunk for work in works)
+        finished = self._jobs.unsent_handoffs() if reads_only_prompts else []
+        num_waiting = self._scheduler.num_short_prompts() if finished else 0
+        return finished if self._burst_hold.holds(len(finished), num_waiting) else []
 
     def _step_in_stages(self, queue: StepQueue, deliver: Deliver) -> bool:
         """Do as `_step` does, with several steps under way."""
@@ -328,9 +328,9 @@ class Engine:
             self._jobs.emit(self._jobs.open[group.job_id], [Reserved(wanted, num_cached)])
         return schedule.works
 
-    def _report(self, deliver: Deliver) -> None:
+    def _report(self, deliver: Deliver, held: Collection[Job] = ()) -> None:
         """Deliver the events. The loop does so only when it is about to wait, so sending them has the GIL."""
-        events = self._jobs.take_events()
+        events = self._jobs.take_events(held)
         changes = self._scheduler.tables.take_changes()
         if events or changes:
             deliver(events, changes)

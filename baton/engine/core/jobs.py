@@ -1,6 +1,6 @@
 """The requests that the engine holds, and the events that it reports about them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -220,10 +220,13 @@ class Jobs:
         else:
             self._unsent[job] = events
 
-    def num_unsent_handoffs(self) -> int:
-        return sum(isinstance(events[-1], Prefilled) for events in self._unsent.values() if events)
+    def unsent_handoffs(self) -> list[Job]:
+        """List the jobs that have just been prefilled, and that a generation worker may go on with."""
+        prefilled = [job for job, events in self._unsent.items() if events and isinstance(events[-1], Prefilled)]
+        return [job for job in prefilled if job.max_length > job.num_prompt + 1]
 
-    def take_events(self) -> dict[Job, list[Event]]:
+    def take_events(self, held: Collection[Job] = ()) -> dict[Job, list[Event]]:
+        """Take the unsent events of all jobs but those that are `held`."""
         events = self._unsent
-        self._unsent = {}
+        self._unsent = {job: events.pop(job) for job in held}
         return events

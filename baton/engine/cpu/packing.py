@@ -56,6 +56,7 @@ class Packer:
     """Given the `records` of an earlier one that packed the same model, it hands those out in order."""
 
     def __init__(self, config: EngineConfig, model: Architecture, records: list[Record] | None = None) -> None:
+        assert config.compute_dtype != "auto", "`size_pool` settles it"
         self._config = config
         self._rounding = rounding_format(config, model)
         self.inputs = self._rounding or formats.Format()  # the format whose inputs all matrices take

@@ -14,6 +14,7 @@ from baton.engine.cpu.kernels.base.threads import fair_share
 from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.memory import round_up
 from baton.engine.cpu.model import Compiled, PackedModel
+from baton.engine.cpu.packing import rounding_format
 from baton.engine.cpu.parts.mixers import span_tokens
 from baton.engine.cpu.program import Exchange
 from baton.engine.cpu.rank import CpuRank, StepCall
@@ -74,7 +75,9 @@ class CpuRunner:
 
     @property
     def fingerprint(self) -> str:
-        return f"{fingerprint(self.digests)}/{self._config.compute_dtype}"
+        rounding = rounding_format(self._config, self._architecture)
+        arithmetic = type(rounding).__name__.lower() if rounding else self._config.compute_dtype
+        return f"{fingerprint(self.digests)}/{arithmetic}"
 
     def forward(self, chunks: list[Chunk], drawn: Sequence[np.ndarray] = ()) -> np.ndarray:
         if drawn:

@@ -253,7 +253,7 @@ def test_trl_learns_and_ends_with_the_same_weights_when_a_worker_is_killed(flags
     pytest.importorskip("trl")
 
     def train(is_killed):
-        with served(REAL_MODEL, "--kv-blocks", 512, "--enable-lora") as cluster:
+        with served(REAL_MODEL, "--kv-blocks", 512, "--enable-lora", "--compute-dtype", "float32") as cluster:
             command = [sys.executable, ROOT / "examples/trl_grpo.py", "--address", cluster.grpc_address, *flags]
             quiet = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
             with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=quiet) as trainer:

@@ -11,11 +11,12 @@ import pytest
 from baton import SamplingParams
 from baton.config import EngineConfig
 from baton.engine.core import pipelining
+from baton.engine.core.jobs import Prefilled
 from baton.errors import StepError
 from baton.gen_worker.service import judge
 from baton.outputs import collect
 from baton.requests.builder import Request
-from baton.worker.cores import BurstHold, BusyFlag, Cores
+from baton.worker.cores import BurstHold, BusyFlag
 from tests.support.by_hand import check_logprobs, full, greedy_reply, hand_backend, state, window
 from tests.support.clusters import run, wait_for
 
@@ -241,22 +242,22 @@ def test_in_stages_a_prompts_pace_is_that_of_its_own_steps(worker_with, monkeypa
         assert engine.prompt_s_per_token == pytest.approx(1, rel=0.05)
 
 
-@pytest.mark.parametrize(("other_is_busy", "expected"), [(False, [6, 2, 2]), (True, [2, 2, 2, 2, 2])])
-def test_a_bursts_handoffs_wait_while_more_prompts_are_left_than_done(worker_with, tmp_path, other_is_busy, expected):
-    """A step finishes two of the ten prompts."""
-    ours, theirs = (Cores(2, BusyFlag.take(tmp_path / "busy", index)) for index in range(2))
-    theirs.set_busy(other_is_busy)
+@pytest.mark.parametrize(("max_tokens", "expected"), [(9, [6, 2, 2]), (1, [2, 2, 2, 2, 2])])
+def test_a_bursts_handoffs_wait_while_more_prompts_are_left_than_done(worker_with, tmp_path, max_tokens, expected):
+    """A step finishes two of the ten prompts. A reply of one token wakes no generation worker, so it does not wait."""
+    ours, _ = (BurstHold(BusyFlag.take(tmp_path / "busy", index), is_generation_worker=index) for index in range(2))
     sent = []
-    with worker_with(ROOMY["full"], BurstHold(ours), max_num_tokens=10) as worker:
+    with worker_with(ROOMY["full"], ours, max_num_tokens=10) as worker:
         engine = worker.backend._engine
         take_events = engine._jobs.take_events
 
-        def counting():
-            sent.append(engine._jobs.num_unsent_handoffs())
-            return take_events()
+        def counting(held):
+            taken = take_events(held)
+            sent.append(sum(isinstance(event, Prefilled) for events in taken.values() for event in events))
+            return taken
 
         async def first_token(prompt):
-            request = Request("", prompt, SamplingParams(seed=0, temperature=0))
+            request = Request("", prompt, SamplingParams(seed=0, temperature=0, max_tokens=max_tokens))
             async with worker.backend.prefill(request, lambda _: None) as handoff:
                 return handoff.first_tokens[0].token_id
 

@@ -20,7 +20,7 @@ from baton.models.tensors.slices import is_exact
 from baton.models.tensors.weights import Weights, fingerprint
 from baton.worker import resources
 from baton.worker.cores import Cores
-from tests.baton.engine.cpu.test_model import BFLOAT16, make_runner
+from tests.baton.engine.cpu.test_model import BFLOAT16, INT8, make_runner
 from tests.support import runners
 from tests.support.adapters import adapted_model, stored
 from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model, with_heads
@@ -34,7 +34,9 @@ QUANTIZED_SIZES = {"num_attention_heads": 8, "intermediate_size": 352}
 
 def computed(model, degree=1, num_stages=1, adapter=None, **settings):
     """Returns the logits, the blocks of each cache with all their heads and layers, and the weights' fingerprint."""
-    config = EngineConfig(kv_blocks=8, max_model_len=128, enable_lora=bool(adapter), **settings)
+    config = EngineConfig(
+        kv_blocks=8, max_model_len=128, enable_lora=bool(adapter), **{"compute_dtype": "float32"} | settings
+    )
     architecture = model.architecture
     caches = caches_of(architecture, config)
     layers = [{} for _ in caches]
@@ -96,11 +98,33 @@ def test_every_format_has_the_bits_of_one_rank(tmp_path, form):
     assert runners.relative_error(logits[:40], reference_logits(load_reference(twin), TOKENS)[5:]) < 1e-3
 
 
-def test_quantized_experts_and_kv_have_the_bits_of_one_rank(tmp_path):
-    check_layouts(describe(save_quantized_model(tmp_path, "awq", **EXPERTS | QUANTIZED_SIZES)[0]), kv_dtype="fp8")
+@pytest.mark.parametrize("settings", [{}, INT8], ids=str)
+def test_quantized_experts_and_kv_have_the_bits_of_one_rank(tmp_path, settings):
+    model = describe(save_quantized_model(tmp_path, "awq", **EXPERTS | QUANTIZED_SIZES)[0])
+    check_layouts(model, kv_dtype="fp8", **settings)
 
 
-@pytest.mark.parametrize("settings", [BFLOAT16, {"quantization": "int8"}, {"squeeze_weights": False}], ids=str)
+@pytest.mark.parametrize("form", ["int4", "int4-channels", "gptq", "mxfp4"])
+def test_four_bits_by_int8_have_the_bits_of_one_rank(tmp_path, form):
+    check_layouts(describe(save_quantized_model(tmp_path, form, **QUANTIZED_SIZES)[0]), **INT8)
+
+
+def test_an_adapter_on_four_bits_by_int8_has_the_bits_of_one_rank(tmp_path):
+    folder, twin = save_quantized_model(tmp_path / "model", "awq", **QUANTIZED_SIZES)
+    reference = adapted_model(twin)
+    reference.save_pretrained(tmp_path / "adapter")
+    model = describe(folder)
+    logits = check_layouts(model, adapter=stored(model, tmp_path / "adapter", tmp_path / "store"), **INT8)
+    expected = reference_logits(reference, TOKENS)[5:]
+    plain = computed(model, **INT8)[0]
+    assert runners.relative_error(logits[:40], expected) < 0.2 * runners.relative_error(plain[:40], expected)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [BFLOAT16, {"quantization": "int8"}, {"quantization": "int8"} | INT8, {"squeeze_weights": False}],
+    ids=str,
+)
 def test_rounded_weights_and_inputs_have_the_bits_of_one_rank(tmp_path, settings):
     check_layouts(describe(save_tiny_model(tmp_path, **with_heads(8, {"intermediate_size": 600}))), **settings)
 

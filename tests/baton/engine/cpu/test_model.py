@@ -232,13 +232,16 @@ def test_busy_workers_divide_the_cores(busy, num_cores, shares):
     assert [fair_share(np.array(busy), worker, num_cores) for worker in range(len(busy))] == shares
 
 
-def test_finished_prompts_are_held_while_more_are_waiting_and_no_other_worker_is_busy(tmp_path):
-    ours, theirs = (Cores(2, BusyFlag.take(tmp_path / "busy", index)) for index in range(2))
-    ours.set_busy(True)
-    hold = BurstHold(ours)
+def test_finished_prompts_are_held_while_more_are_waiting_and_a_generation_worker_is_idle_here(tmp_path):
+    ours, theirs = (BusyFlag.take(tmp_path / "busy", index) for index in range(2))
+    Cores(2, ours).set_busy(True)
+    hold = BurstHold(ours, is_generation_worker=False)
+    BurstHold(theirs, is_generation_worker=False)
+    assert not hold.holds(1, 100)
+    BurstHold(theirs, is_generation_worker=True)
     assert [hold.holds(*counts) for counts in [(0, 1), (1, 15), (7, 9), (13, 3)]] == [False, True, True, False]
     assert [hold.holds(1, 100) for _ in range(4)] == [True, True, True, False]
-    theirs.set_busy(True)
+    Cores(2, theirs).set_busy(True)
     assert not hold.holds(1, 100)
 
 

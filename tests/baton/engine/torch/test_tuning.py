@@ -103,12 +103,13 @@ def test_slices_are_spread_over_the_gpu_only_once_the_tuner_has_found_that_quick
     assert torch.equal(tree_sum(before.unbind()), tree_sum(after.unbind()))
 
 
+@pytest.mark.skipif(not cublas.CAN_FORBID_SPLIT_K, reason="needs torch 2.10")
 @pytest.mark.parametrize("library_agrees", [True, False])
 def test_cublas_runs_only_at_sizes_where_it_gave_the_same_bits(monkeypatch, library_agrees):
     """The library is replaced by one that is known to agree, or to differ in one bit of one output."""
     monkeypatch.setattr(cublas, "_LEAST_OUTPUTS", 0)
     monkeypatch.setattr(cublas, "_is_exact", cache(cublas._is_exact.__wrapped__))
-    inputs = normal(513, 32, dtype=torch.float16)
+    inputs = normal(1024, 32, dtype=torch.float16)
     weight = Weight(normal(16, 32, dtype=torch.float16))
     expected = cuda.matmul(inputs, weight)
     assert_close(cublas._multiply(inputs, weight.values, torch.empty_like(expected)), plain.matmul(inputs, weight))

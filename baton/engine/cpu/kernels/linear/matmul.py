@@ -71,6 +71,15 @@ class StripScales(NamedTuple):
     runs: np.ndarray  # [strips]: the run that each is in
 
 
+class _ScalesAt(NamedTuple):
+    """Where a tile is among a matrix's `StripScales`, if that has any."""
+
+    matrix: StripScales | None
+    strip: int
+    group_offset: int  # in bytes
+    ahead_bytes: int  # from this group to the next one that the thread needs
+
+
 class How(NamedTuple):
     """What becomes of a product."""
 
@@ -140,6 +149,14 @@ def _rows_of_one_tile(b: ir.IRBuilder, weights: Array) -> ir.Value:
     return I64(sum(_num_panels(form, height) == _PANELS for height in range(1, form.tile_rows + 1)))
 
 
+def _tile_scales(at: Any) -> TileScales | None:
+    """`at` is a `_ScalesAt` of IR values."""
+    if at.matrix is None:
+        return None
+    scales, zeros, runs = at.matrix
+    return TileScales(scales, zeros, runs.at(at.strip), at.group_offset, at.ahead_bytes)
+
+
 @emitted(types.int64)
 def _tile(b: ir.IRBuilder, left: list[Any], right: list[Any], ahead: list[Any], result: list[Any]) -> ir.Value:
     """Add the product of some rows and as many panels as fit beside them. Returns how many that is.
@@ -147,7 +164,7 @@ def _tile(b: ir.IRBuilder, left: list[Any], right: list[Any], ahead: list[Any], 
     In a format with `factors`, it replaces what was there.
     """
     inputs, strip, num_strips, row, num_rows = left
-    weights, offset, panel, (scaling, first_strip, *distances) = right
+    weights, offset, panel, scales_at = right
     out, out_row = result
     form = FORMATS[weights.dtype]
     first = inputs.at(strip, row)
@@ -155,7 +172,7 @@ def _tile(b: ir.IRBuilder, left: list[Any], right: list[Any], ahead: list[Any], 
     group = shift(b, weights.at(), offset)
     target = out.at(out_row, b.mul(panel, I64(PANEL)))
     prefetch = pointer_to(b, ahead[0]), ahead[1]
-    scales = scaling and TileScales(scaling[0], scaling[1], scaling[2].at(first_strip), *distances)
+    scales = _tile_scales(_ScalesAt(*scales_at))
     for height in each_height(b, num_rows, form.tile_rows):
         count = _num_panels(form, height)
         sums = Sums(b, height, 2 * count)
@@ -182,7 +199,7 @@ def _pass_over(left: Any, weights: Any, ahead: Any, out: np.ndarray) -> float:
     `ahead` is (address, pace, bytes for each panel of a pass). Returns how far the prefetching got.
     """
     inputs, strip, num_strips, first_row, num_rows = left
-    data, offset, scaling = weights
+    data, offset, scales_at = weights
     fetched, pace, panel_bytes = ahead
     num_passes = _num_passes(data, num_rows)
     start = 0
@@ -191,7 +208,7 @@ def _pass_over(left: Any, weights: Any, ahead: Any, out: np.ndarray) -> float:
         panel = 0
         while panel < _PANELS:
             rows = (inputs, strip, num_strips, first_row + start, stop - start)
-            taken = _tile(rows, (data, offset, panel, scaling), (int(fetched), pace), (out, start))
+            taken = _tile(rows, (data, offset, panel, scales_at), (int(fetched), pace), (out, start))
             panel += taken
             fetched = fetched + taken * panel_bytes
         start = stop
@@ -212,8 +229,8 @@ def _multiply_in_place(product: Product, rows: Any, offset: int, task: Task, ind
     data, _, _, _, edges = product.packed
     num_passes = _num_passes(data, num_rows)
     first, count = edges[index], edges[index + 1] - edges[index]
-    scaling = (product.strip_scales, first, offset, task.ahead - np.int64(data.ctypes.data) - offset)
-    weights = (data, offset + first * _strip_bytes(data) + index * _scale_bytes(data), scaling)
+    scales_at = _ScalesAt(product.strip_scales, first, offset, task.ahead - np.int64(data.ctypes.data) - offset)
+    weights = (data, offset + first * _strip_bytes(data) + index * _scale_bytes(data), scales_at)
     ahead = (fetched, (256 + num_passes - 1) // num_passes, count * _strip_bytes(data) / (num_passes * _PANELS))
     left = (product.inputs, _first_input(product, task) + first, count, first_row, num_rows)
     return _pass_over(left, weights, ahead, product.products[task.thread, 0])
@@ -235,6 +252,7 @@ def _multiply_squeezed(product: Product, rows: Any, offset: int, task: Task, ind
     tile_pace = 0 if has_few_rows else (_SQUEEZED_PACE + num_passes - 1) // num_passes
     panel_share = _SQUEEZED_STRIP_BYTES / (num_passes * _PANELS)
     first_input = _first_input(product, task)
+    unused = _ScalesAt(product.strip_scales, 0, 0, 0)  # this is compiled for formats with scales too, but never runs
     stop = edges[index + 1]
     for strip in range(edges[index], stop, turn):
         count = min(turn, stop - strip)
@@ -244,7 +262,7 @@ def _multiply_squeezed(product: Product, rows: Any, offset: int, task: Task, ind
         patch = expand(data, offset, span, patches, patch, expanded)
         left = (product.inputs, first_input + strip, count, first_row, num_rows)
         prefetching = (float(ahead), tile_pace, count * panel_share)
-        _pass_over(left, (expanded, 0, (product.strip_scales, 0, 0, 0)), prefetching, product.products[task.thread, 0])
+        _pass_over(left, (expanded, 0, unused), prefetching, product.products[task.thread, 0])
     return patch
 
 
@@ -267,7 +285,7 @@ def _multiply_scaled(
         strip = scaling.edges[np.uint64(run)]
         count = scaling.edges[np.uint64(run + 1)] - strip
         left = (product.inputs, strip, count, first_row, num_rows)
-        weights = (data, offset + strip * _strip_bytes(data), (None, 0, 0, 0))
+        weights = (data, offset + strip * _strip_bytes(data), _ScalesAt(None, 0, 0, 0))
         fetched = _pass_over(left, weights, (fetched, pace, count * panel_share), sums)
         for at in range(0, tail_share, LINE_BYTES):
             _prefetch(task.ahead + weight_bytes + run * tail_share + at)

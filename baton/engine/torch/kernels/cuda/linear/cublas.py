@@ -1,7 +1,8 @@
 """cuBLASLt without split-K, as one of the tuner's candidates for a plain matmul in a large step.
 
-The library chooses its kernel by the exact number of rows, and promises no order of adding. So the first time that a
-size comes up, a worker compares the two on random operands, and it uses the library only if no bit differs.
+The library chooses its kernel by the exact number of rows, and promises no order of adding. So a worker compares the
+two on random operands at each size, and uses the library only if no bit differs. The sizes are the powers of two, which
+a worker runs at its start. A step that is full of prompts has such a size by default.
 """
 
 from functools import cache
@@ -19,14 +20,14 @@ _SETTINGS = {
     torch.bfloat16: "allow_bf16_reduced_precision_reduction",
     torch.float16: "allow_fp16_reduced_precision_reduction",
 }
+CAN_FORBID_SPLIT_K = hasattr(torch.backends.cuda.matmul, f"{_SETTINGS[torch.float16]}_split_k")  # since torch 2.10
 
 
 def is_candidate(inputs: Tensor, weight: Weight, out: Tensor) -> bool:
-    """A step in a graph has none, since it could not wait for the comparison. Torch can forbid split-K since 2.10."""
+    """A step in a graph has none, since it could not wait for the comparison."""
     is_plain = weight.scales is None and weight.bias is None and out.dtype == inputs.dtype
-    is_large = len(inputs) > GRAPH_ROWS[-1] and out.numel() >= _LEAST_OUTPUTS
-    setting = _SETTINGS.get(inputs.dtype)
-    return is_plain and is_large and hasattr(torch.backends.cuda.matmul, f"{setting}_split_k")
+    is_large = len(inputs) > GRAPH_ROWS[-1] and len(inputs).bit_count() == 1 and out.numel() >= _LEAST_OUTPUTS
+    return CAN_FORBID_SPLIT_K and is_plain and is_large and inputs.dtype in _SETTINGS
 
 
 def multiply_if_exact(inputs: Tensor, weight: Weight, out: Tensor, tile: Tile) -> bool:

@@ -21,7 +21,7 @@ from baton.engine.torch.kernels.interface import Choices, Parts, Slices, Weight
 
 logger = logging.getLogger(__name__)
 
-_MAX_SPREAD_ROWS = 256  # with more, the slices' sums would be more bytes than the weights
+_MOST_TUNED_ROWS = 256  # the tuner spreads no larger step, whose sums would take more bytes than the weights
 # The registers of a thread that may hold sums, of its 255. Fewer are left where the operands pass through registers.
 _SUM_REGISTERS = 192
 _FRUGAL_SUM_REGISTERS = 128
@@ -51,7 +51,7 @@ def sliced_matmul(
     per_program = 1
     if not choices and fits_tiles(weight.slices) and joins_exactly(inputs.device, Operands.of(inputs, weight)):
         per_program = _largest_branch(count if out is None else count // len(out))
-    if per_program > 1 and len(inputs) <= _MAX_SPREAD_ROWS:
+    if per_program > 1 and len(inputs) <= _MOST_TUNED_ROWS:
         shapes = [(size,) for size in dict.fromkeys([per_program, run_length(per_program), 1])]
         scratch = inputs.new_empty(len(inputs), weight.num_features, dtype=torch.float32)
         (per_program,) = best_shape(
