@@ -1,4 +1,4 @@
-"""Start-up time without and with compiled kernels, and the memory of all processes. Linux only.
+"""Start-up time, first without and then with compiled kernels, and the memory of all processes. Linux only.
 
 Arguments are for `baton serve`, such as a model.
 """
@@ -17,7 +17,7 @@ from tests.support.clusters import served
 def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         env = os.environ | {"XDG_CACHE_HOME": cache, "HF_HOME": HF_HOME}
-        for name in ("first", "second"):
+        for name in ("first", "second", "third", "fourth"):
             start = time.perf_counter()
             # A pool of one block is as good as none.
             with served(*sys.argv[1:], "--kv-blocks", 1, env=env) as cluster:
