@@ -229,7 +229,8 @@ def _multiply_in_place(product: Product, rows: Any, offset: int, task: Task, ind
     data, _, _, _, edges = product.packed
     num_passes = _num_passes(data, num_rows)
     first, count = edges[index], edges[index + 1] - edges[index]
-    scales_at = _ScalesAt(product.strip_scales, first, offset, task.ahead - np.int64(data.ctypes.data) - offset)
+    ahead_bytes = int(task.ahead - np.int64(data.ctypes.data) - offset)
+    scales_at = _ScalesAt(product.strip_scales, first, offset, ahead_bytes)
     weights = (data, offset + first * _strip_bytes(data) + index * _scale_bytes(data), scales_at)
     ahead = (fetched, (256 + num_passes - 1) // num_passes, count * _strip_bytes(data) / (num_passes * _PANELS))
     left = (product.inputs, _first_input(product, task) + first, count, first_row, num_rows)
