@@ -51,8 +51,7 @@ def load_stage(
     shared = [SharedPool(cache.num_blocks * block_bytes(cache, config)) if is_shared else None for cache in caches]
     weights = Weights(model, progress, stage=stage)
     files = [pool.file for pool in shared if pool]
-    cores = Cores(num_threads, busy_flag)
-    runner = CpuRunner(weights, config, cores, caches, degree, files)
+    runner = CpuRunner(weights, config, Cores(num_threads, busy_flag), caches, degree, files)
     movers: list[KvMover] = []
     for index, cache in enumerate(caches):
         pools = [rank.pools[index] for rank in runner.ranks]

@@ -37,7 +37,7 @@ class Cores:
         self.num_cores = num_cores
         self.are_shared = busy_flag is not None
         self.worker = busy_flag.index if busy_flag else 0
-        self.busy = np.asarray(np.memmap(busy_flag.path, np.int64, "r+")) if busy_flag else np.zeros(1, np.int64)
+        self.busy = _flags_in(Path(busy_flag.path)) if busy_flag else np.zeros(1, np.int64)
         self.set_busy(False)
 
     def set_busy(self, busy: bool) -> None:
