@@ -80,6 +80,7 @@ def _model_info(info: pb.ModelInfo) -> ModelInfo:
         weights_digest=info.weights_digest,
         adapters=dict(info.adapters),
         settings_digest=info.settings_digest,
+        arithmetic=dict(info.arithmetic),
     )
 
 

@@ -28,6 +28,7 @@ class ModelInfo:
     weights_digest: str = field(default="", compare=False)  # it covers the arithmetic too; "" if unknown
     adapters: dict[str, str] = field(default_factory=dict, compare=False)  # each adapter's digest, by its name
     settings_digest: str = field(default="", compare=False)  # it covers the other settings that decide a reply
+    arithmetic: dict[str, str] = field(default_factory=dict, compare=False)  # what else decides the logits, by name
 
 
 class FinishReason(Enum):

@@ -19,6 +19,7 @@ from typing import Any
 from baton.checks import FieldError
 from baton.concurrency import BackgroundTasks, until
 from baton.config import RouterConfig
+from baton.config.arithmetic import logits_fields
 from baton.errors import BatonError, UnavailableError
 from baton.requests.builder import Request
 from baton.router.attempt import Suspects
@@ -145,6 +146,11 @@ class Router:
         if digest := min((each.arithmetic.weights for each in serving), default=""):
             self._last_digest = {version: digest}
         return self._last_digest.get(version, "")
+
+    @property
+    def arithmetic(self) -> dict[str, str]:
+        """Return what decides the logits in the workers that have told it, whatever their role."""
+        return logits_fields(each.arithmetic for each in self._workers.values() if each.reply_key)
 
     def follow(self, view: View) -> None:
         """Act on a view of the controller's, unless a later one has come already. Following one twice does no harm."""

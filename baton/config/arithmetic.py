@@ -1,13 +1,14 @@
 """When are two workers compatible? This is the one record of whether they compute the same bits.
 
 Each worker describes itself in an `Arithmetic`. It sends that record to every router when their channel opens, and
-with every offer of KV. Three decisions rest on it:
+with every offer of KV. Four decisions rest on it:
 
 | Decision | The records must agree on | Where it is made |
 | --- | --- | --- |
 | A worker may pull another's KV | `KV_FIELDS` | `Candidate.can_pair_with` in the router, `Peers.open` in the worker |
 | A reply that has begun may move to another worker | `REPLY_FIELDS` | `Admission` in the router |
 | A worker may load KV that another has stored in a tier | Every field | The tier, which names KV by `storage_key` |
+| A trainer computes the workers' logprobs | `LOGITS_FIELDS` | `check` in `baton.trainers.exact` |
 
 Ranks and stages change no bit, so the record does not name them. It names only the number of slices in a sum, which
 differs at a degree that cannot share out the model's own.
@@ -18,6 +19,7 @@ every field is equal. A CPU worker and a GPU worker never pair, because `weights
 """
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import astuple, dataclass
 
 KV_FIELDS = ("backend", "version", "model", "weights", "quantization", "kv_dtype", "block_size", "kv_layout")
@@ -25,6 +27,8 @@ KV_FIELDS = ("backend", "version", "model", "weights", "quantization", "kv_dtype
 # The processor is not either. Answers are exact only on one kind of processor, but a reply whose worker is lost should
 # rather go on with other rounding than fail.
 REPLY_FIELDS = ("backend", "version", "quantization", "kv_dtype", "compute_dtype", "device", "num_slices")
+# All that decides the logits of given weights. Blocks, drafters and the weights' stored types do not.
+LOGITS_FIELDS = (*REPLY_FIELDS, "layers", "processor", "kernels")
 # The options that every worker of a cluster must have alike, in both roles and across a restart. Otherwise the workers
 # could not pull each other's KV.
 KV_OPTIONS = (
@@ -59,6 +63,8 @@ class Arithmetic:
     # Empty until the worker pulls KV from a worker whose record differs at all, and from then on a random name. Its
     # pool then holds bits that it would not have computed, so it stops writing to its tiers.
     foreign_kv: str = ""
+    layers: str = ""  # a digest of those parts of the model's description that make its logits
+    kernels: str = ""  # the part of `build` that a trainer shares: a digest of the kernels' code, and their compiler
 
     def kv_conflict(self, other: "Arithmetic") -> str | None:
         """Name the first field that keeps one worker from pulling the other's KV. Return None if there is none."""
@@ -79,6 +85,13 @@ class Arithmetic:
     def storage_key(self) -> str:
         """The name under which the worker stores KV in its tiers."""
         return _digest(astuple(self))
+
+
+def logits_fields(records: Iterable[Arithmetic]) -> dict[str, str]:
+    """Spell out the `LOGITS_FIELDS` of some workers. Where they differ, a field lists all of their values."""
+    distinct = set(records)
+    values = {name: sorted({str(getattr(each, name)) for each in distinct}) for name in LOGITS_FIELDS}
+    return {name: " and ".join(each) for name, each in values.items() if each}
 
 
 def _digest(values: object) -> str:

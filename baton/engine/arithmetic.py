@@ -1,9 +1,9 @@
-"""Fill in the `Arithmetic` of a worker that runs Baton's own engine."""
+"""Settle and describe the arithmetic of Baton's own engine, in a worker or in a trainer."""
 
 import ast
 import dataclasses
 import importlib.metadata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,12 @@ import xxhash
 
 from baton.config import EngineConfig
 from baton.config.arithmetic import Arithmetic
+from baton.config.engine import ComputeDtype
+from baton.config.options import OptionError
+from baton.engine.cpu.kernels.base import dots
 from baton.engine.cpu.kernels.base.jit import FEATURES
 from baton.engine.runner import Runner
+from baton.models.architecture import Architecture
 from baton.models.caches import caches_of
 from baton.models.description import ModelDescription
 from baton.models.tensors.slices import num_slices
@@ -31,33 +35,67 @@ _FILES_THAT_COMPUTE = (
 )
 
 
-def arithmetic_of(
-    model: ModelDescription, config: EngineConfig, runner: Runner, stages: Sequence[Arithmetic] = ()
-) -> Arithmetic:
-    """`stages` are the records of the worker's earlier stages, whose machines may differ from its own."""
+def with_compute_dtype(config: EngineConfig, model: Architecture, stored_dtype: Callable[[], str]) -> EngineConfig:
+    """Settle `auto` for a checkpoint whose floats have `stored_dtype`. `config` has its device settled.
+
+    The dtype then stays, so that new weights take the same memory and the same arithmetic.
+    """
+    if config.compute_dtype == "int8" and not dots.HAS_INT8:
+        raise OptionError("compute_dtype", "int8 needs a processor with AVX2")
+    if config.compute_dtype == "auto":
+        return dataclasses.replace(config, compute_dtype=_quickest_dtype(config, model, stored_dtype()))
+    return config
+
+
+def _quickest_dtype(config: EngineConfig, model: Architecture, stored: str) -> ComputeDtype:
+    if config.device == "cuda":
+        return "float16" if stored == "float16" and not model.overflows_float16 else "bfloat16"
+    if config.quantization == "int8" or model.has_four_bits:
+        return "int8" if dots.HAS_INT8 else "float32"
+    return "bfloat16" if stored == "bfloat16" and dots.HAS_BFLOAT16 and not model.is_quantized else "float32"
+
+
+def arithmetic_of_logits(model: Architecture, config: EngineConfig) -> Arithmetic:
+    """Fill in the `LOGITS_FIELDS`, which a trainer can know of itself too. `config` is settled."""
     processor = _digest(sorted(FEATURES))
-    libraries = ["numpy", "torch" if config.device == "cuda" else "numba"]
-    versions = [importlib.metadata.version(name) for name in libraries]
+    compiler = f"Numba {importlib.metadata.version('numba')}"
     if config.device == "cuda":
         import torch
 
         processor = torch.cuda.get_device_name()
-        versions.append(importlib.import_module("triton").__version__)
-    formats = runner.weights.dtypes(), [cache.kind for cache in caches_of(model.architecture, config)]
-    build = _digest([_KERNELS, versions, formats])
+        compiler = f"Triton {importlib.import_module('triton').__version__}"
+    layers = model.embedding, model.embedding_scale, model.branches, model.norm, model.head
     return Arithmetic(
         backend=config.backend,
         version=ARITHMETIC_VERSION,
-        model=_digest(without_defaults(model.architecture)),
-        weights=runner.fingerprint,
+        layers=_digest(without_defaults(layers)),
         quantization=config.quantization or "",
         kv_dtype=config.kv_dtype,
-        block_size=config.block_size,
-        kv_layout=runner.kv_layout,
         compute_dtype=config.compute_dtype,
         device=config.device,
-        num_slices=num_slices(model.architecture, config.tensor_parallel_size),
-        processor=_joined([*(each.processor for each in stages), processor]),
+        num_slices=num_slices(model, config.tensor_parallel_size),
+        processor=processor,
+        kernels=f"{_KERNELS} by {compiler}",
+    )
+
+
+def arithmetic_of(
+    model: ModelDescription, config: EngineConfig, runner: Runner, stages: Sequence[Arithmetic] = ()
+) -> Arithmetic:
+    """`stages` are the records of the worker's earlier stages, whose machines may differ from its own."""
+    own = arithmetic_of_logits(model.architecture, config)
+    libraries = ["numpy", "torch"] if config.device == "cuda" else ["numpy"]
+    versions = [importlib.metadata.version(name) for name in libraries]
+    formats = runner.weights.dtypes(), [cache.kind for cache in caches_of(model.architecture, config)]
+    build = _digest([own.kernels, versions, formats])
+    return dataclasses.replace(
+        own,
+        model=_digest(without_defaults(model.architecture)),
+        weights=runner.fingerprint,
+        block_size=config.block_size,
+        kv_layout=runner.kv_layout,
+        processor=_joined([*(each.processor for each in stages), own.processor]),
+        kernels=_joined([*(each.kernels for each in stages), own.kernels]),
         build=_joined([*(each.build for each in stages), build]),
     )
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -11,13 +10,10 @@ from filelock import FileLock
 
 from baton.config import EngineConfig, Role
 from baton.config.arithmetic import Arithmetic
-from baton.config.engine import ComputeDtype
-from baton.config.options import OptionError
-from baton.engine.arithmetic import arithmetic_of
+from baton.engine.arithmetic import arithmetic_of, with_compute_dtype
 from baton.engine.backend import NativeBackend
 from baton.engine.children import WorkerLost
 from baton.engine.core.engine import Engine
-from baton.engine.cpu.kernels.base import dots
 from baton.engine.cpu.kernels.base.jit import CACHE_FOLDER
 from baton.engine.cpu.layout import block_bytes
 from baton.engine.devices import choose_device
@@ -146,22 +142,7 @@ def _settle(config: EngineConfig, model: ModelDescription, draft: ModelDescripti
         check_options(draft.architecture, config, is_draft=True)
     if draft and (size := draft.architecture.vocab_size) != architecture.vocab_size:
         raise StartupError(f"the draft model has {size} tokens, but the model has {architecture.vocab_size}")
-    if config.compute_dtype == "int8" and not dots.HAS_INT8:
-        raise OptionError("compute_dtype", "int8 needs a processor with AVX2")
-    if config.compute_dtype == "auto":  # it stays, so new weights take the same memory and the same arithmetic
-        return replace(config, compute_dtype=_quickest_dtype(config, model))
-    return config
-
-
-def _quickest_dtype(config: EngineConfig, model: ModelDescription) -> ComputeDtype:
-    """Return what `auto` stands for with this checkpoint, on this machine."""
-    architecture = model.architecture
-    stored = Weights(model).float_dtype().name
-    if config.device == "cuda":
-        return "float16" if stored == "float16" and not architecture.overflows_float16 else "bfloat16"
-    if config.quantization == "int8" or architecture.has_four_bits:
-        return "int8" if dots.HAS_INT8 else "float32"
-    return "bfloat16" if stored == "bfloat16" and dots.HAS_BFLOAT16 and not architecture.is_quantized else "float32"
+    return with_compute_dtype(config, architecture, lambda: Weights(model).float_dtype().name)
 
 
 def _pool_bytes(cache: Cache, config: EngineConfig) -> int:

@@ -70,14 +70,21 @@ def as_tensors(factors: dict[str, Factors]) -> dict[str, np.ndarray]:
 
 
 class Adapter:
-    def __init__(self, model: Architecture, files: tuple[str, ...]) -> None:
+    def __init__(self, factors: dict[int, Factors]) -> None:
+        """`factors` are by the numbers that `adaptable_modules` gives."""
+        self._factors = factors
+
+    @classmethod
+    def read(cls, model: Architecture, files: tuple[str, ...]) -> "Adapter":
         """The files have `as_tensors` of its factors."""
         entries = read_entries(files)
-        self._factors = {
-            number: Factors(entries[f"{module}.down"].view(), entries[f"{module}.up"].view())
-            for module, number in adaptable_modules(model).items()
-            if f"{module}.up" in entries
-        }
+        return cls(
+            {
+                number: Factors(entries[f"{module}.down"].view(), entries[f"{module}.up"].view())
+                for module, number in adaptable_modules(model).items()
+                if f"{module}.up" in entries
+            }
+        )
 
     def blocks(self, site: Site) -> Iterator[Block]:
         modules, rows = np.divmod(site.origins - 1, _ROWS)

@@ -448,8 +448,15 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("model", "vocab_size", "max_model_len", "end_ids", "weights_version", "weights_digest", "adapters", "settings_digest")
+    __slots__ = ("model", "vocab_size", "max_model_len", "end_ids", "weights_version", "weights_digest", "adapters", "settings_digest", "arithmetic")
     class AdaptersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class ArithmeticEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -464,6 +471,7 @@ class ModelInfo(_message.Message):
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
     model: str
     vocab_size: int
     max_model_len: int
@@ -472,4 +480,5 @@ class ModelInfo(_message.Message):
     weights_digest: str
     adapters: _containers.ScalarMap[str, str]
     settings_digest: str
-    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., end_ids: _Optional[_Iterable[int]] = ..., weights_version: _Optional[str] = ..., weights_digest: _Optional[str] = ..., adapters: _Optional[_Mapping[str, str]] = ..., settings_digest: _Optional[str] = ...) -> None: ...
+    arithmetic: _containers.ScalarMap[str, str]
+    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., end_ids: _Optional[_Iterable[int]] = ..., weights_version: _Optional[str] = ..., weights_digest: _Optional[str] = ..., adapters: _Optional[_Mapping[str, str]] = ..., settings_digest: _Optional[str] = ..., arithmetic: _Optional[_Mapping[str, str]] = ...) -> None: ...

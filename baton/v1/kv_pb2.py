@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from baton.v1 import inference_pb2 as baton_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x11\x62\x61ton/v1/kv.proto\x12\x08\x62\x61ton.v1\x1a\x18\x62\x61ton/v1/inference.proto\"\x8e\x02\n\nArithmetic\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x05\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0f\n\x07weights\x18\x04 \x01(\t\x12\x14\n\x0cquantization\x18\x05 \x01(\t\x12\x10\n\x08kv_dtype\x18\x06 \x01(\t\x12\x12\n\nblock_size\x18\x07 \x01(\x05\x12\x11\n\tkv_layout\x18\x08 \x01(\t\x12\x15\n\rcompute_dtype\x18\t \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\n \x01(\t\x12\x12\n\nnum_slices\x18\x0b \x01(\x05\x12\x11\n\tprocessor\x18\x0c \x01(\t\x12\r\n\x05\x62uild\x18\r \x01(\t\x12\x12\n\nforeign_kv\x18\x0e \x01(\t\"|\n\x08KvSource\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x12\n\nhandoff_id\x18\x02 \x01(\t\x12(\n\narithmetic\x18\x03 \x01(\x0b\x32\x14.baton.v1.Arithmetic\x12\x0e\n\x06opaque\x18\x04 \x01(\x0c\x12\x11\n\tsignature\x18\x05 \x01(\x0c\"`\n\x0e\x46\x65tchKvRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\x05\x12\x12\n\nnum_blocks\x18\x03 \x01(\x05\x12\x11\n\thold_only\x18\x04 \x01(\x08\"8\n\x0f\x46\x65tchKvResponse\x12%\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x15.baton.v1.TensorFrame\"$\n\x0eWatchKvRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\"0\n\nKvProgress\x12\x12\n\nnum_blocks\x18\x01 \x01(\x05\x12\x0e\n\x06opaque\x18\x02 \x01(\x0c\x32\x8b\x01\n\nKvTransfer\x12@\n\x07\x46\x65tchKv\x12\x18.baton.v1.FetchKvRequest\x1a\x19.baton.v1.FetchKvResponse0\x01\x12;\n\x07WatchKv\x12\x18.baton.v1.WatchKvRequest\x1a\x14.baton.v1.KvProgress0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x11\x62\x61ton/v1/kv.proto\x12\x08\x62\x61ton.v1\x1a\x18\x62\x61ton/v1/inference.proto\"\xaf\x02\n\nArithmetic\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x05\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0f\n\x07weights\x18\x04 \x01(\t\x12\x14\n\x0cquantization\x18\x05 \x01(\t\x12\x10\n\x08kv_dtype\x18\x06 \x01(\t\x12\x12\n\nblock_size\x18\x07 \x01(\x05\x12\x11\n\tkv_layout\x18\x08 \x01(\t\x12\x15\n\rcompute_dtype\x18\t \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\n \x01(\t\x12\x12\n\nnum_slices\x18\x0b \x01(\x05\x12\x11\n\tprocessor\x18\x0c \x01(\t\x12\r\n\x05\x62uild\x18\r \x01(\t\x12\x12\n\nforeign_kv\x18\x0e \x01(\t\x12\x0e\n\x06layers\x18\x0f \x01(\t\x12\x0f\n\x07kernels\x18\x10 \x01(\t\"|\n\x08KvSource\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x12\n\nhandoff_id\x18\x02 \x01(\t\x12(\n\narithmetic\x18\x03 \x01(\x0b\x32\x14.baton.v1.Arithmetic\x12\x0e\n\x06opaque\x18\x04 \x01(\x0c\x12\x11\n\tsignature\x18\x05 \x01(\x0c\"`\n\x0e\x46\x65tchKvRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\x05\x12\x12\n\nnum_blocks\x18\x03 \x01(\x05\x12\x11\n\thold_only\x18\x04 \x01(\x08\"8\n\x0f\x46\x65tchKvResponse\x12%\n\x06\x66rames\x18\x01 \x03(\x0b\x32\x15.baton.v1.TensorFrame\"$\n\x0eWatchKvRequest\x12\x12\n\nhandoff_id\x18\x01 \x01(\t\"0\n\nKvProgress\x12\x12\n\nnum_blocks\x18\x01 \x01(\x05\x12\x0e\n\x06opaque\x18\x02 \x01(\x0c\x32\x8b\x01\n\nKvTransfer\x12@\n\x07\x46\x65tchKv\x12\x18.baton.v1.FetchKvRequest\x1a\x19.baton.v1.FetchKvResponse0\x01\x12;\n\x07WatchKv\x12\x18.baton.v1.WatchKvRequest\x1a\x14.baton.v1.KvProgress0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,17 +23,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.v1.kv_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_ARITHMETIC']._serialized_start=58
-  _globals['_ARITHMETIC']._serialized_end=328
-  _globals['_KVSOURCE']._serialized_start=330
-  _globals['_KVSOURCE']._serialized_end=454
-  _globals['_FETCHKVREQUEST']._serialized_start=456
-  _globals['_FETCHKVREQUEST']._serialized_end=552
-  _globals['_FETCHKVRESPONSE']._serialized_start=554
-  _globals['_FETCHKVRESPONSE']._serialized_end=610
-  _globals['_WATCHKVREQUEST']._serialized_start=612
-  _globals['_WATCHKVREQUEST']._serialized_end=648
-  _globals['_KVPROGRESS']._serialized_start=650
-  _globals['_KVPROGRESS']._serialized_end=698
-  _globals['_KVTRANSFER']._serialized_start=701
-  _globals['_KVTRANSFER']._serialized_end=840
+  _globals['_ARITHMETIC']._serialized_end=361
+  _globals['_KVSOURCE']._serialized_start=363
+  _globals['_KVSOURCE']._serialized_end=487
+  _globals['_FETCHKVREQUEST']._serialized_start=489
+  _globals['_FETCHKVREQUEST']._serialized_end=585
+  _globals['_FETCHKVRESPONSE']._serialized_start=587
+  _globals['_FETCHKVRESPONSE']._serialized_end=643
+  _globals['_WATCHKVREQUEST']._serialized_start=645
+  _globals['_WATCHKVREQUEST']._serialized_end=681
+  _globals['_KVPROGRESS']._serialized_start=683
+  _globals['_KVPROGRESS']._serialized_end=731
+  _globals['_KVTRANSFER']._serialized_start=734
+  _globals['_KVTRANSFER']._serialized_end=873
 # @@protoc_insertion_point(module_scope)

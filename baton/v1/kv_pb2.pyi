@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Arithmetic(_message.Message):
-    __slots__ = ("backend", "version", "model", "weights", "quantization", "kv_dtype", "block_size", "kv_layout", "compute_dtype", "device", "num_slices", "processor", "build", "foreign_kv")
+    __slots__ = ("backend", "version", "model", "weights", "quantization", "kv_dtype", "block_size", "kv_layout", "compute_dtype", "device", "num_slices", "processor", "build", "foreign_kv", "layers", "kernels")
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,8 @@ class Arithmetic(_message.Message):
     PROCESSOR_FIELD_NUMBER: _ClassVar[int]
     BUILD_FIELD_NUMBER: _ClassVar[int]
     FOREIGN_KV_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    KERNELS_FIELD_NUMBER: _ClassVar[int]
     backend: str
     version: int
     model: str
@@ -36,7 +38,9 @@ class Arithmetic(_message.Message):
     processor: str
     build: str
     foreign_kv: str
-    def __init__(self, backend: _Optional[str] = ..., version: _Optional[int] = ..., model: _Optional[str] = ..., weights: _Optional[str] = ..., quantization: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., block_size: _Optional[int] = ..., kv_layout: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., device: _Optional[str] = ..., num_slices: _Optional[int] = ..., processor: _Optional[str] = ..., build: _Optional[str] = ..., foreign_kv: _Optional[str] = ...) -> None: ...
+    layers: str
+    kernels: str
+    def __init__(self, backend: _Optional[str] = ..., version: _Optional[int] = ..., model: _Optional[str] = ..., weights: _Optional[str] = ..., quantization: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., block_size: _Optional[int] = ..., kv_layout: _Optional[str] = ..., compute_dtype: _Optional[str] = ..., device: _Optional[str] = ..., num_slices: _Optional[int] = ..., processor: _Optional[str] = ..., build: _Optional[str] = ..., foreign_kv: _Optional[str] = ..., layers: _Optional[str] = ..., kernels: _Optional[str] = ...) -> None: ...
 
 class KvSource(_message.Message):
     __slots__ = ("address", "handoff_id", "arithmetic", "opaque", "signature")

@@ -172,6 +172,7 @@ class InferenceService:
             weights_digest=self._router.weights_digest,
             adapters=self._router.view.adapters,
             settings_digest=info.settings_digest,
+            arithmetic=self._router.arithmetic,
         )
 
     @asynccontextmanager

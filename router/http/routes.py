@@ -136,7 +136,11 @@ def model_routes(router: Router) -> fastapi.APIRouter:
         model: Json = {"id": name, "object": "model", "created": started, "owned_by": "baton"}
         if adapter:
             model["parent"] = intake.info.model
-        return model | {"max_model_len": intake.info.max_model_len, "has_chat_template": intake.can_chat(adapter)}
+        return model | {
+            "max_model_len": intake.info.max_model_len,
+            "has_chat_template": intake.can_chat(adapter),
+            "arithmetic": router.arithmetic,
+        }
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -25,7 +25,7 @@ class _Body(Protocol):
         """The phases that add `scale` times its output to the rows of `target`."""
 
 
-class _Branch:
+class PackedBranch:
     def __init__(self, part: Branch, loader: Loader) -> None:
         self._scale = float(part.scale)
         self._size = loader.model.hidden_size
@@ -84,10 +84,10 @@ class PackedModel:
             self._embedding = same._embedding
         elif stage.is_first:
             self._embedding = loader.packer.keep(loader.weights.matrix(model.embedding, self._tokens).values)
-        self._branches: dict[int, _Branch] = {}
+        self._branches: dict[int, PackedBranch] = {}
         for index in stage.branches(model):
             same = stays(model.branches[index])
-            self._branches[index] = same._branches[index] if same else _Branch(model.branches[index], loader)
+            self._branches[index] = same._branches[index] if same else PackedBranch(model.branches[index], loader)
         self._norm = PackedNorm(model.norm, loader) if stage.is_last else None
         edges = even_edges(round_up(model.head.features, GROUP) // GROUP, shard.degree, GROUP)
         self._columns = range(edges[shard.rank], edges[shard.rank + 1])  # of the logits; a tiny head may leave none

@@ -64,15 +64,19 @@ class Program:
         self.exchange = exchange
         self.is_alone = exchange.degree == 1
         self._rank = rank
+        self.used = np.zeros((max_experts + 1, 3), np.int64)
+        self._inputs = inputs
+        self._buffers: dict[tuple[Any, ...], np.ndarray] = {}
+        self.start_over(max_lora_rank)
+
+    def start_over(self, max_lora_rank: int) -> None:
+        """Forget all phases. The buffers stay, for the phases that are written next."""
         self._num_sums = 0
         self.num_counts = step.NUM_COUNTS
-        self.used = np.zeros((max_experts + 1, 3), np.int64)
         self.rows = step.ROWS  # what the next phases count
         self.spans = step.SPANS
         self.sites: list[Site] = []  # only with adapters
         self._max_lora_rank = max_lora_rank
-        self._inputs = inputs
-        self._buffers: dict[tuple[Any, ...], np.ndarray] = {}
         self._phases: list[_Phase] = []
 
     def keep_only_outputs(self) -> None:
@@ -246,5 +250,6 @@ class Program:
         for index, (phase, arguments) in enumerate(zip(self._phases, self._arguments, strict=True)):
             table[index] = step.address_of(phase.kernel, phase.arguments), arguments.ctypes.data, *phase[2:], 0
         matmuls = np.flatnonzero(table["weights"])
-        table["next_matmul"] = matmuls[np.searchsorted(matmuls, np.arange(len(table)), "right") % len(matmuls)]
+        if len(matmuls):
+            table["next_matmul"] = matmuls[np.searchsorted(matmuls, np.arange(len(table)), "right") % len(matmuls)]
         return table

@@ -129,7 +129,7 @@ class CpuRunner:
         return commit
 
     def stage_adapter(self, digest: str, files: tuple[str, ...]) -> Commit:
-        adapter = Adapter(self._architecture, files)
+        adapter = Adapter.read(self._architecture, files)
         compiled = self._compiled or self._compile(self._models, 0)
         packed = [PackedAdapter(adapter, each.program.sites) for each in compiled]
 

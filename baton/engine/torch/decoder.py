@@ -106,7 +106,7 @@ class _Experts:
         return kernels.combine(kernels.matmul(gated, self._down, None, choices), choices, self._slices, out)
 
 
-class _Branch:
+class RankBranch:
     def __init__(self, part: Branch, share: Share) -> None:
         self.before = share.gains(part.before)
         self.after = share.gains(part.after)
@@ -168,7 +168,7 @@ class Decoder:
         self._kernels = kernels
         self._share = share
         self._embedding = share.weight(share.weights.matrix(model.embedding)).values if stage.is_first else None
-        self._branches = {index: _Branch(model.branches[index], share) for index in stage.branches(model)}
+        self._branches = {index: RankBranch(model.branches[index], share) for index in stage.branches(model)}
         self._norm = share.gains(model.norm) if stage.is_last else None
         self.fusion = _Fusion(model.fusion, share, kernels, share.like.dtype) if model.fusion else None
         self._taps = {tap.branch: place_of(tap, share.caches) for tap in model.taps if tap in taps_in(share.caches)}
@@ -190,7 +190,7 @@ class Decoder:
             copy_into(self._embedding, share.weight(weights.matrix(model.embedding)))
         for index, branch in self._branches.items():
             if weights.has_changed(model.branches[index]):
-                copy_into(branch, _Branch(model.branches[index], share))
+                copy_into(branch, RankBranch(model.branches[index], share))
         if self._stage.is_last:
             copy_into(self._norm, share.gains(model.norm))
             if weights.has_changed(model.head) and not self._is_tied:

@@ -139,7 +139,7 @@ class Rank:
     def load_adapter(self, slot: int, files: tuple[str, ...]) -> None:
         assert self.decoder.adapters
         self._bind()
-        self.decoder.adapters.load(slot, Adapter(self._spec.model.architecture, files))
+        self.decoder.adapters.load(slot, Adapter.read(self._spec.model.architecture, files))
 
     def pool_handle(self, index: int) -> bytes | None:
         return self._memories[index].handle

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,13 @@ class Matrix:
         """Their features, one after another."""
         if len({matrix.form for matrix in matrices}) > 1:
             matrices = [matrix.widened() for matrix in matrices]
-        return matrices[0]._each(lambda name: np.concatenate([getattr(each, name) for each in matrices]))
+        first = matrices[0]
+        return first._each(lambda name: first.concatenate([getattr(each, name) for each in matrices]))
+
+    @staticmethod
+    def concatenate(arrays: list[np.ndarray]) -> np.ndarray:
+        """A trainer's matrices stay on its GPU, so they have another way to do this."""
+        return np.concatenate(arrays)
 
     def rows(self, features: np.ndarray) -> "Matrix":
         """These features in this order. An index of -1 gives a feature that is all zeros."""
@@ -67,9 +74,8 @@ class Matrix:
     def _each(self, make: Callable[[str], np.ndarray]) -> "Matrix":
         """With a new array for each that it has, made from its name."""
         names = [name for name in ("values", "scales", "zeros", "bias", "origins") if getattr(self, name) is not None]
-        return Matrix(
-            group_size=self.group_size, first_column=self.first_column, **{name: make(name) for name in names}
-        )
+        arrays: dict[str, Any] = {name: make(name) for name in names}
+        return replace(self, **arrays)
 
 
 def take(array: np.ndarray, indices: np.ndarray) -> np.ndarray:

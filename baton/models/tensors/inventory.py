@@ -119,8 +119,12 @@ class Inventory:
         return Stored(spec._replace(shape=(num_experts, *shape)), pieces)
 
 
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name).removeprefix("base_model.model.")
+
+
 def own_name(model: Architecture, given: str) -> str:
-    given = _WRAPPERS.sub("", given).removeprefix("base_model.model.")
+    given = without_wrappers(given)
     for old, new in model.renames:
         given = given.replace(old, new)
     return given

@@ -1,0 +1,105 @@
+"""Describe a trainer's model, and refuse by name all that it would compute otherwise than a cluster."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from baton.errors import InvalidRequestError, StartupError, UnsupportedError
+from baton.models import families, hub
+from baton.models.adapters import adaptable_modules
+from baton.models.architecture import Architecture
+from baton.models.source import Source
+from baton.models.tensors.checkpoint import read_entries
+from baton.models.tensors.inventory import Inventory, own_name
+from baton.trainers.exact.tensors import active_adapter
+
+# The keys of a config that make a model in training mode compute something else.
+_NOISE = ("attention_dropout", "resid_pdrop", "embd_pdrop", "router_jitter_noise")
+_IGNORED_ARGUMENTS = ("use_cache", "cache_position")  # the reply never has a cache
+_PACKING_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # text is type 0
+
+
+def describe(model: Any, max_model_len: int | None) -> Architecture:
+    """Describe the model as it is in memory, where its config may differ from its checkpoint's."""
+    config = model.config
+    with hub.naming(model.name_or_path or type(model).__name__):
+        if config.model_type not in families.by_model_type():
+            raise UnsupportedError("model_type", config.model_type, sorted(families.by_model_type()))
+        if getattr(config, "quantization_config", None):
+            raise StartupError("the patch does not cover a model with a quantization_config: load one of plain floats")
+        if model.get_output_embeddings() is None:
+            raise StartupError(f"the patch needs a model with a head of tokens, and {type(model).__name__} has none")
+        architecture = hub.architecture_of(config, max_model_len)
+    is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    architecture = replace(architecture, head=replace(architecture.embedding, module="lm_head"))
+    if is_tied:
+        architecture = replace(architecture, head=architecture.embedding)
+    check_modules(model, architecture)
+    inventory = Inventory.of(architecture)
+    for name, _ in model.named_parameters():
+        if not (inventory.find(name) or inventory.is_unused(name) or ".lora_" in name):
+            raise StartupError(f"the model has the parameter {name}, which a cluster would compute without")
+    return architecture
+
+
+def stored_dtype(model: Any, architecture: Architecture) -> str:
+    """Read the type of the floats in the model's checkpoint. Transformers overwrites the config's as it loads."""
+    try:
+        if not model.name_or_path:
+            raise StartupError("the model was not loaded from one")
+        entries = read_entries(hub.find_weights(Source.pin(model.name_or_path)))
+    except StartupError as error:
+        raise StartupError(
+            f"compute_dtype auto follows the checkpoint's dtype, but {error}: give the cluster's compute_dtype"
+        ) from None
+    wanted = f"{architecture.embedding.module}.weight", "lm_head.weight"  # a tied model may store either
+    dtypes = {own_name(architecture, name): entry.dtype for name, entry in entries.items()}
+    return next(dtypes[name] for name in wanted if name in dtypes)
+
+
+def check_modules(model: Any, architecture: Architecture) -> None:
+    """Look at the model's mode and at PEFT's modules. Both can change between two calls."""
+    config = model.config.get_text_config()
+    for key in _NOISE if model.training else ():
+        if getattr(config, key, 0):
+            raise StartupError(f"the model trains with {key} {getattr(config, key)}, which no sampler has: set it to 0")
+    if getattr(config, "output_router_logits", False):
+        raise StartupError(
+            "the patch has no loss for balancing experts: set the config's output_router_logits to False"
+        )
+    for path, module in model.named_modules():
+        if "base_layer" in module._modules or "original_module" in module._modules:
+            _check_lora(own_name(architecture, f"{path}.")[:-1], module, architecture)
+
+
+def _check_lora(name: str, layer: Any, architecture: Architecture) -> None:
+    if Inventory.of(architecture).is_unused(name):
+        return
+    if not hasattr(layer, "lora_A") or name not in adaptable_modules(architecture):
+        raise StartupError(
+            f"{name} has PEFT's {type(layer).__name__}, but a cluster takes only LoRA, on attention and dense MLPs"
+        )
+    if (adapter := active_adapter(layer)) is None:
+        return
+    if variant := layer.lora_variant.get(adapter):
+        raise StartupError(f"{name} has PEFT's {type(variant).__name__}, which a cluster does not implement")
+    if layer.lora_bias[adapter]:
+        raise StartupError(f"{name} has lora_bias, which a cluster does not implement")
+    dropout = layer.lora_dropout[adapter]
+    if dropout.training and getattr(dropout, "p", 0):
+        raise StartupError(f"{name} trains with lora_dropout {dropout.p}, which no sampler has: set it to 0")
+
+
+def check_arguments(arguments: dict[str, Any], has_position_ids: bool) -> None:
+    """Refuse the arguments of transformers' forward pass that would change its result, and that the patch lacks."""
+    for name, value in arguments.items():
+        if value is None or value is False or name in _IGNORED_ARGUMENTS:
+            continue
+        if name in _TOKEN_TYPES and isinstance(value, Tensor) and not value.any():
+            continue
+        if name not in _PACKING_ARGUMENTS:
+            raise InvalidRequestError(f"a patched model does not take {name}")
+        if not has_position_ids:
+            raise InvalidRequestError(f"a patched model finds packed sequences by position_ids, and not by {name}")

@@ -1,0 +1,158 @@
+"""Run one part of the compiled CPU model on a trainer's tensors.
+
+Every call packs the part's weights again. Nothing tells reliably that an optimizer or FSDP has changed a tensor, and a
+packed copy of the whole model would take memory.
+"""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from functools import lru_cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.config import EngineConfig
+from baton.engine.cpu.adapters import PackedAdapter
+from baton.engine.cpu.kernels import norms, step
+from baton.engine.cpu.kernels.base import dots
+from baton.engine.cpu.kernels.base.vector import WIDTH
+from baton.engine.cpu.kernels.linear import matmul
+from baton.engine.cpu.layout import block_shape
+from baton.engine.cpu.loader import Loader, PackedNorm
+from baton.engine.cpu.memory import round_up
+from baton.engine.cpu.model import PackedBranch
+from baton.engine.cpu.packing import Packer
+from baton.engine.cpu.parts.mixers import span_tokens
+from baton.engine.cpu.program import Exchange, Program
+from baton.engine.cpu.rows import RowArranger
+from baton.models.architecture import Architecture, Branch, Experts, Linear, Norm, parts_of
+from baton.models.caches import Cache
+from baton.models.formats.dtypes import kv_dtype_name, numpy_dtype
+from baton.models.rope import Rope
+from baton.models.tensors.sharding import Shard, dtype_name
+from baton.trainers.exact.formulas import Precision
+from baton.trainers.exact.sequences import ADAPTER, NO_CACHE, Sequences
+from baton.trainers.exact.tensors import Tensors, TrainerWeights
+
+_STEP_ROWS = 8 * matmul.ROW_BLOCK  # enough to pay for reading the weights, and few enough for small buffers
+_HEAD_FEATURES = 4096  # that are packed at a time, so that they stay in the last-level cache
+
+
+class CpuForward:
+    """Owns the buffers of one model's operations, which take turns with them."""
+
+    def __init__(self, model: Architecture, config: EngineConfig) -> None:
+        is_narrow = config.compute_dtype == "bfloat16" and dots.HAS_BFLOAT16  # elsewhere torch is slow in bfloat16
+        kv_dtype = getattr(torch, kv_dtype_name(config.kv_dtype))
+        self.precision = Precision(torch.bfloat16 if is_narrow else torch.float32, kv_dtype)
+        self._model = model
+        self._config = replace(config, squeeze_weights=False, max_model_len=2)
+        self._weights = TrainerWeights(model)
+        self._span_tokens = span_tokens(model)
+        self._turn = threading.Lock()
+        self._num_threads = torch.get_num_threads()
+        self._helpers = ThreadPoolExecutor(self._num_threads, "baton-step")
+        self._program = Program(
+            num_rows=_STEP_ROWS,
+            num_threads=self._num_threads,
+            inputs=Packer(self._config, model).inputs,
+            max_experts=max((each.count for each in parts_of(model, Experts)), default=0),
+            max_lora_rank=0,
+            exchange=Exchange(degree=1),
+            rank=0,
+        )
+        self._hidden = self._program.floats("hidden", model.hidden_size)
+
+    def embed(self, embeddings: Tensor) -> Tensor:
+        return embeddings.float()
+
+    def branch(
+        self, part: Branch, tensors: Tensors, hidden: Tensor, sequences: Sequences
+    ) -> tuple[Tensor, Tensor | None]:
+        cache = sequences.cache_for(part, self._model)
+        pool = np.zeros((cache.num_blocks, *block_shape(cache)), numpy_dtype(dtype_name(cache, self._config)))
+        outputs = torch.empty_like(hidden)
+        with self._turn:
+            loader = self._start(tensors, sequences, cache, pool)
+            PackedBranch(part, loader).write(self._program, self._hidden)
+            self._run(loader, hidden, sequences, self._hidden, outputs)
+        if not isinstance(part.body, Experts):
+            return outputs, None
+        by_slot = torch.from_numpy(pool).view(cache.num_blocks * cache.span, -1)
+        return outputs, by_slot[sequences.slots(cache.span), : part.body.routing.top_k].long()
+
+    def norm(self, part: Norm, tensors: Tensors, hidden: Tensor) -> Tensor:
+        outputs = torch.empty_like(hidden)
+        sequences = Sequences.of_one(len(hidden))
+        with self._turn:
+            normed = self._program.floats("normed", part.gains.size)
+            loader = self._start(tensors, sequences)
+            self._program.for_rows(norms.add_normalized, PackedNorm(part, loader).arguments(self._hidden, normed))
+            self._run(loader, hidden, sequences, normed, outputs)
+        return outputs
+
+    def head(self, part: Linear, tensors: Tensors, inputs: Tensor) -> Tensor:
+        logits = inputs.new_empty(len(inputs), part.features)
+        sequences = Sequences.of_one(len(inputs))
+        program = self._program
+        with self._turn:
+            strips = program.strips("inputs", part.depth)
+            products = program.floats("logits", _HEAD_FEATURES)
+            for first in range(0, part.features, _HEAD_FEATURES):
+                features = slice(first, first + _HEAD_FEATURES)
+                loader = self._start(tensors, sequences)
+                matrix = loader.pack(loader.weights.matrix(part, features))
+                program.for_rows(norms.normalize, PackedNorm(None, loader).arguments(self._hidden, strips))
+                program.multiply(strips, matrix, products, matmul.How(matmul.STORE))
+                self._run(loader, inputs, sequences, products, logits[:, features])
+        return logits
+
+    def _start(
+        self, tensors: Tensors, sequences: Sequences, cache: Cache = NO_CACHE, pool: np.ndarray | None = None
+    ) -> "_Loader":
+        """Start another program, and return the loader for its part."""
+        self._program.start_over(tensors.max_lora_rank)
+        config = replace(self._config, max_model_len=sequences.max_positions)
+        return _Loader(self._weights.with_tensors(tensors), config, Shard(), (cache,), [] if pool is None else [pool])
+
+    def _run(
+        self, loader: "_Loader", inputs: Tensor, sequences: Sequences, results: np.ndarray, outputs: Tensor
+    ) -> None:
+        """Run the program on the inputs, a step at a time, and copy each step's `results` to the outputs."""
+        program = self._program
+        phases = program.compile()
+        adapter = PackedAdapter(loader.weights.adapter(), program.sites) if program.sites else None
+        arranger = RowArranger(loader.caches, self._span_tokens)
+        steps = sequences.steps(loader.caches[0].span, _STEP_ROWS, has_adapter=adapter is not None)
+        for chunks, given, out in zip(steps, inputs.split(_STEP_ROWS), outputs.split(_STEP_ROWS), strict=True):
+            results[: len(given)] = 0
+            self._hidden[: len(given), given.shape[1] :] = 0  # a NaN may have passed through the padding
+            self._hidden[: len(given), : given.shape[1]] = given.detach().numpy()
+            _, rows = arranger.arrange(chunks, {ADAPTER: adapter} if adapter else {})
+            self._step(phases, rows)
+            out.numpy()[:] = results[: len(out), : out.shape[1]]
+
+    def _step(self, phases: np.ndarray, rows: step.StepRows) -> None:
+        counts = np.pad(rows.counts, (0, self._program.num_counts - len(rows.counts)))
+        taken = np.zeros((self._num_threads, len(phases)), np.int64)
+        team = step.Team(taken, np.zeros(1, np.int64), np.zeros(1, np.int64), worker=0, num_cores=self._num_threads)
+        work = partial(step.run_step, phases, self._program.used, rows._replace(counts=counts), team)
+        helping = [self._helpers.submit(work, thread) for thread in range(1, self._num_threads)]
+        try:
+            work(0)
+        finally:
+            wait(helping)  # the next program takes this one's memory
+
+
+class _Loader(Loader):
+    weights: TrainerWeights
+
+    def angles(self, rope: Rope) -> np.ndarray:
+        return _angles(rope, self.max_positions)
+
+
+@lru_cache(4)
+def _angles(rope: Rope, num_positions: int) -> np.ndarray:
+    return rope.table(num_positions, round_up(len(rope.frequencies), WIDTH))

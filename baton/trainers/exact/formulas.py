@@ -1,0 +1,260 @@
+"""Each part of a description as a formula in torch, from which an operation's backward pass takes its gradient.
+
+A formula is evaluated at the rows that the forward pass really had, with its experts and its rounding of KV. Only the
+gradient is used, so a branch's last product is not computed unless something reads it.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from baton.models.architecture import (
+    NO_WINDOW,
+    Attention,
+    Branch,
+    DeltaNet,
+    Experts,
+    LatentAttention,
+    Linear,
+    Mlp,
+    Norm,
+    Routing,
+)
+from baton.models.rope import Rope
+from baton.trainers.exact.delta_rule import delta_rule
+from baton.trainers.exact.sequences import Sequences
+from baton.trainers.exact.tensors import Tensors
+
+
+class Precision(NamedTuple):
+    products: torch.dtype  # of the inputs of matmuls, as under autocast. The residual stream and norms stay float32
+    kv: torch.dtype
+
+
+class Formulas:
+    """The formulas over one operation's tensors. `is_read` tells whether anything needs the values of a result."""
+
+    def __init__(self, tensors: Tensors, sequences: Sequences, precision: Precision) -> None:
+        self._tensors = tensors
+        self._sequences = sequences
+        self._precision = precision
+
+    def branch(self, part: Branch, hidden: Tensor, experts: Tensor | None) -> Tensor:
+        inputs = (self.norm(part.before, hidden) if part.before else hidden).to(self._precision.products)
+        is_read = part.after is not None
+        match body := part.body:
+            case Attention():
+                outputs = self.linear(body.out, self._attention(body, inputs), is_read)
+            case LatentAttention():
+                outputs = self.linear(body.out, self._latent_attention(body, inputs), is_read)
+            case DeltaNet():
+                outputs = self.linear(body.out, self._delta_net(body, inputs), is_read)
+            case Mlp():
+                outputs = self._mlp(body, inputs, is_read)
+            case Experts():
+                assert experts is not None
+                outputs = self._experts(body, inputs, experts)
+        return torch.add(hidden, self.norm(part.after, outputs) if part.after else outputs, alpha=part.scale)
+
+    def norm(self, part: Norm, values: Tensor) -> Tensor:
+        gains = (self._tensors[part.gains.name].float() + part.offset) * part.scale
+        runs = values.float().unflatten(-1, (-1, part.gains.size))
+        return (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + part.eps) * gains).flatten(-2)
+
+    def linear(self, part: Linear, inputs: Tensor, is_read: bool = True, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self._precision.products
+        inputs = inputs.to(dtype)
+
+        def own(tensor: Tensor) -> Tensor:
+            return (tensor[part.first : part.first + part.features] if part.fused_features else tensor).to(dtype)
+
+        product = functional.linear if is_read else _UnreadProduct.apply
+        outputs: Tensor = product(inputs, own(self._tensors[f"{part.module}.weight"]))
+        if lora := self._tensors.lora(part.module):
+            outputs = outputs + product(functional.linear(inputs, lora.down.to(dtype)), own(lora.up * lora.scale))
+        return outputs + own(self._tensors[f"{part.module}.bias"]) if part.bias else outputs
+
+    def _mlp(self, part: Mlp, inputs: Tensor, is_read: bool = True) -> Tensor:
+        how = part.activation
+        gates = self.linear(part.gate, inputs)
+        ups = self.linear(part.up, inputs)
+        if how == type(how)():  # plain SiLU has a kernel of its own in torch, which saves several passes
+            return self.linear(part.down, functional.silu(gates) * ups, is_read)
+        gates = gates.float().clamp(max=how.limit)
+        ups = ups.float().clamp(-how.limit, how.limit) + how.up_offset
+        gated = gates * torch.sigmoid(gates * (how.linear + how.cubic * gates.square())) * ups
+        return self.linear(part.down, gated, is_read)
+
+    def _experts(self, part: Experts, inputs: Tensor, experts: Tensor) -> Tensor:
+        """A slot is one row's place in one of its `experts`."""
+        weights = _expert_weights(part.routing, self.linear(part.router, inputs, dtype=torch.float32), experts)
+        slots = experts.flatten().argsort(stable=True)
+        rows = slots // part.routing.top_k
+        counts = experts.flatten().bincount().tolist()
+        by_expert = enumerate(inputs.index_select(0, rows).split(counts))
+        outputs = torch.cat([self._mlp(part.expert(index), own) for index, own in by_expert if len(own)])
+        weighted = outputs * weights.flatten()[slots, None]
+        total = weighted.new_zeros(inputs.shape).index_add(0, rows, weighted)
+        if part.shared and part.shared_gate:
+            gates = torch.sigmoid(self.linear(part.shared_gate, inputs, dtype=torch.float32))
+            return total + gates * self._mlp(part.shared, inputs)
+        return total + self._mlp(part.shared, inputs) if part.shared else total
+
+    def _attention(self, part: Attention, inputs: Tensor) -> Tensor:
+        queries = self.linear(part.query, inputs)
+        keys = self.linear(part.key, inputs)
+        values = self.linear(part.value, inputs)
+        gates = None
+        if part.gated:
+            queries, gates = (each.flatten(1) for each in queries.unflatten(1, (-1, 2, part.head_dim)).unbind(2))
+        if part.query_norm and part.key_norm:
+            queries = self.norm(part.query_norm, queries)
+            keys = self.norm(part.key_norm, keys)
+        queries, keys, values = (each.unflatten(1, (-1, part.head_dim)) for each in (queries, keys, values))
+        attended = self._attend(
+            self._rotated(part.rope, queries),
+            self._as_kept(self._rotated(part.rope, keys)),
+            self._as_kept(values),
+            scale=part.scale,
+            window=part.window,
+            sinks=self._tensors[part.sinks.name] if part.sinks else None,
+        )
+        return attended if gates is None else attended * torch.sigmoid(gates)
+
+    def _latent_attention(self, part: LatentAttention, inputs: Tensor) -> Tensor:
+        latents, shared_keys = self.linear(part.latent, inputs).tensor_split([part.latent_dim], 1)
+        latents = self._as_kept(self.norm(part.latent_norm, latents))
+        shared_keys = self._as_kept(self._rotated(part.rope, shared_keys[:, None])).expand(-1, part.num_heads, -1)
+        if part.query_down and part.query_norm:
+            inputs = self.norm(part.query_norm, self.linear(part.query_down, inputs))
+        by_head = part.num_heads, -1
+        plain, turned = self.linear(part.query, inputs).unflatten(1, by_head).tensor_split([part.plain_dim], 2)
+        keys, values = self.linear(part.expand, latents).unflatten(1, by_head).tensor_split([part.plain_dim], 2)
+        queries = torch.cat([plain, self._rotated(part.rope, turned)], 2)
+        return self._attend(queries, torch.cat([keys, shared_keys], 2), values, scale=part.scale)
+
+    def _delta_net(self, part: DeltaNet, inputs: Tensor) -> Tensor:
+        tensors = self._tensors
+        projected = torch.cat([self.linear(each, inputs) for each in (part.query, part.key, part.value)], 1)
+        mixed = functional.silu(self._convolved(projected.float(), tensors[part.convolution.name][:, 0].float()))
+        queries, keys, values = mixed.split([part.query.features, part.key.features, part.value.features], 1)
+
+        def of_length_one(heads: Tensor) -> Tensor:
+            heads = heads.unflatten(1, (-1, part.key_dim))
+            heads = heads * torch.rsqrt(heads.square().sum(2, keepdim=True) + part.UNIT_EPS)
+            return heads.repeat_interleave(part.sharing, 1)
+
+        steps = self.linear(part.decay, inputs, dtype=torch.float32) + tensors[part.decay_bias.name]
+        given = (
+            of_length_one(queries) * part.key_dim**-0.5,
+            of_length_one(keys),
+            values.unflatten(1, (-1, part.value_dim)),
+            torch.sigmoid(self.linear(part.beta, inputs, dtype=torch.float32)),
+            -tensors[part.log_rates.name].float().exp() * functional.softplus(steps),
+        )
+        outputs = torch.cat([delta_rule(*own) for own in self._by_sequence(*given)])
+        return self.norm(part.norm, outputs.flatten(1)) * functional.silu(self.linear(part.gate, inputs))
+
+    def _convolved(self, rows: Tensor, taps: Tensor) -> Tensor:
+        """`taps` is [channels, taps], and its last column weighs the row itself."""
+        positions = self._sequences.positions[:, None]
+        earlier = (rows.roll(back, 0) * (positions >= back) for back in range(taps.shape[1]))
+        terms = [each * tap for each, tap in zip(earlier, taps.flip(1).unbind(1), strict=True)]
+        return sum(terms[1:], terms[0])
+
+    def _rotated(self, rope: Rope, heads: Tensor) -> Tensor:
+        """The dimensions of a head come back in another order, which changes no product of a query and a key."""
+        cos, sin = angles_on(heads.device, rope, self._sequences.max_positions)[self._sequences.positions].split(1, 1)
+        half = len(rope.frequencies)
+        turned, others = heads.split([2 * half, heads.shape[2] - 2 * half], 2)
+        x, y = turned.unflatten(2, (half, 2)).unbind(3) if rope.interleaved else turned.chunk(2, 2)
+        return torch.cat([x * cos - y * sin, y * cos + x * sin, others], 2)
+
+    def _as_kept(self, values: Tensor) -> Tensor:
+        return rounded(values, self._precision.kv)
+
+    def _attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        scale: float,
+        window: int = NO_WINDOW,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """The first three are [rows, heads, size]. Return [rows, heads * size]."""
+        outputs = []
+        for own in self._by_sequence(*(each.to(self._precision.products) for each in (queries, keys, values))):
+            query, key, value = (each.transpose(0, 1)[None] for each in own)
+            mask = _mask(query, window, sinks)
+            if sinks is not None:  # a sink is one more position, whose key and value are zeros
+                key, value = (functional.pad(each, (0, 0, 0, 1)) for each in (key, value))
+            attended = functional.scaled_dot_product_attention(
+                query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+            )
+            outputs.append(attended[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def _by_sequence(self, *rows: Tensor) -> list[tuple[Tensor, ...]]:
+        return list(zip(*(each.split(self._sequences.lengths) for each in rows), strict=True))
+
+
+def _expert_weights(routing: Routing, logits: Tensor, experts: Tensor) -> Tensor:
+    scores = torch.sigmoid(logits) if routing.scoring == "sigmoid" else logits.softmax(1)
+    weights = scores.gather(1, experts)
+    if routing.normalized:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)  # as in the kernels, for scores that are all zero
+    return weights * routing.scale
+
+
+def _mask(query: Tensor, window: int, sinks: Tensor | None) -> Tensor | None:
+    """Return what to add to one sequence's scores, or None if it is only causal."""
+    length = query.shape[2]
+    if length <= window and sinks is None:
+        return None
+    is_seen = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+    mask = query.new_zeros(length, length).masked_fill(~is_seen, -torch.inf)
+    if sinks is None:
+        return mask
+    return torch.cat([mask.expand(len(sinks), -1, -1), sinks.to(mask.dtype)[:, None, None].expand(-1, length, 1)], 2)
+
+
+@lru_cache(4)
+def angles_on(device: torch.device, rope: Rope, num_positions: int) -> Tensor:
+    return torch.from_numpy(rope.table(num_positions, len(rope.frequencies))).to(device)
+
+
+def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round to a dtype, and return float32. A cast would round the gradient too, and FP8 would lose most of it."""
+    outputs: Tensor = _Rounding.apply(values.float(), dtype)
+    return outputs
+
+
+class _Rounding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, dtype: torch.dtype) -> Tensor:
+        largest = torch.finfo(dtype).max
+        return values.clamp(-largest, largest).to(dtype).float()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+class _UnreadProduct(torch.autograd.Function):
+    """It has the gradient of `inputs @ weight.T`, for a product whose values nothing reads."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return inputs.new_zeros(()).expand(len(inputs), len(weight))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        inputs, weight = ctx.saved_tensors
+        of_inputs, of_weight = ctx.needs_input_grad
+        return gradient @ weight if of_inputs else None, gradient.T @ inputs if of_weight else None

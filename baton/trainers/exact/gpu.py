@@ -1,0 +1,131 @@
+"""Run one part of the torch-level model on a trainer's tensors, with the Triton kernels.
+
+Every call arranges the part's matrices again, on the GPU. Its vectors and an adapter's factors pass through the host.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.config import EngineConfig
+from baton.engine.torch.adapters import AdapterSlots
+from baton.engine.torch.decoder import RankBranch
+from baton.engine.torch.exchange import RowShare
+from baton.engine.torch.gpu.pinned import upload
+from baton.engine.torch.group import Alone
+from baton.engine.torch.kernels.batch import Batch, BatchShape, Paging, pack
+from baton.engine.torch.kernels.interface import Gains, Kernels, Parts
+from baton.engine.torch.mixers import LayerContext
+from baton.engine.torch.share import Share
+from baton.models.adapters import origins_of
+from baton.models.architecture import Architecture, Branch, Experts, Linear, Norm
+from baton.models.caches import Cache
+from baton.models.formats.dtypes import kv_dtype_name
+from baton.models.formats.matrix import Matrix
+from baton.models.rope import Rope
+from baton.models.tensors.sharding import Shard, dtype_name, rank_block_shape
+from baton.trainers.exact.formulas import Precision, angles_on, rounded
+from baton.trainers.exact.sequences import ADAPTER, Sequences
+from baton.trainers.exact.tensors import Tensors, TrainerWeights
+
+_STEP_ROWS = 8192  # it bounds the buffers of a step, and is twice what a worker takes by default
+_ALL = slice(None)
+
+
+class GpuForward:
+    def __init__(self, model: Architecture, config: EngineConfig, kernels: Kernels) -> None:
+        self._dtype: torch.dtype = getattr(torch, config.compute_dtype)
+        kv_dtype = getattr(torch, kv_dtype_name(config.kv_dtype))
+        # Small gradients would underflow in float16.
+        self.precision = Precision(torch.float32 if self._dtype == torch.float32 else torch.bfloat16, kv_dtype)
+        self._model = model
+        self._config = config
+        self._kernels = kernels
+        self._weights = _DeviceWeights(model)
+
+    def embed(self, embeddings: Tensor) -> Tensor:
+        return rounded(embeddings, self._dtype)
+
+    def branch(
+        self, part: Branch, tensors: Tensors, hidden: Tensor, sequences: Sequences
+    ) -> tuple[Tensor, Tensor | None]:
+        cache = sequences.cache_for(part, self._model)
+        kept_dtype = getattr(torch, dtype_name(cache, self._config))
+        pool = hidden.new_zeros(cache.num_blocks, *rank_block_shape(cache, degree=1), dtype=kept_dtype)
+        share = self._share(tensors, hidden, sequences.max_positions, (cache,))
+        branch = RankBranch(part, share)
+        adapters = None
+        if tensors.lora_scales:
+            adapters = AdapterSlots(share.sites, 1, tensors.max_lora_rank, share.like)
+            adapters.load(0, share.weights.adapter())
+        outputs = hidden.detach().clone(memory_format=torch.contiguous_format)
+        steps = _steps(sequences, Paging.of(cache, degree=1), adapters is not None)
+        for (packed, shape), rows in zip(steps, outputs.split(_STEP_ROWS), strict=True):
+            batches = Batch.views(packed, shape, sequences.max_positions)
+            step = LayerContext(self._kernels, batches, [pool], RowShare(Alone(), *rows.shape), None, adapters)
+            parts = branch.body.forward(self._normed(rows, branch.before), step)
+            self._kernels.add_and_norm(rows, parts._replace(norm=branch.after, scale=branch.scale), None, self._dtype)
+        if not isinstance(part.body, Experts):
+            return outputs, None
+        return outputs, pool.view(-1, part.body.routing.top_k)[sequences.slots(cache.span)].long()
+
+    def norm(self, part: Norm, tensors: Tensors, hidden: Tensor) -> Tensor:
+        return self._normed(hidden.contiguous(), self._share(tensors, hidden).gains(part)).float()
+
+    def head(self, part: Linear, tensors: Tensors, inputs: Tensor) -> Tensor:
+        share = self._share(tensors, inputs)
+        weight = share.weight(share.weights.matrix(part))
+        logits = inputs.new_empty(len(inputs), part.features)
+        for rows, out in zip(inputs.split(_STEP_ROWS), logits.split(_STEP_ROWS), strict=True):
+            self._kernels.matmul(rows.to(self._dtype).contiguous(), weight, out)
+        return logits
+
+    def _normed(self, hidden: Tensor, norm: Gains | None) -> Tensor:
+        """A worker norms a stream in the kernel that adds to it. A later stage starts in this same way, from zeros."""
+        return self._kernels.add_and_norm(torch.zeros_like(hidden), Parts(hidden[None]), norm, self._dtype)
+
+    def _share(
+        self, tensors: Tensors, rows: Tensor, max_positions: int = 0, caches: tuple[Cache, ...] = ()
+    ) -> "_Share":
+        like = rows.new_empty(0, dtype=self._dtype)
+        return _Share(self._weights.with_tensors(tensors), Shard(), like, max_positions, caches, has_fp8_inputs=False)
+
+
+@lru_cache(4)
+def _steps(sequences: Sequences, paging: Paging, has_adapter: bool) -> list[tuple[Tensor, BatchShape]]:
+    """Most branches of a model take the same steps, so those are packed and uploaded once."""
+    steps = sequences.steps(paging.block_size, _STEP_ROWS, has_adapter)
+    packed = [pack(chunks, [paging], None, adapters=[ADAPTER] * has_adapter) for chunks in steps]
+    return [(upload(values, sequences.positions.device), shape) for values, shape in packed]
+
+
+class _DeviceMatrix(Matrix):
+    """Its values and its bias are tensors on the device, which take the same indexing as arrays."""
+
+    @staticmethod
+    def concatenate(arrays: list[Any]) -> Any:
+        return torch.cat(arrays) if isinstance(arrays[0], Tensor) else np.concatenate(arrays)
+
+
+class _DeviceWeights(TrainerWeights):
+    def matrix(self, linear: Linear, rows: slice = _ALL, columns: slice = _ALL) -> Matrix:
+        first, stop, _ = rows.indices(linear.features)
+        rows = slice(linear.first + first, linear.first + stop)
+        values: Any = self.tensors[f"{linear.module}.weight"].detach()[rows, columns]
+        bias: Any = self.tensors[f"{linear.module}.bias"].detach()[rows].float() if linear.bias else None
+        number = self._adaptable.get(linear.module)
+        origins = None if number is None else origins_of(number, rows.start, len(values))
+        return _DeviceMatrix(values, bias=bias, origins=origins)
+
+
+class _Share(Share):
+    weights: TrainerWeights
+
+    def place(self, array: np.ndarray | Tensor) -> Tensor:
+        return array.contiguous() if isinstance(array, Tensor) else super().place(array)
+
+    def angles(self, rope: Rope) -> Tensor:
+        return angles_on(self.like.device, rope, self._max_positions)

@@ -1,0 +1,90 @@
+"""The operations of a patched model. Each is an `autograd.Function` over one part of the model's description.
+
+The forward pass keeps only the operation's input rows, and the experts that each row chose. The backward pass computes
+what lies inside the part again from those, as gradient checkpointing does, and so always takes the sampler's experts.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from baton.models.architecture import Branch, Linear, Norm
+from baton.trainers.exact.formulas import Formulas, Precision
+from baton.trainers.exact.sequences import Sequences
+from baton.trainers.exact.tensors import Tensors
+
+Part = Branch | Norm | Linear  # the last two are the model's last norm and its head
+
+
+class Forward(Protocol):
+    """Computes a part as a worker on this device does. All rows are float32."""
+
+    precision: Precision  # of the backward pass
+
+    def embed(self, embeddings: Tensor) -> Tensor:
+        """Return the embeddings as the worker holds them. Any rounding must pass the gradient through."""
+
+    def branch(
+        self, part: Branch, tensors: Tensors, hidden: Tensor, sequences: Sequences
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the residual stream after the branch, and any experts that the rows chose, as [rows, top k]."""
+
+    def norm(self, part: Norm, tensors: Tensors, hidden: Tensor) -> Tensor: ...
+
+    def head(self, part: Linear, tensors: Tensors, inputs: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class _Call:
+    forward: Forward
+    part: Part
+    tensors: Tensors
+    sequences: Sequences
+
+
+def compute(forward: Forward, part: Part, tensors: Tensors, rows: Tensor, sequences: Sequences) -> Tensor:
+    # The call outlives the forward pass, so it must not hold tensors that FSDP wants to free.
+    without_values = Tensors(tensors.places, dict.fromkeys(tensors.values, torch.empty(0)), tensors.lora_scales)
+    outputs: Tensor = _Operation.apply(_Call(forward, part, without_values, sequences), rows, *tensors.values.values())
+    return outputs
+
+
+class _Operation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, rows: Tensor, *values: Tensor) -> Tensor:
+        tensors = call.tensors.with_values(values)
+        experts = None
+        with torch.autocast(rows.device.type, enabled=False):
+            match call.part:
+                case Branch():
+                    outputs, experts = call.forward.branch(call.part, tensors, rows, call.sequences)
+                case Norm():
+                    outputs = call.forward.norm(call.part, tensors, rows)
+                case Linear():
+                    outputs = call.forward.head(call.part, tensors, rows)
+        ctx.call = call
+        ctx.save_for_backward(experts, rows, *values)
+        return outputs
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        call: _Call = ctx.call
+        experts, *saved = ctx.saved_tensors
+        needs = ctx.needs_input_grad[1:]
+        inputs = [each.detach().requires_grad_(is_needed) for each, is_needed in zip(saved, needs, strict=True)]
+        rows, *values = inputs
+        formulas = Formulas(call.tensors.with_values(tuple(values)), call.sequences, call.forward.precision)
+        with torch.enable_grad(), torch.autocast(rows.device.type, enabled=False):
+            match call.part:
+                case Branch():
+                    outputs = formulas.branch(call.part, rows, experts)
+                case Norm():
+                    outputs = formulas.norm(call.part, rows)
+                case Linear():
+                    outputs = formulas.linear(call.part, rows, is_read=False)
+            wanted = [each for each in inputs if each.requires_grad]
+            found = iter(torch.autograd.grad(outputs, wanted, gradient, materialize_grads=True))
+        return None, *(next(found) if is_needed else None for is_needed in needs)
