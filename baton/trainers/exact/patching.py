@@ -189,7 +189,7 @@ def _embed(self: Any, input_ids: Tensor) -> Tensor:
     """Look the tokens up. Some families scale their embeddings in this module, in a dtype of their own."""
     unit: _Unit = self.baton_unit
     (weight,) = unit.finders[0].find(self).values.values()
-    return unit.forward.embed(functional.embedding(input_ids, weight))
+    return unit.forward.embed(functional.embedding(input_ids, weight, self.padding_idx))
 
 
 def _compute(self: Any, rows: Tensor, sequences: Any = None, **_: Any) -> Tensor:
