@@ -349,7 +349,7 @@ class Architecture:
     def tied_embeddings(self) -> bool:
         return self.head == self.embedding
 
-    @property
+    @cached_property
     def is_quantized(self) -> bool:
         return any(linear.encoding != Encoding() for linear in parts_of(self, Linear))
 

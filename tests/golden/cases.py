@@ -9,7 +9,7 @@ import json
 import platform
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +19,8 @@ from safetensors.torch import load_file, save_file
 
 from baton.engine.cpu.kernels.base.dots import HAS_INT8
 from baton.models.hub import describe
-from tests.support.adapters import adapted_model, stored
-from tests.support.clusters import in_process, run
+from tests.support.adapters import adapted_model, load_in_process
+from tests.support.clusters import in_process
 from tests.support.models import FAMILIES, REAL_MODEL, VOCAB_SIZE, save_tiny_model
 from tests.support.quantized import FORMATS, SIZES, quantize
 from tests.support.torch_ranks import torch_workers
@@ -169,17 +169,9 @@ def _save_model(case, folder):
 
 
 def _load_adapter(cluster, model, folder):
-    """Do the controller's part, since a cluster in this process has none."""
     adapted_model(model.name).save_pretrained(folder / ADAPTER)
     _make_portable(folder / ADAPTER / "adapter_model.safetensors")
-    digest, files = stored(model, folder / ADAPTER, folder / "store")
-    for backend in cluster.backends:
-        backend.set_adapters({digest: files})
-
-    async def announce():
-        cluster.router.follow(replace(cluster.router.view, adapters={ADAPTER: digest}))
-
-    run(announce())
+    load_in_process(cluster, model, folder / ADAPTER)
 
 
 def _digest(value):

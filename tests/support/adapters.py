@@ -1,10 +1,13 @@
 """LoRA adapters, made by peft."""
 
+from dataclasses import replace
+
 import peft
 import torch
 
 from baton.deploy.staging import files_in, read_tensors, store_adapter
 from baton.models.peft import find_adapter, read_factors
+from tests.support.clusters import run
 from tests.support.models import load_reference
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -22,3 +25,15 @@ def stored(model, adapter_folder, store):
     factors = read_factors(config, read_tensors((file,)), model.architecture, 16, model.weight_files)
     adapter = store_adapter(factors, store)
     return adapter.digest, files_in(store / adapter.key)
+
+
+def load_in_process(cluster, model, adapter_folder):
+    """Load an adapter under its folder's name. A cluster in this process has no controller to do that."""
+    digest, files = stored(model, adapter_folder, adapter_folder.parent / "store")
+    for backend in cluster.backends:
+        backend.set_adapters({digest: files})
+
+    async def announce():
+        cluster.router.follow(replace(cluster.router.view, adapters={adapter_folder.name: digest}))
+
+    run(announce())

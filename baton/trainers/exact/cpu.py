@@ -48,7 +48,7 @@ class CpuForward:
         kv_dtype = getattr(torch, kv_dtype_name(config.kv_dtype))
         self.precision = Precision(torch.bfloat16 if is_narrow else torch.float32, kv_dtype)
         self._model = model
-        self._config = replace(config, squeeze_weights=False, max_model_len=2)
+        self._config = replace(config, squeeze_weights=False)  # squeezing pays only for weights that are kept
         self._weights = TrainerWeights(model)
         self._span_tokens = span_tokens(model)
         self._turn = threading.Lock()
@@ -114,7 +114,7 @@ class CpuForward:
     ) -> "_Loader":
         """Start another program, and return the loader for its part."""
         self._program.start_over(tensors.max_lora_rank)
-        config = replace(self._config, max_model_len=sequences.max_positions)
+        config = _with_length(self._config, sequences.max_positions)
         return _Loader(self._weights.with_tensors(tensors), config, Shard(), (cache,), [] if pool is None else [pool])
 
     def _run(
@@ -151,6 +151,12 @@ class _Loader(Loader):
 
     def angles(self, rope: Rope) -> np.ndarray:
         return _angles(rope, self.max_positions)
+
+
+@lru_cache(4)
+def _with_length(config: EngineConfig, max_positions: int) -> EngineConfig:
+    """A config checks all its options when it is made, which is too slow for every operation."""
+    return replace(config, max_model_len=max_positions)
 
 
 @lru_cache(4)

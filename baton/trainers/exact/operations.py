@@ -56,7 +56,8 @@ class _Operation(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, rows: Tensor, *values: Tensor) -> Tensor:
         tensors = call.tensors.with_values(values)
         experts = None
-        with torch.autocast(rows.device.type, enabled=False):
+        # Triton launches on the thread's current GPU.
+        with torch.accelerator.device_index(rows.device.index), torch.autocast(rows.device.type, enabled=False):
             match call.part:
                 case Branch():
                     outputs, experts = call.forward.branch(call.part, tensors, rows, call.sequences)

@@ -2,11 +2,12 @@
 
 The model keeps its modules and parameters, so its `state_dict`, its optimizer and its wrappers see no change. The model
 still calls its embedding, each layer, its norm and its head as modules, because FSDP gathers a module's parameters when
-that module is called. Each of those modules then computes its `_Unit`.
+that module is called. Each of those modules then computes its `Unit`.
 """
 
 import importlib
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from types import MethodType
 from typing import Any, Self, TypeVar, cast
@@ -23,7 +24,7 @@ from baton.engine.arithmetic import with_compute_dtype
 from baton.engine.devices import choose_device
 from baton.engine.footprint import check_options
 from baton.errors import InvalidRequestError, StartupError
-from baton.models.architecture import Architecture, Branch
+from baton.models.architecture import Architecture, Branch, Linear
 from baton.models.tensors.inventory import own_name, without_wrappers
 from baton.trainers.exact import coverage, operations
 from baton.trainers.exact.operations import Forward, Part
@@ -55,16 +56,12 @@ def patch(
     check_options(architecture, config)
     config = with_compute_dtype(config, architecture, lambda: coverage.stored_dtype(root, architecture))
     forward = forward_for(architecture, config)
-    paths = _module_paths(root, architecture)
     units = [
-        _Unit(forward, path, parts, [Finder(architecture, part, attrgetter(path)(root), path) for part in parts])
-        for path, parts in paths
+        Unit(forward, path, [(part, Finder(architecture, part, attrgetter(path)(root), path)) for part in parts])
+        for path, parts in _module_paths(root, architecture)
     ]
-    for unit, compute in zip(units, [_embed, *[_compute] * (len(units) - 1)], strict=True):
-        module = _innermost(attrgetter(unit.path)(root))
-        module.baton_unit = unit
-        module.forward = MethodType(compute, module)
-    root.baton_patch = Patch(architecture, config, [unit.path for unit in units])
+    root.baton_patch = Patch(architecture, config, units)
+    root.baton_patch.bind(root)
     root.forward = MethodType(_forward, root)
     return model
 
@@ -93,24 +90,46 @@ def patch_of(model: nn.Module) -> "Patch":
 
 
 @dataclass(frozen=True)
-class Patch:
-    architecture: Architecture
-    config: EngineConfig  # with its device and its dtype settled
-    paths: list[str]  # of the embedding, each layer, the last norm and the head
-
-
-@dataclass(frozen=True)
-class _Unit:
-    """The parts of the description that one module computes."""
+class Unit:
+    """The parts of the description that one module computes. The methods stand in for that module's `forward`."""
 
     forward: Forward
     path: str
-    parts: list[Part]
-    finders: list[Finder]  # one for each part
+    parts: list[tuple[Part, Finder]]
+
+    def embed(self, module: Any, input_ids: Tensor) -> Tensor:
+        ((_, finder),) = self.parts
+        (weight,) = finder.find(module, input_ids.device).values.values()
+        return self.forward.embed(functional.embedding(input_ids, weight, module.padding_idx))
+
+    def compute(self, module: nn.Module, rows: Tensor, sequences: Any = None, **_: Any) -> Tensor:
+        if not isinstance(sequences, Sequences):
+            raise InvalidRequestError(f"{self.path} of a patched model runs only inside the whole model's forward pass")
+        rows = _unsealed(rows)
+        for part, finder in self.parts:
+            rows = operations.compute(self.forward, part, finder.find(module, rows.device), rows, sequences)
+        return rows if isinstance(part, Linear) else _sealed(rows)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A unit holds no tensor, so a copy of the model, such as a trainer's reference, shares its units."""
         return self
+
+
+@dataclass(frozen=True)
+class Patch:
+    architecture: Architecture
+    config: EngineConfig  # with its device and its dtype settled
+    units: list[Unit]  # the embedding, each layer, the last norm and the head
+
+    def bind(self, root: nn.Module) -> list[nn.Module]:
+        """Have each unit's module compute it, and return those modules.
+
+        Every forward pass does this again, because transformers resets a norm's `forward` when the model's mode changes.
+        """
+        modules = [attrgetter(unit.path)(root) for unit in self.units]
+        for unit, module in zip(self.units, map(_innermost, modules), strict=True):
+            module.forward = partial(unit.embed if unit is self.units[0] else unit.compute, module)
+        return modules
 
 
 def _transformers_model(model: nn.Module) -> Any:
@@ -169,7 +188,7 @@ def _forward(
             "move the model and its inputs, or give exact.patch another device"
         )
     sequences = Sequences.of(input_ids, attention_mask, position_ids)
-    embedding, *modules, head = (attrgetter(path)(self) for path in patch.paths)
+    embedding, *modules, head = patch.bind(self)
     rows = _sealed(embedding(input_ids.flatten()[sequences.places]) * patch.architecture.embedding_scale)
     for module in modules:
         rows = module(rows, sequences)
@@ -183,23 +202,6 @@ def _forward(
         loss = self.loss_function(logits=logits, labels=labels, vocab_size=patch.architecture.vocab_size, **for_loss)
     outputs = CausalLMOutputWithPast(loss=loss, logits=logits)
     return outputs.to_tuple() if return_dict is False else outputs
-
-
-def _embed(self: Any, input_ids: Tensor) -> Tensor:
-    """Look the tokens up. Some families scale their embeddings in this module, in a dtype of their own."""
-    unit: _Unit = self.baton_unit
-    (weight,) = unit.finders[0].find(self).values.values()
-    return unit.forward.embed(functional.embedding(input_ids, weight, self.padding_idx))
-
-
-def _compute(self: Any, rows: Tensor, sequences: Any = None, **_: Any) -> Tensor:
-    unit: _Unit = self.baton_unit
-    if not isinstance(sequences, Sequences):
-        raise InvalidRequestError(f"{unit.path} of a patched model runs only inside the whole model's forward pass")
-    rows = _unsealed(rows)
-    for part, finder in zip(unit.parts, unit.finders, strict=True):
-        rows = operations.compute(unit.forward, part, finder.find(self), rows, sequences)
-    return rows if unit.path.endswith("lm_head") else _sealed(rows)
 
 
 def _sealed(rows: Tensor) -> Tensor:

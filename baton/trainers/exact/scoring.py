@@ -51,7 +51,8 @@ def logprobs_from_logits(logits: Tensor, token_ids: Tensor, temperature: float =
         raise InvalidRequestError(f"token_ids must be from 0 to {logits.shape[-1] - 1}")
     if SamplingParams(temperature=temperature).greedy:
         raise InvalidRequestError(f"temperature {temperature} is greedy, and a greedy reply's logprobs are those of 1")
-    scores: Tensor = _LogSoftmax.apply(logits, token_ids.long(), float(temperature))
+    with torch.accelerator.device_index(logits.device.index):  # Triton launches on the thread's current GPU
+        scores: Tensor = _LogSoftmax.apply(logits, token_ids.long(), float(temperature))
     return scores
 
 

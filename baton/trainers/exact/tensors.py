@@ -92,7 +92,8 @@ class Finder:
         self._linears = {name: place.path.rpartition(".")[0] for name, place in weights.items() if place}
         self._prefix = prefix
 
-    def find(self, module: nn.Module) -> Tensors:
+    def find(self, module: nn.Module, device: torch.device) -> Tensors:
+        """Return the tensors that the module has now. They must lie on the `device` of its inputs."""
         values = {path: self._whole(attrgetter(path)(module), path, shape) for path, shape in self._shapes.items()}
         scales = {}
         for name, path in self._linears.items():
@@ -103,6 +104,8 @@ class Finder:
                 values[f"{name}.down"] = self._whole(layer.lora_A[adapter].weight, f"{path}.lora_A", (rank, depth))
                 values[f"{name}.up"] = self._whole(layer.lora_B[adapter].weight, f"{path}.lora_B", (features, rank))
                 scales[name] = layer.scaling[adapter]
+        if others := {each.device for each in values.values()} - {device}:
+            raise StartupError(f"{self._prefix} has tensors on {others.pop()}, but its inputs are on {device}")
         return Tensors(self._places, values, scales)
 
     def _whole(self, tensor: Tensor, path: str, shape: tuple[int, ...]) -> Tensor:
