@@ -1,6 +1,6 @@
 """Give a transformers model Baton's arithmetic, so that a trainer's logprobs equal the sampler's bit for bit.
 
-`patching.py` replaces the model's forward pass with a chain of `operations.py`: one for each branch of the model's
+The model's forward pass, in `modules.py`, becomes a chain of `operations.py`: one for each branch of the model's
 description, then the last norm and the head. An operation's forward pass is the worker's own code for that part, which
 `cpu.py` and `gpu.py` run on the trainer's tensors. Its backward pass is the ordinary gradient, from `formulas.py`.
 """

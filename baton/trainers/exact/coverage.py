@@ -1,6 +1,7 @@
 """Describe a trainer's model, and refuse by name all that it would compute otherwise than a cluster."""
 
 from dataclasses import replace
+from types import NoneType
 from typing import Any
 
 from torch import Tensor
@@ -17,7 +18,7 @@ from baton.trainers.exact.tensors import active_adapter
 # The keys of a config that make a model in training mode compute something else.
 _NOISE = ("attention_dropout", "resid_pdrop", "embd_pdrop", "router_jitter_noise")
 _IGNORED_ARGUMENTS = ("use_cache", "cache_position")  # the reply never has a cache
-_PACKING_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_PACKING_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "flash_attn_kwargs")
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # text is type 0
 
 
@@ -65,10 +66,6 @@ def check_modules(model: Any, architecture: Architecture) -> None:
     for key in _NOISE if model.training else ():
         if getattr(config, key, 0):
             raise StartupError(f"the model trains with {key} {getattr(config, key)}, which no sampler has: set it to 0")
-    if getattr(config, "output_router_logits", False):
-        raise StartupError(
-            "the patch has no loss for balancing experts: set the config's output_router_logits to False"
-        )
     for path, module in model.named_modules():
         if "base_layer" in module._modules or "original_module" in module._modules:
             _check_lora(own_name(architecture, f"{path}.")[:-1], module, architecture)
@@ -95,7 +92,7 @@ def _check_lora(name: str, layer: Any, architecture: Architecture) -> None:
 def check_arguments(arguments: dict[str, Any], has_position_ids: bool) -> None:
     """Refuse the arguments of transformers' forward pass that would change its result, and that the patch lacks."""
     for name, value in arguments.items():
-        if value is None or value is False or name in _IGNORED_ARGUMENTS:
+        if name in _IGNORED_ARGUMENTS or (isinstance(value, NoneType | bool | dict) and not value):
             continue
         if name in _TOKEN_TYPES and isinstance(value, Tensor) and not value.any():
             continue
@@ -103,3 +100,14 @@ def check_arguments(arguments: dict[str, Any], has_position_ids: bool) -> None:
             raise InvalidRequestError(f"a patched model does not take {name}")
         if not has_position_ids:
             raise InvalidRequestError(f"a patched model finds packed sequences by position_ids, and not by {name}")
+
+
+def checked_ids(input_ids: Tensor | None, device: str) -> Tensor:
+    if input_ids is None:
+        raise InvalidRequestError("a patched model needs input_ids")
+    if input_ids.device.type != device:
+        raise InvalidRequestError(
+            f"the model was patched for {device}, but input_ids are on {input_ids.device}: "
+            "move the model and its inputs, or give exact.patch another device"
+        )
+    return input_ids

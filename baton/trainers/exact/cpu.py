@@ -34,7 +34,7 @@ from baton.models.rope import Rope
 from baton.models.tensors.sharding import Shard, dtype_name
 from baton.trainers.exact.formulas import Precision
 from baton.trainers.exact.sequences import ADAPTER, NO_CACHE, Sequences
-from baton.trainers.exact.tensors import Tensors, TrainerWeights
+from baton.trainers.exact.tensors import Tensors, TrainerWeights, as_array
 
 _STEP_ROWS = 8 * matmul.ROW_BLOCK  # enough to pay for reading the weights, and few enough for small buffers
 _HEAD_FEATURES = 4096  # that are packed at a time, so that they stay in the last-level cache
@@ -93,8 +93,9 @@ class CpuForward:
             self._run(loader, hidden, sequences, normed, outputs)
         return outputs
 
-    def head(self, part: Linear, tensors: Tensors, inputs: Tensor) -> Tensor:
-        logits = inputs.new_empty(len(inputs), part.features)
+    def head(self, part: Linear, tensors: Tensors, inputs: Tensor, logits: Tensor) -> None:
+        if not len(inputs):
+            return
         sequences = Sequences.of_one(len(inputs))
         program = self._program
         with self._turn:
@@ -107,7 +108,6 @@ class CpuForward:
                 program.for_rows(norms.normalize, PackedNorm(None, loader).arguments(self._hidden, strips))
                 program.multiply(strips, matrix, products, matmul.How(matmul.STORE))
                 self._run(loader, inputs, sequences, products, logits[:, features])
-        return logits
 
     def _start(
         self, tensors: Tensors, sequences: Sequences, cache: Cache = NO_CACHE, pool: np.ndarray | None = None
@@ -129,10 +129,10 @@ class CpuForward:
         for chunks, given, out in zip(steps, inputs.split(_STEP_ROWS), outputs.split(_STEP_ROWS), strict=True):
             results[: len(given)] = 0
             self._hidden[: len(given), given.shape[1] :] = 0  # a NaN may have passed through the padding
-            self._hidden[: len(given), : given.shape[1]] = given.detach().numpy()
+            self._hidden[: len(given), : given.shape[1]] = as_array(given)
             _, rows = arranger.arrange(chunks, {ADAPTER: adapter} if adapter else {})
             self._step(phases, rows)
-            out.numpy()[:] = results[: len(out), : out.shape[1]]
+            out.copy_(torch.from_numpy(results[: len(out), : out.shape[1]]))
 
     def _step(self, phases: np.ndarray, rows: step.StepRows) -> None:
         counts = np.pad(rows.counts, (0, self._program.num_counts - len(rows.counts)))

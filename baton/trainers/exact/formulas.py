@@ -62,7 +62,12 @@ class Formulas:
     def norm(self, part: Norm, values: Tensor) -> Tensor:
         gains = (self._tensors[part.gains.name].float() + part.offset) * part.scale
         runs = values.float().unflatten(-1, (-1, part.gains.size))
-        return (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + part.eps) * gains).flatten(-2)
+        return torch.flatten(runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + part.eps) * gains, -2)
+
+    def router_logits(self, part: Branch, hidden: Tensor) -> Tensor:
+        """Return those of a branch with experts, for a trainer's loss that balances them. No logprob reads these."""
+        assert isinstance(part.body, Experts) and part.before
+        return self.linear(part.body.router, self.norm(part.before, hidden), dtype=torch.float32)
 
     def linear(self, part: Linear, inputs: Tensor, is_read: bool = True, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self._precision.products

@@ -75,13 +75,11 @@ class GpuForward:
     def norm(self, part: Norm, tensors: Tensors, hidden: Tensor) -> Tensor:
         return self._normed(hidden.contiguous(), self._share(tensors, hidden).gains(part)).float()
 
-    def head(self, part: Linear, tensors: Tensors, inputs: Tensor) -> Tensor:
+    def head(self, part: Linear, tensors: Tensors, inputs: Tensor, logits: Tensor) -> None:
         share = self._share(tensors, inputs)
         weight = share.weight(share.weights.matrix(part))
-        logits = inputs.new_empty(len(inputs), part.features)
         for rows, out in zip(inputs.split(_STEP_ROWS), logits.split(_STEP_ROWS), strict=True):
             self._kernels.matmul(rows.to(self._dtype).contiguous(), weight, out)
-        return logits
 
     def _normed(self, hidden: Tensor, norm: Gains | None) -> Tensor:
         """A worker norms a stream in the kernel that adds to it. A later stage starts in this same way, from zeros."""

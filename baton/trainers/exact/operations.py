@@ -33,7 +33,8 @@ class Forward(Protocol):
 
     def norm(self, part: Norm, tensors: Tensors, hidden: Tensor) -> Tensor: ...
 
-    def head(self, part: Linear, tensors: Tensors, inputs: Tensor) -> Tensor: ...
+    def head(self, part: Linear, tensors: Tensors, inputs: Tensor, logits: Tensor) -> None:
+        """Fill the logits."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,9 @@ class _Operation(torch.autograd.Function):
                 case Norm():
                     outputs = call.forward.norm(call.part, tensors, rows)
                 case Linear():
-                    outputs = call.forward.head(call.part, tensors, rows)
+                    # The head's rows are [batch, length, size]. Trainers change logits in place, so those are no view.
+                    outputs = rows.new_empty(*rows.shape[:2], call.part.features)
+                    call.forward.head(call.part, tensors, rows.flatten(0, 1), outputs.flatten(0, 1))
         ctx.call = call
         ctx.save_for_backward(experts, rows, *values)
         return outputs
@@ -85,7 +88,7 @@ class _Operation(torch.autograd.Function):
                 case Norm():
                     outputs = formulas.norm(call.part, rows)
                 case Linear():
-                    outputs = formulas.linear(call.part, rows, is_read=False)
+                    outputs = formulas.linear(call.part, rows.flatten(0, 1), is_read=False).view_as(gradient)
             wanted = [each for each in inputs if each.requires_grad]
             found = iter(torch.autograd.grad(outputs, wanted, gradient, materialize_grads=True))
         return None, *(next(found) if is_needed else None for is_needed in needs)

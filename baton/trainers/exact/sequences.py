@@ -63,6 +63,10 @@ class Sequences:
         """A bound on the lengths that seldom changes, so that the tables and buffers of that size can be kept."""
         return max(1 << max(self.lengths).bit_length(), _LEAST_POSITIONS)
 
+    def padded(self, rows: Tensor, num_places: int) -> Tensor:
+        """Put the rows back in their places of the flattened batch, with zeros for its padding."""
+        return rows.new_zeros(num_places, rows.shape[1]).index_copy(0, self.places, rows)
+
     def cache_for(self, branch: Branch, model: Architecture) -> Cache:
         """Return a cache that holds what one branch keeps of all the sequences. Experts keep their choices."""
         body = branch.body

@@ -97,7 +97,7 @@ class Finder:
         values = {path: self._whole(attrgetter(path)(module), path, shape) for path, shape in self._shapes.items()}
         scales = {}
         for name, path in self._linears.items():
-            layer = attrgetter(path)(module) if path else module
+            layer: Any = attrgetter(path)(module) if path else module
             if adapter := active_adapter(layer):
                 rank = layer.r[adapter]
                 features, depth = values[f"{path}.weight"].shape
@@ -156,8 +156,12 @@ class TrainerWeights(Weights):
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
-    """Return a view, or a copy on the host of a GPU's tensor."""
+    """Return a view, or a copy on the host of a GPU's tensor.
+
+    `Tensor.numpy` would fix the size of the tensor's storage for good, and FSDP frees a parameter by resizing that.
+    """
     tensor = tensor.detach().cpu()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.numpy()
+    if tensor.dtype != torch.bfloat16:
+        return np.from_dlpack(tensor)
+    array: np.ndarray = np.from_dlpack(tensor.view(torch.int16)).view(ml_dtypes.bfloat16)
+    return array
