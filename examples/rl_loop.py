@@ -1,7 +1,7 @@
 """A small RL loop: teach a model to answer in one short sentence, and then stop.
 
 Baton makes the rollouts, torch takes a policy-gradient step on their very token ids, and the new weights are
-streamed back. No reply is ever tokenized again.
+streamed back. No reply is ever tokenized again, and the patch gives the trainer the sampler's very logprobs.
 
     python examples/rl_loop.py [--steps 8] [--model NAME]
 """
@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import baton
+from baton.trainers import exact
 
 TRAINING_TOPICS = ["rivers", "bread", "the moon", "chess", "bees", "trains", "volcanoes", "jazz"]
 VALIDATION_TOPICS = ["glaciers", "coffee", "owls", "bridges", "deserts", "pianos", "tides", "forests"]
@@ -56,11 +57,10 @@ def learn_from(model: transformers.PreTrainedModel, group: list[baton.Completion
     sampled = padded("generation_log_probs")
     mask = torch.arange(answers.shape[1]) < torch.tensor([[len(each.token_ids)] for each in group])
     logits = model(torch.cat([prompts, answers[:, :-1]], 1), logits_to_keep=answers.shape[1]).logits
-    logprobs = logits.log_softmax(-1).gather(-1, answers[..., None])[..., 0]  # [group, tokens]
+    logprobs = exact.logprobs_from_logits(logits, answers)  # [group, tokens]
     rewards = torch.tensor([reward(each) for each in group])
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
-    ratios = (logprobs - sampled).exp()  # about 1; it corrects for what little the two differ by
-    (-(advantages[:, None] * ratios)[mask].mean()).backward()
+    (-(advantages[:, None] * logprobs)[mask].mean()).backward()
     return (logprobs - sampled)[mask].abs().max().item()
 
 
@@ -71,8 +71,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    exact.patch(model, compute_dtype="float32")
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
     with baton.LLM(arguments.model, sampling_profiles=PROFILES, kv_blocks=512, compute_dtype="float32") as llm:
+        exact.check(model, llm)
         validate(llm)
         for step in range(arguments.steps):
             topics = [
@@ -85,7 +87,7 @@ def main() -> None:
             optimizer.zero_grad()
             version = llm.update_weights(model.state_dict())  # in float32: bfloat16 would round such small steps away
             mean = sum(reward(output) for group in groups for output in group) / (len(groups) * GROUP_SIZE)
-            print(f"step {step}: reward {mean:.2f}, largest logprob gap {gap:.3f}, now version {version}", flush=True)
+            print(f"step {step}: reward {mean:.2f}, largest logprob gap {gap:.3g}, now version {version}", flush=True)
         validate(llm)
 
 

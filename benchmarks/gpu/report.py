@@ -20,6 +20,7 @@ TESTS = {  # files of tests/gpu
     "decoding-tests": ["decoding", "drafts", "memory"],
     "cluster-tests": ["changes", "control", "backends"],
     "layout-tests": ["tensor_parallel"],
+    "training-tests": ["exact_training"],
 }
 _PYTEST = ["-m", "pytest", "-m", "", "-v", "-ra", "--durations=5", "-p", "no:cacheprovider"]
 PARTS = {

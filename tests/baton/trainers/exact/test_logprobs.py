@@ -15,11 +15,14 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from baton.models.hub import describe
 from baton.trainers import exact
+from baton.trainers.exact.gpu import GpuForward
 from tests.baton.engine.test_families import save_gemma_with_vision, save_qwen_with_vision
+from tests.support import plain_kernels
 from tests.support.adapters import adapted_model, load_in_process
 from tests.support.clusters import in_process
 from tests.support.models import FAMILIES, load_reference, save_tiny_model, with_heads
 from tests.support.rollouts import packed_logprobs, padded_logprobs, roll_out, sampled
+from tests.support.runners import all_logits, torch_runner
 from tests.support.torch_ranks import INTERPRETED_KERNELS, torch_workers
 
 WITH_VISION = {"gemma3-with-vision": save_gemma_with_vision, "qwen3.5-with-vision": save_qwen_with_vision}
@@ -180,11 +183,25 @@ def test_logits_and_the_loss_are_shaped_as_in_transformers(tiny_folder, referenc
         torch.testing.assert_close(logits, reference(ids, logits_to_keep=kept).logits, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["gemma3", "gpt-oss", "deepseek-v3", "qwen3.5-moe"])
+def test_the_torch_level_model_rounds_float32_weights_to_bfloat16_in_the_same_places(name, tmp_path):
+    """Triton's interpreter has no bfloat16, so the kernels' twins stand in. Without FP8 weights, fp8 is bfloat16."""
+    folder = save_tiny_model(tmp_path, dtype=torch.float32, **FAMILIES[name])
+    with torch_runner(describe(folder), compute_dtype="fp8") as runner:
+        assert runner.spec.float_dtype == torch.bfloat16
+        expected = all_logits(runner, list(range(25)))
+    with patch("baton.trainers.exact.patching.forward_for", lambda *given: GpuForward(*given, plain_kernels)):
+        model = exact.patch(load_reference(folder), compute_dtype="bfloat16", device="cpu")
+    logits = model(torch.arange(25)[None]).logits[0]
+    assert logits.tolist() == expected.tolist()
+    logits.sum().backward()
+    assert all(each.grad.isfinite().all() for each in model.parameters())
+
+
 @contextmanager
 def in_triton():
     """Within the block, both clusters and trainers run the Triton kernels, in Triton's interpreter."""
     from baton.engine.torch.routines import CudaRoutines
-    from baton.trainers.exact.gpu import GpuForward
     from tests.support import interpreted
 
     def routines(vocab_size):
