@@ -3,6 +3,8 @@
 The model keeps its modules and parameters, so its `state_dict`, its optimizer and its wrappers see no change. The model
 still calls its embedding, each layer, its norm and its head as modules, because FSDP gathers a module's parameters when
 that module is called. Each of those modules then computes its `Unit`.
+
+All of this is hidden from `torch.compile`, which would replace NumPy's arithmetic with its own.
 """
 
 from dataclasses import dataclass
@@ -44,11 +46,13 @@ class Unit:
     path: str
     parts: list[tuple[Part, Finder]]
 
+    @torch.compiler.disable
     def embedding(self, module: Any, input_ids: Tensor) -> Tensor:
         ((_, finder),) = self.parts
         (weight,) = finder.find(module, input_ids.device).values.values()
         return self.forward.embed(functional.embedding(input_ids, weight, module.padding_idx))
 
+    @torch.compiler.disable
     def layer(self, module: nn.Module, rows: Tensor, given: Any = None, **_: Any) -> tuple[Tensor, ...]:
         """Return the next rows, and then any routers' logits that are needed. The last norm counts as a layer."""
         sequences = self._own(given).sequences
@@ -61,6 +65,7 @@ class Unit:
             rows = operations.compute(self.forward, part, tensors, rows, sequences)
         return _sealed(rows), *router_logits
 
+    @torch.compiler.disable
     def head(self, module: nn.Module, rows: Tensor, given: Any = None) -> Tensor:
         ((part, finder),) = self.parts
         sequences = self._own(given).sequences
@@ -95,6 +100,7 @@ class Patch:
         return modules
 
 
+@torch.compiler.disable
 def patched_forward(
     self: Any,
     input_ids: Tensor | None = None,

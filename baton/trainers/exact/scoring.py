@@ -38,9 +38,11 @@ def logprobs(
         position_ids=position_ids,
         logits_to_keep=torch.arange(input_ids.shape[1] - 1, device=input_ids.device),
     ).logits
-    return logprobs_from_logits(logits, input_ids[:, 1:].where(is_scored, 0), temperature).where(is_scored, 0)
+    scores = logprobs_from_logits(logits, input_ids[:, 1:].where(is_scored, 0), temperature)
+    return torch.where(is_scored, scores, 0)
 
 
+@torch.compiler.disable
 def logprobs_from_logits(logits: Tensor, token_ids: Tensor, temperature: float = 1.0) -> Tensor:
     """Return the logprobs of `token_ids` [...] under a patched model's `logits` [..., vocabulary]."""
     if logits.dtype != torch.float32:

@@ -130,6 +130,19 @@ def test_checkpointing_autocast_and_a_copy_change_no_bit(rollouts, tiny_folder):
     assert packed_logprobs(model, rollouts) != sampled(rollouts)
 
 
+def test_torch_compile_gets_nothing_to_compute_in_its_own_way(rollouts, tiny_folder):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    model = exact.patch(load_reference(tiny_folder), device="cpu")
+    model.model.layers[0].compile(backend=backend)
+    assert_no_gap(torch.compile(model, backend=backend), rollouts)
+    assert not graphs
+
+
 def test_fsdp_with_mixed_precision_changes_no_bit_and_gets_every_gradient(rollouts, tiny_folder):
     model = exact.patch(load_reference(tiny_folder), device="cpu").train()
     unsharded = copy.deepcopy(model).bfloat16()
