@@ -12,8 +12,9 @@ from baton.models.tensors.weights import Weights
 
 def places(count: int, size: int, multiple: int) -> np.ndarray:
     """The indices of `count` runs of `size`, each padded with -1 to a multiple."""
-    indices = np.arange(count * size).reshape(count, size)
-    return np.pad(indices, ((0, 0), (0, -size % multiple)), constant_values=-1).ravel()
+    indices = np.full((count, size + -size % multiple), -1)
+    indices[:, :size] = np.arange(count * size).reshape(count, size)
+    return indices.ravel()
 
 
 def shifted(indices: np.ndarray, by: int | np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from baton.config import EngineConfig
 from baton.config.options import OptionError
@@ -60,6 +61,7 @@ def whole_bytes(linear: Linear, float_bytes: float, num_slices: int = 1) -> int:
     return int(linear.encoding.held_bytes((linear.features, linear.depth), float_bytes, num_slices))
 
 
+@lru_cache(16)  # each update asks several times
 def rank_weight_bytes(model: Architecture, degree: int, float_bytes: float, stage: Stage = Stage()) -> int:
     """Return the largest share that a rank has of a stage's matrices, apart from the embedding.
 

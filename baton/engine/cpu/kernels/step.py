@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from numba._dispatcher import compute_fingerprint
 from numba.core import types
 from numba.extending import intrinsic
 
@@ -80,8 +81,21 @@ def phase_kernel(function: Callable[[Any, StepRows, Task], None]) -> Any:
     return entry(function, no_cpython_wrapper=True)
 
 
+_addresses: dict[tuple[Any, bytes], int] = {}
+
+
 def address_of(kernel: Any, arguments: tuple[Any, ...]) -> int:
-    """Of the kernel, compiled for arguments of these types."""
+    """Return the address of the kernel, compiled for arguments of these types.
+
+    Numba takes far longer to name the types than to fingerprint them, and every update asks again for each phase.
+    """
+    key = kernel, compute_fingerprint(arguments)
+    if key not in _addresses:
+        _addresses[key] = _compile(kernel, arguments)
+    return _addresses[key]
+
+
+def _compile(kernel: Any, arguments: tuple[Any, ...]) -> int:
     signature = types.CPointer(numba.typeof(arguments)), _BATCH, _TASK
     kernel.compile(signature)
     compiled = kernel.overloads[signature]
@@ -96,7 +110,7 @@ def in_memory(value: Any) -> bytes:
         return b"".join(map(in_memory, value))
     if isinstance(value, np.ndarray):
         words = 0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides
-        return np.array(words, np.uint64).tobytes()
+        return struct.pack(f"{len(words)}q", *words)
     return struct.pack({int: "q", float: "d", type(None): "q"}[type(value)], value or 0)
 
 
