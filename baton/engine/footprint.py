@@ -36,9 +36,10 @@ class DoesNotFitError(StartupError):
     """The workers need more memory than their machine or their GPU has. Fewer of them might fit."""
 
 
-def shares_weights(model: Architecture, config: EngineConfig) -> bool:
-    """Whether the workers of a machine map one copy of them."""
-    return config.device != "cuda" and config.cache_weights and weight_bytes(model, config) >= _LEAST_SHARED_BYTES
+def shares_weights(model: Architecture, config: EngineConfig, share: float = 1.0) -> bool:
+    """Tell whether the workers of a machine map one copy of the weights, or of the `share` that an update changes."""
+    may_share = config.device != "cuda" and config.cache_weights
+    return may_share and share * weight_bytes(model, config) >= _LEAST_SHARED_BYTES
 
 
 def num_copies(config: EngineConfig, num_workers: int) -> int:

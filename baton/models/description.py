@@ -16,4 +16,4 @@ class ModelDescription:
     tokenizer_json: str
     weight_files: tuple[str, ...]  # none for random weights
     commit: str | None = None  # on the hub, which every node takes its files from; a folder has none
-    scratch_folder: str | None = None  # of an update: what is made from its weights lies there, and goes with them
+    updates_folder: str | None = None  # for updated weights: where the workers of this machine keep them packed

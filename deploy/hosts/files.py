@@ -10,6 +10,7 @@ from baton.config import EngineConfig
 from baton.deploy.deployment import Deployment
 from baton.deploy.staging import WeightSet
 from baton.models.description import ModelDescription
+from baton.storage import pool
 from baton.worker.loaders import describe_model
 
 
@@ -21,12 +22,14 @@ def model_on_this_node(model: ModelDescription, config: EngineConfig) -> ModelDe
 
 
 def with_weights(
-    model: ModelDescription, weights: WeightSet, files_of: Callable[[str], tuple[str, ...]]
+    model: ModelDescription, weights: WeightSet, files_of: Callable[[str], tuple[str, ...]], packed: Path
 ) -> ModelDescription:
-    """Put a set's files in place of the model's own. `files_of` finds those of a staged folder."""
+    """Put a set's files in place of the model's own. `files_of` finds those of a staged folder.
+
+    `packed` is this node's `folder_for_packed`.
+    """
     files = weights.files(model.weight_files, files_of)
-    scratch_folder = os.path.dirname(files[-1]) if weights.keys else None
-    return replace(model, weight_files=files, scratch_folder=scratch_folder)
+    return replace(model, weight_files=files, updates_folder=str(packed) if weights.keys else None)
 
 
 def weights_in(files: tuple[str, ...], first_files: tuple[str, ...]) -> WeightSet:
@@ -40,7 +43,15 @@ def folder_for_copies(deployment: Deployment, node_id: str, local_index: int) ->
     return deployment.state / f"weights-{node_id[:16]}-{local_index}"
 
 
-def keep_only(copies: Path, keys: Collection[str]) -> None:
+def folder_for_packed(deployment: Deployment, node_id: str) -> Path:
+    """Return the pool in which all CPU workers and stages of a node share the packed weights of updates."""
+    return deployment.state / f"packed-{node_id[:16]}"
+
+
+def keep_only(copies: Path, keys: Collection[str], packed: Path) -> None:
+    """Remove the copies of other folders. A process that needs none, as when it leaves, also clears the pool."""
+    if not keys:
+        pool.remove_unused(packed)
     for folder in copies.glob("*"):
         if folder.stem not in keys:  # a folder that a broadcast is still filling has a suffix
             shutil.rmtree(folder)

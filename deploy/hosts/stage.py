@@ -50,6 +50,7 @@ class StageProcessHost(Host):
     def __init__(self, deployment: Deployment, node_id: str, local_index: int) -> None:
         super().__init__(deployment)
         self._copies = files.folder_for_copies(deployment, node_id, local_index)
+        self._packed = files.folder_for_packed(deployment, node_id)
         self._server: StageServer | None = None
         self._loading = threading.Lock()  # a worker that fails to load closes its stages while they may still load
 
@@ -110,7 +111,7 @@ class StageProcessHost(Host):
         """Drop what was staged and is not wanted."""
         if self._server:
             self._server.drop_staged_weights()
-        files.keep_only(self._copies, keys)
+        files.keep_only(self._copies, keys, self._packed)
 
     def close(self) -> None:
         """Give back the stage's memory. The process stays, as the worker's does in sleep."""
@@ -133,7 +134,7 @@ class StageProcessHost(Host):
         if origin is None:
             return model
         model = replace(model, weight_files=self._model.weight_files)
-        return files.with_weights(model, origin.weights, partial(self._files_of, origin))
+        return files.with_weights(model, origin.weights, partial(self._files_of, origin), self._packed)
 
     def _files_of(self, origin: Origin, key: str) -> tuple[str, ...]:
         folder = self._copies / key

@@ -94,6 +94,7 @@ class WorkerHost(Host):
         self._busy_flag = BusyFlag.take(scratch / f"busy-{node_id[:16]}", local_index)
         # What an earlier process has left there stays, since it may be the only copy.
         self._copies = files.folder_for_copies(deployment, node_id, local_index)
+        self._packed = files.folder_for_packed(deployment, node_id)
 
     def check(self) -> Activity:
         if self._holder.failure:
@@ -203,14 +204,14 @@ class WorkerHost(Host):
         """Drop what was staged and is not wanted."""
         with self._obeying(epoch):
             self._staged = None
-            files.keep_only(self._copies, keys)
+            files.keep_only(self._copies, keys, self._packed)
             for stage in self._earlier_stages:
                 stage.tidy(keys)
 
     def _stage_weights(self, weights: WeightSet) -> Switch | None:
         if self._staged is None or self._staged[0] != weights:
             self._staged = None
-            model = files.with_weights(self._model, weights, self._files_of)
+            model = files.with_weights(self._model, weights, self._files_of, self._packed)
             if isinstance(backend := self._holder.backend, Changeable):
                 self._staged = weights, backend.stage_weights(model)
         return self._staged and self._staged[1]
@@ -229,7 +230,7 @@ class WorkerHost(Host):
         return found
 
     def _load(self, role: Role, config: EngineConfig, weights: WeightSet) -> None:
-        model = files.with_weights(self._model, weights, self._files_of)
+        model = files.with_weights(self._model, weights, self._files_of, self._packed)
         self._unload()
 
         def report(activity: str, done: int, total: int) -> None:

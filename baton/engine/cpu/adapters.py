@@ -18,8 +18,10 @@ def narrowed_width(max_rank: int) -> int:
 class PackedAdapter:
     """Owns all memory that its directory points to."""
 
-    def __init__(self, adapter: Adapter, sites: list[Site]) -> None:
-        self._arena = Arena()
+    def __init__(self, adapter: Adapter, sites: list[Site], dropped: "PackedAdapter | None" = None) -> None:
+        """It takes over the memory of a `dropped` adapter, which no step reads any more. New memory is slower."""
+        self._arena: Arena = dropped._arena if dropped else Arena()
+        self._arena.rewind()
         self._arrays: list[np.ndarray] = []
         self._directory = np.zeros((len(sites), lora.FIELDS), np.int64)
         self.address: int = self._directory.ctypes.data
@@ -43,7 +45,7 @@ class PackedAdapter:
             down[start : start + len(block.down)] = block.down
             offsets = start - firsts[block.features // WIDTH]  # not 0 where two modules meet within a vector
             for offset in np.flatnonzero(np.bincount(offsets)):
-                chosen = offsets == offset
+                chosen = offsets == offset if offsets.any() else slice(None)
                 up[block.features[chosen], offset : offset + len(block.down)] = block.up[chosen]
         return (
             self._keep(down.reshape(num_vectors, WIDTH, -1).swapaxes(1, 2)),

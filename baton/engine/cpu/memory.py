@@ -2,8 +2,7 @@
 
 import mmap
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -30,10 +29,12 @@ def allocate(shape: tuple[int, ...], dtype: Any, file: int = -1) -> np.ndarray:
     return np.frombuffer(memory, dtype).reshape(shape)
 
 
-def map_file(path: Path) -> np.ndarray:
-    """Its bytes, in pages that all readers share. A write would never reach the file, or another process."""
-    with path.open("rb") as file:
-        return np.frombuffer(_mapped(file.fileno(), 0, mmap.MAP_PRIVATE), np.uint8)
+def map_file(file: IO[bytes]) -> np.ndarray:
+    """Return its bytes, in pages that all readers share. A write would never reach the file, or another process.
+
+    The mapping keeps the file open, and so keeps any lock on it.
+    """
+    return np.frombuffer(_mapped(file.fileno(), 0, mmap.MAP_PRIVATE), np.uint8)
 
 
 def _mapped(file: int, size: int, flags: int) -> mmap.mmap:
@@ -47,11 +48,17 @@ class Arena:
     """Lays matrices one after another, so that small ones get huge pages too."""
 
     def __init__(self) -> None:
-        self._free = np.zeros(0, np.uint8)
+        self._block = np.zeros(0, np.uint8)
+        self._free = self._block  # its end
 
     def take(self, num_bytes: int) -> np.ndarray:
         if num_bytes > len(self._free):
-            self._free = allocate((max(num_bytes, _ARENA_BYTES),), np.uint8)
+            self._block = allocate((max(num_bytes, _ARENA_BYTES),), np.uint8)
+            self._free = self._block
         taken = self._free[:num_bytes]
         self._free = self._free[round_up(num_bytes, _ALIGNMENT) :]
         return taken
+
+    def rewind(self) -> None:
+        """Hand out the latest block again, with the bytes that it has. Nothing that was taken may still be read."""
+        self._free = self._block

@@ -1,6 +1,6 @@
 """Lay matrices out for the CPU's matmul."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -13,8 +13,9 @@ from baton.engine.cpu.kernels.linear import formats
 from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.kernels.linear.matmul import Packed, Scales, StripScales
 from baton.engine.cpu.kernels.linear.squeeze import squeeze
+from baton.engine.cpu.kernels.linear.transpose import can_transpose, transposed
 from baton.engine.cpu.memory import Arena, padded, round_up
-from baton.engine.cpu.weight_cache import Record
+from baton.engine.cpu.weight_cache import Record, Writer
 from baton.errors import StartupError
 from baton.models.adapters import Site
 from baton.models.architecture import Architecture
@@ -63,16 +64,22 @@ class Packer:
         self._arena = Arena()
         self._earlier = iter(records or ())
         self._records: list[Record] = []
+        self._writer: Writer | None = None
+
+    def write_to(self, writer: Writer) -> None:
+        """Send all that is packed to a file, and not to memory. The matrices that `pack` returns then hold zeros."""
+        self._writer = writer
 
     def take_records(self) -> list[Record]:
         """Parts that outlive an update keep their packer, which must not keep the other parts' weights."""
         records, self._records = self._records, []
         self._earlier = iter(())
+        self._writer = None
         return records
 
     def keep(self, array: np.ndarray) -> np.ndarray:
         """A copy as it is."""
-        return self._recorded(lambda: Record([array.copy()], {})).arrays[0]
+        return self._recorded(lambda: self._keep(array)).arrays[0]
 
     def pack(
         self,
@@ -102,20 +109,29 @@ class Packer:
         self._records.append(next(self._earlier, None) or make())
         return self._records[-1]
 
+    def _keep(self, array: np.ndarray) -> Record:
+        if self._writer is None:
+            return Record([array.copy()], {})
+        self._writer.append(array)
+        return self._ended(Record([array], {}))
+
+    def _ended(self, record: Record) -> Record:
+        if self._writer:
+            self._writer.end_record(record)
+        return record
+
     def _pack(
         self, matrices: Iterable[Matrix], features: np.ndarray, columns: np.ndarray, count: int, edges: list[int]
     ) -> Record:
-        features = np.pad(features, (0, -len(features) % GROUP), constant_values=-1)
+        features = np.concatenate([features, np.full(-len(features) % GROUP, -1)])
         patches = [np.zeros(0, np.int64)]
         num_patches = 0
         biases = [np.zeros(0, np.float32)]
         origins = [np.zeros(0, np.int64)]
         forms: set[object] = set()
-        for index, whole in enumerate(matrices):
-            for start in range(0, len(features), _PACK_ROWS):
-                matrix = _with_columns(whole.rows(features[start : start + _PACK_ROWS]), columns)
-                form = self._format_of(matrix)
-                groups = _groups(form, matrix, edges)
+        num_filled = 0
+        for whole in matrices:
+            for matrix, form, groups in self._pieces(whole, features, columns, edges):
                 if self._config.squeeze_weights and form.squeezable:
                     groups, more = squeeze(groups, num_patches)
                     patches.append(more)
@@ -125,10 +141,15 @@ class Packer:
                 forms.add(matrix.form)
                 if len(forms) > 1:
                     raise StartupError("the experts of one layer are stored in different types")
-                at = (index * len(features) + start) // GROUP * groups.shape[1]
-                memory[at : at + groups.size] = groups.ravel()
-                biases += [] if matrix.bias is None or edges[0] else [matrix.bias]  # it belongs to the first slice
-                origins += [] if matrix.origins is None else [matrix.origins]
+                if self._writer:
+                    self._writer.append(groups)
+                else:
+                    memory[num_filled : num_filled + groups.size] = groups.ravel()
+                num_filled += groups.size
+            if whole.bias is not None and not edges[0]:  # it belongs to the first slice
+                biases.append(take(whole.bias, features))
+            if whole.origins is not None:
+                origins.append(take(whole.origins, features))
         sizes = len(features) // GROUP, groups.shape[1]
         scales = None
         if matrix.scales is not None:
@@ -139,11 +160,31 @@ class Packer:
                 "runs": (_run_edges(matrix, edges) - edges[0]).tolist(),
             }
         notes = {"format": form.marker, "sizes": sizes, "scales": scales}
-        return Record([memory, *(np.concatenate(each) for each in (patches, biases, origins))], notes)
+        return self._ended(Record([memory, *(np.concatenate(each) for each in (patches, biases, origins))], notes))
+
+    def _pieces(
+        self, whole: Matrix, features: np.ndarray, columns: np.ndarray, edges: list[int]
+    ) -> Iterator[tuple[Matrix, formats.Format, np.ndarray]]:
+        """Pack a few groups at a time. Yield the matrix that they were taken from, their format and their bytes."""
+        pieces = (features[start : start + _PACK_ROWS] for start in range(0, len(features), _PACK_ROWS))
+        own = columns[edges[0] * STRIP : edges[-1] * STRIP]
+        if whole.scales is None and _is_run(own) and can_transpose(form := self._format_of(whole), whole.values):
+            values = whole.values[:, own[0] : own[-1] + 1]
+            yield from ((whole, form, transposed(form, values, piece)) for piece in pieces)
+            return
+        for piece in pieces:
+            matrix = _with_columns(whole.rows(piece), columns)
+            form = self._format_of(matrix)
+            yield matrix, form, _groups(form, matrix, edges)
 
     def _format_of(self, matrix: Matrix) -> formats.Format:
         by_dtype = _WITH_INT8_INPUTS if self._config.compute_dtype == "int8" else _BY_DTYPE
         return self._rounding or by_dtype[matrix.values.dtype.name]()
+
+
+def _is_run(columns: np.ndarray) -> bool:
+    """Tell whether the columns follow one another, with no padding."""
+    return len(columns) > 0 and columns[0] >= 0 and bool((np.diff(columns) == 1).all())
 
 
 def _with_columns(matrix: Matrix, columns: np.ndarray) -> Matrix:

@@ -9,17 +9,14 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from queue import SimpleQueue
 
-from filelock import FileLock
-
 from baton.config import EngineConfig
-from baton.engine.cpu import weight_cache
 from baton.engine.cpu.layout import block_shape
 from baton.engine.cpu.loader import Loader
 from baton.engine.cpu.memory import allocate
 from baton.engine.cpu.model import PackedModel
+from baton.engine.cpu.weight_cache import PackedFile, Record, Writer
 from baton.engine.footprint import shares_weights, weight_bytes
 from baton.errors import StartupError
 from baton.models.caches import Cache
@@ -88,53 +85,50 @@ class CpuRank:
         finally:
             os.sched_setaffinity(0, before)
 
-    def repack(self, weights: Weights, earlier: PackedModel) -> PackedModel:
-        """Pack what an update has changed, into memory that no other worker shares."""
+    def pack(self, weights: Weights, earlier: PackedModel | None = None) -> PackedModel:
+        """Pack the rank's share of the weights, or map what another worker has packed.
+
+        The parts that an update has not changed stay those of the `earlier` model.
+        """
+        share = weights.changed_share if earlier else 1.0
         with self.on_own_socket():
+            if shares_weights(weights.model.architecture, self._config, share):
+                return self._shared(weights, earlier, share)
             return PackedModel(self._loader(weights), earlier)
 
-    def pack(self, weights: Weights) -> PackedModel:
-        """Pack the rank's share of the weights, or map what another worker has packed."""
-        with self.on_own_socket():
-            if shares_weights(weights.model.architecture, self._config):
-                return self._shared(weights)
-            return PackedModel(self._loader(weights))
-
-    def _loader(self, weights: Weights, records: list[weight_cache.Record] | None = None) -> Loader:
+    def _loader(self, weights: Weights, records: list[Record] | None = None) -> Loader:
         return Loader(weights, self._config, self.shard, self._caches, self.pools, records)
 
-    def _shared(self, weights: Weights) -> PackedModel:
+    def _shared(self, weights: Weights, earlier: PackedModel | None, share: float) -> PackedModel:
+        def write(writer: Writer) -> None:
+            loader = self._loader(weights)
+            loader.packer.write_to(writer)
+            PackedModel(loader, earlier)
+            weights.check_unchanged()
+
+        file = self._file_of(weights, weights.changed_names if earlier else None)
+        whole = weight_bytes(weights.model.architecture, self._config, weights.float_dtype().name, weights.stage)
+        num_bytes = int(whole * share) // self.shard.degree
+        try:
+            return PackedModel(self._loader(weights, file.read_or_write(num_bytes, write)), earlier)
+        except OSError as error:
+            folder = file.path.parent
+            logger.warning("cannot keep the packed weights in %s, so this worker has its own: %s", folder, error)
+        # The pools were sized for one copy on a machine, so there may be no room for another.
+        if num_bytes > (free := resources.memory().available):
+            raise StartupError(
+                f"packing the weights needs {num_bytes / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free"
+            )
+        return PackedModel(self._loader(weights), earlier)
+
+    def _file_of(self, weights: Weights, only_names: list[str] | None) -> PackedFile:
+        """A partial update's file has only the parts that hold one of `only_names`."""
         config = self._config
-        loader = partial(self._loader, weights)
         weights.hash_all()
-        model = weights.model.architecture, fingerprint(weights.digests), weights.dtypes()
+        model = weights.model.architecture, fingerprint(weights.digests), weights.dtypes(), only_names
         options = config.quantization, config.compute_dtype, config.squeeze_weights
         num_ranks = self.shard.degree * weights.stage.count
-        path = weight_cache.path_of(weights.model.scratch_folder, num_ranks, model, options, weights.stage, self.shard)
-        if (records := weight_cache.read(path)) is not None:
-            return PackedModel(loader(records))
-        own = None
-        try:
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):  # one worker packs, and the others map what it wrote
-                if (records := weight_cache.read(path)) is None:
-                    own = self._own_copy(weights)
-                    weights.check_unchanged()
-                    weight_cache.write(path, own.records)
-        except OSError as error:
-            logger.warning("cannot keep the packed weights in %s, so this worker has its own: %s", path.parent, error)
-            return own or self._own_copy(weights)
-        del own
-        return PackedModel(loader(records or weight_cache.read(path)))
-
-    def _own_copy(self, weights: Weights) -> PackedModel:
-        """The pools were sized for one copy on a machine, so there may be no room for another."""
-        needed = weight_bytes(weights.model.architecture, self._config, stage=weights.stage) // self.shard.degree
-        if needed > (free := resources.memory().available):
-            raise StartupError(
-                f"packing the weights needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free"
-            )
-        return PackedModel(self._loader(weights))
+        return PackedFile(weights.model.updates_folder, num_ranks, (weights.stage, self.shard, options), model)
 
 
 def _help(steps: SimpleQueue[StepCall | None], thread: int) -> None:

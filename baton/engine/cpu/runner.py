@@ -64,6 +64,7 @@ class CpuRunner:
         self._models = [rank.pack(weights) for rank in self.ranks]
         self._compiled: list[Compiled] = []  # the first step compiles them
         self._adapters: list[dict[str, PackedAdapter]] = [{} for _ in self.ranks]
+        self._dropped: Sequence[PackedAdapter | None] = []  # each rank's latest, for the next adapter to overwrite
         self._run_step: Any = None
         self._num_warm = [0] * len(caches)
         for rank in self.ranks:
@@ -108,17 +109,16 @@ class CpuRunner:
     taps_on_host = read_taps
 
     def stage_weights(self, model: ModelDescription) -> Commit | None:
-        """Other workers may map the old weights, so the new ones get memory of their own. Large ones are shared too."""
+        """Pack the new weights beside the old ones, which steps and other workers still read."""
         weights = self.weights.updated(model)
         free = resources.memory().available
         whole = weight_bytes(model.architecture, self._config, weights.float_dtype().name, weights.stage)
-        if weights.changed_bytes * _ROOM_FOR_OWN_COPY < free:
-            models = [rank.repack(weights, earlier) for rank, earlier in zip(self.ranks, self._models, strict=True)]
-            weights.hash_all()
-        elif shares_weights(model.architecture, self._config) and 2 * whole < free:  # as it is packed, and its file
-            models = [rank.pack(weights) for rank in self.ranks]
-        else:
+        has_room_for_own = weights.changed_bytes * _ROOM_FOR_OWN_COPY < free
+        has_room_for_shared = shares_weights(model.architecture, self._config) and 2 * whole < free
+        if not (has_room_for_own or has_room_for_shared):
             return None
+        models = [rank.pack(weights, earlier) for rank, earlier in zip(self.ranks, self._models, strict=True)]
+        weights.hash_all()
         compiled = self._compile(models, self._compiled[0].program.num_rows if self._compiled else 0)
 
         def commit() -> None:
@@ -131,7 +131,9 @@ class CpuRunner:
     def stage_adapter(self, digest: str, files: tuple[str, ...]) -> Commit:
         adapter = Adapter.read(self._architecture, files)
         compiled = self._compiled or self._compile(self._models, 0)
-        packed = [PackedAdapter(adapter, each.program.sites) for each in compiled]
+        dropped = self._dropped or [None] * len(compiled)
+        self._dropped = []
+        packed = [PackedAdapter(adapter, each.program.sites, old) for each, old in zip(compiled, dropped, strict=True)]
 
         def commit() -> None:
             for adapters, own in zip(self._adapters, packed, strict=True):
@@ -140,8 +142,7 @@ class CpuRunner:
         return commit
 
     def drop_adapter(self, digest: str) -> None:
-        for adapters in self._adapters:
-            del adapters[digest]
+        self._dropped = [adapters.pop(digest) for adapters in self._adapters]
 
     def fence(self) -> Fence:
         return lambda: None

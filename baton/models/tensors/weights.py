@@ -78,8 +78,21 @@ class Weights:
         return len(self._changed) == len(self._names) or not self._changed.isdisjoint(names_in(part))
 
     @property
+    def changed_names(self) -> list[str] | None:
+        """List the tensors that an update has brought, or return None if it has brought all."""
+        return None if len(self._changed) == len(self._names) else sorted(self._changed)
+
+    @property
     def changed_bytes(self) -> int:
-        entries = {self._places[name][0] for name in self._changed & self._of_stage if name in self._places}
+        return self._bytes_of(self._changed & self._of_stage)
+
+    @property
+    def changed_share(self) -> float:
+        """Return how much of the stage's bytes an update has brought, from 0 to 1."""
+        return self.changed_bytes / whole if (whole := self._bytes_of(self._of_stage)) else 1.0
+
+    def _bytes_of(self, names: set[str]) -> int:
+        entries = {self._places[name][0] for name in names if name in self._places}
         return sum(entry.stop - entry.start for entry in entries)
 
     def unread(self) -> list[str]:

@@ -237,6 +237,8 @@ class WorkerSet:
     async def _leave(self, worker: Worker, target: Target) -> None:
         """This worker may have the only copy of a folder. If the store cannot take that back, it stays on the node."""
         still_missing = await self._store.refill(target.keys, self.peers)
+        if isinstance(weights := worker.contents.weights, WeightSet) and weights.keys:
+            await self._unload(worker)  # or tidying would find the packed weights in use, and leave them on the node
         await self._tidy(worker, still_missing)
         worker.record.is_up = False
 

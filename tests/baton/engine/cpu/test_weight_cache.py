@@ -79,24 +79,25 @@ def test_a_full_disk_is_a_warning(tiny, files, monkeypatch, caplog):
     assert "No space left" in caplog.text and not files()
 
 
-def test_an_update_is_packed_beside_its_files(tiny, tmp_path, files):
-    make_runner(replace(tiny, scratch_folder=str(tmp_path / "update")))
+def test_an_update_is_not_packed_into_the_cache_folder(tiny, tmp_path, files):
+    make_runner(replace(tiny, updates_folder=str(tmp_path / "update")))
     assert (len(list((tmp_path / "update").glob("*.v1"))), files()) == (1, [])
 
 
 def test_a_checkpoint_that_is_saved_over_meanwhile_is_not_kept(tiny_folder, tmp_path, files, monkeypatch):
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
-    monkeypatch.setattr(weight_cache, "read", lambda _: os.utime(folder / "model.safetensors", (1, 1)))
+    monkeypatch.setattr(weight_cache.PackedFile, "read", lambda _: os.utime(folder / "model.safetensors", (1, 1)))
     with pytest.raises(StartupError, match="changed while"):
         make_runner(describe(str(folder)))
     assert not files()
 
 
-def test_the_files_of_a_models_ranks_count_as_one_model(tmp_path):
+def test_the_files_of_a_models_ranks_count_as_one_model():
     paths = []
     for model, num_ranks in enumerate([1, 8, 1, 3, 1]):
-        paths.append([weight_cache.path_of(str(tmp_path), num_ranks, model, rank) for rank in range(num_ranks)])
-        for path in paths[-1]:
-            weight_cache.write(path, [])
-            os.utime(path, (model + 1, model + 1))
+        of_ranks = [weight_cache.PackedFile(None, num_ranks, rank, model) for rank in range(num_ranks)]
+        paths.append([file.path for file in of_ranks])
+        for file in of_ranks:
+            file.read_or_write(0, lambda _: None)
+            os.utime(file.path, (model + 1, model + 1))
     assert [[path.exists() for path in each] for each in paths] == [[False], [True] * 8, [True], [True] * 3, [True]]

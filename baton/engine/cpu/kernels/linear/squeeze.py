@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba.core import types
 
 from baton.engine.cpu.kernels.base.dots import look_up
-from baton.engine.cpu.kernels.base.jit import I8, I16, I32, I64, Array, emitted, entry
+from baton.engine.cpu.kernels.base.jit import I8, I16, I32, I64, Array, emitted, entry, inlined
 from baton.engine.cpu.kernels.base.tiles import LINE_BYTES, loop
 from baton.engine.cpu.kernels.base.vector import constant, pointer_to, prefetch_line, read, shift, write
 
@@ -23,6 +23,7 @@ HEADER_BYTES = LINE_BYTES
 _RUN = 2 * LINE_BYTES  # weights
 _NUM_CODES = 16  # eight magnitudes, and then the same with a sign
 _SIGN = 0x80
+_NUM_EXPONENTS = 256
 _SAMPLE_STRIDE = 61
 _ABOVE_MEDIAN = 4  # the powers of two that the codes cover at least
 _END = np.iinfo(np.int64).max  # closes each group's patches, which are position << 16 | weight
@@ -37,41 +38,66 @@ def squeezed_bytes(num_bytes: int) -> int:
 def squeeze(groups: np.ndarray, first_patch: int) -> tuple[np.ndarray, np.ndarray]:
     """Bytes [groups, size] -> bytes [groups, squeezed_bytes(size)], and the patches, numbered from `first_patch`."""
     words = np.ascontiguousarray(groups).view(np.uint16)
-    squeezed = np.zeros((len(words), squeezed_bytes(groups.shape[1])), np.uint8)
+    squeezed = np.empty((len(words), squeezed_bytes(groups.shape[1])), np.uint8)
     patches = np.empty(words.size + len(words), np.int64)
-    ordered = np.empty(_RUN, np.uint16)
-    codes = np.empty(_RUN, np.uint8)
-    num_patches = 0
-    for group, table, out in zip(words, _high_bytes(words), squeezed, strict=True):
-        out[:_NUM_CODES] = table
-        out[_NUM_CODES:HEADER_BYTES].view(np.int64)[0] = first_patch + num_patches
-        body = out[HEADER_BYTES:].reshape(-1, 3 * LINE_BYTES)
-        num_patches += _squeeze_group(group.reshape(-1, _RUN), table, body, patches[num_patches:], (ordered, codes))
+    scratch = np.empty(_RUN, np.uint16), np.empty(_RUN, np.uint8), np.empty(_NUM_EXPONENTS, np.int64)
+    num_patches = _squeeze_groups(words, squeezed, patches, first_patch, scratch)
     return squeezed, patches[:num_patches].copy()
 
 
-def _high_bytes(words: np.ndarray) -> np.ndarray:
-    """Return each group's table of high bytes. If a group has zeros, they take the place of its lowest magnitude."""
-    sample = np.sort(words[:, ::_SAMPLE_STRIDE] & 0x7FFF, axis=1)
-    num_zeros = (sample == 0).sum(axis=1)
-    medians = sample[np.arange(len(sample)), (sample.shape[1] + num_zeros - 1) // 2]  # of those that are not zero
-    exponents = medians.astype(np.int64) >> 7
-    highest = np.clip((exponents + _ABOVE_MEDIAN) // 2, 7, _SIGN - 1)
-    magnitudes = highest[:, None] + np.arange(-7, 1)
-    magnitudes[num_zeros > 0, 0] = 0
-    return np.hstack([magnitudes, magnitudes | _SIGN]).astype(np.uint8)
-
-
 @entry
-def _squeeze_group(
-    runs: np.ndarray, table: np.ndarray, body: np.ndarray, patches: np.ndarray, scratch: tuple[np.ndarray, np.ndarray]
+def _squeeze_groups(
+    words: np.ndarray,
+    squeezed: np.ndarray,
+    patches: np.ndarray,
+    first_patch: int,
+    scratch: tuple[np.ndarray, np.ndarray, np.ndarray],
 ) -> int:
-    """Returns the number of its patches."""
-    ordered, codes = scratch
-    lowest, second = table[0], table[1]
+    """Return the number of patches."""
+    ordered, codes, counts = scratch
+    num_patches = 0
+    for index in range(len(words)):
+        group, out = words[index], squeezed[index]
+        _choose_high_bytes(group, out, counts)
+        for at in range(_NUM_CODES, HEADER_BYTES):
+            out[at] = 0
+        out[_NUM_CODES:HEADER_BYTES].view(np.int64)[0] = first_patch + num_patches
+        num_patches += _squeeze_group(group, out, patches[num_patches:], ordered, codes)
+    return num_patches
+
+
+@inlined
+def _choose_high_bytes(group: np.ndarray, table: np.ndarray, counts: np.ndarray) -> None:
+    """Fill in a group's table of high bytes. If the group has zeros, they take the place of its lowest magnitude."""
+    for exponent in range(_NUM_EXPONENTS):
+        counts[exponent] = 0
+    num_sampled = 0
+    num_zeros = 0
+    for at in range(0, len(group), _SAMPLE_STRIDE):
+        counts[(group[at] & 0x7FFF) >> 7] += 1
+        num_zeros += (group[at] & 0x7FFF) == 0
+        num_sampled += 1
+    median = 0  # the median exponent of the sampled weights that are not zero
+    num_up_to = counts[0]
+    while num_up_to <= (num_sampled + num_zeros - 1) // 2:
+        median += 1
+        num_up_to += counts[median]
+    highest = min(max((median + _ABOVE_MEDIAN) // 2, 7), _SIGN - 1)
+    for code in range(8):
+        table[code] = 0 if code == 0 and num_zeros else highest - 7 + code
+        table[8 + code] = table[code] | _SIGN
+
+
+@inlined
+def _squeeze_group(
+    group: np.ndarray, squeezed: np.ndarray, patches: np.ndarray, ordered: np.ndarray, codes: np.ndarray
+) -> int:
+    """Write the runs behind the group's header. Return the number of its patches."""
+    lowest, second = squeezed[0], squeezed[1]
     count = 0
-    for run in range(len(runs)):
-        words, out = runs[run], body[run]
+    for run in range(len(group) // _RUN):
+        words = group[run * _RUN : (run + 1) * _RUN]
+        out = squeezed[HEADER_BYTES + run * 3 * LINE_BYTES :]
         source, target = words.view(np.uint64), ordered.view(np.uint64)
         for line in range(2):
             for at in range(0, LINE_BYTES, 4):
