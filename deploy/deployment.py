@@ -30,6 +30,7 @@ class Deployment:
     environment: dict[str, str] = field(default_factory=dict, repr=False)  # the launcher's, for every process
     controller_address: str = ""
     controller_node: str = ""
+    is_on_one_machine: bool = False  # with its launcher, so it ends when that machine does
     restart_number: int = 0  # of the restart that brought these settings
     format_version: int = FORMAT_VERSION
 

@@ -66,6 +66,7 @@ def prepare(config: ClusterConfig, on_this_machine: bool = False, has_private_ra
         scratch_folder=f"/tmp/baton-{cluster_id}",
         state_folder=str(state_folder("clusters", state_dir) / f"{config.name}-{cluster_id}"),
         made_keys=made_keys,
+        is_on_one_machine=has_private_ray,
         environment={name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)},
     )
 

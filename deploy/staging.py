@@ -13,14 +13,14 @@ from pathlib import Path
 import msgpack
 import numpy as np
 import xxhash
-from safetensors.numpy import save_file
 
 from baton.errors import BatonError, InvalidRequestError, StartupError, TransferError
 from baton.models.adapters import Factors, as_tensors
 from baton.models.architecture import Architecture
 from baton.models.formats.dtypes import FLOAT8, FLOATS, numpy_dtype
-from baton.models.tensors.checkpoint import all_finite, read_entries
+from baton.models.tensors.checkpoint import all_finite, file_pieces, read_entries, views_of
 from baton.models.tensors.inventory import EMBEDDING, HEAD, Inventory, Stored
+from baton.storage.spares import Spares
 from baton.storage.state import storing
 from baton.transport.members import FIRST_VERSION, AdapterTemplate
 from baton.transport.tensors import TensorReader
@@ -81,7 +81,7 @@ def store_adapter(
         digest.update(tensor.data)
     adapter = StoredAdapter(digest.hexdigest(), new_key(), chat_template)
     with filling(store / adapter.key) as folder:
-        save_file(tensors, folder / "adapter.safetensors")
+        Spares(folder).write(folder / "adapter.safetensors", file_pieces(tensors))
     return adapter
 
 
@@ -115,10 +115,11 @@ def read_tensors(files: tuple[str, ...], as_views: bool = False) -> Iterator[tup
         entries = [each for file in files for each in read_entries([file]).items()]
     except StartupError as error:
         raise InvalidRequestError(str(error)) from error
+    views = views_of(entry for _, entry in entries)
     for name, entry in entries:
         if entry.dtype not in _DTYPES:
             raise InvalidRequestError(f"tensor {name!r:.200} is {entry.dtype!r}, which no model here has")
-        yield name, entry.view() if as_views and entry.stop > entry.start else entry.read()
+        yield name, next(views) if as_views else entry.read()
 
 
 async def read_frames(
@@ -159,6 +160,7 @@ class Staging:
         self._embedding: np.ndarray | None = None  # which a tied head must equal
         self._largest = largest
         self._folder = folder
+        self._spares = Spares(folder)
         self._inventory = Inventory.of(architecture)
         self._most_values = max(math.prod(spec.shape) for spec in self._inventory.tensors.values())
         self._given: set[str] = set()
@@ -228,7 +230,7 @@ class Staging:
             if self._is_new(name, piece.name, piece.of(tensor)) and not is_saved:
                 path = self._folder / f"{piece.name}.safetensors"
                 with storing(self._folder.parent):
-                    save_file({piece.name: np.ascontiguousarray(piece.of(tensor))}, path)
+                    self._spares.write(path, file_pieces({piece.name: np.ascontiguousarray(piece.of(tensor))}))
 
     def _is_new(self, given: str, name: str, tensor: np.ndarray) -> bool:
         if name not in self._saved:

@@ -12,7 +12,7 @@ import numpy as np
 
 from baton.models.architecture import EXPERT, Architecture, LatentAttention, Linear, Mlp, parts_of
 from baton.models.formats.matrix import take
-from baton.models.tensors.checkpoint import read_entries
+from baton.models.tensors.checkpoint import read_entries, views_of
 
 _ROWS = 2**32  # an origin is a module's number times this, plus a row, plus one; 0 is padding
 
@@ -78,11 +78,12 @@ class Adapter:
     def read(cls, model: Architecture, files: tuple[str, ...]) -> "Adapter":
         """The files have `as_tensors` of its factors."""
         entries = read_entries(files)
+        tensors = dict(zip(entries, views_of(entries.values()), strict=True))
         return cls(
             {
-                number: Factors(entries[f"{module}.down"].view(), entries[f"{module}.up"].view())
+                number: Factors(tensors[f"{module}.down"], tensors[f"{module}.up"])
                 for module, number in adaptable_modules(model).items()
-                if f"{module}.up" in entries
+                if f"{module}.up" in tensors
             }
         )
 
@@ -91,4 +92,6 @@ class Adapter:
         for module in site.modules:
             if factors := self._factors.get(module):
                 features = np.flatnonzero(modules == module)
-                yield Block(features, take(factors.down.T, site.columns).T, factors.up[rows[features]])
+                is_whole = np.array_equal(site.columns, np.arange(factors.down.shape[1]))
+                down = factors.down if is_whole else take(factors.down.T, site.columns).T
+                yield Block(features, down, factors.up.take(rows[features], axis=0))

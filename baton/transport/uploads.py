@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import save_file
 
 from baton.errors import BatonError, InvalidRequestError, StorageError, UnavailableError
 from baton.models.formats.dtypes import numpy_dtype
+from baton.models.tensors.checkpoint import file_pieces
+from baton.storage.spares import Spares
 from baton.storage.state import storing
 from baton.transport import rpc
 from baton.v1 import admin_pb2 as pb
@@ -36,13 +37,15 @@ def write_upload(upload: pb.Upload, tensors: Tensors) -> None:
     pending: dict[str, np.ndarray] = {}
     num_pending_bytes = 0
     num_files = 0
+    folder = Path(upload.folder)
+    spares = Spares(folder)
 
     def flush() -> None:
         try:
-            with storing(Path(upload.folder)):
-                save_file(pending, os.path.join(upload.folder, f"{num_files}.safetensors"))
+            with storing(folder):
+                spares.write(folder / f"{num_files}.safetensors", file_pieces(pending))
         except StorageError:
-            if os.path.isdir(upload.folder):
+            if folder.is_dir():
                 raise
             lost = "the controller or the router was lost while the tensors were written"
             raise UnavailableError(f"{lost}, so {UnavailableError.NOT_ACCEPTED}") from None

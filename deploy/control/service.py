@@ -17,6 +17,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from baton import checks
 from baton.deploy.control.adapter_reader import AdapterReader
+from baton.deploy.control.store import retire_folder
 from baton.deploy.copying import WeightStoreService
 from baton.deploy.deployment import Deployment
 from baton.deploy.staging import (
@@ -172,7 +173,7 @@ class ControlService:
             async with self._folder_for(given) as key:
                 self._controller.check_adapter(given.lora_name, given.load_inplace)
                 adapter = await self._read_adapter(given, self._store / key, parts)
-                await remove_folder(self._store / key)  # the checked factors lie in a folder of their own
+                await retire_folder(self._store / key, self._deployment)  # the checked factors lie elsewhere
         name = given.lora_name
         return _response(await self._controller.load_adapter(name, adapter, given.load_inplace, first.change_id))
 

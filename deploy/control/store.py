@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from baton.concurrency import BackgroundTasks
 from baton.deploy import broadcast
@@ -13,8 +14,20 @@ from baton.deploy.deployment import Deployment
 from baton.deploy.hosts.worker import WorkerHost
 from baton.deploy.staging import files_in, remove_folder
 from baton.errors import BatonError
+from baton.storage import spares
 
 logger = logging.getLogger(__name__)
+
+
+async def retire_folder(folder: Path, deployment: Deployment) -> None:
+    """Remove a folder of the store. Its files stay as spares, but only in a cluster that cannot outlive this machine.
+
+    After a power cut, a spare that was overwritten could hold a mixture of two updates and still look whole.
+    """
+    if deployment.is_on_one_machine:
+        await asyncio.to_thread(spares.retire, folder)
+    else:
+        await remove_folder(folder)
 
 
 @dataclass(frozen=True)
@@ -47,7 +60,7 @@ class Store:
     def keep_only(self, keys: Collection[str]) -> None:
         """Begin to remove all other folders that the store owns."""
         for key in self._owned_keys.difference(keys):
-            self._removals.spawn(remove_folder(self.folder / key))
+            self._removals.spawn(retire_folder(self.folder / key, self._deployment))
         self._owned_keys = set(keys)
 
     async def await_removals(self) -> None:

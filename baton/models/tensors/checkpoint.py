@@ -2,11 +2,14 @@
 
 import json
 import mmap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
 
 from baton.errors import StartupError
 from baton.models.formats.dtypes import FLOAT8, FLOATS, numpy_dtype
@@ -21,6 +24,7 @@ _DTYPES = {
     "I64": "int64",
     "U8": "uint8",
 }
+_STORED_AS = {name: stored for stored, name in _DTYPES.items()}
 _COMPARED_ROWS = 4096  # at a time, to keep the copies small
 
 
@@ -72,13 +76,54 @@ def read_entries(files: Iterable[str]) -> dict[str, Entry]:
     return entries
 
 
+def views_of(entries: Iterable[Entry]) -> Iterator[np.ndarray]:
+    """Yield each entry's `view`. Neighbours in one file share a mapping, which is quicker for many small tensors."""
+    for name, of_file in groupby(entries, lambda entry: entry.file):
+        with open(name, "rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        for entry in of_file:
+            yield np.ndarray(entry.shape, numpy_dtype(entry.dtype), np.frombuffer(memory, np.uint8), entry.start)
+
+
+def file_pieces(tensors: Mapping[str, np.ndarray]) -> list[memoryview]:
+    """Return the bytes of a safetensors file, as views of the tensors where they are contiguous.
+
+    The library can write only a new file, or else a copy of all bytes. It is left the types that no model here has.
+    """
+    if not all(_stored_as(each.dtype) for each in tensors.values()):
+        return [memoryview(save({name: np.ascontiguousarray(each) for name, each in tensors.items()}))]
+    header = {}
+    pieces = []
+    start = 0
+    for name, tensor in sorted(tensors.items(), key=lambda named: -named[1].itemsize):  # so that each is aligned
+        stop = start + tensor.nbytes
+        header[name] = {"dtype": _stored_as(tensor.dtype), "shape": tensor.shape, "data_offsets": (start, stop)}
+        pieces.append(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+        start = stop
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return [memoryview(len(text).to_bytes(8, "little") + text), *pieces]
+
+
+@cache
+def _stored_as(dtype: np.dtype) -> str | None:
+    return _STORED_AS.get(dtype.name) if dtype.isnative else None
+
+
 def all_finite(tensor: np.ndarray) -> bool:
     """By its bits, which takes no memory and is quick for the types that NumPy lacks too."""
-    if tensor.dtype.name not in FLOATS or not tensor.size:
+    if (infinities := _infinities(tensor.dtype)) is None or not tensor.size:
         return bool(np.isfinite(tensor).all())
-    signed, unsigned = (np.dtype(f"{kind}{tensor.itemsize}") for kind in "iu")
-    high, low = np.array([np.inf, -np.inf], tensor.dtype).view(unsigned)
-    return bool(tensor.view(signed).max() < high and tensor.view(unsigned).max() < low)
+    return all(tensor.view(bits.dtype).max() < bits for bits in infinities)
+
+
+@cache
+def _infinities(dtype: np.dtype) -> tuple[np.integer, np.integer] | None:
+    """Return the bits of infinity as a signed number, and those of minus infinity as an unsigned one."""
+    if dtype.name not in FLOATS:
+        return None
+    both = np.array([np.inf, -np.inf], dtype)
+    return both.view(f"i{dtype.itemsize}")[0], both.view(f"u{dtype.itemsize}")[1]
 
 
 def holds_same_values(first: np.ndarray, second: np.ndarray, dtype: np.dtype) -> bool:
