@@ -70,6 +70,11 @@ class Packer:
         """Send all that is packed to a file, and not to memory. The matrices that `pack` returns then hold zeros."""
         self._writer = writer
 
+    def pack_into(self, arena: Arena) -> None:
+        """Take over an arena whose matrices nothing reads any more. New memory is slower."""
+        arena.rewind()
+        self._arena = arena
+
     def take_records(self) -> list[Record]:
         """Parts that outlive an update keep their packer, which must not keep the other parts' weights."""
         records, self._records = self._records, []

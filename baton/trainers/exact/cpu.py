@@ -21,7 +21,7 @@ from baton.engine.cpu.kernels.base.vector import WIDTH
 from baton.engine.cpu.kernels.linear import matmul
 from baton.engine.cpu.layout import block_shape
 from baton.engine.cpu.loader import Loader, PackedNorm
-from baton.engine.cpu.memory import round_up
+from baton.engine.cpu.memory import Arena, round_up
 from baton.engine.cpu.model import PackedBranch
 from baton.engine.cpu.packing import Packer
 from baton.engine.cpu.parts.mixers import span_tokens
@@ -52,6 +52,8 @@ class CpuForward:
         self._weights = TrainerWeights(model)
         self._span_tokens = span_tokens(model)
         self._turn = threading.Lock()
+        self._arena = Arena()
+        self._adapter: PackedAdapter | None = None  # the next one takes its memory
         self._num_threads = torch.get_num_threads()
         self._helpers = ThreadPoolExecutor(self._num_threads, "baton-step")
         self._program = Program(
@@ -115,7 +117,9 @@ class CpuForward:
         """Start another program, and return the loader for its part."""
         self._program.start_over(tensors.max_lora_rank)
         config = _with_length(self._config, sequences.max_positions)
-        return _Loader(self._weights.with_tensors(tensors), config, Shard(), (cache,), [] if pool is None else [pool])
+        loader = _Loader(self._weights.with_tensors(tensors), config, Shard(), (cache,), [] if pool is None else [pool])
+        loader.packer.pack_into(self._arena)
+        return loader
 
     def _run(
         self, loader: "_Loader", inputs: Tensor, sequences: Sequences, results: np.ndarray, outputs: Tensor
@@ -123,14 +127,17 @@ class CpuForward:
         """Run the program on the inputs, a step at a time, and copy each step's `results` to the outputs."""
         program = self._program
         phases = program.compile()
-        adapter = PackedAdapter(loader.weights.adapter(), program.sites) if program.sites else None
+        adapters = {}
+        if program.sites:
+            self._adapter = PackedAdapter(loader.weights.adapter(), program.sites, dropped=self._adapter)
+            adapters[ADAPTER] = self._adapter
         arranger = RowArranger(loader.caches, self._span_tokens)
-        steps = sequences.steps(loader.caches[0].span, _STEP_ROWS, has_adapter=adapter is not None)
+        steps = sequences.steps(loader.caches[0].span, _STEP_ROWS, has_adapter=bool(adapters))
         for chunks, given, out in zip(steps, inputs.split(_STEP_ROWS), outputs.split(_STEP_ROWS), strict=True):
             results[: len(given)] = 0
             self._hidden[: len(given), given.shape[1] :] = 0  # a NaN may have passed through the padding
             self._hidden[: len(given), : given.shape[1]] = as_array(given)
-            _, rows = arranger.arrange(chunks, {ADAPTER: adapter} if adapter else {})
+            _, rows = arranger.arrange(chunks, adapters)
             self._step(phases, rows)
             out.copy_(torch.from_numpy(results[: len(out), : out.shape[1]]))
 

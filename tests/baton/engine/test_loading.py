@@ -169,7 +169,9 @@ def test_auto_follows_the_checkpoint_and_the_processor(
         save_quantized_model(tmp_path, stored)[0] if is_quantized else save_tiny_model(tmp_path, dtype=stored)
     )
     for has_bfloat16, has_int8, expected in [(True, True, on_zen5), (False, True, with_avx2), (False, False, on_arm)]:
-        monkeypatch.setattr("baton.engine.loading.dots", SimpleNamespace(HAS_BFLOAT16=has_bfloat16, HAS_INT8=has_int8))
+        monkeypatch.setattr(
+            "baton.engine.arithmetic.dots", SimpleNamespace(HAS_BFLOAT16=has_bfloat16, HAS_INT8=has_int8)
+        )
         assert size_pool(EngineConfig(device="cpu", **settings), model).compute_dtype == expected
 
 
