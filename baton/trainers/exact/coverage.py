@@ -17,6 +17,7 @@ from baton.trainers.exact.tensors import active_adapter
 
 # The keys of a config that make a model in training mode compute something else.
 _NOISE = ("attention_dropout", "resid_pdrop", "embd_pdrop", "router_jitter_noise")
+_INSIDE_PEFT = ("base_layer", "original_module")  # what PEFT's modules call the one that they replace
 _IGNORED_ARGUMENTS = ("use_cache", "cache_position")  # the reply never has a cache
 _PACKING_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "flash_attn_kwargs")
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # text is type 0
@@ -66,15 +67,16 @@ def check_modules(model: Any, architecture: Architecture) -> None:
     for key in _NOISE if model.training else ():
         if getattr(config, key, 0):
             raise StartupError(f"the model trains with {key} {getattr(config, key)}, which no sampler has: set it to 0")
+    inventory = Inventory.of(architecture)
+    adaptable = adaptable_modules(architecture)
     for path, module in model.named_modules():
-        if "base_layer" in module._modules or "original_module" in module._modules:
-            _check_lora(own_name(architecture, f"{path}.")[:-1], module, architecture)
+        if any(child in _INSIDE_PEFT for child, _ in module.named_children()) and not inventory.is_unused(path):
+            name = own_name(architecture, f"{path}.").removesuffix(".")
+            _check_lora(name, module, is_adaptable=name in adaptable)
 
 
-def _check_lora(name: str, layer: Any, architecture: Architecture) -> None:
-    if Inventory.of(architecture).is_unused(name):
-        return
-    if not hasattr(layer, "lora_A") or name not in adaptable_modules(architecture):
+def _check_lora(name: str, layer: Any, is_adaptable: bool) -> None:
+    if not (is_adaptable and hasattr(layer, "lora_A")):
         raise StartupError(
             f"{name} has PEFT's {type(layer).__name__}, but a cluster takes only LoRA, on attention and dense MLPs"
         )
