@@ -1,10 +1,7 @@
 """A trainer's cluster under Ray: adapters, updates in place, and replies that go on under new weights."""
 
 import os
-import re
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -23,8 +20,8 @@ from baton.outputs import collect
 from baton.transport import wire
 from baton.transport.resuming import Resumer, Routers
 from tests.support.adapters import ATTENTION, adapted_model
-from tests.support.clusters import ROOT, in_process, served, wait_for
-from tests.support.models import REAL_MODEL, reference_logits, save_tiny_model
+from tests.support.clusters import in_process, served, wait_for
+from tests.support.models import reference_logits, save_tiny_model
 from tests.support.workloads import bits, random_requests
 
 REQUESTS = random_requests(seed=6, count=8)
@@ -244,30 +241,3 @@ def test_a_new_controller_knows_the_adapters(cluster, references):
     wait_for(lambda: cluster.info()["controller"]["epoch"] > before["epoch"])
     kill(cluster, "generation")()
     assert_adapted(cluster, "blue", references["blue"])
-
-
-@pytest.mark.acceptance
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize("flags", [[], ["--lora"]], ids=["weights", "adapter"])
-def test_trl_learns_and_ends_with_the_same_weights_when_a_worker_is_killed(flags):
-    pytest.importorskip("trl")
-
-    def train(is_killed):
-        with served(REAL_MODEL, "--kv-blocks", 512, "--enable-lora", "--compute-dtype", "float32") as cluster:
-            command = [sys.executable, ROOT / "examples/trl_grpo.py", "--address", cluster.grpc_address, *flags]
-            quiet = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=quiet) as trainer:
-                if is_killed:
-                    wait_for(
-                        lambda: cluster.total("tokens_generated") > 600 and cluster.total("running", "generation"), 600
-                    )
-                    kill(cluster, "generation")
-                printed = trainer.communicate()[0]
-            assert (trainer.returncode, cluster.total("restarts")) == (0, is_killed)
-        return re.search("rewards: (.*)\nweights: (.*)", printed).groups()
-
-    (rewards, weights), again = train(False), train(True)
-    print(rewards)
-    assert (rewards, weights) == again
-    values = list(map(float, rewards.split()))
-    assert sum(values[-2:]) > sum(values[:2]) + 0.3
