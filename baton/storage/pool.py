@@ -10,13 +10,13 @@ all others are in use, so the folder never has more files than were once in use 
 import fcntl
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
 _UNFINISHED = ".part"
-_NO_MEMBER = ".lock"  # a file of this name lies in the folder, and does not belong to the pool
+_NO_MEMBER = ".lock"  # a file with this suffix lies in the folder, and does not belong to the pool
 _ALONE = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
@@ -25,20 +25,25 @@ def open_to_read(path: Path) -> IO[bytes]:
     return _locked(path, "rb", fcntl.LOCK_SH)
 
 
-@contextmanager
-def rewriting(path: Path, num_bytes: int) -> Iterator[IO[bytes]]:
-    """Yield the unused file whose size is nearest to `num_bytes`, or else a new one.
+def rewrite(path: Path, num_bytes: int, write: Callable[[IO[bytes]], None]) -> IO[bytes]:
+    """Write over the unused file whose size is nearest to `num_bytes`, or else into a new one.
 
-    The file then ends where the writing has stopped, and becomes `path`. After a failure it is removed.
+    The file then ends where the writing has stopped, and becomes `path`. After a failure it is removed. It is returned
+    with a reader's lock, so that no other writer takes it before the caller has mapped it.
     """
     part = path.with_name(uuid.uuid4().hex + _UNFINISHED)
-    try:
-        with _take_unused(part, num_bytes) or _create(part) as file:
-            yield file
-            file.truncate()
-            part.rename(path)
-    finally:
-        part.unlink(missing_ok=True)
+    hidden = part.with_suffix(_NO_MEMBER)
+    with ExitStack() as on_failure:
+        for each in (part, hidden):
+            on_failure.callback(each.unlink, missing_ok=True)
+        file = on_failure.enter_context(_take_unused(part, num_bytes) or _create(part))
+        write(file)
+        file.truncate()
+        part.rename(hidden)  # the file may have no lock for a moment, while its lock changes
+        fcntl.flock(file, fcntl.LOCK_SH)
+        hidden.rename(path)
+        on_failure.pop_all()
+    return file
 
 
 def remove_unused(folder: Path) -> None:

@@ -49,7 +49,7 @@ class Arena:
 
     def __init__(self) -> None:
         self._block = np.zeros(0, np.uint8)
-        self._free = self._block  # its end
+        self._free = self._block  # the end of the block, which nothing has taken yet
 
     def take(self, num_bytes: int) -> np.ndarray:
         if num_bytes > len(self._free):

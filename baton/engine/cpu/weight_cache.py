@@ -13,8 +13,9 @@ import re
 import shutil
 import struct
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from fractions import Fraction
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -92,15 +93,15 @@ class Writer:
 class PackedFile:
     """The file of one of a worker's `num_ranks`, in the cache folder or else in the pool `updates_folder`.
 
-    `share` tells the rank from the worker's others. `what` says which weights are packed, and with which options.
+    `place` tells the rank from the worker's others. `what` says which weights are packed, and with which options.
     """
 
-    def __init__(self, updates_folder: str | None, num_ranks: int, share: object, *what: object) -> None:
+    def __init__(self, updates_folder: str | None, num_ranks: int, place: object, *what: object) -> None:
         self._is_in_pool = updates_folder is not None
         folder = Path(updates_folder) if updates_folder else cache_folder("weights")
-        self.path = folder / f"{_digest(what, share, sorted(FEATURES), _CODE)}-1of{num_ranks}.v{FORMAT_VERSION}"
+        self.path = folder / f"{_digest(what, place, sorted(FEATURES), _CODE)}-1of{num_ranks}.v{FORMAT_VERSION}"
         # A lock's file stays, so all updates use the same one.
-        self._lock = folder / f"{_digest(share)}.lock" if self._is_in_pool else self.path.with_suffix(".lock")
+        self._lock = folder / f"{_digest(place)}.lock" if self._is_in_pool else self.path.with_suffix(".lock")
 
     def read_or_write(self, num_bytes: int, pack: Callable[[Writer], None]) -> list[Record]:
         """Map the file. If it is missing, one worker packs about `num_bytes` while the others wait.
@@ -110,12 +111,19 @@ class PackedFile:
         if (records := self.read()) is not None:
             return records
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with FileLock(self._lock).acquire(poll_interval=_POLL_S):
-            if (records := self.read()) is not None:
-                return records
-            self._write(num_bytes, pack)
-        if (records := self.read()) is None:
-            raise FileNotFoundError(errno.ENOENT, "the file was gone as soon as it was written")
+        with ExitStack() as until_mapped:
+            with FileLock(self._lock).acquire(poll_interval=_POLL_S):
+                if (records := self.read()) is not None:
+                    return records
+                write = partial(self._write, num_bytes, pack)
+                if self._is_in_pool:
+                    until_mapped.enter_context(pool.rewrite(self.path, num_bytes, write))
+                else:
+                    _make_room(self.path)
+                    with replacing(self.path) as file:
+                        write(file)
+            if (records := self.read()) is None:
+                raise FileNotFoundError(errno.ENOENT, "the file was gone as soon as it was written")
         return records
 
     def read(self) -> list[Record] | None:
@@ -133,16 +141,13 @@ class PackedFile:
             os.utime(self.path)
         return _records_in(body, msgpack.unpackb(body[-num_bytes:].data))
 
-    def _write(self, num_bytes: int, pack: Callable[[Writer], None]) -> None:
-        if not self._is_in_pool:
-            _make_room(self.path)
-        with pool.rewriting(self.path, num_bytes) if self._is_in_pool else replacing(self.path) as file:
-            room = shutil.disk_usage(self.path.parent).free + os.fstat(file.fileno()).st_size
-            if room < num_bytes + _SPARED_BYTES:
-                raise OSError(errno.ENOSPC, f"they need {num_bytes / 1e9:.1f} GB, which would fill the disk")
-            writer = Writer(file)
-            pack(writer)
-            writer.finish()
+    def _write(self, num_bytes: int, pack: Callable[[Writer], None], file: IO[bytes]) -> None:
+        room = shutil.disk_usage(self.path.parent).free + os.fstat(file.fileno()).st_size
+        if room < num_bytes + _SPARED_BYTES:
+            raise OSError(errno.ENOSPC, f"they need {num_bytes / 1e9:.1f} GB, which would fill the disk")
+        writer = Writer(file)
+        pack(writer)
+        writer.finish()
 
 
 def _digest(*values: object) -> str:

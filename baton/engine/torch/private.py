@@ -32,3 +32,7 @@ def gloo_group(
 def gather_into(group: Any, parts: torch.Tensor, part: torch.Tensor) -> None:
     """The public function takes only groups from torch's global state."""
     group._allgather_base(parts.view(-1), part.view(-1)).wait()
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())

@@ -88,7 +88,7 @@ def views_of(entries: Iterable[Entry]) -> Iterator[np.ndarray]:
 def file_pieces(tensors: Mapping[str, np.ndarray]) -> list[memoryview]:
     """Return the bytes of a safetensors file, as views of the tensors where they are contiguous.
 
-    The library can write only a new file, or else a copy of all bytes. It is left the types that no model here has.
+    The library can write only a new file, or else a copy of all bytes. So it writes only files with an unusual dtype.
     """
     if not all(_stored_as(each.dtype) for each in tensors.values()):
         return [memoryview(save({name: np.ascontiguousarray(each) for name, each in tensors.items()}))]

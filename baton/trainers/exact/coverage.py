@@ -1,11 +1,13 @@
 """Describe a trainer's model, and refuse by name all that it would compute otherwise than a cluster."""
 
 from dataclasses import replace
+from itertools import accumulate
 from types import NoneType
 from typing import Any
 
 from torch import Tensor
 
+from baton.engine.torch import private
 from baton.errors import InvalidRequestError, StartupError, UnsupportedError
 from baton.models import families, hub
 from baton.models.adapters import adaptable_modules
@@ -13,13 +15,15 @@ from baton.models.architecture import Architecture
 from baton.models.source import Source
 from baton.models.tensors.checkpoint import read_entries
 from baton.models.tensors.inventory import Inventory, own_name
+from baton.trainers.exact.sequences import Sequences
 from baton.trainers.exact.tensors import active_adapter
 
 # The keys of a config that make a model in training mode compute something else.
 _NOISE = ("attention_dropout", "resid_pdrop", "embd_pdrop", "router_jitter_noise")
 _INSIDE_PEFT = ("base_layer", "original_module")  # what PEFT's modules call the one that they replace
-_IGNORED_ARGUMENTS = ("use_cache", "cache_position")  # the reply never has a cache
-_PACKING_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "flash_attn_kwargs")
+# These change no logit. The outputs never have a cache, and transformers does not read NeMo-RL's flash_attn_kwargs.
+_IGNORED_ARGUMENTS = ("use_cache", "cache_position", "max_length_q", "max_length_k", "flash_attn_kwargs")
+_EDGES = ("cu_seq_lens_q", "cu_seq_lens_k")  # of packed sequences, for flash attention
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # text is type 0
 
 
@@ -80,6 +84,11 @@ def _check_lora(name: str, layer: Any, is_adaptable: bool) -> None:
         raise StartupError(
             f"{name} has PEFT's {type(layer).__name__}, but a cluster takes only LoRA, on attention and dense MLPs"
         )
+    # PEFT does these two inside its layer's own call, which the patch never makes.
+    if any("adapter_names" in getattr(hook, "keywords", ()) for hook in private.forward_pre_hooks(layer)):
+        raise InvalidRequestError("a patched model does not take adapter_names: use set_adapter or disable_adapter")
+    if layer.merged and layer.disable_adapters:
+        raise InvalidRequestError(f"{name} has a merged adapter that is disabled: call unmerge_adapter first")
     if (adapter := active_adapter(layer)) is None:
         return
     if variant := layer.lora_variant.get(adapter):
@@ -91,22 +100,26 @@ def _check_lora(name: str, layer: Any, is_adaptable: bool) -> None:
         raise StartupError(f"{name} trains with lora_dropout {dropout.p}, which no sampler has: set it to 0")
 
 
-def check_arguments(arguments: dict[str, Any], has_position_ids: bool) -> None:
+def check_arguments(arguments: dict[str, Any], sequences: Sequences) -> None:
     """Refuse the arguments of transformers' forward pass that would change its result, and that the patch lacks."""
     for name, value in arguments.items():
         if name in _IGNORED_ARGUMENTS or (isinstance(value, NoneType | bool | dict) and not value):
             continue
         if name in _TOKEN_TYPES and isinstance(value, Tensor) and not value.any():
             continue
-        if name not in _PACKING_ARGUMENTS:
+        if name in _EDGES:
+            edges = value.tolist()
+        elif name == "seq_idx":
+            edges = (value.flatten()[sequences.places].diff().nonzero().flatten() + 1).tolist()
+        else:
             raise InvalidRequestError(f"a patched model does not take {name}")
-        if not has_position_ids:
-            raise InvalidRequestError(f"a patched model finds packed sequences by position_ids, and not by {name}")
+        if not set(edges) <= set(accumulate(sequences.lengths, initial=0)):
+            raise InvalidRequestError(f"{name} starts a sequence where position_ids do not return to 0")
 
 
 def checked_ids(input_ids: Tensor | None, device: str) -> Tensor:
     if input_ids is None:
-        raise InvalidRequestError("a patched model needs input_ids")
+        raise InvalidRequestError("a patched model needs input_ids, and takes no inputs_embeds")
     if input_ids.device.type != device:
         raise InvalidRequestError(
             f"the model was patched for {device}, but input_ids are on {input_ids.device}: "

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from baton.models.architecture import (
     NO_WINDOW,
+    Activation,
     Attention,
     Branch,
     DeltaNet,
@@ -27,6 +28,8 @@ from baton.models.rope import Rope
 from baton.trainers.exact.delta_rule import delta_rule
 from baton.trainers.exact.sequences import Sequences
 from baton.trainers.exact.tensors import Tensors
+
+_SINK_SIZE = 8  # the dimensions that a sink adds to a head. A GPU's fused attention needs a multiple of 8
 
 
 class Precision(NamedTuple):
@@ -86,7 +89,7 @@ class Formulas:
         how = part.activation
         gates = self.linear(part.gate, inputs)
         ups = self.linear(part.up, inputs)
-        if how == type(how)():  # plain SiLU has a kernel of its own in torch, which saves several passes
+        if how == Activation():  # plain SiLU has a kernel of its own in torch, which saves several passes
             return self.linear(part.down, functional.silu(gates) * ups, is_read)
         gates = gates.float().clamp(max=how.limit)
         ups = ups.float().clamp(-how.limit, how.limit) + how.up_offset
@@ -192,17 +195,16 @@ class Formulas:
         sinks: Tensor | None = None,
     ) -> Tensor:
         """The first three are [rows, heads, size]. Return [rows, heads * size]."""
+        size = values.shape[2]
+        if sinks is not None:
+            extra = (sinks / (scale * _SINK_SIZE))[:, None].expand(len(queries), -1, _SINK_SIZE)
+            queries = torch.cat([queries, extra], 2)
+            keys, values = (functional.pad(each, (0, _SINK_SIZE)) for each in (keys, values))
         outputs = []
         for own in self._by_sequence(*(each.to(self._precision.products) for each in (queries, keys, values))):
             query, key, value = (each.transpose(0, 1)[None] for each in own)
-            mask = _mask(query, window, sinks)
-            if sinks is not None:  # a sink is one more position, whose key and value are zeros
-                key, value = (functional.pad(each, (0, 0, 0, 1)) for each in (key, value))
-            attended = functional.scaled_dot_product_attention(
-                query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
-            )
-            outputs.append(attended[0].transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
+            outputs.append(_causal_attention(query, key, value, scale=scale, window=window, has_sink=sinks is not None))
+        return torch.cat(outputs)[..., :size].flatten(1)
 
     def _by_sequence(self, *rows: Tensor) -> list[tuple[Tensor, ...]]:
         return list(zip(*(each.split(self._sequences.lengths) for each in rows), strict=True))
@@ -216,16 +218,27 @@ def _expert_weights(routing: Routing, logits: Tensor, experts: Tensor) -> Tensor
     return weights * routing.scale
 
 
-def _mask(query: Tensor, window: int, sinks: Tensor | None) -> Tensor | None:
-    """Return what to add to one sequence's scores, or None if it is only causal."""
-    length = query.shape[2]
-    if length <= window and sinks is None:
-        return None
-    is_seen = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
-    mask = query.new_zeros(length, length).masked_fill(~is_seen, -torch.inf)
-    if sinks is None:
-        return mask
-    return torch.cat([mask.expand(len(sinks), -1, -1), sinks.to(mask.dtype)[:, None, None].expand(-1, length, 1)], 2)
+def _causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int, has_sink: bool
+) -> Tensor:
+    """Attend within one sequence, given as [1, heads, tokens, size]. Return [tokens, heads, size].
+
+    This keeps to what torch's fused kernels take, because its plain one holds every head's scores at once. So a sink
+    is a position before the first, with a value of zeros. Its key picks the sink's score out of each query's end.
+    """
+    if has_sink:
+        query, key, value = (functional.pad(each, (0, 0, 1, 0)) for each in (query, key, value))
+        key[:, :, 0, -_SINK_SIZE:] = 1
+    mask = None
+    if (length := query.shape[2]) > window:
+        mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+        mask[:, 0] |= has_sink
+    if mask is not None or query.dtype == torch.float32:  # a GPU's kernel for these does not share KV heads
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+    attended = functional.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=key.shape[1] < query.shape[1]
+    )
+    return attended[0, :, int(has_sink) :].transpose(0, 1)
 
 
 @lru_cache(4)

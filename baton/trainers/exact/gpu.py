@@ -3,6 +3,7 @@
 Every call arranges the part's matrices again, on the GPU. Its vectors and an adapter's factors pass through the host.
 """
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -106,6 +107,10 @@ class _DeviceMatrix(Matrix):
     @staticmethod
     def concatenate(arrays: list[Any]) -> Any:
         return torch.cat(arrays) if isinstance(arrays[0], Tensor) else np.concatenate(arrays)
+
+    def widened(self) -> Matrix:
+        values: Any = self.values
+        return replace(self, values=values.float())
 
 
 class _DeviceWeights(TrainerWeights):

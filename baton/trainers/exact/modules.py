@@ -118,12 +118,12 @@ def patched_forward(
     model = patch.architecture
     config = self.config.get_text_config()
     for_loss = {name: kwargs.pop(name) for name in _LOSS_ARGUMENTS if name in kwargs}
-    coverage.check_arguments(kwargs, has_position_ids=position_ids is not None)
-    coverage.check_modules(self, model)
     input_ids = coverage.checked_ids(input_ids, patch.config.device)
+    sequences = Sequences.of(input_ids, attention_mask, position_ids)
+    coverage.check_arguments(kwargs, sequences)
+    coverage.check_modules(self, model)
     if output_router_logits is None:
         output_router_logits = getattr(config, "output_router_logits", False)
-    sequences = Sequences.of(input_ids, attention_mask, position_ids)
     given = _Pass(sequences, needs_router_logits=bool(output_router_logits))
 
     embedding, *layers, head = patch.bind(self)

@@ -40,6 +40,9 @@ class Sequences:
         if position_ids is not None:
             given = _like_ids(position_ids, input_ids, "position_ids")[places]
             starts |= given == 0
+            # Transformers' default counts the padding on the left too, which shifts a sequence and changes nothing.
+            if ((given != 0) & (given != places % width))[starts].any():
+                raise InvalidRequestError("position_ids must start at 0: the patch needs each sequence whole")
             if (np.diff(given) != 1)[~starts[1:]].any():
                 raise InvalidRequestError("position_ids must count up by one, or start a new sequence at 0")
         if (np.diff(places) != 1)[~starts[1:]].any():

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from baton.engine import footprint
 from baton.engine.cpu import memory, weight_cache
 from baton.engine.cpu.packing import Packer
+from baton.engine.runner import Chunk
 from baton.models.hub import describe
 from baton.storage import pool
 from tests.baton.engine.cpu.test_model import all_logits, make_runner
@@ -158,3 +159,21 @@ def test_an_adapter_takes_the_memory_of_one_that_was_dropped(tiny, tmp_path, mon
             worker.drop_adapter(digests[-1])
         digests.append(digest)
     assert allocate.call_count == 2
+    chunk = Chunk(list(range(5, 25)), 0, [[0, 1]], 20, adapter=digest)
+    before = worker.to_host(worker.forward([chunk]))
+    worker.stage_adapter(*stored(tiny, tmp_path / "0", tmp_path))()
+    assert allocate.call_count == 2
+    assert worker.to_host(worker.forward([chunk])).tobytes() == before.tobytes()
+
+
+def test_no_other_writer_takes_a_file_before_its_own_has_mapped_it(updates, folder, monkeypatch, caplog):
+    read = weight_cache.PackedFile.read
+
+    def after_a_rival(file):
+        pool.remove_unused(folder)
+        return read(file)
+
+    monkeypatch.setattr(weight_cache.PackedFile, "read", after_a_rival)
+    worker = make_runner(updates[0])
+    assert len(files_in(folder)) == 1 and "has its own" not in caplog.text
+    assert answer(worker) == fresh(updates[0])

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from baton.errors import BatonError
 from baton.models.hub import describe
 from baton.trainers import exact
 from baton.trainers.exact.gpu import GpuForward
@@ -160,6 +161,10 @@ def test_fsdp_with_mixed_precision_changes_no_bit_and_gets_every_gradient(rollou
         exact.logprobs(model, ids).sum().backward()
         for ours, expected in zip(model.parameters(), unsharded.parameters(), strict=True):
             assert torch.equal(ours.grad.full_tensor(), expected.grad.float())
+        inside = exact.patch(load_reference(tiny_folder), device="cpu")
+        fully_shard(inside.model.layers[1].mlp, mesh=init_device_mesh("cpu", (1,)))
+        with pytest.raises(BatonError, match=r"layers\.1\.mlp\.gate_proj\.weight is a DTensor"):
+            inside(ids)
     finally:
         torch.distributed.destroy_process_group()
 
@@ -205,6 +210,9 @@ def test_the_torch_level_model_rounds_float32_weights_to_bfloat16_in_the_same_pl
         expected = all_logits(runner, list(range(25)))
     with patch("baton.trainers.exact.patching.forward_for", lambda *given: GpuForward(*given, plain_kernels)):
         model = exact.patch(load_reference(folder), compute_dtype="bfloat16", device="cpu")
+    for name, module in model.named_modules():
+        if name.endswith(("k_proj", "up_proj")):  # a matrix is joined with others, whose dtype may differ
+            module.weight.data = module.weight.data.bfloat16()
     logits = model(torch.arange(25)[None]).logits[0]
     assert logits.tolist() == expected.tolist()
     logits.sum().backward()

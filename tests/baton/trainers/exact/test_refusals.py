@@ -140,7 +140,9 @@ def test_two_active_adapters_are_refused(tiny_folder):
         ({"output_hidden_states": True}, "does not take output_hidden_states"),
         ({"pixel_values": torch.zeros(1)}, "does not take pixel_values"),
         ({"token_type_ids": torch.ones_like(IDS)}, "does not take token_type_ids"),
-        ({"cu_seq_lens_q": torch.tensor([0, 3, 8])}, "by position_ids, and not by cu_seq_lens_q"),
+        ({"cu_seq_lens_q": torch.tensor([0, 3, 8])}, "cu_seq_lens_q starts a sequence where"),
+        ({"seq_idx": IDS // 4, "position_ids": IDS}, "seq_idx starts a sequence where"),
+        ({"position_ids": IDS + 20}, "must start at 0"),
         ({"attention_mask": torch.ones(1, 1, 8, 8)}, "attention_mask must be a tensor in the shape of input_ids"),
         ({"attention_mask": torch.tensor([[1, 1, 1, 2, 2, 2, 2, 2]])}, "only 0 and 1"),
         ({"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1, 1, 1]])}, "padding inside a sequence"),
@@ -156,12 +158,29 @@ def test_an_argument_that_would_be_ignored_is_refused(arguments, message, model)
 def test_the_hints_that_trainers_send_change_nothing(model):
     hints = {"use_cache": True, "output_attentions": False, "inputs_embeds": None, "token_type_ids": 0 * IDS}
     hints |= {
-        "position_ids": IDS + 3,
+        "position_ids": IDS,
         "max_length_q": 8,
         "flash_attn_kwargs": {},
         "attention_mask": torch.ones(1, 8, dtype=torch.bool),
     }
     assert torch.equal(model(IDS, **hints).logits, model(IDS).logits)
+
+
+def test_the_marks_of_packing_and_transformers_own_positions_are_taken(model):
+    marks = {"cu_seq_lens_q": torch.tensor([0, 4, 8]), "seq_idx": IDS // 4}
+    assert torch.equal(model(IDS, position_ids=IDS % 4, **marks).logits.view(2, 4, -1), model(IDS.view(2, 4)).logits)
+    padded = model(IDS, attention_mask=IDS >= 3, position_ids=IDS).logits
+    assert torch.equal(padded[:, 3:], model(IDS[:, 3:]).logits)
+
+
+def test_what_peft_does_inside_its_own_layers_is_refused(tiny_folder):
+    model = patched(adapted_model(tiny_folder))
+    with pytest.raises(BatonError, match="does not take adapter_names"):
+        model(IDS, adapter_names=["__base__"])
+    model = patched(adapted_model(tiny_folder))
+    model.merge_adapter()
+    with model.disable_adapter(), pytest.raises(BatonError, match="unmerge_adapter"):
+        model(IDS)
 
 
 def test_a_cache_or_a_part_of_the_model_alone_is_refused(model):
