@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from baton.client import Client
 from baton.errors import InvalidRequestError
 from baton.trainers import exact
+from baton.trainers.rollouts import refuse_inexact
 
 _DIVISIONS = "tensor_parallel_size", "context_parallel_size", "expert_parallel_size"
 
@@ -48,15 +49,14 @@ def _check_exact(config: dict[str, Any]) -> None:
     generation = config["generation"]
     dtensor = config["dtensor_cfg"]
     inexact = {
-        "a worker other than DTensor's second (set dtensor_cfg._v2)": not (dtensor["enabled"] and dtensor.get("_v2")),
+        "any worker but DTensorPolicyWorkerV2 (set _v2)": not (dtensor["enabled"] and dtensor.get("_v2")),
         **{name: dtensor.get(name, 1) > 1 for name in _DIVISIONS},
         "lora_cfg, since a refit merges the adapter into the weights": (dtensor.get("lora_cfg") or {}).get("enabled"),
         "top_p": generation["top_p"] not in (None, 1),
         "top_k": (generation["top_k"] or 0) > 0,
         "bad_words": generation.get("bad_words"),
     }
-    if given := [name for name, is_on in inexact.items() if is_on]:
-        raise InvalidRequestError(f"a patched policy's logprobs cannot equal the sampler's with {'; '.join(given)}")
+    refuse_inexact(inexact)
 
 
 def _match_refits(worker: Any) -> None:
@@ -87,5 +87,7 @@ def _loss_input(
 ) -> tuple[dict[str, torch.Tensor], Any]:
     """The other arguments are for filters and for divided models, which `_check_exact` has refused."""
     if loss_fn.input_type != LossInputType.LOGPROB:
-        raise InvalidRequestError(f"a patched policy needs a loss of logprobs, and {type(loss_fn).__name__} is none")
+        raise InvalidRequestError(
+            f"a patched policy gives its loss only logprobs, and {type(loss_fn).__name__} needs more"
+        )
     return {"next_token_logprobs": _logprobs(logits, data["input_ids"], temperature=temperature)}, data

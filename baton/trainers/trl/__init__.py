@@ -5,7 +5,8 @@
 loss, so the first two replace private methods of the one trainer that calls them.
 """
 
+from baton.trainers.rollouts import ADAPTER_NAME
 from baton.trainers.trl.loss import GAP_METRIC
-from baton.trainers.trl.rollouts import ADAPTER_NAME, Rollouts
+from baton.trainers.trl.rollouts import Rollouts
 
 __all__ = ["ADAPTER_NAME", "GAP_METRIC", "Rollouts"]

@@ -1,6 +1,7 @@
 """The logprobs in TRL's loss: where they come from, and how far they lie from the sampler's."""
 
 import math
+import warnings
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from baton.errors import InvalidRequestError
 from baton.trainers import exact
 
 GAP_METRIC = "sampling/gap"
+_LARGE_GAP = 1.0  # rounding a forward pass stays well below this, and rounding float32 weights does not
 
 
 class Scores(NamedTuple):
@@ -78,7 +80,7 @@ class Loss:
     ) -> Scores:
         """Use the model's own logits and Baton's log-softmax. TRL would apply a head of its own to the backbone."""
         args = self._trainer.args
-        # TRL pads to multiples of 128 by default. With a width of 128 and at most 30 tokens in a row, the last 98
+        # TRL may pad to a multiple of 128. With a width of 128 and at most 30 tokens in a row, the last 98
         # columns are dropped, and the logits are those of the prompt's last token and of the next 29 columns.
         is_token = attention_mask[:, -width:].bool()
         length = max(int(is_token.sum(dim=1).max()), 1)
@@ -112,6 +114,12 @@ class Loss:
         gaps = (own - inputs["sampling_per_token_logps"]).abs().masked_fill(was_sampled == 0, 0)
         gaps = gaps.masked_fill(gaps.isnan(), math.inf)  # TRL leaves a NaN out of its log
         gap = trainer.accelerator.gather(gaps.max()).max().item()
+        if self._corrects and gap > _LARGE_GAP:
+            warnings.warn(
+                f"a token's logprob differs by over {_LARGE_GAP:g} between trainer and sampler, so TRL's correction "
+                "may drop whole rollouts: patch the model, or train in the cluster's compute dtype",
+                stacklevel=2,
+            )
         # TRL logs the mean of each list, and then empties it. So this list holds only the largest gap so far.
         logged = trainer._metrics["train" if trainer.model.training else "eval"][GAP_METRIC]
         logged[:] = [max([gap, *logged])]

@@ -10,11 +10,9 @@ from baton.admin import Admin
 from baton.client import DEFAULT_ADDRESS, Client
 from baton.errors import InvalidRequestError
 from baton.trainers import exact
-from baton.trainers.rollouts import roll_out, seed_of
+from baton.trainers.rollouts import ADAPTER_NAME, check_version, roll_out, seed_of
 from baton.trainers.trl import settings
 from baton.trainers.trl.loss import Loss
-
-ADAPTER_NAME = "policy"
 
 Turns = tuple[list[list[int]], list[list[float]]]  # each prompt's new token ids, and their logprobs
 
@@ -32,8 +30,9 @@ class Rollouts:
         self._client = Client(address, api_key)
         self._admin = Admin(address, admin_key)
         self._trainer: Any = None
-        self._step: int | None = None  # whose policy the cluster has
-        self._num_batches: Counter[bool] = Counter()  # sampled in that step, by whether they were for training
+        self._step: int | None = None  # the cluster has this step's policy
+        self._weights_version: str | None = None  # the cluster's name for that policy's weights
+        self._num_batches: Counter[bool] = Counter()  # it counts that step's batches for training, and the others
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """TRL repeats each prompt as often as it wants a rollout of it."""
@@ -60,7 +59,7 @@ class Rollouts:
         trainer._compute_loss = loss.compute
         trainer._get_per_token_logps_and_entropies = loss.score
         trainer._generate_single_turn = self._sample_after_tools
-        trainer.remove_callback(_RunCallback)  # of an earlier attachment
+        trainer.remove_callback(_RunCallback)  # an earlier run may have left one
         trainer.add_callback(_RunCallback(on_begin=self._forget_step, on_end=self._push_last))
         self._trainer = trainer
         self._forget_step()
@@ -81,11 +80,15 @@ class Rollouts:
         if accelerator.is_main_process and self._has_adapter:
             policy = accelerator.unwrap_model(self._trainer.model)
             name = policy.active_adapter
+            if self._step is None and self._client.model_info().weights_version != "0":
+                # An earlier job has replaced the weights that the cluster loaded, and so the adapter's base.
+                self._admin.update_weights({key: each for key, each in tensors.items() if ".lora_" not in key}, "base")
             own = {key: tensor for key, tensor in tensors.items() if f".{name}." in key}
             self._admin.load_lora_adapter(ADAPTER_NAME, own, policy.peft_config[name], replace=True)
         elif accelerator.is_main_process:
             self._admin.update_weights(tensors, f"step-{step}")
         accelerator.wait_for_everyone()
+        self._weights_version = self._client.model_info().weights_version
 
     @property
     def _has_adapter(self) -> bool:
@@ -101,6 +104,8 @@ class Rollouts:
         params = settings.sampling_params(trainer)
         seeded = [params.unchecked(seed=seed_of(*stream, *place, index)) for index in range(len(prompt_ids))]
         replies = roll_out(self._client, prompt_ids, seeded, ADAPTER_NAME if self._has_adapter else None)
+        for reply in replies:
+            check_version(reply.usage, self._weights_version)
         outputs = [reply.outputs[0] for reply in replies]
         return [each.token_ids for each in outputs], [each.logprobs for each in outputs]
 

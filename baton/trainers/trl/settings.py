@@ -1,13 +1,19 @@
 """What a trainer's settings mean for its rollouts, and which of them Baton refuses."""
 
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from baton.errors import InvalidRequestError
 from baton.params import SamplingParams
+from baton.trainers.rollouts import names_of_set, refuse_inexact
+
+# Rollouts end on the first of these. Baton calls the second, and replaces the others.
+_NEEDED = (
+    *("eos_token_ids", "_tokenize_prompts"),
+    *("_compute_loss", "_get_per_token_logps_and_entropies", "_generate_single_turn"),
+)
 
 
 def sampling_params(trainer: Any) -> SamplingParams:
@@ -30,8 +36,8 @@ def sampling_params(trainer: Any) -> SamplingParams:
 
 def check_supported(prompts: list[Any], trainer: Any) -> None:
     """Refuse all that would change the rollouts if TRL made them itself, and that these rollouts would ignore."""
-    if not hasattr(trainer, "eos_token_ids"):
-        raise InvalidRequestError("this TRL's trainer has no eos_token_ids, on which rollouts end: use TRL 1.20")
+    if missing := [name for name in _NEEDED if not hasattr(trainer, name)]:
+        raise InvalidRequestError(f"this TRL's trainer has no {missing[0]}, which Baton needs: use TRL 1.20 or 1.21")
     messages = [message for prompt in prompts if not isinstance(prompt, str) for message in prompt]
     parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
     unsupported = {
@@ -40,7 +46,7 @@ def check_supported(prompts: list[Any], trainer: Any) -> None:
         "a processor as processing_class (pass its tokenizer)": hasattr(trainer.processing_class, "tokenizer"),
         "prompts with images, audio or video": any(part.get("type") != "text" for part in parts),
     }
-    if given := _names(unsupported):
+    if given := names_of_set(unsupported):
         raise InvalidRequestError(f"Baton's rollouts do not support {given}")
 
 
@@ -54,8 +60,7 @@ def check_exact(trainer: Any) -> None:
         "cast_lm_head_to_fp32": args.cast_lm_head_to_fp32,
         "use_liger_kernel": args.use_liger_kernel,
     }
-    if given := _names(inexact):
-        raise InvalidRequestError(f"a patched model's logprobs cannot equal the sampler's with {given}")
+    refuse_inexact(inexact)
 
 
 def can_correct(trainer: Any) -> bool:
@@ -67,7 +72,7 @@ def can_correct(trainer: Any) -> bool:
     args = trainer.args
     if not args.vllm_importance_sampling_correction:
         return False
-    if filters := _names(_filters(trainer)):
+    if filters := names_of_set(_filters(trainer)):
         reason = f"the sampler's logprobs follow {filters}, and the trainer's do not. The logged gap includes that"
     elif args.loss_type == "vespo" and not args.vllm_importance_sampling_mode.startswith("token"):
         reason = "the vespo loss needs token_truncate or token_mask as its vllm_importance_sampling_mode"
@@ -86,7 +91,3 @@ def _filters(trainer: Any) -> dict[str, bool]:
         "min_p": params.min_p > 0,
         "repetition_penalty": params.repetition_penalty != 1,
     }
-
-
-def _names(settings: Mapping[str, object]) -> str:
-    return "; ".join(name for name, is_on in settings.items() if is_on)

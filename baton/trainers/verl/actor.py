@@ -16,10 +16,11 @@ from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 from baton.client import Client
 from baton.errors import InvalidRequestError
 from baton.trainers import exact
+from baton.trainers.rollouts import refuse_inexact
 from baton.trainers.verl import backend
 from baton.trainers.verl.settings import Settings
 
-_actors: "WeakSet[ExactEngine]" = WeakSet()  # those of this process
+_actors: "WeakSet[ExactEngine]" = WeakSet()  # this process's actors, which wait for their rollout to connect
 
 
 class ExactEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
@@ -36,7 +37,7 @@ class ExactEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         return not self.engine_config.forward_only
 
     def _refuse_other_arithmetic(self) -> None:
-        _refuse(
+        refuse_inexact(
             {
                 "model.use_fused_kernels": self.model_config.use_fused_kernels,
                 "model.use_liger": self.model_config.use_liger,
@@ -60,7 +61,7 @@ class ExactEngine(FSDPEngineWithLMHead):  # type: ignore[misc]
         if not exact.is_patched(self.module):
             raise InvalidRequestError(f"{__name__} needs rollout.name=baton, and the rollout in the actor's process")
         temperature, *others = torch.as_tensor(micro_batch["temperature"]).unique().tolist()
-        _refuse({"a temperature for each sample": others})
+        refuse_inexact({"a temperature for each sample": others})
         token_ids = micro_batch["input_ids"]  # [sequences, each one's own length]
         logits = _without_padding(output.logits, token_ids.offsets().diff())
         logprobs = exact.logprobs_from_logits(logits, token_ids.values().roll(-1), temperature)
@@ -81,15 +82,10 @@ def _without_padding(logits: torch.Tensor, lengths: torch.Tensor) -> torch.Tenso
     return logits[torch.arange(logits.shape[1], device=logits.device) < lengths[:, None]]
 
 
-def _refuse(options: dict[str, Any]) -> None:
-    if given := [name for name, value in options.items() if value]:
-        raise InvalidRequestError(f"the actor's logprobs cannot equal the cluster's with {'; '.join(given)}")
-
-
 def _match_actors(config: Any, settings: Settings, client: Client) -> None:
     is_raw = settings.logprobs_mode == "raw"
     has_adapter = any(actor.model_config.lora_rank for actor in _actors)
-    _refuse(
+    refuse_inexact(
         {
             "an actor.strategy other than fsdp2": not _actors,
             # The actor divides by the temperature, and applies no filter.

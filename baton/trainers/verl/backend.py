@@ -17,15 +17,16 @@ from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 from baton.admin import Admin
 from baton.client import Client
 from baton.errors import InvalidRequestError
+from baton.trainers.rollouts import ADAPTER_NAME
 from baton.trainers.verl.sampler import Policy, Sampler
 from baton.trainers.verl.settings import Settings
 
-ADAPTER_NAME = "policy"
 # Each of these is called in every training process, with verl's rollout config, once the cluster has been reached.
 ON_CONNECT: list[Callable[[Any, Settings, Client], None]] = []
 
 _SERVER_NAME = "baton-server"  # Ray gives each job a namespace of its own
-_MAX_CALLS = 2**20  # Ray would queue further calls, and so a call to resume behind the requests that wait for it
+# Ray queues an actor's calls past this many. The call to resume must never queue behind requests that wait for it.
+_MAX_CALLS = 2**20
 
 
 class BatonRollout(BaseRollout):  # type: ignore[misc]
@@ -36,7 +37,7 @@ class BatonRollout(BaseRollout):  # type: ignore[misc]
         settings = Settings.read(self.config)
         self._admin = Admin(settings.address, tls_ca=settings.tls_ca)
         self._is_sender = torch.distributed.get_rank() == 0
-        self._weights_version: str | None = None  # of the last weights that this process sent
+        self._weights_version: str | None = None  # it names the last weights that this process sent
         if self._is_sender:
             self._admin.wake()  # an earlier job may have ended while the cluster slept
         torch.distributed.barrier()

@@ -17,10 +17,9 @@ import numpy as np
 
 from baton.client import AsyncClient
 from baton.concurrency import Pacer
-from baton.errors import BatonError
 from baton.outputs import RequestOutput
 from baton.params import SamplingParams
-from baton.trainers.rollouts import seed_of
+from baton.trainers.rollouts import check_version, seed_of
 from baton.trainers.verl.settings import Settings
 
 
@@ -41,7 +40,7 @@ class Turn:
     logprobs: list[float] | None
     routed_experts: np.ndarray | None  # [the prompt's tokens and all others but the last, layers with experts, top k]
     num_cached_tokens: int | None
-    step: int | None  # of the policy that drew the tokens
+    step: int | None  # this step's policy drew the tokens
     is_aborted: bool
 
 
@@ -60,7 +59,7 @@ class Sampler:
         self._settings = settings
         self._pacer = Pacer()
         self._policy = Policy()
-        self._num_repeats: Counter[int] = Counter()  # of each request under this policy, by its hash
+        self._num_repeats: Counter[int] = Counter()  # how often each request's hash came under this policy
         self._running: set[asyncio.Task[None]] = set()
         self._arrivals = _Arrivals.RUN
         self._arrivals_changed = asyncio.Condition()
@@ -82,12 +81,7 @@ class Sampler:
         parts: list[RequestOutput] = []
         if self._arrivals is _Arrivals.RUN:
             await self._receive(prompt_ids, self._seeded(params, prompt_ids), policy.adapter, parts)
-        usage = parts[-1].usage if parts else None
-        if usage and policy.weights_version not in (None, usage.weights_version):
-            raise BatonError(
-                f"the cluster answered with the weights {usage.weights_version!r}, but the trainer's are "
-                f"{policy.weights_version!r}: it has been started again, or someone else updates it"
-            )
+        check_version(parts[-1].usage if parts else None, policy.weights_version)
         return _turn_of(parts, params, policy.step)
 
     async def pause(self, aborts_arrivals: bool = False) -> None:

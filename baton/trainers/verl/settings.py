@@ -61,12 +61,12 @@ class Settings:
 
     address: str
     tls_ca: str | None
-    defaults: SamplingParams  # for what a request leaves open
+    defaults: SamplingParams  # they fill in what a request leaves open
     logprobs_mode: Literal["raw", "processed"]
     seed: int
     dtype: str
     response_length: int
-    max_length: int  # of a prompt and its response together
+    max_length: int  # it limits a prompt and its response together
     max_model_len: int | None
     sleeps: bool
 

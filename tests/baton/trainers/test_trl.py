@@ -73,6 +73,9 @@ class Trainer:
         texts = [each if isinstance(each, str) else f"{each[0]['content']}:" for each in prompts]
         return self.processing_class(texts)["input_ids"], None
 
+    def _generate_single_turn(self, *_):
+        raise AssertionError("the model's own `generate` must never sample")
+
     def _get_per_token_logps_and_entropies(self, *_, **__):
         return self.logprobs, None, None
 
@@ -133,6 +136,12 @@ def test_a_trl_that_does_not_say_where_rollouts_end_is_refused(rollouts, trainer
         rollouts([CHAT], trainer)
 
 
+def test_a_trl_that_lacks_a_method_which_baton_replaces_is_refused(rollouts, trainer, monkeypatch):
+    monkeypatch.delattr(Trainer, "_compute_loss")
+    with pytest.raises(InvalidRequestError, match="has no _compute_loss"):
+        rollouts([CHAT], trainer)
+
+
 def test_a_turn_after_a_tool_is_sampled_anew_unless_the_rollout_fills_the_context(rollouts, trainer):
     first = rollouts([CHAT], trainer)
     turns, logprobs, _ = trainer._generate_single_turn([[5] * MAX_POSITIONS, *first["prompt_ids"]], None, 1)
@@ -151,7 +160,8 @@ def test_the_logged_gap_is_the_largest_of_all_batches_over_the_tokens_that_were_
     assert logged == [0.25]
     compute_loss(trainer, [-7.0], old_per_token_logps=[-0.5])  # the weights have changed since the rollout
     assert logged == [0.5]
-    compute_loss(trainer, [math.nan])
+    with pytest.warns(UserWarning, match="may drop whole rollouts"):
+        compute_loss(trainer, [math.nan])
     assert logged == [math.inf]
 
 

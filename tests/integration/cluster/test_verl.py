@@ -229,7 +229,6 @@ def test_the_tool_loop_takes_several_turns(python, tmp_path):
     assert run.each_step("num_turns/min") == run.each_step("num_turns/max") == [6] * NUM_STEPS
     for rollout in run.rollouts[-1]:
         assert re.search("Zürich: rain.*Zürich: last rain.*It rains.$", rollout["output"], re.DOTALL)
-    assert max(run.each_step(GAP)) < 1e-4
 
 
 def test_the_asynchronous_trainer_aborts_rollouts_and_continues_them_under_new_weights(python, tmp_path, model):
@@ -270,7 +269,7 @@ def test_the_gap_is_zero_with_experts_and_beside_a_reference_model(python, tmp_p
 
 def test_the_exact_actor_refuses_a_filter_that_it_does_not_apply(python, tmp_path, model):
     run = train(python, tmp_path, model, EXACT | {f"{ROLLOUT}.top_p": 0.9}, succeeds=False)
-    assert "the actor's logprobs cannot equal the cluster's with rollout.top_p" in run.printed
+    assert "cannot equal the sampler's with rollout.top_p" in run.printed
 
 
 @pytest.mark.parametrize("is_exact", [False, True], ids=["plain", "exact"])

@@ -93,7 +93,7 @@ def assert_serves(cluster, weights, version):
     [
         {},
         {"temperature": 1.0, "bf16": False, "gradient_checkpointing": False},
-        {"num_iterations": 2},
+        {"num_iterations": 2, "pad_to_multiple_of": 32},
         {"gradient_accumulation_steps": 2, "beta": 0.1, "entropy_coef": 0.01},
         {"gradient_accumulation_steps": 2, "steps_per_generation": 3},
     ],
@@ -277,3 +277,19 @@ def test_a_patched_mixture_has_no_gap_and_keeps_the_loss_that_balances_its_exper
         plain, patched = (trained(make, is_patched=each) for each in (False, True))
     assert logged(patched) == [0] * 3
     assert logged(patched, "aux_loss")[0] == pytest.approx(logged(plain, "aux_loss")[0], rel=0.02)
+
+
+def test_an_adapter_gets_its_base_back_from_a_cluster_that_an_earlier_job_has_trained(make, cluster):
+    trained(make, is_patched=True, **HOT)
+    assert_gaps(logged(trained(make, is_patched=True, **HOT, **lora())), 3, is_patched=True)
+    assert cluster.client.model_info().weights_version == "base"
+
+
+def test_rollouts_from_weights_that_someone_else_sent_are_refused(make, cluster, folder):
+    trainer = make(is_patched=True, **HOT)
+    prompts = [trainer.train_dataset[0]["prompt"]]
+    trainer.rollout_func(prompts, trainer)
+    with Admin(cluster.grpc_address) as admin:
+        admin.update_weights(folder, "foreign")
+    with pytest.raises(BatonError, match="the weights 'foreign', but the trainer's are 'step-0'"):
+        trainer.rollout_func(prompts, trainer)

@@ -52,6 +52,7 @@ def test_a_patched_policy_scores_and_trains_with_the_samplers_logprobs(train, nu
         first, second = report["steps"]
         assert report["is_sharded"] == (num_ranks > 1)
         assert [(step["scoring_gap"], step["loss_gap"]) for step in (first, second)] == [(0, 0)] * 2
+        assert first["grad_norm"] > 0
         assert first["reference_gap"] == 0 < second["reference_gap"]  # so the first step has changed the weights
 
 
