@@ -50,15 +50,17 @@ def learn_from(model: transformers.PreTrainedModel, group: list[baton.Completion
     """Add one question's gradient. Returns the largest gap between Baton's logprobs and the trainer's."""
 
     def padded(key: str) -> torch.Tensor:
-        return torch.nn.utils.rnn.pad_sequence([torch.tensor(each.message[key]) for each in group], batch_first=True)
+        rows = [torch.tensor(each.message[key], device=model.device) for each in group]
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
     prompts = padded("prompt_token_ids")
     answers = padded("generation_token_ids")
     sampled = padded("generation_log_probs")
-    mask = torch.arange(answers.shape[1]) < torch.tensor([[len(each.token_ids)] for each in group])
+    lengths = answers.new_tensor([[len(each.token_ids)] for each in group])
+    mask = torch.arange(answers.shape[1], device=model.device) < lengths
     logits = model(torch.cat([prompts, answers[:, :-1]], 1), logits_to_keep=answers.shape[1]).logits
     logprobs = exact.logprobs_from_logits(logits, answers)  # [group, tokens]
-    rewards = torch.tensor([reward(each) for each in group])
+    rewards = logprobs.new_tensor([reward(each) for each in group])
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
     (-(advantages[:, None] * logprobs)[mask].mean()).backward()
     return (logprobs - sampled)[mask].abs().max().item()
@@ -71,6 +73,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")  # as the patch and the cluster choose their device
     exact.patch(model, compute_dtype="float32")
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
     with baton.LLM(arguments.model, sampling_profiles=PROFILES, kv_blocks=512, compute_dtype="float32") as llm:

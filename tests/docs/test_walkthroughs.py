@@ -125,8 +125,10 @@ def test_reinforcement_learning(tmp_path):
     log = reader.printed["python train.py"]
     before, after = map(float, re.findall(r"held-out reward ([\d.]+)", log))
     assert after > before + 0.1
-    if not HAS_GPU:  # a GPU rounds the weights to bfloat16, while the trainer keeps float32
-        assert max(map(float, re.findall(r"logprob gap ([\d.]+)", log))) < 0.05
+    assert re.findall(r"logprob gap (\S+)", log) == ["0"] * 4
+    plain_gaps = re.findall(r"logprob gap (\S+)", reader.printed["python train.py --plain"])
+    assert [0 < float(gap) < 0.05 for gap in plain_gaps] == [True] * 4
+    assert (tmp_path / "gaps.png").stat().st_size
 
 
 @pytest.mark.acceptance
