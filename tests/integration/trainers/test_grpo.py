@@ -281,7 +281,7 @@ def test_a_patched_mixture_has_no_gap_and_keeps_the_loss_that_balances_its_exper
 
 def test_an_adapter_gets_its_base_back_from_a_cluster_that_an_earlier_job_has_trained(make, cluster):
     trained(make, is_patched=True, **HOT)
-    assert_gaps(logged(trained(make, is_patched=True, **HOT, **lora())), 3, is_patched=True)
+    assert_gaps(logged(trained(make, is_patched=True, trainer=lora(), **HOT)), 3, is_patched=True)
     assert cluster.client.model_info().weights_version == "base"
 
 
