@@ -26,6 +26,8 @@ VERDICTS = {
     "processor": (True, True, False),
     "build": (True, True, False),
     "foreign_kv": (True, True, False),
+    "layers": (True, True, False),  # where it differs, so does `model`
+    "kernels": (True, True, False),
 }
 
 
