@@ -94,7 +94,7 @@ class PackedModel:
         self._head: PackedMatrix | None = same._head if (same := stays(model.head)) else self._pack_head(loader)
         self.fusion = PackedFusion(model.fusion, loader) if model.fusion else None
         self._taps = {tap.branch: loader.layer(tap) for tap in model.taps if tap in taps_in(loader.caches)}
-        self.records = loader.packer.take_records()
+        loader.packer.take_records()  # each part has its own weights now, so the packer lets go of them
 
     def embed(self, token_ids: list[int], rows: np.ndarray) -> None:
         """Write the embeddings of those tokens that this rank has into their rows."""

@@ -39,9 +39,8 @@ def describe(model: Any, max_model_len: int | None) -> Architecture:
             raise StartupError(f"the patch needs a model with a head of tokens, and {type(model).__name__} has none")
         architecture = hub.architecture_of(config, max_model_len)
     is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    architecture = replace(architecture, head=replace(architecture.embedding, module="lm_head"))
-    if is_tied:
-        architecture = replace(architecture, head=architecture.embedding)
+    embedding = architecture.embedding
+    architecture = replace(architecture, head=embedding if is_tied else replace(embedding, module="lm_head"))
     check_modules(model, architecture)
     inventory = Inventory.of(architecture)
     for name, _ in model.named_parameters():

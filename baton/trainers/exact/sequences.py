@@ -1,7 +1,7 @@
 """Find the sequences in a trainer's padded or packed batch, and lay them out as a worker's steps."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -73,7 +73,7 @@ class Sequences:
     def cache_for(self, branch: Branch, model: Architecture) -> Cache:
         """Return a cache that holds what one branch keeps of all the sequences. Experts keep their choices."""
         body = branch.body
-        num_blocks = sum(-(-length // BLOCK_MULTIPLE) for length in self.lengths)
+        num_blocks = self._first_blocks(BLOCK_MULTIPLE)[-1]
         if isinstance(body, Experts):
             return Cache("routes", BLOCK_MULTIPLE, ALL, num_blocks, (model.routes[body],))
         if isinstance(body, Mlp):
@@ -87,8 +87,8 @@ class Sequences:
         steps: list[list[Chunk]] = []
         adapter = ADAPTER if has_adapter else ""
         room = 0
-        for length, first_block in zip(self.lengths, self._first_blocks(span), strict=False):
-            table = list(range(first_block, first_block - (-length // span)))
+        for length, blocks in zip(self.lengths, pairwise(self._first_blocks(span)), strict=True):
+            table = list(range(*blocks))
             start = 0
             while start < length:
                 if not room:
@@ -106,6 +106,7 @@ class Sequences:
         return self.positions + torch.from_numpy(firsts * span).to(self.positions.device)
 
     def _first_blocks(self, span: int) -> list[int]:
+        """Return each sequence's first block, and then the number of all blocks."""
         return list(accumulate((-(-length // span) for length in self.lengths), initial=0))
 
 
