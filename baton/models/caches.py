@@ -10,7 +10,7 @@ computed, and only its blocks are named by their hash alone (`block_name`).
 
 To add a kind of cache for a new mixer:
 
-1. In `architecture.py`, add the mixer to `Mixer`, and let it say what it keeps of a sequence, as `Kept`.
+1. In `architecture/`, add the mixer to `Mixer`, and let it say what it keeps of a sequence, as `Kept`.
 2. If no policy below fits, write a subclass of `Policy`, and list it in `Kind` and `POLICIES`. Then have `_kind_of`
    choose it. Recurrent state of any shape fits `StatePolicy`, and any entry for every token fits `FullPolicy`.
 3. Give each runner the layout of a block: `block_shape` in `baton/engine/cpu/layout.py`,

@@ -19,8 +19,9 @@ from triton.backends.compiler import GPUTarget
 
 from baton.engine.torch.kernels import cuda
 from baton.engine.torch.kernels.batch import Batch, Paging, pack
-from baton.engine.torch.kernels.cuda import attention, limits, sampling
+from baton.engine.torch.kernels.cuda import limits, sampling
 from baton.engine.torch.kernels.cuda.linear import products, sliced
+from baton.engine.torch.kernels.cuda.mixers import attention
 from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Recurrence, Slices, Weight
 from baton.models.architecture import Activation, DeltaNet, Linear, Norm, Routing, Vector
 

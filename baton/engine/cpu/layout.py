@@ -3,8 +3,8 @@
 import math
 
 from baton.config import EngineConfig
-from baton.engine.cpu.kernels.attention import PAGE
 from baton.engine.cpu.kernels.base.tiles import STRIP
+from baton.engine.cpu.kernels.mixers.attention import PAGE
 from baton.engine.cpu.memory import round_up
 from baton.models.architecture import LatentAttention
 from baton.models.caches import Cache

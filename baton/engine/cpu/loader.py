@@ -4,10 +4,10 @@ import numpy as np
 
 from baton.config import EngineConfig
 from baton.engine.cpu.kernels import norms
-from baton.engine.cpu.kernels.attention import Layer
 from baton.engine.cpu.kernels.base.tiles import STRIP
 from baton.engine.cpu.kernels.base.vector import WIDTH, seen_by_kernels
 from baton.engine.cpu.kernels.linear.formats import GROUP
+from baton.engine.cpu.kernels.mixers.attention import Layer
 from baton.engine.cpu.memory import padded, round_up
 from baton.engine.cpu.packing import PackedMatrix, Packer
 from baton.engine.cpu.weight_cache import Record

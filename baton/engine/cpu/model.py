@@ -12,7 +12,9 @@ from baton.engine.cpu.loader import Loader, PackedNorm, whole
 from baton.engine.cpu.memory import round_up
 from baton.engine.cpu.packing import PackedMatrix
 from baton.engine.cpu.parts.fusion import PackedFusion
-from baton.engine.cpu.parts.mixers import PackedAttention, PackedDeltaNet, PackedLatentAttention
+from baton.engine.cpu.parts.mixers.attention import PackedAttention
+from baton.engine.cpu.parts.mixers.latent import PackedLatentAttention
+from baton.engine.cpu.parts.mixers.recurrent import PackedDeltaNet
 from baton.engine.cpu.parts.mlps import PackedExperts, PackedMlp
 from baton.engine.cpu.program import Exchange, Program
 from baton.models.architecture import Attention, Branch, DeltaNet, Experts, LatentAttention, Mlp, parts_of

@@ -8,11 +8,11 @@ import numpy as np
 
 from baton.engine.cpu.adapters import narrowed_width
 from baton.engine.cpu.kernels import drafting, step, sums
-from baton.engine.cpu.kernels.attention import Layer
 from baton.engine.cpu.kernels.base.tiles import LINE_BYTES, STRIP
 from baton.engine.cpu.kernels.linear import lora, matmul
 from baton.engine.cpu.kernels.linear.formats import GROUP, Format
 from baton.engine.cpu.kernels.linear.inputs import INT8, INT8_WIDTH, Rounding, Summing, round_to_int8, sum_runs
+from baton.engine.cpu.kernels.mixers.attention import Layer
 from baton.engine.cpu.memory import allocate, round_up
 from baton.engine.cpu.packing import PackedMatrix
 from baton.models.adapters import Site

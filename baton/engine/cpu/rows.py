@@ -7,7 +7,7 @@ import numpy as np
 
 from baton.engine.cpu.adapters import PackedAdapter
 from baton.engine.cpu.kernels import step
-from baton.engine.cpu.kernels.attention import PAGE, PAGES_AHEAD
+from baton.engine.cpu.kernels.mixers.attention import PAGE, PAGES_AHEAD
 from baton.engine.runner import Chunk, slot_copies
 from baton.models.caches import NO_BLOCK, Cache
 

@@ -9,13 +9,13 @@ import numpy as np
 from baton.config import EngineConfig
 from baton.engine.cpu.adapters import PackedAdapter
 from baton.engine.cpu.kernels import step
-from baton.engine.cpu.kernels.attention import PAGE
 from baton.engine.cpu.kernels.base.threads import fair_share
 from baton.engine.cpu.kernels.linear.formats import GROUP
+from baton.engine.cpu.kernels.mixers.attention import PAGE
 from baton.engine.cpu.memory import round_up
 from baton.engine.cpu.model import Compiled, PackedModel
 from baton.engine.cpu.packing import rounding_format
-from baton.engine.cpu.parts.mixers import span_tokens
+from baton.engine.cpu.parts.mixers.base import span_tokens
 from baton.engine.cpu.program import Exchange
 from baton.engine.cpu.rank import CpuRank, StepCall
 from baton.engine.cpu.rows import RowArranger

@@ -2,7 +2,7 @@
 
 The model's forward pass, in `modules.py`, becomes a chain of `operations.py`: one for each branch of the model's
 description, then the last norm and the head. An operation's forward pass is the worker's own code for that part, which
-`cpu.py` and `gpu.py` run on the trainer's tensors. Its backward pass is the ordinary gradient, from `formulas.py`.
+`cpu.py` and `gpu.py` run on the trainer's tensors. Its backward pass is the ordinary gradient, from `formulas/`.
 """
 
 from baton.trainers.exact.agreement import check

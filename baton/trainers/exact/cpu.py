@@ -24,7 +24,7 @@ from baton.engine.cpu.loader import Loader, PackedNorm
 from baton.engine.cpu.memory import Arena, round_up
 from baton.engine.cpu.model import PackedBranch
 from baton.engine.cpu.packing import Packer
-from baton.engine.cpu.parts.mixers import span_tokens
+from baton.engine.cpu.parts.mixers.base import span_tokens
 from baton.engine.cpu.program import Exchange, Program
 from baton.engine.cpu.rows import RowArranger
 from baton.models.architecture import Architecture, Branch, Experts, Linear, Norm, parts_of
@@ -32,7 +32,7 @@ from baton.models.caches import Cache
 from baton.models.formats.dtypes import kv_dtype_name, numpy_dtype
 from baton.models.rope import Rope
 from baton.models.tensors.sharding import Shard, dtype_name
-from baton.trainers.exact.formulas import Precision
+from baton.trainers.exact.formulas.branches import Precision
 from baton.trainers.exact.sequences import ADAPTER, NO_CACHE, Sequences
 from baton.trainers.exact.tensors import Tensors, TrainerWeights, as_array
 

@@ -19,7 +19,7 @@ from baton.engine.torch.gpu.pinned import upload
 from baton.engine.torch.group import Alone
 from baton.engine.torch.kernels.batch import Batch, BatchShape, Paging, pack
 from baton.engine.torch.kernels.interface import Gains, Kernels, Parts
-from baton.engine.torch.mixers import LayerContext
+from baton.engine.torch.parts.context import LayerContext
 from baton.engine.torch.share import Share
 from baton.models.adapters import origins_of
 from baton.models.architecture import Architecture, Branch, Experts, Linear, Norm
@@ -28,7 +28,7 @@ from baton.models.formats.dtypes import kv_dtype_name
 from baton.models.formats.matrix import Matrix
 from baton.models.rope import Rope
 from baton.models.tensors.sharding import Shard, dtype_name, rank_block_shape
-from baton.trainers.exact.formulas import Precision, angles_on, rounded
+from baton.trainers.exact.formulas.branches import Precision, angles_on, rounded
 from baton.trainers.exact.sequences import ADAPTER, Sequences
 from baton.trainers.exact.tensors import Tensors, TrainerWeights
 

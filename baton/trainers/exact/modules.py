@@ -22,7 +22,7 @@ from baton.errors import InvalidRequestError
 from baton.models.architecture import Architecture, Branch, Experts
 from baton.models.tensors.inventory import without_wrappers
 from baton.trainers.exact import coverage, operations
-from baton.trainers.exact.formulas import Formulas
+from baton.trainers.exact.formulas.branches import Formulas
 from baton.trainers.exact.operations import Forward, Part
 from baton.trainers.exact.sequences import Sequences
 from baton.trainers.exact.tensors import Finder

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from baton.models.architecture import Branch, Linear, Norm
-from baton.trainers.exact.formulas import Formulas, Precision
+from baton.trainers.exact.formulas.branches import Formulas, Precision
 from baton.trainers.exact.sequences import Sequences
 from baton.trainers.exact.tensors import Tensors
 

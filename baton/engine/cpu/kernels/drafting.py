@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from baton.engine.cpu.kernels.attention import KEYS, PAGE, Layer
 from baton.engine.cpu.kernels.base.vector import WIDTH, load, store
+from baton.engine.cpu.kernels.mixers.attention import KEYS, PAGE, Layer
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel, rows_of
 
 

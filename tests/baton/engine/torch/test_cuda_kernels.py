@@ -14,8 +14,8 @@ from baton.engine.runner import Chunk
 from baton.engine.sampling.sampler import Draw, Sampler
 from baton.engine.torch.kernels import cuda
 from baton.engine.torch.kernels.batch import ATTENTION_ROWS, LATENT_ROWS, Batch, Paging, pack
-from baton.engine.torch.kernels.cuda import attention
 from baton.engine.torch.kernels.cuda.linear import sliced
+from baton.engine.torch.kernels.cuda.mixers import attention
 from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Recurrence, Slices, Weight
 from baton.engine.torch.routines import CudaRoutines
 from baton.models.architecture import Activation, Routing

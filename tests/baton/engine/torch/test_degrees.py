@@ -127,7 +127,7 @@ def test_every_layout_gives_the_logits_and_kv_of_one_rank(tmp_path, monkeypatch,
         if torch.cuda.is_available():
             pytest.skip("tests/gpu runs these kernels on the GPU")
         monkeypatch.setattr(
-            "baton.engine.torch.kernels.cuda.attention.MAX_SPREAD_ROWS", 2
+            "baton.engine.torch.kernels.cuda.mixers.attention.MAX_SPREAD_ROWS", 2
         )  # the prompt is a large step
     name, num_heads, changes, layouts = SPECIAL.get(case) or (case, 8, {}, USUAL)
     folder, twin = save_model(tmp_path / "model", name, num_heads, changes)

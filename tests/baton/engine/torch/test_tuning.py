@@ -17,8 +17,9 @@ from baton.engine.kv.cpu import SharedPool
 from baton.engine.runner import Chunk
 from baton.engine.torch import tuner
 from baton.engine.torch.kernels import cuda
-from baton.engine.torch.kernels.cuda import attention, tuning
+from baton.engine.torch.kernels.cuda import tuning
 from baton.engine.torch.kernels.cuda.linear import cublas, products, sliced, tiles
+from baton.engine.torch.kernels.cuda.mixers import attention
 from baton.engine.torch.kernels.interface import Weight
 from baton.engine.torch.rank import RunnerSpec
 from baton.models.architecture import Activation

@@ -9,7 +9,7 @@ import torch
 from baton.models.architecture import Branch, Linear, Norm, parts_of
 from baton.trainers import exact
 from baton.trainers.exact import operations
-from baton.trainers.exact.delta_rule import delta_rule
+from baton.trainers.exact.formulas.delta_rule import delta_rule
 from baton.trainers.exact.patching import patch_of
 from baton.trainers.exact.sequences import Sequences
 from tests.support.adapters import adapted_model

@@ -7,12 +7,12 @@ of attention.
 A kernel that is compiled for a rank's shapes has no fused multiply-adds, since the compiler chooses where to fuse.
 """
 
-from baton.engine.torch.kernels.cuda.attention import attend
-from baton.engine.torch.kernels.cuda.delta import recur
 from baton.engine.torch.kernels.cuda.drafting import copy_slots, keep_tap
 from baton.engine.torch.kernels.cuda.experts import choose, combine
 from baton.engine.torch.kernels.cuda.linear.products import gated_matmul, matmul
 from baton.engine.torch.kernels.cuda.linear.sliced import sliced_matmul
+from baton.engine.torch.kernels.cuda.mixers.attention import attend
+from baton.engine.torch.kernels.cuda.mixers.delta import recur
 from baton.engine.torch.kernels.cuda.rows import add_and_norm, gate, head_squares, join_and_cache, rotate_and_cache
 from baton.engine.torch.kernels.cuda.sums import add_up
 

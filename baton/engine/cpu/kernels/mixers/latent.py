@@ -9,10 +9,18 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from baton.engine.cpu.kernels.attention import PAGE, Attending, Layer, score_panel, take_queries, turned, weigh_values
 from baton.engine.cpu.kernels.base.jit import I32, I64, Array, emitted
 from baton.engine.cpu.kernels.base.tiles import PANEL
 from baton.engine.cpu.kernels.base.vector import WIDTH, load, read_floats, splat, store, write
+from baton.engine.cpu.kernels.mixers.attention import (
+    PAGE,
+    Attending,
+    Layer,
+    score_panel,
+    take_queries,
+    turned,
+    weigh_values,
+)
 from baton.engine.cpu.kernels.norms import inverse_rms
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel, rows_of
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from baton.engine.cpu.kernels.attention import Layer
 from baton.engine.cpu.kernels.base.jit import inlined
 from baton.engine.cpu.kernels.base.tiles import STRIP
 from baton.engine.cpu.kernels.base.vector import WIDTH, fma, load, sigmoid, splat, store
 from baton.engine.cpu.kernels.linear.inputs import put_inputs
+from baton.engine.cpu.kernels.mixers.attention import Layer
 from baton.engine.cpu.kernels.norms import inverse_rms
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel
 from baton.models.architecture import DeltaNet

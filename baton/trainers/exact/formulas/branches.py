@@ -25,7 +25,7 @@ from baton.models.architecture import (
     Routing,
 )
 from baton.models.rope import Rope
-from baton.trainers.exact.delta_rule import delta_rule
+from baton.trainers.exact.formulas.delta_rule import delta_rule
 from baton.trainers.exact.sequences import Sequences
 from baton.trainers.exact.tensors import Tensors
 

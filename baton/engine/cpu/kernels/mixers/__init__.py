@@ -1,0 +1,1 @@
+"""The kernels of the parts that keep something of a sequence."""

@@ -1,0 +1,1 @@
+"""The parts of a compiled model that keep something of a sequence. A rank holds some heads of each."""

@@ -1,0 +1,107 @@
+"""Attention over the keys and values of each head, as the CPU computes it."""
+
+import numpy as np
+
+from baton.engine.cpu.kernels import norms
+from baton.engine.cpu.kernels.linear import matmul
+from baton.engine.cpu.kernels.linear.matmul import How
+from baton.engine.cpu.kernels.mixers import attention
+from baton.engine.cpu.loader import Loader
+from baton.engine.cpu.parts.mixers.base import (
+    PackedMixer,
+    order_of_heads,
+    padded_halves,
+    rotation_order,
+)
+from baton.engine.cpu.program import Program
+from baton.models.architecture import Attention
+from baton.models.formats.matrix import Matrix, take
+from baton.models.tensors.arranging import queries_and_gates
+
+
+class PackedAttention(PackedMixer):
+    def __init__(self, part: Attention, loader: Loader) -> None:
+        super().__init__(part, loader)
+        self._part = part
+        weights = loader.weights
+        shard = loader.shard
+        halves = padded_halves(part.head_dim)
+        self._size = len(halves)
+        self._num_kv_heads = shard.count(part.num_kv_heads)
+        num_turned = self._num_heads + self._num_kv_heads
+        num_others = self._num_kv_heads + self._num_heads * part.gated
+        features = order_of_heads(
+            [rotation_order(part.rope, part.head_dim)] * num_turned + [halves] * num_others, part.head_dim
+        )
+        self._width = len(features)
+        queries, gates = queries_and_gates(part, weights, shard)
+        kv_rows = shard.of(part.num_kv_heads, part.head_dim)
+        keys, values = (weights.matrix(each, kv_rows) for each in (part.key, part.value))
+        qkv = Matrix.join([queries, keys, values, *([gates] if gates else [])])
+        self._qkv = loader.pack(qkv, features, loader.residual_columns(part.query.depth))
+        self._out = loader.pack_sliced(part.out, order_of_heads([halves] * part.num_heads, part.head_dim))
+        self._sinks = weights.vector(part.sinks)[shard.of(part.num_heads)] if part.sinks else None
+        kv_scales = weights.kv_scales(part.kv_scales)
+        self._kv_scales = None if kv_scales is None else kv_scales[shard.of(part.num_kv_heads)]
+        self._gains = self._gains_of_heads(features[: num_turned * self._size])
+
+    def _gains_of_heads(self, features: np.ndarray) -> np.ndarray:
+        """Return the norms' gains for the rank's query and key heads, as [heads, padded size]. There may be none."""
+        part = self._part
+        if not (part.query_norm and part.key_norm):
+            return np.zeros((0, self._size), np.float32)
+        gains = [
+            np.resize(self._loader.weights.gains(norm), (count, part.head_dim))[self._loader.shard.of(count)]
+            for norm, count in ((part.query_norm, part.num_heads), (part.key_norm, part.num_kv_heads))
+        ]
+        return take(np.concatenate(gains).ravel(), features).reshape(-1, self._size)
+
+    def _write_norms(self, program: Program, qkv: np.ndarray) -> attention.HeadNorms:
+        """Write the phases of norms that span all heads. Return those of single heads, which the rotation applies."""
+        part = self._part
+        eps = float(part.query_norm.eps) if part.query_norm else 0.0
+        if not part.query_norm or part.query_norm.gains.size == part.head_dim:
+            return attention.HeadNorms(self._gains, part.head_dim, eps)
+        shard = self._loader.shard
+        queries, keys = (np.arange(count)[shard.of(count)] for count in (part.num_heads, part.num_kv_heads))
+        norming = norms.WideNorming(
+            qkv=qkv,
+            places=np.append(queries, part.num_heads + keys),
+            squares=program.exchange.buffer("squares", (program.num_rows, part.num_heads + part.num_kv_heads)),
+            num_queries=part.num_heads,
+            head_dim=part.head_dim,
+            gains=self._gains,
+            eps=eps,
+        )
+        program.for_rows(norms.square_heads, norming)
+        program.meet()
+        program.for_rows(norms.normalize_heads, norming)
+        return attention.HeadNorms(self._gains[:0], part.head_dim, eps)
+
+    def write(self, program: Program, inputs: np.ndarray, target: np.ndarray, scale: float) -> None:
+        part = self._part
+        qkv = program.floats("qkv", self._width)
+        program.multiply(inputs, self._qkv, qkv, How(matmul.STORE))
+        head_norms = self._write_norms(program, qkv)
+        angles = self._loader.angles(part.rope)
+        rotation = attention.Rotation(
+            qkv=qkv,
+            norms=head_norms,
+            angles=angles,
+            num_heads=self._num_heads,
+            scale=float(part.scale),
+            kv_scales=np.zeros((0, 2), np.float32) if self._kv_scales is None else self._kv_scales,
+            layer=self._layer,
+        )
+        program.for_rows(attention.rotate_and_cache, rotation)
+        self._after_cache_write(program)
+        attending = self._attending(program, part, qkv, (self._size, self._size))
+        attending = attending._replace(
+            window=part.window,
+            sinks=attending.sinks if self._sinks is None else self._sinks,
+            first_gate=self._width - self._num_heads * self._size if part.gated else 0,
+        )
+        if self._kv_scales is not None:
+            attending.value_scales[:] = self._kv_scales[:, attention.VALUES].repeat(attending.sharing)
+        program.add(attention.attend, attending, program.spans, width=self._num_kv_heads)
+        program.multiply_sliced(attending.target, self._out, target, How(matmul.ADD, scale))

@@ -1,0 +1,1 @@
+"""The Triton kernels of the parts that keep something of a sequence."""

@@ -1,0 +1,37 @@
+"""What a model computes, and from which tensors. A family writes this, and every runner reads nothing else.
+
+A model is an embedding, a list of branches that each add to the residual stream, a norm and a head.
+"""
+
+from baton.models.architecture.attention import Attention
+from baton.models.architecture.latent import LatentAttention
+from baton.models.architecture.layers import NO_WINDOW, Kept, KvScale, Linear, Norm, Vector
+from baton.models.architecture.mlps import EXPERT, Activation, Experts, Mlp, Routing, Stack
+from baton.models.architecture.model import Architecture, Branch, Fusion, Mixer, Tap
+from baton.models.architecture.recurrent import DeltaNet
+from baton.models.architecture.walking import changed, parts_of
+
+__all__ = [
+    "EXPERT",
+    "NO_WINDOW",
+    "Activation",
+    "Architecture",
+    "Attention",
+    "Branch",
+    "DeltaNet",
+    "Experts",
+    "Fusion",
+    "Kept",
+    "KvScale",
+    "LatentAttention",
+    "Linear",
+    "Mixer",
+    "Mlp",
+    "Norm",
+    "Routing",
+    "Stack",
+    "Tap",
+    "Vector",
+    "changed",
+    "parts_of",
+]

@@ -1,0 +1,80 @@
+"""The parts that read one token alone: an MLP, or a mixture of experts."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from baton.models.architecture.layers import Linear, Vector
+from baton.models.architecture.walking import changed
+
+EXPERT = "{expert}"  # stands for an expert's id in a module's name
+
+
+@dataclass(frozen=True)
+class Activation:
+    """gate * sigmoid(linear * gate + cubic * gate ** 3) * (up + up_offset). The defaults make SiLU."""
+
+    linear: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf  # gates are first clamped below it, and ups within it on both sides
+    up_offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate: Linear
+    up: Linear
+    down: Linear
+    activation: Activation = Activation()
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token's router logits become its experts and their weights. Of equal ones, the lower id is chosen."""
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalized: bool = True  # the chosen scores are divided by their sum
+    scale: float = 1.0
+    # With sigmoid scores:
+    choice_bias: Vector | None = None  # counts for the choice, and not for the weights
+    num_groups: int = 1
+    top_groups: int = 1  # experts come from the groups whose best two score highest
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A tensor [experts, rows, depth] that a checkpoint may have in place of each expert's own.
+
+    Their biases and scales are then stacked too, under this name and the end of their own.
+    """
+
+    name: str
+    modules: tuple[str, ...]  # whose weights lie one after another in its rows
+    interleaved: bool = False  # or else they take turns
+    transposed: bool = False  # floats are [experts, depth, rows]
+
+    def name_of(self, end: str) -> str:
+        return self.name + (end.removeprefix("weight") if end.startswith("weight") else f"_{end}")
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The weighted outputs of a token's experts are added in the order of their ids."""
+
+    router: Linear
+    routing: Routing
+    template: Mlp  # its modules' names have EXPERT in them
+    stacks: tuple[Stack, ...] = ()
+    shared: Mlp | None = None  # every token takes it
+    shared_gate: Linear | None = None  # the sigmoid of its one feature weighs the shared expert
+
+    @property
+    def count(self) -> int:
+        return self.router.features
+
+    def expert(self, index: int) -> Mlp:
+        def named(linear: Linear) -> Linear:
+            return replace(linear, module=linear.module.replace(EXPERT, str(index)))
+
+        return changed(self.template, Linear, named)

@@ -1,0 +1,122 @@
+"""A whole model, and the branches that it is a list of."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from baton.models.architecture.attention import Attention
+from baton.models.architecture.latent import LatentAttention
+from baton.models.architecture.layers import NO_WINDOW, Kept, Linear, Norm, Vector
+from baton.models.architecture.mlps import Experts, Mlp
+from baton.models.architecture.recurrent import DeltaNet
+from baton.models.architecture.walking import parts_of
+from baton.models.formats.encodings import Encoding, Float8
+
+Mixer = Attention | LatentAttention | DeltaNet
+
+
+@dataclass(frozen=True)
+class Branch:
+    """hidden += scale * after(body(before(hidden)))"""
+
+    before: Norm | None
+    body: Mixer | Mlp | Experts
+    after: Norm | None = None
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Tap:
+    """What is kept of every token for a reader outside the model.
+
+    That is the residual stream before a branch or after the last, for a drafting head; or the experts of a branch.
+    """
+
+    branch: int
+    size: int
+    of_experts: bool = False
+
+    @property
+    def kept(self) -> Kept:
+        return Kept(NO_WINDOW - 1, 1, (1, self.size))
+
+    @property
+    def num_heads(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """What makes a model a drafting head. Each row has a state, beside the embedding of the token after it.
+
+    A state is made from the target's taps, or it is the head's own last residual. Both halves are normed and joined.
+    """
+
+    taps: tuple[Tap, ...]
+    lift: Linear | Norm  # from the taps, side by side, to a state
+    embedding_norm: Norm
+    state_norm: Norm
+    projection: Linear | None = None  # from the joined halves to the residual. Without it, the first branch reads them
+    norms_residual: bool = False  # without a projection, the residual starts as the normed state and not the plain one
+    norms_output: bool = False  # its own state passes the head's last norm
+    token_ids: bytes = b""  # as int32, the target's id for each of the head's logits; empty if they are the same
+    tap_norms: tuple[Norm, ...] = ()  # before a `lift` that is a matrix: one over all the taps, or one for each
+
+
+@dataclass(frozen=True)
+class Architecture:
+    embedding: Linear
+    branches: tuple[Branch, ...]
+    norm: Norm
+    head: Linear  # the embedding itself, if they are tied
+    max_positions: int | None = None
+    embedding_scale: float = 1.0
+    renames: tuple[tuple[str, str], ...] = ()  # (old, new) parts of tensor names that checkpoints spell otherwise
+    unused: tuple[str, ...] = ()  # the starts of the names of tensors that text does not need
+    taps: tuple[Tap, ...] = ()
+    fusion: Fusion | None = None
+    overflows_float16: bool = field(default=False, repr=False)  # its activations pass 65,504
+    ignores_kv_scales: bool = field(default=False, repr=False)  # its cache is not FP8, so it needs none
+
+    @classmethod
+    def opaque(cls, vocab_size: int, max_positions: int | None) -> "Architecture":
+        """Of a model whose layers another backend computes."""
+        tokens = Linear("", vocab_size, 0)
+        return cls(tokens, (), Norm(Vector("", 0), 0), tokens, max_positions)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embedding.features
+
+    @property
+    def hidden_size(self) -> int:
+        return self.embedding.depth
+
+    @property
+    def tied_embeddings(self) -> bool:
+        return self.head == self.embedding
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        return any(linear.encoding != Encoding() for linear in parts_of(self, Linear))
+
+    @property
+    def has_four_bits(self) -> bool:
+        return any(linear.encoding.has_four_bits for linear in parts_of(self, Linear))
+
+    @property
+    def has_fp8(self) -> bool:
+        return any(isinstance(linear.encoding, Float8) for linear in parts_of(self, Linear))
+
+    @property
+    def has_state(self) -> bool:
+        return any(mixer.kept.is_state for mixer in self.mixers)
+
+    @cached_property
+    def routes(self) -> dict[Experts, Tap]:
+        bodies = enumerate(branch.body for branch in self.branches)
+        return {body: Tap(at, body.routing.top_k, of_experts=True) for at, body in bodies if isinstance(body, Experts)}
+
+    @cached_property
+    def mixers(self) -> tuple[Mixer, ...]:
+        """The parts that keep something of a sequence."""
+        return tuple(branch.body for branch in self.branches if isinstance(branch.body, Mixer))

@@ -1,0 +1,1 @@
+"""The formulas in torch from which the backward passes take their gradients."""
