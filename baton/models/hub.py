@@ -25,6 +25,7 @@ from baton.models.source import Source
 from baton.models.tensors.checkpoint import Entry, holds_same_values, read_entries
 from baton.models.tensors.inventory import EMBEDDING, HEAD, own_name
 from baton.models.tensors.weights import Weights
+from baton.models.tokenizer.loading import fetch_tokenizer, read_tokenizer
 from baton.storage.cache import remembered, source_digest
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,6 @@ _CODE = source_digest("models")
 
 _GGUF_NAME = re.compile(r"[.-]gguf(:\w+)?$", re.IGNORECASE)
 _DRAFTING_LAYER = re.compile(r"(.+\.\d+\.)eh_proj\.")  # only such a layer has this module
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
 def describe(
@@ -58,12 +58,7 @@ def describe(
         if not names_format and _has_modelopt_config(source):
             raise UnsupportedError("quant_method, in hf_quant_config.json,", "modelopt")
         check(architecture)
-        tokenizer_files = {file: source.find(file) for file in _TOKENIZER_FILES}
-        if tokenizer_files["tokenizer.json"] is None:
-            raise StartupError(f"model {name!r} has no tokenizer.json")
-        tokenizer_json, end_id = remember(
-            folder, [*_TOKENIZER_FILES, "added_tokens.json", "config.json"], _read_tokenizer
-        )
+        tokenizer_json, end_id = remember(folder, fetch_tokenizer(source), read_tokenizer)
         generation_file = source.find("generation_config.json")
         listed = read_json(generation_file).get("eos_token_id") if generation_file else of_config
         files = find_weights(source) if with_weights else ()
@@ -114,11 +109,6 @@ def _summarize_config(folder: Path, max_model_len: int | None) -> tuple[Architec
     config = read_config(folder)
     end_ids = getattr(config, "eos_token_id", None) or config.get_text_config().eos_token_id
     return architecture_of(config, max_model_len), end_ids, hasattr(config, "quantization_config")
-
-
-def _read_tokenizer(folder: Path) -> tuple[str, int | None]:
-    tokenizer = load_tokenizer(str(folder))
-    return tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token_id
 
 
 def _read_architecture(folder: Path, max_model_len: int | None, stored: list[str], untie: bool = False) -> Architecture:
@@ -208,13 +198,6 @@ def naming(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # the hub and transformers raise many kinds for a bad name or file
         raise StartupError(f"cannot load model {name!r}: {' '.join(str(error).split())}") from error
-
-
-def load_tokenizer(source: str, commit: str | None = None) -> Any:
-    """The one in tokenizer.json. `AutoTokenizer` would rebuild it as the class that the config names."""
-    from transformers import PreTrainedTokenizerFast
-
-    return PreTrainedTokenizerFast.from_pretrained(source, revision=commit)
 
 
 def end_ids_of(of_tokenizer: int | None, listed: Any, of_config: Any, vocab_size: int) -> frozenset[int]:

@@ -10,9 +10,10 @@ from baton.config import EngineConfig, Role
 from baton.errors import InvalidRequestError, StartupError
 from baton.models.architecture import Architecture
 from baton.models.description import ModelDescription, Progress
-from baton.models.hub import end_ids_of, load_tokenizer, read_json, refuse_other_formats
+from baton.models.hub import end_ids_of, read_json, refuse_other_formats
 from baton.models.source import Source
 from baton.models.stages import Stage
+from baton.models.tokenizer.loading import load_tokenizer
 from baton.trtllm.arguments import given, llm_arguments
 from baton.trtllm.backend import TrtllmBackend
 from baton.trtllm.executor import Executor

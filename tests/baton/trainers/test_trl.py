@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from baton import BatonError, InvalidRequestError
-from baton.models.hub import load_tokenizer
+from baton.models.tokenizer.loading import load_tokenizer
 from baton.trainers import exact
 from baton.trainers.trl import GAP_METRIC, Rollouts
 from tests.support.clusters import in_process

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from baton import SamplingParams
-from baton.models.hub import describe, load_tokenizer
+from baton.models.hub import describe
+from baton.models.tokenizer.loading import load_tokenizer
 from tests.support.chats import tool
 from tests.support.clusters import served
 from tests.support.faults import num_recoveries, streamed
