@@ -71,6 +71,9 @@ class Rope:
         return table
 
 
+NO_ROTATION = Rope(frequencies=(0.0,))  # its angle is 0 at every position, so it changes no value
+
+
 def yarn_magnitude(factor: float, strength: float = 1.0) -> float:
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 

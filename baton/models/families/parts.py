@@ -76,15 +76,22 @@ def attention(
     *,
     bias: bool | None = None,
     head_norms: bool = False,
-    rope: Mapping[str, Any] | None = None,
+    rope: Rope | Mapping[str, Any] | None = None,
     **changes: Any,
 ) -> Attention:
-    """With `bias` given, it holds for queries, keys and values alone. `changes` are fields of the result."""
+    """With `bias` given, it holds for queries, keys and values alone. `changes` are fields of the result.
+
+    `rope` takes the place of the config's `rope_parameters`. It is a mapping like those, or a rope such as NO_ROTATION.
+    """
     module = f"{layer}.self_attn"
     size = head_dim(config)
     hidden = config.hidden_size
     if config.num_attention_heads % config.num_key_value_heads:
         raise UnsupportedError("num_key_value_heads", config.num_key_value_heads)
+    if not isinstance(rope, Rope):
+        rope = Rope.of(rope or config.rope_parameters, size, config.max_position_embeddings)
+    if size % 2:
+        raise UnsupportedError("head_dim", size)
     out_bias = bias is None and getattr(config, "attention_bias", False)
     bias = bias or out_bias
     usual: dict[str, Any] = {
@@ -93,7 +100,7 @@ def attention(
         "value": Linear(f"{module}.v_proj", config.num_key_value_heads * size, hidden, bias),
         "out": Linear(f"{module}.o_proj", hidden, config.num_attention_heads * size, out_bias),
         "head_dim": size,
-        "rope": Rope.of(rope or config.rope_parameters, size, config.max_position_embeddings),
+        "rope": rope,
         "scale": size**-0.5,
         "query_norm": norm(config, f"{module}.q_norm", size) if head_norms else None,
         "key_norm": norm(config, f"{module}.k_norm", size) if head_norms else None,
@@ -230,7 +237,8 @@ def decoder(config: Config, branches: Iterable[Branch], **changes: Any) -> Archi
 
 def _max_positions(config: Config) -> int:
     """Qwen's long-context setting adds YaRN, and leaves `max_position_embeddings` as it was."""
-    ropes = [config.rope_parameters, *config.rope_parameters.values()]  # each kind of layer may have its own
+    parameters = getattr(config, "rope_parameters", None) or {}
+    ropes = [parameters, *parameters.values()]  # each kind of layer may have its own
     yarns = [each for each in ropes if isinstance(each, Mapping) and each.get("rope_type") == "yarn"]
     stretched = [each.get("original_max_position_embeddings", 0) * (each.get("factor") or 0) for each in yarns]
     return int(max([config.max_position_embeddings, *stretched]))
