@@ -4,6 +4,7 @@ A model is an embedding, a list of branches that each add to the residual stream
 """
 
 from baton.models.architecture.attention import Attention
+from baton.models.architecture.compressed import CompressedAttention, Compressor, EntryIndexer, Unpooled
 from baton.models.architecture.latent import LatentAttention
 from baton.models.architecture.layers import NO_WINDOW, Kept, KvScale, Linear, Norm, Vector
 from baton.models.architecture.mlps import EXPERT, Activation, Experts, Mlp, Routing, Stack
@@ -18,7 +19,10 @@ __all__ = [
     "Architecture",
     "Attention",
     "Branch",
+    "CompressedAttention",
+    "Compressor",
     "DeltaNet",
+    "EntryIndexer",
     "Experts",
     "Fusion",
     "Kept",
@@ -31,6 +35,7 @@ __all__ = [
     "Routing",
     "Stack",
     "Tap",
+    "Unpooled",
     "Vector",
     "changed",
     "parts_of",

@@ -57,3 +57,5 @@ class Kept(NamedTuple):
     num_heads: int
     shape: tuple[int, ...]  # of a head: (parts, size) for each token, or (floats,) for the whole sequence
     is_state: bool = False
+    stride: int = 1  # the tokens of a group. There is one entry for each group, and no block splits a group
+    is_unpooled: bool = False  # it has an entry for each token all the same, until the token's group is pooled

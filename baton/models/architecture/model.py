@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from baton.models.architecture.attention import Attention
+from baton.models.architecture.compressed import CompressedAttention
 from baton.models.architecture.latent import LatentAttention
 from baton.models.architecture.layers import NO_WINDOW, Kept, Linear, Norm, Vector
 from baton.models.architecture.mlps import Experts, Mlp
@@ -11,7 +12,7 @@ from baton.models.architecture.recurrent import DeltaNet
 from baton.models.architecture.walking import parts_of
 from baton.models.formats.encodings import Encoding, Float8
 
-Mixer = Attention | LatentAttention | DeltaNet
+Mixer = Attention | CompressedAttention | LatentAttention | DeltaNet
 
 
 @dataclass(frozen=True)
