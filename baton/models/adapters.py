@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from baton.models.architecture import EXPERT, Architecture, LatentAttention, Linear, Mlp, parts_of
+from baton.models.architecture import EXPERT, Architecture, ExpertLatent, LatentAttention, Linear, Mlp, parts_of
 from baton.models.formats.matrix import take
 from baton.models.tensors.checkpoint import read_entries, views_of
 
@@ -50,7 +50,7 @@ def origins_of(module: int, first_row: int, count: int) -> np.ndarray:
 def adaptable_linears(model: Architecture) -> list[Linear]:
     """Those of attention, DeltaNet and MLPs, but not the experts' own or the one that a latent's queries absorb."""
     absorbed = {each.expand for each in parts_of(model, LatentAttention)}
-    linears = parts_of((model.mixers, tuple(parts_of(model, Mlp))), Linear)
+    linears = parts_of((model.mixers, *parts_of(model, Mlp), *parts_of(model, ExpertLatent)), Linear)
     return [linear for linear in linears if linear not in absorbed and EXPERT not in linear.module]
 
 

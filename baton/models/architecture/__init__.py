@@ -7,7 +7,7 @@ from baton.models.architecture.attention import Attention
 from baton.models.architecture.compressed import CompressedAttention, Compressor, EntryIndexer, Unpooled
 from baton.models.architecture.latent import LatentAttention
 from baton.models.architecture.layers import NO_WINDOW, Kept, KvScale, Linear, Norm, Vector
-from baton.models.architecture.mlps import EXPERT, Activation, Experts, Mlp, Routing, Stack
+from baton.models.architecture.mlps import EXPERT, Activation, ExpertLatent, Experts, Mlp, Routing, SquaredRelu, Stack
 from baton.models.architecture.model import Architecture, Branch, Fusion, Mixer, Tap
 from baton.models.architecture.recurrent import DeltaNet
 from baton.models.architecture.walking import changed, parts_of
@@ -23,6 +23,7 @@ __all__ = [
     "Compressor",
     "DeltaNet",
     "EntryIndexer",
+    "ExpertLatent",
     "Experts",
     "Fusion",
     "Kept",
@@ -33,6 +34,7 @@ __all__ = [
     "Mlp",
     "Norm",
     "Routing",
+    "SquaredRelu",
     "Stack",
     "Tap",
     "Unpooled",

@@ -21,11 +21,26 @@ class Activation:
 
 
 @dataclass(frozen=True)
+class SquaredRelu:
+    """max(up, 0) ** 2, which is the activation of an MLP that has no gate."""
+
+
+@dataclass(frozen=True)
 class Mlp:
-    gate: Linear
+    """down(activation(gate(inputs), up(inputs)))"""
+
+    gate: Linear | None
     up: Linear
     down: Linear
-    activation: Activation = Activation()
+    activation: Activation | SquaredRelu = Activation()
+
+    def __post_init__(self) -> None:
+        assert (self.gate is None) == isinstance(self.activation, SquaredRelu), "only squared ReLU takes no gate"
+
+    @property
+    def gate_and_up(self) -> tuple[Linear, ...]:
+        """The matrices that read its inputs."""
+        return (self.gate, self.up) if self.gate else (self.up,)
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,14 @@ class Stack:
 
 
 @dataclass(frozen=True)
+class ExpertLatent:
+    """A narrower space in which the routed experts work. The router and the shared expert read the whole inputs."""
+
+    narrow: Linear  # from the inputs to what the experts read
+    widen: Linear  # from the weighted sum of their outputs to the residual stream
+
+
+@dataclass(frozen=True)
 class Experts:
     """The weighted outputs of a token's experts are added in the order of their ids."""
 
@@ -68,6 +91,7 @@ class Experts:
     stacks: tuple[Stack, ...] = ()
     shared: Mlp | None = None  # every token takes it
     shared_gate: Linear | None = None  # the sigmoid of its one feature weighs the shared expert
+    latent: ExpertLatent | None = None
 
     @property
     def count(self) -> int:

@@ -146,7 +146,7 @@ def experts(
         raise UnsupportedError("num_experts_per_tok", routing.top_k)
     each = mlp(config, f"{module}.experts.{EXPERT}", size, names)
     stacks = (
-        Stack(f"{module}.experts.gate_up_proj", (each.gate.module, each.up.module)),
+        Stack(f"{module}.experts.gate_up_proj", tuple(linear.module for linear in each.gate_and_up)),
         Stack(f"{module}.experts.down_proj", (each.down.module,)),
     )
     return Experts(Linear(f"{module}.{router}", count, config.hidden_size), routing, each, stacks, shared)

@@ -69,7 +69,7 @@ class Inventory:
             stack.name_of(end): (stack, end, experts.count)
             for experts in parts_of(model, Experts)
             for stack in experts.stacks
-            for end in (*experts.template.gate.encoding.stackable, "bias")
+            for end in (*experts.template.up.encoding.stackable, "bias")
             if f"{stack.modules[0].replace(EXPERT, '0')}.{end}" in self.tensors
         }
 

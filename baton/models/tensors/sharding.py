@@ -75,6 +75,7 @@ def rank_weight_bytes(model: Architecture, degree: int, float_bytes: float, stag
     counts = {linear: -(-each.count // degree) for each in mixtures for linear in parts_of(each.template, Linear)}
     by_columns = ({mixer.out for mixer in model.mixers} | {mlp.down for mlp in parts_of(model, Mlp)}) - counts.keys()
     num_parts = {linear: 1 for experts in mixtures for linear in (experts.router, experts.shared_gate)}
+    num_parts |= dict.fromkeys(parts_of(tuple(experts.latent for experts in mixtures), Linear), 1)
     num_parts |= dict.fromkeys(counts, 1)
     for latent in parts_of(model, LatentAttention):
         num_parts |= dict.fromkeys([latent.latent, latent.query_down], 1)
