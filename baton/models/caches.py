@@ -11,6 +11,7 @@ computed, and only its blocks are named by their hash alone (`block_name`).
 To add a kind of cache for a new mixer:
 
 1. In `architecture/`, add the mixer to `Mixer`, and let it say what it keeps of a sequence, as `Kept`.
+   A mixer that keeps several things has an inner part for each further one, with its own `kept` (a `Keeper`).
 2. If no policy below fits, write a subclass of `Policy`, and list it in `Kind` and `POLICIES`. Then have `_kind_of`
    choose it. Recurrent state of any shape fits `StatePolicy`, and any entry for every token fits `FullPolicy`.
 3. Give each runner the layout of a block: `block_shape` in `baton/engine/cpu/layout.py`,
@@ -31,7 +32,7 @@ from itertools import takewhile
 from typing import ClassVar, Literal
 
 from baton.config import EngineConfig
-from baton.models.architecture import NO_WINDOW, Architecture, Kept, Mixer, Tap
+from baton.models.architecture import NO_WINDOW, Architecture, Keeper, Kept, Tap
 
 NO_BLOCK = -1  # stands in a table where a block has been given back
 ALL = NO_WINDOW - 1  # the reach of a layer that sees every earlier token
@@ -55,7 +56,7 @@ class Cache:
     span: int  # how many tokens a block covers; a multiple of `block_size`
     reach: int  # how many tokens back the next token needs
     num_blocks: int
-    layers: tuple[Mixer | Tap, ...] = ()  # only runners know them
+    layers: tuple[Keeper, ...] = ()  # only runners know them
 
     @cached_property
     def policy(self) -> "Policy":
@@ -261,24 +262,27 @@ def _kind_of(kept: Kept) -> Kind:
 
 
 def caches_of(model: Architecture, config: EngineConfig, is_draft: bool = False) -> tuple[Cache, ...]:
-    """Return a model's caches, of which the first reaches furthest. A draft model keeps everything in one."""
+    """Return a model's caches, of which the first reaches furthest.
+
+    A draft model keeps every token, also in a layer with a window. So its caches all take one table of blocks.
+    """
     caches: list[Cache] = []
 
-    def add(kind: Kind, reach: int, layers: Sequence[Mixer | Tap]) -> None:
+    def add(kind: Kind, reach: int, layers: Sequence[Keeper]) -> None:
         span, num_blocks = POLICIES[kind].pool_shape(reach, config, is_first=not caches)
         caches.append(Cache(kind, span, reach, num_blocks, tuple(layers)))
 
+    groups: dict[tuple[Kept, type], list[Keeper]] = {}  # runners lay out each type of part in its own way
+    for keeper in model.keepers:
+        kept = keeper.kept
+        is_never_outgrown = not kept.is_state and kept.reach + 1 >= (model.max_positions or NO_WINDOW)
+        if is_draft or is_never_outgrown:
+            kept = kept._replace(reach=ALL)
+        groups.setdefault((kept, type(keeper)), []).append(keeper)
+    for kept, part_type in sorted(groups, key=lambda key: (key[0].is_state, -key[0].reach)):
+        add("draft" if is_draft else _kind_of(kept), kept.reach, groups[kept, part_type])
     if is_draft:
-        add("draft", ALL, model.mixers)
         return tuple(caches)
-    groups: dict[Kept, list[Mixer]] = {}
-    for mixer in model.mixers:
-        kept = mixer.kept
-        if not kept.is_state and kept.reach + 1 >= (model.max_positions or NO_WINDOW):
-            kept = kept._replace(reach=ALL)  # no sequence outgrows this window
-        groups.setdefault(kept, []).append(mixer)
-    for kept in sorted(groups, key=lambda kept: (kept.is_state, -kept.reach)):
-        add(_kind_of(kept), kept.reach, groups[kept])
     if config.enable_return_routed_experts:
         add("routes", ALL, list(model.routes.values()))
     if model.taps:
@@ -303,9 +307,9 @@ def blocks_within(
     return bisect_right(range(1, 2**31), num_bytes, key=all_bytes)
 
 
-def place_of(mixer: Mixer | Tap, caches: tuple[Cache, ...]) -> tuple[int, int]:
+def place_of(layer: Keeper, caches: tuple[Cache, ...]) -> tuple[int, int]:
     """Return the index of a layer's cache, and the layer's index in that cache."""
-    return next((index, cache.layers.index(mixer)) for index, cache in enumerate(caches) if mixer in cache.layers)
+    return next((index, cache.layers.index(layer)) for index, cache in enumerate(caches) if layer in cache.layers)
 
 
 def taps_in(caches: tuple[Cache, ...]) -> list[Tap]:

@@ -96,8 +96,9 @@ class _Stopwatch:
         self._keys = count()
         with Admin(llm.grpc_address) as admin:
             figures = admin.status()["workers"][0]
-        first_kind = caches_of(architecture, engine.with_blocks(1))[0].kind
-        caches = caches_of(architecture, engine.with_blocks(figures.get(f"{first_kind}_blocks", figures["blocks"])))
+        kinds = [cache.kind for cache in caches_of(architecture, engine.with_blocks(1))]
+        kv_blocks = figures.get(f"{kinds[0]}_blocks", figures["blocks"]) // kinds.count(kinds[0])  # they count by kind
+        caches = caches_of(architecture, engine.with_blocks(kv_blocks))
         self._caches: tuple[Cache, ...] = tuple(replace(cache, layers=()) for cache in caches)
 
     def profile(self) -> WorkerProfile:

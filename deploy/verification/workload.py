@@ -69,7 +69,7 @@ def make_workload(
         )
     # The prefix cache keeps whole blocks, and recurrent state only at its snapshots.
     cached_tokens = engine.block_size * (engine.blocks_for(SNAPSHOT_TOKENS) if model.has_state else 1)
-    reaches = [mixer.kept.reach for mixer in model.mixers if not mixer.kept.is_state]
+    reaches = [keeper.kept.reach for keeper in model.keepers if not keeper.kept.is_state]
     windows = [reach + 1 for reach in reaches if reach + 1 < max_model_len]
     past_windows = [width + 2 * engine.block_size for width in windows if width <= _WIDEST_WINDOW_TO_PASS]
     long_tokens = max([_LONG_PROMPT_TOKENS[engine.device], *past_windows])

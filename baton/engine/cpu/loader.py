@@ -11,7 +11,7 @@ from baton.engine.cpu.kernels.mixers.attention import Layer
 from baton.engine.cpu.memory import padded, round_up
 from baton.engine.cpu.packing import PackedMatrix, Packer
 from baton.engine.cpu.weight_cache import Record
-from baton.models.architecture import Linear, Mixer, Norm, Tap
+from baton.models.architecture import Keeper, Linear, Norm
 from baton.models.caches import Cache, place_of
 from baton.models.formats.matrix import Matrix
 from baton.models.rope import Rope
@@ -44,11 +44,11 @@ class Loader:
         self._pools = pools
         self._angles: dict[Rope, np.ndarray] = {}
 
-    def layer(self, mixer: Mixer | Tap) -> Layer:
+    def layer(self, keeper: Keeper) -> Layer:
         """Attention sees a pool as pages, whatever the size of its blocks."""
-        table, index = place_of(mixer, self.caches)
+        table, index = place_of(keeper, self.caches)
         pool = seen_by_kernels(self._pools[table])
-        return Layer(pool if mixer.kept.is_state else pool.reshape(-1, *pool.shape[2:]), table, index)
+        return Layer(pool if keeper.kept.is_state else pool.reshape(-1, *pool.shape[2:]), table, index)
 
     def angles(self, rope: Rope) -> np.ndarray:
         if rope not in self._angles:

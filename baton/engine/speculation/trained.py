@@ -28,7 +28,7 @@ class _TrainedDrafter(Drafter):
     _catch_up_tokens: int  # that it reads in one step, so that streams go on meanwhile
 
     def __init__(self, runner: Runner, sampler: Sampler, config: EngineConfig) -> None:
-        self.caches = runner.caches
+        self.caches = runner.caches[:1]  # the engine fills one table, which serves all of the runner's caches
         by_probability = np.exp([-4.2, *_STEPS]).tolist()
         self.priors = [*by_probability, *by_probability]  # of a guess, then of a leaf
         self._runner = runner
@@ -41,7 +41,8 @@ class _TrainedDrafter(Drafter):
         self._rate = 0.5  # of its guesses, on average
 
     def copy_block(self, source: int, target: int) -> None:
-        self._runner.copy_block(0, source, target)
+        for cache in range(len(self._runner.caches)):
+            self._runner.copy_block(cache, source, target)
 
     def close(self) -> None:
         self._runner.close()
@@ -124,6 +125,12 @@ class _TrainedDrafter(Drafter):
     def _compile_sampler(self, logits: Rows) -> None:
         self._sampler.sample(logits, [Draw(0, self._params(SamplingParams(seed=0)), 0, 0)])
 
+    def _tables(self, sequence: Sequence) -> list[list[int]]:
+        return sequence.tables[-1:] * len(self._runner.caches)
+
+    def _first_chunk(self) -> Chunk:
+        return Chunk([0], 0, [[0]] * len(self._runner.caches), 1)
+
     def _as_targets(self, token_id: int) -> int:
         return self._token_ids[token_id] if self._token_ids else token_id
 
@@ -153,7 +160,7 @@ class ModelDrafter(_TrainedDrafter):
         self._keeps_distributions = config.draft_acceptance == "rejection"
 
     def compile(self) -> None:
-        self._compile_sampler(self._runner.forward([Chunk([0], 0, [[0]], 1)]))
+        self._compile_sampler(self._runner.forward([self._first_chunk()]))
 
     def _length(self, sequence: Sequence) -> int:
         return len(sequence.token_ids)
@@ -161,14 +168,14 @@ class ModelDrafter(_TrainedDrafter):
     def _read(self, unseen: list[tuple[Sequence, range, bool]]) -> Rows:
         return self._runner.forward(
             [
-                Chunk(sequence.token_ids[rows.start : rows.stop], rows.start, sequence.tables[-1:], int(is_current))
+                Chunk(sequence.token_ids[rows.start : rows.stop], rows.start, self._tables(sequence), int(is_current))
                 for sequence, rows, is_current in unseen
             ]
         )
 
     def _go_on(self, guesses: list[tuple[Sequence, int]], depth: int, rows: list[int]) -> Rows:
         return self._runner.forward(
-            [Chunk([token_id], each.num_drafted + depth - 1, each.tables[-1:], 1) for each, token_id in guesses]
+            [Chunk([token_id], each.num_drafted + depth - 1, self._tables(each), 1) for each, token_id in guesses]
         )
 
 
@@ -190,7 +197,7 @@ class HeadDrafter(_TrainedDrafter):
 
     def compile(self) -> None:
         taps = self._target.read_taps(-1, [0], [0])
-        self._compile_sampler(self._runner.predict([Chunk([0], 0, [[0]], 1)], taps, are_taps=True)[0])
+        self._compile_sampler(self._runner.predict([self._first_chunk()], taps, are_taps=True)[0])
 
     def _params(self, params: SamplingParams) -> SamplingParams:
         return self._greedy
@@ -203,13 +210,15 @@ class HeadDrafter(_TrainedDrafter):
         blocks = [sequence.tables[-2][at // self._span] for sequence, rows, _ in unseen for at in rows]
         taps = self._target.read_taps(-1, blocks, [at % self._span for _, rows, _ in unseen for at in rows])
         chunks = [
-            Chunk(sequence.token_ids[rows.start + 1 : rows.stop + 1], rows.start, sequence.tables[-1:], int(is_current))
+            Chunk(
+                sequence.token_ids[rows.start + 1 : rows.stop + 1], rows.start, self._tables(sequence), int(is_current)
+            )
             for sequence, rows, is_current in unseen
         ]
         logits, self._states = self._runner.predict(chunks, taps, are_taps=True)
         return logits
 
     def _go_on(self, guesses: list[tuple[Sequence, int]], depth: int, rows: list[int]) -> Rows:
-        chunks = [Chunk([token_id], each.num_drafted + depth - 1, each.tables[-1:], 1) for each, token_id in guesses]
+        chunks = [Chunk([token_id], each.num_drafted + depth - 1, self._tables(each), 1) for each, token_id in guesses]
         logits, self._states = self._runner.predict(chunks, self._states[rows], are_taps=False)
         return logits

@@ -6,11 +6,11 @@ A model is an embedding, a list of branches that each add to the residual stream
 from baton.models.architecture.attention import Attention
 from baton.models.architecture.compressed import CompressedAttention, Compressor, EntryIndexer, Unpooled
 from baton.models.architecture.latent import LatentAttention
-from baton.models.architecture.layers import NO_WINDOW, Kept, KvScale, Linear, Norm, Vector
+from baton.models.architecture.layers import NO_WINDOW, Keeper, Kept, KvScale, Linear, Norm, Vector
 from baton.models.architecture.mlps import EXPERT, Activation, ExpertLatent, Experts, Mlp, Routing, SquaredRelu, Stack
 from baton.models.architecture.model import Architecture, Branch, Fusion, Mixer, Tap
 from baton.models.architecture.recurrent import DeltaNet
-from baton.models.architecture.walking import changed, parts_of
+from baton.models.architecture.walking import changed, keepers_of, parts_of
 
 __all__ = [
     "EXPERT",
@@ -26,6 +26,7 @@ __all__ = [
     "ExpertLatent",
     "Experts",
     "Fusion",
+    "Keeper",
     "Kept",
     "KvScale",
     "LatentAttention",
@@ -40,5 +41,6 @@ __all__ = [
     "Unpooled",
     "Vector",
     "changed",
+    "keepers_of",
     "parts_of",
 ]

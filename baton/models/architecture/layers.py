@@ -1,7 +1,7 @@
 """What every part of a model is made of: vectors, norms and matrices, and what a part keeps of a sequence."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from baton.models.formats.encodings import Encoding
 
@@ -59,3 +59,14 @@ class Kept(NamedTuple):
     is_state: bool = False
     stride: int = 1  # the tokens of a group. There is one entry for each group, and no block splits a group
     is_unpooled: bool = False  # it has an entry for each token all the same, until the token's group is pooled
+
+
+class Keeper(Protocol):
+    """A part that is one layer of a cache. That is a mixer, a tap, or a part inside a mixer, such as its indexer."""
+
+    @property
+    def kept(self) -> Kept: ...
+
+    @property
+    def num_heads(self) -> int:
+        """Return how many heads of queries read what it keeps."""

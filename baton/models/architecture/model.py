@@ -6,10 +6,10 @@ from functools import cached_property
 from baton.models.architecture.attention import Attention
 from baton.models.architecture.compressed import CompressedAttention
 from baton.models.architecture.latent import LatentAttention
-from baton.models.architecture.layers import NO_WINDOW, Kept, Linear, Norm, Vector
+from baton.models.architecture.layers import NO_WINDOW, Keeper, Kept, Linear, Norm, Vector
 from baton.models.architecture.mlps import Experts, Mlp
 from baton.models.architecture.recurrent import DeltaNet
-from baton.models.architecture.walking import parts_of
+from baton.models.architecture.walking import keepers_of, parts_of
 from baton.models.formats.encodings import Encoding, Float8
 
 Mixer = Attention | CompressedAttention | LatentAttention | DeltaNet
@@ -110,7 +110,7 @@ class Architecture:
 
     @property
     def has_state(self) -> bool:
-        return any(mixer.kept.is_state for mixer in self.mixers)
+        return any(keeper.kept.is_state for keeper in self.keepers)
 
     @cached_property
     def routes(self) -> dict[Experts, Tap]:
@@ -121,3 +121,8 @@ class Architecture:
     def mixers(self) -> tuple[Mixer, ...]:
         """The parts that keep something of a sequence."""
         return tuple(branch.body for branch in self.branches if isinstance(branch.body, Mixer))
+
+    @cached_property
+    def keepers(self) -> tuple[Keeper, ...]:
+        """The mixers, each followed by those of its inner parts that have a cache of their own."""
+        return tuple(keepers_of(self.mixers))

@@ -5,6 +5,8 @@ from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
 
+from baton.models.architecture.layers import Keeper
+
 Part = TypeVar("Part")
 
 
@@ -22,6 +24,15 @@ def parts_of(whole: Any, kind: type[Part]) -> Iterator[Part]:
             waiting += reversed(part)
         elif names := _field_names(part.__class__):
             waiting += [getattr(part, name) for name in reversed(names)]
+
+
+def keepers_of(part: Any) -> Iterator[Keeper]:
+    """Yield the part if it has `kept`, and then every part inside it that has. Equal parts would share their place."""
+    if hasattr(type(part), "kept"):
+        yield part
+    for inner in part if isinstance(part, tuple) else (getattr(part, name) for name in _field_names(part.__class__)):
+        if is_dataclass(inner) or (isinstance(inner, tuple) and inner and is_dataclass(inner[0])):
+            yield from keepers_of(inner)
 
 
 @cache

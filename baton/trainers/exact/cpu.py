@@ -5,6 +5,7 @@ packed copy of the whole model would take memory.
 """
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -73,16 +74,20 @@ class CpuForward:
     def branch(
         self, part: Branch, tensors: Tensors, hidden: Tensor, sequences: Sequences
     ) -> tuple[Tensor, Tensor | None]:
-        cache = sequences.cache_for(part, self._model)
-        pool = np.zeros((cache.num_blocks, *block_shape(cache)), numpy_dtype(dtype_name(cache, self._config)))
+        caches = sequences.caches_for(part, self._model)
+        pools = [
+            np.zeros((cache.num_blocks, *block_shape(cache)), numpy_dtype(dtype_name(cache, self._config)))
+            for cache in caches
+        ]
         outputs = torch.empty_like(hidden)
         with self._turn:
-            loader = self._start(tensors, sequences, cache, pool)
+            loader = self._start(tensors, sequences, caches, pools)
             PackedBranch(part, loader).write(self._program, self._hidden)
             self._run(loader, hidden, sequences, self._hidden, outputs)
         if not isinstance(part.body, Experts):
             return outputs, None
-        by_slot = torch.from_numpy(pool).view(cache.num_blocks * cache.span, -1)
+        (cache,) = caches
+        by_slot = torch.from_numpy(pools[0]).view(cache.num_blocks * cache.span, -1)
         return outputs, by_slot[sequences.slots(cache.span), : part.body.routing.top_k].long()
 
     def norm(self, part: Norm, tensors: Tensors, hidden: Tensor) -> Tensor:
@@ -112,12 +117,16 @@ class CpuForward:
                 self._run(loader, inputs, sequences, products, logits[:, features])
 
     def _start(
-        self, tensors: Tensors, sequences: Sequences, cache: Cache = NO_CACHE, pool: np.ndarray | None = None
+        self,
+        tensors: Tensors,
+        sequences: Sequences,
+        caches: tuple[Cache, ...] = (NO_CACHE,),
+        pools: Sequence[np.ndarray] = (),
     ) -> "_Loader":
         """Start another program, and return the loader for its part."""
         self._program.start_over(tensors.max_lora_rank)
         config = _with_length(self._config, sequences.max_positions)
-        loader = _Loader(self._weights.with_tensors(tensors), config, Shard(), (cache,), [] if pool is None else [pool])
+        loader = _Loader(self._weights.with_tensors(tensors), config, Shard(), caches, list(pools))
         loader.packer.pack_into(self._arena)
         return loader
 
@@ -132,7 +141,7 @@ class CpuForward:
             self._adapter = PackedAdapter(loader.weights.adapter(), program.sites, dropped=self._adapter)
             adapters[ADAPTER] = self._adapter
         arranger = RowArranger(loader.caches, self._span_tokens)
-        steps = sequences.steps(loader.caches[0].span, _STEP_ROWS, has_adapter=bool(adapters))
+        steps = sequences.steps([cache.span for cache in loader.caches], _STEP_ROWS, has_adapter=bool(adapters))
         for chunks, given, out in zip(steps, inputs.split(_STEP_ROWS), outputs.split(_STEP_ROWS), strict=True):
             results[: len(given)] = 0
             self._hidden[: len(given), given.shape[1] :] = 0  # a NaN may have passed through the padding

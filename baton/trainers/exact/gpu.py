@@ -53,25 +53,24 @@ class GpuForward:
     def branch(
         self, part: Branch, tensors: Tensors, hidden: Tensor, sequences: Sequences
     ) -> tuple[Tensor, Tensor | None]:
-        cache = sequences.cache_for(part, self._model)
-        kept_dtype = getattr(torch, dtype_name(cache, self._config))
-        pool = hidden.new_zeros(cache.num_blocks, *rank_block_shape(cache, degree=1), dtype=kept_dtype)
-        share = self._share(tensors, hidden, sequences.max_positions, (cache,))
+        caches = sequences.caches_for(part, self._model)
+        pools = [self._pool(cache, hidden) for cache in caches]
+        share = self._share(tensors, hidden, sequences.max_positions, caches)
         branch = RankBranch(part, share)
         adapters = None
         if tensors.lora_scales:
             adapters = AdapterSlots(share.sites, 1, tensors.max_lora_rank, share.like)
             adapters.load(0, share.weights.adapter())
         outputs = hidden.detach().clone(memory_format=torch.contiguous_format)
-        steps = _steps(sequences, Paging.of(cache, degree=1), adapters is not None)
+        steps = _steps(sequences, tuple(Paging.of(cache, degree=1) for cache in caches), adapters is not None)
         for (packed, shape), rows in zip(steps, outputs.split(_STEP_ROWS), strict=True):
             batches = Batch.views(packed, shape, sequences.max_positions)
-            step = LayerContext(self._kernels, batches, [pool], RowShare(Alone(), *rows.shape), None, adapters)
+            step = LayerContext(self._kernels, batches, pools, RowShare(Alone(), *rows.shape), None, adapters)
             parts = branch.body.forward(self._normed(rows, branch.before), step)
             self._kernels.add_and_norm(rows, parts._replace(norm=branch.after, scale=branch.scale), None, self._dtype)
         if not isinstance(part.body, Experts):
             return outputs, None
-        return outputs, pool.view(-1, part.body.routing.top_k)[sequences.slots(cache.span)].long()
+        return outputs, pools[0].view(-1, part.body.routing.top_k)[sequences.slots(caches[0].span)].long()
 
     def norm(self, part: Norm, tensors: Tensors, hidden: Tensor) -> Tensor:
         return self._normed(hidden.contiguous(), self._share(tensors, hidden).gains(part)).float()
@@ -81,6 +80,10 @@ class GpuForward:
         weight = share.weight(share.weights.matrix(part))
         for rows, out in zip(inputs.split(_STEP_ROWS), logits.split(_STEP_ROWS), strict=True):
             self._kernels.matmul(rows.to(self._dtype).contiguous(), weight, out)
+
+    def _pool(self, cache: Cache, like: Tensor) -> Tensor:
+        dtype = getattr(torch, dtype_name(cache, self._config))
+        return like.new_zeros(cache.num_blocks, *rank_block_shape(cache, degree=1), dtype=dtype)
 
     def _normed(self, hidden: Tensor, norm: Gains | None) -> Tensor:
         """A worker norms a stream in the kernel that adds to it. A later stage starts in this same way, from zeros."""
@@ -94,10 +97,10 @@ class GpuForward:
 
 
 @lru_cache(4)
-def _steps(sequences: Sequences, paging: Paging, has_adapter: bool) -> list[tuple[Tensor, BatchShape]]:
+def _steps(sequences: Sequences, pagings: tuple[Paging, ...], has_adapter: bool) -> list[tuple[Tensor, BatchShape]]:
     """Most branches of a model take the same steps, so those are packed and uploaded once."""
-    steps = sequences.steps(paging.block_size, _STEP_ROWS, has_adapter)
-    packed = [pack(chunks, [paging], None, adapters=[ADAPTER] * has_adapter) for chunks in steps]
+    steps = sequences.steps([each.block_size for each in pagings], _STEP_ROWS, has_adapter)
+    packed = [pack(chunks, list(pagings), None, adapters=[ADAPTER] * has_adapter) for chunks in steps]
     return [(upload(values, sequences.positions.device), shape) for values, shape in packed]
 
 

@@ -1,5 +1,6 @@
 """Find the sequences in a trainer's padded or packed batch, and lay them out as a worker's steps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from baton.config.engine import BLOCK_MULTIPLE
 from baton.engine.runner import Chunk
 from baton.errors import InvalidRequestError
-from baton.models.architecture import NO_WINDOW, Architecture, Branch, Experts, Mlp, Tap
+from baton.models.architecture import NO_WINDOW, Architecture, Branch, Experts, Keeper, Tap, keepers_of
 from baton.models.caches import ALL, Cache
 
 ADAPTER = "trained"  # the digest by which every chunk names the trainer's adapter
@@ -70,32 +71,35 @@ class Sequences:
         """Put the rows back in their places of the flattened batch, with zeros for its padding."""
         return rows.new_zeros(num_places, rows.shape[1]).index_copy(0, self.places, rows)
 
-    def cache_for(self, branch: Branch, model: Architecture) -> Cache:
-        """Return a cache that holds what one branch keeps of all the sequences. Experts keep their choices."""
+    def caches_for(self, branch: Branch, model: Architecture) -> tuple[Cache, ...]:
+        """Return the caches that hold what one branch keeps of all the sequences. Experts keep their choices."""
         body = branch.body
-        num_blocks = self._first_blocks(BLOCK_MULTIPLE)[-1]
         if isinstance(body, Experts):
-            return Cache("routes", BLOCK_MULTIPLE, ALL, num_blocks, (model.routes[body],))
-        if isinstance(body, Mlp):
-            return NO_CACHE
-        if body.kept.is_state:  # one block spans a whole sequence, since nothing needs snapshots
-            return Cache("state", NO_WINDOW, 1, len(self.lengths), (body,))
-        return Cache("full", BLOCK_MULTIPLE, ALL, num_blocks, (body,))
+            return (
+                Cache("routes", BLOCK_MULTIPLE, ALL, self._first_blocks(BLOCK_MULTIPLE)[-1], (model.routes[body],)),
+            )
+        return tuple(map(self._cache_for, keepers_of(body))) or (NO_CACHE,)
 
-    def steps(self, span: int, max_rows: int, has_adapter: bool) -> list[list[Chunk]]:
-        """Cut the rows into steps of `max_rows`, in order. Each sequence has its own run of blocks of `span` tokens."""
+    def _cache_for(self, keeper: Keeper) -> Cache:
+        if keeper.kept.is_state:  # one block spans a whole sequence, since nothing needs snapshots
+            return Cache("state", NO_WINDOW, 1, len(self.lengths), (keeper,))
+        return Cache("full", BLOCK_MULTIPLE, ALL, self._first_blocks(BLOCK_MULTIPLE)[-1], (keeper,))
+
+    def steps(self, spans: Sequence[int], max_rows: int, has_adapter: bool) -> list[list[Chunk]]:
+        """Cut the rows into steps of `max_rows`, in order. Each sequence has its own run of blocks in each cache."""
         steps: list[list[Chunk]] = []
         adapter = ADAPTER if has_adapter else ""
         room = 0
-        for length, blocks in zip(self.lengths, pairwise(self._first_blocks(span)), strict=True):
-            table = list(range(*blocks))
+        by_cache = [pairwise(self._first_blocks(span)) for span in spans]
+        for length, *runs in zip(self.lengths, *by_cache, strict=True):
+            tables = [list(range(*blocks)) for blocks in runs]
             start = 0
             while start < length:
                 if not room:
                     steps.append([])
                     room = max_rows
                 count = min(length - start, room)
-                steps[-1].append(Chunk([0] * count, start, [table], num_outputs=count, adapter=adapter))
+                steps[-1].append(Chunk([0] * count, start, tables, num_outputs=count, adapter=adapter))
                 start += count
                 room -= count
         return steps
