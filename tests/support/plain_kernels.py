@@ -23,7 +23,7 @@ from baton.engine.torch.kernels.interface import (
     Weight,
     query_dtype,
 )
-from baton.models.architecture import Activation, Routing
+from baton.models.architecture import Activation, Routing, SquaredRelu
 from baton.models.formats.matrix import MIDDLE_CODE
 from baton.models.tensors.slices import tree_sum
 
@@ -73,16 +73,22 @@ def sliced_matmul(
 
 
 def gated_matmul(
-    inputs: Tensor, weight: Weight, activation: Activation, choices: Choices | None = None, addend: Tensor | None = None
+    inputs: Tensor,
+    weight: Weight,
+    activation: Activation | SquaredRelu,
+    choices: Choices | None = None,
+    addend: Tensor | None = None,
 ) -> Tensor:
-    def gated(gates: Tensor, ups: Tensor) -> Tensor:
-        gates = gates.clamp(max=activation.limit)
-        ups = ups.clamp(-activation.limit, activation.limit) + activation.up_offset
+    def activated(row: Tensor) -> Tensor:
+        if isinstance(activation, SquaredRelu):
+            return row.relu().square()
+        gates = row[0::2].clamp(max=activation.limit)
+        ups = row[1::2].clamp(-activation.limit, activation.limit) + activation.up_offset
         return gates * _sigmoid(gates * (activation.linear + activation.cubic * gates * gates)) * ups
 
     products = _products(inputs, weight, choices)
     products = products if addend is None else list(map(torch.add, products, addend))
-    return torch.stack([gated(row[0::2], row[1::2]) for row in products]).to(inputs.dtype)
+    return torch.stack([activated(row) for row in products]).to(inputs.dtype)
 
 
 def choose(logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: Batch, own: range) -> Choices:

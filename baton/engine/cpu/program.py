@@ -201,7 +201,7 @@ class Program:
         used_count: int = 0,
     ) -> None:
         packed = matrix.packed
-        gating = how.kind == matmul.GATE
+        gating = how.kind in (matmul.GATE, matmul.SQUARE)
         scales = matrix.scales if isinstance(matrix.scales, matmul.Scales) else None
         strip_scales = matrix.scales if isinstance(matrix.scales, matmul.StripScales) else None
         arguments = matmul.Product(

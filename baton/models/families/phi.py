@@ -15,6 +15,6 @@ def describe(config: parts.Config) -> Architecture:
         query, key, value = parts.fused(f"{layer}.self_attn.qkv_proj", attention.query, attention.key, attention.value)
         attention = replace(attention, query=query, key=key, value=value)
         mlp = parts.mlp(config, f"{layer}.mlp")
-        gate, up = parts.fused(f"{layer}.mlp.gate_up_proj", mlp.gate, mlp.up)
+        gate, up = parts.fused(f"{layer}.mlp.gate_up_proj", *mlp.gate_and_up)
         branches += parts.pre_norm_layer(config, layer, attention, replace(mlp, gate=gate, up=up))
     return parts.decoder(config, branches)

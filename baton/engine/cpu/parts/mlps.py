@@ -4,16 +4,16 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from baton.engine.cpu.kernels import experts, step
+from baton.engine.cpu.kernels import experts, norms, step
 from baton.engine.cpu.kernels.base.tiles import STRIP
 from baton.engine.cpu.kernels.linear import matmul
 from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.kernels.linear.matmul import How
-from baton.engine.cpu.loader import Loader, whole
+from baton.engine.cpu.loader import Loader, PackedNorm, whole
 from baton.engine.cpu.memory import padded, round_up
 from baton.engine.cpu.packing import PackedMatrix
 from baton.engine.cpu.program import Program
-from baton.models.architecture import Experts, Mlp
+from baton.models.architecture import Experts, Mlp, SquaredRelu
 from baton.models.caches import taps_in
 from baton.models.formats.matrix import Matrix
 from baton.models.tensors.arranging import shifted
@@ -26,18 +26,30 @@ def _padded_slices(edges: list[int]) -> np.ndarray:
 
 
 def _pack_gates_and_ups(mlps: list[Mlp], edges: list[int], loader: Loader) -> PackedMatrix:
-    """Pack the inner features between these edges. Each strip of gates is followed by its strip of ups."""
+    """Pack the inner features between these edges. If there are gates, each strip of them is followed by its ups."""
     rows = slice(edges[0], edges[-1])
-    gates = shifted(_padded_slices(edges), -rows.start).reshape(-1, STRIP)
-    features = np.stack([gates, shifted(gates, rows.stop - rows.start)], axis=1).ravel()
-    joined = (Matrix.join([loader.weights.matrix(each, rows) for each in (mlp.gate, mlp.up)]) for mlp in mlps)
-    return loader.packer.pack(joined, features, whole(mlps[0].gate.depth), len(mlps))
+    features = shifted(_padded_slices(edges), -rows.start).reshape(-1, STRIP)
+    if mlps[0].gate:
+        features = np.stack([features, shifted(features, rows.stop - rows.start)], axis=1)
+    joined = (Matrix.join([loader.weights.matrix(each, rows) for each in mlp.gate_and_up]) for mlp in mlps)
+    return loader.packer.pack(joined, features.ravel(), whole(mlps[0].up.depth), len(mlps))
+
+
+def _activating(part: Mlp) -> How:
+    if isinstance(part.activation, SquaredRelu):
+        return How(matmul.SQUARE)
+    return How(matmul.GATE, **vars(part.activation))
+
+
+def _num_activations(part: Mlp, gate_up: PackedMatrix) -> int:
+    """Count the values that the packed gates and ups give for a row, with their padding."""
+    return gate_up.packed.num_groups * GROUP // len(part.gate_and_up)
 
 
 class PackedMlp:
     def __init__(self, part: Mlp, loader: Loader) -> None:
-        self._gating = How(matmul.GATE, **vars(part.activation))
-        edges = inner_edges(part.gate.features, loader.num_slices)
+        self._part = part
+        edges = inner_edges(part.up.features, loader.num_slices)
         own = sorted(set().union(*loader.addends(edges)))
         self._gate_up = _pack_gates_and_ups([part], own, loader)
         in_strips = accumulate((len(whole(stop - first)) // STRIP for first, stop in pairwise(edges)), initial=0)
@@ -47,8 +59,8 @@ class PackedMlp:
         self.write_as(program, inputs, target, How(matmul.ADD, scale))
 
     def write_as(self, program: Program, inputs: np.ndarray, target: np.ndarray, how: How) -> None:
-        gated = program.strips("gated", self._gate_up.packed.num_groups * STRIP)
-        program.multiply(inputs, self._gate_up, gated, self._gating)
+        gated = program.strips("gated", _num_activations(self._part, self._gate_up))
+        program.multiply(inputs, self._gate_up, gated, _activating(self._part))
         program.multiply_sliced(gated, self._down, target, how)
 
 
@@ -58,6 +70,8 @@ class PackedExperts:
         self._shared = PackedMlp(part.shared, loader) if part.shared else None
         self._shared_gate = loader.pack(part.shared_gate) if part.shared_gate else None
         self._router = loader.pack(part.router)
+        self._latent = (loader.pack(part.latent.narrow), loader.pack(part.latent.widen)) if part.latent else None
+        self._as_inputs = PackedNorm(None, loader)
         bias = part.routing.choice_bias
         values = loader.weights.vector(bias) if bias else np.zeros(0, np.float32)
         self._choice_bias = padded(values, round_up(part.count, GROUP))
@@ -73,20 +87,39 @@ class PackedExperts:
 
     def write(self, program: Program, inputs: np.ndarray, target: np.ndarray, scale: float) -> None:
         self._write_shared(program, inputs, target, scale)
-        choices = self._write_choices(program, inputs, scale)
-        outputs = program.floats("experts", self._part.router.depth, self._part.routing.top_k)
+        if not self._latent:
+            choices = self._write_choices(program, inputs, scale)
+            self._write_routed(program, inputs, choices, target, How(matmul.ADD))
+            return
+        narrow, widen = self._latent
+        size = self._part.template.up.depth
+        latents = program.floats("experts' latents", size)
+        strips = program.strips("experts' latents", size)
+        choices = self._write_choices(program, inputs, 1.0)
+        program.multiply(inputs, narrow, latents, How(matmul.STORE))
+        program.for_rows(norms.normalize, self._as_inputs.arguments(latents, strips))
+        self._write_routed(program, strips, choices, latents, How(matmul.STORE))
+        program.for_rows(norms.normalize, self._as_inputs.arguments(latents, strips))
+        program.multiply(strips, widen, target, How(matmul.ADD, scale))
+
+    def _write_routed(
+        self, program: Program, inputs: np.ndarray, choices: experts.Choices, target: np.ndarray, how: How
+    ) -> None:
+        """Write the phases that add the weighted outputs of all ranks' experts to the target, or store them there."""
+        outputs = program.floats("experts", self._part.template.down.features, self._part.routing.top_k)
         if self._own:
             self._write_own(program, inputs, choices, outputs)
 
         def combine(edges: list[int], into: np.ndarray) -> None:
             tree = program.tree(target.shape[1])
-            combining = experts.Combining(choices, outputs, np.array(edges), tree, int(program.is_alone), into)
+            accumulates = int(program.is_alone and how.kind == matmul.ADD)
+            combining = experts.Combining(choices, outputs, np.array(edges), tree, accumulates, into)
             program.for_rows(experts.combine, combining)
 
         if program.is_alone:
             combine(self._addends[0], target)
             return
-        with program.summing(len(self._addends), target, How(matmul.ADD)) as own:
+        with program.summing(len(self._addends), target, how) as own:
             for edges, addend in zip(self._addends, own, strict=True):
                 combine(edges, addend)
 
@@ -124,10 +157,10 @@ class PackedExperts:
         ends = program.buffer("ends", (len(self._own),), np.int64)
         sorting = experts.Sorting(choices, self._own.start, ends, program.used, program.rows, used_count)
         program.add(experts.sort, sorting, step.ONE)
-        gathered = program.strips("gathered", template.gate.depth, top_k)
+        gathered = program.strips("gathered", template.up.depth, top_k)
         program.for_rows(experts.gather, experts.Moving(choices, inputs.view(np.int64), gathered.view(np.int64)))
-        gated = program.strips("gated", template.gate.features, top_k)
-        program.multiply(gathered, self._gate_up, gated, How(matmul.GATE, **vars(template.activation)), used_count)
+        gated = program.strips("gated", _num_activations(template, self._gate_up), top_k)
+        program.multiply(gathered, self._gate_up, gated, _activating(template), used_count)
         program.multiply(gated, self._down, outputs, How(matmul.STORE), used_count)
 
     def _write_shared(self, program: Program, inputs: np.ndarray, target: np.ndarray, scale: float) -> None:

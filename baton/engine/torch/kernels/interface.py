@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.torch.kernels.batch import Batch
-from baton.models.architecture import Activation, DeltaNet, Routing
+from baton.models.architecture import Activation, DeltaNet, Routing, SquaredRelu
 
 NO_EXPERT = -1  # of a row of padding
 LEAST_FP8_PEAK = 1e-20  # of a group of inputs, so that zeros have a scale too
@@ -148,11 +148,11 @@ class Kernels(Protocol):
         self,
         inputs: Tensor,
         weight: Weight,
-        activation: Activation,
+        activation: Activation | SquaredRelu,
         choices: Choices | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
-        """As `matmul`, with features in pairs of a gate and an up."""
+        """As `matmul`, with features in pairs of a gate and an up. For `SquaredRelu`, all features are ups."""
 
     def choose(self, logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: Batch, own: range) -> Choices:
         """Choose by the router's float32 logits, and list the slots of the rank's `own` experts."""

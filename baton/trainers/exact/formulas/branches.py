@@ -23,6 +23,7 @@ from baton.models.architecture import (
     Mlp,
     Norm,
     Routing,
+    SquaredRelu,
 )
 from baton.models.rope import Rope
 from baton.trainers.exact.formulas.delta_rule import delta_rule
@@ -87,8 +88,9 @@ class Formulas:
 
     def _mlp(self, part: Mlp, inputs: Tensor, is_read: bool = True) -> Tensor:
         how = part.activation
-        gates = self.linear(part.gate, inputs)
-        ups = self.linear(part.up, inputs)
+        if isinstance(how, SquaredRelu):
+            return self.linear(part.down, self.linear(part.up, inputs).relu().square(), is_read)
+        gates, ups = (self.linear(each, inputs) for each in part.gate_and_up)
         if how == Activation():  # plain SiLU has a kernel of its own in torch, which saves several passes
             return self.linear(part.down, functional.silu(gates) * ups, is_read)
         gates = gates.float().clamp(max=how.limit)
@@ -102,10 +104,13 @@ class Formulas:
         slots = experts.flatten().argsort(stable=True)
         rows = slots // part.routing.top_k
         counts = experts.flatten().bincount().tolist()
-        by_expert = enumerate(inputs.index_select(0, rows).split(counts))
+        routed = self.linear(part.latent.narrow, inputs) if part.latent else inputs
+        by_expert = enumerate(routed.index_select(0, rows).split(counts))
         outputs = torch.cat([self._mlp(part.expert(index), own) for index, own in by_expert if len(own)])
         weighted = outputs * weights.flatten()[slots, None]
-        total = weighted.new_zeros(inputs.shape).index_add(0, rows, weighted)
+        total = weighted.new_zeros(routed.shape).index_add(0, rows, weighted)
+        if part.latent:
+            total = self.linear(part.latent.widen, total).float()
         if part.shared and part.shared_gate:
             gates = torch.sigmoid(self.linear(part.shared_gate, inputs, dtype=torch.float32))
             return total + gates * self._mlp(part.shared, inputs)

@@ -18,7 +18,7 @@ from baton.engine.torch.kernels.cuda.linear import sliced
 from baton.engine.torch.kernels.cuda.mixers import attention
 from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Recurrence, Slices, Weight
 from baton.engine.torch.routines import CudaRoutines
-from baton.models.architecture import Activation, Routing
+from baton.models.architecture import Activation, Routing, SquaredRelu
 from baton.models.tensors.slices import tree_sum
 from tests.baton.engine.sampling.test_sampler import STRATEGIES, check_a_mixed_batch, filtered
 from tests.support import plain_kernels as plain
@@ -151,7 +151,7 @@ def test_matmuls(dtype, kind, shape, group_size):
     inputs = normal(num_rows, depth, dtype=dtype)
     weight = random_weight(kind, num_features, depth, dtype=dtype, group_size=group_size)
     assert_close(cuda.matmul(inputs, weight), plain.matmul(inputs, weight), weight)
-    for activation in (Activation(), Activation(1.6, 0.07, limit=1.0, up_offset=1.0)):
+    for activation in (Activation(), Activation(1.6, 0.07, limit=1.0, up_offset=1.0), SquaredRelu()):
         ours, twin = (kernels.gated_matmul(inputs, weight, activation) for kernels in (cuda, plain))
         assert_close(ours, twin, weight)
     wide, twin = (torch.full((num_rows, num_features), torch.nan, device=DEVICE) for _ in range(2))

@@ -41,7 +41,7 @@ EXPANDED_BYTES = _EXPANDED_STRIPS * _STRIP_BYTES
 _LEAD_BYTES = _EXPANDED_STRIPS * _SQUEEZED_STRIP_BYTES
 ROW_BLOCK = 96  # rows that are multiplied together: their inputs stay in the second-level cache
 
-STORE, ADD, GATE = range(3)
+STORE, ADD, GATE, SQUARE = range(4)  # the last two are the activations of MLPs
 
 
 class Packed(NamedTuple):
@@ -104,7 +104,7 @@ class Product(NamedTuple):
     used: np.ndarray  # [experts, (expert, first row, rows)]; empty without experts
     how: How
     rows: np.ndarray  # the target of STORE and ADD
-    strips: np.ndarray  # the target of GATE
+    strips: np.ndarray  # the target of GATE and SQUARE
     products: np.ndarray  # [threads, 2, ROW_BLOCK, GROUP]
     expanded: np.ndarray  # [threads, ...]
     tree: np.ndarray  # [threads, LEVELS, ROW_BLOCK * GROUP]
@@ -360,6 +360,12 @@ def _gated(gate: Any, up: Any, how: How) -> Any:
     return gate / (splat(1.0) + exp(splat(0.0) - gate * slope)) * up
 
 
+@inlined
+def _squared_relu(up: Any) -> Any:
+    positive = maximum(splat(0.0), up)
+    return positive * positive
+
+
 @kernel
 def _deliver(out: np.ndarray, rows: Any, group: int, how: How, to: np.ndarray, strips: Any) -> None:
     first_row, num_rows = rows
@@ -369,6 +375,11 @@ def _deliver(out: np.ndarray, rows: Any, group: int, how: How, to: np.ndarray, s
             low = _gated(load(out, index, 0), load(out, index, STRIP), how)
             high = _gated(load(out, index, WIDTH), load(out, index, STRIP + WIDTH), how)
             put_inputs(low, high, strips, group, row)
+            continue
+        if how.kind == SQUARE:
+            for at in range(0, GROUP, STRIP):
+                low, high = _squared_relu(load(out, index, at)), _squared_relu(load(out, index, at + WIDTH))
+                put_inputs(low, high, strips, (group * GROUP + at) // STRIP, row)
             continue
         for at in range(0, GROUP, WIDTH):
             value = load(out, index, at)

@@ -18,7 +18,7 @@ from baton.engine.torch.kernels.cuda import float8, limits
 from baton.engine.torch.kernels.cuda.linear.rounding import round_to_fp8
 from baton.engine.torch.kernels.cuda.sums import steps_of
 from baton.engine.torch.kernels.interface import Choices, Slices, Weight
-from baton.models.architecture import Activation
+from baton.models.architecture import Activation, SquaredRelu
 from baton.models.formats.matrix import MIDDLE_CODE
 
 
@@ -109,6 +109,7 @@ def _matmul(
     CUBIC: tl.constexpr,
     LIMIT: tl.constexpr,
     UP_OFFSET: tl.constexpr,
+    SQUARED_RELU: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     SLOTS_PER_INPUT: tl.constexpr,
@@ -215,6 +216,8 @@ def _matmul(
         rows = tl.program_id(1).to(tl.int64) * addend_step + rows * row_step
     elif bias is not None:
         sums += tl.load(bias + wrapped)[None, :]
+    if SQUARED_RELU:
+        sums = tl.where(sums < 0, 0.0, sums * sums)
     if LINEAR is not None:
         gates, ups = tl.split(tl.reshape(sums, (ROWS, FEATURES // 2, 2)))
         pairs = first // 2 + tl.arange(0, FEATURES // 2)[None, :]
@@ -270,7 +273,7 @@ def launch(
     weight: Weight,
     out: Tensor,
     wanted: Tile,
-    activation: Activation | None = None,
+    activation: Activation | SquaredRelu | None = None,
     choices: Choices | None = None,
     addend: Tensor | None = None,
 ) -> Tensor:
@@ -290,6 +293,7 @@ def launch(
     slices = weight.slices
     multiple = min(slices.multiple, tile.depth) if slices else tile.depth
     per_program = slices.size // len(out) if slices else 1
+    gating = activation if isinstance(activation, Activation) else None
     _matmul[(num_tiles * -(-num_features // tile.features), len(out) if slices else 1)](
         inputs,
         input_scales,
@@ -311,10 +315,11 @@ def launch(
         DEPTH=tile.depth,
         EVEN=depth % tile.depth == 0 and multiple == tile.depth,
         GROUP=_group_size(weight, depth, tile.depth),
-        LINEAR=activation.linear if activation else None,
-        CUBIC=activation.cubic if activation else None,
-        LIMIT=activation.limit if activation and activation.limit < math.inf else None,
-        UP_OFFSET=activation.up_offset if activation else None,
+        LINEAR=gating.linear if gating else None,
+        CUBIC=gating.cubic if gating else None,
+        LIMIT=gating.limit if gating and gating.limit < math.inf else None,
+        UP_OFFSET=gating.up_offset if gating else None,
+        SQUARED_RELU=isinstance(activation, SquaredRelu),
         FLOAT4=weight.is_float4,
         EXPERTS=num_experts,
         PADDED_EXPERTS=triton.next_power_of_2(num_experts),

@@ -8,7 +8,7 @@ from baton.engine.torch.kernels.cuda.linear.kernel import Tile, launch
 from baton.engine.torch.kernels.cuda.linear.tiles import Operands, tiles_for, usual_rows
 from baton.engine.torch.kernels.cuda.tuning import launch_best
 from baton.engine.torch.kernels.interface import Choices, Weight
-from baton.models.architecture import Activation
+from baton.models.architecture import Activation, SquaredRelu
 
 CUBLAS = Tile(0, 0, 0, 0, 0)  # among a site's tiles, it stands for that library
 
@@ -29,9 +29,14 @@ def matmul(
 
 
 def gated_matmul(
-    inputs: Tensor, weight: Weight, activation: Activation, choices: Choices | None = None, addend: Tensor | None = None
+    inputs: Tensor,
+    weight: Weight,
+    activation: Activation | SquaredRelu,
+    choices: Choices | None = None,
+    addend: Tensor | None = None,
 ) -> Tensor:
-    out = inputs.new_empty(choices.experts.numel() if choices else len(inputs), weight.num_features // 2)
+    width = weight.num_features // 2 if isinstance(activation, Activation) else weight.num_features
+    out = inputs.new_empty(choices.experts.numel() if choices else len(inputs), width)
     tiles = tiles_for(inputs, weight, choices, weight.num_features)
     return multiply(inputs, weight, out, tiles, activation, choices, addend)
 
@@ -52,7 +57,7 @@ def multiply(
     weight: Weight,
     out: Tensor,
     tiles: list[Tile],
-    activation: Activation | None = None,
+    activation: Activation | SquaredRelu | None = None,
     choices: Choices | None = None,
     addend: Tensor | None = None,
 ) -> Tensor:
