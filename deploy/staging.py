@@ -17,7 +17,7 @@ import xxhash
 from baton.errors import BatonError, InvalidRequestError, StartupError, TransferError
 from baton.models.adapters import Factors, as_tensors
 from baton.models.architecture import Architecture
-from baton.models.formats.dtypes import FLOAT8, FLOATS, numpy_dtype
+from baton.models.formats.dtypes import FLOAT8, FLOATS, POWER_OF_TWO, numpy_dtype
 from baton.models.tensors.checkpoint import all_finite, file_pieces, read_entries, views_of
 from baton.models.tensors.inventory import EMBEDDING, HEAD, Inventory, Stored
 from baton.storage.spares import Spares
@@ -26,7 +26,7 @@ from baton.transport.members import FIRST_VERSION, AdapterTemplate
 from baton.transport.tensors import TensorReader
 from baton.v1.admin_pb2 import WeightFrame
 
-_DTYPES = (*FLOATS, FLOAT8, "int32", "int64", "uint8")
+_DTYPES = (*FLOATS, FLOAT8, POWER_OF_TWO, "int8", "int32", "int64", "uint8")
 
 
 @dataclass(frozen=True)

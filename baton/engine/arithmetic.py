@@ -50,7 +50,7 @@ def with_compute_dtype(config: EngineConfig, model: Architecture, stored_dtype: 
 def _quickest_dtype(config: EngineConfig, model: Architecture, stored: str) -> ComputeDtype:
     if config.device == "cuda":
         return "float16" if stored == "float16" and not model.overflows_float16 else "bfloat16"
-    if config.quantization == "int8" or model.has_four_bits:
+    if config.quantization == "int8" or model.takes_int8:
         return "int8" if dots.HAS_INT8 else "float32"
     return "bfloat16" if stored == "bfloat16" and dots.HAS_BFLOAT16 and not model.is_quantized else "float32"
 

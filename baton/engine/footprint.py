@@ -58,8 +58,8 @@ def check_options(model: Architecture, config: EngineConfig, is_draft: bool = Fa
             raise OptionError("max_num_tokens", f"and --max-batch-size may add up to at most {most_rows} with stages")
         if config.compute_dtype == "float16" and model.overflows_float16:
             raise OptionError("compute_dtype", "float16 cannot hold this model's activations: use bfloat16")
-        if config.compute_dtype == "int8" and not (model.has_four_bits or config.quantization == "int8"):
-            raise OptionError("compute_dtype", "int8 needs a checkpoint in four bits, or --quantization int8")
+        if config.compute_dtype == "int8" and not (model.takes_int8 or config.quantization == "int8"):
+            raise OptionError("compute_dtype", "int8 needs a checkpoint in four bits or int8, or --quantization int8")
         if config.compute_dtype == "fp8" and not model.has_fp8:
             raise OptionError("compute_dtype", "fp8 needs a checkpoint in FP8")
         if config.compute_dtype == "bfloat16" and config.device == "cpu" and model.is_quantized:

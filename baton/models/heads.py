@@ -37,7 +37,7 @@ def describe_mtp(model: ModelDescription, max_model_len: int | None) -> ModelDes
     with hub.naming(model.name):
         folder = hub.config_file(Source(model.name, model.commit)).parent
         stored = sorted(read_entries(model.weight_files))
-        head = hub.remember(folder, ["config.json"], _read_mtp, max_model_len, stored)
+        head = hub.remember(folder, hub.CONFIG_FILES, _read_mtp, max_model_len, stored)
     if model.architecture.ignores_kv_scales:
         head = without_kv_scales(head)
     draft = replace(model, architecture=replace(head, head=model.architecture.head))

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -16,10 +16,11 @@ import xxhash
 
 from baton.errors import StartupError, UnsupportedError
 from baton.models import families
-from baton.models.architecture import EXPERT, Architecture, Experts, Linear, changed, parts_of
+from baton.models.architecture import Architecture, changed
 from baton.models.description import ModelDescription
+from baton.models.formats.assigning import with_encodings
 from baton.models.formats.kv_scales import with_kv_scales, without_kv_scales
-from baton.models.formats.quantization import Quantization
+from baton.models.formats.quantization import Quantization, Settings, with_modelopt_file
 from baton.models.rope import Rope
 from baton.models.source import Source
 from baton.models.tensors.checkpoint import Entry, holds_same_values, read_entries
@@ -33,6 +34,9 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _CODE = source_digest("models")
+
+MODELOPT_FILE = "hf_quant_config.json"
+CONFIG_FILES = ["config.json", MODELOPT_FILE]  # all that `read_config` reads
 
 _GGUF_NAME = re.compile(r"[.-]gguf(:\w+)?$", re.IGNORECASE)
 _DRAFTING_LAYER = re.compile(r"(.+\.\d+\.)eh_proj\.")  # only such a layer has this module
@@ -54,9 +58,7 @@ def describe(
         refuse_other_formats(name)
         source = Source.pin(name, revision)
         folder = config_file(source).parent
-        architecture, of_config, names_format = remember(folder, ["config.json"], _summarize_config, max_model_len)
-        if not names_format and _has_modelopt_config(source):
-            raise UnsupportedError("quant_method, in hf_quant_config.json,", "modelopt")
+        architecture, of_config = remember(folder, CONFIG_FILES, _summarize_config, max_model_len)
         check(architecture)
         tokenizer_json, end_id = remember(folder, fetch_tokenizer(source), read_tokenizer)
         generation_file = source.find("generation_config.json")
@@ -76,17 +78,6 @@ def describe(
         return model
 
 
-def _has_modelopt_config(source: Source) -> bool:
-    """Look for ModelOpt's file, so that its format is refused by name and before the download.
-
-    Few caches have a record of that file, and the start needs none: ModelOpt's quantized tensors are refused too.
-    """
-    try:
-        return source.find("hf_quant_config.json") is not None
-    except StartupError:
-        return False
-
-
 def refuse_unread(name: str, unread: list[str]) -> None:
     """A tensor that nothing reads means that the checkpoint computes something that Baton would leave out."""
     if unread:
@@ -104,11 +95,11 @@ def remember(folder: Path, files: list[str], read: Callable[..., T], *arguments:
     return remembered("models", (digests, arguments, code), partial(read, folder, *arguments))
 
 
-def _summarize_config(folder: Path, max_model_len: int | None) -> tuple[Architecture, Any, bool]:
-    """The model, its end ids, and whether it has a `quantization_config`."""
+def _summarize_config(folder: Path, max_model_len: int | None) -> tuple[Architecture, Any]:
+    """The model and its end ids."""
     config = read_config(folder)
     end_ids = getattr(config, "eos_token_id", None) or config.get_text_config().eos_token_id
-    return architecture_of(config, max_model_len), end_ids, hasattr(config, "quantization_config")
+    return architecture_of(config, max_model_len), end_ids
 
 
 def _read_architecture(folder: Path, max_model_len: int | None, stored: list[str], untie: bool = False) -> Architecture:
@@ -127,8 +118,12 @@ def read_config(folder: Path) -> Any:
     from transformers import CONFIG_MAPPING, AutoConfig  # slow, so it comes after the quick refusals
 
     if known_as := getattr(families.by_model_type()[model_type], "KNOWN_AS", {}).get(model_type):
-        return CONFIG_MAPPING[known_as].from_dict(read_json(folder / "config.json") | {"model_type": known_as})
-    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = CONFIG_MAPPING[known_as].from_dict(read_json(folder / "config.json") | {"model_type": known_as})
+    else:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if (file := folder / MODELOPT_FILE).is_file():
+        config.quantization_config = with_modelopt_file(quantization_settings(config), read_json(file))
+    return config
 
 
 def architecture_of(
@@ -147,31 +142,20 @@ def architecture_of(
     longest = max_model_len or model.max_positions or 0
     model = changed(model, Rope, lambda rope: rope.for_length(longest))
     model = with_kv_scales(model, {own_name(model, name) for name in stored})
-    settings = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
-    return _quantized(model, Quantization.of(settings), stored) if settings else model
+    settings = quantization_settings(config)
+    return with_encodings(model, Quantization.of(settings), stored) if settings else model
 
 
-def _quantized(model: Architecture, quantization: Quantization, stored: Collection[str]) -> Architecture:
-    names = {own_name(model, name) for name in stored}
-    mixtures = list(parts_of(model, Experts))
-    seldom = {model.head, *(each for experts in mixtures for each in (experts.router, experts.shared_gate))}
-    stacks = {module: stack for experts in mixtures for stack in experts.stacks for module in stack.modules}
-
-    def encoded(linear: Linear) -> Linear:
-        module = linear.module.replace(EXPERT, "0")
-        _, *others = quantization.encoding.tensors(linear.stored_shape)
-        if stored:
-            stacked = [stacks[linear.module].name_of(end) for end in others] if linear.module in stacks else []
-            is_quantized = not names.isdisjoint([*stacked, *(f"{module}.{end}" for end in others)])
-        else:
-            is_quantized = linear not in seldom and not quantization.spares(module)
-        return replace(linear, encoding=quantization.encoding) if is_quantized and linear != model.embedding else linear
-
-    return changed(model, Linear, encoded)
+def quantization_settings(config: Any) -> Settings:
+    """Return the `quantization_config`, which is empty for a checkpoint of floats."""
+    text = config.get_text_config()
+    settings = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None) or {}
+    expert_dtype = getattr(text, "expert_dtype", None)  # DeepSeek V4 has it outside
+    return {"expert_dtype": expert_dtype, **settings} if settings and expert_dtype else settings
 
 
 def _as_stored(name: str, folder: Path, max_model_len: int | None, entries: dict[str, Entry]) -> Architecture:
-    read = partial(remember, folder, ["config.json"], _read_architecture, max_model_len, sorted(entries))
+    read = partial(remember, folder, CONFIG_FILES, _read_architecture, max_model_len, sorted(entries))
     model: Architecture = read()
     if model.tied_embeddings and _has_own_head({own_name(model, key): entry for key, entry in entries.items()}):
         logger.warning("model %r says that it ties its embeddings, but its %s differs, and so is used", name, HEAD)
@@ -219,7 +203,11 @@ def refuse_other_formats(name: str) -> None:
 
 
 def config_file(source: Source) -> Path:
+    """Fetch config.json, and beside it ModelOpt's file if there is one."""
     if file := source.find("config.json"):
+        # Few caches have a record of that file, and the start needs none: without it, ModelOpt's tensors are refused.
+        with suppress(StartupError):
+            source.find(MODELOPT_FILE)
         return file
     if source.find("adapter_config.json"):
         raise StartupError(f"model {source.name!r} is a LoRA adapter: serve its base model, with it in --lora-modules")

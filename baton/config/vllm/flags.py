@@ -54,6 +54,9 @@ STORED_FORMATS = {
     "moe_wna16": ("awq", "gptq"),
     "compressed-tensors": ("compressed-tensors",),
     "mxfp4": ("mxfp4",),
+    "modelopt": ("modelopt",),
+    "modelopt_fp4": ("modelopt",),
+    "modelopt_mixed": ("modelopt",),
 }
 
 # The `method` of --speculative-config, as a value of --speculation. Any method that ends in `_mtp` is `mtp` too.

@@ -101,8 +101,8 @@ class Architecture:
         return any(linear.encoding != Encoding() for linear in parts_of(self, Linear))
 
     @property
-    def has_four_bits(self) -> bool:
-        return any(linear.encoding.has_four_bits for linear in parts_of(self, Linear))
+    def takes_int8(self) -> bool:
+        return any(linear.encoding.takes_int8 for linear in parts_of(self, Linear))
 
     @property
     def has_fp8(self) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 
 FLOATS = ("bfloat16", "float16", "float32")
 FLOAT8 = "float8_e4m3fn"
+POWER_OF_TWO = "float8_e8m0fnu"  # a byte that is all exponent
 FLOAT4 = "float4_e2m1fn"  # NumPy keeps each in a byte
 
 

@@ -2,22 +2,29 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from baton.errors import StartupError
-from baton.models.formats.dtypes import FLOAT4, FLOAT8, FLOATS, numpy_dtype
+from baton.models.formats.dtypes import FLOAT4, FLOAT8, FLOATS, POWER_OF_TWO, numpy_dtype
 from baton.models.formats.matrix import Matrix
+from baton.models.formats.words import (
+    PER_WORD,
+    transposed,
+    unpack,
+    unpack_bytes,
+    unpack_features,
+    unpack_words,
+    within_words,
+    words_of,
+)
 
 Shape = tuple[int, int]
 Tensors = Mapping[str, np.ndarray]  # a module's, by the end of their names; views that read only what is used
 
-_PER_WORD = 8  # codes in an int32
 _WORDS = ("int32",)
-_AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the features in a word, from its lowest bits up
-_TILE = 128  # rows that are handled at a time, so that the temporary arrays stay in the processor's cache
 
 
 class TensorSpec(NamedTuple):
@@ -25,6 +32,7 @@ class TensorSpec(NamedTuple):
     dtypes: tuple[str, ...] = FLOATS
     optional: bool = False
     run_length: int = 0  # if it has one, its values must count the runs of that length
+    is_shuffled: bool = False  # then those values may come in any order
     is_kv_scale: bool = False  # then it is positive, and may have one value in place of all
     # Of random weights:
     mean: float = 0.0
@@ -35,8 +43,13 @@ class TensorSpec(NamedTuple):
         return cls(shape, mean=1.0, spread=0.1)
 
     def check_order(self, tensor: np.ndarray) -> None:
-        if self.run_length and (tensor != np.arange(len(tensor)) // self.run_length).any():
-            raise StartupError("has its groups out of order (desc_act), which is not supported")
+        if not self.run_length:
+            return
+        in_order = np.arange(len(tensor)) // self.run_length
+        if (np.sort(tensor) != in_order).any():
+            raise StartupError(f"does not put {self.run_length} columns into each group")
+        if not self.is_shuffled and (tensor != in_order).any():
+            raise StartupError("has its groups out of order, but the config does not set desc_act")
 
     def check_values(self, tensor: np.ndarray) -> None:
         self.check_order(tensor)
@@ -49,12 +62,18 @@ class TensorSpec(NamedTuple):
         return shape == self.shape or (shape == () and self.shape == (1,))
 
 
+_STORED_SHAPE = TensorSpec((2,), ("int64", "int32"), optional=True)  # compressed-tensors' note beside packed weights
+
+
 @dataclass(frozen=True)
 class Encoding:
     """Floats as they are, and the base of the quantized formats."""
 
     stackable: ClassVar[tuple[str, ...]] = ("weight",)  # the tensors that may come for all experts at once
-    has_four_bits: ClassVar[bool] = False
+    takes_int8: ClassVar[bool] = False  # a CPU can multiply it by inputs that are rounded to int8
+
+    def check_shape(self, shape: Shape) -> None:
+        """Refuse a matrix that the format cannot hold."""
 
     def tensors(self, shape: Shape) -> dict[str, TensorSpec]:
         """By the end of their names. The first holds the weights, and the second the scales."""
@@ -79,17 +98,17 @@ class Float8(Encoding):
 
     def tensors(self, shape: Shape) -> dict[str, TensorSpec]:
         num_blocks = [_count(size, side) for size, side in zip(shape, self.block, strict=True)]
+        scales = TensorSpec.near_one(*(num_blocks if any(self.block) else [1]))
         return {
             "weight": super().tensors(shape)["weight"]._replace(dtypes=(FLOAT8,)),
-            self.scale_name: TensorSpec.near_one(*(num_blocks if any(self.block) else [1])),
+            self.scale_name: scales._replace(dtypes=(*FLOATS, POWER_OF_TWO)),
         }
 
     def read(self, tensors: Tensors, shape: Shape, rows: slice, columns: slice) -> Matrix:
         height, width = (side or size for size, side in zip(shape, self.block, strict=True))
         scales = np.atleast_2d(tensors[self.scale_name])[np.arange(shape[0])[rows] // height]
         matrix = Matrix(tensors["weight"][rows], scales.astype(np.float32), group_size=width).columns(columns)
-        if (matrix.values.view(np.uint8) & 0x7F == 0x7F).any():  # the kernels would take it for 480
-            raise StartupError("has weights that are not numbers")
+        _check_numbers(matrix.values, "weights")
         return matrix
 
     def held_bytes(self, shape: Shape, float_bytes: float, num_slices: int = 1) -> float:
@@ -97,22 +116,60 @@ class Float8(Encoding):
 
 
 @dataclass(frozen=True)
+class Int8(Encoding):
+    """Signed bytes, with a scale for each block of the shape that `Float8` describes."""
+
+    stackable: ClassVar[tuple[str, ...]] = ()
+    takes_int8: ClassVar[bool] = True
+
+    block: Shape
+    is_packed: bool  # four columns lie in an int32, and each counts from 128
+
+    def tensors(self, shape: Shape) -> dict[str, TensorSpec]:
+        features, depth = shape
+        num_blocks = tuple(_count(size, side) for size, side in zip(shape, self.block, strict=True))
+        scales = TensorSpec(num_blocks if any(self.block) else (1,), spread=0.03 * depth**-0.5)
+        if not self.is_packed:
+            return {"weight": TensorSpec(shape, ("int8",), spread=25), "weight_scale": scales}
+        words = TensorSpec((features, _count(depth, 4)), _WORDS)
+        return {"weight_packed": words, "weight_scale": scales, "weight_shape": _STORED_SHAPE}
+
+    def read(self, tensors: Tensors, shape: Shape, rows: slice, columns: slice) -> Matrix:
+        height, width = (side or size for size, side in zip(shape, self.block, strict=True))
+        scales = np.atleast_2d(tensors["weight_scale"])[np.arange(shape[0])[rows] // height]
+        if not self.is_packed:
+            return Matrix(tensors["weight"][rows], scales, group_size=width).columns(columns)
+        unsigned = tensors["weight_packed"][rows].view(np.uint8)[:, : shape[1]]
+        part = Matrix(unsigned, scales, group_size=width).columns(columns)
+        return replace(part, values=(part.values ^ 0x80).view(np.int8))
+
+    def held_bytes(self, shape: Shape, float_bytes: float, num_slices: int = 1) -> float:
+        return math.prod(shape) + 2 * _num_scales(shape, self.block[1], num_slices)
+
+
+@dataclass(frozen=True)
 class _FourBits(Encoding):
     """Codes from 0 to 15, eight in an int32. A `group_size` of 0 is the whole depth."""
 
     stackable: ClassVar[tuple[str, ...]] = ()
-    has_four_bits: ClassVar[bool] = True
+    takes_int8: ClassVar[bool] = True
+    group_ids_name: ClassVar[str] = ""  # of the tensor that has each column's group
 
     group_size: int
+    is_shuffled: bool = field(default=False, kw_only=True)  # a group's columns lie anywhere, as with GPTQ's `desc_act`
 
     def read(self, tensors: Tensors, shape: Shape, rows: slice, columns: slice) -> Matrix:
         scales, zeros = self._groups(tensors, shape, rows)
         unread = np.broadcast_to(np.uint8(0), (len(scales), shape[1]))
-        part = Matrix(unread, scales, zeros, self.group_size or shape[1]).columns(columns)
-        return Matrix(self._codes(tensors, rows, columns), part.scales, part.zeros, part.group_size)
+        group_ids = tensors[self.group_ids_name].astype(np.int32) if self.is_shuffled else None
+        part = Matrix(unread, scales, zeros, self.group_size or shape[1], group_ids=group_ids).columns(columns)
+        return replace(part, values=self._codes(tensors, rows, columns))
 
     def held_bytes(self, shape: Shape, float_bytes: float, num_slices: int = 1) -> float:
         has_zeros = any("zero" in name for name in self.tensors(shape))
+        if self.is_shuffled:  # every slice has columns of all groups
+            num_scales = num_slices * _num_scales(shape, self.group_size, 1)
+            return math.prod(shape) / 2 + (2 + has_zeros) * num_scales + 4 * shape[1]
         return math.prod(shape) / 2 + (2 + has_zeros) * _num_scales(shape, self.group_size, num_slices)
 
     def _codes(self, tensors: Tensors, rows: slice, columns: slice) -> np.ndarray:
@@ -121,6 +178,10 @@ class _FourBits(Encoding):
     def _groups(self, tensors: Tensors, shape: Shape, rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
         """The scales and the zeros, each [rows, groups]."""
         raise NotImplementedError
+
+    def _group_ids(self, depth: int) -> dict[str, TensorSpec]:
+        spec = TensorSpec((depth,), ("int32", "int64"), run_length=self.group_size or depth)
+        return {self.group_ids_name: spec._replace(optional=not self.is_shuffled, is_shuffled=self.is_shuffled)}
 
     @staticmethod
     def _scales(shape: Shape, depth: int) -> TensorSpec:
@@ -131,23 +192,26 @@ class _FourBits(Encoding):
 class CompressedTensors(_FourBits):
     """`pack-quantized`: a word has eight columns of the weights, or eight features of the zeros."""
 
+    group_ids_name = "weight_g_idx"
+
     symmetric: bool
 
     def tensors(self, shape: Shape) -> dict[str, TensorSpec]:
         features, depth = shape
         num_groups = _count(depth, self.group_size)
-        zeros = {"weight_zero_point": TensorSpec((_count(features, _PER_WORD), num_groups), _WORDS)}
-        return {
-            "weight_packed": TensorSpec((features, _count(depth, _PER_WORD)), _WORDS),
+        zeros = {"weight_zero_point": TensorSpec((_count(features, PER_WORD), num_groups), _WORDS)}
+        tensors = {
+            "weight_packed": TensorSpec((features, _count(depth, PER_WORD)), _WORDS),
             "weight_scale": self._scales((features, num_groups), depth),
-            "weight_shape": TensorSpec((2,), ("int64", "int32"), optional=True),
-        } | ({} if self.symmetric else zeros)
+            "weight_shape": _STORED_SHAPE,
+        }
+        return tensors | ({} if self.symmetric else zeros) | (self._group_ids(depth) if self.is_shuffled else {})
 
     def _codes(self, tensors: Tensors, rows: slice, columns: slice) -> np.ndarray:
-        return _unpack(tensors["weight_packed"][rows], columns)
+        return unpack(tensors["weight_packed"][rows], columns)
 
     def _groups(self, tensors: Tensors, shape: Shape, rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
-        zeros = None if self.symmetric else _unpack(tensors["weight_zero_point"].T, rows).T
+        zeros = None if self.symmetric else unpack(tensors["weight_zero_point"].T, rows).T
         return tensors["weight_scale"][rows], zeros
 
 
@@ -159,21 +223,23 @@ class Awq(_FourBits):
         features, depth = shape
         num_groups = _count(depth, self.group_size)
         return {
-            "qweight": TensorSpec((depth, _count(features, _PER_WORD)), _WORDS),
+            "qweight": TensorSpec((depth, _count(features, PER_WORD)), _WORDS),
             "scales": self._scales((num_groups, features), depth),
-            "qzeros": TensorSpec((num_groups, _count(features, _PER_WORD)), _WORDS),
+            "qzeros": TensorSpec((num_groups, _count(features, PER_WORD)), _WORDS),
         }
 
     def _codes(self, tensors: Tensors, rows: slice, columns: slice) -> np.ndarray:
-        return _unpack_features(_transposed(tensors["qweight"][columns, _words_of(rows)]), rows)
+        return unpack_features(transposed(tensors["qweight"][columns, words_of(rows)]), rows)
 
     def _groups(self, tensors: Tensors, shape: Shape, rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
-        return tensors["scales"].T[rows], _unpack_features(tensors["qzeros"][:, _words_of(rows)].T, rows)
+        return tensors["scales"].T[rows], unpack_features(tensors["qzeros"][:, words_of(rows)].T, rows)
 
 
 @dataclass(frozen=True)
 class Gptq(_FourBits):
     """Transposed: a word has eight columns of the weights, or eight features of the zeros."""
+
+    group_ids_name = "g_idx"
 
     zero_offset: int  # the first version stores each zero less one
 
@@ -181,18 +247,17 @@ class Gptq(_FourBits):
         features, depth = shape
         num_groups = _count(depth, self.group_size)
         return {
-            "qweight": TensorSpec((_count(depth, _PER_WORD), features), _WORDS),
+            "qweight": TensorSpec((_count(depth, PER_WORD), features), _WORDS),
             "scales": self._scales((num_groups, features), depth),
-            "qzeros": TensorSpec((num_groups, _count(features, _PER_WORD)), _WORDS),
-            "g_idx": TensorSpec((depth,), ("int32", "int64"), optional=True, run_length=self.group_size or depth),
-        }
+            "qzeros": TensorSpec((num_groups, _count(features, PER_WORD)), _WORDS),
+        } | self._group_ids(depth)
 
     def _codes(self, tensors: Tensors, rows: slice, columns: slice) -> np.ndarray:
-        words = _transposed(tensors["qweight"][_words_of(columns), rows])
-        return _unpack_words(words)[:, _within_words(columns)]
+        words = transposed(tensors["qweight"][words_of(columns), rows])
+        return unpack_words(words)[:, within_words(columns)]
 
     def _groups(self, tensors: Tensors, shape: Shape, rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
-        return tensors["scales"].T[rows], (_unpack(tensors["qzeros"], rows).T + self.zero_offset) & 0xF
+        return tensors["scales"].T[rows], (unpack(tensors["qzeros"], rows).T + self.zero_offset) & 0xF
 
 
 @dataclass(frozen=True)
@@ -213,11 +278,86 @@ class Mxfp4(_FourBits):
 
     def _codes(self, tensors: Tensors, rows: slice, columns: slice) -> np.ndarray:
         blocks = tensors["blocks"][rows]
-        return _unpack(blocks.reshape(len(blocks), -1).view(np.int32), columns).view(numpy_dtype(FLOAT4))
+        return unpack_bytes(blocks.reshape(len(blocks), -1), columns).view(numpy_dtype(FLOAT4))
 
     def _groups(self, tensors: Tensors, shape: Shape, rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
-        exponents = tensors["scales"][rows].astype(np.uint16)
-        return (exponents << 7).view(numpy_dtype("bfloat16")), None
+        return _powers_of_two(tensors["scales"][rows]), None
+
+
+@dataclass(frozen=True)
+class _Float4Rows(_FourBits):
+    """Floats of four bits (e2m1), whose rows are bytes with two columns each. Every group is whole."""
+
+    weight_name: str
+
+    def check_shape(self, shape: Shape) -> None:
+        if shape[1] % self.group_size:
+            raise StartupError(f"has {shape[1]} columns, which do not fill groups of {self.group_size}")
+
+    def _codes(self, tensors: Tensors, rows: slice, columns: slice) -> np.ndarray:
+        return unpack_bytes(tensors[self.weight_name][rows], columns).view(numpy_dtype(FLOAT4))
+
+    def _pairs(self, shape: Shape) -> dict[str, TensorSpec]:
+        return {self.weight_name: TensorSpec((shape[0], shape[1] // 2), ("uint8", "int8"), mean=128, spread=40)}
+
+
+@dataclass(frozen=True)
+class Mxfp4Rows(_Float4Rows):
+    """MXFP4 as DeepSeek V4 and compressed-tensors store it."""
+
+    scale_name: str
+
+    def tensors(self, shape: Shape) -> dict[str, TensorSpec]:
+        features, depth = shape
+        groups = features, depth // self.group_size
+        scales = TensorSpec(groups, ("uint8", POWER_OF_TWO), mean=127 - math.log2(depth) / 2, spread=0.3)
+        return self._pairs(shape) | {self.scale_name: scales}
+
+    def _groups(self, tensors: Tensors, shape: Shape, rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
+        return _powers_of_two(tensors[self.scale_name][rows]), None
+
+
+@dataclass(frozen=True)
+class Nvfp4(_Float4Rows):
+    """Each 16 values share a scale in FP8, and the tensor has one more scale in float32."""
+
+    tensor_scale_name: str
+    divides: bool = False  # compressed-tensors stores the inverse of the tensor's scale
+
+    def tensors(self, shape: Shape) -> dict[str, TensorSpec]:
+        features, depth = shape
+        typical = depth**0.5 if self.divides else depth**-0.5
+        return self._pairs(shape) | {
+            "weight_scale": TensorSpec.near_one(features, depth // self.group_size)._replace(dtypes=(FLOAT8,)),
+            self.tensor_scale_name: TensorSpec((1,), mean=typical, spread=typical / 10),
+        }
+
+    def read(self, tensors: Tensors, shape: Shape, rows: slice, columns: slice) -> Matrix:
+        matrix = super().read(tensors, shape, rows, columns)
+        stored = tensors[self.tensor_scale_name].astype(np.float32).reshape(())
+        with np.errstate(divide="ignore"):
+            scale = 1 / stored if self.divides else stored
+        if not np.isfinite(scale):
+            raise StartupError(f"has a {self.tensor_scale_name} of {stored}")
+        return replace(matrix, feature_scales=np.full(len(matrix.values), scale, np.float32))
+
+    def held_bytes(self, shape: Shape, float_bytes: float, num_slices: int = 1) -> float:
+        return math.prod(shape) / 2 + _num_scales(shape, self.group_size, num_slices) + 4 * shape[0] * num_slices
+
+    def _groups(self, tensors: Tensors, shape: Shape, rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
+        scales = tensors["weight_scale"][rows]
+        _check_numbers(scales, "scales")
+        return scales, None
+
+
+def _check_numbers(float8s: np.ndarray, what: str) -> None:
+    if (float8s.view(np.uint8) & 0x7F == 0x7F).any():  # the kernels would take it for 480
+        raise StartupError(f"has {what} that are not numbers")
+
+
+def _powers_of_two(exponents: np.ndarray) -> np.ndarray:
+    """Turn bytes of e8m0 into bfloat16s, whose exponents have the same bias."""
+    return (exponents.view(np.uint8).astype(np.uint16) << 7).view(numpy_dtype("bfloat16"))
 
 
 def _count(size: int, each: int) -> int:
@@ -229,51 +369,3 @@ def _num_scales(shape: Shape, group_size: int, num_slices: int) -> int:
     features, depth = shape
     starts = (depth * index // num_slices for index in range(num_slices))
     return features * (_count(depth, math.gcd(group_size, *starts)) if group_size else num_slices)
-
-
-def _words_of(codes: slice) -> slice:
-    """Return the words that hold these codes. Codes 10 up to 20 lie in words 1 up to 3."""
-    return slice(codes.start // _PER_WORD, _count(codes.stop, _PER_WORD))
-
-
-def _within_words(codes: slice) -> slice:
-    """Return the places of these codes among those of `_words_of` them. Codes 10 up to 20 are at 2 up to 12."""
-    first = codes.start % _PER_WORD
-    return slice(first, first + codes.stop - codes.start)
-
-
-def _transposed(words: np.ndarray) -> np.ndarray:
-    """Copy a matrix into its transpose, a tile at a time. NumPy's own copy would miss the cache with every word."""
-    result = np.empty(words.shape[::-1], words.dtype)
-    for row in range(0, words.shape[0], _TILE):
-        for column in range(0, words.shape[1], _TILE):
-            tile = words[row : row + _TILE, column : column + _TILE].copy()
-            result[column : column + _TILE, row : row + _TILE] = tile.T
-    return result
-
-
-def _unpack(words: np.ndarray, chosen: slice) -> np.ndarray:
-    """Return the `chosen` codes of each row of words."""
-    return _unpack_words(words[:, _words_of(chosen)])[:, _within_words(chosen)]
-
-
-def _unpack_words(words: np.ndarray) -> np.ndarray:
-    """Turn each word into eight bytes of one code each. A word's first code is in its lowest bits."""
-    pairs = np.empty((len(words), words.shape[1] * _PER_WORD // 2), "<u2")
-    for row in range(0, len(words), _TILE):
-        part = pairs[row : row + _TILE]
-        part[:] = np.ascontiguousarray(words[row : row + _TILE]).view(np.uint8)
-        part |= part << 4
-        part &= 0x0F0F
-    return pairs.view(np.uint8)
-
-
-def _unpack_features(words: np.ndarray, chosen: slice) -> np.ndarray:
-    """Turn each row of AWQ's words into eight rows of codes. The words are `_words_of` the `chosen` features."""
-    codes = np.empty((len(words), _PER_WORD, words.shape[1]), np.uint8)
-    step = _TILE // _PER_WORD
-    for row in range(0, len(words), step):
-        for place, feature in enumerate(_AWQ_ORDER):
-            codes[row : row + step, feature] = words[row : row + step] >> 4 * place  # which keeps the lowest byte
-        codes[row : row + step] &= 0xF
-    return codes.reshape(-1, words.shape[1])[_within_words(chosen)]

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 MIDDLE_CODE = 8  # the zero point of four bits that are symmetric
+_BY_FEATURE = ("values", "scales", "zeros", "feature_scales", "bias", "origins")  # the arrays with a row for each
 
 
 @dataclass(frozen=True)
 class Matrix:
     """A weight is (value - zero) * scale, with a zero and a scale for each feature and `group_size` columns."""
 
-    values: np.ndarray  # [features, depth]: floats of 32 down to 4 bits, or codes of four bits in a uint8 each
+    values: np.ndarray  # [features, depth]: floats of 32 down to 4 bits, int8, or codes of four bits in a uint8 each
     scales: np.ndarray | None = None  # [features, groups]
     zeros: np.ndarray | None = None  # [features, groups] of uint8; only codes have them, and only if asymmetric
     group_size: int = 0
@@ -22,6 +23,8 @@ class Matrix:
     # Where an adapter can change it: the module and row that each feature came from, and its first column there.
     origins: np.ndarray | None = None
     first_column: int = 0
+    feature_scales: np.ndarray | None = None  # [features] of float32: NVFP4's second factor of every scale
+    group_ids: np.ndarray | None = None  # [depth] of int32: each column's group, if a group's columns lie apart
 
     @property
     def has_codes(self) -> bool:
@@ -30,13 +33,14 @@ class Matrix:
     @property
     def form(self) -> tuple[object, ...]:
         """Matrices of one form can share a kernel's call."""
-        arrays = self.values, self.scales, self.zeros
+        arrays = self.values, self.scales, self.zeros, self.feature_scales, self.group_ids
         return self.group_size, *(None if array is None else array.dtype for array in arrays)
 
     @classmethod
     def join(cls, matrices: list["Matrix"]) -> "Matrix":
         """Their features, one after another."""
-        if len({matrix.form for matrix in matrices}) > 1:
+        orders = {each.group_ids.tobytes() for each in matrices if each.group_ids is not None}
+        if len({matrix.form for matrix in matrices}) > 1 or len(orders) > 1:
             matrices = [matrix.widened() for matrix in matrices]
         first = matrices[0]
         return first._each(lambda name: first.concatenate([getattr(each, name) for each in matrices]))
@@ -55,25 +59,30 @@ class Matrix:
         values = self.values[:, chosen]
         if self.scales is None:
             return replace(self, values=values)
+        if self.group_ids is not None:
+            return replace(self, values=values, group_ids=self.group_ids[chosen])
         start, stop, _ = chosen.indices(self.values.shape[1])
         size = stop - start if self.scales.shape[1] == 1 else math.gcd(self.group_size, start)
         groups = np.arange(start, stop, size) // self.group_size
         zeros = None if self.zeros is None else self.zeros[:, groups]
-        return Matrix(values, self.scales[:, groups], zeros, size, self.bias)
+        return Matrix(values, self.scales[:, groups], zeros, size, self.bias, feature_scales=self.feature_scales)
 
     def widened(self) -> "Matrix":
         """The same weights in float32."""
         weights = self.values.astype(np.float32)
         if self.scales is not None:
-            groups = np.arange(weights.shape[1]) // self.group_size
+            groups = np.arange(weights.shape[1]) // self.group_size if self.group_ids is None else self.group_ids
             if self.has_codes:
                 weights -= MIDDLE_CODE if self.zeros is None else self.zeros[:, groups]
-            weights *= self.scales.astype(np.float32)[:, groups]
+            scales = self.scales.astype(np.float32)
+            if self.feature_scales is not None:
+                scales *= self.feature_scales[:, None]
+            weights *= scales[:, groups]
         return Matrix(weights, bias=self.bias, origins=self.origins, first_column=self.first_column)
 
     def _each(self, make: Callable[[str], np.ndarray]) -> "Matrix":
         """With a new array for each that it has, made from its name."""
-        names = [name for name in ("values", "scales", "zeros", "bias", "origins") if getattr(self, name) is not None]
+        names = [name for name in _BY_FEATURE if getattr(self, name) is not None]
         arrays: dict[str, Any] = {name: make(name) for name in names}
         return replace(self, **arrays)
 

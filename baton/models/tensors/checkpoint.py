@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from baton.errors import StartupError
-from baton.models.formats.dtypes import FLOAT8, FLOATS, numpy_dtype
+from baton.models.formats.dtypes import FLOAT8, FLOATS, POWER_OF_TWO, numpy_dtype
 
 _DTYPES = {
     "BF16": "bfloat16",
@@ -20,6 +20,8 @@ _DTYPES = {
     "F32": "float32",
     "F64": "float64",
     "F8_E4M3": FLOAT8,
+    "F8_E8M0": POWER_OF_TWO,
+    "I8": "int8",
     "I32": "int32",
     "I64": "int64",
     "U8": "uint8",

@@ -19,7 +19,8 @@ HEAD = "lm_head.weight"
 _ROTARY_BUFFER = re.compile(r"rotary_emb\w*\.\w*(inv_freq|cos_cached|sin_cached)$")
 # These are for engines that round the inputs of matmuls, queries or attention's weights. Baton rounds none of them.
 _ACTIVATION_ENDS = (
-    *(".input_scale", ".input_scale_ub", ".input_zero_point", ".activation_scale", ".act_scale"),
+    *(".input_scale", ".input_scale_ub", ".input_global_scale", ".input_zero_point"),
+    *(".activation_scale", ".act_scale"),
     *(".q_scale", ".q_zero_point", ".q_proj.output_scale", ".prob_scale", ".prob_output_scale"),
 )
 _VALUE_HEADS = ("v_head.", "value_head.")  # a trainer's critic, which reads the last hidden states
@@ -87,6 +88,8 @@ class Inventory:
         name = own_name(self._model, given)
         if name == HEAD and self._model.tied_embeddings:
             name = EMBEDDING
+        if name not in self.tensors:
+            name = with_usual_scale_name(name)
         if name in self.tensors:
             return Stored(self.tensors[name], [TensorPart(name)])
         return self._stacked(*self._stacks[name]) if name in self._stacks else None
@@ -128,6 +131,11 @@ def own_name(model: Architecture, given: str) -> str:
     for old, new in model.renames:
         given = given.replace(old, new)
     return given
+
+
+def with_usual_scale_name(name: str) -> str:
+    """DeepSeek V4 calls a quantized module's scales `scale`, where every other FP8 checkpoint has a longer name."""
+    return name.removesuffix(".scale") + ".weight_scale_inv" if name.endswith(".scale") else name
 
 
 def linears_of(model: object) -> Iterator[Linear]:

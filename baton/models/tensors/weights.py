@@ -159,6 +159,8 @@ class Weights:
             matrix = linear.encoding.read(tensors, linear.stored_shape, rows, columns)
         except StartupError as error:
             raise StartupError(f"{linear.module} {error}") from None
+        if matrix.feature_scales is not None or matrix.group_ids is not None or matrix.values.dtype == np.int8:
+            matrix = matrix.widened()  # no kernel reads these formats
         if (number := self._adaptable.get(linear.module)) is not None:
             matrix = replace(
                 matrix, origins=origins_of(number, rows.start, len(matrix.values)), first_column=columns.start
@@ -205,7 +207,9 @@ def _random(name: str, spec: TensorSpec) -> np.ndarray:
     count = min(math.prod(spec.shape), _MAX_RANDOM_VALUES)
     generator = np.random.default_rng(list(name.encode()))
     dtype = numpy_dtype(spec.dtypes[0])
-    if dtype == np.int32:
+    if spec.is_shuffled:  # matrices that read the same inputs have the same order, as in a real checkpoint
+        values = (np.random.default_rng(count).permutation(count) // spec.run_length).astype(dtype)
+    elif dtype == np.int32:
         values = np.frombuffer(generator.bytes(4 * count), dtype)
     else:
         values = (spec.mean + generator.standard_normal(count, np.float32) * spec.spread).astype(dtype)

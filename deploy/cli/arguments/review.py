@@ -5,7 +5,7 @@ machine's devices can tell.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -53,6 +53,7 @@ def report(findings: Findings) -> None:
 
 def _review(config: ClusterConfig, findings: Findings, on_this_machine: bool) -> None:
     from baton.models import hub
+    from baton.models.formats.quantization import with_modelopt_file
     from baton.models.source import Source
 
     _check_files(config, findings)
@@ -70,12 +71,15 @@ def _review(config: ClusterConfig, findings: Findings, on_this_machine: bool) ->
             hub.refuse_other_formats(config.model)
             config_file = hub.config_file(Source.pin(config.model, config.revision))
             stored = hub.read_json(config_file)
+            settings = stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config")
+            if (file := config_file.with_name(hub.MODELOPT_FILE)).is_file():
+                settings = with_modelopt_file(settings or {}, hub.read_json(file))
     except StartupError as error:
         if findings.problems or findings.stored_format:  # otherwise the start itself says so
             findings.refuse(str(error))
         return
     if findings.stored_format:
-        _check_stored_format(findings.stored_format, stored, findings)
+        _check_stored_format(findings.stored_format, settings or {}, findings)
     for engine in native_engines:
         _check_model(config.model, config_file.parent, engine, findings)
 
@@ -93,10 +97,11 @@ def _check_files(config: ClusterConfig, findings: Findings) -> None:
             findings.refuse(f"{flag} names {file!s:.200}, and there is no such file")
 
 
-def _check_stored_format(named: str, stored: dict[str, Any], findings: Findings) -> None:
+def _check_stored_format(named: str, settings: Mapping[str, Any], findings: Findings) -> None:
     """vLLM would round a checkpoint of floats as it loads. Baton serves weights as they are stored."""
-    settings = stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config") or {}
-    method = str(settings.get("quant_method", "")).lower()
+    from baton.models.formats.quantization import method_of
+
+    method = method_of(settings)
     weights = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
     has_fp8_groups = {(each.get("type"), each.get("num_bits")) for each in weights if each} == {("float", 8)}
     if method in STORED_FORMATS[named] or (named == "fp8" and has_fp8_groups):
@@ -131,7 +136,7 @@ def _check_model(name: str, folder: Path, engine: EngineConfig, findings: Findin
     from baton.engine.footprint import check_options
     from baton.models import hub
 
-    read = partial(hub.remember, folder, ["config.json"], _architecture_in, engine.max_model_len)
+    read = partial(hub.remember, folder, hub.CONFIG_FILES, _architecture_in, engine.max_model_len)
     try:
         with hub.naming(name):
             model = read(False)

@@ -18,7 +18,7 @@ from baton.models.tensors.weights import Weights
 from tests.support.clusters import in_process
 from tests.support.drivers import fake_gpus
 from tests.support.models import END_ID, MAX_POSITIONS, OTHER_END_ID, save_tiny_model
-from tests.support.quantized import EXPERTS, FOUR_BITS, compressed_tensors, save_quantized_model
+from tests.support.quantized import EXPERTS, compressed_tensors, save_quantized_model
 
 
 @pytest.fixture
@@ -69,11 +69,11 @@ def test_random_weights_need_only_a_config_and_are_the_same_on_every_worker(fold
         ({"model_type": "mixtral", "architectures": None, "num_experts_per_tok": 9}, "num_experts_per_tok"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, "bits to 8"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4, "desc_act": True}}, "desc_act"),
         ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
-        ({"quantization_config": FOUR_BITS(strategy="group", actorder="group")[1]}, "actorder"),
-        ({"quantization_config": compressed_tensors("int-quantized", type="int", num_bits=8)[1]}, "int-quantized"),
-        ({"quantization_config": compressed_tensors("nvfp4-pack-quantized", type="float", num_bits=4)[1]}, "nvfp4"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}}, "NVFP4_AWQ"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "72 columns"),
+        ({"quantization_config": compressed_tensors("int-quantized", num_bits=8, symmetric=False)[1]}, "symmetric"),
+        ({"quantization_config": compressed_tensors("pack-quantized", type="int", num_bits=2)[1]}, "num_bits"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
         ({"intermediate_size": 64}, "mlp.down_proj"),

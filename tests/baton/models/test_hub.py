@@ -199,7 +199,7 @@ def test_a_mistral_with_layer_types_loads_though_transformers_renames_it(folder)
     assert [each.window > 9 for each in describe(str(folder)).architecture.mixers] == [True, False]
 
 
-def test_a_format_that_only_another_file_names_is_refused(folder):
+def test_a_file_of_modelopt_that_names_no_format_is_refused(folder):
     (folder / "hf_quant_config.json").write_text("{}")
     with pytest.raises(StartupError, match="modelopt"):
         describe(str(folder))

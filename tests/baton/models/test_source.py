@@ -200,7 +200,7 @@ def test_modelopts_weights_are_refused_even_if_the_hub_hides_their_config(hub):
     with pytest.raises(StartupError, match=f"{name} .* is 'float8"):
         start()
     hub.failures.clear()
-    with pytest.raises(StartupError, match="modelopt"):
+    with pytest.raises(StartupError, match="hf_quant_config"):
         start()
 
 

@@ -170,7 +170,7 @@ def test_all_that_is_wrong_is_named_in_one_message(serve):
         "--speculative-config {method:ngram}",
         "--guided-decoding-backend xgrammar:disable-any-whitespace",
         "--admin-key A --admin-key B",
-        "--quantization modelopt",
+        "--quantization bitsandbytes",
         "--ssl-cert-reqs 2",
         "--enforce-eager=maybe",
         "--port.number 1",
@@ -191,6 +191,8 @@ def test_quantization_must_name_what_the_checkpoint_has(serve, stored_as):
         assert (outcome.config.engine.quantization, "stored that way" in outcome.stderr) == ("none", True)
         assert "this one is not quantized" in serve(line, file).problems[0]
     assert "this one is stored as fp8" in serve("MODEL --quantization awq_marlin", model=fp8).problems[0]
+    modelopt = stored_as(quantization_config={"producer": {"name": "modelopt"}, "quant_algo": "FP8"})
+    assert "stored that way" in serve("MODEL --quantization modelopt", model=modelopt).stderr
 
 
 def test_a_family_that_baton_lacks_is_named_with_the_flags(serve, stored_as):
