@@ -6,6 +6,8 @@ import tokenizers
 import torch
 import transformers
 
+from tests.support.sparse_models import SPARSE_FAMILIES
+
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END_ID = 1
 OTHER_END_ID = 2
@@ -141,6 +143,7 @@ FAMILIES = {  # settings for `save_tiny_model`
         "moe_intermediate_size": 22,
         "shared_expert_intermediate_size": 30,
     },
+    **SPARSE_FAMILIES,
 }
 MIXTURES = ["qwen3-moe", "mixtral", "granite-moe", "glm-4.5"]
 OTHER_CACHES = ["gpt-oss", "deepseek-v3", "qwen3.5", "qwen3.5-moe"]  # windows, latents and recurrent state

@@ -5,7 +5,7 @@ A model is an embedding, a list of branches that each add to the residual stream
 
 from baton.models.architecture.attention import Attention
 from baton.models.architecture.compressed import CompressedAttention, Compressor, EntryIndexer, Unpooled
-from baton.models.architecture.latent import LatentAttention
+from baton.models.architecture.latent import Indexer, LatentAttention
 from baton.models.architecture.layers import NO_WINDOW, Keeper, Kept, KvScale, Linear, Norm, Vector
 from baton.models.architecture.mlps import EXPERT, Activation, ExpertLatent, Experts, Mlp, Routing, SquaredRelu, Stack
 from baton.models.architecture.model import Architecture, Branch, Fusion, Mixer, Tap
@@ -26,6 +26,7 @@ __all__ = [
     "ExpertLatent",
     "Experts",
     "Fusion",
+    "Indexer",
     "Keeper",
     "Kept",
     "KvScale",

@@ -154,7 +154,9 @@ def experts(
 
 def grouped_experts(config: Config, index: int, module: str) -> Mlp | Experts:
     """A layer's part of DeepSeek's mixture, which other families have taken over."""
-    if index < config.first_k_dense_replace:
+    kinds = getattr(config, "mlp_layer_types", None)  # it lacks the layers of multi-token prediction
+    is_dense = kinds[index : index + 1] not in ([], ["sparse"]) if kinds else index < config.first_k_dense_replace
+    if is_dense:
         return mlp(config, module)
     routing = Routing(
         top_k=config.num_experts_per_tok,

@@ -76,7 +76,7 @@ def join_and_cache(given: Any, batch: StepRows, task: Task) -> None:
 
 
 @emitted(types.void)
-def _transpose(b: ir.IRBuilder, page: Array, dim: ir.Value, keys: Array) -> None:
+def transpose(b: ir.IRBuilder, page: Array, dim: ir.Value, keys: Array) -> None:
     """Widen `WIDTH` dimensions of all of a page's positions, and store them as [dimensions, PAGE]."""
     width = b.udiv(page.size(0), I64(PAGE))
     rows = [read_floats(b, page.at(b.add(b.mul(width, I64(slot)), dim)), page.dtype, WIDTH) for slot in range(PAGE)]
@@ -102,7 +102,7 @@ def attend(given: Any, batch: StepRows, task: Task) -> None:
         for index in range(PANEL_PAGES):
             page = cache[batch.pages[first_page + start // PAGE + index], layer, 0, 0]
             for dim in range(0, len(page) // PAGE, WIDTH):
-                _transpose(page, dim, keys[index, 0, 0, 0])
+                transpose(page, dim, keys[index, 0, 0, 0])
         head = (keys, key_pages, -(start // PAGE), 0, 0)
         score_panel(attending, task.thread, head, num_tokens * attending.sharing, start)
     weigh_values(attending, task.thread, (cache, batch.pages, first_page, layer, 0), position, work)

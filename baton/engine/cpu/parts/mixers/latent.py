@@ -3,17 +3,20 @@
 import numpy as np
 
 from baton.engine.cpu.kernels import norms
+from baton.engine.cpu.kernels.base.vector import WIDTH
 from baton.engine.cpu.kernels.linear import matmul
 from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.kernels.linear.matmul import How
-from baton.engine.cpu.kernels.mixers import attention, latent
+from baton.engine.cpu.kernels.mixers import attention, entries, latent
 from baton.engine.cpu.loader import Loader, PackedNorm, whole
+from baton.engine.cpu.memory import round_up
 from baton.engine.cpu.packing import PackedMatrix
 from baton.engine.cpu.parts.mixers.base import (
     PackedMixer,
     order_of_heads,
     rotation_order,
 )
+from baton.engine.cpu.parts.mixers.indexer import PackedIndexer, chosen_in, dots_in, softmax_in
 from baton.engine.cpu.program import Program
 from baton.models.architecture import LatentAttention
 from baton.models.formats.matrix import Matrix, take
@@ -42,6 +45,7 @@ class PackedLatentAttention(PackedMixer):
         by_head = head_matrices(part, loader.weights, loader.shard)
         self._into_latent, self._out_of_latent = map(self._pack_heads, by_head)
         self._out = loader.pack_sliced(part.out, places(part.num_heads, part.out.depth // part.num_heads, GROUP))
+        self._indexer = PackedIndexer(part.indexer, loader) if part.indexer else None
 
     def _pack_heads(self, matrices: np.ndarray) -> PackedMatrix:
         num_heads, num_features, depth = matrices.shape
@@ -62,7 +66,10 @@ class PackedLatentAttention(PackedMixer):
 
         latents = product("latents", inputs, self._latent)
         if self._down:
-            inputs = as_inputs("narrowed", product("down", inputs, self._down), part.query.depth, self._query_norm)
+            narrowed = as_inputs("narrowed", product("down", inputs, self._down), part.query.depth, self._query_norm)
+            if self._indexer and part.top_k:
+                self._indexer.write(program, inputs, narrowed, part.top_k)
+            inputs = narrowed
         queries = product("qkv", inputs, self._query)
         plain = as_inputs("plain", queries, self._first_rotated)
         absorbed = product("absorbed", plain, self._into_latent, self._num_heads)
@@ -77,18 +84,39 @@ class PackedLatentAttention(PackedMixer):
             first_rotated=self._first_rotated,
             scale=float(part.scale) * self._kv_scale,
             key_scale=self._kv_scale,
-            queries=program.floats("joined", self._num_heads * self._width),
+            queries=program.floats("joined", round_up(self._num_heads, WIDTH) * self._width),
             layer=self._layer,
         )
         program.for_rows(latent.join_and_cache, joining)
         self._after_cache_write(program)
-        attending = self._attending(program, part, joining.queries, (self._width, len(self._gains)))
+        if part.top_k:
+            attended = self._attend_to_chosen(program, joining.queries, chosen_in(program, part.top_k))
+        else:
+            attended = self._attend_to_all(program, joining.queries)
+        values = product("values", attended, self._out_of_latent, self._num_heads)
+        strips = as_inputs("values", values, values.shape[1])
+        program.multiply_sliced(strips, self._out, target, How(matmul.ADD, scale))
+
+    def _attend_to_all(self, program: Program, queries: np.ndarray) -> np.ndarray:
+        attending = self._attending(program, self._part, queries, (self._width, len(self._gains)))
         attending.value_scales[:] = self._kv_scale
         keys = program.buffer(
             "latent keys", (program.num_threads, latent.PANEL_PAGES, 1, 1, 1, attention.PAGE * self._width)
         )
         reading = latent.Reading(attending, keys, np.arange(attention.PAGES_AHEAD + 1) % latent.PANEL_PAGES)
         program.add(latent.attend, reading, program.spans, width=self._num_heads // attending.sharing)
-        values = product("values", attending.target, self._out_of_latent, self._num_heads)
-        strips = as_inputs("values", values, values.shape[1])
-        program.multiply_sliced(strips, self._out, target, How(matmul.ADD, scale))
+        return attending.target
+
+    def _attend_to_chosen(self, program: Program, queries: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+        attending = entries.ChosenAttending(
+            queries=queries,
+            num_heads=self._num_heads,
+            layer=self._layer,
+            chosen=chosen,
+            value_scale=self._kv_scale,
+            dots=dots_in(program, self._width),
+            softmax=softmax_in(program, len(self._gains)),
+            target=program.strips("attended", self._num_heads * len(self._gains)),
+        )
+        program.add(entries.attend_to_chosen, attending, program.rows, width=-(-self._num_heads // entries.TASK_HEADS))
+        return attending.target
