@@ -199,7 +199,7 @@ class Staging:
         self, name: str, shape: tuple[int, ...], dtype: str, is_zero: Callable[[], bool] = lambda: True
     ) -> Stored | None:
         """None for a tensor that is left out."""
-        stored = self._inventory.find(name)
+        stored = self._inventory.find(name, shape)
         if stored is None and not (self._inventory.is_harmless(name, dtype, is_zero) and dtype in _DTYPES):
             raise InvalidRequestError(f"the model has no tensor {name!r:.200}")
         if stored is None:

@@ -111,16 +111,20 @@ def _read_architecture(folder: Path, max_model_len: int | None, stored: list[str
 
 def read_config(folder: Path) -> Any:
     """Transformers' config, which knows each family's defaults and older spellings."""
-    model_type = read_json(folder / "config.json").get("model_type")
+    settings = read_json(folder / "config.json")
+    model_type = settings.get("model_type")
     if model_type not in families.by_model_type():
         raise UnsupportedError("model_type", model_type, sorted(families.by_model_type()))
 
     from transformers import CONFIG_MAPPING, AutoConfig  # slow, so it comes after the quick refusals
 
     if known_as := getattr(families.by_model_type()[model_type], "KNOWN_AS", {}).get(model_type):
-        config = CONFIG_MAPPING[known_as].from_dict(read_json(folder / "config.json") | {"model_type": known_as})
+        config = CONFIG_MAPPING[known_as].from_dict(settings | {"model_type": known_as})
+        config.model_type = model_type
     else:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if "tie_word_embeddings" in settings:  # beside a vision tower, the head belongs to the outer model
+        config.get_text_config().tie_word_embeddings = settings["tie_word_embeddings"]
     if (file := folder / MODELOPT_FILE).is_file():
         config.quantization_config = with_modelopt_file(quantization_settings(config), read_json(file))
     return config

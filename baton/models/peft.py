@@ -177,7 +177,7 @@ class _BaseTensors:
             entries = read_entries(self._files)  # an update's tensors come last, and so replace the others
         except StartupError as error:
             raise InvalidRequestError(f"cannot compare the adapter's tensors with the model's: {error}") from None
-        found = ((entry, self._inventory.find(name)) for name, entry in entries.items())
+        found = ((entry, self._inventory.find(name, entry.shape)) for name, entry in entries.items())
         return {piece.name: (entry, piece) for entry, stored in found if stored for piece in stored.pieces}
 
 

@@ -6,6 +6,7 @@ import tokenizers
 import torch
 import transformers
 
+from tests.support.attending import ATTENDING
 from tests.support.sparse_models import SPARSE_FAMILIES
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -123,6 +124,7 @@ FAMILIES = {  # settings for `save_tiny_model`
         "rope_parameters": LONGROPE,
     },
     "olmo2": {"family": "olmo2"},
+    **ATTENDING,
     "gpt-oss": {
         "family": "gpt_oss",
         "sliding_window": 21,
@@ -208,9 +210,9 @@ def save_tiny_model(folder, seed=0, dtype=torch.bfloat16, max_shard_size="1GB", 
 
 
 def load_reference(name):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32, experts_implementation="eager"
-    ).eval()
+    has_only_wrapper = transformers.AutoConfig.from_pretrained(name).model_type.startswith(("qwen3_vl", "mistral3"))
+    loader = transformers.AutoModelForImageTextToText if has_only_wrapper else transformers.AutoModelForCausalLM
+    return loader.from_pretrained(name, dtype=torch.float32, experts_implementation="eager").eval()
 
 
 @torch.no_grad()

@@ -68,6 +68,7 @@ class Stack:
     modules: tuple[str, ...]  # whose weights lie one after another in its rows
     interleaved: bool = False  # or else they take turns
     transposed: bool = False  # floats are [experts, depth, rows]
+    may_be_transposed: bool = False  # they are, if they fit only that way
 
     def name_of(self, end: str) -> str:
         return self.name + (end.removeprefix("weight") if end.startswith("weight") else f"_{end}")

@@ -7,8 +7,6 @@ from baton.models.families import parts
 
 ARCHITECTURES = {"gemma3_text": "Gemma3ForCausalLM", "gemma3": "Gemma3ForConditionalGeneration"}
 
-_VISION = tuple(start + part for start in ("", "model.") for part in ("vision_tower.", "multi_modal_projector."))
-
 
 def describe(config: parts.Config) -> Architecture:
     parts.require(config, "final_logit_softcapping", None)
@@ -37,6 +35,6 @@ def describe(config: parts.Config) -> Architecture:
         norm=norm("model.norm"),
         embedding_scale=config.hidden_size**0.5,
         renames=parts.WITHOUT_VISION,
-        unused=_VISION,
+        unused=parts.towers("vision_tower", "multi_modal_projector"),
         overflows_float16=True,
     )

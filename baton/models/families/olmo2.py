@@ -7,15 +7,9 @@ ARCHITECTURES = {"olmo2": "Olmo2ForCausalLM"}
 
 
 def describe(config: parts.Config) -> Architecture:
-    size = parts.head_dim(config)
     branches = []
     for _, layer in parts.layers(config):
-        attention = parts.attention(
-            config,
-            layer,
-            query_norm=parts.norm(config, f"{layer}.self_attn.q_norm", config.num_attention_heads * size),
-            key_norm=parts.norm(config, f"{layer}.self_attn.k_norm", config.num_key_value_heads * size),
-        )
+        attention = parts.attention(config, layer, **parts.norms_over_all_heads(config, layer))
         mlp = parts.mlp(config, f"{layer}.mlp")
         branches += [
             Branch(None, attention, after=parts.norm(config, f"{layer}.post_attention_layernorm")),

@@ -45,6 +45,11 @@ def require(config: Config, key: str, *allowed: Any) -> None:
         raise UnsupportedError(key, value)
 
 
+def towers(*modules: str) -> tuple[str, ...]:
+    """Return the starts of the names in modules for images or audio, which may lie beside `model` or inside it."""
+    return tuple(f"{start}{module}." for start in ("", "model.") for module in modules)
+
+
 def layers(config: Config) -> list[tuple[int, str]]:
     """Each layer's number and module."""
     return [(index, f"model.layers.{index}") for index in range(config.num_hidden_layers)]
@@ -106,6 +111,15 @@ def attention(
         "key_norm": norm(config, f"{module}.k_norm", size) if head_norms else None,
     }
     return Attention(**usual | changes)
+
+
+def norms_over_all_heads(config: Config, layer: str) -> dict[str, Any]:
+    """Return the changes to `attention` that norm all query heads together, and all key heads."""
+    size = head_dim(config)
+    return {
+        "query_norm": norm(config, f"{layer}.self_attn.q_norm", config.num_attention_heads * size),
+        "key_norm": norm(config, f"{layer}.self_attn.k_norm", config.num_key_value_heads * size),
+    }
 
 
 def mlp(
@@ -174,9 +188,9 @@ def grouped_experts(config: Config, index: int, module: str) -> Mlp | Experts:
     return experts(config, module, count=config.n_routed_experts, size=size, routing=routing, shared=shared)
 
 
-def drafting_layers(config: Config) -> tuple[str, ...]:
+def drafting_layers(config: Config, count_key: str = "num_nextn_predict_layers") -> tuple[str, ...]:
     """The layers of multi-token prediction, which follow the model's own."""
-    count = getattr(config, "num_nextn_predict_layers", 0) or 0
+    count = getattr(config, count_key, 0) or 0
     return tuple(f"model.layers.{config.num_hidden_layers + index}." for index in range(count))
 
 
@@ -227,11 +241,12 @@ def fused(module: str, *linears: Linear) -> list[Linear]:
 def decoder(config: Config, branches: Iterable[Branch], **changes: Any) -> Architecture:
     """`changes` are fields of the result."""
     embedding = Linear("model.embed_tokens", config.vocab_size, config.hidden_size)
+    is_tied = getattr(config, "tie_word_embeddings", False)
     usual: dict[str, Any] = {
         "embedding": embedding,
         "branches": tuple(branches),
         "norm": norm(config, "model.norm"),
-        "head": embedding if config.tie_word_embeddings else Linear("lm_head", config.vocab_size, config.hidden_size),
+        "head": embedding if is_tied else Linear("lm_head", config.vocab_size, config.hidden_size),
         "max_positions": _max_positions(config),
     }
     return Architecture(**usual | changes)

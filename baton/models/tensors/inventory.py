@@ -83,8 +83,8 @@ class Inventory:
     def required(self) -> set[str]:
         return {name for name, spec in self.tensors.items() if not spec.optional}
 
-    def find(self, given: str) -> Stored | None:
-        """What a checkpoint's tensor of this name is to the model."""
+    def find(self, given: str, shape: tuple[int, ...] | None = None) -> Stored | None:
+        """What a checkpoint's tensor of this name is to the model. Its shape tells the layout of some stacks."""
         name = own_name(self._model, given)
         if name == HEAD and self._model.tied_embeddings:
             name = EMBEDDING
@@ -92,7 +92,13 @@ class Inventory:
             name = with_usual_scale_name(name)
         if name in self.tensors:
             return Stored(self.tensors[name], [TensorPart(name)])
-        return self._stacked(*self._stacks[name]) if name in self._stacks else None
+        if name not in self._stacks:
+            return None
+        stack, end, num_experts = self._stacks[name]
+        stored = self._stacked(stack, end, num_experts)
+        if stack.may_be_transposed and shape not in (None, stored.spec.shape):
+            return self._stacked(replace(stack, transposed=True), end, num_experts)
+        return stored
 
     def is_unused(self, given: str) -> bool:
         """Tell whether a tensor belongs to a part that makes no logits of text, such as a vision tower."""

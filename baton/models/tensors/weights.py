@@ -46,7 +46,7 @@ class Weights:
         self._places: dict[str, tuple[Entry, TensorPart]] = {}
         self._others: dict[str, Entry] = {}
         for name, entry in read_entries(model.weight_files).items():
-            if (stored := inventory.find(name)) is None:
+            if (stored := inventory.find(name, entry.shape)) is None:
                 self._others[name] = entry
             elif fault := stored.fault(entry.shape, entry.dtype):
                 raise StartupError(f"tensor {name} of model {model.name!r} {fault}")

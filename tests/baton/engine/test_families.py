@@ -5,7 +5,6 @@ import random
 import numpy as np
 import pytest
 import torch
-import transformers
 
 from baton.engine import torch_loading
 from baton.models.hub import describe
@@ -14,6 +13,7 @@ from tests.support.models import FAMILIES, load_reference, reference_logits, sav
 from tests.support.quantized import EXPERTS, FORMATS, SPARED, save_quantized_model
 from tests.support.runners import all_logits, torch_runner
 from tests.support.workloads import random_prompt
+from tests.support.wrappers import WITH_VISION
 
 TOKENS = random_prompt(random.Random(0), 45)
 QUANTIZED = {
@@ -38,33 +38,11 @@ ON_RANKS_IN_CI = {
 }
 # So does the interpreter. The kernels' own tests have every kind of part, and every format.
 ON_TRITON_IN_CI = {"llama3", "gemma3", "olmo2", "awq-fused", "gpt-oss-mxfp4", "deepseek-v3"}
-CASES = [*FAMILIES, *QUANTIZED, "gemma3-with-vision", "qwen3.5-with-vision"]
+CASES = [*FAMILIES, *QUANTIZED, *WITH_VISION]
 
 
 def in_ci(names):
     return [pytest.param(each, marks=[] if each in names else pytest.mark.acceptance) for each in CASES]
-
-
-def save_gemma_with_vision(folder):
-    text = transformers.AutoConfig.from_pretrained(save_tiny_model(folder, **FAMILIES["gemma3"]))
-    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=tower | {"image_size": 28}, mm_tokens_per_image=4
-    )
-    model = transformers.Gemma3ForConditionalGeneration(config)
-    model.model.language_model.load_state_dict(load_reference(folder).model.state_dict())
-    model.to(torch.bfloat16).save_pretrained(folder)
-    return str(folder)
-
-
-def save_qwen_with_vision(folder):
-    text = transformers.AutoConfig.from_pretrained(save_tiny_model(folder, **FAMILIES["qwen3.5"]))
-    tower = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": text.hidden_size}
-    config = transformers.Qwen3_5Config(text_config=text.to_dict(), vision_config=tower, tie_word_embeddings=True)
-    model = transformers.Qwen3_5ForConditionalGeneration(config)
-    model.model.language_model.load_state_dict(load_reference(folder).model.state_dict())
-    model.to(torch.bfloat16).save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +55,7 @@ def case(request, tmp_path_factory):
     elif request.param in FAMILIES:
         ours = theirs = save_tiny_model(folder, **FAMILIES[request.param])
     else:
-        ours = theirs = (save_gemma_with_vision if "gemma" in request.param else save_qwen_with_vision)(folder)
+        ours = theirs = WITH_VISION[request.param](folder)
     model = describe(ours)
     assert model.architecture.is_quantized == (request.param in QUANTIZED)
     return model, reference_logits(load_reference(theirs), TOKENS)

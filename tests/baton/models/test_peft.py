@@ -16,9 +16,9 @@ from baton.models import peft as reading
 from baton.models.hub import describe
 from baton.models.tensors.checkpoint import read_entries
 from tests.baton.engine.cpu.test_model import make_runner
-from tests.baton.engine.test_families import save_gemma_with_vision, save_qwen_with_vision
 from tests.support.adapters import adapted_model, stored
 from tests.support.models import FAMILIES, reference_logits, save_tiny_model
+from tests.support.wrappers import WITH_VISION
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -33,7 +33,7 @@ def assert_matches_peft(model, reference, folder):
     np.testing.assert_allclose(runner.to_host(logits), reference_logits(reference, TOKENS), atol=1e-3)
 
 
-@pytest.mark.parametrize("save", [save_gemma_with_vision, save_qwen_with_vision])
+@pytest.mark.parametrize("save", [WITH_VISION["gemma3-with-vision"], WITH_VISION["qwen3.5-with-vision"]])
 def test_factors_for_a_vision_tower_are_left_out_whatever_their_rank(tmp_path, save):
     folder = save(tmp_path / "model")
     base = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)

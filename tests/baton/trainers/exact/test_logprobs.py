@@ -17,7 +17,6 @@ from baton.errors import BatonError
 from baton.models.hub import describe
 from baton.trainers import exact
 from baton.trainers.exact.gpu import GpuForward
-from tests.baton.engine.test_families import save_gemma_with_vision, save_qwen_with_vision
 from tests.support import plain_kernels
 from tests.support.adapters import adapted_model, load_in_process
 from tests.support.clusters import in_process
@@ -25,8 +24,8 @@ from tests.support.models import FAMILIES, load_reference, save_tiny_model, with
 from tests.support.rollouts import packed_logprobs, padded_logprobs, roll_out, sampled
 from tests.support.runners import all_logits, torch_runner
 from tests.support.torch_ranks import INTERPRETED_KERNELS, torch_workers
+from tests.support.wrappers import WITH_VISION
 
-WITH_VISION = {"gemma3-with-vision": save_gemma_with_vision, "qwen3.5-with-vision": save_qwen_with_vision}
 ON_TRITON_IN_CI = {"gpt-oss"}  # the interpreter takes seconds for each
 
 
