@@ -23,7 +23,7 @@ from baton.engine.cpu.memory import allocate
 from baton.engine.cpu.runner import CpuRunner
 from baton.engine.loading import size_pool
 from baton.engine.runner import Chunk
-from baton.models.architecture import Architecture, Attention, DeltaNet, Experts, Linear, parts_of
+from baton.models.architecture import Architecture, Attention, DeltaNet, Experts, Linear, Recurrent, parts_of
 from baton.models.caches import caches_of
 from baton.models.hub import describe
 from baton.models.tensors.sharding import whole_bytes
@@ -97,8 +97,8 @@ def work_of_a_token(model: Architecture, length: int) -> tuple[float, float]:
         count * whole_bytes(linear, SQUEEZED_BYTES) for linear, count in (linears | {model.head: 1}).items()
     )
     for mixer in model.mixers:
-        if isinstance(mixer, DeltaNet):
-            flops += 7 * mixer.value.features * mixer.key_dim
+        if isinstance(mixer, Recurrent):
+            flops += (6 if isinstance(mixer, DeltaNet) else 4) * mixer.value.features * mixer.key_dim
             num_bytes += 4 * mixer.value.features * mixer.key_dim
         elif mixer != model.mixers[-1]:
             sizes = 2 * mixer.head_dim if isinstance(mixer, Attention) else mixer.latent.features + mixer.latent_dim

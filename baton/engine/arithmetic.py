@@ -27,6 +27,7 @@ from baton.version import ARITHMETIC_VERSION
 _FILES_THAT_COMPUTE = (
     "engine/cpu/**/*.py",
     "engine/torch/**/*.py",
+    "models/architecture/recurrent.py",  # it has the size of a chunk, and the layout of a state
     "models/formats/**/*.py",
     "models/tensors/**/*.py",
     "models/adapters.py",

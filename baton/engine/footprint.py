@@ -15,7 +15,7 @@ from baton.engine.runner import GRAPH_ROWS
 from baton.engine.sampling.sampler import MAX_SLOTS
 from baton.errors import StartupError
 from baton.models.adapters import values_per_rank
-from baton.models.architecture import Architecture, Attention, DeltaNet, Experts, LatentAttention, Mixer, Mlp
+from baton.models.architecture import Architecture, Attention, Experts, LatentAttention, Mixer, Mlp, Recurrent
 from baton.models.caches import Cache, blocks_within, caches_of
 from baton.models.stages import Stage, check_stages
 from baton.models.tensors.sharding import check_degree, rank_block_bytes, rank_weight_bytes, whole_bytes
@@ -202,7 +202,7 @@ def _widest(body: Mixer | Mlp | Experts, degree: int) -> int:
         return body.routing.top_k * (each.depth + each.features) + 4 * body.count + each.features
     if isinstance(body, LatentAttention):
         return (body.query.features + 3 * body.num_heads * body.latent.features) // degree + body.query.depth
-    if isinstance(body, DeltaNet):
+    if isinstance(body, Recurrent):
         return 6 * (body.key.features + body.value.features) // degree
     return 5 * body.query.features // degree if isinstance(body, Attention) else body.down.depth // degree
 

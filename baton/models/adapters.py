@@ -48,7 +48,7 @@ def origins_of(module: int, first_row: int, count: int) -> np.ndarray:
 
 
 def adaptable_linears(model: Architecture) -> list[Linear]:
-    """Those of attention, DeltaNet and MLPs, but not the experts' own or the one that a latent's queries absorb."""
+    """Those of mixers and MLPs, but not the experts' own or the one that a latent's queries absorb."""
     absorbed = {each.expand for each in parts_of(model, LatentAttention)}
     linears = parts_of((model.mixers, *parts_of(model, Mlp), *parts_of(model, ExpertLatent)), Linear)
     return [linear for linear in linears if linear not in absorbed and EXPERT not in linear.module]

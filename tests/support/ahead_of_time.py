@@ -23,7 +23,8 @@ from baton.engine.torch.kernels.cuda import limits, sampling
 from baton.engine.torch.kernels.cuda.linear import products, sliced
 from baton.engine.torch.kernels.cuda.mixers import attention
 from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Recurrence, Slices, Weight
-from baton.models.architecture import Activation, DeltaNet, Linear, Norm, Routing, Vector
+from baton.models.architecture import Activation, Routing
+from tests.support.recurrent import real_mixer
 
 
 class AbsentGpu:
@@ -47,6 +48,19 @@ def call_sliced_matmuls(dtype=torch.bfloat16):
         for num_rows in (1, 128, 512):
             cuda.sliced_matmul(torch.empty(num_rows, 4096, dtype=dtype), weight)
     cuda.sliced_matmul(torch.empty(512, 4096, dtype=dtype), floats._replace(bias=scales), addend=scales)
+
+
+def call_recurrent_kernels(batch, names=("qwen3-next", "nemotron-3-super")):
+    floats = partial(torch.empty, dtype=torch.float32)
+    for name in names:
+        part = real_mixer(name)
+        keys, values = part.padded_sizes
+        taps = floats(part.num_heads, part.TAPS + 1, 2 * keys + part.sharing * values)
+        net = Recurrence(part, batch.spans, taps, floats(1), floats(part.num_value_heads, values))
+        projected = torch.empty(1, 2 * (part.key.features + part.value.features), dtype=torch.bfloat16)
+        cache = floats(1, part.num_heads, *part.kept.shape)
+        gated, squares = cuda.recur(projected, floats(1, part.num_value_heads), net, cache, batch)
+        cuda.norm_groups(gated, squares[None], 0, net, torch.bfloat16)
 
 
 def call_every_kernel(dtype=torch.bfloat16):
@@ -100,11 +114,7 @@ def call_every_kernel(dtype=torch.bfloat16):
         Latents(empty(1, 32, 512), empty(1, 32, 64), empty(1, 576)), gains, angles, cache, batch, floats
     )
     cuda.attend(queries, cache, batch, 2**30, 0.1, empty(1, 32, 512))
-    keys, values, heads = (Linear("", size, 4096) for size in (2048, 4096, 32))
-    vector = Vector("", 128)
-    part = DeltaNet(keys, keys, values, values, heads, heads, vector, vector, vector, Norm(vector, 1e-6), values, 128)
-    net = Recurrence(part, empty(16, 4, 512, dtype=torch.float32), empty(32, 2, dtype=torch.float32), floats)
-    cuda.recur(empty(1, 12288), floats, net, empty(1, 16, *part.kept.shape, dtype=torch.float32), batch)
+    call_recurrent_kernels(batch)
     slots = empty(1, dtype=torch.int64)
     sampling.argmax(floats, slots, floats)
     sampling.draw(floats, slots, empty(1, 5, dtype=torch.float64), floats)

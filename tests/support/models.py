@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from tests.support.attending import ATTENDING
+from tests.support.recurrent import RECURRENT_FAMILIES
 from tests.support.sparse_models import SPARSE_FAMILIES
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -146,6 +147,7 @@ FAMILIES = {  # settings for `save_tiny_model`
         "shared_expert_intermediate_size": 30,
     },
     **SPARSE_FAMILIES,
+    **RECURRENT_FAMILIES,
 }
 MIXTURES = ["qwen3-moe", "mixtral", "granite-moe", "glm-4.5"]
 OTHER_CACHES = ["gpt-oss", "deepseek-v3", "qwen3.5", "qwen3.5-moe"]  # windows, latents and recurrent state
@@ -160,6 +162,10 @@ def with_heads(num_heads, settings):
         more["num_key_value_heads"] = num_heads
     if "linear_num_key_heads" in settings:
         more |= {"linear_num_key_heads": num_heads, "linear_num_value_heads": 2 * num_heads}
+    if "mamba_num_heads" in settings:
+        more |= {"mamba_num_heads": 2 * num_heads, "n_groups": 2 if num_heads % 2 == 0 else num_heads}
+    if "mamba_n_heads" in settings:
+        more |= {"mamba_n_heads": 2 * num_heads, "mamba_n_groups": 1 if num_heads % 2 == 0 else num_heads}
     return settings | more
 
 
@@ -200,7 +206,7 @@ def save_tiny_model(folder, seed=0, dtype=torch.bfloat16, max_shard_size="1GB", 
             parameter.data.uniform_(0.7, 1.3)
         elif "A_log" in name:  # slow decays, so that state from far back still counts
             parameter.data.uniform_(-6, -1)
-        elif "bias" in name or "sinks" in name:
+        elif "bias" in name or "sinks" in name or name.endswith(".D"):
             parameter.data.normal_(std=0.2 if "correction" in name else 1)
     model.generation_config.eos_token_id = [OTHER_END_ID]
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)

@@ -23,7 +23,7 @@ from baton.engine.torch.kernels.interface import (
     Weight,
     query_dtype,
 )
-from baton.models.architecture import Activation, Routing, SquaredRelu
+from baton.models.architecture import Activation, DeltaNet, Routing, SquaredRelu
 from baton.models.formats.matrix import MIDDLE_CODE
 from baton.models.tensors.slices import tree_sum
 
@@ -178,46 +178,88 @@ def attend(
             out[row] = (sums / _sum(weights)[..., None]).flatten(0, 1)
 
 
-def recur(projected: Tensor, controls: Tensor, net: Recurrence, cache: Tensor, batch: Batch) -> Tensor:
-    out = projected.new_zeros(len(projected), len(net.decays) * net.part.value_dim)
+def recur(projected: Tensor, controls: Tensor, net: Recurrence, cache: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """It takes a token at a time, from the start of the unfinished chunk, and uses none of the chunks' formulas."""
+    part = net.part
+    outputs = projected.new_zeros(len(projected), *net.gains.shape, dtype=torch.float32)
     slots = batch.slots.tolist()
     for first_row, num_tokens, position, table in batch.spans.tolist():
         state = cache[batch.tables[table]].clone() if position else torch.zeros_like(cache[0])
+        tail, keys, values, kept_controls, at_edge = _state_parts(state, net)
+        matrices = at_edge.clone()
+        for place in range(position % part.CHUNK):
+            matrices = _moved_on(matrices, keys[:, place], values[:, place], kept_controls[..., place], net)
         for row in range(first_row, first_row + num_tokens):
-            out[row], state = _take_token(_alone(projected[row]), _alone(controls[row]), net, state)
+            place = (position + row - first_row) % part.CHUNK
+            query, keys[:, place], values[:, place] = _convolved(_alone(projected[row]), tail, net)
+            kept_controls[..., place] = controls[row].view(-1, len(state), part.sharing).permute(1, 2, 0)
+            matrices = _moved_on(matrices, keys[:, place], values[:, place], kept_controls[..., place], net)
+            if isinstance(part, DeltaNet):
+                query = _of_length_one(query) * part.key_dim**-0.5
+            outputs[row] = _sum(matrices * query[:, None, None, :, None], 3).view_as(net.gains)
+            outputs[row] += values[:, place].reshape(net.gains.shape) * net.scalars[:, 2:]
+            if place == part.CHUNK - 1:
+                at_edge.copy_(matrices)
             if slots[row] != NO_SLOT:
                 cache[slots[row]] = state
-    return out
+    gates = projected[:, -net.gains.numel() :]
+    gated = outputs * torch.stack([_silu(_alone(row)) for row in gates]).view_as(outputs)
+    return gated, _sum((outputs if isinstance(part, DeltaNet) else gated).square())
+
+
+def norm_groups(gated: Tensor, squares: Tensor, rank: int, net: Recurrence, dtype: torch.dtype) -> Tensor:
+    part = net.part
+    count = part.heads_per_norm
+    of_groups = _sum(squares.transpose(0, 1).reshape(len(gated), -1, count))
+    scales = 1 / (of_groups / (count * part.value_dim) + part.norm.eps).sqrt()
+    own = scales.repeat_interleave(count, 1).chunk(len(squares), 1)[rank]
+    return (gated * own[:, :, None] * net.gains)[:, :, : part.value_dim].flatten(1).to(dtype)
 
 
 def gate(values: Tensor, gates: Tensor) -> Tensor:
     return (values * _sigmoid(gates.float())).to(values.dtype)
 
 
-def _take_token(projected: Tensor, controls: Tensor, net: Recurrence, state: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns its outputs and the next state."""
+def _state_parts(state: Tensor, net: Recurrence) -> tuple[Tensor, ...]:
+    """Return views of a state [heads, floats], in the order of `StateLayout`."""
     part = net.part
-    num_heads, num_taps, channels = net.taps.shape
-    size = part.padded_sizes[0]
-    tail, matrices = state.tensor_split([(num_taps - 1) * channels], 1)
-    inputs, gates = projected.view(num_heads, -1).tensor_split([channels], 1)
-    recent = torch.cat([tail, inputs], 1)
-    mixed = _silu(_sum(recent.view_as(net.taps) * net.taps, 1))
-    query, key, values = mixed.tensor_split([size, 2 * size], 1)
-    query, key = (each * (_sum(each.square())[:, None] + part.UNIT_EPS).rsqrt() for each in (query, key))
-    query, key = (each.view(num_heads, 1, 1, size, 1) for each in (query * part.key_dim**-0.5, key))
-    beta, decay = controls.view(2, -1)
-    decay = decay + net.decays[:, 1]
-    softplus = decay.clamp(min=0) + (-decay.abs()).exp().log1p()
-    decay = (-net.decays[:, 0] * softplus).exp()
-    by_head = num_heads, part.sharing, -1, 1, 1
-    matrices = matrices.view(num_heads, part.sharing, -1, size, part.STRIP) * decay.view(by_head)
-    recalled = _sum(matrices * key, 3).unsqueeze(3)
-    matrices += key * ((values.view_as(recalled) - recalled) * _sigmoid(beta).view(by_head))
-    outputs = _sum(matrices * query, 3).reshape(len(decay), -1)[:, : part.value_dim]
-    outputs = _norm(outputs, Gains(net.gains[: part.value_dim], part.norm.eps))
-    outputs *= _silu(gates.reshape(len(decay), -1)[:, : part.value_dim])
-    return outputs.flatten(), torch.cat([recent[:, channels:], matrices.flatten(1)], 1)
+    key_size, _ = part.padded_sizes
+    tail, keys, values, controls, matrices = state.tensor_split(part.state_layout[:-1], 1)
+    return (
+        tail.unflatten(1, (part.TAPS - 1, -1)),
+        keys.unflatten(1, (part.CHUNK, -1)),
+        values.unflatten(1, (part.CHUNK, part.sharing, -1, part.STRIP)),
+        controls.unflatten(1, (part.sharing, 2, part.CHUNK))[:, :, : 2 if isinstance(part, DeltaNet) else 1],
+        matrices.unflatten(1, (part.sharing, -1, key_size, part.STRIP)),
+    )
+
+
+def _convolved(projected: Tensor, tail: Tensor, net: Recurrence) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each head's query, key and values for one token, and move the convolution's tail on."""
+    size, _ = net.part.padded_sizes
+    num_values = tail.shape[2] - 2 * size
+    inputs = [torch.cat([projected[query:][: 2 * size], projected[at:][:num_values]]) for query, at, _ in net.columns]
+    recent = torch.cat([tail, torch.stack(inputs)[:, None]], 1)
+    tail.copy_(recent[:, 1:])
+    query, key, values = _silu(_sum(recent * net.taps[:, :-1], 1) + net.taps[:, -1]).tensor_split([size, 2 * size], 1)
+    return query, key, values.unflatten(1, (net.part.sharing, -1, net.part.STRIP))
+
+
+def _moved_on(matrices: Tensor, key: Tensor, values: Tensor, controls: Tensor, net: Recurrence) -> Tensor:
+    """Return the matrices [heads, sharing, strips, key, STRIP] after one more token."""
+    by_head = *controls.shape[:2], 1, 1, 1
+    decay = controls[:, :, 0].flatten() + net.scalars[:, 1]
+    steps = decay.clamp(min=0) + (-decay.abs()).exp().log1p()
+    matrices = matrices * (-net.scalars[:, 0] * steps).exp().view(by_head)
+    if not isinstance(net.part, DeltaNet):
+        return matrices + key[:, None, None, :, None] * (values.unsqueeze(3) * steps.view(by_head))
+    key = _of_length_one(key)[:, None, None, :, None]
+    unknown = values - _sum(matrices * key, 3)
+    return matrices + key * (unknown.unsqueeze(3) * _sigmoid(controls[:, :, 1]).view(by_head))
+
+
+def _of_length_one(heads: Tensor) -> Tensor:
+    return heads * (_sum(heads.square())[:, None] + DeltaNet.UNIT_EPS).rsqrt()
 
 
 def _write(cache: Tensor, slot: int, kept: Tensor, kv_scales: Tensor | None = None) -> None:

@@ -14,10 +14,10 @@ from baton.engine.cpu.packing import PackedMatrix
 from baton.engine.cpu.parts.fusion import PackedFusion
 from baton.engine.cpu.parts.mixers.attention import PackedAttention
 from baton.engine.cpu.parts.mixers.latent import PackedLatentAttention
-from baton.engine.cpu.parts.mixers.recurrent import PackedDeltaNet
+from baton.engine.cpu.parts.mixers.recurrent import PackedRecurrent
 from baton.engine.cpu.parts.mlps import PackedExperts, PackedMlp
 from baton.engine.cpu.program import Exchange, Program
-from baton.models.architecture import Attention, Branch, DeltaNet, Experts, LatentAttention, Mlp, parts_of
+from baton.models.architecture import Attention, Branch, DeltaNet, Experts, LatentAttention, Mamba2, Mlp, parts_of
 from baton.models.caches import taps_in
 from baton.models.tensors.slices import even_edges
 
@@ -39,8 +39,8 @@ class PackedBranch:
                 self._body = PackedAttention(part.body, loader)
             case LatentAttention():
                 self._body = PackedLatentAttention(part.body, loader)
-            case DeltaNet():
-                self._body = PackedDeltaNet(part.body, loader)
+            case DeltaNet() | Mamba2():
+                self._body = PackedRecurrent(part.body, loader)
             case Mlp():
                 self._body = PackedMlp(part.body, loader)
             case Experts():

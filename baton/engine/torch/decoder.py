@@ -19,7 +19,7 @@ from baton.engine.torch.parts.attention import RankAttention
 from baton.engine.torch.parts.context import LayerContext, normed
 from baton.engine.torch.parts.latent import RankLatentAttention
 from baton.engine.torch.parts.mlps import RankExperts, RankMlp
-from baton.engine.torch.parts.recurrent import RankDeltaNet
+from baton.engine.torch.parts.recurrent import RankRecurrent
 from baton.engine.torch.share import Share, copy_into
 from baton.models.architecture import (
     Architecture,
@@ -29,6 +29,7 @@ from baton.models.architecture import (
     Experts,
     Fusion,
     LatentAttention,
+    Mamba2,
     Mlp,
     Norm,
 )
@@ -53,8 +54,8 @@ class RankBranch:
                 self.body = RankAttention(part.body, share)
             case LatentAttention():
                 self.body = RankLatentAttention(part.body, share)
-            case DeltaNet():
-                self.body = RankDeltaNet(part.body, share)
+            case DeltaNet() | Mamba2():
+                self.body = RankRecurrent(part.body, share)
             case Mlp():
                 self.body = RankMlp(part.body, share)
             case Experts():

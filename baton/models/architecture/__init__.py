@@ -9,7 +9,7 @@ from baton.models.architecture.latent import Indexer, LatentAttention
 from baton.models.architecture.layers import NO_WINDOW, Keeper, Kept, KvScale, Linear, Norm, Vector
 from baton.models.architecture.mlps import EXPERT, Activation, ExpertLatent, Experts, Mlp, Routing, SquaredRelu, Stack
 from baton.models.architecture.model import Architecture, Branch, Fusion, Mixer, Tap
-from baton.models.architecture.recurrent import DeltaNet
+from baton.models.architecture.recurrent import DeltaNet, Mamba2, Recurrent, StateLayout
 from baton.models.architecture.walking import changed, keepers_of, parts_of
 
 __all__ = [
@@ -32,12 +32,15 @@ __all__ = [
     "KvScale",
     "LatentAttention",
     "Linear",
+    "Mamba2",
     "Mixer",
     "Mlp",
     "Norm",
+    "Recurrent",
     "Routing",
     "SquaredRelu",
     "Stack",
+    "StateLayout",
     "Tap",
     "Unpooled",
     "Vector",

@@ -8,11 +8,11 @@ from baton.models.architecture.compressed import CompressedAttention
 from baton.models.architecture.latent import LatentAttention
 from baton.models.architecture.layers import NO_WINDOW, Keeper, Kept, Linear, Norm, Vector
 from baton.models.architecture.mlps import Experts, Mlp
-from baton.models.architecture.recurrent import DeltaNet
+from baton.models.architecture.recurrent import DeltaNet, Mamba2
 from baton.models.architecture.walking import keepers_of, parts_of
 from baton.models.formats.encodings import Encoding, Float8
 
-Mixer = Attention | CompressedAttention | LatentAttention | DeltaNet
+Mixer = Attention | CompressedAttention | LatentAttention | DeltaNet | Mamba2
 
 
 @dataclass(frozen=True)

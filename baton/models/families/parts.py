@@ -75,10 +75,19 @@ def window(config: Config, index: int) -> int:
     return int(config.sliding_window)
 
 
+def attends(config: Config, index: int) -> bool:
+    """Tell whether a layer has attention, in a model whose other layers are recurrent. Some layer must have it."""
+    kinds = set(config.layer_types)
+    if "full_attention" not in kinds or kinds - {"full_attention", "linear_attention"}:
+        raise UnsupportedError("layer_types", sorted(kinds))
+    return bool(config.layer_types[index] == "full_attention")
+
+
 def attention(
     config: Config,
     layer: str,
     *,
+    module: str | None = None,
     bias: bool | None = None,
     head_norms: bool = False,
     rope: Rope | Mapping[str, Any] | None = None,
@@ -88,7 +97,7 @@ def attention(
 
     `rope` takes the place of the config's `rope_parameters`. It is a mapping like those, or a rope such as NO_ROTATION.
     """
-    module = f"{layer}.self_attn"
+    module = module or f"{layer}.self_attn"
     size = head_dim(config)
     hidden = config.hidden_size
     if config.num_attention_heads % config.num_key_value_heads:
@@ -141,6 +150,14 @@ def mlp(
     )
 
 
+def check_routing(routing: Routing, count: int) -> None:
+    group_size, rest = divmod(count, routing.num_groups)
+    if rest or not 0 < routing.top_groups <= routing.num_groups or (routing.num_groups > 1 and group_size < 2):
+        raise UnsupportedError("n_group and topk_group", (routing.num_groups, routing.top_groups))
+    if not 0 < routing.top_k <= routing.top_groups * group_size:
+        raise UnsupportedError("num_experts_per_tok", routing.top_k)
+
+
 def experts(
     config: Config,
     module: str,
@@ -153,11 +170,7 @@ def experts(
     shared: Mlp | None = None,
 ) -> Experts:
     """Checkpoints have tensors for each expert, or the stacks that transformers keeps in memory."""
-    group_size, rest = divmod(count, routing.num_groups)
-    if rest or not 0 < routing.top_groups <= routing.num_groups or (routing.num_groups > 1 and group_size < 2):
-        raise UnsupportedError("n_group and topk_group", (routing.num_groups, routing.top_groups))
-    if not 0 < routing.top_k <= routing.top_groups * group_size:
-        raise UnsupportedError("num_experts_per_tok", routing.top_k)
+    check_routing(routing, count)
     each = mlp(config, f"{module}.experts.{EXPERT}", size, names)
     stacks = (
         Stack(f"{module}.experts.gate_up_proj", tuple(linear.module for linear in each.gate_and_up)),
@@ -245,7 +258,7 @@ def decoder(config: Config, branches: Iterable[Branch], **changes: Any) -> Archi
     usual: dict[str, Any] = {
         "embedding": embedding,
         "branches": tuple(branches),
-        "norm": norm(config, "model.norm"),
+        "norm": changes.get("norm") or norm(config, "model.norm"),
         "head": embedding if is_tied else Linear("lm_head", config.vocab_size, config.hidden_size),
         "max_positions": _max_positions(config),
     }

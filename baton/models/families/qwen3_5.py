@@ -1,4 +1,4 @@
-"""Qwen3.5's text model, dense or with experts: most layers are Gated DeltaNet, and the others gate their attention."""
+"""Qwen3-Next, and Qwen3.5's text model: most layers are Gated DeltaNet, and the others gate their attention."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ from baton.models.architecture import Architecture, Attention, DeltaNet, Experts
 from baton.models.families import parts
 
 ARCHITECTURES = {
+    "qwen3_next": "Qwen3NextForCausalLM",
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
     "qwen3_5_text": "Qwen3_5ForCausalLM",
     "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
@@ -20,14 +21,11 @@ def describe(config: parts.Config) -> Architecture:
     parts.require(config, "hidden_act", "silu")
     parts.require(config, "attn_output_gate", True)
     parts.require(config, "mlp_only_layers", [], None)
+    parts.require(config, "decoder_sparse_step", 1)
     parts.require(config, "output_gate_type", "swish", "silu", None)
-    if "full_attention" not in config.layer_types or set(config.layer_types) - {"full_attention", "linear_attention"}:
-        raise UnsupportedError("layer_types", sorted(set(config.layer_types)))
     branches = []
     for index, layer in parts.layers(config):
-        mixer = (
-            _attention(config, layer) if config.layer_types[index] == "full_attention" else _delta_net(config, layer)
-        )
+        mixer = _attention(config, layer) if parts.attends(config, index) else _delta_net(config, layer)
         branches += parts.pre_norm_layer(config, layer, mixer, _feed_forward(config, f"{layer}.mlp"), offset=1.0)
     norm = parts.norm(config, "model.norm", offset=1.0)
     return parts.decoder(config, branches, norm=norm, renames=parts.WITHOUT_VISION, unused=_UNUSED)
@@ -62,16 +60,25 @@ def _delta_net(config: parts.Config, layer: str) -> DeltaNet:
     hidden = config.hidden_size
     keys = config.linear_num_key_heads * config.linear_key_head_dim
     values = heads * config.linear_value_head_dim
-    query, key, value = parts.fused(
-        f"{module}.in_proj_qkv", *(Linear("", size, hidden) for size in (keys, keys, values))
+    query, key, value, gate, beta, decay = (
+        Linear("", size, hidden) for size in (keys, keys, values, values, heads, heads)
     )
+    if is_next := config.model_type == "qwen3_next":
+        query, key, value, gate = parts.fused(f"{module}.in_proj_qkvz", query, key, value, gate)
+        beta, decay = parts.fused(f"{module}.in_proj_ba", beta, decay)
+    else:
+        query, key, value = parts.fused(f"{module}.in_proj_qkv", query, key, value)
+        gate = replace(gate, module=f"{module}.in_proj_z")
+        beta = replace(beta, module=f"{module}.in_proj_b")
+        decay = replace(decay, module=f"{module}.in_proj_a")
     return DeltaNet(
         query=query,
         key=key,
         value=value,
-        gate=Linear(f"{module}.in_proj_z", values, hidden),
-        beta=Linear(f"{module}.in_proj_b", heads, hidden),
-        decay=Linear(f"{module}.in_proj_a", heads, hidden),
+        gate=gate,
+        beta=beta,
+        decay=decay,
+        interleaved=is_next,
         convolution=Vector(f"{module}.conv1d.weight", 2 * keys + values, (1, config.linear_conv_kernel_dim)),
         log_rates=Vector(f"{module}.A_log", heads),
         decay_bias=Vector(f"{module}.dt_bias", heads),
@@ -82,14 +89,15 @@ def _delta_net(config: parts.Config, layer: str) -> DeltaNet:
 
 
 def _feed_forward(config: parts.Config, module: str) -> Mlp | Experts:
-    if "moe" not in config.model_type:
+    is_next = config.model_type == "qwen3_next"
+    if not (config.num_experts if is_next else "moe" in config.model_type):
         return parts.mlp(config, module)
     experts = parts.experts(
         config,
         module,
         count=config.num_experts,
         size=config.moe_intermediate_size,
-        routing=Routing(config.num_experts_per_tok),
+        routing=Routing(config.num_experts_per_tok, normalized=config.norm_topk_prob if is_next else True),
         shared=parts.mlp(config, f"{module}.shared_expert", config.shared_expert_intermediate_size),
     )
     return replace(experts, shared_gate=Linear(f"{module}.shared_expert_gate", 1, config.hidden_size))

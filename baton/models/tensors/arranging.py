@@ -1,10 +1,11 @@
 """A rank's share of a mixer's weights, in the order in which every runner takes them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from baton.models.architecture import Attention, DeltaNet, LatentAttention
+from baton.models.architecture import Attention, DeltaNet, LatentAttention, Linear, Mamba2
 from baton.models.formats.matrix import Matrix, take
 from baton.models.tensors.sharding import Shard
 from baton.models.tensors.weights import Weights
@@ -41,39 +42,77 @@ def head_matrices(part: LatentAttention, weights: Weights, shard: Shard = Shard(
     return by_head[:, : part.plain_dim].swapaxes(1, 2), by_head[:, part.plain_dim :]
 
 
-class DeltaWeights(NamedTuple):
-    """A key head's channels are its query, its key and its values, each padded. Its gates follow them."""
+class RecurrentWeights(NamedTuple):
+    """A head's channels are its query, its key and its values, each padded. Heads of one group share the first two."""
 
     projection: Matrix
-    features: np.ndarray  # the order of those: [heads * (channels + gates)]
-    controls: Matrix  # every value head's beta, then every one's decay
-    taps: np.ndarray  # [heads, TAPS, channels], the oldest input's first
-    decays: np.ndarray  # [value heads, (rate, bias)]
-    gains: np.ndarray  # [padded value]
+    features: np.ndarray  # the order of those: each query with its key, then all values, then all gates
+    columns: np.ndarray  # [heads, (query, values, gates)] of int32: where a head finds each among the features
+    controls: Matrix  # every value head's decay, then in DeltaNet every one's beta
+    taps: np.ndarray  # [heads, TAPS + 1, channels]: the oldest input's come first, and the bias last
+    scalars: np.ndarray  # [value heads, (rate, decay bias, skip)]
+    gains: np.ndarray  # [value heads, padded value]
 
     @classmethod
-    def of(cls, part: DeltaNet, weights: Weights, shard: Shard = Shard()) -> "DeltaWeights":
-        num_heads = shard.count(part.num_heads)
-        keys = shard.of(part.num_heads, part.key_dim)
+    def of(cls, part: DeltaNet | Mamba2, weights: Weights, shard: Shard = Shard()) -> "RecurrentWeights":
+        heads = np.arange(part.num_heads)[shard.of(part.num_heads)]
+        groups = heads * part.num_keys // part.num_heads
+        keys = slice(int(groups[0]) * part.key_dim, (int(groups[-1]) + 1) * part.key_dim)
         values = shard.of(part.num_heads, part.sharing * part.value_dim)
         value_heads = shard.of(part.num_heads, part.sharing)
         inputs = [(part.query, keys), (part.key, keys), (part.value, values), (part.gate, values)]
-        firsts = np.cumsum([0, *(rows.stop - rows.start for _, rows in inputs[:-1])])
-        of_keys = places(num_heads, part.key_dim, part.STRIP)
-        of_values = places(num_heads * part.sharing, part.value_dim, part.STRIP)
-        orders = [
-            shifted(order, first).reshape(num_heads, -1)
-            for order, first in zip((of_keys, of_keys, of_values, of_values), firsts, strict=True)
+        features, columns = _recurrent_features(part, groups - groups[0])
+        key_size, value_size = part.padded_sizes
+        channels = [
+            np.r_[features[query:][: 2 * key_size], features[value:][: part.sharing * value_size]]
+            for query, value, _ in columns
         ]
-        taps = weights.vector(part.convolution)[:, 0]
-        taps = np.concatenate([taps[linear.first :][rows] for linear, rows in inputs[:-1]])
-        taps = take(np.pad(taps, ((0, 0), (part.TAPS - taps.shape[1], 0))), np.hstack(orders[:-1]))
+        taps = _taps_and_biases(part, weights)
+        taps = take(np.concatenate([taps[linear][rows] for linear, rows in inputs[:-1]]), np.stack(channels))
+        controls = [part.decay, part.beta] if isinstance(part, DeltaNet) else [part.decay]
         rates = np.exp(weights.vector(part.log_rates).astype(np.float64)).astype(np.float32)
+        skips = weights.vector(part.skips) if isinstance(part, Mamba2) else np.zeros_like(rates)
+        gains = np.resize(weights.gains(part.norm), (part.num_value_heads, part.value_dim))[value_heads]
         return cls(
-            projection=Matrix.join([weights.matrix(*each) for each in inputs]),
-            features=np.hstack(orders).ravel(),
-            controls=Matrix.join([weights.matrix(linear, value_heads) for linear in (part.beta, part.decay)]),
+            projection=Matrix.join([_recurrent_rows(part, weights, *each) for each in inputs]),
+            features=features,
+            columns=columns,
+            controls=Matrix.join([_recurrent_rows(part, weights, linear, value_heads) for linear in controls]),
             taps=np.ascontiguousarray(taps.swapaxes(1, 2)),
-            decays=np.stack([rates, weights.vector(part.decay_bias)], axis=1)[value_heads],
-            gains=take(weights.gains(part.norm), places(1, part.value_dim, part.STRIP)),
+            scalars=np.stack([rates, weights.vector(part.decay_bias), skips], axis=1)[value_heads],
+            gains=np.pad(gains, ((0, 0), (0, value_size - part.value_dim))),
         )
+
+
+def _recurrent_features(part: DeltaNet | Mamba2, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return `features` and `columns`, given which of a rank's keys each of its heads has."""
+    num_keys = int(groups[-1]) + 1
+    num_heads = len(groups)
+    queries = places(num_keys, part.key_dim, part.STRIP).reshape(num_keys, -1)
+    pairs = np.hstack([queries, shifted(queries, num_keys * part.key_dim)])
+    values_and_gates = places(2 * num_heads * part.sharing, part.value_dim, part.STRIP)
+    features = np.append(pairs, shifted(values_and_gates, 2 * num_keys * part.key_dim))
+    firsts = pairs.size + np.arange(2 * num_heads).reshape(2, -1) * part.sharing * part.padded_sizes[1]
+    return features, np.stack([groups * pairs.shape[1], *firsts], axis=1).astype(np.int32)
+
+
+def _taps_and_biases(part: DeltaNet | Mamba2, weights: Weights) -> dict[Linear, np.ndarray]:
+    """Return [features, TAPS + 1] for each matrix whose outputs are convolved."""
+    taps = weights.vector(part.convolution)[:, 0]
+    taps = np.pad(taps, ((0, 0), (part.TAPS - taps.shape[1], 1)))
+    if isinstance(part, Mamba2) and part.convolution_bias:
+        taps[:, -1] = weights.vector(part.convolution_bias)
+    edges = np.cumsum([linear.features for linear in part.convolved[:-1]])
+    return dict(zip(part.convolved, np.split(taps, edges), strict=True))
+
+
+def _recurrent_rows(part: DeltaNet | Mamba2, weights: Weights, linear: Linear, rows: slice) -> Matrix:
+    """Read some of a matrix's rows. If its module is interleaved, they are those of whole key heads."""
+    num_runs, own = part.place_in_module(linear)
+    if num_runs == 1:
+        return weights.matrix(linear, rows)
+    module = replace(linear, first=0, features=linear.stored_shape[0])
+    run_size = module.features // num_runs
+    first, stop = (edge // (own.stop - own.start) * run_size for edge in (rows.start, rows.stop))
+    runs = weights.matrix(module, slice(first, stop))
+    return runs.rows(np.arange(stop - first).reshape(-1, run_size)[:, own].ravel())

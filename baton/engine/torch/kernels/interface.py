@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.torch.kernels.batch import Batch
-from baton.models.architecture import Activation, DeltaNet, Routing, SquaredRelu
+from baton.models.architecture import Activation, DeltaNet, Mamba2, Routing, SquaredRelu
 
 NO_EXPERT = -1  # of a row of padding
 LEAST_FP8_PEAK = 1e-20  # of a group of inputs, so that zeros have a scale too
@@ -86,11 +86,12 @@ class Latents(NamedTuple):
 
 
 class Recurrence(NamedTuple):
-    """A DeltaNet layer, and a rank's float32 vectors of it, as in `DeltaWeights`."""
+    """A recurrent layer, and a rank's vectors of it, as in `RecurrentWeights`."""
 
-    part: DeltaNet
+    part: DeltaNet | Mamba2
+    columns: Tensor
     taps: Tensor
-    decays: Tensor
+    scalars: Tensor
     gains: Tensor
 
 
@@ -192,8 +193,16 @@ class Kernels(Protocol):
     ) -> None:
         """Each row attends to the last `window` positions up to its own. `out` is [rows, heads, a value or latent]."""
 
-    def recur(self, projected: Tensor, controls: Tensor, net: Recurrence, cache: Tensor, batch: Batch) -> Tensor:
-        """DeltaNet between its matmuls, a token at a time. Returns [rows, value heads * value_dim]."""
+    def recur(
+        self, projected: Tensor, controls: Tensor, net: Recurrence, cache: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """DeltaNet or Mamba2, from its first matmuls up to its norm. Both results are float32.
+
+        Return the gated outputs [rows, value heads, padded value], and each head's sum of squares for the norm.
+        """
+
+    def norm_groups(self, gated: Tensor, squares: Tensor, rank: int, net: Recurrence, dtype: torch.dtype) -> Tensor:
+        """Norm what `recur` gave, as [rows, value heads * value_dim]. `squares` are [ranks, rows, value heads]."""
 
     def gate(self, values: Tensor, gates: Tensor) -> Tensor:
         """[rows, size] times the sigmoid of a gate for each value."""

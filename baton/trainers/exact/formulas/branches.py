@@ -20,13 +20,14 @@ from baton.models.architecture import (
     Experts,
     LatentAttention,
     Linear,
+    Mamba2,
     Mlp,
     Norm,
     Routing,
     SquaredRelu,
 )
 from baton.models.rope import Rope
-from baton.trainers.exact.formulas.delta_rule import delta_rule
+from baton.trainers.exact.formulas.recurrence import recur
 from baton.trainers.exact.sequences import Sequences
 from baton.trainers.exact.tensors import Tensors
 
@@ -56,6 +57,8 @@ class Formulas:
                 outputs = self.linear(body.out, self._latent_attention(body, inputs), is_read)
             case DeltaNet():
                 outputs = self.linear(body.out, self._delta_net(body, inputs), is_read)
+            case Mamba2():
+                outputs = self.linear(body.out, self._mamba(body, inputs), is_read)
             case Mlp():
                 outputs = self._mlp(body, inputs, is_read)
             case Experts():
@@ -73,11 +76,21 @@ class Formulas:
         assert isinstance(part.body, Experts) and part.before
         return self.linear(part.body.router, self.norm(part.before, hidden), dtype=torch.float32)
 
-    def linear(self, part: Linear, inputs: Tensor, is_read: bool = True, dtype: torch.dtype | None = None) -> Tensor:
+    def linear(
+        self,
+        part: Linear,
+        inputs: Tensor,
+        is_read: bool = True,
+        dtype: torch.dtype | None = None,
+        rows: Tensor | None = None,
+    ) -> Tensor:
+        """`rows` are the matrix's among those of a fused module, if they do not lie together."""
         dtype = dtype or self._precision.products
         inputs = inputs.to(dtype)
 
         def own(tensor: Tensor) -> Tensor:
+            if rows is not None:
+                return tensor[rows].to(dtype)
             return (tensor[part.first : part.first + part.features] if part.fused_features else tensor).to(dtype)
 
         product = functional.linear if is_read else _UnreadProduct.apply
@@ -150,26 +163,56 @@ class Formulas:
         return self._attend(queries, torch.cat([keys, shared_keys], 2), values, scale=part.scale)
 
     def _delta_net(self, part: DeltaNet, inputs: Tensor) -> Tensor:
-        tensors = self._tensors
-        projected = torch.cat([self.linear(each, inputs) for each in (part.query, part.key, part.value)], 1)
-        mixed = functional.silu(self._convolved(projected.float(), tensors[part.convolution.name][:, 0].float()))
-        queries, keys, values = mixed.split([part.query.features, part.key.features, part.value.features], 1)
+        queries, keys, values = self._mixed(part, inputs)
 
         def of_length_one(heads: Tensor) -> Tensor:
-            heads = heads.unflatten(1, (-1, part.key_dim))
-            heads = heads * torch.rsqrt(heads.square().sum(2, keepdim=True) + part.UNIT_EPS)
-            return heads.repeat_interleave(part.sharing, 1)
+            return heads * torch.rsqrt(heads.square().sum(2, keepdim=True) + part.UNIT_EPS)
 
-        steps = self.linear(part.decay, inputs, dtype=torch.float32) + tensors[part.decay_bias.name]
-        given = (
-            of_length_one(queries) * part.key_dim**-0.5,
-            of_length_one(keys),
-            values.unflatten(1, (-1, part.value_dim)),
-            torch.sigmoid(self.linear(part.beta, inputs, dtype=torch.float32)),
-            -tensors[part.log_rates.name].float().exp() * functional.softplus(steps),
+        betas = torch.sigmoid(self._projected(part, part.beta, inputs, torch.float32))
+        _, log_decays = self._steps(part, inputs)
+        given = of_length_one(queries) * part.key_dim**-0.5, of_length_one(keys), values, betas, log_decays
+        outputs = torch.cat([recur(*own, has_delta_rule=True) for own in self._by_sequence(*given)])
+        return self.norm(part.norm, outputs.flatten(1)) * functional.silu(self._projected(part, part.gate, inputs))
+
+    def _mamba(self, part: Mamba2, inputs: Tensor) -> Tensor:
+        queries, keys, values = self._mixed(part, inputs)
+        given = queries, keys, values, *self._steps(part, inputs)
+        outputs = torch.cat([recur(*own, has_delta_rule=False) for own in self._by_sequence(*given)])
+        outputs = outputs + self._tensors[part.skips.name].float()[:, None] * values
+        gated = outputs.flatten(1) * functional.silu(self.linear(part.gate, inputs))
+        groups = gated.unflatten(1, (part.num_keys, -1))
+        normed = groups * torch.rsqrt(groups.square().mean(2, keepdim=True) + part.norm.eps)
+        return normed.flatten(1) * self._tensors[part.norm.gains.name].float()
+
+    def _projected(
+        self, part: DeltaNet | Mamba2, linear: Linear, inputs: Tensor, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Multiply by one of a recurrent mixer's matrices, whose rows may be interleaved with others."""
+        num_runs, own = part.place_in_module(linear)
+        if num_runs == 1:
+            return self.linear(linear, inputs, dtype=dtype)
+        rows = torch.arange(linear.stored_shape[0], device=inputs.device).view(num_runs, -1)[:, own]
+        return self.linear(linear, inputs, dtype=dtype, rows=rows.flatten())
+
+    def _steps(self, part: DeltaNet | Mamba2, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each value head's steps, and the logarithms of its decays."""
+        decays = self._projected(part, part.decay, inputs, torch.float32)
+        steps = functional.softplus(decays + self._tensors[part.decay_bias.name])
+        return steps, -self._tensors[part.log_rates.name].float().exp() * steps
+
+    def _mixed(self, part: DeltaNet | Mamba2, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the queries, keys and values after the convolution, as [rows, value heads, size]."""
+        projected = torch.cat([self._projected(part, each, inputs) for each in part.convolved], 1)
+        mixed = self._convolved(projected.float(), self._tensors[part.convolution.name][:, 0].float())
+        if isinstance(part, Mamba2) and part.convolution_bias:
+            mixed = mixed + self._tensors[part.convolution_bias.name]
+        sizes = [each.features for each in part.convolved]
+        by_matrix = dict(zip(part.convolved, functional.silu(mixed).split(sizes, 1), strict=True))
+        queries, keys = (
+            by_matrix[each].unflatten(1, (-1, part.key_dim)).repeat_interleave(part.num_value_heads // part.num_keys, 1)
+            for each in (part.query, part.key)
         )
-        outputs = torch.cat([delta_rule(*own) for own in self._by_sequence(*given)])
-        return self.norm(part.norm, outputs.flatten(1)) * functional.silu(self.linear(part.gate, inputs))
+        return queries, keys, by_matrix[part.value].unflatten(1, (-1, part.value_dim))
 
     def _convolved(self, rows: Tensor, taps: Tensor) -> Tensor:
         """`taps` is [channels, taps], and its last column weighs the row itself."""

@@ -9,7 +9,7 @@ import torch
 from baton.models.architecture import Branch, Linear, Norm, parts_of
 from baton.trainers import exact
 from baton.trainers.exact import operations
-from baton.trainers.exact.formulas.delta_rule import delta_rule
+from baton.trainers.exact.formulas.recurrence import recur
 from baton.trainers.exact.patching import patch_of
 from baton.trainers.exact.sequences import Sequences
 from tests.support.adapters import adapted_model
@@ -210,4 +210,5 @@ def test_the_delta_rule_in_chunks_equals_the_recurrence():
         state = state * log_decay.exp()[:, None, None]
         state = state + key[:, :, None] * (beta[:, None] * (value - (key[:, :, None] * state).sum(1)))[:, None]
         expected.append((query[:, :, None] * state).sum(1))
-    torch.testing.assert_close(delta_rule(queries, keys, values, betas, log_decays), torch.stack(expected))
+    outputs = recur(queries, keys, values, betas, log_decays, has_delta_rule=True)
+    torch.testing.assert_close(outputs, torch.stack(expected))

@@ -1,0 +1,109 @@
+"""Nemotron-H and Nemotron 3. A layer is one branch: Mamba2, attention without rotation, an MLP or experts."""
+
+from dataclasses import replace
+
+from baton.errors import UnsupportedError
+from baton.models.architecture import (
+    EXPERT,
+    Architecture,
+    Attention,
+    Branch,
+    ExpertLatent,
+    Experts,
+    Linear,
+    Mamba2,
+    Mlp,
+    Norm,
+    Routing,
+    SquaredRelu,
+    Stack,
+    Vector,
+)
+from baton.models.families import mamba2, parts
+from baton.models.rope import NO_ROTATION
+
+ARCHITECTURES = {"nemotron_h": "NemotronHForCausalLM"}
+
+_RENAMES = (("backbone.", "model."), ("model.embeddings.", "model.embed_tokens."))
+
+
+def describe(config: parts.Config) -> Architecture:
+    parts.require(config, "sliding_window", None)
+    parts.require(config, "attention_bias", False)
+    parts.require(config, "attention_head_dim", config.head_dim, None)
+    if "full_attention" not in config.layer_types:
+        raise UnsupportedError("layers_block_type", sorted(set(config.layer_types)))
+    bodies = {"linear_attention": _mamba, "full_attention": _attention, "mlp": _mlp, "moe": _experts}
+    branches = [
+        Branch(_norm(config, f"{layer}.norm"), bodies[config.layer_types[index]](config, f"{layer}.mixer"))
+        for index, layer in parts.layers(config)
+    ]
+    return parts.decoder(config, branches, norm=_norm(config, "model.norm_f"), renames=_RENAMES, unused=("mtp.",))
+
+
+def _norm(config: parts.Config, module: str) -> Norm:
+    return Norm(Vector(f"{module}.weight", config.hidden_size), config.layer_norm_epsilon)
+
+
+def _mamba(config: parts.Config, module: str) -> Mamba2:
+    parts.require(config, "mamba_hidden_act", "silu")
+    parts.require(config, "conv_kernel", *range(1, Mamba2.TAPS + 1))
+    return mamba2.mixer(
+        config,
+        module,
+        num_heads=config.mamba_num_heads,
+        head_dim=config.mamba_head_dim,
+        num_groups=config.n_groups,
+        state_size=config.ssm_state_size,
+        taps=config.conv_kernel,
+        eps=config.layer_norm_epsilon,
+        bias=config.use_bias,
+        convolution_bias=config.use_conv_bias,
+    )
+
+
+def _attention(config: parts.Config, module: str) -> Attention:
+    """Configs have a `rope_theta`, which the published model does not use either."""
+    return parts.attention(config, module, module=module, rope=NO_ROTATION)
+
+
+def _mlp(config: parts.Config, module: str, size: int | None = None) -> Mlp:
+    parts.require(config, "mlp_hidden_act", "relu2")
+    inner = size or config.intermediate_size
+    up = Linear(f"{module}.up_proj", inner, config.hidden_size, config.mlp_bias)
+    down = Linear(f"{module}.down_proj", config.hidden_size, inner, config.mlp_bias)
+    return Mlp(None, up, down, SquaredRelu())
+
+
+def _experts(config: parts.Config, module: str) -> Experts:
+    parts.require(config, "mlp_bias", False)
+    parts.require(config, "n_shared_experts", 1)
+    count = config.n_routed_experts
+    hidden = config.hidden_size
+    width = config.moe_latent_size or hidden
+    routing = Routing(
+        top_k=config.num_experts_per_tok,
+        scoring="sigmoid",
+        normalized=config.norm_topk_prob,
+        scale=config.routed_scaling_factor,
+        choice_bias=Vector(f"{module}.gate.e_score_correction_bias", count),
+        num_groups=config.n_group,
+        top_groups=config.topk_group,
+    )
+    parts.check_routing(routing, count)
+    each = _mlp(config, f"{module}.experts.{EXPERT}", config.moe_intermediate_size)
+    latent = ExpertLatent(
+        narrow=Linear(f"{module}.fc1_latent_proj", width, hidden),
+        widen=Linear(f"{module}.fc2_latent_proj", hidden, width),
+    )
+    return Experts(
+        router=Linear(f"{module}.gate", count, hidden),
+        routing=routing,
+        template=replace(each, up=replace(each.up, depth=width), down=replace(each.down, features=width)),
+        stacks=(
+            Stack(f"{module}.experts.up_proj", (each.up.module,)),
+            Stack(f"{module}.experts.down_proj", (each.down.module,)),
+        ),
+        shared=_mlp(config, f"{module}.shared_experts", config.moe_shared_expert_intermediate_size),
+        latent=latent if config.moe_latent_size else None,
+    )
