@@ -147,7 +147,10 @@ def architecture_of(
     model = changed(model, Rope, lambda rope: rope.for_length(longest))
     model = with_kv_scales(model, {own_name(model, name) for name in stored})
     settings = quantization_settings(config)
-    return with_encodings(model, Quantization.of(settings), stored) if settings else model
+    if not settings:
+        return model
+    model = with_encodings(model, Quantization.of(settings), stored)
+    return family.as_quantized(model) if hasattr(family, "as_quantized") else model
 
 
 def quantization_settings(config: Any) -> Settings:

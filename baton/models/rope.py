@@ -28,6 +28,7 @@ class Rope:
     short_length: int = 0
     short_frequencies: tuple[float, ...] = ()
     interleaved: bool = False  # a frequency turns two neighbours, and not one dimension of each half
+    spans_head: bool = False  # it turns the first dimensions of each half of the whole head
 
     @classmethod
     def of(cls, parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> "Rope":
@@ -35,7 +36,9 @@ class Rope:
         size = int(head_dim * (parameters.get("partial_rotary_factor") or 1))
         if size % 2 or head_dim % 2 or not 0 < size <= head_dim:
             raise UnsupportedError(f"partial_rotary_factor, with heads of {head_dim},", size / head_dim)
-        exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+        # The proportional rope keeps the first frequencies of one that would turn the whole head.
+        whole = head_dim if parameters["rope_type"] == "proportional" else size
+        exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(whole)
         periods = (parameters["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
         if (kind := parameters["rope_type"]) not in _KINDS:
             raise UnsupportedError("rope_type", kind)
@@ -50,6 +53,8 @@ class Rope:
 
     def order(self, head_dim: int) -> np.ndarray:
         """An order of a head's dimensions in which the kernels can turn all of its first half with its second."""
+        if self.spans_head:
+            return np.arange(head_dim)
         turned = np.arange(2 * len(self.frequencies)).reshape((2, -1), order="F" if self.interleaved else "C")
         others = np.arange(turned.size, head_dim).reshape(2, -1)
         return np.concatenate([turned, others], axis=1).ravel()
@@ -84,6 +89,10 @@ def _default(periods: np.ndarray, *_: Any) -> Rope:
 
 def _linear(periods: np.ndarray, parameters: Mapping[str, Any], factor: float, trained: int) -> Rope:
     return Rope(_floats(1 / periods / factor))
+
+
+def _proportional(periods: np.ndarray, parameters: Mapping[str, Any], *_: Any) -> Rope:
+    return Rope(_floats(1 / periods / parameters.get("factor", 1)), spans_head=True)
 
 
 def _llama3(periods: np.ndarray, parameters: Mapping[str, Any], factor: float, trained: int) -> Rope:
@@ -126,4 +135,11 @@ def _floats(array: np.ndarray) -> tuple[float, ...]:
     return tuple(array.tolist())
 
 
-_KINDS = {"default": _default, "linear": _linear, "llama3": _llama3, "yarn": _yarn, "longrope": _longrope}
+_KINDS = {
+    "default": _default,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "proportional": _proportional,
+}

@@ -123,9 +123,11 @@ def rotate_and_cache(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch, kv_
         queries, keys, values = _alone(qkv[row]).view(-1, head_dim).tensor_split([-2 * num_kv_heads, -num_kv_heads])
         if heads.norm:
             wide = _mean_squares(heads, row, num_kv_heads, head_dim)
-            query_gains, key_gains = heads.norm.values.tensor_split([-num_kv_heads])
+            edges = [len(queries), len(queries) + num_kv_heads]
+            query_gains, key_gains, value_gains = heads.norm.values.tensor_split(edges)
             queries = _norm(queries, Gains(query_gains, heads.norm.eps), wide[0])
             keys = _norm(keys, Gains(key_gains, heads.norm.eps), wide[1])
+            values = _norm(values, Gains(value_gains, heads.norm.eps)) if len(value_gains) else values
         rotated.append(_rotate(queries, heads.angles[position]))
         _write(cache, slot, torch.stack([_rotate(keys, heads.angles[position]), values], 1), kv_scales)
     return torch.stack(rotated).to(query_dtype(cache))

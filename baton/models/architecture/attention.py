@@ -10,7 +10,7 @@ from baton.models.rope import Rope
 class Attention:
     query: Linear  # if `gated`, each head's rows are followed by as many of gates
     key: Linear
-    value: Linear
+    value: Linear  # it may be `key` again. Its heads may be narrower than `head_dim`, and are kept padded to that
     out: Linear
     head_dim: int
     rope: Rope
@@ -20,12 +20,16 @@ class Attention:
     key_norm: Norm | None = None
     sinks: Vector | None = None  # each head's score for a position that has no value
     gated: bool = False  # the output is multiplied by the sigmoid of the gates
+    norms_values: bool = False  # each head of values is normed too, with the keys' eps and without gains
+    value_scale: float = 1.0  # values are multiplied by this before they are kept
     # The keys' scale comes first. The weights' fingerprint covers both, so the model's name leaves them out.
     kv_scales: tuple[KvScale, KvScale] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         query_eps, key_eps = (norm and norm.eps for norm in (self.query_norm, self.key_norm))
         assert query_eps == key_eps, "the runners norm both queries and keys or neither, with one eps"
+        has_head_norms = self.key_norm and self.key_norm.gains.size == self.value_dim == self.head_dim
+        assert has_head_norms or not self.norms_values, "the runners norm values as they norm each head of keys"
 
     @property
     def kept(self) -> Kept:
@@ -33,7 +37,11 @@ class Attention:
 
     @property
     def num_heads(self) -> int:
-        return self.out.depth // self.head_dim
+        return self.out.depth // self.value_dim
+
+    @property
+    def value_dim(self) -> int:
+        return self.value.features // self.num_kv_heads
 
     @property
     def num_kv_heads(self) -> int:

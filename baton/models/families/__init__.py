@@ -3,6 +3,7 @@
 - `ARCHITECTURES`: for each `model_type` that it serves, the class that config.json must name;
 - `describe(config)`: the `Architecture`, from transformers' config. It refuses whatever it would ignore;
 - `describe_mtp(config)`, if its checkpoints have a layer of multi-token prediction: that layer as a drafting head;
+- `as_quantized(model)`, if its quantized checkpoints depart from their format: the model with the true encodings;
 - `KNOWN_AS`, if need be: for a `model_type` that transformers lacks, the one whose config reads it.
 """
 

@@ -91,6 +91,8 @@ def attention(
     bias: bool | None = None,
     head_norms: bool = False,
     rope: Rope | Mapping[str, Any] | None = None,
+    num_kv_heads: int | None = None,
+    value_dim: int | None = None,
     **changes: Any,
 ) -> Attention:
     """With `bias` given, it holds for queries, keys and values alone. `changes` are fields of the result.
@@ -100,19 +102,23 @@ def attention(
     module = module or f"{layer}.self_attn"
     size = head_dim(config)
     hidden = config.hidden_size
-    if config.num_attention_heads % config.num_key_value_heads:
-        raise UnsupportedError("num_key_value_heads", config.num_key_value_heads)
+    num_kv_heads = num_kv_heads or config.num_key_value_heads
+    value_dim = value_dim or size
+    if config.num_attention_heads % num_kv_heads:
+        raise UnsupportedError("num_key_value_heads", num_kv_heads)
     if not isinstance(rope, Rope):
         rope = Rope.of(rope or config.rope_parameters, size, config.max_position_embeddings)
     if size % 2:
         raise UnsupportedError("head_dim", size)
+    if value_dim % 2 or value_dim > size:
+        raise UnsupportedError(f"v_head_dim, with keys of {size},", value_dim)
     out_bias = bias is None and getattr(config, "attention_bias", False)
     bias = bias or out_bias
     usual: dict[str, Any] = {
         "query": Linear(f"{module}.q_proj", config.num_attention_heads * size, hidden, bias),
-        "key": Linear(f"{module}.k_proj", config.num_key_value_heads * size, hidden, bias),
-        "value": Linear(f"{module}.v_proj", config.num_key_value_heads * size, hidden, bias),
-        "out": Linear(f"{module}.o_proj", hidden, config.num_attention_heads * size, out_bias),
+        "key": Linear(f"{module}.k_proj", num_kv_heads * size, hidden, bias),
+        "value": Linear(f"{module}.v_proj", num_kv_heads * value_dim, hidden, bias),
+        "out": Linear(f"{module}.o_proj", hidden, config.num_attention_heads * value_dim, out_bias),
         "head_dim": size,
         "rope": rope,
         "scale": size**-0.5,
@@ -179,13 +185,9 @@ def experts(
     return Experts(Linear(f"{module}.{router}", count, config.hidden_size), routing, each, stacks, shared)
 
 
-def grouped_experts(config: Config, index: int, module: str) -> Mlp | Experts:
-    """A layer's part of DeepSeek's mixture, which other families have taken over."""
-    kinds = getattr(config, "mlp_layer_types", None)  # it lacks the layers of multi-token prediction
-    is_dense = kinds[index : index + 1] not in ([], ["sparse"]) if kinds else index < config.first_k_dense_replace
-    if is_dense:
-        return mlp(config, module)
-    routing = Routing(
+def grouped_routing(config: Config, module: str) -> Routing:
+    """DeepSeek's routing: by sigmoid scores and a bias, from the best groups of experts."""
+    return Routing(
         top_k=config.num_experts_per_tok,
         scoring="sigmoid",
         normalized=config.norm_topk_prob,
@@ -194,6 +196,15 @@ def grouped_experts(config: Config, index: int, module: str) -> Mlp | Experts:
         num_groups=config.n_group,
         top_groups=config.topk_group,
     )
+
+
+def grouped_experts(config: Config, index: int, module: str) -> Mlp | Experts:
+    """A layer's part of DeepSeek's mixture, which other families have taken over."""
+    kinds = getattr(config, "mlp_layer_types", None)  # it lacks the layers of multi-token prediction
+    is_dense = kinds[index : index + 1] not in ([], ["sparse"]) if kinds else index < config.first_k_dense_replace
+    if is_dense:
+        return mlp(config, module)
+    routing = grouped_routing(config, module)
     size = config.moe_intermediate_size
     shared = (
         mlp(config, f"{module}.shared_experts", size * config.n_shared_experts) if config.n_shared_experts else None

@@ -7,6 +7,7 @@ import numpy as np
 
 from baton.models.architecture import Attention, DeltaNet, LatentAttention, Linear, Mamba2
 from baton.models.formats.matrix import Matrix, take
+from baton.models.formats.sharded import ShardedFloat8
 from baton.models.tensors.sharding import Shard
 from baton.models.tensors.weights import Weights
 
@@ -29,6 +30,39 @@ def queries_and_gates(part: Attention, weights: Weights, shard: Shard = Shard())
     both = weights.matrix(part.query, shard.of(part.num_heads, 2 * part.head_dim))
     rows = np.arange(len(both.values)).reshape(-1, 2, part.head_dim)
     return both.rows(rows[:, 0].ravel()), both.rows(rows[:, 1].ravel())
+
+
+def keys_and_values(part: Attention, weights: Weights, shard: Shard = Shard()) -> tuple[Matrix, Matrix]:
+    """Each head of values is padded with zeros to the size of a key."""
+    keys = weights.matrix(part.key, shard.of(part.num_kv_heads, part.head_dim))
+    rows = shard.of(part.num_kv_heads, part.value_dim)
+    values = weights.matrix(part.value, rows)
+    if isinstance(encoding := part.value.encoding, ShardedFloat8):
+        values = encoding.with_borrowed_scales(values, rows, part.value.features, weights.matrix(part.key))
+    if part.value_dim < part.head_dim:
+        values = values.rows(places(shard.count(part.num_kv_heads), part.value_dim, part.head_dim))
+    return keys, values
+
+
+def head_gains(part: Attention, weights: Weights, shard: Shard = Shard()) -> np.ndarray:
+    """Return the gains of the rank's heads that are normed, as [heads, head_dim]: queries, then keys, then values."""
+    if not (part.query_norm and part.key_norm):
+        return np.zeros((0, part.head_dim), np.float32)
+    gains = [(weights.gains(part.query_norm), part.num_heads), (weights.gains(part.key_norm), part.num_kv_heads)]
+    if part.norms_values:
+        gains.append((np.ones(1, np.float32), part.num_kv_heads))
+    return np.concatenate([np.resize(each, (count, part.head_dim))[shard.of(count)] for each, count in gains])
+
+
+def cache_divisors(part: Attention, weights: Weights, shard: Shard = Shard()) -> np.ndarray | None:
+    """Return what the rank's [KV heads, (keys, values)] are divided by as they are kept, or None for all ones."""
+    scales = weights.kv_scales(part.kv_scales)
+    if scales is None and part.value_scale == 1:
+        return None
+    if scales is None:
+        scales = np.ones((part.num_kv_heads, 2), np.float32)
+    divisors: np.ndarray = scales[shard.of(part.num_kv_heads)] / np.array([1, part.value_scale], np.float32)
+    return divisors
 
 
 def head_matrices(part: LatentAttention, weights: Weights, shard: Shard = Shard()) -> tuple[np.ndarray, np.ndarray]:

@@ -18,8 +18,8 @@ from tests.support.wrappers import WITH_VISION
 TOKENS = list(range(5, 45))
 
 
-def assert_matches(folder, expected):
-    runner = make_runner(describe(str(folder)), kv_dtype="float32")
+def assert_matches(folder, expected, **settings):
+    runner = make_runner(describe(str(folder)), kv_dtype="float32", **settings)
     np.testing.assert_allclose(all_logits(runner, TOKENS), expected, atol=1e-3)
 
 
@@ -55,6 +55,9 @@ def test_mimo_7b_is_a_qwen2_with_a_layer_that_is_left_out(tmp_path):
     [
         ("minimax-m2", "qk_norm_type", "per_head"),
         ("minimax-m2", "attn_type_list", [1, 0]),
+        ("mimo-v2", "hybrid_layer_pattern", [1, 0]),
+        ("mimo-v2", "add_full_attention_sink_bias", True),
+        ("mimo-v2", "v_head_dim", 16),
         ("minimax-m2", "shared_intermediate_size", 16),
     ],
 )
@@ -62,3 +65,34 @@ def test_a_key_that_would_change_the_answers_is_refused(tmp_path, family, key, v
     change(Path(save_tiny_model(tmp_path, **FAMILIES[family]), "config.json"), **{key: value})
     with pytest.raises(StartupError, match=key):
         describe(str(tmp_path))
+
+
+def quantize_as_xiaomi(tensors, num_shards, block):
+    """Quantize each rank's fused keys and values of layer 1. Return the tensors to store, and those they stand for."""
+    key, value = (f"model.layers.1.self_attn.{name}_proj.weight" for name in "kv")
+    key_rows = len(tensors[key]) // num_shards
+    fused = torch.cat([tensors[name].float().unflatten(0, (num_shards, -1)) for name in (key, value)], 1)
+    scales = torch.max_pool2d(fused.abs(), block, ceil_mode=True) / 448
+    spread = torch.kron(scales, torch.ones(1, *block))[:, : fused.shape[1], : fused.shape[2]]
+    codes = (fused / spread).to(torch.float8_e4m3fn)
+
+    def apart(rows, edge, end=""):
+        parts = zip((key, value), rows.tensor_split([edge], 1), strict=True)
+        return {name + end: part.flatten(0, 1).contiguous() for name, part in parts}
+
+    stored = apart(codes, key_rows) | apart(scales, -(-key_rows // block[0]), "_scale_inv")
+    return tensors | stored, tensors | apart(codes.float() * spread, key_rows)
+
+
+@pytest.mark.parametrize("degree", [1, 4])
+def test_mimo_v2s_values_take_the_scales_of_the_keys_in_their_block(tmp_path, degree):
+    """With blocks of 64 rows, keys of 96 and values of 64 lie as the real 192 and 128 do in blocks of 128."""
+    save_tiny_model(tmp_path, **FAMILIES["mimo-v2-wide"] | {"v_head_dim": 64})
+    tensors = load_file(tmp_path / "model.safetensors")
+    assert "model.layers.0.self_attn.attention_sink_bias" in tensors
+    stored, widened = quantize_as_xiaomi(tensors, num_shards=2, block=(64, 32))
+    save_file(widened, tmp_path / "model.safetensors")
+    expected = reference_logits(load_reference(tmp_path), TOKENS)
+    save_file(stored, tmp_path / "model.safetensors")
+    change(tmp_path / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [64, 32]})
+    assert_matches(tmp_path, expected, tensor_parallel_size=degree)

@@ -38,7 +38,13 @@ class Paging(NamedTuple):
         num_heads = shard.count(layer.num_heads)
         if isinstance(layer, LatentAttention):
             return cls(block_size, LATENT_ROWS // latent_sharing(num_heads))
-        return cls(block_size, max(ATTENTION_ROWS * shard.count(layer.kept.num_heads) // num_heads, 1))
+        rows = attention_rows(layer.kept.shape[1])
+        return cls(block_size, max(rows * shard.count(layer.kept.num_heads) // num_heads, 1))
+
+
+def attention_rows(head_dim: int) -> int:
+    """Heads as wide as Gemma 4's 512 take the registers that a latent does."""
+    return ATTENTION_ROWS if head_dim <= 256 else LATENT_ROWS
 
 
 def latent_sharing(num_heads: int) -> int:

@@ -70,7 +70,7 @@ class Parts(NamedTuple):
 class Heads(NamedTuple):
     """What becomes of a layer's queries, keys and values between their matmul and the cache. All is float32."""
 
-    norm: Gains | None  # [heads + KV heads, head_dim]
+    norm: Gains | None  # [heads + KV heads, head_dim], and then as many KV heads again if values are normed
     angles: Tensor  # [positions, (cos, sin), the start of half a head]: the rest is not turned
     # [ranks, rows, heads + KV heads]: each rank's `head_squares`, if a norm spans all heads and not each alone.
     squares: Tensor | None = None

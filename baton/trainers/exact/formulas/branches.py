@@ -68,8 +68,7 @@ class Formulas:
 
     def norm(self, part: Norm, values: Tensor) -> Tensor:
         gains = (self._tensors[part.gains.name].float() + part.offset) * part.scale
-        runs = values.float().unflatten(-1, (-1, part.gains.size))
-        return torch.flatten(runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + part.eps) * gains, -2)
+        return torch.flatten(_unit_runs(values, part.gains.size, part.eps) * gains, -2)
 
     def router_logits(self, part: Branch, hidden: Tensor) -> Tensor:
         """Return those of a branch with experts, for a trainer's loss that balances them. No logprob reads these."""
@@ -139,7 +138,9 @@ class Formulas:
         if part.query_norm and part.key_norm:
             queries = self.norm(part.query_norm, queries)
             keys = self.norm(part.key_norm, keys)
-        queries, keys, values = (each.unflatten(1, (-1, part.head_dim)) for each in (queries, keys, values))
+            values = _unit_runs(values, part.value_dim, part.key_norm.eps).flatten(1) if part.norms_values else values
+        queries, keys = (each.unflatten(1, (-1, part.head_dim)) for each in (queries, keys))
+        values = values.unflatten(1, (-1, part.value_dim)) * part.value_scale
         attended = self._attend(
             self._rotated(part.rope, queries),
             self._as_kept(self._rotated(part.rope, keys)),
@@ -225,6 +226,9 @@ class Formulas:
         """The dimensions of a head come back in another order, which changes no product of a query and a key."""
         cos, sin = angles_on(heads.device, rope, self._sequences.max_positions)[self._sequences.positions].split(1, 1)
         half = len(rope.frequencies)
+        if rope.spans_head:  # bring the start of each half to the front
+            halves = heads.unflatten(2, (2, -1))
+            heads = torch.cat([halves[..., :half].flatten(2), halves[..., half:].flatten(2)], 2)
         turned, others = heads.split([2 * half, heads.shape[2] - 2 * half], 2)
         x, y = turned.unflatten(2, (half, 2)).unbind(3) if rope.interleaved else turned.chunk(2, 2)
         return torch.cat([x * cos - y * sin, y * cos + x * sin, others], 2)
@@ -256,6 +260,12 @@ class Formulas:
 
     def _by_sequence(self, *rows: Tensor) -> list[tuple[Tensor, ...]]:
         return list(zip(*(each.split(self._sequences.lengths) for each in rows), strict=True))
+
+
+def _unit_runs(values: Tensor, size: int, eps: float) -> Tensor:
+    """Cut the last axis into runs of `size`, and divide each by its root mean square."""
+    runs = values.float().unflatten(-1, (-1, size))
+    return runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps)
 
 
 def _expert_weights(routing: Routing, logits: Tensor, experts: Tensor) -> Tensor:

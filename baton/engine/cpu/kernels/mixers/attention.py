@@ -41,7 +41,7 @@ _RUN = 4 * STRIP  # positions whose values stay in the first-level cache while e
 
 
 class HeadNorms(NamedTuple):
-    gains: np.ndarray  # [heads + kv heads, padded head_dim]; no rows if there are no norms of single heads
+    gains: np.ndarray  # [the first heads of a row, padded head_dim]; no rows if there are no norms of single heads
     head_dim: int
     eps: float
 

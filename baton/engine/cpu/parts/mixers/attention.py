@@ -16,7 +16,7 @@ from baton.engine.cpu.parts.mixers.base import (
 from baton.engine.cpu.program import Program
 from baton.models.architecture import Attention
 from baton.models.formats.matrix import Matrix, take
-from baton.models.tensors.arranging import queries_and_gates
+from baton.models.tensors.arranging import cache_divisors, head_gains, keys_and_values, queries_and_gates
 
 
 class PackedAttention(PackedMixer):
@@ -26,35 +26,26 @@ class PackedAttention(PackedMixer):
         weights = loader.weights
         shard = loader.shard
         halves = padded_halves(part.head_dim)
+        of_outputs = padded_halves(part.value_dim)
         self._size = len(halves)
+        self._output_size = len(of_outputs)
+        of_values = np.pad(of_outputs, (0, self._size - self._output_size), constant_values=-1)
         self._num_kv_heads = shard.count(part.num_kv_heads)
         num_turned = self._num_heads + self._num_kv_heads
-        num_others = self._num_kv_heads + self._num_heads * part.gated
-        features = order_of_heads(
-            [rotation_order(part.rope, part.head_dim)] * num_turned + [halves] * num_others, part.head_dim
-        )
+        orders = [rotation_order(part.rope, part.head_dim)] * num_turned + [of_values] * self._num_kv_heads
+        features = order_of_heads(orders + [halves] * self._num_heads * part.gated, part.head_dim)
         self._width = len(features)
         queries, gates = queries_and_gates(part, weights, shard)
-        kv_rows = shard.of(part.num_kv_heads, part.head_dim)
-        keys, values = (weights.matrix(each, kv_rows) for each in (part.key, part.value))
+        keys, values = keys_and_values(part, weights, shard)
         qkv = Matrix.join([queries, keys, values, *([gates] if gates else [])])
         self._qkv = loader.pack(qkv, features, loader.residual_columns(part.query.depth))
-        self._out = loader.pack_sliced(part.out, order_of_heads([halves] * part.num_heads, part.head_dim))
+        self._out = loader.pack_sliced(part.out, order_of_heads([of_outputs] * part.num_heads, part.value_dim))
         self._sinks = weights.vector(part.sinks)[shard.of(part.num_heads)] if part.sinks else None
         kv_scales = weights.kv_scales(part.kv_scales)
         self._kv_scales = None if kv_scales is None else kv_scales[shard.of(part.num_kv_heads)]
-        self._gains = self._gains_of_heads(features[: num_turned * self._size])
-
-    def _gains_of_heads(self, features: np.ndarray) -> np.ndarray:
-        """Return the norms' gains for the rank's query and key heads, as [heads, padded size]. There may be none."""
-        part = self._part
-        if not (part.query_norm and part.key_norm):
-            return np.zeros((0, self._size), np.float32)
-        gains = [
-            np.resize(self._loader.weights.gains(norm), (count, part.head_dim))[self._loader.shard.of(count)]
-            for norm, count in ((part.query_norm, part.num_heads), (part.key_norm, part.num_kv_heads))
-        ]
-        return take(np.concatenate(gains).ravel(), features).reshape(-1, self._size)
+        self._divisors = cache_divisors(part, weights, shard)
+        gains = head_gains(part, weights, shard)
+        self._gains = take(gains.ravel(), features[: len(gains) * self._size]).reshape(-1, self._size)
 
     def _write_norms(self, program: Program, qkv: np.ndarray) -> attention.HeadNorms:
         """Write the phases of norms that span all heads. Return those of single heads, which the rotation applies."""
@@ -90,12 +81,12 @@ class PackedAttention(PackedMixer):
             angles=angles,
             num_heads=self._num_heads,
             scale=float(part.scale),
-            kv_scales=np.zeros((0, 2), np.float32) if self._kv_scales is None else self._kv_scales,
+            kv_scales=np.zeros((0, 2), np.float32) if self._divisors is None else self._divisors,
             layer=self._layer,
         )
         program.for_rows(attention.rotate_and_cache, rotation)
         self._after_cache_write(program)
-        attending = self._attending(program, part, qkv, (self._size, self._size))
+        attending = self._attending(program, part, qkv, (self._size, self._output_size))
         attending = attending._replace(
             window=part.window,
             sinks=attending.sinks if self._sinks is None else self._sinks,

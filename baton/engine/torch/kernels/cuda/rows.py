@@ -175,6 +175,7 @@ def _rotate_and_cache(
     eps: float,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    NORMED_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     TURNED: tl.constexpr,
@@ -200,8 +201,10 @@ def _rotate_and_cache(
             of_keys = _in_head_order(first + HEADS, KV_COPIES * rank_stride, RANKS // KV_COPIES, KV_HEADS)
             mean = tl.where(is_query, of_queries, of_keys / (RANKS // KV_COPIES * KV_HEADS * 2 * HALF))
         scale = tl.rsqrt(mean + eps)
-        normed = inside & (heads < HEADS + KV_HEADS)
+        normed = inside & (heads < NORMED_HEADS)
         u, v = x * scale * tl.load(gains + at, normed, 0.0), y * scale * tl.load(gains + at + HALF, normed, 0.0)
+        if NORMED_HEADS > HEADS + KV_HEADS:  # the values are among them
+            x, y = u, v
     u, v = _turn(u, v, angles, tl.load(positions + row), dims, TURNED)
     x, y = tl.where(is_value, x, u), tl.where(is_value, y, v)
 
@@ -239,6 +242,7 @@ def rotate_and_cache(qkv: Tensor, heads: Heads, cache: Tensor, batch: Batch, kv_
         eps,
         HEADS=queries.shape[1],
         KV_HEADS=num_kv_heads,
+        NORMED_HEADS=0 if gains is None else len(gains),
         HALF=head_dim // 2,
         PADDED_HALF=triton.next_power_of_2(head_dim // 2),
         TURNED=heads.angles.shape[2],

@@ -8,6 +8,7 @@ With many rows, a program merges its segments as it goes. With few, that would l
 the segments go to different programs and a second kernel merges them, by the same formula.
 
 A latent is a key's first part and its value at once. The rest of that key, `ROTATED` wide, follows it.
+A key that is wider than its value is read in the same two parts, and the value is kept padded to the key's width.
 """
 
 import math
@@ -18,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.engine.torch.kernels.batch import ATTENTION_ROWS, LATENT_ROWS, Batch, latent_sharing
+from baton.engine.torch.kernels.batch import ATTENTION_ROWS, LATENT_ROWS, Batch, attention_rows, latent_sharing
 from baton.engine.torch.kernels.cuda import float8, limits
 from baton.engine.torch.kernels.cuda.tuning import launch_best
 from baton.models.architecture import NO_WINDOW
@@ -98,6 +99,7 @@ def _attend(
     PADDED: tl.constexpr,
     ROTATED: tl.constexpr,
     PADDED_ROTATED: tl.constexpr,
+    IS_LATENT: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
@@ -143,11 +145,12 @@ def _attend(
             keys = _read(rows + dims, written[:, None] & (dims < HEAD_DIM))
             scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
             if ROTATED > 0:
-                values = keys
                 rest = _read(rows + more, written[:, None] & (more < HEAD_DIM + ROTATED))
                 scores = tl.dot(rotated, tl.trans(rest), scores, input_precision="ieee")
+            if IS_LATENT:
+                values = keys
             else:
-                values = _read(rows + dims + BLOCK_SIZE * HEAD_DIM, written[:, None] & (dims < HEAD_DIM))
+                values = _read(rows + dims + BLOCK_SIZE * (HEAD_DIM + ROTATED), written[:, None] & (dims < HEAD_DIM))
             scores *= scale
             scores = tl.where((at[None, :] <= own) & (at[None, :] > own - window), scores, -float("inf"))
             top = tl.maximum(peak, tl.max(scores, 1))
@@ -211,10 +214,12 @@ def attend(
     kv_scales: Tensor | None = None,
 ) -> None:
     num_rows, num_heads, head_dim = out.shape
-    _, num_groups, _, block_size, width = cache.shape
+    _, num_groups, num_parts, block_size, width = cache.shape
     block_stride, head_stride = cache.stride()[:2]
-    rows = max(ATTENTION_ROWS, triton.next_power_of_2(num_heads // num_groups))
-    if rotated := width - head_dim:  # groups of heads all read the one latent
+    rows = max(attention_rows(width), triton.next_power_of_2(num_heads // num_groups))
+    rotated = width - head_dim
+    is_latent = num_parts == 1
+    if is_latent:  # groups of heads all read the one latent
         num_groups = num_heads // latent_sharing(num_heads)
         head_stride = 0
         rows = LATENT_ROWS
@@ -248,6 +253,7 @@ def attend(
             SHARING=sharing,
             ROTATED=rotated,
             PADDED_ROTATED=max(triton.next_power_of_2(rotated), 16),
+            IS_LATENT=is_latent,
             BLOCK_SIZE=block_size,
             ROWS=rows,
             TILE=tile,
