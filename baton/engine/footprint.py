@@ -11,11 +11,21 @@ from baton.config import EngineConfig
 from baton.config.options import OptionError
 from baton.engine.core.collectors import MAX_DEVICE_ROWS
 from baton.engine.devices import count_gpus, gpu_memory_bytes
-from baton.engine.runner import GRAPH_ROWS
+from baton.engine.runner import GRAPH_ROWS, MAX_INDEX_SCORES
 from baton.engine.sampling.sampler import MAX_SLOTS
 from baton.errors import StartupError
 from baton.models.adapters import values_per_rank
-from baton.models.architecture import Architecture, Attention, Experts, LatentAttention, Mixer, Mlp, Recurrent
+from baton.models.architecture import (
+    Architecture,
+    Attention,
+    Experts,
+    Indexer,
+    LatentAttention,
+    Mixer,
+    Mlp,
+    Recurrent,
+    parts_of,
+)
 from baton.models.caches import Cache, blocks_within, caches_of
 from baton.models.stages import Stage, check_stages
 from baton.models.tensors.sharding import check_degree, rank_block_bytes, rank_weight_bytes, whole_bytes
@@ -187,6 +197,8 @@ def rank_bytes(model: Architecture, config: EngineConfig, degree: int, stage: St
     inner = max(_widest(model.branches[index].body, degree) for index in stage.branches(model))
     num_rows = config.token_budget + config.max_batch_size + GRAPH_ROWS[-1]
     buffers = num_rows * 2 * width * (inner + (4 + degree) * model.hidden_size)
+    if any(parts_of(model, Indexer)):
+        buffers += 4 * MAX_INDEX_SCORES
     if stage.count > 1:  # the residual stream comes in and goes out as float32
         buffers += num_rows * 2 * 4 * model.hidden_size
     if stage.is_last:
@@ -201,7 +213,9 @@ def _widest(body: Mixer | Mlp | Experts, degree: int) -> int:
         each = body.template.down
         return body.routing.top_k * (each.depth + each.features) + 4 * body.count + each.features
     if isinstance(body, LatentAttention):
-        return (body.query.features + 3 * body.num_heads * body.latent.features) // degree + body.query.depth
+        of_heads = (body.query.features + 3 * body.num_heads * body.latent.features) // degree
+        of_indexer = 2 * body.indexer.query.features if body.indexer else 0
+        return of_heads + body.query.depth + of_indexer + 2 * (body.top_k or 0)  # a chosen position is an int32
     if isinstance(body, Recurrent):
         return 6 * (body.key.features + body.value.features) // degree
     return 5 * body.query.features // degree if isinstance(body, Attention) else body.down.depth // degree

@@ -9,6 +9,7 @@ from baton.models.caches import Cache
 from baton.models.description import ModelDescription
 from baton.models.tensors.weights import Weights
 
+MAX_INDEX_SCORES = 2**26  # that a GPU holds at once. An indexer takes a step with more in groups of rows
 MAX_HEAD_ROWS = 1024  # in one step of a drafting head
 # On a GPU, a step of up to this many rows is padded to the next size and replays a graph.
 # A larger one keeps the GPU busy for longer than Python takes to launch its kernels.

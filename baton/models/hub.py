@@ -141,7 +141,7 @@ def architecture_of(
         raise UnsupportedError("architectures", config.architectures)
     text = config.get_text_config()
     if as_mtp and not hasattr(family, "describe_mtp"):
-        raise StartupError(f"--speculation mtp needs DeepSeek V3, GLM-4.5 or Qwen3.5, and this is {config.model_type}")
+        raise StartupError(f"--speculation mtp needs a family that predicts several tokens, not {config.model_type}")
     model: Architecture = family.describe_mtp(text) if as_mtp else family.describe(text)
     longest = max_model_len or model.max_positions or 0
     model = changed(model, Rope, lambda rope: rope.for_length(longest))

@@ -7,7 +7,7 @@ it is within a stage. So stages change no bit.
 from dataclasses import dataclass, replace
 
 from baton.config.options import OptionError
-from baton.models.architecture import Architecture, Mixer, Tap, keepers_of
+from baton.models.architecture import Architecture, LatentAttention, Mixer, Tap, keepers_of
 from baton.models.caches import Cache
 
 
@@ -34,8 +34,7 @@ class Stage:
         The first stages take the layers that are left over, because the last one has the head too. So 61 layers
         become 16, 15, 15 and 15.
         """
-        starts = [index for index, branch in enumerate(model.branches) if isinstance(branch.body, Mixer)]
-        edges = [0, *starts[1:], len(model.branches)]
+        edges = [0, *_starts(model)[1:], len(model.branches)]
         each, left_over = divmod(len(edges) - 1, self.count)
         first, stop = (index * each + min(index, left_over) for index in (self.index, self.index + 1))
         return range(edges[first], edges[stop])
@@ -60,6 +59,17 @@ class Stage:
         return tuple(replace(cache, layers=tuple(cache.layers[at] for at in own)) for cache, own in parts if own)
 
 
+def _starts(model: Architecture) -> list[int]:
+    """Return the branches with which a stage can start. A layer that shares a choice stays with its indexer."""
+    return [
+        index
+        for index, body in enumerate(branch.body for branch in model.branches)
+        if isinstance(body, Mixer) and not (isinstance(body, LatentAttention) and body.shares_choice)
+    ]
+
+
 def check_stages(model: Architecture, count: int) -> None:
     if count > len(model.mixers):
         raise OptionError("pipeline_parallel_size", f"is {count}, but the model has only {len(model.mixers)} layers")
+    if count > (most := len(_starts(model))):
+        raise OptionError("pipeline_parallel_size", f"is {count}, but only {most} layers have an indexer of their own")

@@ -114,6 +114,10 @@ def call_every_kernel(dtype=torch.bfloat16):
         Latents(empty(1, 32, 512), empty(1, 32, 64), empty(1, 576)), gains, angles, cache, batch, floats
     )
     cuda.attend(queries, cache, batch, 2**30, 0.1, empty(1, 32, 512))
+    index_keys = empty(1, 1, 1, 16, 128, dtype=torch.float16)
+    index_queries = cuda.index_and_cache(empty(1, 64, 128), empty(1, 128), gains, floats, angles, index_keys, batch)
+    chosen = cuda.choose_entries(index_queries, floats, index_keys, batch, 2048)
+    cuda.attend(queries, cache, batch, 2**30, 0.1, empty(1, 32, 512), chosen=chosen)
     call_recurrent_kernels(batch)
     slots = empty(1, dtype=torch.int64)
     sampling.argmax(floats, slots, floats)

@@ -144,6 +144,32 @@ def join_and_cache(
     return torch.stack(queries).to(query_dtype(cache))
 
 
+def index_and_cache(
+    queries: Tensor, keys: Tensor, norm: Gains, bias: Tensor, angles: Tensor, cache: Tensor, batch: Batch
+) -> Tensor:
+    turned = []
+    for row, (position, slot) in enumerate(zip(batch.positions.tolist(), batch.slots.tolist(), strict=True)):
+        key = _alone(keys[row])
+        _write(cache, slot, _rotate(_norm(key - _sum(key) / len(key), norm) + bias, angles[position]))
+        turned.append(_rotate(_alone(queries[row]), angles[position]))
+    return torch.stack(turned).to(query_dtype(cache))
+
+
+def choose_entries(
+    queries: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, top_k: int, stride: int = 1
+) -> Tensor:
+    block_size = cache.shape[3]
+    chosen = batch.positions.new_zeros(len(queries), top_k)
+    for first_row, num_tokens, first_position, table in batch.spans.tolist():
+        for row, position in enumerate(range(first_position, first_position + num_tokens), first_row):
+            seen = torch.arange((position + 1) // stride, device=cache.device)
+            keys = cache[batch.tables[table + seen // block_size], 0, 0, seen % block_size].float()
+            scores = _sum(_sum(keys[:, None] * _alone(queries[row])).relu() * head_weights[row])
+            best = scores.sort(descending=True, stable=True).indices[:top_k]
+            chosen[row, : len(best)] = best.sort().values
+    return chosen
+
+
 def keep_tap(hidden: Tensor, cache: Tensor, batch: Batch) -> None:
     for row, slot in zip(hidden, batch.slots.tolist(), strict=True):
         _write(cache, slot, row)
@@ -163,11 +189,14 @@ def attend(
     out: Tensor,
     sinks: Tensor | None = None,
     kv_scales: Tensor | None = None,
+    chosen: Tensor | None = None,
 ) -> None:
     _, num_kv_heads, _, block_size, head_dim = cache.shape
     for first_row, num_tokens, first_position, table in batch.spans.tolist():
         for row, position in enumerate(range(first_position, first_position + num_tokens), first_row):
             seen = torch.arange(max(position + 1 - window, 0), position + 1, device=cache.device)
+            if chosen is not None:
+                seen = chosen[row, : position + 1].long()
             kept = cache[batch.tables[table + seen // block_size], :, :, seen % block_size].float().permute(2, 1, 0, 3)
             if kv_scales is not None:
                 kept = kept * kv_scales.T[: len(kept), :, None, None]

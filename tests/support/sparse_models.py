@@ -42,7 +42,7 @@ SPARSE_FAMILIES = {
         "family": "glm_moe_dsa",
         **_NARROW,
         **_LARGE_INDEXER,
-        "index_topk": 13,
+        "index_topk": 9,
         "num_hidden_layers": 4,
         "indexer_types": ["full", "shared", "full", "shared"],
         "mlp_layer_types": ["dense", "sparse", "dense", "sparse"],

@@ -156,7 +156,7 @@ class Decoder:
         kernels = self._kernels
         batch = batches[0]
         rows = RowShare(group, len(batch.token_ids), self._model.hidden_size)
-        step = LayerContext(kernels, batches, pools, rows, self._share.num_addends, self.adapters)
+        step = LayerContext(kernels, batches, pools, rows, self._share.num_addends, self.adapters, chosen=[])
         dtype = self._share.like.dtype
         hidden = self.new_stream(rows.num_own)
         parts, first_inputs = self._start(batch, rows, given)

@@ -78,7 +78,7 @@ def rank_weight_bytes(model: Architecture, degree: int, float_bytes: float, stag
     num_parts |= dict.fromkeys(parts_of(tuple(experts.latent for experts in mixtures), Linear), 1)
     num_parts |= dict.fromkeys(counts, 1)
     for latent in parts_of(model, LatentAttention):
-        num_parts |= dict.fromkeys([latent.latent, latent.query_down], 1)
+        num_parts |= dict.fromkeys([latent.latent, latent.query_down, *parts_of(latent.indexer, Linear)], 1)
     for attention in parts_of(model, Attention):
         num_parts |= dict.fromkeys([attention.key, attention.value], min(degree, attention.num_kv_heads))
     total = 0

@@ -26,9 +26,10 @@ from baton.engine.cpu.memory import Arena, round_up
 from baton.engine.cpu.model import PackedBranch
 from baton.engine.cpu.packing import Packer
 from baton.engine.cpu.parts.mixers.base import span_tokens
+from baton.engine.cpu.parts.mixers.indexer import chosen_in
 from baton.engine.cpu.program import Exchange, Program
 from baton.engine.cpu.rows import RowArranger
-from baton.models.architecture import Architecture, Branch, Experts, Linear, Norm, parts_of
+from baton.models.architecture import Architecture, Branch, Experts, LatentAttention, Linear, Norm, parts_of
 from baton.models.caches import Cache
 from baton.models.formats.dtypes import kv_dtype_name, numpy_dtype
 from baton.models.rope import Rope
@@ -72,7 +73,7 @@ class CpuForward:
         return embeddings.float()
 
     def branch(
-        self, part: Branch, tensors: Tensors, hidden: Tensor, sequences: Sequences
+        self, part: Branch, tensors: Tensors, hidden: Tensor, sequences: Sequences, chosen: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         caches = sequences.caches_for(part, self._model)
         pools = [
@@ -83,9 +84,11 @@ class CpuForward:
         with self._turn:
             loader = self._start(tensors, sequences, caches, pools)
             PackedBranch(part, loader).write(self._program, self._hidden)
-            self._run(loader, hidden, sequences, self._hidden, outputs)
+            if chosen is None and isinstance(part.body, LatentAttention) and part.body.top_k:
+                chosen = torch.zeros(len(hidden), part.body.top_k, dtype=torch.int32)
+            self._run(loader, hidden, sequences, self._hidden, outputs, chosen)
         if not isinstance(part.body, Experts):
-            return outputs, None
+            return outputs, chosen
         (cache,) = caches
         by_slot = torch.from_numpy(pools[0]).view(cache.num_blocks * cache.span, -1)
         return outputs, by_slot[sequences.slots(cache.span), : part.body.routing.top_k].long()
@@ -131,9 +134,18 @@ class CpuForward:
         return loader
 
     def _run(
-        self, loader: "_Loader", inputs: Tensor, sequences: Sequences, results: np.ndarray, outputs: Tensor
+        self,
+        loader: "_Loader",
+        inputs: Tensor,
+        sequences: Sequences,
+        results: np.ndarray,
+        outputs: Tensor,
+        chosen: Tensor | None = None,
     ) -> None:
-        """Run the program on the inputs, a step at a time, and copy each step's `results` to the outputs."""
+        """Run the program on the inputs, a step at a time, and copy each step's `results` to the outputs.
+
+        A step finds its rows of `chosen` where an indexer leaves them, and any new choice is copied back.
+        """
         program = self._program
         phases = program.compile()
         adapters = {}
@@ -142,12 +154,18 @@ class CpuForward:
             adapters[ADAPTER] = self._adapter
         arranger = RowArranger(loader.caches, self._span_tokens)
         steps = sequences.steps([cache.span for cache in loader.caches], _STEP_ROWS, has_adapter=bool(adapters))
-        for chunks, given, out in zip(steps, inputs.split(_STEP_ROWS), outputs.split(_STEP_ROWS), strict=True):
+        lists = np.zeros((len(inputs), 0), np.int32) if chosen is None else as_array(chosen)
+        listed = chosen_in(program, lists.shape[1]) if lists.size else lists
+        pieces = zip(steps, inputs.split(_STEP_ROWS), outputs.split(_STEP_ROWS), strict=True)
+        for index, (chunks, given, out) in enumerate(pieces):
+            own_lists = lists[index * _STEP_ROWS : (index + 1) * _STEP_ROWS]
+            listed[: len(given)] = own_lists
             results[: len(given)] = 0
             self._hidden[: len(given), given.shape[1] :] = 0  # a NaN may have passed through the padding
             self._hidden[: len(given), : given.shape[1]] = as_array(given)
             _, rows = arranger.arrange(chunks, adapters)
             self._step(phases, rows)
+            own_lists[:] = listed[: len(given)]
             out.copy_(torch.from_numpy(results[: len(out), : out.shape[1]]))
 
     def _step(self, phases: np.ndarray, rows: step.StepRows) -> None:

@@ -51,7 +51,7 @@ class GpuForward:
         return rounded(embeddings, self._dtype)
 
     def branch(
-        self, part: Branch, tensors: Tensors, hidden: Tensor, sequences: Sequences
+        self, part: Branch, tensors: Tensors, hidden: Tensor, sequences: Sequences, chosen: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         caches = sequences.caches_for(part, self._model)
         pools = [self._pool(cache, hidden) for cache in caches]
@@ -63,11 +63,16 @@ class GpuForward:
             adapters.load(0, share.weights.adapter())
         outputs = hidden.detach().clone(memory_format=torch.contiguous_format)
         steps = _steps(sequences, tuple(Paging.of(cache, degree=1) for cache in caches), adapters is not None)
-        for (packed, shape), rows in zip(steps, outputs.split(_STEP_ROWS), strict=True):
+        by_step: list[Tensor] = []  # the tokens that sparse attention has read
+        for index, ((packed, shape), rows) in enumerate(zip(steps, outputs.split(_STEP_ROWS), strict=True)):
+            shared = [] if chosen is None else [chosen.split(_STEP_ROWS)[index]]
             batches = Batch.views(packed, shape, sequences.max_positions)
-            step = LayerContext(self._kernels, batches, pools, RowShare(Alone(), *rows.shape), None, adapters)
+            step = LayerContext(self._kernels, batches, pools, RowShare(Alone(), *rows.shape), None, adapters, shared)
             parts = branch.body.forward(self._normed(rows, branch.before), step)
             self._kernels.add_and_norm(rows, parts._replace(norm=branch.after, scale=branch.scale), None, self._dtype)
+            by_step += step.chosen
+        if by_step:
+            return outputs, torch.cat(by_step) if chosen is None else chosen
         if not isinstance(part.body, Experts):
             return outputs, None
         return outputs, pools[0].view(-1, part.body.routing.top_k)[sequences.slots(caches[0].span)].long()

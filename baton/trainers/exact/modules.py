@@ -23,7 +23,7 @@ from baton.models.architecture import Architecture, Branch, Experts
 from baton.models.tensors.inventory import without_wrappers
 from baton.trainers.exact import coverage, operations
 from baton.trainers.exact.formulas.branches import Formulas
-from baton.trainers.exact.operations import Forward, Part
+from baton.trainers.exact.operations import ChosenTokens, Forward, Part
 from baton.trainers.exact.sequences import Sequences
 from baton.trainers.exact.tensors import Finder
 
@@ -36,6 +36,7 @@ class _Pass:
 
     sequences: Sequences
     needs_router_logits: bool
+    chosen: ChosenTokens
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,16 @@ class Unit:
             tensors = finder.find(module, rows.device)
             if given.needs_router_logits and isinstance(part, Branch) and isinstance(part.body, Experts):
                 router_logits.append(Formulas(tensors, sequences, self.forward.precision).router_logits(part, rows))
-            rows = operations.compute(self.forward, part, tensors, rows, sequences)
+            rows = operations.compute(self.forward, part, tensors, rows, sequences, given.chosen)
         return _sealed(rows), *router_logits
 
     @torch.compiler.disable
     def head(self, module: nn.Module, rows: Tensor, given: Any = None) -> Tensor:
         ((part, finder),) = self.parts
         sequences = self._own(given).sequences
-        return operations.compute(self.forward, part, finder.find(module, rows.device), _unsealed(rows), sequences)
+        return operations.compute(
+            self.forward, part, finder.find(module, rows.device), _unsealed(rows), sequences, given.chosen
+        )
 
     def _own(self, given: Any) -> _Pass:
         if not isinstance(given, _Pass):
@@ -124,7 +127,7 @@ def patched_forward(
     coverage.check_modules(self, model)
     if output_router_logits is None:
         output_router_logits = getattr(config, "output_router_logits", False)
-    given = _Pass(sequences, needs_router_logits=bool(output_router_logits))
+    given = _Pass(sequences, needs_router_logits=bool(output_router_logits), chosen=ChosenTokens())
 
     embedding, *layers, head = patch.bind(self)
     rows = _sealed(embedding(input_ids.flatten()[sequences.places]) * model.embedding_scale)

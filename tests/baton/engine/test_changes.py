@@ -30,6 +30,7 @@ ADAPTERS = {  # by family
     "qwen3-moe": {"target_modules": ATTENTION, "use_rslora": True},
     "phi3": {"layers_to_transform": [1], "target_modules": ["qkv_proj", "gate_up_proj"]},
     "deepseek-v3": {"target_modules": r".*(q_[ab]_proj|with_mqa|o_proj)"},
+    "glm-5.2": {"target_modules": r".*(q_[ab]_proj|o_proj|wq_b|wk|weights_proj)"},
     "qwen3.5": {},
     "awq": {},
 }

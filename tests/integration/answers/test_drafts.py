@@ -34,7 +34,7 @@ REQUESTS = [
         "draft",
         "authors",
         "qwen3.5",
-        *(pytest.param(each, marks=pytest.mark.acceptance) for each in ("ngram", "deepseek-v3")),
+        *(pytest.param(each, marks=pytest.mark.acceptance) for each in ("ngram", "deepseek-v3", "glm-5")),
     ],
 )
 def drafter(request, tiny, tmp_path_factory):

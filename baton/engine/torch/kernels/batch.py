@@ -37,7 +37,8 @@ class Paging(NamedTuple):
         shard = Shard(0, degree)
         num_heads = shard.count(layer.num_heads)
         if isinstance(layer, LatentAttention):
-            return cls(block_size, LATENT_ROWS // latent_sharing(num_heads))
+            # Tokens that each read their own chosen keys cannot share a pass.
+            return cls(block_size, 1 if layer.top_k else LATENT_ROWS // latent_sharing(num_heads))
         rows = attention_rows(layer.kept.shape[1])
         return cls(block_size, max(rows * shard.count(layer.kept.num_heads) // num_heads, 1))
 

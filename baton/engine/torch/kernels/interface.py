@@ -174,6 +174,20 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Write the rows' latents and rotated keys. Returns queries with the same two parts, in `query_dtype`."""
 
+    def index_and_cache(
+        self, queries: Tensor, keys: Tensor, norm: Gains, bias: Tensor, angles: Tensor, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        """Write an indexer's keys, after a layer norm and the rotation. Return its turned queries, in `query_dtype`."""
+
+    def choose_entries(
+        self, queries: Tensor, head_weights: Tensor, cache: Tensor, batch: Batch, top_k: int, stride: int = 1
+    ) -> Tensor:
+        """Return int32 [rows, top k]: each row's best entries, in rising order. Of equal ones, the earlier is better.
+
+        A score is the sum over the heads of weight * relu(query . key), with float32 `head_weights` [rows, heads].
+        The row at position p has (p + 1) // stride entries. If those are too few, the rest of its list is undefined.
+        """
+
     def keep_tap(self, hidden: Tensor, cache: Tensor, batch: Batch) -> None:
         """Write the rows as they are."""
 
@@ -190,8 +204,12 @@ class Kernels(Protocol):
         out: Tensor,
         sinks: Tensor | None = None,
         kv_scales: Tensor | None = None,
+        chosen: Tensor | None = None,
     ) -> None:
-        """Each row attends to the last `window` positions up to its own. `out` is [rows, heads, a value or latent]."""
+        """Each row attends to the last `window` positions up to its own. `out` is [rows, heads, a value or latent].
+
+        With `chosen`, a row reads only the positions that `choose_entries` has listed. Each span must then be one row.
+        """
 
     def recur(
         self, projected: Tensor, controls: Tensor, net: Recurrence, cache: Tensor, batch: Batch

@@ -18,6 +18,7 @@ class LayerContext(NamedTuple):
     rows: RowShare
     num_addends: int | None  # that this rank sends of each sum, unless it is alone
     adapters: AdapterSlots | None
+    chosen: list[Tensor]  # what the last indexer has chosen, once there is one. Later layers may share it
 
     def of_layer(self, cache: int, layer: int) -> tuple[Tensor, Batch]:
         return self.pools[cache][:, :, layer], self.batches[cache]

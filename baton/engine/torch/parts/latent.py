@@ -6,6 +6,7 @@ from torch import Tensor
 
 from baton.engine.torch.kernels.interface import Choices, Gains, Latents, Parts
 from baton.engine.torch.parts.context import LayerContext, normed
+from baton.engine.torch.parts.indexer import RankIndexer
 from baton.engine.torch.share import Share
 from baton.models.architecture import NO_WINDOW, LatentAttention
 from baton.models.caches import place_of
@@ -36,6 +37,7 @@ class RankLatentAttention:
         self._into_latent = share.weight(Matrix(into))
         self._out_of_latent = share.weight(Matrix(out_of))
         self._out = share.out_of(part)
+        self._indexer = RankIndexer(part.indexer, share) if part.indexer else None
 
     def forward(self, inputs: Tensor, step: LayerContext) -> Parts:
         kernels = step.kernels
@@ -44,13 +46,19 @@ class RankLatentAttention:
         heads = Choices.of_all(*by_head[:2], inputs.device)
         latents = step.project(inputs, self._latent)
         if self._down:
-            inputs = normed(kernels, step.project(inputs, self._down), self._query_norm)
+            narrowed = normed(kernels, step.project(inputs, self._down), self._query_norm)
+            if self._indexer and self._part.top_k:
+                step.chosen[:] = [self._indexer.choose(inputs, narrowed, self._part.top_k, step)]
+            inputs = narrowed
         plain = step.project(inputs, self._plain).view(-1, self._part.plain_dim)
         absorbed = step.project(plain, self._into_latent, choices=heads).view(by_head)
         given = Latents(absorbed, step.project(inputs, self._rotated).view(by_head), latents)
         queries = kernels.join_and_cache(given, self._norm, self._angles, cache, batch, self._kv_scales)
         kernels.copy_slots(cache, batch)
         attended = torch.empty_like(absorbed)
-        kernels.attend(queries, cache, batch, NO_WINDOW, self._part.scale, attended, kv_scales=self._kv_scales)
+        chosen = step.chosen[0] if self._part.top_k else None
+        kernels.attend(
+            queries, cache, batch, NO_WINDOW, self._part.scale, attended, kv_scales=self._kv_scales, chosen=chosen
+        )
         values = step.project(attended.flatten(0, 1), self._out_of_latent, choices=heads)
         return step.finish(values.view(len(inputs), -1), self._out)

@@ -27,6 +27,7 @@ from baton.models.architecture import (
     SquaredRelu,
 )
 from baton.models.rope import Rope
+from baton.trainers.exact.formulas.chosen import attend_to_chosen
 from baton.trainers.exact.formulas.recurrence import recur
 from baton.trainers.exact.sequences import Sequences
 from baton.trainers.exact.tensors import Tensors
@@ -47,14 +48,14 @@ class Formulas:
         self._sequences = sequences
         self._precision = precision
 
-    def branch(self, part: Branch, hidden: Tensor, experts: Tensor | None) -> Tensor:
+    def branch(self, part: Branch, hidden: Tensor, choices: Tensor | None) -> Tensor:
         inputs = (self.norm(part.before, hidden) if part.before else hidden).to(self._precision.products)
         is_read = part.after is not None
         match body := part.body:
             case Attention():
                 outputs = self.linear(body.out, self._attention(body, inputs), is_read)
             case LatentAttention():
-                outputs = self.linear(body.out, self._latent_attention(body, inputs), is_read)
+                outputs = self.linear(body.out, self._latent_attention(body, inputs, choices), is_read)
             case DeltaNet():
                 outputs = self.linear(body.out, self._delta_net(body, inputs), is_read)
             case Mamba2():
@@ -62,8 +63,8 @@ class Formulas:
             case Mlp():
                 outputs = self._mlp(body, inputs, is_read)
             case Experts():
-                assert experts is not None
-                outputs = self._experts(body, inputs, experts)
+                assert choices is not None
+                outputs = self._experts(body, inputs, choices)
         return torch.add(hidden, self.norm(part.after, outputs) if part.after else outputs, alpha=part.scale)
 
     def norm(self, part: Norm, values: Tensor) -> Tensor:
@@ -151,7 +152,7 @@ class Formulas:
         )
         return attended if gates is None else attended * torch.sigmoid(gates)
 
-    def _latent_attention(self, part: LatentAttention, inputs: Tensor) -> Tensor:
+    def _latent_attention(self, part: LatentAttention, inputs: Tensor, chosen: Tensor | None) -> Tensor:
         latents, shared_keys = self.linear(part.latent, inputs).tensor_split([part.latent_dim], 1)
         latents = self._as_kept(self.norm(part.latent_norm, latents))
         shared_keys = self._as_kept(self._rotated(part.rope, shared_keys[:, None])).expand(-1, part.num_heads, -1)
@@ -161,7 +162,11 @@ class Formulas:
         plain, turned = self.linear(part.query, inputs).unflatten(1, by_head).tensor_split([part.plain_dim], 2)
         keys, values = self.linear(part.expand, latents).unflatten(1, by_head).tensor_split([part.plain_dim], 2)
         queries = torch.cat([plain, self._rotated(part.rope, turned)], 2)
-        return self._attend(queries, torch.cat([keys, shared_keys], 2), values, scale=part.scale)
+        keys = torch.cat([keys, shared_keys], 2)
+        if chosen is None:
+            return self._attend(queries, keys, values, scale=part.scale)
+        sequences = self._by_sequence(*(each.to(self._precision.products) for each in (queries, keys, values)), chosen)
+        return torch.cat([attend_to_chosen(*own, scale=part.scale) for own in sequences]).flatten(1)
 
     def _delta_net(self, part: DeltaNet, inputs: Tensor) -> Tensor:
         queries, keys, values = self._mixed(part, inputs)

@@ -51,6 +51,8 @@ def parts_on(path, device, model, draft=None, **settings):
         ("compiled", "gpt-oss", {"block_size": 48}),
         ("compiled", "deepseek-v3", {"kv_dtype": "fp8"}),
         ("plain", "deepseek-v3", {}),
+        ("compiled", "glm-5.2", {"kv_dtype": "fp8"}),
+        ("plain", "glm-5.2", {}),
         ("plain", "mistral-alternating", {"block_size": 32}),
         pytest.param("triton", "llama3", {"kv_dtype": "float32"}, marks=pytest.mark.acceptance),
     ],
@@ -79,10 +81,11 @@ def test_a_heads_logits_match_its_definition(tmp_path, device, path, name):
     with parts_on(path, device, head.model, head.draft, kv_dtype="float32") as (target, drafter, *_):
         target.forward([Chunk(token_ids[:-1], 0, [[3, 1]] * len(target.caches), 1)])
         taps = target.read_taps(-1, [3] * 16 + [1] * 3, [*range(16), 0, 1, 2])
-        logits, states = drafter.predict([Chunk(token_ids[1:], 0, [[2, 0]], 15)], taps, are_taps=True)
+        tables = [[2, 0]] * len(drafter.caches)
+        logits, states = drafter.predict([Chunk(token_ids[1:], 0, tables, 15)], taps, are_taps=True)
         ours = [drafter.to_host(logits)]
         for position, guess in enumerate(guesses[:-1], 19):
-            logits, states = drafter.predict([Chunk([guess], position, [[2, 0]], 1)], states[-1:], are_taps=False)
+            logits, states = drafter.predict([Chunk([guess], position, tables, 1)], states[-1:], are_taps=False)
             ours.append(drafter.to_host(logits))
     # A tap that rounds the other way moves a few logits. Triton's interpreter truncates them all.
     limit = 0.05 if (path, device) == ("triton", "cpu") else 0.005

@@ -43,13 +43,15 @@ def plain_logprobs(model, ids, temperature=1.0):
 def operations_of(model):
     """Yield each part, with a function that computes it from rows."""
     sequences = Sequences.of(IDS, None, None)
+    chosen = operations.ChosenTokens()
     for unit in patch_of(model).units[1:]:
         module = attrgetter(unit.path)(model)
         for part, finder in unit.parts:
 
             def compute(rows, unit=unit, part=part, finder=finder, module=module):
                 given = rows[None] if isinstance(part, Linear) else rows
-                outputs = operations.compute(unit.forward, part, finder.find(module, rows.device), given, sequences)
+                tensors = finder.find(module, rows.device)
+                outputs = operations.compute(unit.forward, part, tensors, given, sequences, chosen)
                 return outputs.view(len(rows), -1)
 
             yield part, compute
@@ -70,9 +72,13 @@ def twin_of(part, twin):
     with body.register_forward_pre_hook(lambda _, __, named: given.update(named), with_kwargs=True), torch.no_grad():
         twin(IDS, use_cache=False)  # it shows the masks and the angles that the module takes
     given.pop("hidden_states", None)
+    if given.get("prev_topk_indices") is not None:  # the choice that it may share is that of the last rows tested
+        given["prev_topk_indices"] = twin.last_choice
 
     def compute(rows):
         outputs = body(norm(part.before, rows).view(*IDS.shape, -1), **given)
+        if "prev_topk_indices" in given:
+            twin.last_choice = outputs[2]
         outputs = outputs[0] if isinstance(outputs, tuple) else outputs
         return rows + part.scale * norm(part.after, outputs.reshape(rows.shape))
 
@@ -119,7 +125,7 @@ def test_each_gradient_is_the_slope_of_the_kernels_themselves(folder):
         assert float(rise) == pytest.approx(float((rows.grad * step).sum()), rel=1e-2), part
 
 
-@pytest.mark.parametrize("folder", ["gemma3", "granite-moe", "deepseek-v3", "qwen3.5-moe"], indirect=True)
+@pytest.mark.parametrize("folder", ["gemma3", "granite-moe", "deepseek-v3", "glm-5.2", "qwen3.5-moe"], indirect=True)
 def test_a_packed_batch_has_the_whole_gradient_of_transformers_without_running_its_modules(folder):
     twin = load_reference(folder)
     model = exact.patch(copy.deepcopy(twin), **PRECISE).train()

@@ -12,6 +12,7 @@ from baton.engine.torch.kernels.cuda.experts import choose, combine
 from baton.engine.torch.kernels.cuda.linear.products import gated_matmul, matmul
 from baton.engine.torch.kernels.cuda.linear.sliced import sliced_matmul
 from baton.engine.torch.kernels.cuda.mixers.attention import attend
+from baton.engine.torch.kernels.cuda.mixers.indexer import choose_entries, index_and_cache
 from baton.engine.torch.kernels.cuda.mixers.recurrent import norm_groups, recur
 from baton.engine.torch.kernels.cuda.rows import add_and_norm, gate, head_squares, join_and_cache, rotate_and_cache
 from baton.engine.torch.kernels.cuda.sums import add_up
@@ -21,11 +22,13 @@ __all__ = [
     "add_up",
     "attend",
     "choose",
+    "choose_entries",
     "combine",
     "copy_slots",
     "gate",
     "gated_matmul",
     "head_squares",
+    "index_and_cache",
     "join_and_cache",
     "keep_tap",
     "matmul",

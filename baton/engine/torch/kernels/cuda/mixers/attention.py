@@ -9,6 +9,8 @@ the segments go to different programs and a second kernel merges them, by the sa
 
 A latent is a key's first part and its value at once. The rest of that key, `ROTATED` wide, follows it.
 A key that is wider than its value is read in the same two parts, and the value is kept padded to the key's width.
+
+In sparse attention, the places in a row's list of chosen positions take the part of the positions.
 """
 
 import math
@@ -85,6 +87,7 @@ def _attend(
     kv_scales: tl.tensor,
     spans: tl.tensor,
     tables: tl.tensor,
+    chosen: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,
     stats: tl.tensor,
@@ -107,12 +110,15 @@ def _attend(
     SPANS: tl.constexpr,
     SPREAD: tl.constexpr,
     FRUGAL: tl.constexpr,
+    TOP_K: tl.constexpr,
 ) -> None:
     """If `SPREAD`, each segment's result goes to `parts` and `stats`, which have room for `num_segments`."""
     kv_head, span = tl.program_id(0), spans + 4 * tl.program_id(1)
     first_row, num_tokens, position, table = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
     if SPANS != _ALL_SPANS and (num_tokens == 1) != (SPANS == _ONE_TOKEN):
         return
+    if chosen is not None:
+        position = tl.minimum(position, TOP_K - 1)
     oldest, end = tl.maximum(position + 1 - window, 0), position + num_tokens
     tokens, dims = tl.arange(0, ROWS) // SHARING, tl.arange(0, PADDED)[None, :]
     vectors = ((first_row + tokens) * tl.num_programs(0) + kv_head) * SHARING + tl.arange(0, ROWS) % SHARING
@@ -137,10 +143,11 @@ def _attend(
         for start in range(first, tl.minimum((segment + 1) * SEGMENT, end), TILE):
             at = start + tl.arange(0, TILE)
             written = (at >= oldest) & (at < end)  # other slots are never read: they may hold anything
-            blocks = tl.load(tables + table + at // BLOCK_SIZE, written, 0).to(tl.int64)
+            read = at if chosen is None else tl.load(chosen + first_row.to(tl.int64) * TOP_K + at, written, 0)
+            blocks = tl.load(tables + table + read // BLOCK_SIZE, written, 0).to(tl.int64)
             rows = (
                 cache
-                + (blocks * block_stride + kv_head * head_stride + at % BLOCK_SIZE * (HEAD_DIM + ROTATED))[:, None]
+                + (blocks * block_stride + kv_head * head_stride + read % BLOCK_SIZE * (HEAD_DIM + ROTATED))[:, None]
             )
             keys = _read(rows + dims, written[:, None] & (dims < HEAD_DIM))
             scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
@@ -212,6 +219,7 @@ def attend(
     out: Tensor,
     sinks: Tensor | None = None,
     kv_scales: Tensor | None = None,
+    chosen: Tensor | None = None,
 ) -> None:
     num_rows, num_heads, head_dim = out.shape
     _, num_groups, num_parts, block_size, width = cache.shape
@@ -223,7 +231,8 @@ def attend(
         num_groups = num_heads // latent_sharing(num_heads)
         head_stride = 0
         rows = LATENT_ROWS
-    num_segments = -(-batch.max_positions // SEGMENT) if num_rows <= MAX_SPREAD_ROWS else 0
+    top_k = None if chosen is None else chosen.shape[1]
+    num_segments = -(-(top_k or batch.max_positions) // SEGMENT) if num_rows <= MAX_SPREAD_ROWS else 0
     spread = max(min(num_segments, _SPREAD_PROGRAMS // (num_groups * len(batch.spans))), 1)
     parts = queries.new_empty((num_rows, num_heads, num_segments, head_dim), dtype=torch.float32)
     stats = parts.new_empty((num_rows, num_heads, num_segments, 2))
@@ -242,6 +251,7 @@ def attend(
             kv_scales,
             batch.spans,
             batch.tables,
+            chosen,
             target,
             parts,
             stats,
@@ -259,6 +269,7 @@ def attend(
             TILE=tile,
             SPANS=spans,
             FRUGAL=is_frugal,
+            TOP_K=top_k,
             SPREAD=num_segments > 0,
             num_warps=num_warps,
             num_stages=num_stages,
@@ -271,8 +282,9 @@ def attend(
             low = max(_DECODING_ROWS, triton.next_power_of_2(sharing))
             launch_for(_ONE_TOKEN, low, plan.decoding_warps, plan.decoding_stages, target)
         if num_segments:
+            positions = batch.positions.clamp(max=top_k - 1) if top_k else batch.positions
             _merge_segments[(num_heads, num_rows)](
-                parts, stats, sinks, kv_scales, batch.positions, target, window, num_segments, num_warps=1, **shape
+                parts, stats, sinks, kv_scales, positions, target, window, num_segments, num_warps=1, **shape
             )
 
     num_stages = 2 if is_frugal else _NUM_STAGES
@@ -281,4 +293,5 @@ def attend(
     site += (
         f" {tuple(cache.shape[1:])}" + f" within {window}" * (window < NO_WINDOW) + " with sinks" * (sinks is not None)
     )
+    site += f" over {top_k} chosen" * bool(top_k)
     launch_best(site, [default, *plans_beside(default, num_rows)], launch, out)
