@@ -18,6 +18,8 @@ from baton.models.adapters import values_per_rank
 from baton.models.architecture import (
     Architecture,
     Attention,
+    CompressedAttention,
+    EntryIndexer,
     Experts,
     Indexer,
     LatentAttention,
@@ -60,6 +62,8 @@ def check_options(model: Architecture, config: EngineConfig, is_draft: bool = Fa
     """`config` has its device settled."""
     if is_draft and model.has_state:
         raise OptionError("draft_model", "has recurrent state, which cannot take back a rejected draft")
+    if is_draft and any(keeper.kept.is_unpooled for keeper in model.keepers):
+        raise OptionError("draft_model", "has compressed attention, whose caches cannot share a drafter's one table")
     if not is_draft:
         check_degree(model, config.tensor_parallel_size)
         check_stages(model, config.pipeline_parallel_size)
@@ -197,7 +201,7 @@ def rank_bytes(model: Architecture, config: EngineConfig, degree: int, stage: St
     inner = max(_widest(model.branches[index].body, degree) for index in stage.branches(model))
     num_rows = config.token_budget + config.max_batch_size + GRAPH_ROWS[-1]
     buffers = num_rows * 2 * width * (inner + (4 + degree) * model.hidden_size)
-    if any(parts_of(model, Indexer)):
+    if any(parts_of(model, Indexer)) or any(parts_of(model, EntryIndexer)):
         buffers += 4 * MAX_INDEX_SCORES
     if stage.count > 1:  # the residual stream comes in and goes out as float32
         buffers += num_rows * 2 * 4 * model.hidden_size
@@ -212,6 +216,10 @@ def _widest(body: Mixer | Mlp | Experts, degree: int) -> int:
     if isinstance(body, Experts):
         each = body.template.down
         return body.routing.top_k * (each.depth + each.features) + 4 * body.count + each.features
+    if isinstance(body, CompressedAttention):
+        unpooled = 4 * body.compressor.unpooled.value.features if body.compressor else 0  # in float32
+        indexing = 2 * body.indexer.query.features + 2 * body.indexer.top_k if body.indexer else 0
+        return 3 * body.query.features // degree + body.query.depth + unpooled + indexing
     if isinstance(body, LatentAttention):
         of_heads = (body.query.features + 3 * body.num_heads * body.latent.features) // degree
         of_indexer = 2 * body.indexer.query.features if body.indexer else 0

@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from baton.models.architecture import EXPERT, Architecture, ExpertLatent, LatentAttention, Linear, Mlp, parts_of
+from baton.models.architecture import (
+    EXPERT,
+    Architecture,
+    CompressedAttention,
+    ExpertLatent,
+    LatentAttention,
+    Linear,
+    Mlp,
+    parts_of,
+)
 from baton.models.formats.matrix import take
 from baton.models.tensors.checkpoint import read_entries, views_of
 
@@ -48,10 +57,11 @@ def origins_of(module: int, first_row: int, count: int) -> np.ndarray:
 
 
 def adaptable_linears(model: Architecture) -> list[Linear]:
-    """Those of mixers and MLPs, but not the experts' own or the one that a latent's queries absorb."""
-    absorbed = {each.expand for each in parts_of(model, LatentAttention)}
+    """Those of mixers and MLPs, but not the experts' own, or one that is cut by heads or groups."""
+    by_heads = {each.expand for each in parts_of(model, LatentAttention)}
+    by_heads |= {each.out_down for each in parts_of(model, CompressedAttention)}
     linears = parts_of((model.mixers, *parts_of(model, Mlp), *parts_of(model, ExpertLatent)), Linear)
-    return [linear for linear in linears if linear not in absorbed and EXPERT not in linear.module]
+    return [linear for linear in linears if linear not in by_heads and EXPERT not in linear.module]
 
 
 @lru_cache(4)

@@ -23,6 +23,7 @@ To add a kind of cache for a new mixer:
 A cache that no mixer reads has a policy too, but `caches_of` adds it by name. The routes and the taps are examples.
 """
 
+import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -36,6 +37,7 @@ from baton.models.architecture import NO_WINDOW, Architecture, Keeper, Kept, Tap
 
 NO_BLOCK = -1  # stands in a table where a block has been given back
 ALL = NO_WINDOW - 1  # the reach of a layer that sees every earlier token
+_EVERY_TOKEN = Kept(ALL, num_heads=1, shape=())  # all that sizes a cache of taps or of routes
 IN_TIER = b"\xff"  # follows the name of a block that lies in a tier behind the pool
 
 # The next four values are chosen, not derived, and docs/models.md has the sizes that follow from them.
@@ -45,7 +47,7 @@ _TOKENS_PER_STATE = 1024  # there is one block of state for so many tokens of th
 _MIN_STATES = 16
 _WINDOW_SEQUENCES = 64  # beside a full cache, a window's pool has room for at least so many sequences
 
-Kind = Literal["full", "window", "state", "routes", "taps", "draft"]
+Kind = Literal["full", "window", "state", "entries", "unpooled", "routes", "taps", "draft"]
 
 
 @dataclass(frozen=True)
@@ -89,13 +91,14 @@ class Policy(ABC):
     is_divided_by_ranks: ClassVar[bool] = True
     gives_blocks_back: ClassVar[bool]  # a sequence lets go of blocks that are out of reach, while it still runs
     holds_drafts: ClassVar[bool] = True  # a drafted token is written like any other, and can be taken back
+    holds_trees: ClassVar[bool] = True  # so is a side branch of drafts, if a block has `block_size` tokens
     can_reuse_last_block: ClassVar[bool] = False  # in an empty pool, a sequence can write over its last full block
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
 
     @classmethod
-    def pool_shape(cls, reach: int, config: EngineConfig, is_first: bool) -> tuple[int, int]:
+    def pool_shape(cls, kept: Kept, config: EngineConfig, is_first: bool) -> tuple[int, int]:
         """Return the span and the number of blocks that a worker gives a cache of this kind."""
         assert config.kv_blocks
         return config.block_size, config.kv_blocks
@@ -171,11 +174,11 @@ class WindowPolicy(Policy):
     gives_blocks_back = True
 
     @classmethod
-    def pool_shape(cls, reach: int, config: EngineConfig, is_first: bool) -> tuple[int, int]:
-        span, num_blocks = super().pool_shape(reach, config, is_first)
+    def pool_shape(cls, kept: Kept, config: EngineConfig, is_first: bool) -> tuple[int, int]:
+        span, num_blocks = super().pool_shape(kept, config, is_first)
         if is_first:
             return span, num_blocks
-        per_sequence = config.blocks_for(reach) + 2  # one for a window that straddles blocks, and one spare
+        per_sequence = config.blocks_for(kept.reach) + 2  # one for a window that straddles blocks, and one spare
         return span, min(num_blocks, max(num_blocks // 4, _WINDOW_SEQUENCES * per_sequence))
 
     def peak_blocks(self, num_tokens: int) -> int:
@@ -205,7 +208,7 @@ class StatePolicy(WindowPolicy):
     can_reuse_last_block = True
 
     @classmethod
-    def pool_shape(cls, reach: int, config: EngineConfig, is_first: bool) -> tuple[int, int]:
+    def pool_shape(cls, kept: Kept, config: EngineConfig, is_first: bool) -> tuple[int, int]:
         assert config.kv_blocks
         span = config.block_size * config.blocks_for(SNAPSHOT_TOKENS)
         by_tokens = min(config.kv_blocks * config.block_size // _TOKENS_PER_STATE, 4 * config.max_batch_size)
@@ -224,6 +227,44 @@ class StatePolicy(WindowPolicy):
 
     def spare_blocks(self, num_sequences: int) -> int:
         return 0
+
+
+class EntriesPolicy(FullPolicy):
+    """The cache has one entry for each complete group of tokens. A block holds whole groups."""
+
+    holds_trees = False
+
+    @classmethod
+    def pool_shape(cls, kept: Kept, config: EngineConfig, is_first: bool) -> tuple[int, int]:
+        """Hold the tokens of `kv_blocks`. With larger blocks, each sequence also has one half empty and one spare."""
+        assert config.kv_blocks
+        span = math.lcm(config.block_size, kept.stride)
+        by_tokens = -(-config.kv_blocks * config.block_size // span)
+        return span, min(by_tokens + 2 * config.max_batch_size, config.kv_blocks)
+
+
+class UnpooledPolicy(WindowPolicy):
+    """The cache has the tokens of the groups that are not pooled yet. A block holds whole groups.
+
+    Its blocks are large, and a sequence holds one or two. So it is sized by sequences, as a pool of states is.
+    """
+
+    dtype = "float32"
+    holds_trees = False
+
+    @classmethod
+    def pool_shape(cls, kept: Kept, config: EngineConfig, is_first: bool) -> tuple[int, int]:
+        assert config.kv_blocks
+        span = math.lcm(config.block_size, kept.stride)
+        by_tokens = config.kv_blocks * config.block_size // _TOKENS_PER_STATE
+        num_sequences = max(min(by_tokens, config.max_batch_size), _MIN_STATES)
+        per_sequence = 3 if kept.reach else 1  # an overlap takes the block before, and one for the prefix cache
+        for_prompts = -(-config.token_budget // span)
+        return span, min(num_sequences * per_sequence + for_prompts, config.kv_blocks)
+
+    def spare_blocks(self, num_sequences: int) -> int:
+        """Without an overlap, a sequence gives its block back before it needs the next."""
+        return num_sequences if self.cache.reach else 0
 
 
 class RoutesPolicy(FullPolicy):
@@ -249,6 +290,8 @@ POLICIES: dict[Kind, type[Policy]] = {
     "full": FullPolicy,
     "window": WindowPolicy,
     "state": StatePolicy,
+    "entries": EntriesPolicy,
+    "unpooled": UnpooledPolicy,
     "routes": RoutesPolicy,
     "taps": TapsPolicy,
     "draft": DraftPolicy,
@@ -258,6 +301,10 @@ POLICIES: dict[Kind, type[Policy]] = {
 def _kind_of(kept: Kept) -> Kind:
     if kept.is_state:
         return "state"
+    if kept.is_unpooled:
+        return "unpooled"
+    if kept.stride > 1:
+        return "entries"
     return "full" if kept.reach == ALL else "window"
 
 
@@ -268,9 +315,9 @@ def caches_of(model: Architecture, config: EngineConfig, is_draft: bool = False)
     """
     caches: list[Cache] = []
 
-    def add(kind: Kind, reach: int, layers: Sequence[Keeper]) -> None:
-        span, num_blocks = POLICIES[kind].pool_shape(reach, config, is_first=not caches)
-        caches.append(Cache(kind, span, reach, num_blocks, tuple(layers)))
+    def add(kind: Kind, kept: Kept, layers: Sequence[Keeper]) -> None:
+        span, num_blocks = POLICIES[kind].pool_shape(kept, config, is_first=not caches)
+        caches.append(Cache(kind, span, kept.reach, num_blocks, tuple(layers)))
 
     groups: dict[tuple[Kept, type], list[Keeper]] = {}  # runners lay out each type of part in its own way
     for keeper in model.keepers:
@@ -279,14 +326,14 @@ def caches_of(model: Architecture, config: EngineConfig, is_draft: bool = False)
         if is_draft or is_never_outgrown:
             kept = kept._replace(reach=ALL)
         groups.setdefault((kept, type(keeper)), []).append(keeper)
-    for kept, part_type in sorted(groups, key=lambda key: (key[0].is_state, -key[0].reach)):
-        add("draft" if is_draft else _kind_of(kept), kept.reach, groups[kept, part_type])
+    for kept, part_type in sorted(groups, key=lambda key: (key[0].is_state, -key[0].reach, key[0].stride)):
+        add("draft" if is_draft else _kind_of(kept), kept, groups[kept, part_type])
     if is_draft:
         return tuple(caches)
     if config.enable_return_routed_experts:
-        add("routes", ALL, list(model.routes.values()))
+        add("routes", _EVERY_TOKEN, list(model.routes.values()))
     if model.taps:
-        add("taps", ALL, model.taps)
+        add("taps", _EVERY_TOKEN, model.taps)
     return tuple(caches)
 
 
@@ -321,6 +368,11 @@ def block_name(index: int, block_hash: bytes) -> bytes:
     return block_hash + bytes([index]) if index else block_hash
 
 
+def resume_unit(caches: Sequence[Cache]) -> int:
+    """Return the tokens at whose multiples a sequence can go on from cached blocks."""
+    return math.lcm(*(cache.span for cache in caches))
+
+
 def resume_point(caches: Sequence[Cache], has: Callable[[int, int], bool], start: int, limit: int) -> int:
     """Return the furthest length from `start` to `limit` that every cache can go on from.
 
@@ -329,7 +381,7 @@ def resume_point(caches: Sequence[Cache], has: Callable[[int, int], bool], start
     Say that a full cache has the first 300 tokens, and a cache of states has only the snapshot at 128. From a limit of
     400, the search tries 384. The full cache lowers that to 256, and the states lower it to 128, which both have.
     """
-    unit = max(cache.span for cache in caches)
+    unit = resume_unit(caches)
     length = limit // unit * unit
     while length > start:
         tried = length

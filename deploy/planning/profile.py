@@ -158,5 +158,6 @@ def _curve(name: str, points: Any) -> Curve:
 
 def _cache(content: Any) -> Cache:
     saved = checks.mapping("a cache", content)
-    span, reach, num_blocks = (_count(name, saved.get(name)) for name in ("span", "reach", "num_blocks"))
+    span, num_blocks = (_count(name, saved.get(name)) for name in ("span", "num_blocks"))
+    reach = 0 if saved.get("reach") == 0 else _count("reach", saved.get("reach"))
     return Cache(checks.one_of(*get_args(Kind))("kind", saved.get("kind")), span, reach, num_blocks)

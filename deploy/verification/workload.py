@@ -8,7 +8,7 @@ from typing import Any
 from baton.config import EngineConfig
 from baton.errors import StartupError
 from baton.models.architecture import Architecture
-from baton.models.caches import SNAPSHOT_TOKENS
+from baton.models.caches import caches_of, resume_unit
 from baton.params import GuidedDecoding, SamplingParams
 
 _LEAST_MODEL_LEN = 16  # a shorter reply repeats too little for a draft to be right
@@ -68,7 +68,7 @@ def make_workload(
             "raise --max-model-len or --kv-blocks"
         )
     # The prefix cache keeps whole blocks, and recurrent state only at its snapshots.
-    cached_tokens = engine.block_size * (engine.blocks_for(SNAPSHOT_TOKENS) if model.has_state else 1)
+    cached_tokens = resume_unit(caches_of(model, engine.with_blocks(1)))
     reaches = [keeper.kept.reach for keeper in model.keepers if not keeper.kept.is_state]
     windows = [reach + 1 for reach in reaches if reach + 1 < max_model_len]
     past_windows = [width + 2 * engine.block_size for width in windows if width <= _WIDEST_WINDOW_TO_PASS]

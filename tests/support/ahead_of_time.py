@@ -22,7 +22,18 @@ from baton.engine.torch.kernels.batch import Batch, Paging, pack
 from baton.engine.torch.kernels.cuda import limits, sampling
 from baton.engine.torch.kernels.cuda.linear import products, sliced
 from baton.engine.torch.kernels.cuda.mixers import attention
-from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Recurrence, Slices, Weight
+from baton.engine.torch.kernels.interface import (
+    Entries,
+    Gains,
+    Heads,
+    Latents,
+    Paged,
+    Parts,
+    Recurrence,
+    Slices,
+    Turning,
+    Weight,
+)
 from baton.models.architecture import Activation, Routing
 from tests.support.recurrent import real_mixer
 
@@ -61,6 +72,23 @@ def call_recurrent_kernels(batch, names=("qwen3-next", "nemotron-3-super")):
         cache = floats(1, part.num_heads, *part.kept.shape)
         gated, squares = cuda.recur(projected, floats(1, part.num_value_heads), net, cache, batch)
         cuda.norm_groups(gated, squares[None], 0, net, torch.bfloat16)
+
+
+def call_compressed_attention(batch, kv_dtype=torch.float16, num_heads=64):
+    """As DeepSeek V4's three kinds of layer do."""
+    floats = torch.empty(1)
+    turning = Turning(Gains(floats, 1e-6), torch.empty(1, 2, 32))
+    heads = torch.empty(1, num_heads, 512, dtype=torch.bfloat16)
+    window = Paged(torch.empty(1, 1, 1, 16, 512, dtype=kv_dtype), batch)
+    cuda.keep_keys(heads[:, 0], turning, window)
+    queries = cuda.turn_heads(heads, turning, batch, torch.float16)
+    cuda.attend_compressed(queries, floats, window, 128, None, heads)
+    for stride, num_gates, span, chosen in [(4, 2, 16, torch.empty(1, 512, dtype=torch.int32)), (128, 1, 128, None)]:
+        unpooled = Paged(torch.empty(1, 1, 1, span, 2 * num_gates * 512), batch)
+        entries = Paged(torch.empty(1, 1, 1, span // stride, 512, dtype=kv_dtype), batch)
+        cuda.pool(unpooled, torch.empty(stride, num_gates, 512), turning, entries)
+        cuda.attend_compressed(queries, floats, window, 128, Entries(entries, stride, chosen), heads)
+    cuda.turn_heads(heads, turning._replace(norm=None), batch, heads.dtype, direction=-1)
 
 
 def call_every_kernel(dtype=torch.bfloat16):
@@ -119,6 +147,7 @@ def call_every_kernel(dtype=torch.bfloat16):
     chosen = cuda.choose_entries(index_queries, floats, index_keys, batch, 2048)
     cuda.attend(queries, cache, batch, 2**30, 0.1, empty(1, 32, 512), chosen=chosen)
     call_recurrent_kernels(batch)
+    call_compressed_attention(batch)
     slots = empty(1, dtype=torch.int64)
     sampling.argmax(floats, slots, floats)
     sampling.draw(floats, slots, empty(1, 5, dtype=torch.float64), floats)

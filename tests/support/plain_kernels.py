@@ -14,12 +14,15 @@ from baton.engine.torch.kernels.interface import (
     LEAST_FP8_PEAK,
     NO_EXPERT,
     Choices,
+    Entries,
     Gains,
     Heads,
     Latents,
+    Paged,
     Parts,
     Recurrence,
     Slices,
+    Turning,
     Weight,
     query_dtype,
 )
@@ -209,6 +212,48 @@ def attend(
             out[row] = (sums / _sum(weights)[..., None]).flatten(0, 1)
 
 
+def turn_heads(heads: Tensor, turning: Turning, batch: Batch, dtype: torch.dtype, direction: int = 1) -> Tensor:
+    pairs = zip(heads, batch.positions.tolist(), strict=True)
+    return torch.stack([_norm_and_turn(_alone(row), turning, position, direction) for row, position in pairs]).to(dtype)
+
+
+def keep_keys(keys: Tensor, turning: Turning, window: Paged) -> None:
+    keep_tap(turn_heads(keys, turning, window.batch, torch.float32), *window)
+
+
+def pool(unpooled: Paged, position_bias: Tensor, turning: Turning, entries: Paged) -> None:
+    stride, num_gates, size = position_bias.shape
+    for row, num_tokens, position, table in unpooled.batch.spans.tolist():
+        if not num_tokens or (position + 1) % stride:
+            continue
+        oldest = position + 1 - num_gates * stride
+        tokens = torch.arange(max(oldest, 0), position + 1, device=position_bias.device)
+        parts = (tokens - oldest) // stride
+        kept = _vectors(unpooled, table, tokens).view(len(tokens), 2, num_gates, size)
+        values, gates = kept[torch.arange(len(tokens)), :, parts].unbind(1)
+        gates = gates + position_bias[tokens % stride, parts]
+        weights = (gates - gates.amax(0)).exp()
+        entry = _norm_and_turn(_sum(weights * values, 0) / _sum(weights, 0), turning, position + 1 - stride)
+        _write(entries.cache, int(entries.batch.slots[row]) // stride, entry)
+
+
+def attend_compressed(
+    queries: Tensor, sinks: Tensor, window: Paged, width: int, entries: Entries | None, out: Tensor
+) -> None:
+    for span, (row, num_tokens, position, table) in enumerate(window.batch.spans.tolist()):
+        if not num_tokens:
+            continue
+        seen = _vectors(window, table, torch.arange(max(position + 1 - width, 0), position + 1, device=out.device))
+        if entries:
+            indices = torch.arange((position + 1) // entries.stride, device=out.device)
+            indices = indices if entries.chosen is None else entries.chosen[row, : len(indices)]
+            seen = torch.cat([_vectors(entries.paged, int(entries.paged.batch.spans[span, 3]), indices), seen])
+        scores = _sum(_alone(queries[row])[:, None] * seen) * seen.shape[1] ** -0.5
+        scores = torch.cat([scores, sinks[:, None]], 1)
+        weights = (scores - scores.amax(1, keepdim=True)).exp()
+        out[row] = _sum(weights[:, None, :-1] * seen.T) / _sum(weights)[:, None]
+
+
 def recur(projected: Tensor, controls: Tensor, net: Recurrence, cache: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
     """It takes a token at a time, from the start of the unfinished chunk, and uses none of the chunks' formulas."""
     part = net.part
@@ -291,6 +336,21 @@ def _moved_on(matrices: Tensor, key: Tensor, values: Tensor, controls: Tensor, n
 
 def _of_length_one(heads: Tensor) -> Tensor:
     return heads * (_sum(heads.square())[:, None] + DeltaNet.UNIT_EPS).rsqrt()
+
+
+def _vectors(paged: Paged, table: int, indices: Tensor) -> Tensor:
+    """Return some of one sequence's tokens or entries, in float32."""
+    per_block = paged.cache.shape[3]
+    return paged.cache[paged.batch.tables[table + indices // per_block], 0, 0, indices % per_block].float()
+
+
+def _norm_and_turn(vectors: Tensor, turning: Turning, position: int, direction: int = 1) -> Tensor:
+    vectors = _norm(vectors, turning.norm) if turning.norm else vectors
+    cos, sin = turning.angles[position]
+    plain, turned = vectors.tensor_split([-2 * len(cos)], -1)
+    x, y = turned.unflatten(-1, (-1, 2)).unbind(-1)
+    sin = sin * direction
+    return torch.cat([plain, torch.stack([x * cos - y * sin, y * cos + x * sin], -1).flatten(-2)], -1)
 
 
 def _write(cache: Tensor, slot: int, kept: Tensor, kv_scales: Tensor | None = None) -> None:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from baton.config import EngineConfig
 from baton.engine.core.blocks import BlockPool
-from baton.models.caches import NO_BLOCK, Cache, block_name, resume_point
+from baton.models.caches import NO_BLOCK, Cache, block_name, resume_point, resume_unit
 from baton.requests.builder import Salt, extend_hashes
 
 _REWRITTEN_TOKENS = 64  # a chat template may spell this much of a prompt's end otherwise in the next turn
@@ -80,12 +80,15 @@ class Tables:
         self.caches = caches
         self.pools = [BlockPool(cache.num_blocks) for cache in caches]
         self._block_size = config.block_size
+        self._unit = resume_unit(caches)
         self._is_caching = config.enable_prefix_caching
         self._all = [(index, cache, self.pools[index]) for index, cache in enumerate(caches)]
         self._shared = [(index, cache, pool) for index, cache, pool in self._all if cache.policy.is_shared]
         self._giving_back = [index for index, cache, _ in self._shared if cache.policy.gives_blocks_back]
         self.holds_drafts = all(cache.policy.holds_drafts for cache in caches)
-        self.holds_trees = self.holds_drafts and all(cache.span == config.block_size for cache in caches)
+        self.holds_trees = self.holds_drafts and all(
+            cache.policy.holds_trees and cache.span == config.block_size for cache in caches
+        )
 
     def stats(self) -> dict[str, int]:
         """Count the blocks of all pools together and, if there are several, those of each kind. Any thread may ask."""
@@ -184,12 +187,13 @@ class Tables:
                 self._give_back(sequence, index, places, num_prompt)
 
     def _cache_full_blocks(self, sequence: Sequence, index: int, start: int, stop: int) -> None:
-        """Cache the blocks that the tokens from `start` to `stop` have filled."""
+        """Cache the blocks that the tokens from `start` to `stop` have filled, if a later request could use them."""
         cache = self.caches[index]
         table = sequence.tables[index]
         num_lasting = cache.policy.lasting_blocks(stop)
         for place in range(start // cache.span, stop // cache.span):
-            if table[place] != NO_BLOCK:
+            next_resume_point = -(-(place + 1) * cache.span // self._unit) * self._unit
+            if table[place] != NO_BLOCK and place in cache.live(next_resume_point):
                 self.pools[index].cache(table[place], self._hash(sequence, cache, place), place < num_lasting)
 
     def _give_back(self, sequence: Sequence, index: int, places: range, num_prompt: int) -> None:
@@ -203,20 +207,22 @@ class Tables:
             because              common                prompt     reply
 
         The prompt's places start with the window of token 320 - 64, and one before. The reply may end at any token, so
-        each of its places from 20 on is likely until the next one is given back too.
+        each of its places from 20 on is likely until the next one is given back too. If another cache has
+        larger blocks, "one" means the places of such a block, because a request goes on only from the end of one.
         """
         cache = self.caches[index]
         pool = self.pools[index]
         table = sequence.tables[index]
         at_common_end = cache.live(sequence.num_common)
-        first_at_prompt_end = cache.live(num_prompt - _REWRITTEN_TOKENS).start - 1
+        per_unit = self._unit // cache.span
+        first_at_prompt_end = cache.live(num_prompt - _REWRITTEN_TOKENS).start - per_unit
         first_of_reply = cache.blocks_for(num_prompt)
         for place in places:
             if table[place] != NO_BLOCK:
                 pool.release([table[place]], is_likely=place in at_common_end or place >= first_at_prompt_end)
                 table[place] = NO_BLOCK
-            if self._is_caching and place > first_of_reply:
-                pool.mark_unlikely(self._hash(sequence, cache, place - 1))
+            if self._is_caching and place - per_unit >= first_of_reply:
+                pool.mark_unlikely(self._hash(sequence, cache, place - per_unit))
 
     # Side branches in a tree of drafts
 
@@ -258,8 +264,7 @@ class Tables:
             return self.pools[index].has(sequence.hashes[length // self._block_size - 1])
 
         if self._giving_back and not sequence.tables:
-            unit = max(cache.span for cache in self.caches)
-            sequence.num_common = resume_point(self.caches[:1], has, 0, limit) // unit * unit
+            sequence.num_common = resume_point(self.caches[:1], has, 0, limit) // self._unit * self._unit
         return resume_point(self.caches, has, sequence.num_computed, limit)
 
     def num_held_by_others(self, sequence: Sequence, length: int, index: int) -> int:

@@ -13,11 +13,22 @@ from baton.engine.cpu.memory import round_up
 from baton.engine.cpu.packing import PackedMatrix
 from baton.engine.cpu.parts.fusion import PackedFusion
 from baton.engine.cpu.parts.mixers.attention import PackedAttention
+from baton.engine.cpu.parts.mixers.compressed import PackedCompressedAttention
 from baton.engine.cpu.parts.mixers.latent import PackedLatentAttention
 from baton.engine.cpu.parts.mixers.recurrent import PackedRecurrent
 from baton.engine.cpu.parts.mlps import PackedExperts, PackedMlp
 from baton.engine.cpu.program import Exchange, Program
-from baton.models.architecture import Attention, Branch, DeltaNet, Experts, LatentAttention, Mamba2, Mlp, parts_of
+from baton.models.architecture import (
+    Attention,
+    Branch,
+    CompressedAttention,
+    DeltaNet,
+    Experts,
+    LatentAttention,
+    Mamba2,
+    Mlp,
+    parts_of,
+)
 from baton.models.caches import taps_in
 from baton.models.tensors.slices import even_edges
 
@@ -37,6 +48,8 @@ class PackedBranch:
         match part.body:
             case Attention():
                 self._body = PackedAttention(part.body, loader)
+            case CompressedAttention():
+                self._body = PackedCompressedAttention(part.body, loader)
             case LatentAttention():
                 self._body = PackedLatentAttention(part.body, loader)
             case DeltaNet() | Mamba2():

@@ -8,6 +8,7 @@ import numpy as np
 from baton.engine.cpu.adapters import PackedAdapter
 from baton.engine.cpu.kernels import step
 from baton.engine.cpu.kernels.mixers.attention import PAGE, PAGES_AHEAD
+from baton.engine.cpu.layout import pages_per_block
 from baton.engine.runner import Chunk, slot_copies
 from baton.models.caches import NO_BLOCK, Cache
 
@@ -19,7 +20,7 @@ class RowArranger:
     def __init__(self, caches: tuple[Cache, ...], span_tokens: int) -> None:
         self._caches = caches
         self._span_tokens = span_tokens
-        self._pages_per_block = [1 if cache.layers[0].kept.is_state else cache.span // PAGE for cache in caches]
+        self._pages_per_block = [pages_per_block(cache) for cache in caches]
 
     def arrange(self, chunks: list[Chunk], adapters: Mapping[str, PackedAdapter]) -> tuple[list[int], step.StepRows]:
         """Give each token a row: first all that need logits, then the others."""

@@ -16,6 +16,7 @@ from baton.engine.torch.group import Alone, RankGroup
 from baton.engine.torch.kernels.batch import Batch
 from baton.engine.torch.kernels.interface import Kernels, Parts, Weight
 from baton.engine.torch.parts.attention import RankAttention
+from baton.engine.torch.parts.compressed import RankCompressedAttention
 from baton.engine.torch.parts.context import LayerContext, normed
 from baton.engine.torch.parts.latent import RankLatentAttention
 from baton.engine.torch.parts.mlps import RankExperts, RankMlp
@@ -25,6 +26,7 @@ from baton.models.architecture import (
     Architecture,
     Attention,
     Branch,
+    CompressedAttention,
     DeltaNet,
     Experts,
     Fusion,
@@ -52,6 +54,8 @@ class RankBranch:
         match part.body:
             case Attention():
                 self.body = RankAttention(part.body, share)
+            case CompressedAttention():
+                self.body = RankCompressedAttention(part.body, share)
             case LatentAttention():
                 self.body = RankLatentAttention(part.body, share)
             case DeltaNet() | Mamba2():

@@ -7,61 +7,70 @@ from baton.models.rope import Rope
 
 
 @dataclass(frozen=True)
-class Compressor:
-    """Pools each complete group of `stride` tokens into one entry. For each dimension:
-
-    entry = norm(sum of value * softmax(gate + position_bias) over the group's tokens)
+class Unpooled:
+    """Each token's values and gates, which are kept until the last entry that needs them has been made.
 
     If groups overlap, a token has two values and two gates. The first counts in the next group, and the second in its
-    own. An entry is rotated as the first token of its own group is.
+    own.
     """
 
     value: Linear
     gate: Linear
+    stride: int  # the tokens of a group
+    overlaps: bool
+
+    @property
+    def kept(self) -> Kept:
+        """A block holds whole groups. So the block of the next token has all that it needs, apart from an overlap."""
+        reach = self.stride if self.overlaps else 0
+        return Kept(reach, 1, (1, 2 * self.value.features), stride=self.stride, is_unpooled=True)
+
+    @property
+    def num_heads(self) -> int:
+        return 1
+
+    @property
+    def num_parts(self) -> int:
+        """Count a token's values and its gates. Each has the size of an entry."""
+        return 4 if self.overlaps else 2
+
+    @property
+    def size(self) -> int:
+        return 2 * self.value.features // self.num_parts
+
+
+@dataclass(frozen=True)
+class Compressor:
+    """Pools each complete group of tokens into one entry. For each dimension:
+
+    entry = norm(sum of value * softmax(gate + position_bias) over the group's tokens)
+
+    An entry is then rotated as the first token of its own group is.
+    """
+
+    unpooled: Unpooled
     position_bias: Vector  # for each place in a group, and each of the gate's features
     norm: Norm
 
     @property
     def kept(self) -> Kept:
-        return Kept(NO_WINDOW - 1, 1, (1, self.size), stride=self.stride)
+        return Kept(NO_WINDOW - 1, 1, (1, self.size), stride=self.unpooled.stride)
 
     @property
-    def unpooled(self) -> "Unpooled":
-        return Unpooled(self)
-
-    @property
-    def stride(self) -> int:
-        return self.position_bias.size
+    def num_heads(self) -> int:
+        return 1
 
     @property
     def size(self) -> int:
         """Return the size of an entry."""
-        return self.norm.gains.size
-
-    @property
-    def overlaps(self) -> bool:
-        return self.value.features > self.size
-
-
-@dataclass(frozen=True)
-class Unpooled:
-    """A compressor's values and gates of the tokens that a later entry still needs."""
-
-    compressor: Compressor
-
-    @property
-    def kept(self) -> Kept:
-        """A block holds whole groups. So the block of the next token has all that it needs, apart from an overlap."""
-        part = self.compressor
-        reach = part.stride if part.overlaps else 0
-        return Kept(reach, 1, (1, 2 * part.value.features), stride=part.stride, is_unpooled=True)
+        return self.unpooled.size
 
 
 @dataclass(frozen=True)
 class EntryIndexer:
     """Chooses the `top_k` entries that a token attends to. Of equal scores, the earlier entry wins.
 
-    score = sum over the heads of weight * relu(query . key) / sqrt(heads * size)
+    score = sum over the heads of weight * relu(query . key)
     """
 
     keys: Compressor
@@ -72,10 +81,6 @@ class EntryIndexer:
     @property
     def num_heads(self) -> int:
         return self.head_weights.features
-
-    @property
-    def scale(self) -> float:
-        return float((self.num_heads * self.keys.size) ** -0.5)
 
 
 @dataclass(frozen=True)
@@ -124,5 +129,5 @@ class CompressedAttention:
         return self.out_down.depth // self.head_dim
 
     @property
-    def compressors(self) -> tuple[Compressor, ...]:
-        return tuple(each for each in (self.compressor, self.indexer and self.indexer.keys) if each)
+    def top_k(self) -> int | None:
+        return self.indexer.top_k if self.indexer else None

@@ -60,6 +60,10 @@ class Kept(NamedTuple):
     stride: int = 1  # the tokens of a group. There is one entry for each group, and no block splits a group
     is_unpooled: bool = False  # it has an entry for each token all the same, until the token's group is pooled
 
+    @property
+    def tokens_per_slot(self) -> int:
+        return 1 if self.is_unpooled else self.stride
+
 
 class Keeper(Protocol):
     """A part that is one layer of a cache. That is a mixer, a tap, or a part inside a mixer, such as its indexer."""

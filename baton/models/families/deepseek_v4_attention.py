@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from baton.errors import UnsupportedError
-from baton.models.architecture import CompressedAttention, Compressor, EntryIndexer, Linear, Vector
+from baton.models.architecture import CompressedAttention, Compressor, EntryIndexer, Linear, Unpooled, Vector
 from baton.models.families import parts
 from baton.models.rope import Rope
 
@@ -43,10 +43,11 @@ def attention(config: parts.Config, index: int, layer: str) -> CompressedAttenti
 def _compressor(config: parts.Config, module: str, kind: str, size: int) -> Compressor:
     stride = config.compress_rates.get(kind)
     _require_positive(f"the compress_rates of {kind}", stride)
-    features = 2 * size if kind == _SPARSE else size
+    overlaps = kind == _SPARSE
+    features = 2 * size if overlaps else size
+    value, gate = (Linear(f"{module}.{name}", features, config.hidden_size) for name in ("kv_proj", "gate_proj"))
     return Compressor(
-        value=Linear(f"{module}.kv_proj", features, config.hidden_size),
-        gate=Linear(f"{module}.gate_proj", features, config.hidden_size),
+        unpooled=Unpooled(value, gate, stride, overlaps),
         position_bias=Vector(f"{module}.position_bias", stride, (features,)),
         norm=parts.norm(config, f"{module}.kv_norm", size),
     )

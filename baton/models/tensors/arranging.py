@@ -1,11 +1,20 @@
 """A rank's share of a mixer's weights, in the order in which every runner takes them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from baton.models.architecture import Attention, DeltaNet, LatentAttention, Linear, Mamba2
+from baton.models.architecture import (
+    Attention,
+    CompressedAttention,
+    DeltaNet,
+    LatentAttention,
+    Linear,
+    Mamba2,
+    Unpooled,
+)
 from baton.models.formats.matrix import Matrix, take
 from baton.models.formats.sharded import ShardedFloat8
 from baton.models.tensors.sharding import Shard
@@ -74,6 +83,16 @@ def head_matrices(part: LatentAttention, weights: Weights, shard: Shard = Shard(
     floats = expand.values if expand.scales is None else expand.widened().values
     by_head = floats.reshape(shard.count(part.num_heads), -1, part.latent_dim)
     return by_head[:, : part.plain_dim].swapaxes(1, 2), by_head[:, part.plain_dim :]
+
+
+def values_and_gates(part: Unpooled, weights: Weights) -> Matrix:
+    return Matrix.join([weights.matrix(part.value), weights.matrix(part.gate)])
+
+
+def out_down_by_group(part: CompressedAttention, weights: Weights, shard: Shard = Shard()) -> Iterator[Matrix]:
+    size = part.out_down.features // part.num_heads
+    for group in range(part.num_heads)[shard.of(part.num_heads)]:
+        yield weights.matrix(part.out_down, slice(group * size, (group + 1) * size))
 
 
 class RecurrentWeights(NamedTuple):

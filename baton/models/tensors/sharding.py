@@ -6,7 +6,16 @@ from functools import lru_cache
 
 from baton.config import EngineConfig
 from baton.config.options import OptionError
-from baton.models.architecture import Architecture, Attention, Experts, LatentAttention, Linear, Mlp, parts_of
+from baton.models.architecture import (
+    Architecture,
+    Attention,
+    CompressedAttention,
+    Experts,
+    LatentAttention,
+    Linear,
+    Mlp,
+    parts_of,
+)
 from baton.models.caches import Cache
 from baton.models.formats.dtypes import kv_dtype_name, numpy_dtype
 from baton.models.formats.encodings import Encoding
@@ -44,7 +53,7 @@ def rank_block_shape(cache: Cache, degree: int) -> tuple[int, ...]:
     A block's heads lie one after another, so re-slicing it copies whole runs of memory.
     """
     kept = cache.layers[0].kept
-    inner = kept.shape if kept.is_state else (kept.shape[0], cache.span, kept.shape[1])
+    inner = kept.shape if kept.is_state else (kept.shape[0], cache.span // kept.tokens_per_slot, kept.shape[1])
     return Shard(0, degree).count(kept.num_heads), len(cache.layers), *inner
 
 
@@ -79,6 +88,9 @@ def rank_weight_bytes(model: Architecture, degree: int, float_bytes: float, stag
     num_parts |= dict.fromkeys(counts, 1)
     for latent in parts_of(model, LatentAttention):
         num_parts |= dict.fromkeys([latent.latent, latent.query_down, *parts_of(latent.indexer, Linear)], 1)
+    for compressed in parts_of(model, CompressedAttention):
+        on_every_rank = compressed.query_down, compressed.key, compressed.compressor, compressed.indexer
+        num_parts |= dict.fromkeys(parts_of(on_every_rank, Linear), 1)
     for attention in parts_of(model, Attention):
         num_parts |= dict.fromkeys([attention.key, attention.value], min(degree, attention.num_kv_heads))
     total = 0

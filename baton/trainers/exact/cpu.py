@@ -29,7 +29,16 @@ from baton.engine.cpu.parts.mixers.base import span_tokens
 from baton.engine.cpu.parts.mixers.indexer import chosen_in
 from baton.engine.cpu.program import Exchange, Program
 from baton.engine.cpu.rows import RowArranger
-from baton.models.architecture import Architecture, Branch, Experts, LatentAttention, Linear, Norm, parts_of
+from baton.models.architecture import (
+    Architecture,
+    Branch,
+    CompressedAttention,
+    Experts,
+    LatentAttention,
+    Linear,
+    Norm,
+    parts_of,
+)
 from baton.models.caches import Cache
 from baton.models.formats.dtypes import kv_dtype_name, numpy_dtype
 from baton.models.rope import Rope
@@ -84,7 +93,7 @@ class CpuForward:
         with self._turn:
             loader = self._start(tensors, sequences, caches, pools)
             PackedBranch(part, loader).write(self._program, self._hidden)
-            if chosen is None and isinstance(part.body, LatentAttention) and part.body.top_k:
+            if chosen is None and isinstance(part.body, LatentAttention | CompressedAttention) and part.body.top_k:
                 chosen = torch.zeros(len(hidden), part.body.top_k, dtype=torch.int32)
             self._run(loader, hidden, sequences, self._hidden, outputs, chosen)
         if not isinstance(part.body, Experts):

@@ -1,5 +1,6 @@
 """Find the sequences in a trainer's padded or packed batch, and lay them out as a worker's steps."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -12,7 +13,7 @@ from baton.config.engine import BLOCK_MULTIPLE
 from baton.engine.runner import Chunk
 from baton.errors import InvalidRequestError
 from baton.models.architecture import NO_WINDOW, Architecture, Branch, Experts, Keeper, Tap, keepers_of
-from baton.models.caches import ALL, Cache
+from baton.models.caches import ALL, Cache, Kind
 
 ADAPTER = "trained"  # the digest by which every chunk names the trainer's adapter
 # A step's rows are always arranged for a cache. This one serves the parts that keep nothing, and is never touched.
@@ -83,7 +84,9 @@ class Sequences:
     def _cache_for(self, keeper: Keeper) -> Cache:
         if keeper.kept.is_state:  # one block spans a whole sequence, since nothing needs snapshots
             return Cache("state", NO_WINDOW, 1, len(self.lengths), (keeper,))
-        return Cache("full", BLOCK_MULTIPLE, ALL, self._first_blocks(BLOCK_MULTIPLE)[-1], (keeper,))
+        span = math.lcm(BLOCK_MULTIPLE, keeper.kept.stride)
+        kind: Kind = "unpooled" if keeper.kept.is_unpooled else "full"  # which decides its dtype
+        return Cache(kind, span, ALL, self._first_blocks(span)[-1], (keeper,))
 
     def steps(self, spans: Sequence[int], max_rows: int, has_adapter: bool) -> list[list[Chunk]]:
         """Cut the rows into steps of `max_rows`, in order. Each sequence has its own run of blocks in each cache."""

@@ -153,7 +153,8 @@ class Tiers:
         """Return what the tiers have, how many tokens the pools alone have, and the bytes to load."""
         hashes = extend_hashes([], tokens(), self._block_size, salt)
         store_of: dict[bytes, Store | None] = {}  # the quickest that has each block
-        num_leading = sum(1 for _ in takewhile(pooled.__contains__, hashes))
+        per_block = self._caches[0].span // self._block_size
+        num_leading = per_block * sum(1 for _ in takewhile(pooled.__contains__, hashes[per_block - 1 :: per_block]))
 
         def in_pool(index: int, length: int) -> bool:
             return block_name(index, hashes[length // self._block_size - 1]) in pooled

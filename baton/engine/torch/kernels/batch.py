@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from baton.engine.runner import Chunk, slot_copies
-from baton.models.architecture import LatentAttention, Tap
+from baton.models.architecture import CompressedAttention, Compressor, LatentAttention, Tap, Unpooled
 from baton.models.caches import NO_BLOCK, Cache
 from baton.models.tensors.sharding import Shard
 
@@ -34,6 +34,8 @@ class Paging(NamedTuple):
             return cls(block_size, None)
         if isinstance(layer, Tap):
             return cls(block_size, ATTENTION_ROWS)
+        if isinstance(layer, CompressedAttention | Compressor | Unpooled):
+            return cls(block_size, 1)
         shard = Shard(0, degree)
         num_heads = shard.count(layer.num_heads)
         if isinstance(layer, LatentAttention):

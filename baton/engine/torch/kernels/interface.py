@@ -85,6 +85,28 @@ class Latents(NamedTuple):
     latents: Tensor  # [rows, latent and rotated key], yet to be normed and turned
 
 
+class Paged(NamedTuple):
+    """One layer of a cache, and where a step's rows are in it."""
+
+    cache: Tensor
+    batch: Batch
+
+
+class Turning(NamedTuple):
+    """How compressed attention norms a vector, and then rotates the pairs of neighbours at its end."""
+
+    norm: Gains | None
+    angles: Tensor  # [positions, (cos, sin), pairs]
+
+
+class Entries(NamedTuple):
+    """A compressor's entries. A row sees those of the groups that are complete with its own token."""
+
+    paged: Paged  # its cache is [blocks, 1, 1, the groups of a block, size]
+    stride: int
+    chosen: Tensor | None = None  # [rows, top k] of int32: a row reads only these, as far as it has so many
+
+
 class Recurrence(NamedTuple):
     """A recurrent layer, and a rank's vectors of it, as in `RecurrentWeights`."""
 
@@ -221,6 +243,22 @@ class Kernels(Protocol):
 
     def norm_groups(self, gated: Tensor, squares: Tensor, rank: int, net: Recurrence, dtype: torch.dtype) -> Tensor:
         """Norm what `recur` gave, as [rows, value heads * value_dim]. `squares` are [ranks, rows, value heads]."""
+
+    def turn_heads(
+        self, heads: Tensor, turning: Turning, batch: Batch, dtype: torch.dtype, direction: int = 1
+    ) -> Tensor:
+        """Return [rows, heads, size] normed and rotated by each row's position, or back if `direction` is -1."""
+
+    def keep_keys(self, keys: Tensor, turning: Turning, window: Paged) -> None:
+        """Write the rows, normed and rotated."""
+
+    def pool(self, unpooled: Paged, position_bias: Tensor, turning: Turning, entries: Paged) -> None:
+        """Write the entry of each group that ends with a row. `position_bias` is [stride, a token's gates, size]."""
+
+    def attend_compressed(
+        self, queries: Tensor, sinks: Tensor, window: Paged, width: int, entries: Entries | None, out: Tensor
+    ) -> None:
+        """Each row attends to its entries and to its last `width` tokens, which are keys and values at once."""
 
     def gate(self, values: Tensor, gates: Tensor) -> Tensor:
         """[rows, size] times the sigmoid of a gate for each value."""

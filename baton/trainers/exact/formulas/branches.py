@@ -16,6 +16,8 @@ from baton.models.architecture import (
     Activation,
     Attention,
     Branch,
+    CompressedAttention,
+    Compressor,
     DeltaNet,
     Experts,
     LatentAttention,
@@ -27,6 +29,7 @@ from baton.models.architecture import (
     SquaredRelu,
 )
 from baton.models.rope import Rope
+from baton.trainers.exact.formulas import compressed
 from baton.trainers.exact.formulas.chosen import attend_to_chosen
 from baton.trainers.exact.formulas.recurrence import recur
 from baton.trainers.exact.sequences import Sequences
@@ -54,6 +57,8 @@ class Formulas:
         match body := part.body:
             case Attention():
                 outputs = self.linear(body.out, self._attention(body, inputs), is_read)
+            case CompressedAttention():
+                outputs = self.linear(body.out, self._compressed_attention(body, inputs, choices), is_read)
             case LatentAttention():
                 outputs = self.linear(body.out, self._latent_attention(body, inputs, choices), is_read)
             case DeltaNet():
@@ -167,6 +172,39 @@ class Formulas:
             return self._attend(queries, keys, values, scale=part.scale)
         sequences = self._by_sequence(*(each.to(self._precision.products) for each in (queries, keys, values)), chosen)
         return torch.cat([attend_to_chosen(*own, scale=part.scale) for own in sequences]).flatten(1)
+
+    def _compressed_attention(self, part: CompressedAttention, inputs: Tensor, chosen: Tensor | None) -> Tensor:
+        sequences = self._by_sequence(inputs) if chosen is None else self._by_sequence(inputs, chosen)
+        outputs = torch.cat([self._compressed_heads(part, *own) for own in sequences])
+        groups = outputs.to(self._precision.products).view(len(outputs), part.num_heads, -1)
+        matrices = self._tensors[f"{part.out_down.module}.weight"].to(groups.dtype).unflatten(0, (part.num_heads, -1))
+        return torch.einsum("rgd,gfd->rgf", groups, matrices).flatten(1)
+
+    def _compressed_heads(self, part: CompressedAttention, inputs: Tensor, chosen: Tensor | None = None) -> Tensor:
+        """Return the heads' outputs for one sequence."""
+        table = angles_on(inputs.device, part.rope, self._sequences.max_positions)
+        angles = table[: len(inputs)]
+        narrowed = self.norm(part.query_norm, self.linear(part.query_down, inputs))
+        queries = self.linear(part.query, narrowed).float().unflatten(1, (-1, part.head_dim))
+        queries = compressed.turned(functional.rms_norm(queries, [part.head_dim], eps=part.query_norm.eps), angles)
+        keys = self._turned_and_kept(part.key_norm, self.linear(part.key, inputs), angles)
+        entries = keys[:0]
+        is_seen = keys.new_zeros(len(keys), 0, dtype=torch.bool)
+        if part.compressor:
+            entries = self._entries(part.compressor, inputs, table)
+            is_seen = compressed.seen_entries(len(keys), part.compressor.unpooled.stride, chosen, keys.device)
+        sinks = self._tensors[part.sinks.name]
+        outputs = compressed.attended(queries.to(self._precision.products), keys, entries, is_seen, sinks, part.window)
+        return compressed.turned(outputs, angles, direction=-1)
+
+    def _entries(self, part: Compressor, inputs: Tensor, table: Tensor) -> Tensor:
+        unpooled = part.unpooled
+        values, gates = (self.linear(each, inputs).float() for each in (unpooled.value, unpooled.gate))
+        entries = compressed.pooled(unpooled, values, gates, self._tensors[part.position_bias.name])
+        return self._turned_and_kept(part.norm, entries, table[:: unpooled.stride][: len(entries)])
+
+    def _turned_and_kept(self, norm: Norm, vectors: Tensor, angles: Tensor) -> Tensor:
+        return self._as_kept(compressed.turned(self.norm(norm, vectors)[:, None], angles)[:, 0])
 
     def _delta_net(self, part: DeltaNet, inputs: Tensor) -> Tensor:
         queries, keys, values = self._mixed(part, inputs)

@@ -20,7 +20,7 @@ ATTENTION_ROWS = 48  # query rows that share one pass over the keys
 
 def span_tokens(model: Architecture) -> int:
     attending = [each for each in model.mixers if isinstance(each, Attention | LatentAttention)]
-    return max(1, ATTENTION_ROWS // max(map(_sharing, attending)))
+    return max(1, ATTENTION_ROWS // max(map(_sharing, attending), default=1))
 
 
 def _sharing(part: Attention | LatentAttention, shard: Shard = Shard()) -> int:

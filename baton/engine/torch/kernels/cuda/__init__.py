@@ -12,6 +12,7 @@ from baton.engine.torch.kernels.cuda.experts import choose, combine
 from baton.engine.torch.kernels.cuda.linear.products import gated_matmul, matmul
 from baton.engine.torch.kernels.cuda.linear.sliced import sliced_matmul
 from baton.engine.torch.kernels.cuda.mixers.attention import attend
+from baton.engine.torch.kernels.cuda.mixers.compressed import attend_compressed, keep_keys, pool, turn_heads
 from baton.engine.torch.kernels.cuda.mixers.indexer import choose_entries, index_and_cache
 from baton.engine.torch.kernels.cuda.mixers.recurrent import norm_groups, recur
 from baton.engine.torch.kernels.cuda.rows import add_and_norm, gate, head_squares, join_and_cache, rotate_and_cache
@@ -21,6 +22,7 @@ __all__ = [
     "add_and_norm",
     "add_up",
     "attend",
+    "attend_compressed",
     "choose",
     "choose_entries",
     "combine",
@@ -30,10 +32,13 @@ __all__ = [
     "head_squares",
     "index_and_cache",
     "join_and_cache",
+    "keep_keys",
     "keep_tap",
     "matmul",
     "norm_groups",
+    "pool",
     "recur",
     "rotate_and_cache",
     "sliced_matmul",
+    "turn_heads",
 ]
