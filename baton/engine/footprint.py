@@ -67,7 +67,7 @@ def check_options(model: Architecture, config: EngineConfig, is_draft: bool = Fa
     if not is_draft:
         check_degree(model, config.tensor_parallel_size)
         check_stages(model, config.pipeline_parallel_size)
-        most_rows = _MOST_BYTES_BETWEEN_STAGES // (4 * model.hidden_size)
+        most_rows = _MOST_BYTES_BETWEEN_STAGES // (4 * model.residual_size)
         if config.pipeline_parallel_size > 1 and config.token_budget + config.max_batch_size > most_rows:
             raise OptionError("max_num_tokens", f"and --max-batch-size may add up to at most {most_rows} with stages")
         if config.compute_dtype == "float16" and model.overflows_float16:
@@ -203,8 +203,10 @@ def rank_bytes(model: Architecture, config: EngineConfig, degree: int, stage: St
     buffers = num_rows * 2 * width * (inner + (4 + degree) * model.hidden_size)
     if any(parts_of(model, Indexer)) or any(parts_of(model, EntryIndexer)):
         buffers += 4 * MAX_INDEX_SCORES
+    if model.merge:
+        buffers += num_rows * 2 * 4 * model.residual_size  # the streams in float32, and their first values
     if stage.count > 1:  # the residual stream comes in and goes out as float32
-        buffers += num_rows * 2 * 4 * model.hidden_size
+        buffers += num_rows * 2 * 4 * model.residual_size
     if stage.is_last:
         buffers += num_rows * 4 * model.vocab_size * (1 if degree == 1 else 3)  # every row of a prompt may be scored
         buffers += (MAX_SLOTS * _SAMPLER_BYTES + MAX_DEVICE_ROWS * 4) * model.vocab_size

@@ -155,6 +155,8 @@ def _layer_config(settings: dict[str, Any]) -> Any:
 
 def _taps(layers: list[int], target: Architecture) -> tuple[Tap, ...]:
     """Each is the input of a layer."""
+    if target.merge:
+        raise StartupError("an EAGLE-3 head reads one residual stream, and this model has several")
     depth = len(target.branches) // 2
     layers = layers or [2, depth // 2, depth - 3]
     if not all(0 <= layer <= depth for layer in layers) or len(set(layers)) < len(layers):

@@ -118,7 +118,9 @@ def read_config(folder: Path) -> Any:
 
     from transformers import CONFIG_MAPPING, AutoConfig  # slow, so it comes after the quick refusals
 
-    if known_as := getattr(families.by_model_type()[model_type], "KNOWN_AS", {}).get(model_type):
+    family = families.by_model_type()[model_type]
+    if known_as := getattr(family, "KNOWN_AS", {}).get(model_type):
+        settings = family.completed(settings) if hasattr(family, "completed") else settings
         config = CONFIG_MAPPING[known_as].from_dict(settings | {"model_type": known_as})
         config.model_type = model_type
     else:

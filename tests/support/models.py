@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from tests.support.attending import ATTENDING
+from tests.support.deepseek_v4 import V4_FAMILIES, vary_streams_and_tables
 from tests.support.recurrent import RECURRENT_FAMILIES
 from tests.support.sparse_models import SPARSE_FAMILIES
 
@@ -148,6 +149,7 @@ FAMILIES = {  # settings for `save_tiny_model`
     },
     **SPARSE_FAMILIES,
     **RECURRENT_FAMILIES,
+    **V4_FAMILIES,
 }
 MIXTURES = ["qwen3-moe", "mixtral", "granite-moe", "glm-4.5"]
 OTHER_CACHES = ["gpt-oss", "deepseek-v3", "qwen3.5", "qwen3.5-moe"]  # windows, latents and recurrent state
@@ -166,6 +168,8 @@ def with_heads(num_heads, settings):
         more |= {"mamba_num_heads": 2 * num_heads, "n_groups": 2 if num_heads % 2 == 0 else num_heads}
     if "mamba_n_heads" in settings:
         more |= {"mamba_n_heads": 2 * num_heads, "mamba_n_groups": 1 if num_heads % 2 == 0 else num_heads}
+    if "o_groups" in settings:  # ranks divide the groups of heads
+        more |= {"o_groups": num_heads, "num_attention_heads": 2 * num_heads}
     return settings | more
 
 
@@ -208,6 +212,7 @@ def save_tiny_model(folder, seed=0, dtype=torch.bfloat16, max_shard_size="1GB", 
             parameter.data.uniform_(-6, -1)
         elif "bias" in name or "sinks" in name or name.endswith(".D"):
             parameter.data.normal_(std=0.2 if "correction" in name else 1)
+    vary_streams_and_tables(model)
     model.generation_config.eos_token_id = [OTHER_END_ID]
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level_tokenizer(), eos_token="</s>")

@@ -14,6 +14,7 @@ from baton.engine.torch.kernels.interface import (
     LEAST_FP8_PEAK,
     NO_EXPERT,
     Choices,
+    Connection,
     Entries,
     Gains,
     Heads,
@@ -45,6 +46,22 @@ def add_and_norm(hidden: Tensor, parts: Parts, norm: Gains | None, dtype: torch.
     whole = add_up(parts)
     hidden += (torch.stack([_norm(_alone(row), parts.norm) for row in whole]) if parts.norm else whole) * parts.scale
     return torch.stack([_norm(_alone(row), norm) if norm else row for row in hidden]).to(dtype)
+
+
+def read_streams(
+    streams: Tensor, connection: Connection, norm: Gains | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    gates = torch.stack([_stream_gates(_alone(row), connection) for row in streams])
+    count = connection.part.num_streams
+    sums = _sum(streams.unflatten(1, (count, -1)) * gates[:, :count, None], 1)
+    return torch.stack([_norm(_alone(row), norm) if norm else row for row in sums]).to(dtype), gates
+
+
+def write_streams(streams: Tensor, parts: Parts, gates: Tensor) -> None:
+    outputs = add_up(parts) * parts.scale
+    before = streams.unflatten(1, (-1, outputs.shape[1]))
+    by_stream = gates.unflatten(1, (-1, before.shape[1]))[..., None]
+    before.copy_(by_stream[:, 1] * outputs[:, None] + _sum(by_stream[:, 2:] * before[:, :, None], 1))
 
 
 def matmul(
@@ -94,12 +111,15 @@ def gated_matmul(
     return torch.stack([activated(row) for row in products]).to(inputs.dtype)
 
 
-def choose(logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: Batch, own: range) -> Choices:
-    chosen = [_choose_for(_alone(row), routing, choice_bias) for row in logits]
+def choose(
+    logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: Batch, own: range, table: Tensor | None = None
+) -> Choices:
+    named = [None] * len(logits) if table is None else table[batch.token_ids].long()
+    chosen = [_choose_for(_alone(row), routing, choice_bias, each) for row, each in zip(logits, named, strict=True)]
     experts, weights = (torch.stack(each) for each in zip(*chosen, strict=True))
     experts[int(batch.num_tokens) :] = NO_EXPERT
     taken = [(experts.flatten() == expert).nonzero().flatten() for expert in own]
-    slots = logits.new_zeros(len(own), len(logits), dtype=torch.int32)
+    slots = logits.new_zeros(len(own), len(logits) if table is None else experts.numel(), dtype=torch.int32)
     for listed, each in zip(slots, taken, strict=True):
         listed[: len(each)] = each
     counts = torch.tensor([len(each) for each in taken], device=logits.device)
@@ -437,18 +457,36 @@ def _widened(weight: Weight, inputs: Tensor) -> Tensor:
     return (values.float() * weight.scales[groups].T).to(inputs.dtype).float().contiguous()
 
 
-def _choose_for(logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def _stream_gates(row: Tensor, connection: Connection) -> Tensor:
+    part, projection, scales, biases = connection
+    products = projection @ row * (_sum(row.square()) / len(row) + part.norm_eps).rsqrt()
+    scales = scales.repeat_interleave(torch.tensor(part.run_lengths, device=row.device))
+    logits = (products * scales + biases).view(-1, part.num_streams)
+    reading = _sigmoid(logits[0]) + part.eps
+    if not part.num_rounds:
+        return reading
+    mix = _alone(logits[2:]).softmax(1) + part.eps
+    for axis in [0, *[1, 0] * (part.num_rounds - 1)]:
+        mix = mix / (_sum(mix, axis).unsqueeze(axis) + part.eps)
+    return torch.cat([reading, 2 * _sigmoid(logits[1]), mix.flatten()])
+
+
+def _choose_for(
+    logits: Tensor, routing: Routing, choice_bias: Tensor | None, named: Tensor | None
+) -> tuple[Tensor, Tensor]:
     def best(keys: Tensor, count: int) -> Tensor:
         return keys.sort(descending=True, stable=True).indices[:count]
 
-    scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(0)
-    keys = scores if routing.scoring == "sigmoid" else logits
+    if routing.scoring == "softmax":
+        scores, keys = logits.softmax(0), logits
+    else:
+        scores = keys = logits.sigmoid() if routing.scoring == "sigmoid" else torch.nn.Softplus()(logits).sqrt()
     keys = keys if choice_bias is None else keys + choice_bias
     if routing.top_groups < routing.num_groups:
         groups = keys.view(routing.num_groups, -1)
         kept = best(groups.topk(2).values.sum(1), routing.top_groups)
         keys = torch.full_like(groups, -torch.inf).index_copy_(0, kept, groups[kept]).flatten()
-    experts = best(keys, routing.top_k).sort().values
+    experts = best(keys, routing.top_k).sort().values if named is None else named
     weights = scores[experts]
     return experts, (weights / (weights.sum() + 1e-20) if routing.normalized else weights) * routing.scale
 

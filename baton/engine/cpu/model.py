@@ -17,6 +17,7 @@ from baton.engine.cpu.parts.mixers.compressed import PackedCompressedAttention
 from baton.engine.cpu.parts.mixers.latent import PackedLatentAttention
 from baton.engine.cpu.parts.mixers.recurrent import PackedRecurrent
 from baton.engine.cpu.parts.mlps import PackedExperts, PackedMlp
+from baton.engine.cpu.parts.streams import PackedConnection, stream_rows
 from baton.engine.cpu.program import Exchange, Program
 from baton.models.architecture import (
     Attention,
@@ -44,6 +45,7 @@ class PackedBranch:
         self._size = loader.model.hidden_size
         self._before = PackedNorm(part.before, loader)
         self._after = PackedNorm(part.after, loader, part.scale) if part.after else None
+        self._streams = PackedConnection(part.streams, loader) if part.streams else None
         self._body: _Body
         match part.body:
             case Attention():
@@ -60,15 +62,18 @@ class PackedBranch:
                 self._body = PackedExperts(part.body, loader)
 
     def write(self, program: Program, hidden: np.ndarray, inputs: np.ndarray | None = None) -> None:
+        source, target = self._streams.write_reading(program, hidden) if self._streams else (hidden, hidden)
         if inputs is None:
             inputs = program.strips("inputs", self._size)
-            program.for_rows(norms.normalize, self._before.arguments(hidden, inputs))
+            program.for_rows(norms.normalize, self._before.arguments(source, inputs))
         if self._after:
             output = program.floats("branch", hidden.shape[1])
             self._body.write(program, inputs, output, 1.0)
             program.for_rows(norms.add_normalized, self._after.arguments(output, hidden))
         else:
-            self._body.write(program, inputs, hidden, self._scale)
+            self._body.write(program, inputs, target, self._scale)
+        if self._streams:
+            self._streams.write_writing(program, hidden, target)
 
 
 class Compiled(NamedTuple):
@@ -103,6 +108,7 @@ class PackedModel:
         for index in stage.branches(model):
             same = stays(model.branches[index])
             self._branches[index] = same._branches[index] if same else PackedBranch(model.branches[index], loader)
+        self._merge = PackedConnection(model.merge, loader) if model.merge and stage.is_last else None
         self._norm = PackedNorm(model.norm, loader) if stage.is_last else None
         edges = even_edges(round_up(model.head.features, GROUP) // GROUP, shard.degree, GROUP)
         self._columns = range(edges[shard.rank], edges[shard.rank + 1])  # of the logits; a tiny head may leave none
@@ -133,7 +139,7 @@ class PackedModel:
             exchange=exchange,
             rank=self._shard.rank,
         )
-        given = program.floats("hidden", model.hidden_size)
+        given = stream_rows(program, model)
         hidden, first_inputs = self.fusion.write_inputs(program, given) if self.fusion else (given, None)
         for index, branch in self._branches.items():
             program.keep_tap(hidden, self._taps.get(index))
@@ -155,6 +161,8 @@ class PackedModel:
         assert self._norm
         head = self._model.head
         program.keep_only_outputs()
+        if self._merge:
+            hidden, _ = self._merge.write_reading(program, hidden)
         inputs = program.strips("inputs", head.depth)
         logits = program.exchange.buffer("logits", (program.num_rows, round_up(head.features, GROUP)))
         if self._head:

@@ -67,6 +67,7 @@ class Program:
         self.used = np.zeros((max_experts + 1, 3), np.int64)
         self._inputs = inputs
         self._buffers: dict[tuple[Any, ...], np.ndarray] = {}
+        self._token_ids: np.ndarray | None = None
         self.start_over(max_lora_rank)
 
     def start_over(self, max_lora_rank: int) -> None:
@@ -102,6 +103,16 @@ class Program:
         """A matmul's inputs. An odd stride spreads the strips over the cache's sets."""
         shape = round_up(depth, STRIP) // STRIP, self.num_rows * per_row | 1, self._inputs.input_width
         return self.buffer(name, shape, self._inputs.input_dtype)
+
+    def token_ids(self) -> np.ndarray:
+        """Return the buffer that has each row's token in every step from now on."""
+        self._token_ids = self.buffer("token ids", (self.num_rows,), np.int64)
+        return self._token_ids
+
+    def fill_token_ids(self, token_ids: list[int]) -> None:
+        """Give it a step's tokens, which it takes only if a phase reads them."""
+        if self._token_ids is not None:
+            self._token_ids[: len(token_ids)] = token_ids
 
     def add(self, kernel: Any, arguments: tuple[Any, ...], count: int, unit: int = 1, width: int = 1) -> None:
         self._phases.append(_Phase(kernel, arguments, count, unit, width, 0, 0))

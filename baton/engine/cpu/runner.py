@@ -199,8 +199,13 @@ class CpuRunner:
             size = self._architecture.hidden_size
             rows[:, :size] *= self._architecture.embedding_scale
             rows[:, size:] = 0  # a NaN may have passed through the padding
+            if self._architecture.merge:
+                streams = rows.reshape(len(rows), self._architecture.num_streams, -1)
+                streams[:, 1:] = streams[:, :1]
         else:
             rows[:] = hidden
+        for compiled in self._compiled:
+            compiled.program.fill_token_ids(token_ids)
         batches = [batch]
         for compiled, adapters in zip(self._compiled[1:], self._adapters[1:], strict=True):
             compiled.hidden[: len(rows)] = rows

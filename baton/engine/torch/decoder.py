@@ -21,6 +21,7 @@ from baton.engine.torch.parts.context import LayerContext, normed
 from baton.engine.torch.parts.latent import RankLatentAttention
 from baton.engine.torch.parts.mlps import RankExperts, RankMlp
 from baton.engine.torch.parts.recurrent import RankRecurrent
+from baton.engine.torch.parts.streams import Residual, Streams
 from baton.engine.torch.share import Share, copy_into
 from baton.models.architecture import (
     Architecture,
@@ -50,6 +51,7 @@ class RankBranch:
         self.before = share.gains(part.before)
         self.after = share.gains(part.after)
         self.scale = float(part.scale)
+        self.streams = share.connection(part.streams)
         self.body: _Body
         match part.body:
             case Attention():
@@ -110,6 +112,7 @@ class Decoder:
         self._share = share
         self._embedding = share.weight(share.weights.matrix(model.embedding)).values if stage.is_first else None
         self._branches = {index: RankBranch(model.branches[index], share) for index in stage.branches(model)}
+        self._merge = share.connection(model.merge) if stage.is_last else None
         self._norm = share.gains(model.norm) if stage.is_last else None
         self.fusion = _Fusion(model.fusion, share, kernels, share.like.dtype) if model.fusion else None
         self._taps = {tap.branch: place_of(tap, share.caches) for tap in model.taps if tap in taps_in(share.caches)}
@@ -133,6 +136,7 @@ class Decoder:
             if weights.has_changed(model.branches[index]):
                 copy_into(branch, RankBranch(model.branches[index], share))
         if self._stage.is_last:
+            copy_into(self._merge, share.connection(model.merge))
             copy_into(self._norm, share.gains(model.norm))
             if weights.has_changed(model.head) and not self._is_tied:
                 copy_into(self._head, self._own_head(share))
@@ -142,7 +146,7 @@ class Decoder:
 
     def new_stream(self, num_rows: int) -> Tensor:
         """Return room for the residual stream of so many rows."""
-        return self._share.like.new_zeros(num_rows, self._model.hidden_size, dtype=torch.float32)
+        return self._share.like.new_zeros(num_rows, self._model.residual_size, dtype=torch.float32)
 
     def forward(
         self,
@@ -158,18 +162,20 @@ class Decoder:
         leaves those of its outputs at the start of it.
         """
         kernels = self._kernels
+        if self._stage.is_first:  # only rank 0 knows the tokens that have just been drawn
+            batches = [batches[0]._replace(token_ids=group.gather(batches[0].token_ids)[0]), *batches[1:]]
         batch = batches[0]
         rows = RowShare(group, len(batch.token_ids), self._model.hidden_size)
         step = LayerContext(kernels, batches, pools, rows, self._share.num_addends, self.adapters, chosen=[])
-        dtype = self._share.like.dtype
         hidden = self.new_stream(rows.num_own)
+        residual = (Streams if self._model.merge else Residual)(kernels, hidden, self._share.like.dtype)
         parts, first_inputs = self._start(batch, rows, given)
         for index, branch in self._branches.items():
-            inputs = rows.whole(kernels.add_and_norm(hidden, parts, branch.before, dtype))
+            inputs = rows.whole(residual.read(parts, branch.streams, branch.before))
             self._keep_tap(step, index, hidden)
             inputs = inputs if index or first_inputs is None else first_inputs
             parts = branch.body.forward(inputs, step)._replace(norm=branch.after, scale=branch.scale)
-        inputs = kernels.add_and_norm(hidden, parts, self._norm, dtype)
+        inputs = residual.finish(parts, self._merge, self._norm)
         self._keep_tap(step, len(self._model.branches), hidden)
         if self._head is None:
             out.copy_(rows.whole(hidden))
@@ -189,8 +195,7 @@ class Decoder:
         if self._embedding is None:
             assert given is not None
             return Parts(rows.own(rows.group.broadcast(given))[None]), None
-        token_ids = rows.group.gather(batch.token_ids)[0]  # only rank 0 knows those that have just been drawn
-        start = self._embedding.index_select(0, token_ids)
+        start = self._embedding.index_select(0, batch.token_ids)
         first_inputs = None
         if self.fusion and given is not None:
             start, first_inputs = self.fusion.forward(start, given[: len(start)])

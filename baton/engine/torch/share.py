@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.engine.torch.kernels.interface import Gains, Slices, Weight
+from baton.engine.torch.kernels.interface import Connection, Gains, Slices, Weight
 from baton.errors import StartupError
 from baton.models.adapters import Site
-from baton.models.architecture import Attention, LatentAttention, Linear, Mixer, Norm
+from baton.models.architecture import Attention, HyperConnection, LatentAttention, Linear, Mixer, Norm
 from baton.models.caches import Cache
 from baton.models.formats.dtypes import FLOAT4, FLOAT8
 from baton.models.formats.matrix import Matrix
@@ -93,6 +93,12 @@ class Share:
 
     def gains(self, norm: Norm | None) -> Gains | None:
         return Gains(self.place(self.weights.gains(norm)), float(norm.eps)) if norm else None
+
+    def connection(self, part: HyperConnection | None) -> Connection | None:
+        if part is None:
+            return None
+        vectors = part.projection, part.scales, part.biases
+        return Connection(part, *(self.place(self.weights.vector(vector)) for vector in vectors))
 
     def kv_scales(self, part: Attention | LatentAttention) -> Tensor | None:
         """Return the scales of this rank's KV heads, if the cache has any."""

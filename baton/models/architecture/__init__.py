@@ -7,9 +7,20 @@ from baton.models.architecture.attention import Attention
 from baton.models.architecture.compressed import CompressedAttention, Compressor, EntryIndexer, Unpooled
 from baton.models.architecture.latent import Indexer, LatentAttention
 from baton.models.architecture.layers import NO_WINDOW, Keeper, Kept, KvScale, Linear, Norm, Vector
-from baton.models.architecture.mlps import EXPERT, Activation, ExpertLatent, Experts, Mlp, Routing, SquaredRelu, Stack
+from baton.models.architecture.mlps import (
+    EXPERT,
+    Activation,
+    ExpertLatent,
+    Experts,
+    ExpertTable,
+    Mlp,
+    Routing,
+    SquaredRelu,
+    Stack,
+)
 from baton.models.architecture.model import Architecture, Branch, Fusion, Mixer, Tap
 from baton.models.architecture.recurrent import DeltaNet, Mamba2, Recurrent, StateLayout
+from baton.models.architecture.streams import HyperConnection
 from baton.models.architecture.walking import changed, keepers_of, parts_of
 
 __all__ = [
@@ -24,8 +35,10 @@ __all__ = [
     "DeltaNet",
     "EntryIndexer",
     "ExpertLatent",
+    "ExpertTable",
     "Experts",
     "Fusion",
+    "HyperConnection",
     "Indexer",
     "Keeper",
     "Kept",

@@ -43,18 +43,26 @@ class Mlp:
         return (self.gate, self.up) if self.gate else (self.up,)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExpertTable(Vector):
+    """The experts of each token id, as integers [vocabulary, top k]. An expert that is named twice counts twice."""
+
+    num_experts: int
+
+
 @dataclass(frozen=True)
 class Routing:
     """How a token's router logits become its experts and their weights. Of equal ones, the lower id is chosen."""
 
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"
     normalized: bool = True  # the chosen scores are divided by their sum
     scale: float = 1.0
-    # With sigmoid scores:
+    # With other scores than a softmax:
     choice_bias: Vector | None = None  # counts for the choice, and not for the weights
     num_groups: int = 1
     top_groups: int = 1  # experts come from the groups whose best two score highest
+    table: ExpertTable | None = None  # it makes the choice, and the scores give only the weights
 
 
 @dataclass(frozen=True)

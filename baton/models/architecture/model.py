@@ -9,6 +9,7 @@ from baton.models.architecture.latent import LatentAttention
 from baton.models.architecture.layers import NO_WINDOW, Keeper, Kept, Linear, Norm, Vector
 from baton.models.architecture.mlps import Experts, Mlp
 from baton.models.architecture.recurrent import DeltaNet, Mamba2
+from baton.models.architecture.streams import HyperConnection
 from baton.models.architecture.walking import keepers_of, parts_of
 from baton.models.formats.encodings import Encoding, Float8
 
@@ -17,12 +18,19 @@ Mixer = Attention | CompressedAttention | LatentAttention | DeltaNet | Mamba2
 
 @dataclass(frozen=True)
 class Branch:
-    """hidden += scale * after(body(before(hidden)))"""
+    """hidden += scale * after(body(before(hidden)))
+
+    In a model with several residual streams, its `streams` say what it reads, and where its output goes.
+    """
 
     before: Norm | None
     body: Mixer | Mlp | Experts
     after: Norm | None = None
     scale: float = 1.0
+    streams: HyperConnection | None = None
+
+    def __post_init__(self) -> None:
+        assert not (self.streams and self.after), "no runner norms an output on its way into several streams"
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,7 @@ class Architecture:
     unused: tuple[str, ...] = ()  # the starts of the names of tensors that text does not need
     taps: tuple[Tap, ...] = ()
     fusion: Fusion | None = None
+    merge: HyperConnection | None = None  # of several streams, before `norm`. Each stream starts as the embedding
     overflows_float16: bool = field(default=False, repr=False)  # its activations pass 65,504
     ignores_kv_scales: bool = field(default=False, repr=False)  # its cache is not FP8, so it needs none
 
@@ -91,6 +100,15 @@ class Architecture:
     @property
     def hidden_size(self) -> int:
         return self.embedding.depth
+
+    @property
+    def num_streams(self) -> int:
+        return self.merge.num_streams if self.merge else 1
+
+    @property
+    def residual_size(self) -> int:
+        """Count the values of all of a token's residual streams, which is what one stage hands to the next."""
+        return self.num_streams * self.hidden_size
 
     @property
     def tied_embeddings(self) -> bool:

@@ -34,6 +34,7 @@ class TensorSpec(NamedTuple):
     run_length: int = 0  # if it has one, its values must count the runs of that length
     is_shuffled: bool = False  # then those values may come in any order
     is_kv_scale: bool = False  # then it is positive, and may have one value in place of all
+    num_ids: int = 0  # if it has so many, each of its values is one of them
     # Of random weights:
     mean: float = 0.0
     spread: float = 1.0
@@ -53,6 +54,8 @@ class TensorSpec(NamedTuple):
 
     def check_values(self, tensor: np.ndarray) -> None:
         self.check_order(tensor)
+        if self.num_ids and not 0 <= tensor.min() <= tensor.max() < self.num_ids:
+            raise StartupError(f"has ids outside of 0 to {self.num_ids - 1}")
         if self.is_kv_scale and not (np.isfinite(tensor).all() and (tensor > 0).all()):
             raise StartupError("is a scale for an FP8 cache, but is no positive number")
 

@@ -8,7 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from baton.models.architecture import EXPERT, Architecture, Experts, KvScale, Linear, Stack, Vector, parts_of
+from baton.models.architecture import (
+    EXPERT,
+    Architecture,
+    Experts,
+    ExpertTable,
+    KvScale,
+    Linear,
+    Stack,
+    Vector,
+    parts_of,
+)
 from baton.models.formats.dtypes import FLOAT8, FLOATS
 from baton.models.formats.encodings import TensorSpec
 from baton.models.formats.kv_scales import is_kv_calibration
@@ -64,6 +74,9 @@ class Inventory:
         }
         for scale in parts_of(model, KvScale):
             self.tensors[scale.name] = self.tensors[scale.name]._replace(is_kv_scale=True)
+        for table in parts_of(model, ExpertTable):
+            shape = self.tensors[table.name].shape
+            self.tensors[table.name] = TensorSpec(shape, ("int64", "int32"), num_ids=table.num_experts)
         for linear in linears_of(model):
             self.tensors |= tensors_of(linear)
         self._stacks = {
@@ -133,10 +146,11 @@ def without_wrappers(name: str) -> str:
 
 
 def own_name(model: Architecture, given: str) -> str:
-    given = without_wrappers(given)
+    """Return a tensor's name in the description. In the model's renames, ^ stands for the start of a name."""
+    name = f"^{without_wrappers(given)}"
     for old, new in model.renames:
-        given = given.replace(old, new)
-    return given
+        name = name.replace(old, new)
+    return name.removeprefix("^")
 
 
 def with_usual_scale_name(name: str) -> str:

@@ -11,6 +11,8 @@ from baton.models.architecture import (
     Attention,
     CompressedAttention,
     Experts,
+    ExpertTable,
+    HyperConnection,
     LatentAttention,
     Linear,
     Mlp,
@@ -100,7 +102,8 @@ def rank_weight_bytes(model: Architecture, degree: int, float_bytes: float, stag
     for latent in parts_of(model, LatentAttention):  # `head_matrices` widens it
         widened = whole_bytes(replace(latent.expand, encoding=Encoding()), max(float_bytes, 2))
         total += (widened - whole_bytes(latent.expand, float_bytes)) // degree
-    return total
+    large_vectors = [*parts_of(model, ExpertTable), *(each.projection for each in parts_of(model, HyperConnection))]
+    return total + sum(4 * vector.size * math.prod(vector.inner_shape) for vector in large_vectors)
 
 
 def overlaps(num_kv_heads: int, target: Shard, source_degree: int) -> list[tuple[int, int, int, int]]:

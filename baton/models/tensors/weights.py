@@ -9,7 +9,7 @@ import xxhash
 
 from baton.errors import StartupError
 from baton.models.adapters import adaptable_modules, origins_of
-from baton.models.architecture import Architecture, KvScale, Linear, Norm, Vector
+from baton.models.architecture import Architecture, ExpertTable, KvScale, Linear, Norm, Vector
 from baton.models.description import ModelDescription, Progress
 from baton.models.formats.dtypes import numpy_dtype
 from baton.models.formats.encodings import TensorSpec
@@ -140,11 +140,20 @@ class Weights:
             return None
         vectors = [self.vector(scale) for scale in scales]
         for scale, vector in zip(scales, vectors, strict=True):
-            try:
-                self._inventory.tensors[scale.name].check_values(vector)
-            except StartupError as error:
-                raise StartupError(f"tensor {scale.name} of model {self.model.name!r} {error}") from None
+            self._check_values(scale.name, vector)
         return np.stack([np.resize(vector, scales[0].size) for vector in vectors], axis=1)
+
+    def expert_table(self, table: ExpertTable) -> np.ndarray:
+        """Return each token's experts as int32, in the order of their ids."""
+        experts = self._tensor(table.name)
+        self._check_values(table.name, experts)
+        return np.sort(experts.astype(np.int32), axis=1)
+
+    def _check_values(self, name: str, tensor: np.ndarray) -> None:
+        try:
+            self._inventory.tensors[name].check_values(tensor)
+        except StartupError as error:
+            raise StartupError(f"tensor {name} of model {self.model.name!r} {error}") from None
 
     def matrix(self, linear: Linear, rows: slice = _ALL, columns: slice = _ALL) -> Matrix:
         """Its arrays may be views of the file. Of slices of the columns, the first has the bias."""
@@ -193,7 +202,7 @@ def _names_of_other_stages(model: Architecture, stage: Stage) -> set[str]:
     branches = stage.branches(model)
     own: list[object] = [model.branches[branches.start : branches.stop]]
     own += [model.embedding] if stage.is_first else []
-    own += [model.norm, model.head] if stage.is_last else []
+    own += [model.merge, model.norm, model.head] if stage.is_last else []
     return names_in(model) - names_in(tuple(own))
 
 
@@ -209,6 +218,8 @@ def _random(name: str, spec: TensorSpec) -> np.ndarray:
     dtype = numpy_dtype(spec.dtypes[0])
     if spec.is_shuffled:  # matrices that read the same inputs have the same order, as in a real checkpoint
         values = (np.random.default_rng(count).permutation(count) // spec.run_length).astype(dtype)
+    elif spec.num_ids:
+        values = generator.integers(spec.num_ids, size=count).astype(dtype)
     elif dtype == np.int32:
         values = np.frombuffer(generator.bytes(4 * count), dtype)
     else:

@@ -27,6 +27,7 @@ from baton.engine.cpu.model import PackedBranch
 from baton.engine.cpu.packing import Packer
 from baton.engine.cpu.parts.mixers.base import span_tokens
 from baton.engine.cpu.parts.mixers.indexer import chosen_in
+from baton.engine.cpu.parts.streams import PackedConnection, stream_rows
 from baton.engine.cpu.program import Exchange, Program
 from baton.engine.cpu.rows import RowArranger
 from baton.models.architecture import (
@@ -34,6 +35,7 @@ from baton.models.architecture import (
     Branch,
     CompressedAttention,
     Experts,
+    HyperConnection,
     LatentAttention,
     Linear,
     Norm,
@@ -76,7 +78,7 @@ class CpuForward:
             exchange=Exchange(degree=1),
             rank=0,
         )
-        self._hidden = self._program.floats("hidden", model.hidden_size)
+        self._hidden = stream_rows(self._program, model)
 
     def embed(self, embeddings: Tensor) -> Tensor:
         return embeddings.float()
@@ -101,6 +103,15 @@ class CpuForward:
         (cache,) = caches
         by_slot = torch.from_numpy(pools[0]).view(cache.num_blocks * cache.span, -1)
         return outputs, by_slot[sequences.slots(cache.span), : part.body.routing.top_k].long()
+
+    def merge(self, part: HyperConnection, tensors: Tensors, hidden: Tensor) -> Tensor:
+        outputs = hidden.new_empty(len(hidden), self._model.hidden_size)
+        sequences = Sequences.of_one(len(hidden))
+        with self._turn:
+            loader = self._start(tensors, sequences)
+            merged, _ = PackedConnection(part, loader).write_reading(self._program, self._hidden)
+            self._run(loader, hidden, sequences, merged, outputs)
+        return outputs
 
     def norm(self, part: Norm, tensors: Tensors, hidden: Tensor) -> Tensor:
         outputs = torch.empty_like(hidden)
@@ -154,8 +165,10 @@ class CpuForward:
         """Run the program on the inputs, a step at a time, and copy each step's `results` to the outputs.
 
         A step finds its rows of `chosen` where an indexer leaves them, and any new choice is copied back.
+        The inputs of a last norm or a head are one stream wide, and take the place of the first.
         """
         program = self._program
+        size = self._model.hidden_size
         phases = program.compile()
         adapters = {}
         if program.sites:
@@ -170,12 +183,17 @@ class CpuForward:
             own_lists = lists[index * _STEP_ROWS : (index + 1) * _STEP_ROWS]
             listed[: len(given)] = own_lists
             results[: len(given)] = 0
-            self._hidden[: len(given), given.shape[1] :] = 0  # a NaN may have passed through the padding
-            self._hidden[: len(given), : given.shape[1]] = as_array(given)
-            _, rows = arranger.arrange(chunks, adapters)
+            streams = self._hidden[: len(given)].reshape(len(given), self._model.num_streams, -1)
+            streams[:, :, size:] = 0  # a NaN may have passed through the padding
+            streams[:, : given.shape[1] // size, :size] = as_array(given.unflatten(1, (-1, size)))
+            token_ids, rows = arranger.arrange(chunks, adapters)
+            program.fill_token_ids(token_ids)
             self._step(phases, rows)
             own_lists[:] = listed[: len(given)]
-            out.copy_(torch.from_numpy(results[: len(out), : out.shape[1]]))
+            if results is self._hidden:
+                out.unflatten(1, (-1, size)).copy_(torch.from_numpy(streams[:, :, :size]))
+            else:
+                out.copy_(torch.from_numpy(results[: len(out), : out.shape[1]]))
 
     def _step(self, phases: np.ndarray, rows: step.StepRows) -> None:
         counts = np.pad(rows.counts, (0, self._program.num_counts - len(rows.counts)))

@@ -22,7 +22,7 @@ from baton.engine.torch.kernels.interface import Gains, Kernels, Parts
 from baton.engine.torch.parts.context import LayerContext
 from baton.engine.torch.share import Share
 from baton.models.adapters import origins_of
-from baton.models.architecture import Architecture, Branch, Experts, Linear, Norm
+from baton.models.architecture import Architecture, Branch, Experts, HyperConnection, Linear, Norm
 from baton.models.caches import Cache
 from baton.models.formats.dtypes import kv_dtype_name
 from baton.models.formats.matrix import Matrix
@@ -68,14 +68,19 @@ class GpuForward:
             shared = [] if chosen is None else [chosen.split(_STEP_ROWS)[index]]
             batches = Batch.views(packed, shape, sequences.max_positions)
             step = LayerContext(self._kernels, batches, pools, RowShare(Alone(), *rows.shape), None, adapters, shared)
-            parts = branch.body.forward(self._normed(rows, branch.before), step)
-            self._kernels.add_and_norm(rows, parts._replace(norm=branch.after, scale=branch.scale), None, self._dtype)
+            self._add_branch(branch, rows, step)
             by_step += step.chosen
         if by_step:
             return outputs, torch.cat(by_step) if chosen is None else chosen
         if not isinstance(part.body, Experts):
             return outputs, None
         return outputs, pools[0].view(-1, part.body.routing.top_k)[sequences.slots(caches[0].span)].long()
+
+    def merge(self, part: HyperConnection, tensors: Tensors, hidden: Tensor) -> Tensor:
+        connection = self._share(tensors, hidden).connection(part)
+        assert connection
+        merged, _ = self._kernels.read_streams(hidden.contiguous(), connection, None, torch.float32)
+        return merged
 
     def norm(self, part: Norm, tensors: Tensors, hidden: Tensor) -> Tensor:
         return self._normed(hidden.contiguous(), self._share(tensors, hidden).gains(part)).float()
@@ -89,6 +94,15 @@ class GpuForward:
     def _pool(self, cache: Cache, like: Tensor) -> Tensor:
         dtype = getattr(torch, dtype_name(cache, self._config))
         return like.new_zeros(cache.num_blocks, *rank_block_shape(cache, degree=1), dtype=dtype)
+
+    def _add_branch(self, branch: RankBranch, rows: Tensor, step: LayerContext) -> None:
+        kernels = self._kernels
+        if branch.streams:
+            inputs, gates = kernels.read_streams(rows, branch.streams, branch.before, self._dtype)
+            kernels.write_streams(rows, branch.body.forward(inputs, step)._replace(scale=branch.scale), gates)
+        else:
+            parts = branch.body.forward(self._normed(rows, branch.before), step)
+            kernels.add_and_norm(rows, parts._replace(norm=branch.after, scale=branch.scale), None, self._dtype)
 
     def _normed(self, hidden: Tensor, norm: Gains | None) -> Tensor:
         """A worker norms a stream in the kernel that adds to it. A later stage starts in this same way, from zeros."""

@@ -55,13 +55,13 @@ class Unit:
 
     @torch.compiler.disable
     def layer(self, module: nn.Module, rows: Tensor, given: Any = None, **_: Any) -> tuple[Tensor, ...]:
-        """Return the next rows, and then any routers' logits that are needed. The last norm counts as a layer."""
+        """Return the next rows, and any routers' logits that are needed. A merge or a last norm is a layer too."""
         sequences = self._own(given).sequences
         rows = _unsealed(rows)
         router_logits = []
         for part, finder in self.parts:
             tensors = finder.find(module, rows.device)
-            if given.needs_router_logits and isinstance(part, Branch) and isinstance(part.body, Experts):
+            if given.needs_router_logits and isinstance(part, Branch) and _chooses_by_logits(part):
                 router_logits.append(Formulas(tensors, sequences, self.forward.precision).router_logits(part, rows))
             rows = operations.compute(self.forward, part, tensors, rows, sequences, given.chosen)
         return _sealed(rows), *router_logits
@@ -88,7 +88,7 @@ class Unit:
 class Patch:
     architecture: Architecture
     config: EngineConfig  # with its device and its dtype settled
-    units: list[Unit]  # the embedding, each layer, the last norm and the head
+    units: list[Unit]  # the embedding, each layer, any merge of streams, the last norm and the head
 
     def bind(self, root: nn.Module) -> list[nn.Module]:
         """Have each unit's module compute it, and return those modules.
@@ -130,7 +130,8 @@ def patched_forward(
     given = _Pass(sequences, needs_router_logits=bool(output_router_logits), chosen=ChosenTokens())
 
     embedding, *layers, head = patch.bind(self)
-    rows = _sealed(embedding(input_ids.flatten()[sequences.places]) * model.embedding_scale)
+    embedded = embedding(input_ids.flatten()[sequences.places]) * model.embedding_scale
+    rows = _sealed(embedded.repeat(1, model.num_streams) if model.merge else embedded)
     router_logits: list[Tensor] = []
     for layer in layers:
         rows, *more = layer(rows, given)
@@ -149,9 +150,13 @@ def patched_forward(
     return outputs.to_tuple() if return_dict is False else outputs
 
 
+def _chooses_by_logits(branch: Branch) -> bool:
+    return isinstance(branch.body, Experts) and not branch.body.routing.table
+
+
 def _balancing_loss(model: Architecture, router_logits: list[Tensor]) -> Tensor | None:
     """Return the Switch Transformer's loss, over all layers' tokens. As in transformers, sigmoid routers have none."""
-    if not router_logits or (routing := next(iter(model.routes)).routing).scoring != "softmax":
+    if not router_logits or (routing := next(iter(model.routes)).routing).scoring == "sigmoid":
         return None
     scores = torch.cat(router_logits).softmax(1)
     num_tokens, num_experts = scores.shape

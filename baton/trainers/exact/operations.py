@@ -11,12 +11,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from baton.models.architecture import Branch, LatentAttention, Linear, Norm
+from baton.models.architecture import Branch, HyperConnection, LatentAttention, Linear, Norm
 from baton.trainers.exact.formulas.branches import Formulas, Precision
 from baton.trainers.exact.sequences import Sequences
 from baton.trainers.exact.tensors import Tensors
 
-Part = Branch | Norm | Linear  # the last two are the model's last norm and its head
+Part = Branch | HyperConnection | Norm | Linear  # the last three are the model's `merge`, its last norm and its head
 
 
 class Forward(Protocol):
@@ -34,6 +34,8 @@ class Forward(Protocol):
 
         A branch that shares an earlier one's choice of tokens is given that as `chosen`.
         """
+
+    def merge(self, part: HyperConnection, tensors: Tensors, hidden: Tensor) -> Tensor: ...
 
     def norm(self, part: Norm, tensors: Tensors, hidden: Tensor) -> Tensor: ...
 
@@ -93,6 +95,8 @@ class _Operation(torch.autograd.Function):
                     shared = call.chosen.shared_with(call.part)
                     outputs, choices = call.forward.branch(call.part, tensors, rows, call.sequences, shared)
                     call.chosen.record(call.part, choices)
+                case HyperConnection():
+                    outputs = call.forward.merge(call.part, tensors, rows)
                 case Norm():
                     outputs = call.forward.norm(call.part, tensors, rows)
                 case Linear():
@@ -116,6 +120,8 @@ class _Operation(torch.autograd.Function):
             match call.part:
                 case Branch():
                     outputs = formulas.branch(call.part, rows, choices)
+                case HyperConnection():
+                    outputs = formulas.merge(call.part, rows)
                 case Norm():
                     outputs = formulas.norm(call.part, rows)
                 case Linear():

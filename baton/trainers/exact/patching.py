@@ -79,14 +79,18 @@ def _transformers_model(model: nn.Module) -> Any:
 
 
 def _module_paths(root: nn.Module, model: Architecture) -> list[tuple[str, list[Part]]]:
-    """Return the path and the parts of the embedding, each layer, the last norm and the head."""
+    """Return the path and the parts of the embedding, each layer, any merge, the last norm and the head."""
     paths = {own_name(model, f"{path}."): without_wrappers(f"{path}.")[:-1] for path, _ in root.named_modules()}
     layers: dict[str, list[Part]] = {}
     for branch in model.branches:
         layers.setdefault(_layer_of(branch), []).append(branch)
+    merges: list[tuple[str, list[Part]]] = []
+    if model.merge:
+        merges.append((model.merge.projection.name.rpartition(".")[0], [model.merge]))
     modules: list[tuple[str, list[Part]]] = [
         (model.embedding.module, [model.embedding]),
         *layers.items(),
+        *merges,
         (model.norm.gains.name.removesuffix(".weight"), [model.norm]),
         ("lm_head", [model.head]),
     ]

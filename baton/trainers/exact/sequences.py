@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ class Sequences:
     places: Tensor  # [rows]: each token's index in the flattened batch
     positions: Tensor  # [rows]: each token's position in its sequence
     lengths: tuple[int, ...]
+    token_ids: list[int]  # by row. Some experts are chosen by them
 
     @classmethod
     def of(cls, input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> "Sequences":
@@ -56,12 +57,13 @@ class Sequences:
             places=torch.from_numpy(places).to(input_ids.device),
             positions=torch.from_numpy(positions).to(input_ids.device),
             lengths=tuple(lengths.tolist()),
+            token_ids=input_ids.flatten().cpu()[places].tolist(),
         )
 
     @classmethod
     def of_one(cls, num_rows: int) -> "Sequences":
         """Stand for the rows of a part that treats each row alone."""
-        return cls(torch.arange(num_rows), torch.arange(num_rows), (num_rows,))
+        return cls(torch.arange(num_rows), torch.arange(num_rows), (num_rows,), [0] * num_rows)
 
     @property
     def max_positions(self) -> int:
@@ -93,6 +95,7 @@ class Sequences:
         steps: list[list[Chunk]] = []
         adapter = ADAPTER if has_adapter else ""
         room = 0
+        token_ids = iter(self.token_ids)
         by_cache = [pairwise(self._first_blocks(span)) for span in spans]
         for length, *runs in zip(self.lengths, *by_cache, strict=True):
             tables = [list(range(*blocks)) for blocks in runs]
@@ -102,7 +105,8 @@ class Sequences:
                     steps.append([])
                     room = max_rows
                 count = min(length - start, room)
-                steps[-1].append(Chunk([0] * count, start, tables, num_outputs=count, adapter=adapter))
+                own_ids = list(islice(token_ids, count))
+                steps[-1].append(Chunk(own_ids, start, tables, num_outputs=count, adapter=adapter))
                 start += count
                 room -= count
         return steps

@@ -15,13 +15,14 @@ from torch import Tensor, nn
 
 from baton.errors import StartupError
 from baton.models.adapters import Adapter, Factors
-from baton.models.architecture import Architecture, Linear, parts_of
+from baton.models.architecture import Architecture, ExpertTable, Linear, parts_of
 from baton.models.description import ModelDescription
 from baton.models.tensors.inventory import Inventory, TensorPart, names_in, without_wrappers
 from baton.models.tensors.weights import Weights
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_INTEGERS = (torch.int32, torch.int64)
 
 
 class Place(NamedTuple):
@@ -90,6 +91,7 @@ class Finder:
         self._shapes = {place.path: place.shape for place in self._places.values()}
         weights = {linear.module: self._places.get(f"{linear.module}.weight") for linear in parts_of(part, Linear)}
         self._linears = {name: place.path.rpartition(".")[0] for name, place in weights.items() if place}
+        self._tables = {self._places[table.name].path for table in parts_of(part, ExpertTable)}
         self._prefix = prefix
 
     def find(self, module: nn.Module, device: torch.device) -> Tensors:
@@ -109,10 +111,11 @@ class Finder:
         return Tensors(self._places, values, scales)
 
     def _whole(self, tensor: Tensor, path: str, shape: tuple[int, ...]) -> Tensor:
-        if type(tensor) not in _PLAIN_TYPES or tensor.shape != shape or tensor.dtype not in _FLOATS:
+        kind, dtypes = ("integers", _INTEGERS) if path in self._tables else ("floats", _FLOATS)
+        if type(tensor) not in _PLAIN_TYPES or tensor.shape != shape or tensor.dtype not in dtypes:
             raise StartupError(
                 f"{self._prefix}.{path} is a {type(tensor).__name__} {list(tensor.shape)} of {tensor.dtype}, and not "
-                f"{list(shape)} of plain floats: the patch needs a layer's tensors whole while that layer runs"
+                f"{list(shape)} of plain {kind}: the patch needs a layer's tensors whole while that layer runs"
             )
         return tensor
 

@@ -7,13 +7,29 @@ Every rank makes all choices, but has only some of the experts. The others' choi
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
-from baton.engine.cpu.kernels.base.jit import kernel
-from baton.engine.cpu.kernels.base.vector import WIDTH, exp, largest, load, maximum, sigmoid, splat, store, total
+from baton.engine.cpu.kernels.base.jit import call, emitted, inlined, kernel
+from baton.engine.cpu.kernels.base.vector import (
+    FLOATS,
+    WIDTH,
+    exp,
+    largest,
+    load,
+    maximum,
+    minimum,
+    sigmoid,
+    splat,
+    store,
+    total,
+    vector,
+)
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel, rows_of
 from baton.engine.cpu.kernels.sums import carry, path_of
 
 NO_SLOT = -1
+SCORINGS = "softmax", "sigmoid", "sqrt_softplus"
+_SOFTMAX, _SIGMOID, _SQRT_SOFTPLUS = range(len(SCORINGS))
 _LOWEST = -1e30  # of a key that can still be chosen
 
 
@@ -29,10 +45,12 @@ class Choosing(NamedTuple):
     logits: np.ndarray  # [rows, padded experts], padded with -inf
     keys: np.ndarray  # [threads, 2, padded experts]: each expert's, and each group's
     num_experts: int
-    sigmoid: int
+    scoring: int  # its place in `SCORINGS`
     choice_bias: np.ndarray  # [padded experts]
     num_groups: int
     top_groups: int
+    table: np.ndarray  # [token ids, top k] in the order of the experts' ids, or empty
+    token_ids: np.ndarray  # [rows], if there is a table
     normalized: int
     scale: float
     choices: Choices
@@ -78,6 +96,25 @@ def _best(keys: np.ndarray, first: int, stop: int, skipped: int) -> int:
     return best
 
 
+@emitted(vector)
+def _sqrt(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return call(b, "llvm.sqrt.v16f32", FLOATS, x)
+
+
+@inlined
+def _softplus(x: Any) -> Any:
+    """Return max(x, 0) + log(1 + t), where t is exp(-|x|).
+
+    That logarithm is 2 * atanh(t / (2 + t)). The argument is at most 1 / 3, so eight terms of its series fill float32.
+    """
+    small = exp(minimum(splat(0.0) - x, x))
+    ratio = small / (splat(2.0) + small)
+    series = splat(0.0)
+    for power in range(15, 0, -2):
+        series = series * ratio * ratio + splat(2 / power)
+    return maximum(splat(0.0), x) + series * ratio
+
+
 @kernel
 def _score(task: Choosing, row: int, keys: np.ndarray) -> Any:
     """Turn a row's logits into scores, and fill in the keys to choose by. Returns what a score is a share of."""
@@ -89,12 +126,16 @@ def _score(task: Choosing, row: int, keys: np.ndarray) -> Any:
     sums = splat(0.0)
     for at in range(0, len(keys), WIDTH):
         logit = load(logits, row, at)
-        score = sigmoid(logit) if task.sigmoid else exp(logit - peak)
-        key = score + load(task.choice_bias, at) if task.sigmoid else logit
+        if task.scoring == _SOFTMAX:
+            score = exp(logit - peak)
+            key = logit
+        else:
+            score = sigmoid(logit) if task.scoring == _SIGMOID else _sqrt(_softplus(logit))
+            key = score + load(task.choice_bias, at)
         store(maximum(key, splat(_LOWEST)), keys, at)  # a row of NaNs gets experts too
         store(score, logits, row, at)
         sums += score
-    return np.float32(1) if task.sigmoid else total(sums)
+    return total(sums) if task.scoring == _SOFTMAX else np.float32(1)
 
 
 @kernel
@@ -110,6 +151,19 @@ def _drop_groups(task: Choosing, keys: np.ndarray, group_keys: np.ndarray) -> No
             keys[expert] = -np.inf
 
 
+@kernel
+def _take_best(keys: np.ndarray, num_experts: int, experts: np.ndarray) -> None:
+    """Fill a row's `experts` with those of the largest keys, in the order of their ids."""
+    for turn in range(len(experts)):
+        place = turn
+        best = _best(keys, 0, num_experts, -1)
+        keys[best] = -np.inf
+        while place and experts[place - 1] > best:
+            experts[place] = experts[place - 1]
+            place -= 1
+        experts[place] = best
+
+
 @phase_kernel
 def choose(given: Any, batch: StepRows, task: Task) -> None:
     choosing = given[0]
@@ -120,14 +174,11 @@ def choose(given: Any, batch: StepRows, task: Task) -> None:
         whole = _score(choosing, row, keys)
         if choosing.top_groups < choosing.num_groups:
             _drop_groups(choosing, keys, choosing.keys[task.thread, 1])
-        for turn in range(top_k):
-            place = turn
-            best = _best(keys, 0, choosing.num_experts, -1)
-            keys[best] = -np.inf
-            while place and experts[row, place - 1] > best:
-                experts[row, place] = experts[row, place - 1]
-                place -= 1
-            experts[row, place] = best
+        if len(choosing.table):
+            for place in range(top_k):
+                experts[row, place] = choosing.table[choosing.token_ids[row], place]
+        else:
+            _take_best(keys, choosing.num_experts, experts[row])
         if choosing.normalized:
             whole = np.float32(1e-20)
             for place in range(top_k):

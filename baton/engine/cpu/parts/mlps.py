@@ -75,6 +75,8 @@ class PackedExperts:
         bias = part.routing.choice_bias
         values = loader.weights.vector(bias) if bias else np.zeros(0, np.float32)
         self._choice_bias = padded(values, round_up(part.count, GROUP))
+        table = part.routing.table
+        self._table = loader.weights.expert_table(table) if table else np.zeros((0, 0), np.int32)
         self._addends = loader.addends(even_edges(part.count, loader.num_slices))
         self._own = range(self._addends[0][0], self._addends[-1][-1])  # empty if there are more ranks than experts
         if mlps := [part.expert(index) for index in self._own]:
@@ -135,10 +137,12 @@ class PackedExperts:
             logits=logits,
             keys=program.buffer("keys", (program.num_threads, 2, logits.shape[1])),
             num_experts=part.count,
-            sigmoid=int(routing.scoring == "sigmoid"),
+            scoring=experts.SCORINGS.index(routing.scoring),
             choice_bias=self._choice_bias,
             num_groups=routing.num_groups,
             top_groups=routing.top_groups,
+            table=self._table,
+            token_ids=program.token_ids() if routing.table else np.zeros(0, np.int64),
             normalized=int(routing.normalized),
             scale=routing.scale * scale,
             choices=choices,

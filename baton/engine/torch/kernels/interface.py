@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.torch.kernels.batch import Batch
-from baton.models.architecture import Activation, DeltaNet, Mamba2, Routing, SquaredRelu
+from baton.models.architecture import Activation, DeltaNet, HyperConnection, Mamba2, Routing, SquaredRelu
 
 NO_EXPERT = -1  # of a row of padding
 LEAST_FP8_PEAK = 1e-20  # of a group of inputs, so that zeros have a scale too
@@ -117,12 +117,21 @@ class Recurrence(NamedTuple):
     gains: Tensor
 
 
+class Connection(NamedTuple):
+    """A hyper-connection, and its tensors in float32."""
+
+    part: HyperConnection
+    projection: Tensor
+    scales: Tensor
+    biases: Tensor
+
+
 class Choices(NamedTuple):
     """A row has a slot for each expert that it takes, in the order of their ids."""
 
     experts: Tensor  # [rows, top k] of int32
     weights: Tensor  # [rows, top k] of float32
-    slots: Tensor  # [the rank's experts, rows]: each one's slots, as row * top k + place
+    slots: Tensor  # [the rank's experts, the most that one can have]: each one's slots, as row * top k + place
     counts: Tensor  # [the rank's experts]: how many of those there are
     num_experts: int  # of all ranks
 
@@ -139,6 +148,14 @@ class Kernels(Protocol):
 
     def add_and_norm(self, hidden: Tensor, parts: Parts, norm: Gains | None, dtype: torch.dtype) -> Tensor:
         """Add the parts' sum to the float32 `hidden`. Return its norm, or a copy, in `dtype`."""
+
+    def read_streams(
+        self, streams: Tensor, connection: Connection, norm: Gains | None, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """Return the normed sum that a branch reads of float32 [rows, streams * size], and its [rows, gates]."""
+
+    def write_streams(self, streams: Tensor, parts: Parts, gates: Tensor) -> None:
+        """Mix the streams by the gates that `read_streams` gave, and add the parts' scaled sum to each."""
 
     def matmul(
         self,
@@ -177,8 +194,19 @@ class Kernels(Protocol):
     ) -> Tensor:
         """As `matmul`, with features in pairs of a gate and an up. For `SquaredRelu`, all features are ups."""
 
-    def choose(self, logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: Batch, own: range) -> Choices:
-        """Choose by the router's float32 logits, and list the slots of the rank's `own` experts."""
+    def choose(
+        self,
+        logits: Tensor,
+        routing: Routing,
+        choice_bias: Tensor | None,
+        batch: Batch,
+        own: range,
+        table: Tensor | None = None,
+    ) -> Choices:
+        """Choose by the router's float32 logits, and list the slots of the rank's `own` experts.
+
+        With a `table` of int32 [token ids, top k] in order, the batch's tokens choose, and the logits only weigh.
+        """
 
     def combine(self, outputs: Tensor, choices: Choices, slices: Slices, out: Tensor | None = None) -> Tensor:
         """Sum a row's weighted outputs in each slice of the experts, and return addends as `sliced_matmul` does."""

@@ -51,6 +51,8 @@ class RankExperts:
             self._latent = tuple(share.weight(weights.matrix(each)) for each in (part.latent.narrow, part.latent.widen))
         bias = part.routing.choice_bias
         self._choice_bias = share.place(weights.vector(bias)) if bias else None
+        table = part.routing.table
+        self._table = share.place(weights.expert_table(table)) if table else None
         edges = even_edges(part.count, share.num_slices)
         first, *_, stop = share.own_edges(edges)
         self._own = range(first, stop)
@@ -89,7 +91,7 @@ class RankExperts:
 
     def _choose(self, inputs: Tensor, step: LayerContext) -> Choices:
         logits = step.in_float32(inputs, self._router)
-        choices = step.kernels.choose(logits, self._routing, self._choice_bias, step.batches[0], self._own)
+        choices = step.kernels.choose(logits, self._routing, self._choice_bias, step.batches[0], self._own, self._table)
         step.keep(choices.experts, self._routes)
         return choices
 

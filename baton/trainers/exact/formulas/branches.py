@@ -20,6 +20,7 @@ from baton.models.architecture import (
     Compressor,
     DeltaNet,
     Experts,
+    HyperConnection,
     LatentAttention,
     Linear,
     Mamba2,
@@ -32,6 +33,7 @@ from baton.models.rope import Rope
 from baton.trainers.exact.formulas import compressed
 from baton.trainers.exact.formulas.chosen import attend_to_chosen
 from baton.trainers.exact.formulas.recurrence import recur
+from baton.trainers.exact.formulas.streams import Gates
 from baton.trainers.exact.sequences import Sequences
 from baton.trainers.exact.tensors import Tensors
 
@@ -52,8 +54,10 @@ class Formulas:
         self._precision = precision
 
     def branch(self, part: Branch, hidden: Tensor, choices: Tensor | None) -> Tensor:
-        inputs = (self.norm(part.before, hidden) if part.before else hidden).to(self._precision.products)
-        is_read = part.after is not None
+        gates = Gates(part.streams, self._tensors, hidden) if part.streams else None
+        source = gates.read() if gates else hidden
+        inputs = (self.norm(part.before, source) if part.before else source).to(self._precision.products)
+        is_read = bool(part.after or part.streams)
         match body := part.body:
             case Attention():
                 outputs = self.linear(body.out, self._attention(body, inputs), is_read)
@@ -70,7 +74,12 @@ class Formulas:
             case Experts():
                 assert choices is not None
                 outputs = self._experts(body, inputs, choices)
+        if gates:
+            return gates.write(outputs.float() * part.scale)
         return torch.add(hidden, self.norm(part.after, outputs) if part.after else outputs, alpha=part.scale)
+
+    def merge(self, part: HyperConnection, hidden: Tensor) -> Tensor:
+        return Gates(part, self._tensors, hidden).read()
 
     def norm(self, part: Norm, values: Tensor) -> Tensor:
         gains = (self._tensors[part.gains.name].float() + part.offset) * part.scale
@@ -79,7 +88,8 @@ class Formulas:
     def router_logits(self, part: Branch, hidden: Tensor) -> Tensor:
         """Return those of a branch with experts, for a trainer's loss that balances them. No logprob reads these."""
         assert isinstance(part.body, Experts) and part.before
-        return self.linear(part.body.router, self.norm(part.before, hidden), dtype=torch.float32)
+        source = self.merge(part.streams, hidden) if part.streams else hidden
+        return self.linear(part.body.router, self.norm(part.before, source), dtype=torch.float32)
 
     def linear(
         self,
@@ -312,8 +322,13 @@ def _unit_runs(values: Tensor, size: int, eps: float) -> Tensor:
 
 
 def _expert_weights(routing: Routing, logits: Tensor, experts: Tensor) -> Tensor:
-    scores = torch.sigmoid(logits) if routing.scoring == "sigmoid" else logits.softmax(1)
-    weights = scores.gather(1, experts)
+    match routing.scoring:
+        case "softmax":
+            weights = logits.softmax(1).gather(1, experts)
+        case "sigmoid":
+            weights = torch.sigmoid(logits.gather(1, experts))
+        case "sqrt_softplus":  # the root's slope at zero is infinite, so only the chosen logits pass through it
+            weights = functional.softplus(logits.gather(1, experts)).sqrt()
     if routing.normalized:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)  # as in the kernels, for scores that are all zero
     return weights * routing.scale

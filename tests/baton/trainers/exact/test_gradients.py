@@ -6,7 +6,7 @@ from operator import attrgetter
 import pytest
 import torch
 
-from baton.models.architecture import Branch, Linear, Norm, parts_of
+from baton.models.architecture import Branch, HyperConnection, Linear, Norm, parts_of
 from baton.trainers import exact
 from baton.trainers.exact import operations
 from baton.trainers.exact.formulas.recurrence import recur
@@ -67,6 +67,8 @@ def twin_of(part, twin):
         return lambda rows: norm(part, rows)
     if isinstance(part, Linear):
         return twin.lm_head
+    if isinstance(part, HyperConnection):
+        return lambda rows: twin.model.hc_head(rows.view(*IDS.shape, part.num_streams, -1)).flatten(0, 1)
     body = attrgetter(".".join(next(parts_of(part.body, Linear)).module.split(".")[:4]))(twin)
     given = {}
     with body.register_forward_pre_hook(lambda _, __, named: given.update(named), with_kwargs=True), torch.no_grad():
@@ -75,14 +77,19 @@ def twin_of(part, twin):
     if given.get("prev_topk_indices") is not None:  # the choice that it may share is that of the last rows tested
         given["prev_topk_indices"] = twin.last_choice
 
-    def compute(rows):
+    def outputs_of(rows):
         outputs = body(norm(part.before, rows).view(*IDS.shape, -1), **given)
         if "prev_topk_indices" in given:
             twin.last_choice = outputs[2]
         outputs = outputs[0] if isinstance(outputs, tuple) else outputs
-        return rows + part.scale * norm(part.after, outputs.reshape(rows.shape))
+        return part.scale * norm(part.after, outputs.reshape(rows.shape))
 
-    return compute
+    def with_streams(rows):
+        streams = rows.view(*IDS.shape, part.streams.num_streams, -1)
+        writing, mix, read = attrgetter(part.streams.projection.name.removesuffix(".fn"))(twin)(streams)
+        return (writing[..., None] * outputs_of(read)[:, :, None] + mix.mT @ streams).view_as(rows)
+
+    return with_streams if part.streams else lambda rows: rows + outputs_of(rows)
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +104,8 @@ def test_each_operation_has_the_gradient_of_its_twin(folder):
     model = exact.patch(copy.deepcopy(twin), **PRECISE)
     checked = []
     for part, compute in operations_of(model):
-        rows = torch.randn(IDS.numel(), twin.config.hidden_size)
+        num_streams = 1 if isinstance(part, Norm | Linear) else getattr(twin.config, "hc_mult", 1)
+        rows = torch.randn(IDS.numel(), num_streams * twin.config.hidden_size)
         ours, theirs = rows.clone().requires_grad_(), rows.clone().requires_grad_()
         outputs = compute(ours)
         gradient = torch.randn_like(outputs)
@@ -108,7 +116,8 @@ def test_each_operation_has_the_gradient_of_its_twin(folder):
         model.zero_grad()
         twin.zero_grad()
         checked.append(type(part))
-    assert checked == [Branch] * 2 * twin.config.num_hidden_layers + [Norm, Linear]
+    merges = [HyperConnection] * hasattr(twin.config, "hc_mult")
+    assert checked == [Branch] * 2 * twin.config.num_hidden_layers + merges + [Norm, Linear]
 
 
 @pytest.mark.parametrize("folder", ["llama3", "gemma3", "qwen3.5"], indirect=True)
@@ -141,7 +150,7 @@ def test_a_packed_batch_has_the_whole_gradient_of_transformers_without_running_i
     assert not called
 
 
-@pytest.mark.parametrize("folder", ["qwen3-moe", "gpt-oss", "glm-4.5"], indirect=True)
+@pytest.mark.parametrize("folder", ["qwen3-moe", "gpt-oss", "glm-4.5", "deepseek-v4"], indirect=True)
 def test_the_loss_that_balances_experts_is_that_of_transformers(folder):
     twin = load_reference(folder)
     twin.config.router_aux_loss_coef = twin.router_aux_loss_coef = 5.0

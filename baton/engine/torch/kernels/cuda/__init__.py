@@ -16,6 +16,7 @@ from baton.engine.torch.kernels.cuda.mixers.compressed import attend_compressed,
 from baton.engine.torch.kernels.cuda.mixers.indexer import choose_entries, index_and_cache
 from baton.engine.torch.kernels.cuda.mixers.recurrent import norm_groups, recur
 from baton.engine.torch.kernels.cuda.rows import add_and_norm, gate, head_squares, join_and_cache, rotate_and_cache
+from baton.engine.torch.kernels.cuda.streams import read_streams, write_streams
 from baton.engine.torch.kernels.cuda.sums import add_up
 
 __all__ = [
@@ -37,8 +38,10 @@ __all__ = [
     "matmul",
     "norm_groups",
     "pool",
+    "read_streams",
     "recur",
     "rotate_and_cache",
     "sliced_matmul",
     "turn_heads",
+    "write_streams",
 ]

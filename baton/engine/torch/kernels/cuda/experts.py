@@ -26,9 +26,19 @@ def _best(keys: tl.tensor, ids: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    """Return max(x, 0) + log(1 + exp(-|x|)). Adding a small term to 1 would lose its digits, so that takes a series."""
+    term = tl.exp(-tl.abs(x))
+    series = term * (1 - term * (1 / 2 - term * (1 / 3 - term / 4)))
+    return tl.where(x < 0, 0.0, x) + tl.where(term < 0.03, series, tl.log(1 + term))
+
+
+@triton.jit
 def _choose(
     logits: tl.tensor,
     choice_bias: tl.tensor,
+    table: tl.tensor,
+    token_ids: tl.tensor,
     num_tokens: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
@@ -36,7 +46,7 @@ def _choose(
     EXPERTS: tl.constexpr,
     PADDED: tl.constexpr,
     TOP_K: tl.constexpr,
-    SIGMOID: tl.constexpr,
+    SCORING: tl.constexpr,
     NORMALIZED: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
@@ -45,8 +55,11 @@ def _choose(
     ids = tl.arange(0, PADDED)
     real = ids < EXPERTS
     keys = tl.load(logits + row * EXPERTS + ids, real, -float("inf"))
-    if SIGMOID:
+    if SCORING == "sigmoid":
         scores = 1 / (1 + tl.exp(-keys))
+        keys = scores
+    elif SCORING == "sqrt_softplus":
+        scores = tl.sqrt(_softplus(keys))
         keys = scores
     else:
         scores = tl.exp(keys - tl.max(keys))
@@ -62,7 +75,12 @@ def _choose(
             group_keys = tl.where(ids == group, tl.sum(tl.where(best_two, keys, 0.0)), group_keys)
         kept = tl.gather(_best(group_keys, ids, TOP_GROUPS).to(tl.int32), groups, 0)
         keys = tl.where(kept > 0, keys, -float("inf"))
-    chosen = _best(keys, ids, TOP_K)
+    if table is None:
+        chosen = _best(keys, ids, TOP_K)
+    else:  # from here on, a lane stands for a place in the table's row
+        chosen = ids < TOP_K
+        ids = tl.load(table + tl.load(token_ids + row) * TOP_K + ids, chosen, 0)
+        scores = tl.gather(scores, ids, 0)
     if NORMALIZED:
         scores = scores / (tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20)
     slots = row * TOP_K + tl.cumsum(chosen.to(tl.int32), 0) - 1
@@ -70,12 +88,13 @@ def _choose(
     tl.store(weights + slots, scores * scale, chosen)
 
 
-@triton.jit(do_not_specialize=["num_rows", "first_expert"])
+@triton.jit(do_not_specialize=["num_rows", "most_slots", "first_expert"])
 def _list_slots(
     experts: tl.tensor,
     slots: tl.tensor,
     counts: tl.tensor,
     num_rows: int,
+    most_slots: int,
     first_expert: int,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -85,23 +104,28 @@ def _list_slots(
     for start in range(0, num_rows * TOP_K, BLOCK):
         at = start + tl.arange(0, BLOCK)
         own = (tl.load(experts + at, at < num_rows * TOP_K, _NO_EXPERT) == first_expert + expert).to(tl.int32)
-        tl.store(slots + expert * num_rows + count + tl.cumsum(own, 0) - 1, at, own > 0)
+        tl.store(slots + expert * most_slots + count + tl.cumsum(own, 0) - 1, at, own > 0)
         count += tl.sum(own)
     tl.store(counts + expert, count)
 
 
-def choose(logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: Batch, own: range) -> Choices:
+def choose(
+    logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: Batch, own: range, table: Tensor | None = None
+) -> Choices:
     num_rows, num_experts = logits.shape
+    most_slots = num_rows if table is None else num_rows * routing.top_k  # a table may name an expert twice
     choices = Choices(
         experts=logits.new_empty(num_rows, routing.top_k, dtype=torch.int32),
         weights=logits.new_empty(num_rows, routing.top_k),
-        slots=logits.new_empty(len(own), num_rows, dtype=torch.int32),
+        slots=logits.new_empty(len(own), most_slots, dtype=torch.int32),
         counts=logits.new_empty(len(own), dtype=torch.int32),
         num_experts=num_experts,
     )
     _choose[(num_rows,)](
         logits,
         choice_bias,
+        table,
+        None if table is None else batch.token_ids,
         batch.num_tokens,
         choices.experts,
         choices.weights,
@@ -109,7 +133,7 @@ def choose(logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: 
         EXPERTS=num_experts,
         PADDED=max(triton.next_power_of_2(num_experts), 32),
         TOP_K=routing.top_k,
-        SIGMOID=routing.scoring == "sigmoid",
+        SCORING=routing.scoring,
         NORMALIZED=routing.normalized,
         GROUPS=routing.num_groups,
         TOP_GROUPS=routing.top_groups,
@@ -117,7 +141,14 @@ def choose(logits: Tensor, routing: Routing, choice_bias: Tensor | None, batch: 
     )
     if own:
         _list_slots[(len(own),)](
-            choices.experts, choices.slots, choices.counts, num_rows, own.start, routing.top_k, _SLOTS_AT_ONCE
+            choices.experts,
+            choices.slots,
+            choices.counts,
+            num_rows,
+            most_slots,
+            own.start,
+            routing.top_k,
+            _SLOTS_AT_ONCE,
         )
     return choices
 
