@@ -54,7 +54,7 @@ def test_logits_match_transformers(tmp_path, family):
     if family in FAMILIES:
         folder = twin = save_tiny_model(tmp_path, max_position_embeddings=2048, **FAMILIES[family])
     else:
-        if FORMATS[family][1]["quant_method"] == "compressed-tensors":
+        if FORMATS[family][1].get("quant_method") == "compressed-tensors":
             pytest.importorskip("compressed_tensors")
         folder, twin = save_quantized_model(tmp_path, family, max_position_embeddings=2048)
     with torch_runner(describe(folder), device="cuda", kv_dtype="float32", compute_dtype="float32") as runner:

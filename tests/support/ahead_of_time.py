@@ -1,7 +1,7 @@
 """Compile the kernels for a GPU that is not here: `python -m tests.support.ahead_of_time CAPABILITY SHARED_BYTES`.
 
 It calls them as large models would, and prints each kernel's name, shared memory and bytes of spilled registers.
-A third argument names other calls: the tuner's `candidates`, or more of the `sliced` matmuls.
+A third argument names other calls: the tuner's `candidates`, more of the `sliced` matmuls, or other `formats`.
 It fails if ptxas warns that a default shape loses performance.
 """
 
@@ -89,6 +89,30 @@ def call_compressed_attention(batch, kv_dtype=torch.float16, num_heads=64):
         cuda.pool(unpooled, torch.empty(stride, num_gates, 512), turning, entries)
         cuda.attend_compressed(queries, floats, window, 128, Entries(entries, stride, chosen), heads)
     cuda.turn_heads(heads, turning._replace(norm=None), batch, heads.dtype, direction=-1)
+
+
+def call_other_formats(dtype=torch.bfloat16):
+    """NVFP4, int8 and shuffled groups: gated, sliced and as experts, at DeepSeek V3's widths."""
+    floats = torch.empty(1)
+    ids = torch.empty(1, dtype=torch.int32)
+    packed, sizes = pack([], [Paging(16, 16)], 1)
+    (batch,) = Batch.views(torch.from_numpy(packed), sizes, 8192)
+
+    def weights(*shape):
+        codes = torch.empty(*shape[:-1], shape[-1] // 2, dtype=torch.uint8)
+        yield Weight(codes, floats.to(torch.float8_e4m3fn), None, 16, is_float4=True, feature_scales=floats)
+        yield Weight(torch.empty(shape, dtype=torch.int8), floats.to(dtype), None, 128)
+        yield Weight(codes, floats.half(), codes, 128, group_ids=ids)
+
+    for num_rows in (1, 128, 512):
+        inputs = torch.empty(num_rows, 7168, dtype=dtype)
+        for weight in weights(36864, 7168):
+            cuda.gated_matmul(inputs, weight, Activation())
+        for weight in weights(7168, 16384):
+            cuda.sliced_matmul(torch.empty(num_rows, 16384, dtype=dtype), weight._replace(slices=eight_slices(2048)))
+    choices = cuda.choose(torch.empty(128, 32), Routing(8), None, batch, range(32))
+    for weight in weights(32, 4096, 7168):
+        cuda.gated_matmul(inputs[:128], weight, Activation(), choices)
 
 
 def call_every_kernel(dtype=torch.bfloat16):
@@ -211,7 +235,7 @@ def performance_warnings(kernel):
 
 
 if __name__ == "__main__":
-    others = {"candidates": call_every_candidate, "sliced": call_sliced_matmuls}
+    others = {"candidates": call_every_candidate, "sliced": call_sliced_matmuls, "formats": call_other_formats}
     kernels = compile_for(*map(int, sys.argv[1:3]), others[sys.argv[3]] if sys.argv[3:] else call_every_kernel)
     if sys.argv[3:] != ["candidates"]:  # the tuner times those, so a slow one does no harm
         warnings = [warning for each in kernels for warning in performance_warnings(each)]

@@ -448,13 +448,16 @@ def _widened(weight: Weight, inputs: Tensor) -> Tensor:
     if weight.scales is None:
         return values.float()
     groups = torch.arange(inputs.shape[1], device=values.device) // weight.group_size
+    if weight.group_ids is not None:
+        groups = weight.group_ids.long()
+    scales = weight.scales if weight.feature_scales is None else weight.scales.float() * weight.feature_scales
     if values.dtype == torch.uint8:
         codes = torch.stack([values & 0xF, values >> 4], -1).flatten(1)[:, : inputs.shape[1]]
         if weight.is_float4:
             values = torch.tensor(_FLOAT4, device=codes.device)[codes.long()]
         else:
             values = codes.float() - (MIDDLE_CODE if weight.zeros is None else weight.zeros[groups].T)
-    return (values.float() * weight.scales[groups].T).to(inputs.dtype).float().contiguous()
+    return (values.float() * scales[groups].T).to(inputs.dtype).float().contiguous()
 
 
 def _stream_gates(row: Tensor, connection: Connection) -> Tensor:

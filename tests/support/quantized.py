@@ -1,9 +1,11 @@
 """Quantized checkpoints, each beside a float32 one with the weights that it stands for.
 
-compressed-tensors and transformers write their own formats. AWQ and GPTQ are packed here, a code at a time.
+compressed-tensors and transformers write their own formats. AWQ, GPTQ, and the formats of ModelOpt and DeepSeek V4 are
+packed here, a code at a time.
 """
 
 import json
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -46,6 +48,79 @@ def compressed_tensors(layout, **weights):
     return write, {"quant_method": "compressed-tensors", **settings}
 
 
+def compressed_float4(layout, **weights):
+    """The library's own decompressor would round the weights to bfloat16."""
+
+    def write(weight):
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+        from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme, dequantize
+        from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+        is_nvfp4 = layout.startswith("nvfp4")
+        arguments = QuantizationArgs(**weights, scale_dtype=torch.float8_e4m3fn if is_nvfp4 else torch.uint8)
+        groups = weight.float().view(len(weight), -1, arguments.group_size)
+        of_tensor = generate_gparam(groups.min(), groups.max()) if is_nvfp4 else None
+        scale, _ = calculate_qparams(groups.amin(2), groups.amax(2), arguments, of_tensor)
+        state = {"weight": weight.float(), "weight_scale": scale}
+        if is_nvfp4:
+            state |= {"weight_global_scale": of_tensor, "input_global_scale": torch.ones(1)}
+        scheme = QuantizationScheme(targets=["Linear"], weights=arguments)
+        stored = BaseCompressor.get_value_from_registry(layout).compress(state, scheme)
+        values = unpack_fp4_from_uint8(stored["weight_packed"], *weight.shape, dtype=torch.float32)
+        return stored, dequantize(values, scale.float(), args=arguments, global_scale=of_tensor, dtype=torch.float32)
+
+    weights |= {"type": "float", "num_bits": 4}
+    return write, compressed_tensors(layout, **weights)[1]
+
+
+def round_to_float4(weight, scales):
+    """Bytes [features, depth / 2] with the first code in the low bits, and the weights that they give."""
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    scales = scales.repeat_interleave(weight.shape[1] // scales.shape[1], 1)
+    codes = ((weight.float() / scales)[..., None] - values).abs().argmin(-1)
+    return (codes[:, 0::2] | codes[:, 1::2] << 4).to(torch.uint8), values[codes] * scales
+
+
+def write_modelopt_nvfp4(weight):
+    peaks = weight.float().view(len(weight), -1, 16).abs().amax(2)
+    of_tensor = peaks.max() / (6 * 448)
+    scales = (peaks / 6 / of_tensor).to(torch.float8_e4m3fn)
+    pairs, widened = round_to_float4(weight, scales.float() * of_tensor)
+    return {
+        "weight": pairs,
+        "weight_scale": scales,
+        "weight_scale_2": of_tensor,
+        "input_scale": torch.ones(()),
+    }, widened
+
+
+def write_modelopt_fp8(weight):
+    scale = weight.float().abs().max() / 448
+    values = (weight.float() / scale).to(torch.float8_e4m3fn)
+    return {"weight": values, "weight_scale": scale, "input_scale": torch.ones(())}, values.float() * scale
+
+
+def write_v4_float4(weight):
+    scales = (weight.float().view(len(weight), -1, 32).abs().amax(2) / 6).log2().ceil().exp2()
+    pairs, widened = round_to_float4(weight, scales)
+    return {"weight": pairs.view(torch.int8), "scale": scales.to(torch.float8_e8m0fnu)}, widened
+
+
+def write_v4_fp8(weight):
+    peaks = torch.max_pool2d(weight[None].float().abs(), 128, ceil_mode=True)[0]
+    scales = (peaks / 448).log2().ceil().exp2()
+    of_each = torch.kron(scales, torch.ones(128, 128))[: len(weight), : weight.shape[1]]
+    values = (weight.float() / of_each).to(torch.float8_e4m3fn)
+    return {"weight": values, "scale": scales.to(torch.float8_e8m0fnu)}, values.float() * of_each
+
+
+def modelopt(write, algorithm, **settings):
+    """Its settings go into a file of their own."""
+    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": None, "exclude_modules": ["lm_head"]} | settings
+    return write, {"producer": {"name": "modelopt"}, "quantization": settings}
+
+
 def fp8_blocks(block):
     def write(weight):
         from transformers import FineGrainedFP8Config
@@ -85,6 +160,15 @@ def write_gptq(weight, group_size, zero_offset):
     return stored | {"g_idx": torch.arange(weight.shape[1], dtype=torch.int32) // group_size}, widened
 
 
+def write_shuffled_gptq(weight, seed=0):
+    """As with `desc_act`, the columns are grouped in another order than that in which they are stored."""
+    order = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(seed))
+    codes, scales, zeros, widened = round_to_codes(weight[:, order], 32)
+    places = order.argsort()
+    stored = {"qweight": _words(codes[:, places]).T, "scales": scales.T, "qzeros": _words((zeros.T - 1) % 16)}
+    return stored | {"g_idx": (places // 32).int()}, widened[:, places]
+
+
 def _gptq(version, zero_offset):
     settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "checkpoint_format": version}
     return partial(write_gptq, group_size=32, zero_offset=zero_offset), settings
@@ -103,19 +187,30 @@ FORMATS = {
     "awq": (partial(write_awq, group_size=32), {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}),
     "gptq": _gptq("gptq", 1),
     "gptq-v2": _gptq("gptq_v2", 0),
+    "gptq-shuffled": (write_shuffled_gptq, _gptq("gptq", 1)[1] | {"desc_act": True}),
+    "int8-channels": compressed_tensors("int-quantized", type="int", num_bits=8, strategy="channel"),
+    "int8-groups": compressed_tensors("pack-quantized", type="int", num_bits=8, strategy="group", group_size=32),
+    "nvfp4": compressed_float4("nvfp4-pack-quantized", strategy="tensor_group", group_size=16),
+    "modelopt-nvfp4": modelopt(write_modelopt_nvfp4, "NVFP4", group_size=16),
+    "modelopt-fp8": modelopt(write_modelopt_fp8, "FP8"),
 }
 FORMATS["fbgemm"] = FORMATS["fp8-channels"][0], {"quant_method": "fbgemm_fp8"}  # the same tensors
 
 
 def quantize(source, folder, form, spared=SPARED):
-    """Writes the quantized copy of a checkpoint. Returns the weights that it stands for."""
-    write, settings = form
+    """Writes the quantized copy of a checkpoint. Returns the weights that it stands for.
+
+    A form has one writer, or writers by expressions of modules' names. The first that matches writes a module.
+    """
+    writers, settings = form
+    writers = writers if isinstance(writers, dict) else {"": writers}
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     stored = {}
     widened = {}
     for name, tensor in load_file(Path(source) / "model.safetensors").items():
         module = name.removesuffix(".weight")
-        if tensor.ndim == 2 and not module.endswith(spared):
+        write = next((each for pattern, each in writers.items() if re.search(pattern, module)), None)
+        if write and tensor.ndim == 2 and not module.endswith(spared):
             parts, widened[name] = write(tensor)
             stored |= {f"{module}.{end}": part.contiguous() for end, part in parts.items()}
         else:
@@ -131,7 +226,7 @@ def save_quantized_model(folder, form, spared=SPARED, **settings):
     if form == "mxfp4":
         return save_mxfp4_model(folder, **settings)
     twin = save_tiny_model(folder / "twin", **SIZES | settings)
-    widened = quantize(twin, folder / "quantized", FORMATS[form], spared)
+    widened = quantize(twin, folder / "quantized", FORMATS[form] if isinstance(form, str) else form, spared)
     save_file(widened, folder / "twin" / "model.safetensors", {"format": "pt"})
     return str(folder / "quantized"), twin
 
@@ -159,6 +254,9 @@ def save_mxfp4_model(folder, **settings):
 
 
 def _declare(folder, settings):
+    if "quantization" in settings:
+        (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+        return
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": settings}))
 

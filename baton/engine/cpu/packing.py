@@ -9,8 +9,9 @@ import numpy as np
 from baton.config import EngineConfig
 from baton.engine.cpu.kernels.base.tiles import STRIP
 from baton.engine.cpu.kernels.base.vector import seen_by_kernels
-from baton.engine.cpu.kernels.linear import formats
+from baton.engine.cpu.kernels.linear import formats, quantized
 from baton.engine.cpu.kernels.linear.formats import GROUP
+from baton.engine.cpu.kernels.linear.inputs import HALF
 from baton.engine.cpu.kernels.linear.matmul import Packed, Scales, StripScales
 from baton.engine.cpu.kernels.linear.squeeze import squeeze
 from baton.engine.cpu.kernels.linear.transpose import can_transpose, transposed
@@ -27,11 +28,16 @@ _BY_DTYPE = {
     "bfloat16": formats.BFloat16,
     "float16": formats.Float16,
     "float32": formats.Format,
-    "float8_e4m3fn": formats.Float8,
-    "float4_e2m1fn": formats.Float4,
-    "uint8": formats.FourBits,
+    "float8_e4m3fn": quantized.Float8,
+    "float4_e2m1fn": quantized.Float4,
+    "uint8": quantized.FourBits,
+    "int8": quantized.StoredInt8,
 }
-_WITH_INT8_INPUTS = _BY_DTYPE | {"float4_e2m1fn": formats.Float4Dot, "uint8": formats.FourBitsDot}
+_WITH_INT8_INPUTS = _BY_DTYPE | {
+    "float4_e2m1fn": quantized.Float4Dot,
+    "uint8": quantized.FourBitsDot,
+    "int8": quantized.StoredInt8Dot,
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class PackedMatrix:
     scales: Scales | StripScales | None
     bias: np.ndarray  # [experts * padded features], or empty
     site: Site | None  # if an adapter can change it
+    orders: np.ndarray | None = None  # [experts, columns]: the input of each column, if those were sorted by group
 
 
 def rounding_format(config: EngineConfig, model: Architecture) -> formats.Format | None:
@@ -98,16 +105,17 @@ class Packer:
 
         With `edges`, only the slices between those strips of `columns` are packed.
         """
-        edges = edges or [0, len(columns) // STRIP]
         record = self._recorded(lambda: self._pack(matrices, features, columns, count, edges))
-        (memory, patches, bias, origins), notes = record
+        edges = edges or [0, len(columns) // STRIP]
+        (memory, patches, bias, origins, orders, group_ids), notes = record
         num_groups, group_bytes = notes["sizes"]
         packed = Packed(memory.view(notes["format"]), patches, num_groups, group_bytes, np.array(edges) - edges[0])
         return PackedMatrix(
             packed,
-            notes["scales"] and _scales(memory, packed, **notes["scales"]),
+            notes["scales"] and _scales(memory, packed, group_ids, **notes["scales"]),
             bias,
             Site(origins, columns[edges[0] * STRIP : edges[-1] * STRIP]) if len(origins) else None,
+            orders.reshape(count, -1) if len(orders) else None,
         )
 
     def _recorded(self, make: Callable[[], Record]) -> Record:
@@ -126,16 +134,22 @@ class Packer:
         return record
 
     def _pack(
-        self, matrices: Iterable[Matrix], features: np.ndarray, columns: np.ndarray, count: int, edges: list[int]
+        self, matrices: Iterable[Matrix], features: np.ndarray, columns: np.ndarray, count: int, edges: list[int] | None
     ) -> Record:
+        is_sliced = edges is not None
+        edges = edges or [0, len(columns) // STRIP]
         features = np.concatenate([features, np.full(-len(features) % GROUP, -1)])
         patches = [np.zeros(0, np.int64)]
         num_patches = 0
         biases = [np.zeros(0, np.float32)]
         origins = [np.zeros(0, np.int64)]
+        orders = [np.zeros(0, np.int32)]
         forms: set[object] = set()
         num_filled = 0
         for whole in matrices:
+            if whole.group_ids is not None and not is_sliced:
+                whole, order = _sorted_by_group(whole, columns)
+                orders.append(order)
             for matrix, form, groups in self._pieces(whole, features, columns, edges):
                 if self._config.squeeze_weights and form.squeezable:
                     groups, more = squeeze(groups, num_patches)
@@ -157,15 +171,18 @@ class Packer:
                 origins.append(take(whole.origins, features))
         sizes = len(features) // GROUP, groups.shape[1]
         scales = None
-        if matrix.scales is not None:
+        if matrix.scales is not None and not form.scale_bytes:
             scales = {
+                "num_scales": len(_groups_of_runs(matrix, edges)),
                 "dtype": matrix.scales.dtype.name,
                 "has_zeros": matrix.zeros is not None,
                 "zero": float(MIDDLE_CODE * matrix.has_codes),
                 "runs": (_run_edges(matrix, edges) - edges[0]).tolist(),
             }
         notes = {"format": form.marker, "sizes": sizes, "scales": scales}
-        return self._ended(Record([memory, *(np.concatenate(each) for each in (patches, biases, origins))], notes))
+        lists = [np.concatenate(each) for each in (patches, biases, origins, orders)]
+        group_ids = np.zeros(0) if matrix.group_ids is None else matrix.group_ids[edges[0] * STRIP : edges[-1] * STRIP]
+        return self._ended(Record([memory, *lists, group_ids.astype(np.int64)], notes))
 
     def _pieces(
         self, whole: Matrix, features: np.ndarray, columns: np.ndarray, edges: list[int]
@@ -183,7 +200,12 @@ class Packer:
             yield matrix, form, _groups(form, matrix, edges)
 
     def _format_of(self, matrix: Matrix) -> formats.Format:
-        by_dtype = _WITH_INT8_INPUTS if self._config.compute_dtype == "int8" else _BY_DTYPE
+        takes_int8 = self._config.compute_dtype == "int8"
+        if matrix.feature_scales is not None:
+            return quantized.Nvfp4Dot() if takes_int8 else quantized.Nvfp4()
+        if matrix.group_ids is not None:
+            return quantized.ShuffledFourBits()
+        by_dtype = _WITH_INT8_INPUTS if takes_int8 else _BY_DTYPE
         return self._rounding or by_dtype[matrix.values.dtype.name]()
 
 
@@ -192,11 +214,30 @@ def _is_run(columns: np.ndarray) -> bool:
     return len(columns) > 0 and columns[0] >= 0 and bool((np.diff(columns) == 1).all())
 
 
+def _sorted_by_group(matrix: Matrix, columns: np.ndarray) -> tuple[Matrix, np.ndarray]:
+    """Bring each group's columns together. Return that matrix, and the place among `columns` of each place's input.
+
+    A sliced matrix cannot have this, since a rank has only its own slices of the inputs.
+    """
+    assert matrix.group_ids is not None
+    by_group = np.argsort(matrix.group_ids, kind="stable")
+    is_real = columns >= 0
+    places = np.zeros(len(by_group), np.int32)
+    places[columns[is_real]] = np.flatnonzero(is_real)
+    order = np.arange(len(columns), dtype=np.int32)
+    order[is_real] = places[by_group[columns[is_real]]]
+    return replace(matrix, values=np.take(matrix.values, by_group, axis=1), group_ids=None), order
+
+
 def _with_columns(matrix: Matrix, columns: np.ndarray) -> Matrix:
-    """The kernels take one scale for a whole strip. A matrix whose groups do not allow that is widened."""
+    """Most kernels take one scale for a whole strip. A matrix whose groups do not suit its kernel is widened."""
     depth = matrix.values.shape[1]
     in_order = (columns[:depth] == np.arange(depth)).all()
-    if matrix.scales is not None and matrix.scales.shape[1] == 1:
+    if matrix.group_ids is not None:
+        matrix = replace(matrix, group_ids=take(matrix.group_ids, columns))
+    elif matrix.feature_scales is not None:
+        matrix = _with_scales_of_halves(matrix, columns)
+    elif matrix.scales is not None and matrix.scales.shape[1] == 1:
         matrix = replace(matrix, group_size=len(columns))
     elif matrix.scales is not None and (matrix.group_size % STRIP or not in_order):
         matrix = matrix.widened()
@@ -205,35 +246,65 @@ def _with_columns(matrix: Matrix, columns: np.ndarray) -> Matrix:
     return replace(matrix, values=np.ascontiguousarray(take(matrix.values.T, columns).T))
 
 
+def _with_scales_of_halves(matrix: Matrix, columns: np.ndarray) -> Matrix:
+    """Give NVFP4 a scale for each half of a strip, or widen it if such a half has columns of two groups."""
+    assert matrix.scales is not None
+    groups = columns.reshape(-1, HALF) // matrix.group_size  # padding stays -1
+    of_halves = groups.max(axis=1)
+    if ((groups != of_halves[:, None]) & (groups >= 0)).any():
+        return matrix.widened()
+    return replace(matrix, scales=np.take(matrix.scales, of_halves, axis=1), group_size=HALF)
+
+
+def _groups_of_runs(matrix: Matrix, edges: list[int]) -> np.ndarray:
+    """Return the group of each run. If the columns are shuffled, any strip may need any group."""
+    assert matrix.scales is not None
+    if matrix.group_ids is not None:
+        return np.arange(matrix.scales.shape[1])
+    groups: np.ndarray = _run_edges(matrix, edges)[:-1] * STRIP // matrix.group_size
+    return groups
+
+
 def _run_edges(matrix: Matrix, edges: list[int]) -> np.ndarray:
     """Return the edges of the runs of strips that share a scale and a slice.
 
     With groups of 4 strips, the slices between 6, 9 and 12 have the runs between 6, 8, 9 and 12.
     """
+    if matrix.group_ids is not None:
+        return np.array(edges)
     per_group = matrix.group_size // STRIP
     return np.union1d(edges, np.arange(round_up(edges[0], per_group), edges[-1], per_group))
 
 
 def _groups(form: formats.Format, matrix: Matrix, edges: list[int]) -> np.ndarray:
     """Return bytes [groups, size]. A group has its slices' weights, then its scales and zeros as [runs, features]."""
-    parts = [form.pack(matrix.values[:, first * STRIP : stop * STRIP]) for first, stop in pairwise(edges)]
+    parts = [form.pack_slice(matrix, slice(first * STRIP, stop * STRIP)) for first, stop in pairwise(edges)]
     for array in (matrix.scales, matrix.zeros):
-        if array is not None:
-            by_run = array[:, _run_edges(matrix, edges)[:-1] * STRIP // matrix.group_size]
+        if array is not None and not form.scale_bytes:  # else the format has packed them
+            by_run = array[:, _groups_of_runs(matrix, edges)]
             tail = np.ascontiguousarray(by_run.reshape(-1, GROUP, by_run.shape[1]).swapaxes(1, 2))
             parts.append(tail.reshape(len(tail), -1).view(np.uint8))
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 
 def _scales(
-    memory: np.ndarray, packed: Packed, dtype: str, has_zeros: bool, zero: float, runs: list[int]
+    memory: np.ndarray,
+    packed: Packed,
+    group_ids: np.ndarray,
+    *,
+    dtype: str,
+    num_scales: int,
+    has_zeros: bool,
+    zero: float,
+    runs: list[int],
 ) -> Scales | StripScales:
-    form = formats.FORMATS[packed.data.dtype.name]
+    form = quantized.FORMATS[packed.data.dtype.name]
     weight_bytes = runs[-1] * form.strip_bytes
     scales = seen_by_kernels(memory[weight_bytes:].view(numpy_dtype(dtype)))
-    zeros = memory[weight_bytes + GROUP * scales.itemsize * (len(runs) - 1) :]
+    zeros = memory[weight_bytes + GROUP * scales.itemsize * num_scales :]
     if not form.factors:
-        return StripScales(scales, zeros if has_zeros else None, np.repeat(np.arange(len(runs) - 1), np.diff(runs)))
+        of_strips = group_ids.reshape(-1, STRIP) if len(group_ids) else np.repeat(np.arange(num_scales), np.diff(runs))
+        return StripScales(scales, zeros if has_zeros else None, of_strips)
     return Scales(
         scales=scales,
         zeros=zeros if has_zeros else memory[:0],

@@ -11,7 +11,16 @@ from baton.engine.cpu.kernels import drafting, step, sums
 from baton.engine.cpu.kernels.base.tiles import LINE_BYTES, STRIP
 from baton.engine.cpu.kernels.linear import lora, matmul
 from baton.engine.cpu.kernels.linear.formats import GROUP, Format
-from baton.engine.cpu.kernels.linear.inputs import INT8, INT8_WIDTH, Rounding, Summing, round_to_int8, sum_runs
+from baton.engine.cpu.kernels.linear.inputs import (
+    INT8,
+    Ordering,
+    Rounding,
+    Summing,
+    put_in_order,
+    round_to_int8,
+    sum_runs,
+)
+from baton.engine.cpu.kernels.linear.quantized import FORMATS
 from baton.engine.cpu.kernels.mixers.attention import Layer
 from baton.engine.cpu.memory import allocate, round_up
 from baton.engine.cpu.packing import PackedMatrix
@@ -215,8 +224,13 @@ class Program:
         gating = how.kind in (matmul.GATE, matmul.SQUARE)
         scales = matrix.scales if isinstance(matrix.scales, matmul.Scales) else None
         strip_scales = matrix.scales if isinstance(matrix.scales, matmul.StripScales) else None
+        if matrix.orders is not None:
+            inputs = self._in_order(inputs, matrix.orders, used_count)
+        form = FORMATS[packed.data.dtype.name]
+        if form.input_dtype == INT8 and inputs.dtype != INT8:
+            inputs = self._rounded(inputs, form.input_width)
         arguments = matmul.Product(
-            inputs=self._rounded(inputs) if strip_scales else inputs,
+            inputs=inputs,
             totals=self._totals(inputs, scales.edges) if scales else np.zeros((0, 0), np.float32),
             packed=packed,
             scales=scales,
@@ -240,10 +254,21 @@ class Program:
             _Phase(matmul.multiply, arguments, count, unit, packed.num_groups, weights, packed.group_bytes)
         )
 
-    def _rounded(self, inputs: np.ndarray) -> np.ndarray:
+    def _in_order(self, inputs: np.ndarray, orders: np.ndarray, used_count: int) -> np.ndarray:
+        """Return a copy whose columns are in the order of each row's matrix."""
+        ordered = self.buffer("ordered", inputs.shape)
+        used = self.used if used_count else self.used[:0]
+        ordering = Ordering(inputs, inputs.shape[1] // self.num_rows, orders, used, ordered)
+        if used_count:
+            self.add(put_in_order, ordering, used_count)
+        else:
+            self.for_rows(put_in_order, ordering)
+        return ordered
+
+    def _rounded(self, inputs: np.ndarray, width: int) -> np.ndarray:
         """Return a copy in int8. The floats stay, for adapters and for the matrices that are not quantized."""
         num_strips, num_rows, _ = inputs.shape
-        rounded = self.buffer("rounded", (num_strips, num_rows, INT8_WIDTH), INT8)
+        rounded = self.buffer("rounded", (num_strips, num_rows, width), INT8)
         self.for_rows(round_to_int8, Rounding(inputs, num_rows // self.num_rows, rounded))
         return rounded
 

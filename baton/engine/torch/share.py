@@ -71,7 +71,7 @@ class Share:
         first, *_, stop = self.own_edges(edges)
         matrix = self.weights.matrix(linear, columns=slice(first, stop))
         first_row = self.weights.matrix(linear, slice(1))  # it has the whole depth, so every rank decides alike
-        if matrix.scales is not None and first_row.group_size < linear.depth:
+        if matrix.scales is not None and matrix.group_ids is None and first_row.group_size < linear.depth:
             matrix = _regrouped(matrix, math.gcd(matrix.group_size, *edges[:-1]))
         slices = self.slices(edges, origin=first)
         return self.weight(matrix)._replace(slices=slices, input_group=self._input_group(first_row, slices.multiple))
@@ -130,7 +130,11 @@ class Share:
             values = _two_in_a_byte(values.view(np.uint8))
         zeros = None if matrix.zeros is None else self.place(matrix.zeros.T)
         weight = Weight(self.place(values), self.place(matrix.scales.T), zeros, matrix.group_size, bias, is_float4)
-        return weight._replace(input_group=self._input_group(matrix))
+        return weight._replace(
+            input_group=self._input_group(matrix),
+            feature_scales=None if matrix.feature_scales is None else self.place(matrix.feature_scales),
+            group_ids=None if matrix.group_ids is None else self.place(matrix.group_ids),
+        )
 
     def _input_group(self, matrix: Matrix, edge_multiple: int = _FP8_GROUP) -> int:
         """Return how many columns of FP8 inputs share a scale, or 0 if the matrix takes none.

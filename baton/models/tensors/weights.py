@@ -168,8 +168,6 @@ class Weights:
             matrix = linear.encoding.read(tensors, linear.stored_shape, rows, columns)
         except StartupError as error:
             raise StartupError(f"{linear.module} {error}") from None
-        if matrix.feature_scales is not None or matrix.group_ids is not None or matrix.values.dtype == np.int8:
-            matrix = matrix.widened()  # no kernel reads these formats
         if (number := self._adaptable.get(linear.module)) is not None:
             matrix = replace(
                 matrix, origins=origins_of(number, rows.start, len(matrix.values)), first_column=columns.start

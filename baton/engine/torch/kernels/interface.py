@@ -35,7 +35,7 @@ class Slices(NamedTuple):
 class Weight(NamedTuple):
     """A `Matrix` on the device, or one for each expert along a first axis. Kernels widen it to the inputs' dtype."""
 
-    values: Tensor  # [features, depth] of floats or FP8; or of uint8 with two codes each, the first in the low bits
+    values: Tensor  # [features, depth] of floats, FP8 or int8; or of uint8 with two codes each, the first low
     scales: Tensor | None = None  # [groups, features]
     zeros: Tensor | None = None  # [groups, features] of uint8
     group_size: int = 0
@@ -44,6 +44,8 @@ class Weight(NamedTuple):
     site: int | None = None  # if adapters can change it, its place among the rank's
     slices: Slices | None = None  # of its depth, if it is the last matrix of a branch
     input_group: int = 0  # if its inputs are rounded to FP8 too, the columns of a row that share a scale
+    feature_scales: Tensor | None = None  # [features] of float32, which multiply NVFP4's `scales` in FP8
+    group_ids: Tensor | None = None  # [depth] of int32: each column's group, if a group's columns lie apart
 
     @property
     def num_features(self) -> int:

@@ -67,7 +67,15 @@ def random_inputs(rng):
 def quantized(kind, rng):
     """The first feature has the largest code throughout."""
     codes = rng.integers(16, size=(FEATURES, DEPTH), dtype=np.uint8)
-    codes[0] = 7 if kind == "mxfp4" else 15
+    codes[0] = 7 if kind.endswith("fp4") else 15
+    if kind == "nvfp4":  # the scales are of every size, down to zero
+        scales = rng.integers(0x7F, size=(FEATURES, DEPTH // 16), dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)
+        of_features = rng.uniform(1e-4, 2e-4, FEATURES).astype(np.float32)
+        return Matrix(codes.view(ml_dtypes.float4_e2m1fn), scales, None, 16, feature_scales=of_features)
+    if kind == "int8":
+        values = rng.integers(-128, 128, (FEATURES, DEPTH), dtype=np.int8)
+        values[0] = 127
+        return Matrix(values, rng.normal(0, 0.001, (FEATURES, DEPTH // 128)).astype(ml_dtypes.bfloat16), None, 128)
     if kind == "mxfp4":
         scales = (2.0 ** rng.integers(-9, -3, (FEATURES, DEPTH // 32))).astype(ml_dtypes.bfloat16)
         return Matrix(codes.view(ml_dtypes.float4_e2m1fn), scales, None, 32)
@@ -87,8 +95,8 @@ def check(inputs, rounded, matrix, weights, **settings):
 
 
 @needs_int8
-@pytest.mark.parametrize("kind", ["symmetric", "zeros", "mxfp4"])
-def test_four_bits_by_int8(kind):
+@pytest.mark.parametrize("kind", ["symmetric", "zeros", "mxfp4", "nvfp4", "int8"])
+def test_quantized_weights_by_int8(kind):
     rng = np.random.default_rng(0)
     inputs, matrix = random_inputs(rng), quantized(kind, rng)
     check(inputs, in_int8(inputs), matrix, matrix.widened().values.astype(np.float64), compute_dtype="int8")

@@ -69,9 +69,17 @@ def random_weight(kind, *shape, dtype, group_size=48):
     if kind.startswith("fp8"):
         input_group = 32 if kind == "fp8-by-fp8" else 0
         return Weight(normal(*shape).to(torch.float8_e4m3fn), scales, None, group_size, bias, input_group=input_group)
+    if kind == "int8":
+        return Weight(
+            torch.randint(-128, 128, shape, dtype=torch.int8, device=DEVICE), scales / 64, None, group_size, bias
+        )
     codes = torch.randint(256, (*experts, num_features, -(-depth // 2)), dtype=torch.uint8, device=DEVICE)
-    zeros = torch.randint_like(scales, 16, dtype=torch.uint8) if kind == "int4" else None
-    return Weight(codes, (scales / 8).half(), zeros, group_size, bias, is_float4=kind == "float4")
+    if kind == "nvfp4":
+        in_fp8 = (100 * scales).to(torch.float8_e4m3fn)
+        return Weight(codes, in_fp8, None, group_size, bias, True, feature_scales=normal(*experts, num_features) / 300)
+    zeros = torch.randint_like(scales, 16, dtype=torch.uint8) if kind in ("int4", "shuffled") else None
+    group_ids = (normal(*experts, depth).argsort() // group_size).int() if kind == "shuffled" else None
+    return Weight(codes, (scales / 8).half(), zeros, group_size, bias, kind == "float4", group_ids=group_ids)
 
 
 @each_dtype
@@ -112,6 +120,8 @@ def slices_at(edges, has_first=True):
         ("floats", [0, 12, 25, 37, 50], 0),
         ("symmetric", [0, 12, 25, 37, 50], 1),
         ("float4", [0, 40, 80], 8),
+        ("nvfp4", [0, 48, 96], 16),
+        ("shuffled", [0, 64, 128], 32),
         ("fp8", [0, 40, 80], 80),
     ],
     ids=str,
@@ -143,6 +153,8 @@ def test_a_sliced_matmul_has_the_same_bits_wherever_its_slices_are_added(monkeyp
         ("fp8-by-fp8", (130, 70, 128), 64),
         ("symmetric", (3, 70, 256), 128),
         ("float4", (3, 70, 96), 32),
+        ("nvfp4", (3, 70, 128), 16),
+        ("int8", (3, 70, 101), 48),
     ],
     ids=str,
 )
@@ -166,6 +178,8 @@ def test_matmuls(dtype, kind, shape, group_size):
         ("floats", Routing(2, normalized=False)),
         ("fp8", Routing(3)),
         ("fp8-by-fp8", Routing(2)),
+        ("nvfp4", Routing(2)),
+        pytest.param("shuffled", Routing(2), marks=pytest.mark.acceptance),
         ("int4", Routing(3, "sigmoid", scale=2.5, num_groups=3, top_groups=2)),
     ],
 )
@@ -182,7 +196,7 @@ def test_experts(dtype, kind, routing):
     assert choices.counts.sum() == 70 * routing.top_k and choices.counts[4] > 64 and choices.counts[7] == 0
     assert_close(choices.weights, twin.weights)
     inputs = normal(73, 72, dtype=dtype)
-    group_size = 64 if kind == "fp8-by-fp8" else 48
+    group_size = {"fp8-by-fp8": 64, "nvfp4": 16}.get(kind, 48)
     gate_up = random_weight(kind, 9, 100, 72, dtype=dtype, group_size=group_size)
     down = random_weight(kind, 9, 72, 50, dtype=dtype, group_size=group_size)
     used = slice(70 * routing.top_k)

@@ -69,8 +69,10 @@ def look_up(b: ir.IRBuilder, table: ir.Value, codes: ir.Value) -> ir.Value:
     return result
 
 
-def strip_dots(b: ir.IRBuilder, shape: tuple[int, int], operands: QuadOperands, largest_weight: int) -> Sums:
-    """Multiply one strip of unsigned weights by signed inputs, all of one byte. `shape` is (rows, vectors).
+def strip_dots(
+    b: ir.IRBuilder, shape: tuple[int, int], operands: QuadOperands, largest_weight: int, num_quads: int = QUADS
+) -> Sums:
+    """Multiply up to a strip of unsigned weights by signed inputs, all of one byte. `shape` is (rows, vectors).
 
     The sums are exact, so every processor gets the same ones. Without VNNI, small weights are quickest summed in
     16 bits. A lane of that size takes two products of each quad, so it has room for eight quads of weights up to 16.
@@ -78,7 +80,7 @@ def strip_dots(b: ir.IRBuilder, shape: tuple[int, int], operands: QuadOperands, 
     dots = Sums(b, *shape, WORDS)
     room = (2**15 - 1) // (2 * LARGEST_INPUT * largest_weight)
     if HAS_VNNI or not room:
-        with loop(b, QUADS) as quad:
+        with loop(b, num_quads) as quad:
             weights, inputs = operands(quad)
             dots.update(lambda row, vector, value: _add_quad(b, value, weights[vector], inputs[row]))
         return dots
@@ -92,8 +94,8 @@ def strip_dots(b: ir.IRBuilder, shape: tuple[int, int], operands: QuadOperands, 
         ones = constant(I16, 2 * LANES, 1)
         dots.update(lambda row, vector, value: b.add(value, _pair_sums(b, shorts.get(row, vector), ones)))
 
-    for first in range(0, QUADS, room):
-        add_in_shorts(first, min(first + room, QUADS))
+    for first in range(0, num_quads, room):
+        add_in_shorts(first, min(first + room, num_quads))
     return dots
 
 

@@ -2,7 +2,7 @@
 
 A matrix [N, K] is packed as groups of `GROUP` output features, each one run of memory and one task.
 A group is [strips, panels, k within the strip, `PANEL` features]. The dtype of the packed array
-tells the compiler its format.
+tells the compiler its format, and means nothing else. `quantized.py` has the formats of quantized checkpoints.
 """
 
 from collections.abc import Callable
@@ -18,10 +18,9 @@ from baton.engine.cpu.kernels.base.dots import (
     WORDS,
     add_bfloat16_pairs,
     halves_of,
-    look_up,
     strip_dots,
 )
-from baton.engine.cpu.kernels.base.jit import I8, I16, I32, I64, Array
+from baton.engine.cpu.kernels.base.jit import I8, I32, I64, Array
 from baton.engine.cpu.kernels.base.tiles import (
     LANES,
     LINE_BYTES,
@@ -34,12 +33,8 @@ from baton.engine.cpu.kernels.base.tiles import (
     loop,
 )
 from baton.engine.cpu.kernels.base.vector import (
-    FLOAT8_GAIN,
     FLOAT16,
-    WIDTH,
     broadcast,
-    constant,
-    float8_as_halves,
     multiply_add,
     prefetch_line,
     read,
@@ -47,14 +42,14 @@ from baton.engine.cpu.kernels.base.vector import (
     shift,
 )
 from baton.engine.cpu.kernels.linear.inputs import INT8, INT8_WIDTH, SCALE_AT, SUM_AT
-from baton.models.formats.matrix import MIDDLE_CODE
+from baton.models.formats.matrix import Matrix
 
 GROUP = 64
 
 
 @dataclass(frozen=True)
 class TileScales:
-    """Where a tile finds the scales and zeros of a checkpoint in four bits. A group has [runs, GROUP] of each."""
+    """Where a tile finds the scales and zeros of a checkpoint in integers. A group has [runs, GROUP] of each."""
 
     scales: Array
     zeros: Array | None
@@ -62,14 +57,14 @@ class TileScales:
     group_offset: ir.Value  # in bytes
     ahead_bytes: ir.Value  # from this group to the next one that the thread needs
 
-    def read(self, tile: "TileOperands", array: Array, strip: ir.Value) -> list[ir.Value]:
+    def read(self, tile: "TileOperands", array: Array, strip: ir.Value, prefetches: bool = True) -> list[ir.Value]:
         """Return a strip's scales or zeros for each vector of the tile, and prefetch those of the next group."""
         b = tile.b
         group = b.bitcast(shift(b, array.at(), self.group_offset), array.at().type)
         run = b.load(b.gep(self.runs, [strip]))
         first = b.gep(group, [b.add(b.mul(run, I64(GROUP)), b.mul(tile.first_panel, I64(PANEL)))])
         num_features = tile.num_panels * PANEL
-        for line in range(0, num_features * np.dtype(array.dtype).itemsize, LINE_BYTES):
+        for line in range(0, num_features * np.dtype(array.dtype).itemsize if prefetches else 0, LINE_BYTES):
             prefetch_line(b, shift(b, shift(b, first, self.ahead_bytes), line))
         return [read_floats(b, b.gep(first, [I64(at)]), array.dtype, LANES) for at in range(0, num_features, LANES)]
 
@@ -128,7 +123,11 @@ class Format:
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
         """Turn one slice [N, K] into bytes [N / GROUP, size]."""
-        return _groups(weight.astype(np.float32, copy=False))
+        return in_groups(weight.astype(np.float32, copy=False))
+
+    def pack_slice(self, matrix: Matrix, columns: slice) -> np.ndarray:
+        """A format that keeps its scales among the weights needs more than the values."""
+        return self.pack(matrix.values[:, columns])
 
     def widen(self, b: ir.IRBuilder, pointer: ir.Value) -> list[ir.Value]:
         return [read_floats(b, shift(b, pointer, at * self.weight_bytes), self.marker, LANES) for at in (0, LANES)]
@@ -144,13 +143,20 @@ class Format:
                 weights = [w for p in pointers for w in self.widen(b, shift(b, p, term * term_bytes))]
                 sums.add_products(shift(b, inputs, 4 * term), weights)
 
+    def _scale_features(self, tile: TileOperands, sums: Sums) -> None:
+        """Multiply a slice's sums by the float32 for each feature that follows its weights."""
+        b = tile.b
+        first = b.add(b.mul(tile.num_strips, I64(self.strip_bytes)), b.mul(tile.first_panel, I64(4 * PANEL)))
+        scales = shift(b, tile.group, first)
+        sums.update(lambda _, vector, value: b.fmul(value, read(b, shift(b, scales, 4 * LANES * vector), REGISTER)))
+
 
 class Float16(Format):
     marker = FLOAT16
     weight_bytes = 2
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
-        return _groups(weight.view(np.uint16))
+        return in_groups(weight.view(np.uint16))
 
 
 class BFloat16(Format):
@@ -163,7 +169,7 @@ class BFloat16(Format):
     def pack(self, weight: np.ndarray) -> np.ndarray:
         halves = weight.view(np.uint16).reshape(-1, 2, LANES, weight.shape[1])
         words = halves[:, 0] | halves[:, 1].astype(np.uint32) << 16
-        return _groups(words.reshape(-1, weight.shape[1]), per_panel=LANES)
+        return in_groups(words.reshape(-1, weight.shape[1]), per_panel=LANES)
 
     def widen(self, b: ir.IRBuilder, pointer: ir.Value) -> list[ir.Value]:
         return halves_of(b, read(b, pointer, WORDS))
@@ -178,13 +184,13 @@ class BFloat16Dot(Format):
     squeezable = True
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
-        return _groups(weight.astype(ml_dtypes.bfloat16, copy=False).view(np.uint32), per_strip=STRIP // 2)
+        return in_groups(weight.astype(ml_dtypes.bfloat16, copy=False).view(np.uint32), per_strip=STRIP // 2)
 
     def multiply(self, tile: TileOperands, sums: Sums) -> None:
         b = tile.b
         with loop(b, tile.num_strips) as strip, loop(b, STRIP // 2) as pair:
-            weights = _words(tile, strip, pair, STRIP // 2)
-            inputs = _input_words(tile, strip, b.mul(pair, I64(4)), 2 * STRIP)
+            weights = weight_words(tile, strip, pair, STRIP // 2)
+            inputs = input_words(tile, strip, b.mul(pair, I64(4)), 2 * STRIP)
             add_bfloat16_pairs(b, sums, weights, inputs)
 
 
@@ -202,23 +208,20 @@ class Int8(Format):
         return np.concatenate([self._pack_rounded(rounded), scales.reshape(-1, GROUP).view(np.uint8)], axis=1)
 
     def _pack_rounded(self, rounded: np.ndarray) -> np.ndarray:
-        return _groups(rounded)
+        return in_groups(rounded)
 
     def widen(self, b: ir.IRBuilder, pointer: ir.Value) -> list[ir.Value]:
         return [b.sitofp(read(b, shift(b, pointer, at), ir.VectorType(I8, LANES)), REGISTER) for at in (0, LANES)]
 
     def multiply(self, tile: TileOperands, sums: Sums) -> None:
-        b = tile.b
         self._multiply_rounded(tile, sums)
-        first = b.add(b.mul(tile.num_strips, I64(STRIP * GROUP)), b.mul(tile.first_panel, I64(4 * PANEL)))
-        scales = shift(b, tile.group, first)
-        sums.update(lambda _, vector, value: b.fmul(value, read(b, shift(b, scales, 4 * LANES * vector), REGISTER)))
+        self._scale_features(tile, sums)
 
     def _multiply_rounded(self, tile: TileOperands, sums: Sums) -> None:
         super().multiply(tile, sums)
 
 
-class _Int8Inputs(Format):
+class Int8Inputs(Format):
     """Inputs are rounded to 8 bits. A strip is summed in whole numbers, and then scaled and added in float32.
 
     The instructions take one unsigned operand, so the weights count from a zero.
@@ -242,12 +245,12 @@ class _Int8Inputs(Format):
         dots = strip_dots(
             b,
             (tile.num_rows, 2 * tile.num_panels),
-            lambda quad: (weights(quad), _input_words(tile, strip, b.mul(quad, I64(4)), INT8_WIDTH)),
+            lambda quad: (weights(quad), input_words(tile, strip, b.mul(quad, I64(4)), INT8_WIDTH)),
             self.largest_weight,
         )
         scales, zeros = self._scales_and_zeros(tile, strip)
         input_scales, input_sums = (
-            [b.bitcast(word, REGISTER) for word in _input_words(tile, strip, I64(at), INT8_WIDTH)]
+            [b.bitcast(word, REGISTER) for word in input_words(tile, strip, I64(at), INT8_WIDTH)]
             for at in (SCALE_AT, SUM_AT)
         )
 
@@ -268,168 +271,31 @@ class _Int8Inputs(Format):
         return scales, zeros
 
 
-class Int8Dot(_Int8Inputs, Int8):
+class Int8Dot(Int8Inputs, Int8):
     marker = "uint8"
     zero = 128
     largest_weight = 255
 
     def _pack_rounded(self, rounded: np.ndarray) -> np.ndarray:
-        return _groups((rounded.view(np.uint8) ^ 0x80).view(np.uint32), per_strip=QUADS)
+        return in_groups((rounded.view(np.uint8) ^ 0x80).view(np.uint32), per_strip=QUADS)
 
     def _multiply_rounded(self, tile: TileOperands, sums: Sums) -> None:
         with loop(tile.b, tile.num_strips) as strip:
-            self._add_strip(tile, sums, strip, lambda quad: _words(tile, strip, quad, QUADS))
+            self._add_strip(tile, sums, strip, lambda quad: weight_words(tile, strip, quad, QUADS))
 
 
-class Float8(Format):
-    """FP8 as a checkpoint has it. The matmul scales the sums of each run of strips."""
-
-    marker = "int16"
-    weight_bytes = 1
-    factors = (FLOAT8_GAIN,) * GROUP
-
-    def pack(self, weight: np.ndarray) -> np.ndarray:
-        return _groups(weight.view(np.uint8))
-
-    def widen(self, b: ir.IRBuilder, pointer: ir.Value) -> list[ir.Value]:
-        return _from_halves(b, float8_as_halves(b, pointer, PANEL))
-
-
-class Float4(Format):
-    """MXFP4's values. A word of 16 bits has four terms of a feature, which shifts and a mask turn into float16s."""
-
-    marker = "float64"
-    factors = (2.0**14,) * GROUP  # the exponent's bias is that much less than float16's
-
-    @property
-    def strip_bytes(self) -> int:
-        return GROUP * STRIP // 2
-
-    def pack(self, weight: np.ndarray) -> np.ndarray:
-        codes = weight.view(np.uint8)
-        return _groups((codes[:, 0::2] | codes[:, 1::2] << 4).view(np.uint16), per_strip=STRIP // 4)
-
-    def multiply(self, tile: TileOperands, sums: Sums) -> None:
-        b = tile.b
-        with loop(b, tile.num_strips) as strip, loop(b, STRIP // 4) as quad:
-            words = [read(b, p, ir.VectorType(I16, PANEL)) for p in tile.weights(strip, quad, STRIP // 4, 2 * PANEL)]
-            inputs = tile.input(strip, b.mul(quad, I64(16)))
-            for term in range(4):
-                codes = [b.shl(each, constant(I16, PANEL, 12 - 4 * term)) for each in words]
-                halves = [
-                    b.and_(b.ashr(each, constant(I16, PANEL, 3)), constant(I16, PANEL, ~0x71FF)) for each in codes
-                ]
-                sums.add_products(shift(b, inputs, 4 * term), [w for each in halves for w in _from_halves(b, each)])
-
-
-class FourBits(Format):
-    """A checkpoint's codes. The matmul takes the zeros out of the sums of each run of strips, and scales them.
-
-    A line of 16 words has two terms of the whole group: one in the words' low halves, and one in the high. A half
-    has a code of each vector of features. A mask picks it without a shift, so its sums are 16 ** vector too large.
-    """
-
-    marker = "uint64"
-    factors = tuple(16.0 ** -(feature // WIDTH) for feature in range(GROUP))
-
-    @property
-    def strip_bytes(self) -> int:
-        return GROUP * STRIP // 2
-
-    def pack(self, weight: np.ndarray) -> np.ndarray:
-        codes = weight.reshape(-1, GROUP // WIDTH, WIDTH, weight.shape[1]).astype(np.uint16)
-        words = (codes[:, 0] | codes[:, 1] << 4 | codes[:, 2] << 8 | codes[:, 3] << 12).view(np.uint32)
-        return np.ascontiguousarray(words.swapaxes(1, 2)).reshape(len(words), -1).view(np.uint8)
-
-    def multiply(self, tile: TileOperands, sums: Sums) -> None:
-        b = tile.b
-        per_line = WIDTH // LANES  # registers
-        first = b.trunc(b.mul(tile.first_panel, I64(4 * PANEL // WIDTH)), I32)
-        masks = [broadcast(b, b.shl(I32(0xF << 4 * v), first), LANES) for v in range(tile.num_panels * PANEL // WIDTH)]
-        share = b.mul(tile.ahead_pace, I64(LINE_BYTES * tile.num_panels * PANEL // GROUP))
-        with loop(b, tile.num_strips) as strip, loop(b, STRIP // 4) as quad:
-            inputs = tile.input(strip, b.mul(quad, I64(16)))
-            for pair in range(2):
-                line = b.add(b.add(b.mul(strip, I64(STRIP // 2)), b.mul(quad, I64(2))), I64(pair))
-                prefetch_line(b, shift(b, tile.ahead, b.lshr(b.mul(line, share), I64(8))))
-                pointer = shift(b, tile.group, b.mul(line, I64(LINE_BYTES)))
-                low = [read(b, shift(b, pointer, 4 * LANES * part), WORDS) for part in range(per_line)]
-                for term, words in enumerate([low, [b.lshr(each, constant(I32, LANES, 16)) for each in low]]):
-                    weights = [b.sitofp(b.and_(each, mask), REGISTER) for mask in masks for each in words]
-                    sums.add_products(shift(b, inputs, 4 * (2 * pair + term)), weights)
-
-
-class FourBitsDot(_Int8Inputs):
-    """The same codes, with inputs in int8. A byte has a code for each of a panel's two registers."""
-
-    marker = "int64"
-    zero = MIDDLE_CODE
-    largest_weight = 15
-
-    @property
-    def strip_bytes(self) -> int:
-        return GROUP * STRIP // 2
-
-    def pack(self, weight: np.ndarray) -> np.ndarray:
-        pairs = weight.view(np.uint8).reshape(-1, 2, LANES, weight.shape[1])
-        codes = (pairs[:, 0] | pairs[:, 1] << 4).reshape(-1, weight.shape[1])
-        return _groups(codes.view(np.uint32), per_panel=LANES, per_strip=QUADS)
-
-    def multiply(self, tile: TileOperands, sums: Sums) -> None:
-        b = tile.b
-
-        def weights(quad: ir.Value) -> list[ir.Value]:
-            words = [read(b, pointer, WORDS) for pointer in tile.weights(strip, quad, QUADS, 4 * LANES)]
-            codes = [each for word in words for each in (word, b.lshr(word, constant(I32, LANES, 4)))]
-            return [self._decode(b, b.and_(each, constant(I32, LANES, 0x0F0F0F0F))) for each in codes]
-
-        with loop(b, tile.num_strips) as strip:
-            self._add_strip(tile, sums, strip, weights)
-
-    def _decode(self, b: ir.IRBuilder, codes: ir.Value) -> ir.Value:
-        return codes
-
-
-class Float4Dot(FourBitsDot):
-    """MXFP4 with inputs in int8. Twice its values are whole numbers from -12 to 12."""
-
-    marker = "complex64"
-    zero = 12
-    largest_weight = 24
-
-    def _decode(self, b: ir.IRBuilder, codes: ir.Value) -> ir.Value:
-        values = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn)
-        table = ir.VectorType(I8, len(values))([int(2 * float(value)) + self.zero for value in values])
-        return b.bitcast(look_up(b, table, b.bitcast(codes, ir.VectorType(I8, 4 * LANES))), WORDS)
-
-    def _scales_and_zeros(self, tile: TileOperands, strip: ir.Value) -> tuple[list[ir.Value], list[ir.Value]]:
-        scales, zeros = super()._scales_and_zeros(tile, strip)
-        return [tile.b.fmul(each, REGISTER([0.5] * LANES)) for each in scales], zeros
-
-
-_KINDS = Format, Float16, BFloat16, BFloat16Dot, Int8, Int8Dot, Float8, Float4, Float4Dot, FourBits, FourBitsDot
-FORMATS = {kind.marker: kind() for kind in _KINDS}
-
-
-def _groups(matrix: np.ndarray, per_panel: int = PANEL, per_strip: int = STRIP) -> np.ndarray:
+def in_groups(matrix: np.ndarray, per_panel: int = PANEL, per_strip: int = STRIP) -> np.ndarray:
     """Where an element holds several weights, a panel has fewer rows or a strip fewer columns."""
     tiles = matrix.reshape(-1, GROUP // PANEL, per_panel, matrix.shape[1] // per_strip, per_strip)
     return np.ascontiguousarray(tiles.transpose(0, 3, 1, 4, 2)).reshape(len(tiles), -1).view(np.uint8)
 
 
-def _from_halves(b: ir.IRBuilder, bits: ir.Value) -> list[ir.Value]:
-    """A panel's two registers, from the bits of float16s."""
-    halves = b.bitcast(bits, ir.VectorType(ir.HalfType(), PANEL))
-    lanes = [ir.VectorType(I32, LANES)(list(range(at, at + LANES))) for at in (0, LANES)]
-    return [b.fpext(b.shuffle_vector(halves, halves, each), REGISTER) for each in lanes]
-
-
-def _words(tile: TileOperands, strip: ir.Value, step: ir.Value, num_steps: int) -> list[ir.Value]:
+def weight_words(tile: TileOperands, strip: ir.Value, step: ir.Value, num_steps: int) -> list[ir.Value]:
     pointers = tile.weights(strip, step, num_steps, 4 * PANEL)
     return [read(tile.b, shift(tile.b, pointer, 4 * at), WORDS) for pointer in pointers for at in (0, LANES)]
 
 
-def _input_words(tile: TileOperands, strip: ir.Value, offset_bytes: ir.Value, row_bytes: int) -> list[ir.Value]:
+def input_words(tile: TileOperands, strip: ir.Value, offset_bytes: ir.Value, row_bytes: int) -> list[ir.Value]:
     b = tile.b
     first = tile.input(strip, offset_bytes)
     return [broadcast(b, read(b, shift(b, first, row * row_bytes), I32), LANES) for row in range(tile.num_rows)]

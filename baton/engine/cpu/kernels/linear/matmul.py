@@ -24,9 +24,10 @@ from baton.engine.cpu.kernels.base.vector import (
     splat,
     store,
 )
-from baton.engine.cpu.kernels.linear.formats import FORMATS, GROUP, Format, TileOperands, TileScales
+from baton.engine.cpu.kernels.linear.formats import GROUP, Format, TileOperands, TileScales
 from baton.engine.cpu.kernels.linear.inputs import put_inputs
 from baton.engine.cpu.kernels.linear.lora import NO_SITE, widen
+from baton.engine.cpu.kernels.linear.quantized import FORMATS
 from baton.engine.cpu.kernels.linear.squeeze import expand, first_patch
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel
 from baton.engine.cpu.kernels.sums import carry, path_of
@@ -64,11 +65,11 @@ class Scales(NamedTuple):
 
 
 class StripScales(NamedTuple):
-    """Of a quantized matrix that takes int8, whose tiles scale each strip's sums. The views are as in `Scales`."""
+    """Of a quantized matrix whose tiles apply the scales, as all do that take int8. The views are as in `Scales`."""
 
     scales: np.ndarray
     zeros: np.ndarray | None
-    runs: np.ndarray  # [strips]: the run that each is in
+    runs: np.ndarray  # [strips]: the run that each is in; or [strips, STRIP], if each column has its own
 
 
 class _ScalesAt(NamedTuple):

@@ -10,6 +10,7 @@ each slice. `sliced.py` says which program takes which slices.
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -40,6 +41,8 @@ def _widened(
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    feature_scales: tl.tensor,
+    group_ids: tl.tensor,
     features: tl.tensor,
     start: int,
     stop: int,
@@ -50,11 +53,19 @@ def _widened(
     EVEN: tl.constexpr,
     MULTIPLE: tl.constexpr,
     FLOAT4: tl.constexpr,
+    INT8: tl.constexpr,
 ) -> tl.tensor:
     """[features, DEPTH] of a quantized weight, in float32. `start` is a multiple of `MULTIPLE`."""
     steps = start + tl.arange(0, DEPTH)[None, :]
-    if GROUP % DEPTH == 0:
+    # A tile of NVFP4 has a few whole groups, whose scales it loads once and then repeats.
+    repeats: tl.constexpr = feature_scales is not None and GROUP < DEPTH and MULTIPLE % GROUP == 0
+    if group_ids is not None:
+        groups = tl.load(group_ids + steps, steps < stop, 0) * num_features + features
+    elif GROUP % DEPTH == 0:
         groups = start // GROUP * num_features + features
+    elif repeats:
+        own = start // GROUP + tl.arange(0, DEPTH // GROUP)[None, :]
+        groups = tl.minimum(own, (depth - 1) // GROUP) * num_features + features
     else:
         groups = tl.minimum(steps, depth - 1) // GROUP * num_features + features
     if weight.dtype.element_ty == tl.uint8:
@@ -77,8 +88,18 @@ def _widened(
             values = codes.to(tl.float32) - (_MIDDLE_CODE if zeros is None else tl.load(zeros + groups).to(tl.float32))
     else:
         at = weight + features * depth + steps
-        values = float8.widen(tl.load(at) if EVEN else tl.load(at, steps < stop, 0)).to(tl.float32)
-    return values * tl.load(scales + groups).to(tl.float32)
+        stored = tl.load(at) if EVEN else tl.load(at, steps < stop, 0)
+        values = stored.to(tl.float32) if INT8 else float8.widen(stored).to(tl.float32)
+    if feature_scales is None:
+        factors = tl.load(scales + groups).to(tl.float32)
+    else:
+        factors = float8.widen(tl.load(scales + groups)).to(tl.float32) * tl.load(feature_scales + features)
+    if repeats:
+        by_group = tl.reshape(values, (values.shape[0], DEPTH // GROUP, GROUP)) * factors[:, :, None]
+        weights = tl.reshape(by_group, values.shape)
+    else:
+        weights = values * factors
+    return weights
 
 
 @triton.jit(do_not_specialize=["num_rows", "addend_step", "row_step"])
@@ -88,6 +109,8 @@ def _matmul(
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    feature_scales: tl.tensor,
+    group_ids: tl.tensor,
     bias: tl.tensor,
     addend: tl.tensor,
     slots: tl.tensor,
@@ -105,6 +128,7 @@ def _matmul(
     EVEN: tl.constexpr,
     GROUP: tl.constexpr,
     FLOAT4: tl.constexpr,
+    INT8: tl.constexpr,
     LINEAR: tl.constexpr,
     CUBIC: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -148,6 +172,10 @@ def _matmul(
             scales += expert * num_features * tl.cdiv(depth, GROUP)
         if zeros is not None:
             zeros += expert * num_features * tl.cdiv(depth, GROUP)
+        if feature_scales is not None:
+            feature_scales += expert * num_features
+        if group_ids is not None:
+            group_ids += expert * depth
         if bias is not None:
             bias += expert * num_features
     features, steps = first + tl.arange(0, FEATURES), tl.arange(0, DEPTH)
@@ -179,6 +207,8 @@ def _matmul(
                 weight,
                 scales,
                 zeros,
+                feature_scales,
+                group_ids,
                 wrapped[:, None],
                 start,
                 end,
@@ -189,6 +219,7 @@ def _matmul(
                 EVEN,
                 MULTIPLE,
                 FLOAT4,
+                INT8,
             )
             w = tl.trans(w.to(x.dtype))
         if input_scales is None:
@@ -262,7 +293,8 @@ def _fitted(tile: Tile, inputs: Tensor, weight: Weight) -> Tile:
         if limits.lacks_registers(inputs.device):  # a group's products need registers beside the sums
             tile = tile._replace(features=min(tile.features, 64))
     stage_bytes = (tile.rows + tile.features) * depth * inputs.element_size()
-    if _group_size(weight, inputs.shape[1], depth) % depth:  # each weight then brings its own scale and zero
+    if weight.group_ids is not None or _group_size(weight, inputs.shape[1], depth) % depth:
+        # Each weight may then bring its own scale and zero.
         stage_bytes += 4 * tile.features * depth
     num_stages = max(min(tile.num_stages, limits.shared_bytes(inputs.device) // stage_bytes), 1)
     return tile._replace(depth=depth, num_stages=num_stages)
@@ -298,8 +330,10 @@ def launch(
         inputs,
         input_scales,
         float8.as_bytes(weight.values),
-        weight.scales,
+        None if weight.scales is None else float8.as_bytes(weight.scales),
         weight.zeros,
+        weight.feature_scales,
+        weight.group_ids,
         weight.bias,
         addend,
         choices.slots if choices else None,
@@ -321,6 +355,7 @@ def launch(
         UP_OFFSET=gating.up_offset if gating else None,
         SQUARED_RELU=isinstance(activation, SquaredRelu),
         FLOAT4=weight.is_float4,
+        INT8=weight.values.dtype == torch.int8,
         EXPERTS=num_experts,
         PADDED_EXPERTS=triton.next_power_of_2(num_experts),
         SLOTS_PER_INPUT=num_slots // len(inputs),

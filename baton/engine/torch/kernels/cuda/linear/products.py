@@ -47,6 +47,8 @@ def site_of(inputs: Tensor, weight: Weight, choices: Choices | None = None) -> s
     site = f"matmul of {band} rows of {inputs.dtype} by {tuple(weight.values.shape)}"
     if stored := Operands.of(inputs, weight).stored:
         site += f" {(stored, weight.group_size, weight.is_float4, weight.zeros is None, weight.input_group)}"
+    if weight.group_ids is not None:
+        site += " in shuffled groups"
     if weight.slices:
         site += f" in {weight.slices.size} slices at multiples of {weight.slices.multiple}"
     return site

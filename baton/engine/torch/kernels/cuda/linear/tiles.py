@@ -55,10 +55,12 @@ class Operands(NamedTuple):
     dtype: torch.dtype  # of the inputs as they come
     stored: torch.dtype | None = None  # of the weight's values, if it is quantized
     rounds_inputs: bool = False  # to FP8
+    is_nvfp4: bool = False  # its scales take another way through the registers
 
     @classmethod
     def of(cls, inputs: Tensor, weight: Weight) -> "Operands":
-        return cls(inputs.dtype, None if weight.scales is None else weight.values.dtype, bool(weight.input_group))
+        stored = None if weight.scales is None else weight.values.dtype
+        return cls(inputs.dtype, stored, bool(weight.input_group), is_nvfp4=weight.feature_scales is not None)
 
     def trial(self, device: torch.device) -> tuple[Tensor, Weight]:
         """Return random inputs and a weight, on which a worker compares tiles at its start."""
@@ -70,6 +72,9 @@ class Operands(NamedTuple):
             codes = values.view(torch.uint8)[:, :: 2 * self.dtype.itemsize].contiguous()
         else:
             codes = values.to(self.stored)
+        if self.is_nvfp4:
+            scales = inputs.flatten()[: 64 * 256].view(64, 256).to(torch.float8_e4m3fn)
+            return inputs, Weight(codes, scales, group_size=16, is_float4=True, feature_scales=inputs[0, :256].float())
         scales = inputs.flatten()[: 8 * 256].view(8, 256)
         return inputs, Weight(codes, scales, group_size=128, input_group=128 if self.rounds_inputs else 0)
 
