@@ -19,6 +19,8 @@ _INNER_EPS = 1e-6  # whatever the config says of the other norms
 
 
 def describe(config: parts.Config) -> Architecture:
+    if config.model_type == "glm4_moe_lite":  # transformers reads only the list, and vLLM only the number
+        parts.require(config, "first_k_dense_replace", config.mlp_layer_types.count("dense"))
     return with_mixers(config, [attention(config, layer) for _, layer in parts.layers(config)])
 
 

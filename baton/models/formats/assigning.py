@@ -6,7 +6,7 @@ from dataclasses import replace
 from fnmatch import translate
 
 from baton.errors import StartupError, UnsupportedError
-from baton.models.architecture import EXPERT, Architecture, Experts, Linear, changed, parts_of
+from baton.models.architecture import EXPERT, Architecture, Experts, Indexer, Linear, changed, parts_of
 from baton.models.formats.encodings import Encoding
 from baton.models.formats.quantization import Quantization
 from baton.models.tensors.inventory import own_name, with_usual_scale_name
@@ -75,7 +75,9 @@ class _ByConfig:
         self._named = _Patterns(model, quantization.named)
         self._spared = _Patterns(model, dict.fromkeys(quantization.spared, _PLAIN))
         mixtures = list(parts_of(model, Experts))
-        self._routers = {each for experts in mixtures for each in (experts.router, experts.shared_gate)}
+        self._always_plain = {each for experts in mixtures for each in (experts.router, experts.shared_gate)}
+        # Published checkpoints keep these in 16 bits too, although their configs do not always say so.
+        self._always_plain |= {indexer.head_weights for indexer in parts_of(model, Indexer)}
         self._plain_head = None if quantization.covers_head else model.head
         patterns = " ".join([*quantization.named, *quantization.spared])
         named_ids = {int(each) for each in _EXPERT_ID.findall(patterns)}
@@ -94,7 +96,7 @@ class _ByConfig:
         return self._named.find(module) or self._default
 
     def encoding_of(self, linear: Linear) -> Encoding:
-        if linear in self._routers:
+        if linear in self._always_plain:
             return _PLAIN
         default = _PLAIN if linear == self._plain_head else self._default
         modules = [linear.module.replace(EXPERT, str(index)) for index in self._expert_ids.get(linear, [0])]

@@ -138,6 +138,7 @@ def test_an_adapter_of_another_model_is_refused(tiny, tmp_path):
         ("compiled", "qwen2.5"),
         ("bfloat16", "qwen3.5-moe"),
         ("plain", "deepseek-v3"),
+        ("plain", "glm-5.2"),
         ("plain", "qwen3.5"),
         pytest.param("two ranks", "qwen2.5", marks=pytest.mark.slow),
     ],

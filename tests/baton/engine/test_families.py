@@ -25,6 +25,7 @@ QUANTIZED = {
     "int4-head-but-no-keys": ("int4", {"spared": ("embed_tokens", "k_proj")}),
     "gpt-oss-mxfp4": ("mxfp4", {}),
     "deepseek-fp8": ("fp8-cut-blocks", FAMILIES["deepseek-v3"]),
+    "glm-5.2-fp8": ("fp8-cut-blocks", FAMILIES["glm-5.2"] | {"spared": (*SPARED, "weights_proj")}),
     "qwen3.5-fp8": ("fp8-cut-blocks", FAMILIES["qwen3.5-moe"] | {"spared": (*SPARED, "_proj_a", "_proj_b", "_gate")}),
 }
 # Starting ranks takes seconds, so CI takes a few cases that divide differently, and `make acceptance` the others.

@@ -34,7 +34,10 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(scope="module", params=[*OTHER_CACHES[:3], pytest.param(OTHER_CACHES[3], marks=pytest.mark.acceptance)])
+@pytest.fixture(
+    scope="module",
+    params=[*OTHER_CACHES[:3], *(pytest.param(each, marks=pytest.mark.acceptance) for each in OTHER_CACHES[3:])],
+)
 def family(request, tmp_path_factory):
     """A model, and each request's answer when it is alone, unsplit and uncached."""
     model = describe(save_tiny_model(tmp_path_factory.mktemp("model"), **FAMILIES[request.param]))
@@ -145,6 +148,11 @@ KEY_AND_VALUE = 2 * 2 * 64 * 2  # of a token in a layer: two KV heads of 64, in 
         ("mistral-sliding", {"head_dim": 64, "sliding_window": 256}, 2 * 256 * KEY_AND_VALUE),
         ("gpt-oss", {"head_dim": 64, "sliding_window": 128}, (2000 + 128) * KEY_AND_VALUE),
         ("deepseek-v3", {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}, 2 * 2000 * (512 + 64) * 2),
+        (
+            "glm-5.2",  # four layers, of which two have an indexer
+            {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128},
+            2000 * (4 * (512 + 64) + 2 * 128) * 2,
+        ),
         (
             "qwen3.5",
             {"head_dim": 64, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "partial_rotary_factor": 0.25},

@@ -57,7 +57,9 @@ def block_files(folder):
     return sorted((path for path in folder.glob("v1/*/*") if path.suffix != ".part"), key=os.path.getmtime)
 
 
-@pytest.mark.parametrize(("family", "context"), [("llama3", 0), ("llama3", 1), ("gpt-oss", 1), ("qwen3.5", 0)])
+@pytest.mark.parametrize(
+    ("family", "context"), [("llama3", 0), ("llama3", 1), ("gpt-oss", 1), ("qwen3.5", 0), ("glm-5.2", 1)]
+)
 @pytest.mark.parametrize("tier", ["host", "disk"])
 def test_evicted_blocks_come_back_with_their_bits(tmp_path, family, context, tier):
     model = describe(save_tiny_model(tmp_path / "model", **FAMILIES[family]))

@@ -59,7 +59,6 @@ def test_four_processes_match_transformers_and_give_a_row_the_bits_of_one_in_any
         ("glm-4.5", "fp8", 1),
         ("gpt-oss", "float16", 2),
         ("deepseek-v3", "fp8", 1),
-        ("glm-5.2", "fp8", 2),
         ("qwen3.5", "float16", 3),
     ],
 )

@@ -16,7 +16,7 @@ from baton.engine.torch.kernels.cuda.mixers.attention import _read
 from baton.engine.torch.kernels.cuda.rows import _keep, _turn
 from baton.engine.torch.kernels.interface import Gains, query_dtype
 
-_TILE = 64  # the entries that a program scores at a time
+_TILES = {2: 64, 4: 16}  # the entries that a program scores at a time, by the bytes of a query's values
 _SCORING_PROGRAMS = 1024  # about as many as a step of few rows is given
 _CHOOSING_TILE = 1024
 _NO_TABLE = -1  # of a row of padding
@@ -201,13 +201,14 @@ def choose_entries(
 ) -> Tensor:
     num_rows, num_heads, size = queries.shape
     max_entries = max(batch.max_positions // stride, 1)
+    tile = _TILES[queries.element_size()]
     row_tables = batch.positions.new_full((num_rows,), _NO_TABLE)
     _find_tables[(len(batch.spans),)](batch.spans, row_tables, num_warps=1)
     chosen = batch.positions.new_empty(num_rows, top_k)
     scores = head_weights.new_empty(min(max(MAX_INDEX_SCORES // max_entries, 1), num_rows), max_entries)
     for first_row in range(0, num_rows, len(scores)):
         count = min(num_rows - first_row, len(scores))
-        _score_entries[(count, min(triton.cdiv(_SCORING_PROGRAMS, count), triton.cdiv(max_entries, _TILE)))](
+        _score_entries[(count, min(triton.cdiv(_SCORING_PROGRAMS, count), triton.cdiv(max_entries, tile)))](
             queries,
             head_weights,
             float8.as_bytes(cache),
@@ -225,7 +226,7 @@ def choose_entries(
             BLOCK_SIZE=cache.shape[3],
             STRIDE=stride,
             TOP_K=top_k,
-            TILE=_TILE,
+            TILE=tile,
             enable_fp_fusion=False,
         )
         _choose_entries[(count,)](
