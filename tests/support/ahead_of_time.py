@@ -1,7 +1,7 @@
 """Compile the kernels for a GPU that is not here: `python -m tests.support.ahead_of_time CAPABILITY SHARED_BYTES`.
 
 It calls them as large models would, and prints each kernel's name, shared memory and bytes of spilled registers.
-A third argument names other calls: the tuner's `candidates`, more of the `sliced` matmuls, or other `formats`.
+A third argument names other calls: the tuner's `candidates`, more of the `sliced` matmuls, other `formats` or `heads`.
 It fails if ptxas warns that a default shape loses performance.
 """
 
@@ -115,6 +115,21 @@ def call_other_formats(dtype=torch.bfloat16):
         cuda.gated_matmul(inputs[:128], weight, Activation(), choices)
 
 
+def call_other_heads(dtype=torch.float16):
+    """Attention with MiMo V2's keys of 192 and values of 128, and with Gemma 4's heads of 256 and 512."""
+    packed, sizes = pack([], [Paging(16, 16)], 1)
+    (batch,) = Batch.views(torch.from_numpy(packed), sizes, 8192)
+    for num_heads, num_kv_heads, head_dim, value_dim in [(64, 4, 192, 128), (16, 8, 256, 256), (32, 4, 512, 512)]:
+        cache = torch.empty(1, num_kv_heads, 2, 16, head_dim, dtype=dtype)
+        num_vectors = num_heads + 2 * num_kv_heads
+        heads = Heads(Gains(torch.empty(num_vectors, head_dim), 1e-6), torch.empty(1, 2, 64))
+        for num_rows in (1, 512):
+            queries = cuda.rotate_and_cache(
+                torch.empty(num_rows, num_vectors * head_dim).bfloat16(), heads, cache, batch
+            )
+            cuda.attend(queries, cache, batch, 2**30, 0.1, torch.empty(num_rows, num_heads, value_dim).bfloat16())
+
+
 def call_every_kernel(dtype=torch.bfloat16):
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype)
@@ -146,6 +161,8 @@ def call_every_kernel(dtype=torch.bfloat16):
     gains = Gains(floats, 1e-5)
     addends = empty(8, 1, 7168, dtype=torch.float32)
     cuda.add_and_norm(floats, Parts(addends, gains, 1.0, addends, floats), gains, dtype)
+    cuda.add_and_norm(floats, Parts(empty(1, 1, 2816, dtype=torch.float32), gains, stream_scale=floats), gains, dtype)
+    cuda.cap_logits(empty(1, 262144, dtype=torch.float32), 30.0)
     cuda.add_up(Parts(addends, None, 1.0, addends, floats))
     angles = empty(1, 2, 32, dtype=torch.float32)
     wide = cuda.head_squares(empty(1, 6144), 40, 128)[None]
@@ -235,7 +252,12 @@ def performance_warnings(kernel):
 
 
 if __name__ == "__main__":
-    others = {"candidates": call_every_candidate, "sliced": call_sliced_matmuls, "formats": call_other_formats}
+    others = {
+        "candidates": call_every_candidate,
+        "sliced": call_sliced_matmuls,
+        "formats": call_other_formats,
+        "heads": call_other_heads,
+    }
     kernels = compile_for(*map(int, sys.argv[1:3]), others[sys.argv[3]] if sys.argv[3:] else call_every_kernel)
     if sys.argv[3:] != ["candidates"]:  # the tuner times those, so a slow one does no harm
         warnings = [warning for each in kernels for warning in performance_warnings(each)]

@@ -1,6 +1,7 @@
 """Tiny settings of SmolLM3, MiniMax M2, MiMo V2 and Gemma 4, each at two unlike shapes."""
 
 _OTHER_SIZES = {"hidden_size": 40, "intermediate_size": 52, "num_attention_heads": 4, "num_key_value_heads": 4}
+_GEMMA4 = {"family": "gemma4_text", "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
 
 ATTENDING = {
     "smollm3": {"family": "smollm3", "pad_token_id": 0, "no_rope_layer_interval": 2},
@@ -51,5 +52,30 @@ ATTENDING = {
         "num_experts_per_tok": 2,
         "routed_scaling_factor": 1.5,
         "moe_intermediate_size": 36,
+    },
+    "gemma4": {
+        **_GEMMA4,
+        **_OTHER_SIZES,
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "attention_k_eq_v": False,
+        "attention_bias": True,
+        "head_dim": 20,
+        "global_head_dim": 72,
+        "sliding_window": 6,
+        "final_logit_softcapping": 3.0,
+        "tie_word_embeddings": False,
+    },
+    "gemma4-moe": {
+        **_GEMMA4,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "global_head_dim": 24,
+        "num_global_key_value_heads": 1,
+        "sliding_window": 21,
+        "final_logit_softcapping": 7.0,
+        "enable_moe_block": True,
+        "num_experts": 7,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 22,
     },
 }

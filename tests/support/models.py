@@ -206,7 +206,7 @@ def save_tiny_model(folder, seed=0, dtype=torch.bfloat16, max_shard_size="1GB", 
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | overrides))
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in [*model.named_parameters(), *model.named_buffers()]:
-        if "norm" in name:
+        if "norm" in name or name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
             parameter.data.uniform_(0.7, 1.3)
         elif "A_log" in name:  # slow decays, so that state from far back still counts
             parameter.data.uniform_(-6, -1)

@@ -45,6 +45,8 @@ def add_up(parts: Parts, out: Tensor | None = None) -> Tensor:
 def add_and_norm(hidden: Tensor, parts: Parts, norm: Gains | None, dtype: torch.dtype) -> Tensor:
     whole = add_up(parts)
     hidden += (torch.stack([_norm(_alone(row), parts.norm) for row in whole]) if parts.norm else whole) * parts.scale
+    if parts.stream_scale is not None:
+        hidden *= parts.stream_scale
     return torch.stack([_norm(_alone(row), norm) if norm else row for row in hidden]).to(dtype)
 
 
@@ -310,6 +312,10 @@ def norm_groups(gated: Tensor, squares: Tensor, rank: int, net: Recurrence, dtyp
     scales = 1 / (of_groups / (count * part.value_dim) + part.norm.eps).sqrt()
     own = scales.repeat_interleave(count, 1).chunk(len(squares), 1)[rank]
     return (gated * own[:, :, None] * net.gains)[:, :, : part.value_dim].flatten(1).to(dtype)
+
+
+def cap_logits(logits: Tensor, cap: float) -> None:
+    logits.copy_(cap * (2 * _sigmoid(2 * logits / cap) - 1))
 
 
 def gate(values: Tensor, gates: Tensor) -> Tensor:

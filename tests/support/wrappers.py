@@ -8,6 +8,7 @@ import transformers
 from tests.support.models import FAMILIES, load_reference, save_tiny_model
 
 _TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_AUDIO_TOWER = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "output_proj_dims": 8}
 _QWEN_TOWER = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 72}
 _QWEN3_VL = {"vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]}}
 
@@ -42,6 +43,11 @@ WITH_VISION = {  # each saves a checkpoint in a folder
         "gemma3", FAMILIES["gemma3"], {"vision_config": _TOWER | {"image_size": 28}, "mm_tokens_per_image": 4}
     ),
     "qwen3.5-with-vision": _wrapped("qwen3_5", FAMILIES["qwen3.5"], {"vision_config": _QWEN_TOWER}),
+    "gemma4-with-vision": _wrapped(
+        "gemma4",
+        FAMILIES["gemma4-moe"] | {"use_bidirectional_attention": "vision"},
+        {"vision_config": _TOWER | {"num_key_value_heads": 1, "head_dim": 8}, "audio_config": _AUDIO_TOWER},
+    ),
     "qwen3-vl": _wrapped("qwen3_vl", FAMILIES["qwen3"] | _with_three_axes(40), _QWEN3_VL, "qwen3_vl_text"),
     "qwen3-vl-tied": _wrapped(
         "qwen3_vl",

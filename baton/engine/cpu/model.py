@@ -11,6 +11,7 @@ from baton.engine.cpu.kernels.linear.matmul import How
 from baton.engine.cpu.loader import Loader, PackedNorm, whole
 from baton.engine.cpu.memory import round_up
 from baton.engine.cpu.packing import PackedMatrix
+from baton.engine.cpu.parts.beside import PackedBeside
 from baton.engine.cpu.parts.fusion import PackedFusion
 from baton.engine.cpu.parts.mixers.attention import PackedAttention
 from baton.engine.cpu.parts.mixers.compressed import PackedCompressedAttention
@@ -46,6 +47,8 @@ class PackedBranch:
         self._before = PackedNorm(part.before, loader)
         self._after = PackedNorm(part.after, loader, part.scale) if part.after else None
         self._streams = PackedConnection(part.streams, loader) if part.streams else None
+        self._beside = PackedBeside(part.beside, loader) if part.beside else None
+        self._stream_scale = loader.weights.vector(part.stream_scale).item() if part.stream_scale else None
         self._body: _Body
         match part.body:
             case Attention():
@@ -68,12 +71,17 @@ class PackedBranch:
             program.for_rows(norms.normalize, self._before.arguments(source, inputs))
         if self._after:
             output = program.floats("branch", hidden.shape[1])
-            self._body.write(program, inputs, output, 1.0)
+            if self._beside and isinstance(self._body, PackedExperts):
+                self._beside.write(program, self._body, inputs, hidden, output)
+            else:
+                self._body.write(program, inputs, output, 1.0)
             program.for_rows(norms.add_normalized, self._after.arguments(output, hidden))
         else:
             self._body.write(program, inputs, target, self._scale)
         if self._streams:
             self._streams.write_writing(program, hidden, target)
+        if self._stream_scale is not None:
+            program.for_rows(norms.scale_rows, norms.Scaling(hidden, self._stream_scale))
 
 
 class Compiled(NamedTuple):
@@ -169,6 +177,9 @@ class PackedModel:
             program.for_rows(norms.normalize, self._norm.arguments(hidden, inputs))
             how = How(matmul.STORE, num_real=head.features, first_column=self._columns.start)
             program.multiply(inputs, self._head, logits, how)
+            if cap := self._model.logit_cap:
+                stop = min(self._columns.stop, head.features)
+                program.for_rows(norms.cap_logits, norms.Capping(logits, self._columns.start, stop, float(cap)))
         if self.fusion:
             self.fusion.write_outputs(program, hidden)
         return logits

@@ -16,6 +16,7 @@ from baton.engine.torch.group import Alone, RankGroup
 from baton.engine.torch.kernels.batch import Batch
 from baton.engine.torch.kernels.interface import Kernels, Parts, Weight
 from baton.engine.torch.parts.attention import RankAttention
+from baton.engine.torch.parts.beside import RankBeside
 from baton.engine.torch.parts.compressed import RankCompressedAttention
 from baton.engine.torch.parts.context import LayerContext, normed
 from baton.engine.torch.parts.latent import RankLatentAttention
@@ -52,6 +53,8 @@ class RankBranch:
         self.after = share.gains(part.after)
         self.scale = float(part.scale)
         self.streams = share.connection(part.streams)
+        self._beside = RankBeside(part.beside, share) if part.beside else None
+        self._stream_scale = share.place(share.weights.vector(part.stream_scale)) if part.stream_scale else None
         self.body: _Body
         match part.body:
             case Attention():
@@ -66,6 +69,14 @@ class RankBranch:
                 self.body = RankMlp(part.body, share)
             case Experts():
                 self.body = RankExperts(part.body, share)
+
+    def forward(self, inputs: Tensor, hidden: Tensor, step: LayerContext) -> Parts:
+        """Return what the branch adds to `hidden`, which has this rank's rows of the residual stream."""
+        if self._beside and isinstance(self.body, RankExperts):
+            parts = self._beside.forward(self.body, inputs, hidden, step)
+        else:
+            parts = self.body.forward(inputs, step)
+        return parts._replace(norm=self.after, scale=self.scale, stream_scale=self._stream_scale)
 
 
 class _Fusion:
@@ -174,7 +185,7 @@ class Decoder:
             inputs = rows.whole(residual.read(parts, branch.streams, branch.before))
             self._keep_tap(step, index, hidden)
             inputs = inputs if index or first_inputs is None else first_inputs
-            parts = branch.body.forward(inputs, step)._replace(norm=branch.after, scale=branch.scale)
+            parts = branch.forward(inputs, hidden, step)
         inputs = residual.finish(parts, self._merge, self._norm)
         self._keep_tap(step, len(self._model.branches), hidden)
         if self._head is None:
@@ -189,6 +200,8 @@ class Decoder:
         else:
             own = kernels.matmul(inputs, self._head, out.new_empty(len(out), self._width))
             out.view(len(out), self._degree, -1).copy_(group.gather(own).transpose(0, 1))
+        if self._model.logit_cap:
+            kernels.cap_logits(out, self._model.logit_cap)
 
     def _start(self, batch: Batch, rows: RowShare, given: Tensor | None) -> tuple[Parts, Tensor | None]:
         """Return what the residual stream starts as, and the first branch's inputs unless it makes them from that."""

@@ -18,7 +18,7 @@ from baton.models.architecture.mlps import (
     SquaredRelu,
     Stack,
 )
-from baton.models.architecture.model import Architecture, Branch, Fusion, Mixer, Tap
+from baton.models.architecture.model import Architecture, Beside, Branch, Fusion, Mixer, Tap
 from baton.models.architecture.recurrent import DeltaNet, Mamba2, Recurrent, StateLayout
 from baton.models.architecture.streams import HyperConnection
 from baton.models.architecture.walking import changed, keepers_of, parts_of
@@ -29,6 +29,7 @@ __all__ = [
     "Activation",
     "Architecture",
     "Attention",
+    "Beside",
     "Branch",
     "CompressedAttention",
     "Compressor",

@@ -58,6 +58,7 @@ class Routing:
     scoring: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"
     normalized: bool = True  # the chosen scores are divided by their sum
     scale: float = 1.0
+    expert_scales: Vector | None = None  # a last factor of each expert's weight
     # With other scores than a softmax:
     choice_bias: Vector | None = None  # counts for the choice, and not for the weights
     num_groups: int = 1

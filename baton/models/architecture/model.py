@@ -17,6 +17,20 @@ Mixer = Attention | CompressedAttention | LatentAttention | DeltaNet | Mamba2
 
 
 @dataclass(frozen=True)
+class Beside:
+    """An MLP that reads the same residual stream as a branch's experts. The two together are that branch's body:
+
+    after_mlp(mlp(before_mlp(hidden))) + after_experts(experts(before(hidden)))
+    """
+
+    before_mlp: Norm
+    mlp: Mlp
+    after_mlp: Norm
+    before_router: Norm  # the experts' router reads the stream through this norm, and not through the branch's
+    after_experts: Norm
+
+
+@dataclass(frozen=True)
 class Branch:
     """hidden += scale * after(body(before(hidden)))
 
@@ -28,9 +42,12 @@ class Branch:
     after: Norm | None = None
     scale: float = 1.0
     streams: HyperConnection | None = None
+    beside: Beside | None = None
+    stream_scale: Vector | None = None  # one number, by which `hidden` is multiplied after the addition
 
     def __post_init__(self) -> None:
         assert not (self.streams and self.after), "no runner norms an output on its way into several streams"
+        assert self.after or not (self.beside or self.stream_scale), "the runners have these only with a norm after"
 
 
 @dataclass(frozen=True)
@@ -79,6 +96,7 @@ class Architecture:
     head: Linear  # the embedding itself, if they are tied
     max_positions: int | None = None
     embedding_scale: float = 1.0
+    logit_cap: float | None = None  # a logit becomes cap * tanh(logit / cap)
     renames: tuple[tuple[str, str], ...] = ()  # (old, new) parts of tensor names that checkpoints spell otherwise
     unused: tuple[str, ...] = ()  # the starts of the names of tensors that text does not need
     taps: tuple[Tap, ...] = ()

@@ -174,10 +174,11 @@ def experts(
     router: str = "gate",
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     shared: Mlp | None = None,
+    activation_key: str = "hidden_act",
 ) -> Experts:
     """Checkpoints have tensors for each expert, or the stacks that transformers keeps in memory."""
     check_routing(routing, count)
-    each = mlp(config, f"{module}.experts.{EXPERT}", size, names)
+    each = mlp(config, f"{module}.experts.{EXPERT}", size, names, activation_key)
     stacks = (
         Stack(f"{module}.experts.gate_up_proj", tuple(linear.module for linear in each.gate_and_up)),
         Stack(f"{module}.experts.down_proj", (each.down.module,)),

@@ -95,6 +95,8 @@ def rank_weight_bytes(model: Architecture, degree: int, float_bytes: float, stag
         num_parts |= dict.fromkeys(parts_of(on_every_rank, Linear), 1)
     for attention in parts_of(model, Attention):
         num_parts |= dict.fromkeys([attention.key, attention.value], min(degree, attention.num_kv_heads))
+        if attention.value == attention.key:  # the runners hold it once for each of the two
+            counts[attention.key] = 2
     total = 0
     for linear in set(parts_of(model, Linear)) - {model.embedding}:
         each = whole_bytes(linear, float_bytes, degree if linear in by_columns else 1)

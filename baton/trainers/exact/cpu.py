@@ -60,6 +60,7 @@ class CpuForward:
         is_narrow = config.compute_dtype == "bfloat16" and dots.HAS_BFLOAT16  # elsewhere torch is slow in bfloat16
         kv_dtype = getattr(torch, kv_dtype_name(config.kv_dtype))
         self.precision = Precision(torch.bfloat16 if is_narrow else torch.float32, kv_dtype)
+        self.logit_cap = model.logit_cap
         self._model = model
         self._config = replace(config, squeeze_weights=False)  # squeezing pays only for weights that are kept
         self._weights = TrainerWeights(model)
@@ -137,6 +138,8 @@ class CpuForward:
                 matrix = loader.pack(loader.weights.matrix(part, features))
                 program.for_rows(norms.normalize, PackedNorm(None, loader).arguments(self._hidden, strips))
                 program.multiply(strips, matrix, products, matmul.How(matmul.STORE))
+                if cap := self.logit_cap:
+                    program.for_rows(norms.cap_logits, norms.Capping(products, 0, _HEAD_FEATURES, float(cap)))
                 self._run(loader, inputs, sequences, products, logits[:, features])
 
     def _start(

@@ -42,6 +42,7 @@ class GpuForward:
         kv_dtype = getattr(torch, kv_dtype_name(config.kv_dtype))
         # Small gradients would underflow in float16.
         self.precision = Precision(torch.float32 if self._dtype == torch.float32 else torch.bfloat16, kv_dtype)
+        self.logit_cap = model.logit_cap
         self._model = model
         self._config = config
         self._kernels = kernels
@@ -90,6 +91,8 @@ class GpuForward:
         weight = share.weight(share.weights.matrix(part))
         for rows, out in zip(inputs.split(_STEP_ROWS), logits.split(_STEP_ROWS), strict=True):
             self._kernels.matmul(rows.to(self._dtype).contiguous(), weight, out)
+            if self.logit_cap:
+                self._kernels.cap_logits(out, self.logit_cap)
 
     def _pool(self, cache: Cache, like: Tensor) -> Tensor:
         dtype = getattr(torch, dtype_name(cache, self._config))
@@ -101,8 +104,8 @@ class GpuForward:
             inputs, gates = kernels.read_streams(rows, branch.streams, branch.before, self._dtype)
             kernels.write_streams(rows, branch.body.forward(inputs, step)._replace(scale=branch.scale), gates)
         else:
-            parts = branch.body.forward(self._normed(rows, branch.before), step)
-            kernels.add_and_norm(rows, parts._replace(norm=branch.after, scale=branch.scale), None, self._dtype)
+            parts = branch.forward(self._normed(rows, branch.before), rows, step)
+            kernels.add_and_norm(rows, parts, None, self._dtype)
 
     def _normed(self, hidden: Tensor, norm: Gains | None) -> Tensor:
         """A worker norms a stream in the kernel that adds to it. A later stage starts in this same way, from zeros."""

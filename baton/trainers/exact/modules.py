@@ -144,7 +144,7 @@ def patched_forward(
     aux_loss = _balancing_loss(model, router_logits)
     if labels is not None:
         loss = self.loss_function(logits=logits, labels=labels, vocab_size=model.vocab_size, **for_loss)
-        loss = loss if aux_loss is None else loss + config.router_aux_loss_coef * aux_loss
+        loss = loss if aux_loss is None else loss + getattr(config, "router_aux_loss_coef", 0) * aux_loss
     by_layer = tuple(sequences.padded(each, input_ids.numel()) for each in router_logits)
     outputs = MoeCausalLMOutputWithPast(loss=loss, aux_loss=aux_loss, logits=logits, router_logits=by_layer or None)
     return outputs.to_tuple() if return_dict is False else outputs

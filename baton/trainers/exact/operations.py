@@ -23,6 +23,7 @@ class Forward(Protocol):
     """Computes a part as a worker on this device does. All rows are float32."""
 
     precision: Precision  # of the backward pass
+    logit_cap: float | None  # the model's, which belongs to the operation of its head
 
     def embed(self, embeddings: Tensor) -> Tensor:
         """Return the embeddings as the worker holds them. Any rounding must pass the gradient through."""
@@ -125,7 +126,7 @@ class _Operation(torch.autograd.Function):
                 case Norm():
                     outputs = formulas.norm(call.part, rows)
                 case Linear():
-                    outputs = formulas.linear(call.part, rows.flatten(0, 1), is_read=False).view_as(gradient)
+                    outputs = formulas.head(call.part, rows.flatten(0, 1), call.forward.logit_cap).view_as(gradient)
             wanted = [each for each in inputs if each.requires_grad]
             found = iter(torch.autograd.grad(outputs, wanted, gradient, materialize_grads=True))
         return None, *(next(found) if is_needed else None for is_needed in needs)

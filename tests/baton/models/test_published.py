@@ -58,6 +58,9 @@ def test_mimo_7b_is_a_qwen2_with_a_layer_that_is_left_out(tmp_path):
         ("mimo-v2", "hybrid_layer_pattern", [1, 0]),
         ("mimo-v2", "add_full_attention_sink_bias", True),
         ("mimo-v2", "v_head_dim", 16),
+        ("gemma4", "hidden_size_per_layer_input", 8),
+        ("gemma4", "num_kv_shared_layers", 1),
+        ("gemma4", "use_bidirectional_attention", "all"),
         ("minimax-m2", "shared_intermediate_size", 16),
     ],
 )

@@ -271,3 +271,12 @@ def list_choices(given: Any, batch: StepRows, task: Task) -> None:
     for row in rows_of(task):
         for place in range(experts.shape[1]):
             target[row, place] = experts[row, place]
+
+
+@phase_kernel
+def scale_weights(given: Any, batch: StepRows, task: Task) -> None:
+    """Multiply each chosen expert's weight by that expert's own scale."""
+    choices, scales = given[0]
+    for row in rows_of(task):
+        for place in range(choices.experts.shape[1]):
+            choices.weights[row, place] *= scales[choices.experts[row, place]]

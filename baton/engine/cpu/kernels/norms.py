@@ -1,4 +1,7 @@
-"""The norms that are phases of their own: of a branch's inputs, of its output, and over all of a layer's heads."""
+"""The norms that are phases of their own: of a branch's inputs, of its output, and over all of a layer's heads.
+
+Two other phases keep values in range: one scales the residual stream, and one caps the logits.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +9,7 @@ import numpy as np
 
 from baton.engine.cpu.kernels.base.jit import inlined
 from baton.engine.cpu.kernels.base.tiles import STRIP
-from baton.engine.cpu.kernels.base.vector import WIDTH, load, splat, store, total
+from baton.engine.cpu.kernels.base.vector import WIDTH, keep_first, load, sigmoid, splat, store, total
 from baton.engine.cpu.kernels.linear.inputs import put_inputs
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel, rows_of
 
@@ -29,6 +32,18 @@ class WideNorming(NamedTuple):
     head_dim: int
     gains: np.ndarray  # [the rank's heads, padded head_dim]
     eps: float
+
+
+class Scaling(NamedTuple):
+    rows: np.ndarray
+    scale: float
+
+
+class Capping(NamedTuple):
+    logits: np.ndarray
+    first: int  # of the rank's columns
+    stop: int  # the padding after this column stays -inf
+    cap: float
 
 
 @inlined
@@ -68,6 +83,24 @@ def add_normalized(given: Any, batch: StepRows, task: Task) -> None:
         for at in range(0, len(gains), WIDTH):
             store(load(target, row, at) + load(source, row, at) * scale * load(gains, at), target, row, at)
             store(splat(0.0), source, row, at)
+
+
+@phase_kernel
+def scale_rows(given: Any, batch: StepRows, task: Task) -> None:
+    rows, scale = given[0]
+    for row in rows_of(task):
+        for at in range(0, rows.shape[1], WIDTH):
+            store(load(rows, row, at) * splat(scale), rows, row, at)
+
+
+@phase_kernel
+def cap_logits(given: Any, batch: StepRows, task: Task) -> None:
+    """It takes tanh(x) as 2 * sigmoid(2 * x) - 1."""
+    logits, first, stop, cap = given[0]
+    for row in rows_of(task):
+        for at in range(first, stop, WIDTH):
+            capped = (sigmoid(load(logits, row, at) * splat(2 / cap)) - splat(0.5)) * splat(2 * cap)
+            store(keep_first(capped, stop - at, -np.inf), logits, row, at)
 
 
 @phase_kernel

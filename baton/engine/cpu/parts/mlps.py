@@ -75,6 +75,8 @@ class PackedExperts:
         bias = part.routing.choice_bias
         values = loader.weights.vector(bias) if bias else np.zeros(0, np.float32)
         self._choice_bias = padded(values, round_up(part.count, GROUP))
+        scales = part.routing.expert_scales
+        self._expert_scales = loader.weights.vector(scales) if scales else None
         table = part.routing.table
         self._table = loader.weights.expert_table(table) if table else np.zeros((0, 0), np.int32)
         self._addends = loader.addends(even_edges(part.count, loader.num_slices))
@@ -87,17 +89,25 @@ class PackedExperts:
         tap = loader.model.routes[part]
         self._routes = loader.layer(tap) if tap in taps_in(loader.caches) else None
 
-    def write(self, program: Program, inputs: np.ndarray, target: np.ndarray, scale: float) -> None:
+    def write(
+        self,
+        program: Program,
+        inputs: np.ndarray,
+        target: np.ndarray,
+        scale: float,
+        router_inputs: np.ndarray | None = None,
+    ) -> None:
+        router_inputs = inputs if router_inputs is None else router_inputs
         self._write_shared(program, inputs, target, scale)
         if not self._latent:
-            choices = self._write_choices(program, inputs, scale)
+            choices = self._write_choices(program, router_inputs, scale)
             self._write_routed(program, inputs, choices, target, How(matmul.ADD))
             return
         narrow, widen = self._latent
         size = self._part.template.up.depth
         latents = program.floats("experts' latents", size)
         strips = program.strips("experts' latents", size)
-        choices = self._write_choices(program, inputs, 1.0)
+        choices = self._write_choices(program, router_inputs, 1.0)
         program.multiply(inputs, narrow, latents, How(matmul.STORE))
         program.for_rows(norms.normalize, self._as_inputs.arguments(latents, strips))
         self._write_routed(program, strips, choices, latents, How(matmul.STORE))
@@ -148,6 +158,8 @@ class PackedExperts:
             choices=choices,
         )
         program.for_rows(experts.choose, choosing)
+        if self._expert_scales is not None:
+            program.for_rows(experts.scale_weights, (choices, self._expert_scales))
         if self._routes:
             program.for_rows(experts.list_choices, (choices.experts, program.floats("choices", top_k)))
             program.keep_tap(program.floats("choices", top_k), self._routes)

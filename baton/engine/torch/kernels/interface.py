@@ -67,6 +67,7 @@ class Parts(NamedTuple):
     scale: float = 1.0
     shared: Tensor | None = None  # [addends, rows, size] of a shared expert, whose sum is added to that of `values`
     shared_gates: Tensor | None = None  # [rows, 1] of float32: their sigmoids weigh the shared expert's sum
+    stream_scale: Tensor | None = None  # [1] of float32: it multiplies the residual stream, once that has these parts
 
 
 class Heads(NamedTuple):
@@ -289,6 +290,9 @@ class Kernels(Protocol):
         self, queries: Tensor, sinks: Tensor, window: Paged, width: int, entries: Entries | None, out: Tensor
     ) -> None:
         """Each row attends to its entries and to its last `width` tokens, which are keys and values at once."""
+
+    def cap_logits(self, logits: Tensor, cap: float) -> None:
+        """Replace each float32 logit with cap * tanh(logit / cap)."""
 
     def gate(self, values: Tensor, gates: Tensor) -> Tensor:
         """[rows, size] times the sigmoid of a gate for each value."""

@@ -51,6 +51,8 @@ class RankExperts:
             self._latent = tuple(share.weight(weights.matrix(each)) for each in (part.latent.narrow, part.latent.widen))
         bias = part.routing.choice_bias
         self._choice_bias = share.place(weights.vector(bias)) if bias else None
+        scales = part.routing.expert_scales
+        self._expert_scales = share.place(weights.vector(scales)) if scales else None
         table = part.routing.table
         self._table = share.place(weights.expert_table(table)) if table else None
         edges = even_edges(part.count, share.num_slices)
@@ -66,8 +68,8 @@ class RankExperts:
         tap = weights.model.architecture.routes[part]
         self._routes = place_of(tap, share.caches) if tap in taps_in(share.caches) else None
 
-    def forward(self, inputs: Tensor, step: LayerContext) -> Parts:
-        choices = self._choose(inputs, step)
+    def forward(self, inputs: Tensor, step: LayerContext, router_inputs: Tensor | None = None) -> Parts:
+        choices = self._choose(inputs if router_inputs is None else router_inputs, step)
         if self._latent:
             return self._through_latent(inputs, choices, step)
         exchange = Exchange(step.rows, step.num_addends, inputs, inputs.shape[1], num_sums=2 if self._shared else 1)
@@ -93,6 +95,8 @@ class RankExperts:
         logits = step.in_float32(inputs, self._router)
         choices = step.kernels.choose(logits, self._routing, self._choice_bias, step.batches[0], self._own, self._table)
         step.keep(choices.experts, self._routes)
+        if self._expert_scales is not None:  # nothing reads the weights of a row of padding, whose experts are -1
+            choices.weights.mul_(self._expert_scales[choices.experts])
         return choices
 
     def _routed(self, inputs: Tensor, choices: Choices, step: LayerContext, out: Tensor | None) -> Tensor:

@@ -15,6 +15,7 @@ from baton.models.architecture import (
     NO_WINDOW,
     Activation,
     Attention,
+    Beside,
     Branch,
     CompressedAttention,
     Compressor,
@@ -71,12 +72,20 @@ class Formulas:
                 outputs = self.linear(body.out, self._mamba(body, inputs), is_read)
             case Mlp():
                 outputs = self._mlp(body, inputs, is_read)
+            case Experts() if part.beside:
+                assert choices is not None
+                outputs = self._beside(part.beside, body, inputs, hidden, choices)
             case Experts():
                 assert choices is not None
-                outputs = self._experts(body, inputs, choices)
+                outputs = self._experts(body, inputs, choices, router_inputs=inputs)
         if gates:
             return gates.write(outputs.float() * part.scale)
-        return torch.add(hidden, self.norm(part.after, outputs) if part.after else outputs, alpha=part.scale)
+        hidden = torch.add(hidden, self.norm(part.after, outputs) if part.after else outputs, alpha=part.scale)
+        return hidden * self._tensors[part.stream_scale.name] if part.stream_scale else hidden
+
+    def head(self, part: Linear, inputs: Tensor, cap: float | None) -> Tensor:
+        logits = self.linear(part, inputs, is_read=bool(cap))
+        return cap * torch.tanh(logits.float() / cap) if cap else logits
 
     def merge(self, part: HyperConnection, hidden: Tensor) -> Tensor:
         return Gates(part, self._tensors, hidden).read()
@@ -89,7 +98,8 @@ class Formulas:
         """Return those of a branch with experts, for a trainer's loss that balances them. No logprob reads these."""
         assert isinstance(part.body, Experts) and part.before
         source = self.merge(part.streams, hidden) if part.streams else hidden
-        return self.linear(part.body.router, self.norm(part.before, source), dtype=torch.float32)
+        norm = part.beside.before_router if part.beside else part.before
+        return self.linear(part.body.router, self.norm(norm, source), dtype=torch.float32)
 
     def linear(
         self,
@@ -126,9 +136,16 @@ class Formulas:
         gated = gates * torch.sigmoid(gates * (how.linear + how.cubic * gates.square())) * ups
         return self.linear(part.down, gated, is_read)
 
-    def _experts(self, part: Experts, inputs: Tensor, experts: Tensor) -> Tensor:
+    def _beside(self, part: Beside, body: Experts, inputs: Tensor, hidden: Tensor, experts: Tensor) -> Tensor:
+        of_mlp = self._mlp(part.mlp, self.norm(part.before_mlp, hidden))
+        of_experts = self._experts(body, inputs, experts, router_inputs=self.norm(part.before_router, hidden))
+        return self.norm(part.after_mlp, of_mlp) + self.norm(part.after_experts, of_experts)
+
+    def _experts(self, part: Experts, inputs: Tensor, experts: Tensor, router_inputs: Tensor) -> Tensor:
         """A slot is one row's place in one of its `experts`."""
-        weights = _expert_weights(part.routing, self.linear(part.router, inputs, dtype=torch.float32), experts)
+        weights = _expert_weights(part.routing, self.linear(part.router, router_inputs, dtype=torch.float32), experts)
+        if scales := part.routing.expert_scales:
+            weights = weights * self._tensors[scales.name][experts]
         slots = experts.flatten().argsort(stable=True)
         rows = slots // part.routing.top_k
         counts = experts.flatten().bincount().tolist()

@@ -13,7 +13,7 @@ from baton import BatonError, InvalidRequestError, SamplingParams
 from baton.engine.runner import Chunk
 from baton.engine.sampling.sampler import Draw, Sampler
 from baton.engine.torch.kernels import cuda
-from baton.engine.torch.kernels.batch import ATTENTION_ROWS, LATENT_ROWS, Batch, Paging, pack
+from baton.engine.torch.kernels.batch import ATTENTION_ROWS, LATENT_ROWS, Batch, Paging, attention_rows, pack
 from baton.engine.torch.kernels.cuda.linear import sliced
 from baton.engine.torch.kernels.cuda.mixers import attention
 from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Recurrence, Slices, Weight
@@ -94,6 +94,7 @@ def test_add_and_norm(dtype, num_addends, size, after, num_shared):
     parts = Parts(normal(5, num_addends, size).transpose(0, 1), gains if after else None, 0.5)
     if num_shared:
         parts = parts._replace(shared=normal(num_shared, 5, size), shared_gates=normal(5, 1) if after else None)
+    parts = parts._replace(stream_scale=normal(1) if after else None)
     norm = None if after else gains
     twin_hidden = hidden.clone()
     assert_close(cuda.add_and_norm(hidden, parts, norm, dtype), plain.add_and_norm(twin_hidden, parts, norm, dtype))
@@ -320,6 +321,49 @@ def test_recur(dtype):
     assert_close(ours, plain.recur(projected, controls, net, twin_pool[:, :, 1], batch))
     assert_close(pool, twin_pool)
     assert ours.isfinite().all() and (pool != before).flatten(1).any(1).nonzero().flatten().tolist() == [1, 2, 3, 5]
+
+
+@each_dtype
+def test_values_are_normed_and_not_turned_if_they_have_gains(dtype):
+    batch = batch_of([Chunk([0] * 3, 14, [2, 1], 1)], 16, 2)
+    qkv = normal(3, 8 * 24, dtype=dtype)
+    heads = Heads(Gains(torch.cat([normal(6, 24), torch.ones(2, 24, device=DEVICE)]), 1e-6), normal(64, 2, 3))
+    cache = normal(3, 2, 2, 16, 24, dtype=dtype)
+    twin_cache = cache.clone()
+    assert_close(cuda.rotate_and_cache(qkv, heads, cache, batch), plain.rotate_and_cache(qkv, heads, twin_cache, batch))
+    assert_close(cache, twin_cache)
+    values = qkv[2].view(8, 24)[6:].float()
+    assert_close(cache[1, :, 1, 0], torch.nn.functional.rms_norm(values, [24], eps=1e-6).to(dtype))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(48, 20), (288, 288)], ids=["narrow-values", "wide-heads"])
+@pytest.mark.parametrize("num_tokens", [2, attention.MAX_SPREAD_ROWS + 1], ids=["spread", "merged-in-place"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_attend_with_other_shapes_of_head(head_dim, value_dim, num_tokens):
+    cache = normal(4, 2, 2, 16, head_dim)
+    cache[:, :, 1, :, value_dim:] = torch.nan
+    sharing = 2
+    chunk = Chunk([0] * num_tokens, 20, [3, 0, 2, 1], 1)
+    batch = batch_of([chunk], 16, sharing * ATTENTION_ROWS // attention_rows(head_dim))
+    queries = normal(num_tokens, 2 * sharing, head_dim)
+    sinks = normal(2 * sharing)
+    ours, twin = (torch.empty(num_tokens, 2 * sharing, value_dim, device=DEVICE) for _ in range(2))
+    cuda.attend(queries, cache, batch, 18, head_dim**-0.5, ours, sinks)
+    plain.attend(queries, cache, batch, 18, head_dim**-0.5, twin, sinks)
+    assert twin.isfinite().all()
+    assert_close(ours, twin)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the sigmoid of a huge logit overflows on its way to 0
+def test_cap_logits():
+    logits = 40 * normal(3, 1100)
+    logits[0, :3] = torch.tensor([1e30, -1e30, torch.nan])
+    expected = 30 * torch.tanh(logits / 30)
+    for kernels in (cuda, plain):
+        capped = logits.clone()
+        kernels.cap_logits(capped, 30.0)
+        assert_close(capped, expected)
 
 
 @each_dtype

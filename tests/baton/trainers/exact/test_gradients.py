@@ -57,6 +57,20 @@ def operations_of(model):
             yield part, compute
 
 
+def layer_without_attention(twin, path):
+    """Gemma 4's second branch has no module of its own, so its twin is the layer with attention's output zeroed."""
+    layer = attrgetter(path)(twin)
+    given = {}
+    with layer.register_forward_pre_hook(lambda _, __, named: given.update(named), with_kwargs=True), torch.no_grad():
+        twin(IDS, use_cache=False)
+
+    def compute(rows):
+        with layer.post_attention_layernorm.register_forward_hook(lambda _, __, outputs: torch.zeros_like(outputs)):
+            return layer(rows.view(*IDS.shape, -1), **given).view_as(rows)
+
+    return compute
+
+
 def twin_of(part, twin):
     """Return a function that computes the part with transformers' own modules."""
 
@@ -66,9 +80,12 @@ def twin_of(part, twin):
     if isinstance(part, Norm):
         return lambda rows: norm(part, rows)
     if isinstance(part, Linear):
-        return twin.lm_head
+        cap = getattr(twin.config, "final_logit_softcapping", None)
+        return (lambda rows: cap * torch.tanh(twin.lm_head(rows) / cap)) if cap else twin.lm_head
     if isinstance(part, HyperConnection):
         return lambda rows: twin.model.hc_head(rows.view(*IDS.shape, part.num_streams, -1)).flatten(0, 1)
+    if part.stream_scale:
+        return layer_without_attention(twin, part.stream_scale.name.rpartition(".")[0])
     body = attrgetter(".".join(next(parts_of(part.body, Linear)).module.split(".")[:4]))(twin)
     given = {}
     with body.register_forward_pre_hook(lambda _, __, named: given.update(named), with_kwargs=True), torch.no_grad():

@@ -15,7 +15,14 @@ from baton.engine.torch.kernels.cuda.mixers.attention import attend
 from baton.engine.torch.kernels.cuda.mixers.compressed import attend_compressed, keep_keys, pool, turn_heads
 from baton.engine.torch.kernels.cuda.mixers.indexer import choose_entries, index_and_cache
 from baton.engine.torch.kernels.cuda.mixers.recurrent import norm_groups, recur
-from baton.engine.torch.kernels.cuda.rows import add_and_norm, gate, head_squares, join_and_cache, rotate_and_cache
+from baton.engine.torch.kernels.cuda.rows import (
+    add_and_norm,
+    cap_logits,
+    gate,
+    head_squares,
+    join_and_cache,
+    rotate_and_cache,
+)
 from baton.engine.torch.kernels.cuda.streams import read_streams, write_streams
 from baton.engine.torch.kernels.cuda.sums import add_up
 
@@ -24,6 +31,7 @@ __all__ = [
     "add_up",
     "attend",
     "attend_compressed",
+    "cap_logits",
     "choose",
     "choose_entries",
     "combine",

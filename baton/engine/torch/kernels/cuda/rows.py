@@ -1,4 +1,4 @@
-"""Kernels with a program for each row: norms, gates, rotation and cache writes."""
+"""Kernels with a program for each row: norms, gates, rotation, cache writes and the cap of logits."""
 
 import torch
 import triton
@@ -19,6 +19,7 @@ _NO_NORM = None, 0.0
 def _add_and_norm(
     hidden: tl.tensor,
     part_gains: tl.tensor,
+    stream_scale: tl.tensor,
     gains: tl.tensor,
     out: tl.tensor,
     part_eps: float,
@@ -56,6 +57,8 @@ def _add_and_norm(
     if part_gains is not None:
         whole = whole * tl.rsqrt(tl.sum(whole * whole) / SIZE + part_eps) * tl.load(part_gains + columns, inside, 0.0)
     x += whole * scale
+    if stream_scale is not None:
+        x *= tl.load(stream_scale)
     tl.store(hidden + row * SIZE + columns, x, inside)
     if gains is not None:
         x = x * tl.rsqrt(tl.sum(x * x) / SIZE + eps) * tl.load(gains + columns, inside, 0.0)
@@ -71,6 +74,7 @@ def add_and_norm(hidden: Tensor, parts: Parts, norm: Gains | None, dtype: torch.
     _add_and_norm[(num_rows,)](
         hidden,
         part_gains,
+        parts.stream_scale,
         gains,
         out,
         part_eps,
@@ -131,6 +135,21 @@ def gate(values: Tensor, gates: Tensor) -> Tensor:
     out = torch.empty_like(values)
     _gate[(num_rows, -(-size // _COLUMNS))](values, gates, out, size, _COLUMNS, enable_fp_fusion=False)
     return out
+
+
+@triton.jit(do_not_specialize=["row_stride"])
+def _cap_logits(logits: tl.tensor, row_stride: int, cap: float, SIZE: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    places = logits + tl.program_id(0).to(tl.int64) * row_stride + columns
+    x = tl.load(places, columns < SIZE, 0.0)
+    tl.store(places, (tl.sigmoid(x * (2 / cap)) - 0.5) * (2 * cap), columns < SIZE)  # tanh(x) is 2 sigmoid(2 x) - 1
+
+
+def cap_logits(logits: Tensor, cap: float) -> None:
+    num_rows, size = logits.shape
+    _cap_logits[(num_rows, -(-size // _COLUMNS))](
+        logits, logits.stride(0), float(cap), size, _COLUMNS, enable_fp_fusion=False
+    )
 
 
 @triton.jit

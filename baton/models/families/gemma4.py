@@ -1,0 +1,81 @@
+"""Gemma 4's text model. Its full layers have wider heads than its windows, and may take their keys as values.
+
+Each layer ends by scaling the residual stream. A layer with experts has an MLP beside them, with norms of its own.
+"""
+
+from dataclasses import replace
+
+from baton.errors import StartupError
+from baton.models.architecture import Architecture, Attention, Beside, Branch, Norm, Routing, Vector
+from baton.models.families import parts
+
+ARCHITECTURES = {"gemma4_text": "Gemma4ForCausalLM", "gemma4": "Gemma4ForConditionalGeneration"}
+
+_ACTIVATION_KEY = "hidden_activation"
+
+
+def describe(config: parts.Config) -> Architecture:
+    parts.require(config, "hidden_size_per_layer_input", 0, None)
+    parts.require(config, "num_kv_shared_layers", 0)
+    parts.require(config, "use_bidirectional_attention", None, "vision")
+    if not hasattr(config, "per_layer_config"):
+        raise StartupError("Gemma 4 needs a later release of transformers, whose configs have per_layer_config")
+    branches = []
+    for index, layer in parts.layers(config):
+        own = config.per_layer_config[index]
+        before, after = (parts.norm(own, f"{layer}.{name}_layernorm") for name in ("input", "post_attention"))
+        branches += [Branch(before, _attention(own, index, layer), after), _feed_forward(own, layer)]
+    return parts.decoder(
+        config,
+        branches,
+        embedding_scale=config.hidden_size**0.5,
+        logit_cap=config.final_logit_softcapping,
+        renames=(*parts.WITHOUT_VISION, (".moe.experts.", ".experts.")),  # the last is in some quantized copies
+        unused=parts.towers("vision_tower", "embed_vision", "audio_tower", "embed_audio"),
+        overflows_float16=True,
+    )
+
+
+def _attention(config: parts.Config, index: int, layer: str) -> Attention:
+    kind = config.layer_types[index]
+    attention = parts.attention(
+        config,
+        layer,
+        head_norms=True,
+        rope=config.rope_parameters[kind],
+        window=parts.window(config, index),
+        scale=1.0,
+        norms_values=True,
+    )
+    takes_keys_as_values = config.attention_k_eq_v and kind == "full_attention"
+    return replace(attention, value=attention.key) if takes_keys_as_values else attention
+
+
+def _feed_forward(config: parts.Config, layer: str) -> Branch:
+    def norm(place: str, end: str = "") -> Norm:
+        return parts.norm(config, f"{layer}.{place}_feedforward_layernorm{end}")
+
+    mlp = parts.mlp(config, f"{layer}.mlp", activation_key=_ACTIVATION_KEY)
+    stream_scale = Vector(f"{layer}.layer_scalar", 1)
+    if not config.enable_moe_block:
+        return Branch(norm("pre"), mlp, norm("post"), stream_scale=stream_scale)
+    experts = parts.experts(
+        config,
+        layer,
+        count=config.num_experts,
+        size=config.moe_intermediate_size,
+        routing=Routing(
+            config.top_k_experts, expert_scales=Vector(f"{layer}.router.per_expert_scale", config.num_experts)
+        ),
+        router="router.proj",
+        activation_key=_ACTIVATION_KEY,
+    )
+    router_gains = Vector(f"{layer}.router.scale", config.hidden_size)
+    beside = Beside(
+        before_mlp=norm("pre"),
+        mlp=mlp,
+        after_mlp=norm("post", "_1"),
+        before_router=Norm(router_gains, config.rms_norm_eps, scale=config.hidden_size**-0.5),
+        after_experts=norm("post", "_2"),
+    )
+    return Branch(norm("pre", "_2"), experts, norm("post"), beside=beside, stream_scale=stream_scale)
