@@ -16,7 +16,7 @@ import torch
 from baton.engine.torch.kernels import cuda
 from baton.engine.torch.kernels.batch import Batch, Paging, pack
 from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Slices, Weight
-from tests.support.ahead_of_time import compile_for
+from tests.support.ahead_of_time import call_compressed_attention, compile_for
 
 DEGREES = (1, 2, 8)
 _floats = partial(torch.empty, dtype=torch.float32)
@@ -57,6 +57,10 @@ def latent_attention(degree):
     cuda.attend(queries, cache, _batch(), 4096, 0.1, given.absorbed)
 
 
+def compressed_attention(degree):
+    call_compressed_attention(_batch(), num_heads=64 // degree)
+
+
 def last_matmul(degree, stored):
     depth = 4096 // degree
     weight = Weight(_halves(4096, depth), slices=Slices(torch.empty(8 // degree + 1, dtype=torch.int32), 512, True))
@@ -84,6 +88,7 @@ CASES = {
     "attention of few rows": at_each_degree(attention, num_rows=1),
     "attention of many rows": at_each_degree(attention, num_rows=64),
     "latent attention": at_each_degree(latent_attention),
+    "compressed attention": at_each_degree(compressed_attention),
     **{
         f"matmul of {each}": at_each_degree(last_matmul, stored=each)
         for each in (None, torch.uint8, torch.float8_e4m3fn)
