@@ -36,7 +36,7 @@ from baton.worker import resources
 _MOST_BYTES_BETWEEN_STAGES = 3 * 2**28  # in a step. Its message, with drafts and tables, may have 1 GiB
 _LEAST_SHARED_BYTES = 2**25  # less is packed in a moment
 # What a rank takes of its GPU besides tensors:
-_CONTEXT_BYTES = 2**29  # its process's CUDA context, which exists before the worker measures the free memory
+CONTEXT_BYTES = 2**29  # its process's CUDA context, which exists before the worker measures the free memory
 _KERNELS_BYTES = 2**28  # the kernels' code, their graphs, and attention's partial results
 _RANK_BYTES = 2**31  # a child's CUDA context, and NCCL's buffers
 _SAMPLER_BYTES = 32  # for each logit of a slot, while the likeliest tokens are found
@@ -152,7 +152,7 @@ def check_workers_fit(
         check_memory_holds(cpu_weight_bytes(model, config, draft, stages), config, num_workers)
         return
     ranks_per_gpu = -(-num_workers * config.num_ranks // count_gpus())
-    room_bytes = gpu_memory_bytes() // ranks_per_gpu - _CONTEXT_BYTES
+    room_bytes = gpu_memory_bytes() // ranks_per_gpu - CONTEXT_BYTES
     affordable = gpu_blocks_that_fit(config, model, draft, room_bytes)
     sized_for_pool(config, model, affordable, has_draft=draft is not None, min_tokens=min_tokens)
 
