@@ -133,6 +133,7 @@ class UnsupportedError(StartupError):
     """A model's config has a value that Baton would run wrongly. Whoever knows the model's name puts it in front."""
 
     def __init__(self, key: str, value: object, supported: Iterable[object] = ()) -> None:
+        self.key = key
         listed = ", ".join(map(str, supported))
         message = f"sets {key} to {value!r}, which is not supported"
         super().__init__(f"{message} (only {listed})" if listed else message)

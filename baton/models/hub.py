@@ -95,6 +95,11 @@ def remember(folder: Path, files: list[str], read: Callable[..., T], *arguments:
     return remembered("models", (digests, arguments, code), partial(read, folder, *arguments))
 
 
+def configured_architecture(folder: Path) -> Architecture:
+    """Return the model as a start first knows it, from its config files alone."""
+    return remember(folder, CONFIG_FILES, _summarize_config, None)[0]
+
+
 def _summarize_config(folder: Path, max_model_len: int | None) -> tuple[Architecture, Any]:
     """The model and its end ids."""
     config = read_config(folder)
@@ -161,6 +166,14 @@ def quantization_settings(config: Any) -> Settings:
     settings = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None) or {}
     expert_dtype = getattr(text, "expert_dtype", None)  # DeepSeek V4 has it outside
     return {"expert_dtype": expert_dtype, **settings} if settings and expert_dtype else settings
+
+
+def stored_quantization(folder: Path) -> Settings:
+    """Return the format's settings as the files have them, whatever the family, and without importing transformers."""
+    config = read_json(folder / "config.json")
+    settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
+    file = folder / MODELOPT_FILE
+    return with_modelopt_file(settings, read_json(file)) if file.is_file() else settings
 
 
 def _as_stored(name: str, folder: Path, max_model_len: int | None, entries: dict[str, Entry]) -> Architecture:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from baton.deploy.cli import bench, client, cluster, plan, verify
+from baton.deploy.cli import bench, client, cluster, inspect, plan, verify
 from baton.deploy.cli.arguments.command import Command, StartCommand
 from baton.version import __version__
 
@@ -35,6 +35,7 @@ def _options(
 for command in (cluster.serve, cluster.up, cluster.restart, verify.verify, plan.plan, cluster.tune):
     app.command(cls=StartCommand)(command)
 for other in (
+    inspect.inspect,
     cluster.status,
     cluster.scale,
     cluster.down,

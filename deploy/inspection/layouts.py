@@ -11,7 +11,7 @@ from baton.models.architecture import Architecture
 from baton.models.tensors.slices import fitting_degrees
 
 _MIB = 2**20
-# About what a process can have of each. An A100 of 80 GB has as much as an H100, and an RTX 4090 a little more than an L4.
+# About what a process can have of each. An A100 of 80 GB has as much as an H100, and an RTX 4090 as an L4.
 GPU_BYTES = {"L4": 22_500 * _MIB, "L40S": 45_500 * _MIB, "H100": 81_000 * _MIB, "H200": 143_000 * _MIB}
 _GPUS_OF_A_MACHINE = 8
 _MOST_STAGES = 4

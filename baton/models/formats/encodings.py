@@ -72,6 +72,7 @@ _STORED_SHAPE = TensorSpec((2,), ("int64", "int32"), optional=True)  # compresse
 class Encoding:
     """Floats as they are, and the base of the quantized formats."""
 
+    title: ClassVar[str] = "floats"  # what users call it
     stackable: ClassVar[tuple[str, ...]] = ("weight",)  # the tensors that may come for all experts at once
     takes_int8: ClassVar[bool] = False  # a CPU can multiply it by inputs that are rounded to int8
 
@@ -94,6 +95,7 @@ class Encoding:
 class Float8(Encoding):
     """FP8 e4m3, with a scale for each block. A block's side of 0 is the whole of that side."""
 
+    title: ClassVar[str] = "FP8"
     stackable: ClassVar[tuple[str, ...]] = ()
 
     block: Shape
@@ -122,6 +124,7 @@ class Float8(Encoding):
 class Int8(Encoding):
     """Signed bytes, with a scale for each block of the shape that `Float8` describes."""
 
+    title: ClassVar[str] = "int8"
     stackable: ClassVar[tuple[str, ...]] = ()
     takes_int8: ClassVar[bool] = True
 
@@ -154,6 +157,7 @@ class Int8(Encoding):
 class _FourBits(Encoding):
     """Codes from 0 to 15, eight in an int32. A `group_size` of 0 is the whole depth."""
 
+    title: ClassVar[str] = "int4"
     stackable: ClassVar[tuple[str, ...]] = ()
     takes_int8: ClassVar[bool] = True
     group_ids_name: ClassVar[str] = ""  # of the tensor that has each column's group
@@ -267,6 +271,7 @@ class Gptq(_FourBits):
 class Mxfp4(_FourBits):
     """Floats of four bits (e2m1), two in a byte. Each 32 of them share a power of two."""
 
+    title: ClassVar[str] = "MXFP4"
     stackable = ("blocks", "scales")
 
     group_size: int = 32
@@ -308,6 +313,8 @@ class _Float4Rows(_FourBits):
 class Mxfp4Rows(_Float4Rows):
     """MXFP4 as DeepSeek V4 and compressed-tensors store it."""
 
+    title: ClassVar[str] = "MXFP4"
+
     scale_name: str
 
     def tensors(self, shape: Shape) -> dict[str, TensorSpec]:
@@ -323,6 +330,8 @@ class Mxfp4Rows(_Float4Rows):
 @dataclass(frozen=True)
 class Nvfp4(_Float4Rows):
     """Each 16 values share a scale in FP8, and the tensor has one more scale in float32."""
+
+    title: ClassVar[str] = "NVFP4"
 
     tensor_scale_name: str
     divides: bool = False  # compressed-tensors stores the inverse of the tensor's scale

@@ -53,7 +53,6 @@ def report(findings: Findings) -> None:
 
 def _review(config: ClusterConfig, findings: Findings, on_this_machine: bool) -> None:
     from baton.models import hub
-    from baton.models.formats.quantization import with_modelopt_file
     from baton.models.source import Source
 
     _check_files(config, findings)
@@ -70,16 +69,13 @@ def _review(config: ClusterConfig, findings: Findings, on_this_machine: bool) ->
         with hub.naming(config.model):
             hub.refuse_other_formats(config.model)
             config_file = hub.config_file(Source.pin(config.model, config.revision))
-            stored = hub.read_json(config_file)
-            settings = stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config")
-            if (file := config_file.with_name(hub.MODELOPT_FILE)).is_file():
-                settings = with_modelopt_file(settings or {}, hub.read_json(file))
+            settings = hub.stored_quantization(config_file.parent)
     except StartupError as error:
         if findings.problems or findings.stored_format:  # otherwise the start itself says so
             findings.refuse(str(error))
         return
     if findings.stored_format:
-        _check_stored_format(findings.stored_format, settings or {}, findings)
+        _check_stored_format(findings.stored_format, settings, findings)
     for engine in native_engines:
         _check_model(config.model, config_file.parent, engine, findings)
 
