@@ -227,7 +227,7 @@ def _widest(body: Mixer | Mlp | Experts, degree: int) -> int:
         of_indexer = 2 * body.indexer.query.features if body.indexer else 0
         return of_heads + body.query.depth + of_indexer + 2 * (body.top_k or 0)  # a chosen position is an int32
     if isinstance(body, Recurrent):
-        return 6 * (body.key.features + body.value.features) // degree
+        return 6 * (body.num_heads * body.key_dim + body.value.features) // degree
     return 5 * body.query.features // degree if isinstance(body, Attention) else body.down.depth // degree
 
 

@@ -35,7 +35,7 @@ from baton.engine.torch.kernels.interface import (
     Weight,
 )
 from baton.models.architecture import Activation, Routing
-from tests.support.recurrent import real_mixer
+from tests.support.recurrent import REAL_SIZES, mixer_of
 
 
 class AbsentGpu:
@@ -61,10 +61,12 @@ def call_sliced_matmuls(dtype=torch.bfloat16):
     cuda.sliced_matmul(torch.empty(512, 4096, dtype=dtype), floats._replace(bias=scales), addend=scales)
 
 
-def call_recurrent_kernels(batch, names=("qwen3-next", "nemotron-3-super")):
+def call_recurrent_kernels(names=REAL_SIZES):
+    packed, sizes = pack([], [Paging(128, None)], 1)
+    (batch,) = Batch.views(torch.from_numpy(packed), sizes, 8192)
     floats = partial(torch.empty, dtype=torch.float32)
     for name in names:
-        part = real_mixer(name)
+        part = mixer_of(**REAL_SIZES[name])
         keys, values = part.padded_sizes
         taps = floats(part.num_heads, part.TAPS + 1, 2 * keys + part.sharing * values)
         net = Recurrence(part, batch.spans, taps, floats(1), floats(part.num_value_heads, values))
@@ -187,7 +189,7 @@ def call_every_kernel(dtype=torch.bfloat16):
     index_queries = cuda.index_and_cache(empty(1, 64, 128), empty(1, 128), gains, floats, angles, index_keys, batch)
     chosen = cuda.choose_entries(index_queries, floats, index_keys, batch, 2048)
     cuda.attend(queries, cache, batch, 2**30, 0.1, empty(1, 32, 512), chosen=chosen)
-    call_recurrent_kernels(batch)
+    call_recurrent_kernels(["qwen3-next"])
     call_compressed_attention(batch)
     slots = empty(1, dtype=torch.int64)
     sampling.argmax(floats, slots, floats)
@@ -255,6 +257,7 @@ if __name__ == "__main__":
     others = {
         "candidates": call_every_candidate,
         "sliced": call_sliced_matmuls,
+        "recurrent": call_recurrent_kernels,
         "formats": call_other_formats,
         "heads": call_other_heads,
     }

@@ -90,7 +90,7 @@ RECURRENT_FAMILIES = {
         "linear_value_head_dim": 10,
     },
 }
-_REAL_SIZES = {
+REAL_SIZES = {
     "qwen3-next": {"model_type": "qwen3_next"},
     "nemotron-3-super": {"model_type": "nemotron_h", "mamba_num_heads": 128},
     "nemotron-h-56b": {"model_type": "nemotron_h", "mamba_num_heads": 256, "ssm_state_size": 256},
@@ -103,6 +103,7 @@ _REAL_SIZES = {
 }
 
 
-def real_mixer(name):
-    config = transformers.AutoConfig.for_model(**_REAL_SIZES[name])
+def mixer_of(**settings):
+    """Describe the first mixer of a model whose other settings are transformers' defaults."""
+    config = transformers.AutoConfig.for_model(**settings)
     return families.by_model_type()[config.model_type].describe(config).mixers[0]

@@ -57,6 +57,13 @@ def test_nvfp4_int8_and_shuffled_groups_fit_the_shared_memory_and_the_registers(
     assert [(shared, spilled) for shared, spilled in matmuls if shared > shared_bytes or spilled] == []
 
 
+@pytest.mark.acceptance
+@pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 166_912), (90, 232_448)])
+def test_the_recurrent_kernels_fit_the_registers_at_each_family_s_widths(capability, shared_bytes):
+    compiled = compile_for(capability, shared_bytes, "recurrent")
+    assert [(shared <= shared_bytes, spilled) for _, shared, spilled in compiled] == [(True, 0)] * 24
+
+
 def compile_for(*arguments, module="ahead_of_time"):
     command = [sys.executable, "-m", f"tests.support.{module}", *map(str, arguments)]
     return json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))

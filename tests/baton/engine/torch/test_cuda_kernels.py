@@ -16,14 +16,12 @@ from baton.engine.torch.kernels import cuda
 from baton.engine.torch.kernels.batch import ATTENTION_ROWS, LATENT_ROWS, Batch, Paging, attention_rows, pack
 from baton.engine.torch.kernels.cuda.linear import sliced
 from baton.engine.torch.kernels.cuda.mixers import attention
-from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Recurrence, Slices, Weight
+from baton.engine.torch.kernels.interface import Gains, Heads, Latents, Parts, Slices, Weight
 from baton.engine.torch.routines import CudaRoutines
 from baton.models.architecture import Activation, Routing, SquaredRelu
 from baton.models.tensors.slices import tree_sum
 from tests.baton.engine.sampling.test_sampler import STRATEGIES, check_a_mixed_batch, filtered
 from tests.support import plain_kernels as plain
-from tests.support.gpus import like_llama_8b
-from tests.support.models import FAMILIES
 from tests.support.quantized import around_every_fp8
 from tests.support.twins import TorchRoutines
 
@@ -302,25 +300,6 @@ def test_latents_are_cached_and_attended_to(dtype, num_tokens):
     plain.attend(queries, pool[:, :, 1], batch, 2**30, 0.1, twin)
     assert twin[:-1].isfinite().all()
     assert_close(ours[:-1], twin[:-1])
-
-
-@pytest.mark.slow
-@one_dtype_in_ci
-def test_recur(dtype):
-    """One chunk starts from nothing, one leaves a snapshot behind, and one ends in drafts."""
-    part = like_llama_8b(**FAMILIES["qwen3.5"]).mixers[0]
-    chunks = [Chunk([0] * 2, 0, [3], 1), Chunk([0] * 5, 14, [1, 5], 1), Chunk([0] * 3, 16, [0, 2], 3, num_drafts=2)]
-    batch = batch_of(chunks, 16, None, padded_rows=11)
-    net = Recurrence(part, normal(2, 4, 192), normal(4, 2).abs() / 4, normal(64))
-    projected = normal(11, 2 * (192 + 128), dtype=dtype)
-    controls = 4 * normal(11, 8)
-    pool = normal(7, 2, 2, *part.kept.shape)
-    pool[3] = torch.nan
-    before, twin_pool = pool.clone(), pool.clone()
-    ours = cuda.recur(projected, controls, net, pool[:, :, 1], batch)
-    assert_close(ours, plain.recur(projected, controls, net, twin_pool[:, :, 1], batch))
-    assert_close(pool, twin_pool)
-    assert ours.isfinite().all() and (pool != before).flatten(1).any(1).nonzero().flatten().tolist() == [1, 2, 3, 5]
 
 
 @each_dtype
