@@ -11,7 +11,7 @@ from tests.support.gpus import on_gpus
 from tests.support.models import FAMILIES, load_reference, save_tiny_model
 from tests.support.rollouts import padded_logprobs, roll_out, sampled
 
-NAMES = ["llama3", "gemma3", "olmo2", "gpt-oss", "deepseek-v3", "qwen3.5-moe"]
+NAMES = ["llama3", "gemma3", "olmo2", "gpt-oss", "deepseek-v3", "qwen3.5-moe", "nemotron-3"]
 
 
 @pytest.mark.parametrize("name", NAMES)

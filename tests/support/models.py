@@ -152,7 +152,8 @@ FAMILIES = {  # settings for `save_tiny_model`
     **V4_FAMILIES,
 }
 MIXTURES = ["qwen3-moe", "mixtral", "granite-moe", "glm-4.5"]
-OTHER_CACHES = ["gpt-oss", "deepseek-v3", "qwen3.5", "qwen3.5-moe", "glm-5.2"]  # windows, latents, state and indexers
+# These have windows, latents, state or indexers.
+OTHER_CACHES = ["gpt-oss", "deepseek-v3", "qwen3.5", "qwen3.5-moe", "glm-5.2", "nemotron-3"]
 
 _CORPUS = ["the quick brown fox jumps over the lazy dog and then the fox rests in the other forest"] * 4
 

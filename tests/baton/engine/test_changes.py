@@ -32,6 +32,8 @@ ADAPTERS = {  # by family
     "deepseek-v3": {"target_modules": r".*(q_[ab]_proj|with_mqa|o_proj)"},
     "glm-5.2": {"target_modules": r".*(q_[ab]_proj|o_proj|wq_b|wk|weights_proj)"},
     "qwen3.5": {},
+    "qwen3-next": {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj"]},
+    "granite-4": {"target_modules": ["in_proj", "q_proj", "input_linear"]},
     "awq": {},
 }
 
@@ -140,6 +142,8 @@ def test_an_adapter_of_another_model_is_refused(tiny, tmp_path):
         ("plain", "deepseek-v3"),
         ("plain", "glm-5.2"),
         ("plain", "qwen3.5"),
+        ("compiled", "granite-4-dense"),
+        ("plain", "granite-4"),
         pytest.param("two ranks", "qwen2.5", marks=pytest.mark.slow),
     ],
 )

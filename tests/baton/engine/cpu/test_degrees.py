@@ -161,7 +161,7 @@ def test_an_adapter_has_the_bits_of_one_rank(tmp_path, family, num_heads, layout
     np.testing.assert_array_equal(logits[40:], computed(model, kv_dtype="float32")[0][40:])
 
 
-@pytest.mark.parametrize("family", ["olmo2", "gpt-oss", "deepseek-v3", "qwen3.5-moe"])
+@pytest.mark.parametrize("family", ["olmo2", "gpt-oss", "deepseek-v3", "qwen3.5-moe", "granite-4"])
 def test_ranks_keep_the_bits_in_any_chunk_and_batch(tmp_path, family):
     model = describe(save_tiny_model(tmp_path, **FAMILIES[family]))
     tokens = random_prompt(random.Random(1), 150)

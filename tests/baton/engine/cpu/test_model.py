@@ -123,7 +123,7 @@ def test_experts_take_rounded_inputs_too(tmp_path, settings):
     assert 0 < np.median(errors / np.linalg.norm(expected, axis=1)) < 0.08  # some rows choose other experts
 
 
-@pytest.mark.parametrize("family", ["deepseek-v3", "qwen3.5"])
+@pytest.mark.parametrize("family", ["deepseek-v3", "qwen3.5", "nemotron-h"])
 @pytest.mark.parametrize("settings", [*NARROW[2:], {"kv_dtype": "fp8"}], ids=str)
 def test_latents_and_state_take_narrow_formats_too(tmp_path, family, settings):
     folder = save_tiny_model(tmp_path, **FAMILIES[family])

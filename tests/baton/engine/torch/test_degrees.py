@@ -45,7 +45,7 @@ SPECIAL = {
     ),
 }
 IN_CI = {
-    *(("plain", name) for name in ("olmo2", "awq", "qwen3.5-moe", "eight-with-five-experts", "six")),
+    *(("plain", name) for name in ("olmo2", "awq", "qwen3.5-moe", "nemotron-h", "eight-with-five-experts", "six")),
     ("triton", "quick"),
 }
 
@@ -58,6 +58,10 @@ def save_model(folder, name, num_heads, changes):
         settings["num_key_value_heads"] = num_heads
     if "linear_num_key_heads" in settings:
         settings |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+    if "mamba_num_heads" in settings:  # each of its two norms spans two of four ranks
+        settings |= {"mamba_num_heads": 8, "n_groups": 2}
+    if "mamba_n_heads" in settings:
+        settings["mamba_n_heads"] = 4
     if name == "phi4-longrope":  # transformers takes the size of its heads from this
         settings["hidden_size"] = 12 * num_heads
     if form:

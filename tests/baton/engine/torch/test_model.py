@@ -60,6 +60,7 @@ def test_four_processes_match_transformers_and_give_a_row_the_bits_of_one_in_any
         ("gpt-oss", "float16", 2),
         ("deepseek-v3", "fp8", 1),
         ("qwen3.5", "float16", 3),
+        ("nemotron-h", "fp8", 2),
     ],
 )
 def test_steps_that_are_padded_for_a_graph_give_the_same_bits(tmp_path, monkeypatch, family, kv_dtype, num_stages):

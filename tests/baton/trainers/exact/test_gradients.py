@@ -95,7 +95,10 @@ def twin_of(part, twin):
         given["prev_topk_indices"] = twin.last_choice
 
     def outputs_of(rows):
-        outputs = body(norm(part.before, rows).view(*IDS.shape, -1), **given)
+        inputs = norm(part.before, rows).view(*IDS.shape, -1)
+        outputs = body(inputs, **given)
+        if (shared := getattr(part.body, "shared", None)) and "shared_mlp" in shared.down.module:
+            outputs = outputs + attrgetter(shared.down.module.rpartition(".")[0])(twin)(inputs)  # it lies beside them
         if "prev_topk_indices" in given:
             twin.last_choice = outputs[2]
         outputs = outputs[0] if isinstance(outputs, tuple) else outputs
@@ -134,7 +137,8 @@ def test_each_operation_has_the_gradient_of_its_twin(folder):
         twin.zero_grad()
         checked.append(type(part))
     merges = [HyperConnection] * hasattr(twin.config, "hc_mult")
-    assert checked == [Branch] * 2 * twin.config.num_hidden_layers + merges + [Norm, Linear]
+    per_layer = 1 if twin.config.model_type == "nemotron_h" else 2
+    assert checked == [Branch] * per_layer * twin.config.num_hidden_layers + merges + [Norm, Linear]
 
 
 @pytest.mark.parametrize("folder", ["llama3", "gemma3", "qwen3.5"], indirect=True)
@@ -184,7 +188,7 @@ def test_the_loss_that_balances_experts_is_that_of_transformers(folder):
     assert_same_gradients(model, twin)
 
 
-@pytest.mark.parametrize("folder", ["phi3", "qwen3.5"], indirect=True)
+@pytest.mark.parametrize("folder", ["phi3", "qwen3.5", "qwen3-next-dense"], indirect=True)
 def test_an_adapter_alone_gets_the_gradient_of_peft(folder):
     twin = adapted_model(folder)
     model = exact.patch(copy.deepcopy(twin), **PRECISE)
