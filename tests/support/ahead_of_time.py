@@ -34,7 +34,8 @@ from baton.engine.torch.kernels.interface import (
     Turning,
     Weight,
 )
-from baton.models.architecture import Activation, Routing
+from baton.models.architecture import Activation, Routing, SquaredRelu
+from tests.support.deepseek_v4 import random_connection
 from tests.support.recurrent import REAL_SIZES, mixer_of
 
 
@@ -132,6 +133,16 @@ def call_other_heads(dtype=torch.float16):
             cuda.attend(queries, cache, batch, 2**30, 0.1, torch.empty(num_rows, num_heads, value_dim).bfloat16())
 
 
+def call_streams_and_their_experts(batch, size=7168, num_experts=384):
+    """As DeepSeek V4-Pro does, on eight ranks."""
+    streams = torch.empty(1, 4 * size)
+    _, gates = cuda.read_streams(streams, random_connection(4, size, 20), Gains(streams, 1e-6), torch.bfloat16)
+    addends = torch.empty(8, 1, size)
+    cuda.write_streams(streams, Parts(addends, shared=addends), gates)
+    table = torch.empty(1, 6, dtype=torch.int32)
+    cuda.choose(torch.empty(1, num_experts), Routing(6, "sqrt_softplus"), None, batch, range(0), table)
+
+
 def call_every_kernel(dtype=torch.bfloat16):
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype)
@@ -191,6 +202,8 @@ def call_every_kernel(dtype=torch.bfloat16):
     cuda.attend(queries, cache, batch, 2**30, 0.1, empty(1, 32, 512), chosen=chosen)
     call_recurrent_kernels(["qwen3-next"])
     call_compressed_attention(batch)
+    call_streams_and_their_experts(batch)
+    cuda.gated_matmul(empty(1, 4096), Weight(empty(5376, 4096)), SquaredRelu())
     slots = empty(1, dtype=torch.int64)
     sampling.argmax(floats, slots, floats)
     sampling.draw(floats, slots, empty(1, 5, dtype=torch.float64), floats)

@@ -1,4 +1,9 @@
-"""Tiny checkpoints of DeepSeek V4, for `save_tiny_model`."""
+"""Tiny checkpoints of DeepSeek V4, for `save_tiny_model`, and hyper-connections for its kernels."""
+
+import torch
+
+from baton.engine.torch.kernels.interface import Connection
+from baton.models.architecture import HyperConnection, Vector
 
 _SPARSE = "compressed_sparse_attention"
 _HEAVY = "heavily_compressed_attention"
@@ -63,3 +68,12 @@ def vary_streams_and_tables(model):
             tensor.data.uniform_(0.1, 0.5)
         elif name.endswith("tid2eid"):  # some tokens get one expert twice
             tensor.random_(model.config.n_routed_experts)
+
+
+def random_connection(num_streams, size, num_rounds, device="cpu"):
+    unnamed = Vector("", 0)
+    part = HyperConnection(unnamed, unnamed, unnamed, num_streams, norm_eps=1e-5, eps=1e-3, num_rounds=num_rounds)
+    num_gates = sum(part.run_lengths)
+    projection = torch.randn(num_gates, num_streams * size) * size**-0.5
+    tensors = projection, torch.rand(len(part.run_lengths)), torch.randn(num_gates)
+    return Connection(part, *(each.to(device) for each in tensors))

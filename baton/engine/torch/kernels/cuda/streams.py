@@ -74,7 +74,8 @@ def _sinkhorn(logits: tl.tensor, real: tl.tensor, eps: float, ROUNDS: tl.constex
     """The padding is zero in every sum."""
     peaks = tl.max(tl.where(real, logits, -float("inf")), 1, keep_dims=True)
     mix = tl.where(real, tl.exp(logits - peaks), 0.0)
-    mix = tl.where(real, mix / tl.sum(mix, 1, keep_dims=True) + eps, 0.0)
+    totals = tl.maximum(tl.sum(mix, 1, keep_dims=True), 1.0)  # only a row of padding has less
+    mix = tl.where(real, mix / totals + eps, 0.0)
     mix = tl.where(real, mix / (tl.sum(mix, 0, keep_dims=True) + eps), 0.0)
     for _ in range(ROUNDS - 1):
         mix = tl.where(real, mix / (tl.sum(mix, 1, keep_dims=True) + eps), 0.0)
