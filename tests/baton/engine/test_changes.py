@@ -31,6 +31,8 @@ ADAPTERS = {  # by family
     "phi3": {"layers_to_transform": [1], "target_modules": ["qkv_proj", "gate_up_proj"]},
     "deepseek-v3": {"target_modules": r".*(q_[ab]_proj|with_mqa|o_proj)"},
     "glm-5.2": {"target_modules": r".*(q_[ab]_proj|o_proj|wq_b|wk|weights_proj)"},
+    "deepseek-v4": {"target_modules": r".*(q_[ab]_proj|o_b_proj|shared_experts\.\w+_proj)"},
+    "nemotron-3": {"target_modules": r".*(latent_proj|shared_experts\.\w+_proj)"},
     "qwen3.5": {},
     "qwen3-next": {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj"]},
     "granite-4": {"target_modules": ["in_proj", "q_proj", "input_linear"]},
@@ -139,8 +141,10 @@ def test_an_adapter_of_another_model_is_refused(tiny, tmp_path):
         ("compiled", "qwen3.5-moe"),
         ("compiled", "qwen2.5"),
         ("bfloat16", "qwen3.5-moe"),
+        ("compiled", "deepseek-v4"),
         ("plain", "deepseek-v3"),
         ("plain", "glm-5.2"),
+        ("plain", "deepseek-v4"),
         ("plain", "qwen3.5"),
         ("compiled", "granite-4-dense"),
         ("plain", "granite-4"),
@@ -150,7 +154,8 @@ def test_an_adapter_of_another_model_is_refused(tiny, tmp_path):
 def test_an_update_in_place_equals_a_fresh_load(tmp_path, device, path, family):
     old, new = (describe(save_tiny_model(tmp_path / str(seed), seed, **FAMILIES[family])) for seed in (0, 1))
     tensors = load_file(new.weight_files[0])
-    some = {name: each.float() for name, each in tensors.items() if "layers.1.mlp" in name or "embed_tokens" in name}
+    modules = "layers.1.mlp", "layers.1.hc_ffn", "embed_tokens"
+    some = {name: each.float() for name, each in tensors.items() if any(module in name for module in modules)}
     save_file(some, tmp_path / "some.safetensors")
     mixed = replace(old, weight_files=(*old.weight_files, str(tmp_path / "some.safetensors")))
     save_file(load_file(old.weight_files[0]) | some, tmp_path / "mixed.safetensors")

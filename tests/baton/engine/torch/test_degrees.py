@@ -62,6 +62,8 @@ def save_model(folder, name, num_heads, changes):
         settings |= {"mamba_num_heads": 8, "n_groups": 2}
     if "mamba_n_heads" in settings:
         settings["mamba_n_heads"] = 4
+    if "o_groups" in settings:  # the short prompt must complete a group of every compressor
+        settings |= {"o_groups": 4, "compress_rates": dict.fromkeys(settings["compress_rates"], 4)}
     if name == "phi4-longrope":  # transformers takes the size of its heads from this
         settings["hidden_size"] = 12 * num_heads
     if form:
@@ -72,6 +74,8 @@ def save_model(folder, name, num_heads, changes):
 def with_some_taps(model):
     """A drafting head would read these: one in the first stage, and one after the last branch."""
     architecture = model.architecture
+    if architecture.merge:  # no head reads several streams
+        return model
     taps = tuple(Tap(branch, architecture.hidden_size) for branch in (1, len(architecture.branches)))
     return replace(model, architecture=replace(architecture, taps=taps))
 
