@@ -50,7 +50,7 @@ def staged_fingerprint(model, tensors, folder):
     return make_runner(replace(model, weight_files=files_in(folder / "second"))).fingerprint
 
 
-@pytest.mark.parametrize("family", [*MIXTURES, "phi3", "gemma3"])
+@pytest.mark.parametrize("family", [*MIXTURES, "phi3", "gemma3", "deepseek-v4"])
 def test_a_trainers_state_dict_is_the_checkpoint_under_other_names(tmp_path, family):
     model = describe(save_tiny_model(tmp_path / "model", dtype=torch.float32, **FAMILIES[family]))
     tensors = load_reference(model.name).state_dict()

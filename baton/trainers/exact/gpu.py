@@ -102,7 +102,7 @@ class GpuForward:
         kernels = self._kernels
         if branch.streams:
             inputs, gates = kernels.read_streams(rows, branch.streams, branch.before, self._dtype)
-            kernels.write_streams(rows, branch.body.forward(inputs, step)._replace(scale=branch.scale), gates)
+            kernels.write_streams(rows, branch.forward(inputs, rows, step), gates)
         else:
             parts = branch.forward(self._normed(rows, branch.before), rows, step)
             kernels.add_and_norm(rows, parts, None, self._dtype)
