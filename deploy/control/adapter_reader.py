@@ -12,7 +12,7 @@ from baton.errors import InvalidRequestError, StartupError
 from baton.models import peft
 from baton.models.source import Source
 from baton.router.chat.template import ChatTemplate
-from baton.router.intake.model_files import read_template
+from baton.router.intake.model_files import read_tokenizers_template
 from baton.transport.members import AdapterTemplate
 
 
@@ -65,5 +65,5 @@ class AdapterReader:
 
 
 def _template_in(files: Source) -> AdapterTemplate | None:
-    found = read_template(files, None)
+    found = read_tokenizers_template(files)
     return AdapterTemplate(found.default, found.special_tokens.get("eos_token")) if found else None

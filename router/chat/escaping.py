@@ -162,9 +162,9 @@ class Escaper:
 
 def _markers_of_forms(writer: TurnWriter) -> set[str]:
     """Return the markers of the model's calls and thoughts. Those of gpt-oss are left out, since they frame turns."""
-    markers = set() if writer.form == HARMONY else set((writer.form or QWEN).markers)
+    markers = set() if writer.form == HARMONY else set((writer.form or QWEN).tokens)
     if writer.thoughts and writer.thoughts != ANALYSIS:
-        markers |= {writer.thoughts.opener, writer.thoughts.closer}
+        markers |= writer.thoughts.markers
     return markers
 
 

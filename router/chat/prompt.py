@@ -91,10 +91,11 @@ class ChatBuilder:
         # A mark in the text shows where a message ends, whatever the template puts around it.
         start_mark = uuid.uuid4().hex
         end_mark = uuid.uuid4().hex
+        closer = ""  # it follows the start mark, if that stands in a call
         if carrier is not None:
             known = messages[carrier]["prompt_token_ids"] + messages[carrier]["generation_token_ids"]
             check_vocabulary(f"the ids of messages[{carrier}]", known, self._info.vocab_size)
-            turns[carrier], start_mark = _stand_in(turns[carrier], start_mark, writer.form)
+            turns[carrier], start_mark, closer = _stand_in(turns[carrier], start_mark, writer)
         if chat.continue_final_message:
             turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}{end_mark} "}
         text = reserved.render(partial(self._render, chat, turns))
@@ -102,6 +103,8 @@ class ChatBuilder:
             raise InvalidRequestError("the chat template drops or repeats the message that the prompt must keep")
         if known:
             text = text.partition(start_mark)[2]
+            if closer:
+                text = text.partition(closer)[2]
         if chat.continue_final_message:
             text, _, after = text.rpartition(end_mark)
             text = text if after.startswith(" ") else text.rstrip()  # the template trims its messages
@@ -144,9 +147,9 @@ class ChatBuilder:
             return Thinking.NO, said
         if form == ANALYSIS and chat.continue_final_message and "generation_token_ids" not in chat.messages[-1]:
             return Thinking.NO, said  # the names of channels in a message are only text
-        if form == ANALYSIS and chat.continue_final_message and not self._is_mid_thought(chat, said, form):
+        if form == ANALYSIS and chat.continue_final_message and not self._is_mid_thought(prompt_ids, said, form):
             return Thinking.NO, said.rpartition(FINAL)[2]
-        if tail.rstrip().endswith(form.opener) or self._is_mid_thought(chat, said, form):
+        if tail.rstrip().endswith(form.opener) or self._is_mid_thought(prompt_ids, said, form):
             return Thinking.STARTED, ""
         if tail.rstrip().endswith(form.closer) or chat.continue_final_message:
             return Thinking.NO, said.rpartition(form.closer)[2].lstrip() if form.closer in said else said
@@ -162,10 +165,12 @@ class ChatBuilder:
         content = last.get("content", "")
         return content if tail[-1:] == content[-1:] else content.rstrip()
 
-    def _is_mid_thought(self, chat: Chat, said: str, form: ThoughtForm) -> bool:
-        earlier = chat.messages[-1].get("prompt_token_ids", []) if chat.continue_final_message else []
-        opened = self._tokenizer.decode(earlier[-_TAIL_TOKENS:]).rstrip().endswith(form.opener)
-        return (opened or said.lstrip().startswith(form.opener)) and form.closer not in said
+    def _is_mid_thought(self, prompt_ids: list[int], said: str, form: ThoughtForm) -> bool:
+        """Return whether the turn so far is open thoughts. Their opener is its start, or stands just before it."""
+        end = self._tokenizer.decode(prompt_ids[-len(said.encode()) - _TAIL_TOKENS :])  # a token has a byte at least
+        before = end.rpartition(said.strip())[0] if said.strip() else end
+        opened = before.rstrip().endswith(form.opener) or said.lstrip().startswith(form.opener)
+        return opened and form.closer not in said
 
     def _render(self, chat: Chat, turns: list[Turn], escaper: Escaper | None) -> str:
         template = self._template(chat)
@@ -200,12 +205,20 @@ def _versions(turns: list[Turn], functions: list[dict[str, Any]]) -> Iterator[tu
             yield ordered, plain
 
 
-def _stand_in(turn: Turn, mark: str, form: CallForm | None) -> tuple[Turn, str]:
-    """Return a short turn to render in place of one whose ids are known, and the text that it ends with."""
+def _stand_in(turn: Turn, mark: str, writer: TurnWriter) -> tuple[Turn, str, str]:
+    """Return a short turn to render in place of one whose ids are known, and a text that shows where it ends.
+
+    If the third value is not empty, the turn ends only with the first such closer after that text.
+    """
+    form = writer.form
     if form == HARMONY and "tool_calls" in turn:  # a result is headed by the name of the call before it
         call = turn["tool_calls"][-1]._replace(text=f'{{"{mark}": 0}}', arguments={mark: 0})
-        return {"role": "assistant", "content": "", "tool_calls": [call]}, call.text
-    return {"role": "assistant", "content": mark}, mark
+        return {"role": "assistant", "content": "", "tool_calls": [call]}, call.text, ""
+    if form and form.closer and writer.loses_stray_results and "tool_calls" in turn:  # its results need its calls
+        calls = [call._replace(text="{}", arguments={}) for call in turn["tool_calls"]]
+        calls[-1] = calls[-1]._replace(text=f'{{"{mark}": 0}}', arguments={mark: 0})
+        return {"role": "assistant", "content": "", "tool_calls": calls}, mark, form.closer
+    return {"role": "assistant", "content": mark}, mark, ""
 
 
 def _variables(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
@@ -214,14 +227,16 @@ def _variables(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
     switch = template.thinking_switch
     effort = chat.reasoning_effort
     if effort is not None:
-        if "reasoning_effort" in template.variables:
-            variables["reasoning_effort"] = effort
-        elif effort == "none":
+        reads_effort = "reasoning_effort" in template.variables
+        # A template that does not know `none` would take it for some level, or for its default.
+        if effort == "none" and not (reads_effort and "none" in template.words):
             variables["enable_thinking"] = False
+        elif reads_effort:
+            variables["reasoning_effort"] = effort
         elif effort not in _LEVELS:
             raise checks.refuse("reasoning_effort", f"one of none, {', '.join(_LEVELS)}", effort)
-        elif switch and "enable_thinking" not in variables:
-            variables.setdefault(switch, True)
+        if switch and "enable_thinking" not in variables:
+            variables.setdefault(switch, effort != "none")
     if switch and chat.thinking_token_budget is not None and "enable_thinking" not in variables:
         variables.setdefault(switch, chat.thinking_token_budget > 0)
     if switch != "enable_thinking" and isinstance(variables.get("enable_thinking"), bool):

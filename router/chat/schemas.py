@@ -109,7 +109,7 @@ def close_objects(parameters: Schema) -> Schema:
     """Return a copy in which an object that lists its properties has no others, unless its schema allows them."""
     root = deepcopy(parameters)
     schemas = list(_walk(root))
-    wholes = {id(each): parts_of(root, each) for each in schemas if _is_merged(each)}
+    wholes = {id(each): parts_of(root, each) for each in schemas if is_merged(each)}
     # A schema that describes its value together with others is left open. Only the whole is closed.
     merged = {id(part) for parts in wholes.values() for part in parts[1:]}
     described_twice = [each for parts in wholes.values() for each in _shared_children(parts)]
@@ -130,7 +130,7 @@ def close_objects(parameters: Schema) -> Schema:
     return root
 
 
-def _is_merged(schema: Schema) -> bool:
+def is_merged(schema: Schema) -> bool:
     """Return whether a value must fit several schemas at once. Closing one would forbid the others' properties."""
     count = len(schema["allOf"]) if isinstance(schema.get("allOf"), list) else 0
     return count + sum(key in schema for key in ("properties", "$ref", "anyOf", "oneOf")) > 1

@@ -27,6 +27,8 @@ from baton.errors import ContextLengthError, InvalidRequestError, StartupError
 MAX_STEPS = 1_000_000  # loop turns and calls
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+# Nemotron's earlier templates have no such variable. They look for these words in the system message: on, and off.
+_THINKING_WORDS = (("/think", "/no_think"), ("{'reasoning': True}", "{'reasoning': False}"))
 
 _steps: ContextVar[Iterator[int]] = ContextVar("steps")
 
@@ -140,6 +142,11 @@ class ChatTemplate:
             raise StartupError(f"line {error.lineno} of the chat template: {error.message}") from None
         if "messages" not in self.variables:
             raise StartupError("the chat template never reads `messages`")
+        self._thinking_words = None
+        if not self.thinking_switch:
+            self._thinking_words = next((pair for pair in _THINKING_WORDS if self.words.issuperset(pair)), None)
+        if self._thinking_words:
+            self.variables.add("enable_thinking")  # `render` stands in for the template
 
     @property
     def thinking_switch(self) -> str | None:
@@ -151,6 +158,9 @@ class ChatTemplate:
         return self.thinking_switch if key == "enable_thinking" and self.thinking_switch else key
 
     def render(self, variables: dict[str, Any]) -> str:
+        if self._thinking_words and "enable_thinking" in variables:
+            messages = _with_thinking_word(variables["messages"], self._thinking_words, variables["enable_thinking"])
+            variables = variables | {"messages": messages}
         _steps.set(count())
         parts = []
         length = 0
@@ -166,3 +176,14 @@ class ChatTemplate:
         if length > MAX_PROMPT_LENGTH:
             raise ContextLengthError(f"the prompt is too long: it may have {MAX_PROMPT_LENGTH} characters")
         return "".join(parts)
+
+
+def _with_thinking_word(messages: list[dict[str, Any]], words: tuple[str, str], thinks: bool) -> list[dict[str, Any]]:
+    """Add the word that turns thinking on or off to the system message, unless that has one of the two."""
+    word = words[0] if thinks else words[1]
+    first, *others = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": word}, *messages]
+    if any(each in first["content"] for each in words):
+        return messages
+    return [first | {"content": f"{first['content']}\n{word}"}, *others]

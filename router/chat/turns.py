@@ -17,6 +17,7 @@ from baton.requests.replies.forms import (
     MISTRAL_THINK,
     QWEN,
     THINK,
+    BracedCall,
     CallForm,
     TaggedCall,
     ThoughtForm,
@@ -35,6 +36,7 @@ from baton.router.chat.history import (
     with_stray_results_as_text,
 )
 from baton.router.chat.template import ChatTemplate
+from baton.router.chat.typescript import as_typescript
 
 _TOOL_INSTRUCTIONS = "You can call these functions:\n{tools}\n\nTo call one, write:\n{example}"
 
@@ -86,6 +88,11 @@ class TurnWriter:
         probed = self._probed(_CallStyle(), _ONE_CALL)
         self._drops_calls = not self._style and probed is not None and "argument abcdefgh0" not in probed
         self._writes_results = self._takes_tools and "result abcdefgh0" in (probed or "")
+        if self.form == forms.QWEN_XML and "<parameter=key>argument" in (probed or ""):
+            self.form = forms.MIMO  # its tags are the same, but it puts no line breaks around a value
+        asked, calling, result = _ONE_CALL
+        with_text = self._probed(self._style or _CallStyle(), [asked, calling | _ANSWERED, result])
+        self._moves_text_after_results = _in_order(with_text, "result abcdefgh0", "<answer>")
 
         # Which orders of roles does it take?
         self._takes_system = self._try([_RULES, _ASKED]) is not None
@@ -101,14 +108,14 @@ class TurnWriter:
         self._id_form = self._find_id_form()
         self._needs_object_arguments = self._find_need_for_objects()
         stray = self._try([_ASKED, _ANSWERED, _ONE_CALL[-1]])
-        self._loses_stray_results = bool(self._style) and "result abcdefgh0" not in (stray or "")
+        self.loses_stray_results = bool(self._style) and "result abcdefgh0" not in (stray or "")
 
         # How does it write thoughts?
         self.thoughts = thoughts_of(template.source)
         self._thinks_in_parts = self.thoughts == MISTRAL_THINK and "reasoning_content" not in template.source
-        calling = _with_calls_in(self._style or _CallStyle(), _ONE_CALL)
-        calling[1] |= {"content": "<answer>", "thinking": "<thought>"}
-        self._refuses_thought_and_text = bool(self._style) and self._try(calling) is None
+        thinking = _with_calls_in(self._style or _CallStyle(), _ONE_CALL)
+        thinking[1] |= {"content": "<answer>", "thinking": "<thought>"}
+        self._refuses_thought_and_text = bool(self._style) and self._try(thinking) is None
         if self.thoughts == THINK:
             self.thoughts = self._laid_out(THINK)
 
@@ -121,14 +128,14 @@ class TurnWriter:
     def turns(self, messages: Sequence[Message]) -> list[Turn]:
         """Return one turn for each message. A result that the template cannot write without its call is a user's."""
         turns = turns_of(messages, self._id_form)
-        return with_stray_results_as_text(turns) if self._loses_stray_results else turns
+        return with_stray_results_as_text(turns) if self.loses_stray_results else turns
 
     def frames_turns_with(self, marker: str) -> bool:
         """Return whether the template writes this around plain turns, or around a tool's result."""
         return marker in self._plain_sample or (marker in self._result_sample and marker not in self._call_sample)
 
     def variables(self, turns: Sequence[Turn], functions: list[dict[str, Any]]) -> dict[str, Any]:
-        """Return the template's `messages` and `tools`."""
+        """Return the template's `messages` and `tools`, and any other form of the tools that it takes."""
         turns = self._with_system_in_place([self._fitted(each) for each in turns])
         tools = [_tool(self._needed_fields | each) for each in functions]
         lists_tools = bool(tools) and not self._takes_tools
@@ -140,13 +147,20 @@ class TurnWriter:
         else:
             if self._style and not self._takes_parallel_calls:
                 turns = _one_call_a_turn(turns)
+            if self._moves_text_after_results:
+                turns = _with_text_before_calls(turns)
             turns = _with_calls_in(self._style or _CallStyle(), turns)
         if lists_tools:
             turns = self._with_tools_as_text(turns, tools)
         turns = self._folded(turns)
         if self._thinks_in_parts:
             turns = list(map(_with_thoughts_as_part, turns))
-        return {"messages": turns, "tools": tools or None}
+        if self.form == forms.KIMI:  # the class of its tokenizer sorts the tools' keys
+            tools = json.loads(json.dumps(tools, sort_keys=True))
+        variables: dict[str, Any] = {"messages": turns, "tools": tools or None}
+        if tools and "tools_ts_str" in self._template.variables:
+            variables["tools_ts_str"] = as_typescript([tool["function"] for tool in tools])
+        return variables
 
     def _fitted(self, turn: Turn) -> Turn:
         turn = dict(turn)
@@ -195,9 +209,15 @@ class TurnWriter:
 
     def _laid_out(self, form: ThoughtForm) -> ThoughtForm:
         """Return the form with the whitespace that the template puts around the closer, if it writes thoughts."""
-        text = self._try([_ASKED, _ANSWERED | {"reasoning_content": "<thought>"}]) or ""
-        found = re.search(rf"<thought>(\s*){form.closer}(\s*)<answer>", text)
-        return replace(form, before_closer=found[1], after_closer=found[2]) if found else form
+        thoughtful = _ANSWERED | {"reasoning_content": "<thought>"}
+        asked, calling, result = _with_calls_in(self._style or _CallStyle(), _ONE_CALL)
+        switch = self._template.thinking_switch
+        # Some templates keep only the thoughts that lead to a call.
+        for turns in ([asked, thoughtful], [asked, calling | thoughtful, result]):
+            text = self._try(turns, **{switch: True} if switch else {}) or ""
+            if found := re.search(rf"<thought>(\s*){form.closer}(\s*)<answer>", text):
+                return replace(form, before_closer=found[1], after_closer=found[2])
+        return form
 
     def _with_tools_as_text(self, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
         listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in tools)
@@ -227,7 +247,7 @@ class TurnWriter:
         return IdForm.ANY if self._probed(self._style, [*calling, without_id]) else IdForm.PRESENT
 
     def _find_need_for_objects(self) -> bool:
-        if self.form and isinstance(self.form.call, TaggedCall):
+        if self.form and isinstance(self.form.call, TaggedCall | BracedCall):
             return True
         asked, calling, result = _ONE_CALL
         cut_short = calling | {"tool_calls": [calling["tool_calls"][0]._replace(text="{", arguments="{")]}
@@ -242,9 +262,9 @@ class TurnWriter:
         tools = [_tool(_PROBE_FUNCTION)] if self._takes_tools else None
         return self._try(_with_calls_in(style, turns), tools)
 
-    def _try(self, turns: list[Turn], tools: list[dict[str, Any]] | None = None) -> str | None:
+    def _try(self, turns: list[Turn], tools: list[dict[str, Any]] | None = None, **more: Any) -> str | None:
         try:
-            return self._template.render({"messages": turns, "tools": tools, "add_generation_prompt": True})
+            return self._template.render({"messages": turns, "tools": tools, "add_generation_prompt": True} | more)
         except InvalidRequestError:
             return None
 
@@ -320,6 +340,20 @@ def _with_calls_in(style: _CallStyle, turns: list[Turn]) -> list[Turn]:
                 turn["content"] = None
         styled.append(turn)
     return styled
+
+
+def _with_text_before_calls(turns: list[Turn]) -> list[Turn]:
+    """Give the text beside calls a turn of its own, before them.
+
+    Gemma 4's template would write that text after the results and end the turn there, so that no reply could follow.
+    """
+    apart = []
+    for turn in turns:
+        if turn["content"] and "tool_calls" in turn:
+            apart.append({key: value for key, value in turn.items() if key != "tool_calls"})
+            turn = {"role": "assistant", "content": "", "tool_calls": turn["tool_calls"]}
+        apart.append(turn)
+    return apart
 
 
 def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:

@@ -18,7 +18,7 @@ import tokenizers
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
 # Byte-level BPE spells a visible Latin-1 byte as itself, and the others as the characters from U+0100 on.
-_SPELLED_BYTES = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + i): byte for i, byte in enumerate(_HIDDEN)}
+SPELLED_BYTES = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + i): byte for i, byte in enumerate(_HIDDEN)}
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 # It would leave a token's spaces out of its offsets, and changes no id.
 _TRIMMING = re.compile(r'"trim_offsets":\s*true')
@@ -128,8 +128,8 @@ class Tokenizer:
         return self._bytes[token_id]
 
     def _spell(self, token: str) -> bytes:
-        if "ByteLevel" in self._decoders and all(char in _SPELLED_BYTES for char in token):
-            return bytes(_SPELLED_BYTES[char] for char in token)
+        if "ByteLevel" in self._decoders and all(char in SPELLED_BYTES for char in token):
+            return bytes(SPELLED_BYTES[char] for char in token)
         if "ByteFallback" in self._decoders and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
         if self._tokenizer.decoder is None:

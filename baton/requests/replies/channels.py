@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from baton.requests.markers import markers_of
 from baton.requests.replies.calls import Calls, Functions, offered_name
-from baton.requests.replies.objects import read_arguments
 from baton.requests.replies.scanner import SPACE, Ending, Label, NoCallError, Scanner, Sink, Waiting, ignore
+from baton.requests.replies.shapes.objects import read_arguments
 
 _BODY = "<|message|>"
 FINAL = f"<|channel|>final{_BODY}"

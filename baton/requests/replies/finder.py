@@ -5,10 +5,11 @@ from functools import lru_cache
 
 from baton.requests.markers import Markers, markers_of, start_of_piece
 from baton.requests.replies.calls import Calls, Functions
-from baton.requests.replies.forms import QWEN, QWEN_XML, CallForm, NamedCall, ObjectCall, TaggedCall
-from baton.requests.replies.objects import FENCES, PUNCTUATION, ObjectParser, read_named_call
+from baton.requests.replies.forms import QWEN, QWEN_XML, BracedCall, CallForm, NamedCall, ObjectCall, TaggedCall
 from baton.requests.replies.scanner import SPACE, Label, NoCallError, Scanner, Sink, Waiting
-from baton.requests.replies.tags import TaggedParser
+from baton.requests.replies.shapes.braces import read_braced_call
+from baton.requests.replies.shapes.objects import FENCES, PUNCTUATION, ObjectParser, read_named_call
+from baton.requests.replies.shapes.tags import TaggedParser
 
 _XML_START = "<function="
 _XML_END = "</function>"
@@ -47,7 +48,7 @@ class CallFinder:
         self._starts = markers_of(*form.call_openers, *unopened_in_text, *self._stray)
         self._has_text = False
         self._follows_call = False
-        self._is_in_list = False  # a call has ended, and its list or its tags have not
+        self._next_in_list = ""  # how another call would start, if one has ended and its list or its tags have not
 
     def read(self) -> Waiting[None]:
         text = self._text
@@ -70,7 +71,7 @@ class CallFinder:
             start = text.mark()
             yield from text.run(SPACE, text.labelling(Label.CONTENT))
             space = text.since(start)
-            goes_on = self._is_in_list and (yield from text.sees("{"))
+            goes_on = yield from text.sees(self._next_in_list)
             if goes_on or (yield from text.sees_marker(self._leading_starts)):
                 self._on_text(space)
                 return True
@@ -94,7 +95,7 @@ class CallFinder:
         if part.strip():
             self._has_text = True
             self._follows_call = False
-            self._is_in_list = False
+            self._next_in_list = ""
         self._on_text(part)
 
     def _read_call(self) -> Waiting[None]:
@@ -106,7 +107,7 @@ class CallFinder:
             text.label(Label.CALL)
             yield from text.run(SPACE, text.labelling(Label.CALL))
         opening += yield from text.take_all(*form.call_openers, "[", *FENCES)
-        is_opened = any(each in form.call_openers for each in opening) or (self._is_in_list and bool(form.opener))
+        is_opened = any(each in form.call_openers for each in opening) or bool(self._next_in_list and form.opener)
         is_object = bool((yield from text.sees("{")))
         if is_object:  # the models of every family write this form at times
             yield from ObjectParser(text, form, self._functions, self._calls, is_opened).read()
@@ -114,6 +115,8 @@ class CallFinder:
             yield from read_named_call(text, form, self._functions, self._calls)
         elif isinstance(form.call, TaggedCall):
             yield from TaggedParser(text, form, self._functions, self._calls, self._unopened).read(is_opened)
+        elif isinstance(form.call, BracedCall):
+            yield from read_braced_call(text, form.call, self._functions, self._calls)
         elif form == QWEN and (yield from text.sees(_XML_START)):
             yield from TaggedParser(text, QWEN_XML, self._functions, self._calls, ()).read(is_opened)
         else:
@@ -129,7 +132,11 @@ class CallFinder:
             text.rewind(after_arguments)  # a broken call is skipped up to its closer, so that must be still to come
             raise
         is_closed = any(closer in ending for closer in (form.closer, QWEN.closer, "]"))
-        self._is_in_list = is_object and not is_closed
+        self._next_in_list = ""
+        if is_object and not is_closed:
+            self._next_in_list = "{"
+        elif isinstance(form.call, TaggedCall) and form.between is not None and not is_closed:
+            self._next_in_list = form.call.start
 
     def _take_ending(self, fence: str) -> Waiting[list[str]]:
         """Take the markers and the punctuation after a call's arguments. Any may be missing or doubled."""

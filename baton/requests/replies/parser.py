@@ -33,9 +33,9 @@ class ReplyFormat:
         """Return the markers that the parser must see, even if the tokenizer has them as special tokens."""
         if self.has_channels:
             return channels.MARKERS
-        markers = set(self.form.markers) if self.form else set()
+        markers = set(self.form.tokens) if self.form else set()
         if self.thinking is not Thinking.NO:
-            markers |= {self.thoughts.opener, self.thoughts.closer}
+            markers |= self.thoughts.markers
         return markers
 
 

@@ -24,7 +24,7 @@ _JSON_ESCAPES = '"\\/bfnrtu'
 _REGEX_ESCAPES = "dDsSwW.()[]{}+*?|^"  # neither JSON nor Python gives them a meaning
 _BETWEEN_VALUES = re.compile(r"[\s:]*")
 # What is left of a broken string reaches to the line's end, the next object or a marker. It may have tags of its own.
-_LEFTOVERS_END = markers_of("\n", "{", "<|", "<｜", "<tool_call>", "</tool_call>")
+_LEFTOVERS_END = markers_of("\n", "{", "<|", "<｜", "<tool_call>", "</tool_call>", "<tool_call|>", "</TOOLCALL>")
 
 
 def _refuse(constant: str) -> NoReturn:

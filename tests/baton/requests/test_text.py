@@ -99,7 +99,7 @@ def test_a_stop_string_in_the_layout_before_a_call_does_not_lose_it(name):
     call = form.spell([SAVE])
     before = {"LLAMA": "\n\n", "HARMONY": "<|channel|>final<|message|>Let me check.<|end|><|start|>assistant"}
     texts = [before.get(name, "Let me check.\n\n") + call]
-    if name not in ("LLAMA", "HARMONY", "MISTRAL", "GRANITE"):
+    if name not in ("LLAMA", "HARMONY", "MISTRAL", "GRANITE", "NEMOTRON"):
         texts += ["Let me check.\n\n" + call.removeprefix(form.opener), call.removeprefix(form.opener)]
     for text in texts:
         assert sent(reading_of(name), text, ["\n\n", "Q"]) == (text, None)

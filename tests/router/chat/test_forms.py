@@ -40,11 +40,32 @@ _XML = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in _
 _PAIRS = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in _TAGS)
 _OBJECT = '{"name": "f", "arguments": ' + ARGUMENTS + "}"
 _DEEPSEEK = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+_MIMO = (
+    _XML.replace(">\n", ">").replace("\n</parameter>", "</parameter>\n").replace("true", "True").replace("null", "None")
+)
+_INVOKE = '<invoke name="f">\n' + "".join(f'<parameter name="{key}">{value}</parameter>\n' for key, value in _TAGS)
+_DSML = '<｜DSML｜invoke name="f">\n' + "".join(
+    f'<｜DSML｜parameter name="{key}" string="{"true" if key == "s" else "false"}">{value}</｜DSML｜parameter>\n'
+    for key, value in _TAGS
+)
+_BRACED = {"s": '<|"|>7\n"<|"|>', "n": "3", "b": "true", "z": "null", "o": '{k:[<|"|>é<|"|>,1]}'}
+
+
+def braced(keys):
+    return "<|tool_call>call:f{" + ",".join(f"{key}:{_BRACED[key]}" for key in keys) + "}<tool_call|>"
+
+
 WRITTEN = {
     "QWEN": f"<tool_call>\n{_OBJECT}\n</tool_call>",
     "QWEN_XML": f"<tool_call>\n<function=f>\n{_XML}</function>\n</tool_call>".replace("true", "True").replace(
         "null", "None"
     ),
+    "MIMO": f"<tool_call>\n<function=f>\n{_MIMO}</function>\n</tool_call>",
+    "MINIMAX": f"<minimax:tool_call>\n{_INVOKE}</invoke>\n</minimax:tool_call>",
+    "DEEPSEEK_V32": f"<｜DSML｜function_calls>\n{_DSML}</｜DSML｜invoke>\n</｜DSML｜function_calls>",
+    "DEEPSEEK_V4": f"<｜DSML｜tool_calls>\n{_DSML}</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+    "GEMMA": braced(_BRACED),
+    "NEMOTRON": f"<TOOLCALL>[{_OBJECT}]</TOOLCALL>",
     "GLM": f"<tool_call>f\n{_PAIRS}</tool_call>",
     "GLM_COMPACT": "<tool_call>f" + _PAIRS.replace(">\n", ">") + "</tool_call>",
     "GRANITE": f"<|tool_call|>[{_OBJECT}]",
@@ -182,6 +203,13 @@ def test_a_value_without_quotes_takes_its_type_from_the_schema(schema, written, 
     assert json.loads(functions(message)[0][1]) == {"v": expected}
 
 
+@pytest.mark.parametrize(("mark", "schema", "expected"), [("true", "integer", "7"), ("false", "string", 7)])
+def test_deepseeks_tag_says_whether_a_value_is_a_string(mark, schema, expected):
+    text = forms.DEEPSEEK_V4.spell([("f", {"v": "7"})]).replace("true", mark)
+    reading = ReplyFormat(form=forms.DEEPSEEK_V4, functions={"f": {"properties": {"v": {"type": schema}}}})
+    assert json.loads(functions(read(reading, [text])[0])[0][1]) == {"v": expected}
+
+
 def test_a_streamed_call_is_mended_or_does_not_end_as_one():
     def streamed(arguments):
         message, label = read(
@@ -221,7 +249,7 @@ def tokenizer_with(markers):
 @each_form
 def test_the_grammar_takes_the_familys_spelling_and_writes_only_valid_calls(name, has_tokens):
     reading = reading_of(name)
-    markers = reading.markers
+    markers = {forms.DSML if forms.DSML in each else each for each in reading.markers}
     library = tokenizer_with(
         {each for each in markers if not each.startswith(("</par", "</fun"))} if has_tokens else ()
     )
@@ -240,7 +268,8 @@ def test_the_grammar_takes_the_familys_spelling_and_writes_only_valid_calls(name
         return llguidance.LLMatcher(theirs, llguidance.grammar_from("grammar", guide.grammar), log_level=0)
 
     taking = matcher(TOOLS, Thinking.MAY_START)
-    assert taking.consume_tokens(tokenizer.encode(WRITTEN[name])) and taking.is_accepting(), taking.get_error()
+    written = braced(sorted(_BRACED)) if name == "GEMMA" else WRITTEN[name]
+    assert taking.consume_tokens(tokenizer.encode(written)) and taking.is_accepting(), taking.get_error()
     rng = random.Random(0)
     for _ in range(8):
         writing = matcher(tools, Thinking.MAY_START)

@@ -10,7 +10,7 @@ from baton.requests.replies.channels import MAX_HEADER_LENGTH
 from baton.requests.replies.forms import Thinking
 from tests.support.replies import FORMS, calls_in, read, read_both_ways, reading_of, work_of
 
-MARKER = re.compile(r"(<[^<>\s]+>|\[[A-Z_]+\]|```(?:json)?| to=functions\.|^\{|\}$)")
+MARKER = re.compile(r"(<[^<>\s]+(?: name=[^<>]+)?>|\[[A-Z_]+\]|```(?:json)?| to=functions\.|^\{|\}$)")
 STRINGS = ["a.txt", "hi", "two\nlines", 'say "é😀"', "x < y", "7", "ends with a break\n", "{", ""]
 each_form = pytest.mark.parametrize("name", FORMS)
 
@@ -42,8 +42,9 @@ def mutate(rng, text):
         pieces[at] += gap + marker
         return "".join(pieces), kind
     del pieces[at]
-    # The marker's line break may go with it. Not so after GLM's value, whose own last line break would stand in for it.
-    if gap and not (marker == "</arg_value>" and pieces[at - 1].endswith("\n")):
+    # The marker's line break may go with it. Not so after a value whose own last line break would stand in for it.
+    is_verbatim = marker == "</arg_value>" or (marker.endswith("parameter>") and not pieces[at - 1].startswith("\n"))
+    if gap and not (is_verbatim and pieces[at - 1].endswith("\n")):
         pieces[at] = pieces[at].removeprefix("\n")
     if kind == "misplace":
         pieces.insert(rng.randint(0, len(pieces)), marker + gap)
@@ -53,10 +54,13 @@ def mutate(rng, text):
 def is_written_out(name, call, text):
     """A marker that lands in a value can leave a flawless call with that value, which no reader could tell apart."""
     form = getattr(forms, name)
+    if isinstance(form.call, forms.BracedCall):
+        return form.call.spell(*call) in text
     if not isinstance(form.call, forms.TaggedCall):
         return False
     has_values = all(form.call.spell_value(value) + form.call.value_end in text for value in call[1].values())
-    return has_values and "".join(form.spell([call]).split()) in "".join(text.split())
+    whole = form.spell([call]) if form.between is None else form.call.spell(*call)  # calls may share their opener
+    return has_values and "".join(whole.split()) in "".join(text.split())
 
 
 def check(name, rng, num_slips):

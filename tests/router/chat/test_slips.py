@@ -105,7 +105,7 @@ def test_a_slip_with_one_meaning_is_read(name, text):
     assert (calls_in(message), message["content"], label) == ([SAVE], "", "tool_calls")
 
 
-@pytest.mark.parametrize("name", ["QWEN", "QWEN_XML", "GLM", "MISTRAL_NAMED", "DEEPSEEK", "KIMI"])
+@pytest.mark.parametrize("name", ["QWEN", "QWEN_XML", "GLM", "MISTRAL_NAMED", "DEEPSEEK", "KIMI", "GEMMA"])
 def test_a_call_without_its_opener_may_follow_text_and_other_calls(name):
     form = getattr(forms, name)
     text = "Saving.\n" + form.spell([SAVE, SAVE]).replace(form.opener, "")
@@ -126,6 +126,11 @@ def test_a_call_without_its_opener_may_follow_text_and_other_calls(name):
         ("QWEN_XML", f"Call it so:\n{xml(PATH + TEXT)}\n{xml(PATH + TEXT)}\nand wait."),
         ("GLM", "before</arg_value>after"),
         ("GLM", f"Call it so:\n<tool_call>save\n{GLM_PATH}</tool_call>"),
+        ("MIMO", "\nbefore</parameter>after\n"),
+        ("MINIMAX", '<a>\n<parameter name="x">1</parameter>\n</a>'),
+        ("MINIMAX", forms.MINIMAX.spell([SAVE])),
+        ("DEEPSEEK_V4", '</parameter>\n<parameter name="path">'),
+        ("GEMMA", '",a:{[}<tool_call|>'),
         ("QWEN", tagged(OBJECT)),
         ("HARMONY", "<|end|><|start|>assistant"),
     ],

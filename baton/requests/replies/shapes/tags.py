@@ -1,4 +1,4 @@
-"""Parses calls whose arguments stand between tags: Qwen's XML, and GLM's.
+"""Parses calls whose arguments stand between tags: Qwen's XML, MiMo's, GLM's, MiniMax's and DeepSeek's DSML.
 
 Nothing escapes a tag inside a value, so a tag can be markup or text. What follows it and the tool's schema tell which:
 
@@ -20,13 +20,14 @@ from typing import NamedTuple
 from baton.requests.markers import markers_of
 from baton.requests.replies.calls import Calls, Functions, offered_name
 from baton.requests.replies.forms import CallForm, TaggedCall, as_json
-from baton.requests.replies.objects import NAME, PUNCTUATION
-from baton.requests.replies.parameters import Schema, may_take, property_names, required_names, types_of
+from baton.requests.replies.parameters import TYPE_NAMES, Schema, may_take, property_names, required_names, types_of
 from baton.requests.replies.scanner import SPACE, Label, NoCallError, Scanner, Sink, Waiting, ignore
+from baton.requests.replies.shapes.objects import NAME, PUNCTUATION
 from baton.requests.replies.values import NULLS, bare_as_json, parse, read_value
 
 _KEY = re.compile(r"[^<>\n]*")
 _QUOTES = re.compile(r"[\"' ]*")
+_MARKED_KEY = re.compile(r'(.*?)\s+string="(true|false)"\s*')
 _LAST_TAG = re.compile(r"</([\w:-]+)>\Z")
 
 
@@ -34,6 +35,7 @@ class _Key(NamedTuple):
     name: str
     is_regular: bool  # its tags are as the template writes them
     is_inline: bool  # its value starts on the same line
+    is_string: bool | None  # None unless the key's tag says so
 
 
 @dataclass
@@ -70,6 +72,7 @@ class TaggedParser:
         self._unopened = unopened
         self._value_closer = form.call.value_end.strip()
         self._ends = tuple(filter(None, [form.call.end, form.closer]))
+        self._shares_opener = form.between is not None  # several calls stand between one opener and one closer
         self._schema: Schema = {}
         self._parameters: set[str] = set()
         self._given: set[str] = set()
@@ -143,11 +146,12 @@ class TaggedParser:
             text.rewind(before_name)
             written = self._name_before_key(written)
             text.skip(len(written))
+        regular = tags.spell_name(written).strip()
         if name_end := tags.after_name.strip():
             yield from text.run(_QUOTES)
             yield from text.take(name_end)
-            yield from text.take_all(tags.start + written + name_end)
-        if text.since(start).strip() != tags.start + written + name_end:
+            yield from text.take_all(regular)
+        if text.since(start).strip() != regular:
             self._has_slip = True
         name = offered_name(written, self._functions)
         if not name and self._has_slip:
@@ -181,6 +185,10 @@ class TaggedParser:
         opener = yield from text.take(*_spellings(tags.before_key), self._form.opener if tags.value_start else "<")
         is_doubled = yield from text.take(tags.before_key)
         written = yield from text.word(_KEY)
+        is_string = None
+        if tags.marks_strings and (marked := _MARKED_KEY.fullmatch(written)):
+            written = marked[1]
+            is_string = marked[2] == "true"
         name = written if written in self._parameters else written.strip("\"' ")
         has_end = yield from text.take(tags.key_end)
         is_key = name in self._parameters or (name and "=" not in name)  # `<parameter=limit=5>` has the value too
@@ -201,10 +209,10 @@ class TaggedParser:
                 is_regular = False
             is_tag = bool(has_end or (opener and has_start))
         else:
-            is_inline = not (yield from text.take("\n"))
+            is_inline = not (yield from text.take(tags.after_key.removeprefix(tags.key_end)))
             is_tag = bool(has_end) or (opener == tags.before_key and not is_inline)
         if is_regular or (is_tag and self._is_to_come(name)):
-            return _Key(name, is_regular, is_inline)
+            return _Key(name, is_regular, is_inline, is_string)
         text.rewind(start)
         return None
 
@@ -218,7 +226,7 @@ class TaggedParser:
             self._note_guess()
         write(f"{', ' if self._given else ''}{as_json(key.name)}: ")
         self._given.add(key.name)
-        types = types_of(self._schema, key.name)  # empty if the schema does not tell
+        types = self._types_of(key)
         may_be_string = not types or "string" in types
         if not may_be_string:
             yield from text.run(SPACE)
@@ -240,10 +248,17 @@ class TaggedParser:
                 self._has_wrong_type = True
             write(typed)
 
+    def _types_of(self, key: _Key) -> set[str]:
+        """Return the types that a value may have, or none if neither its tag nor the schema tells."""
+        if key.is_string is None:
+            return types_of(self._schema, key.name)
+        return {"string"} if key.is_string else set(TYPE_NAMES.values()) - {"string"}
+
     def _read_end(self) -> Waiting[None]:
         text = self._text
         ending = yield from text.take_all(*self._ends, self._value_closer)
-        if tuple(ending) != self._ends:
+        goes_on = self._shares_opener and ending == [self._tags.end] and (yield from text.sees(self._tags.start))
+        if tuple(ending) != self._ends and not goes_on:
             self._has_slip = True
         if self._value_closer in ending and self._ends[0] in ending[ending.index(self._value_closer) :]:
             raise NoCallError  # the last value may have all these tags in it
@@ -274,7 +289,7 @@ class TaggedParser:
             if found in heads:
                 has_head = True
                 yield from text.take_all(*heads)
-                if (yield from text.word(NAME)):
+                if (yield from self._take_name()):
                     return False
             elif found in self._ends and not has_head:
                 text.skip(len(found), text.labelling(Label.CALL))
@@ -286,10 +301,17 @@ class TaggedParser:
         text = self._text
         start = text.mark()
         is_opened = yield from text.take_all(self._form.opener)
-        yield from text.take(self._tags.start)
-        name = yield from text.word(NAME)
+        has_start = yield from text.take(self._tags.start)
+        name = yield from self._take_name()
         text.rewind(start)
-        return bool(is_opened) and name in self._functions
+        return bool(is_opened or (self._shares_opener and has_start)) and name in self._functions
+
+    def _take_name(self) -> Waiting[str]:
+        """Take a function's name, and the form's quotes around it."""
+        yield from self._text.take(self._tags.quote)
+        name = yield from self._text.word(NAME)
+        yield from self._text.take(self._tags.quote)
+        return name
 
     # Values without quotes.
 
@@ -331,7 +353,10 @@ class TaggedParser:
         if key := (yield from self._read_key()):
             closes = not value.num_own_tags or (key.is_regular and self._is_to_come(key.name))
         elif value.num_own_tags:
-            closes = self._form.closer in (yield from text.take_all(*self._ends))
+            ending = yield from text.take_all(*self._ends)
+            closes = self._form.closer in ending
+            if ending and self._shares_opener and not closes:
+                closes = yield from self._sees_next_call()
         elif (yield from text.sees(self._tags.before_key)):
             raise NoCallError  # the next argument's tags are mangled
         elif (yield from text.sees(self._value_closer)):
@@ -396,7 +421,7 @@ class TaggedParser:
         """After the tag that starts a call, take the rest of that call as text, if it has arguments."""
         text = self._text
         start = text.mark()
-        name = yield from text.word(NAME)
+        name = yield from self._take_name()
         yield from text.take_all(self._tags.after_name.strip())
         has_arguments = name and (yield from text.sees(self._tags.before_key))
         text.rewind(start)
