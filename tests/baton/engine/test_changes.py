@@ -36,6 +36,8 @@ ADAPTERS = {  # by family
     "qwen3.5": {},
     "qwen3-next": {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj"]},
     "granite-4": {"target_modules": ["in_proj", "q_proj", "input_linear"]},
+    "mimo-v2": {"target_modules": ATTENTION},
+    "gemma4-moe": {"target_modules": [*ATTENTION, "gate_proj", "down_proj"]},  # a full layer's k_proj gives values too
     "awq": {},
 }
 
@@ -148,6 +150,8 @@ def test_an_adapter_of_another_model_is_refused(tiny, tmp_path):
         ("plain", "qwen3.5"),
         ("compiled", "granite-4-dense"),
         ("plain", "granite-4"),
+        ("compiled", "gemma4-moe"),
+        ("plain", "gemma4-moe"),
         pytest.param("two ranks", "qwen2.5", marks=pytest.mark.slow),
     ],
 )

@@ -73,6 +73,7 @@ def runner_on(path, model, kv_dtype="fp8"):
     [
         *((path, "llama3", scales) for path in ("compiled", "plain") for scales in (BY_LAYER, BY_HEAD)),
         *((path, "deepseek-v3", BY_LAYER) for path in ("compiled", "plain")),
+        *((path, "mimo-v2", BY_LAYER) for path in ("compiled", "plain")),  # its values are scaled before they are kept
         pytest.param("triton", "llama3", BY_HEAD, marks=pytest.mark.acceptance),
         pytest.param("triton", "deepseek-v3", BY_LAYER, marks=pytest.mark.acceptance),
         pytest.param("two ranks", "llama3", BY_HEAD, marks=pytest.mark.acceptance),

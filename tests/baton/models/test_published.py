@@ -18,8 +18,8 @@ from tests.support.wrappers import WITH_VISION
 TOKENS = list(range(5, 45))
 
 
-def assert_matches(folder, expected, **settings):
-    runner = make_runner(describe(str(folder)), kv_dtype="float32", **settings)
+def assert_matches(folder, expected, degree=1):
+    runner = make_runner(describe(str(folder)), degree=degree, kv_dtype="float32")
     np.testing.assert_allclose(all_logits(runner, TOKENS), expected, atol=1e-3)
 
 
@@ -98,4 +98,4 @@ def test_mimo_v2s_values_take_the_scales_of_the_keys_in_their_block(tmp_path, de
     expected = reference_logits(load_reference(tmp_path), TOKENS)
     save_file(stored, tmp_path / "model.safetensors")
     change(tmp_path / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [64, 32]})
-    assert_matches(tmp_path, expected, tensor_parallel_size=degree)
+    assert_matches(tmp_path, expected, degree)

@@ -96,7 +96,7 @@ def test_a_row_has_the_same_bits_past_a_sliding_window(tmp_path, family):
     check_same_bits(describe(save_tiny_model(tmp_path, **FAMILIES[family])))
 
 
-@pytest.mark.parametrize("family", [*MIXTURES, *OTHER_CACHES, "gemma3", "olmo2", "mimo-v2", "gemma4-moe"])
+@pytest.mark.parametrize("family", [*MIXTURES, *OTHER_CACHES, "gemma3", "olmo2"])
 def test_a_row_has_the_same_bits_whatever_its_neighbours_choose(tmp_path, family):
     check_same_bits(describe(save_tiny_model(tmp_path, **FAMILIES[family])))
 

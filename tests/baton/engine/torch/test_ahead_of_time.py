@@ -64,6 +64,13 @@ def test_the_recurrent_kernels_fit_the_registers_at_each_family_s_widths(capabil
     assert [(shared <= shared_bytes, spilled) for _, shared, spilled in compiled] == [(True, 0)] * 24
 
 
+@pytest.mark.acceptance
+@pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 166_912), (90, 232_448)])
+def test_attention_fits_with_narrow_values_and_with_wide_heads(capability, shared_bytes):
+    compiled = compile_for(capability, shared_bytes, "heads")
+    assert [(shared <= shared_bytes, spilled) for _, shared, spilled in compiled] == [(True, 0)] * 15
+
+
 def compile_for(*arguments, module="ahead_of_time"):
     command = [sys.executable, "-m", f"tests.support.{module}", *map(str, arguments)]
     return json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))

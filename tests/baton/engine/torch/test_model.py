@@ -89,7 +89,7 @@ def test_steps_that_are_padded_for_a_graph_give_the_same_bits(tmp_path, monkeypa
     assert set(replays) == {1, 4, 32}
 
 
-@pytest.mark.parametrize(("family", "degree"), [("granite-moe", 1), ("qwen3.5", 1), ("gemma3", 2)])
+@pytest.mark.parametrize(("family", "degree"), [("granite-moe", 1), ("qwen3.5", 1), ("gemma3", 2), ("gemma4-moe", 1)])
 def test_stages_give_the_bits_of_the_whole_and_each_reads_only_its_own_tensors(tmp_path, family, degree):
     model = describe(save_tiny_model(tmp_path, **FAMILIES[family]))
     with torch_runner(model) as whole:

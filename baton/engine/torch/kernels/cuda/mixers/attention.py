@@ -288,7 +288,8 @@ def attend(
             )
 
     num_stages = 2 if is_frugal else _NUM_STAGES
-    default = Plan(8 if rows * padded > ATTENTION_ROWS * 128 else 4, num_stages)
+    query_size = padded if is_latent else padded + rotated
+    default = Plan(8 if rows * query_size > ATTENTION_ROWS * 128 else 4, num_stages)
     site = f"attention of {max(triton.next_power_of_2(num_rows), 16)} rows, {num_heads} heads, on {cache.dtype}"
     site += (
         f" {tuple(cache.shape[1:])}" + f" within {window}" * (window < NO_WINDOW) + " with sinks" * (sinks is not None)
