@@ -161,6 +161,21 @@ def test_a_closing_tag_is_text_unless_an_omitted_argument_could_follow_it(option
     assert calls_in(message) == ([call] if is_read else [])
 
 
+@pytest.mark.parametrize("name", ["MIMO", "MINIMAX", "DEEPSEEK_V4"])
+def test_an_empty_argument_that_has_lost_its_opening_tag_is_not_dropped(name):
+    form = getattr(forms, name)
+    text = form.spell([("find", {"query": "rain", "limit": 5, "under": ""})])
+    start = text.rindex(form.call.before_key)
+    message, _ = read_both_ways(name, text[:start] + text[text.index(form.call.value_end, start) :])
+    assert not calls_in(message)
+
+
+def test_a_misplaced_start_of_the_next_call_does_not_cut_a_call_short():
+    text = forms.MINIMAX.spell([("find", {"query": "rain", "limit": 5})])
+    message, _ = read_both_ways("MINIMAX", text.replace("rain</parameter>", 'rain</parameter><invoke name="clock">'))
+    assert not calls_in(message)
+
+
 def test_a_value_does_not_swallow_the_next_call():
     second = "<tool_call></tool_call>\nfind\n<arg_key>query</arg_key>\n<arg_value>rain</arg_value>\n</tool_call>"
     message, _ = read_both_ways("GLM", f"<tool_call>save\n{GLM_PATH}{GLM_TEXT}{second}")

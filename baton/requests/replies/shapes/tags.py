@@ -174,7 +174,9 @@ class TaggedParser:
         start = text.mark()
         if (yield from text.take_all(self._value_closer)):
             self._has_slip = True
-            if "\n\n" in text.since(start):
+            # An empty argument would leave its closing tag on the next line, or else after an empty one.
+            is_one_line = not (self._tags.value_start or self._tags.after_key.endswith("\n"))
+            if ("\n" if is_one_line else "\n\n") in text.since(start):
                 raise NoCallError  # it may close an empty value that has lost its opening tag
 
     def _read_key(self) -> Waiting[_Key | None]:
@@ -264,7 +266,9 @@ class TaggedParser:
             raise NoCallError  # the last value may have all these tags in it
         if not ending:
             says_nothing = self._parameters and not self._given
-            if says_nothing or not ((yield from text.ends_turn()) or (yield from self._sees_next_call())):
+            # Without an opener of its own, the next call's first tag may just be misplaced.
+            is_followed = not self._shares_opener and (yield from self._sees_next_call())
+            if says_nothing or not (is_followed or (yield from text.ends_turn())):
                 raise NoCallError
             self._note_guess()
         if (yield from self._finds_more_arguments()):
