@@ -57,7 +57,7 @@ def test_a_trainers_state_dict_is_the_checkpoint_under_other_names(tmp_path, fam
     assert staged_fingerprint(model, tensors, tmp_path) == make_runner(model).fingerprint
 
 
-@pytest.mark.parametrize("form", ["fp8-blocks", "int4"])
+@pytest.mark.parametrize("form", ["fp8-blocks", "int4", "modelopt-nvfp4", "int8-channels"])
 def test_a_quantized_model_takes_updates_in_its_own_format_alone(tmp_path, form):
     folder, twin = save_quantized_model(tmp_path, form)
     model = describe(folder)

@@ -221,6 +221,17 @@ def quantize(source, folder, form, spared=SPARED):
     return {name: tensor.contiguous() for name, tensor in widened.items()}
 
 
+def mixed_groups(**forms):
+    """One compressed-tensors checkpoint of several forms, by the parts of names that they are for."""
+    groups = {}
+    for part, form in forms.items():
+        settings = FORMATS[form][1]
+        targets = ["Linear"] if part == "others" else [f"re:.*{part}.*"]
+        groups[part] = settings["config_groups"]["group_0"] | {"targets": targets, "format": settings["format"]}
+    writers = {"" if part == "others" else part: FORMATS[form][0] for part, form in forms.items()}
+    return writers, settings | {"format": "mixed-precision", "config_groups": groups}
+
+
 def save_quantized_model(folder, form, spared=SPARED, **settings):
     """Returns the folders of the quantized model and of its float32 twin."""
     if form == "mxfp4":

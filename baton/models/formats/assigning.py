@@ -6,7 +6,17 @@ from dataclasses import replace
 from fnmatch import translate
 
 from baton.errors import StartupError, UnsupportedError
-from baton.models.architecture import EXPERT, Architecture, Experts, Indexer, Linear, changed, parts_of
+from baton.models.architecture import (
+    EXPERT,
+    Architecture,
+    EntryIndexer,
+    Experts,
+    Indexer,
+    Linear,
+    Unpooled,
+    changed,
+    parts_of,
+)
 from baton.models.formats.encodings import Encoding
 from baton.models.formats.quantization import Quantization
 from baton.models.tensors.inventory import own_name, with_usual_scale_name
@@ -33,6 +43,14 @@ def with_encodings(model: Architecture, quantization: Quantization, stored: Coll
     return changed(model, Linear, encoded)
 
 
+def _usually_plain(model: Architecture) -> set[Linear | None]:
+    """Return the small matrices that published checkpoints keep in floats, although their configs may not say so."""
+    plain = {each for experts in parts_of(model, Experts) for each in (experts.router, experts.shared_gate)}
+    plain |= {indexer.head_weights for indexer in parts_of(model, Indexer)}
+    plain |= {indexer.head_weights for indexer in parts_of(model, EntryIndexer)}
+    return plain | {each for unpooled in parts_of(model, Unpooled) for each in (unpooled.value, unpooled.gate)}
+
+
 class _Patterns:
     """Finds a module's encoding by its name. The longest plain pattern wins, and else the first other that matches."""
 
@@ -47,19 +65,24 @@ class _Patterns:
                 if (renamed := own_name(model, dotted := expression.replace("\\.", "."))) != dotted:
                     self._expressions[re.compile(renamed)] = encoding
                 continue
-            for name in (pattern, own_name(model, f"{pattern}.").removesuffix(".")):
+            stem = pattern.removesuffix("*")
+            for name in (pattern, own_name(model, f"{stem}.").removesuffix(".") + pattern.removeprefix(stem)):
                 if "*" in name:
                     self._expressions[re.compile(_with_wildcards(name))] = encoding
                 else:
                     self._plain[name] = encoding
 
     def find(self, module: str) -> Encoding | None:
+        matching = (encoding for each, encoding in self._expressions.items() if each.match(module))
+        return self.find_plain(module) or next(matching, None)
+
+    def find_plain(self, module: str) -> Encoding | None:
         parts = module.split(".")
         for length in range(len(parts), 0, -1):
             for first in range(len(parts) - length + 1):
                 if found := self._plain.get(".".join(parts[first : first + length])):
                     return found
-        return next((encoding for each, encoding in self._expressions.items() if each.match(module)), None)
+        return None
 
 
 def _with_wildcards(name: str) -> str:
@@ -74,17 +97,14 @@ class _ByConfig:
         self._default = quantization.encoding
         self._named = _Patterns(model, quantization.named)
         self._spared = _Patterns(model, dict.fromkeys(quantization.spared, _PLAIN))
-        mixtures = list(parts_of(model, Experts))
-        self._always_plain = {each for experts in mixtures for each in (experts.router, experts.shared_gate)}
-        # Published checkpoints keep these in 16 bits too, although their configs do not always say so.
-        self._always_plain |= {indexer.head_weights for indexer in parts_of(model, Indexer)}
+        self._usually_plain = _usually_plain(model)
         self._plain_head = None if quantization.covers_head else model.head
         patterns = " ".join([*quantization.named, *quantization.spared])
         named_ids = {int(each) for each in _EXPERT_ID.findall(patterns)}
         self._expert_ids = {  # the experts that the config tells apart, and one that stands for the others
             linear: {index for index in named_ids if index < each.count}
             | {min(set(range(each.count)) - named_ids, default=0)}
-            for each in mixtures
+            for each in parts_of(model, Experts)
             for linear in parts_of(each.template, Linear)
         }
         for pattern in quantization.named:
@@ -96,8 +116,8 @@ class _ByConfig:
         return self._named.find(module) or self._default
 
     def encoding_of(self, linear: Linear) -> Encoding:
-        if linear in self._always_plain:
-            return _PLAIN
+        if linear in self._usually_plain:
+            return self._spared.find(linear.module) or self._named.find_plain(linear.module) or _PLAIN
         default = _PLAIN if linear == self._plain_head else self._default
         modules = [linear.module.replace(EXPERT, str(index)) for index in self._expert_ids.get(linear, [0])]
         encodings = {self._spared.find(module) or self._named.find(module) or default for module in modules}

@@ -39,6 +39,8 @@ ADAPTERS = {  # by family
     "mimo-v2": {"target_modules": ATTENTION},
     "gemma4-moe": {"target_modules": [*ATTENTION, "gate_proj", "down_proj"]},  # a full layer's k_proj gives values too
     "awq": {},
+    "gptq-shuffled": {},
+    "nvfp4": {},
 }
 
 

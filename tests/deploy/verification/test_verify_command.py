@@ -78,12 +78,15 @@ FAMILIES_AND_FORMATS = {
     "olmo2": "int4",
     "gemma3": "fp8-tensor",
     "phi3": "int4-asymmetric",
+    "smollm3": "int8-groups",
     "qwen3-moe": "fbgemm",
     "gpt-oss": "mxfp4",
-    **dict.fromkeys(["mixtral", "granite-moe", "glm-4.5", "deepseek-v3", "qwen3.5", "qwen3.5-moe"]),
+    "mixtral": "modelopt-nvfp4",
+    "granite-moe": "gptq-shuffled",
+    **dict.fromkeys(["glm-4.5", "deepseek-v3", "qwen3.5", "qwen3.5-moe"]),
     **dict.fromkeys(["nemotron-3", "granite-4", "qwen3-next"]),
     **dict.fromkeys(["deepseek-v3.2", "glm-5.2", "glm-4.7-flash"]),
-    **dict.fromkeys(["smollm3", "minimax-m2", "mimo-v2", "gemma4", "gemma4-moe"]),
+    **dict.fromkeys(["minimax-m2", "mimo-v2", "gemma4", "gemma4-moe"]),
 }
 
 

@@ -19,6 +19,7 @@ from tests.support.clusters import in_process, served
 from tests.support.models import REAL_MODEL, load_reference
 from tests.support.quantized import FORMATS, quantize
 from tests.support.workloads import bits, generate_together
+from tests.support.writers import written_by
 
 CODE = inspect.getsource(textwrap)  # a long text that every Python has
 QUICK_PROMPTS = ["The capital of France is", "我喜欢在周末和朋友一起", "Party time! 🎉🎂🎈 Let's"]
@@ -156,8 +157,12 @@ def test_a_draft_model_changes_no_answer():
         assert cluster.total("drafts_accepted") > 20
 
 
+def long_prompts(tokenizer):
+    return [tokenizer(text).input_ids[:2000] for text in [CODE, *topics.values()][:8]]
+
+
 def perplexity(tokenizer, name, **settings):
-    prompts = [tokenizer(text).input_ids[:2000] for text in [CODE, *topics.values()][:8]]
+    prompts = long_prompts(tokenizer)
     with in_process(describe(name), context=0, kv_blocks=160, threads=2, **settings) as cluster:
         replies = [cluster.client.generate(prompt, max_tokens=1, prompt_logprobs=0) for prompt in prompts]
     return math.exp(-np.mean([logprob for reply in replies for logprob in reply.prompt_logprobs]))
@@ -180,3 +185,21 @@ def test_inputs_in_int8_cost_four_bit_weights_at_most_three_thousandths_of_their
     ours, expected = (perplexity(tokenizer, str(tmp_path / form), compute_dtype=each) for each in ("auto", "float32"))
     print(f"perplexity of {form}: {ours:.4f} with inputs in int8, and {expected:.4f} in float32")
     assert ours != expected and ours < 1.003 * expected
+
+
+@pytest.mark.acceptance
+@pytest.mark.skipif(not HAS_INT8, reason="needs AVX2")
+def test_modelopts_nvfp4_has_the_perplexity_of_the_weights_that_the_library_dequantizes(tokenizer, tmp_path):
+    folder, twin = written_by("modelopt:W4A16_NVFP4", tokenizer.name_or_path, tmp_path)
+    reference = load_reference(twin)
+    prompts = [torch.tensor([prompt]) for prompt in long_prompts(tokenizer)]
+    counts = [prompt.numel() - 1 for prompt in prompts]
+    with torch.no_grad():
+        losses = [reference(prompt, labels=prompt).loss.item() for prompt in prompts]
+    expected = math.exp(np.average(losses, weights=counts))
+    in_int8, in_floats = (perplexity(tokenizer, folder, compute_dtype=each) for each in ("auto", "float32"))
+    unquantized = perplexity(tokenizer, REAL_MODEL, compute_dtype="float32")
+    print(f"perplexity of {sum(counts)} tokens: {unquantized:.4f} unquantized, and {expected:.4f} in transformers")
+    print(f"perplexity of NVFP4: {in_int8:.4f} with inputs in int8, and {in_floats:.4f} in float32")
+    assert unquantized < in_floats == pytest.approx(expected, rel=1e-3)
+    assert in_int8 != in_floats == pytest.approx(in_int8, rel=3e-3)

@@ -27,7 +27,9 @@ def files(tmp_path, monkeypatch):
     return lambda: sorted((tmp_path / "cache" / "baton" / "weights").glob("*.[vp]*"))
 
 
-@pytest.mark.parametrize("name", ["llama-biases", "deepseek-v3", "qwen3.5", "nemotron-h", "awq", "mxfp4"])
+@pytest.mark.parametrize(
+    "name", ["llama-biases", "deepseek-v3", "qwen3.5", "nemotron-h", "awq", "mxfp4", "nvfp4", "gptq-shuffled"]
+)
 def test_a_second_worker_packs_nothing_and_has_the_same_bits(tmp_path, files, monkeypatch, name):
     folder = (
         save_tiny_model(tmp_path, **FAMILIES[name])
