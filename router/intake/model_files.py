@@ -57,7 +57,7 @@ def _template_from_elsewhere(model: Source) -> str | None:
         return source
     if config.get("model_type") == "deepseek_v32":
         return _own_template("deepseek_shared", "deepseek_v32")
-    if config.get("model_type") == "deepseek_v4":
+    if config.get("model_type") in ("deepseek_v4", "deepseek_ref"):  # SGLang's copies have the second name
         # V4's releases differ in their levels of effort, which only the encoder's text tells. Baton never runs it.
         encoder = model.find("encoding/encoding_dsv4.py")
         has_second_effort = encoder and "Reasoning Effort: Beyond maximum" in _read(encoder)

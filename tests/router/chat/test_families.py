@@ -388,7 +388,7 @@ def test_a_cluster_serves_deepseeks_format_with_a_tokenizer_of_kimis_kind(tmp_pa
 
 
 def test_a_models_own_template_comes_before_batons(tmp_path):
-    own_template(tmp_path, "deepseek_v4")
+    assert forms.DSML in own_template(tmp_path, "deepseek_ref")
     (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
     assert read_template(Source(str(tmp_path)), None).default == "{{ messages }}"
 
