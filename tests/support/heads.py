@@ -18,7 +18,7 @@ EAGLE3_VARIANTS = {
     "normed": {"norm_before_fc": True, "norm_output": True, "sliding_window": 6},
     "each-tap-normed": {"fc_norm": True},
 }
-MTP_FAMILIES = ["deepseek-v3", "deepseek-v3.2", "glm-4.5", "glm-5", "qwen3.5", "qwen3.5-moe"]
+MTP_FAMILIES = ["deepseek-v3", "deepseek-v3.2", "glm-4.5", "glm-5", "qwen3.5", "qwen3.5-moe", "qwen3-next"]
 
 
 def rms(rows, gains):

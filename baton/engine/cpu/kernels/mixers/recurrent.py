@@ -16,8 +16,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import types
 
-from baton.engine.cpu.kernels.base.jit import I64, Array, Compiled, emitted, inlined, kernel
-from baton.engine.cpu.kernels.base.tiles import LANES, PANEL, REGISTER, STRIP, Sums, loop
+from baton.engine.cpu.kernels.base.jit import I64, Array, Compiled, emitted, inlined
+from baton.engine.cpu.kernels.base.tiles import LANES, LINE_BYTES, PANEL, REGISTER, STRIP, Sums, loop
 from baton.engine.cpu.kernels.base.vector import (
     WIDTH,
     broadcast,
@@ -29,6 +29,7 @@ from baton.engine.cpu.kernels.base.vector import (
     maximum,
     minimum,
     multiply_add,
+    prefetch_line,
     read,
     shift,
     sigmoid,
@@ -50,6 +51,7 @@ _TAIL = _TAPS - 1
 _UNIT_EPS = DeltaNet.UNIT_EPS
 _HEIGHTS = (8, 4, 2, 1) if LANES == 16 else (4, 2, 1)  # of tiles. The tallest fits the registers and divides a chunk
 _LEAST_DECAY = 2.0**-60  # a smaller one counts as 0, because processors are slow with numbers that underflow
+_AHEAD_BYTES = 8192  # how far a decoding step prefetches in S
 _FACTORS, _GAINS, _DECAYS = range(3)  # the rows of `Scratch.by_token`
 
 
@@ -133,6 +135,9 @@ def _multiplier(width: int) -> Compiled:
         rows = [b.gep(left, [b.mul(depth, I64(row))]) for row in range(height)]
         with loop(b, depth) as term:
             first = b.gep(right, [b.mul(term, I64(width))])
+            if scale is None and height <= 2:  # so few rows wait for memory
+                for line in range(0, 4 * LANES * vectors, LINE_BYTES):
+                    prefetch_line(b, shift(b, first, _AHEAD_BYTES + line))
             terms = [read(b, shift(b, first, 4 * LANES * vector), REGISTER) for vector in range(vectors)]
             factors = [broadcast(b, b.load(b.gep(row, [term])), LANES) for row in rows]
             sums.update(lambda row, vector, value: multiply_add(b, factors[row], terms[vector], value))
@@ -170,7 +175,7 @@ def _softplus(x: Any) -> Any:
     return fma(series, ratio, maximum(splat(0.0), x))
 
 
-@kernel
+@inlined
 def _convolve(net: Recurring, thread: int, head: int, run: _Run, state: np.ndarray) -> None:
     """Fill `mixed`. The state has the last three inputs in a ring, where each replaces the oldest."""
     mixed = net.scratch.mixed[thread]
@@ -194,7 +199,7 @@ def _convolve(net: Recurring, thread: int, head: int, run: _Run, state: np.ndarr
             store(sums * sigmoid(sums), mixed, token, at)
 
 
-@kernel
+@inlined
 def _score(net: Recurring, thread: int, run: _Run, state: np.ndarray) -> None:
     """Fill `probes`, add the run's keys to those of the chunk, and fill `scores`."""
     mixed = net.scratch.mixed[thread]
@@ -215,7 +220,7 @@ def _score(net: Recurring, thread: int, run: _Run, state: np.ndarray) -> None:
     _multiply_keys(net.scratch.scores[thread], probes, keys, run.size * (1 + net.is_delta_net), size, None)
 
 
-@kernel
+@inlined
 def _weigh(net: Recurring, thread: int, value_head: int, run: _Run, controls: np.ndarray) -> None:
     """Fill `by_token` and `weights` for one value head, and move its `controls` on."""
     by_token = net.scratch.by_token[thread]
@@ -258,7 +263,7 @@ def _read_out(
     return low, high
 
 
-@kernel
+@inlined
 def _take_strip(net: Recurring, thread: int, strip: int, skip: float, run: _Run, state: np.ndarray) -> None:
     """Replace a strip of the run's values with its outputs. If the run ends its chunk, move that strip of S on."""
     mixed = net.scratch.mixed[thread]
@@ -290,7 +295,7 @@ def _take_strip(net: Recurring, thread: int, strip: int, skip: float, run: _Run,
         _multiply_strip(matrix, state[net.layout.keys :], updates, size, CHUNK, controls[CHUNK])
 
 
-@kernel
+@inlined
 def _gate(net: Recurring, thread: int, head: int, run: _Run) -> None:
     """Fill `gated` and `squares`. DeltaNet's norm comes before its gate, and Mamba2's after it."""
     mixed = net.scratch.mixed[thread]
