@@ -46,6 +46,9 @@ SNAPSHOT_TOKENS = 128  # a later request can take up a recurrent state at each m
 _TOKENS_PER_STATE = 1024  # there is one block of state for so many tokens of the first pool
 _MIN_STATES = 16
 _WINDOW_SEQUENCES = 64  # beside a full cache, a window's pool has room for at least so many sequences
+# There is room for one sequence's unfinished groups for so many tokens. In DeepSeek V4, those then take about as much
+# memory as the entries.
+_TOKENS_PER_UNPOOLED = 4096
 
 Kind = Literal["full", "window", "state", "entries", "unpooled", "routes", "taps", "draft"]
 
@@ -98,8 +101,8 @@ class Policy(ABC):
         self.cache = cache
 
     @classmethod
-    def pool_shape(cls, kept: Kept, config: EngineConfig, is_first: bool) -> tuple[int, int]:
-        """Return the span and the number of blocks that a worker gives a cache of this kind."""
+    def pool_shape(cls, kept: Kept, config: EngineConfig, first: Cache | None) -> tuple[int, int]:
+        """Return the span and the number of blocks that a worker gives a cache of this kind, after the `first`."""
         assert config.kv_blocks
         return config.block_size, config.kv_blocks
 
@@ -174,12 +177,13 @@ class WindowPolicy(Policy):
     gives_blocks_back = True
 
     @classmethod
-    def pool_shape(cls, kept: Kept, config: EngineConfig, is_first: bool) -> tuple[int, int]:
-        span, num_blocks = super().pool_shape(kept, config, is_first)
-        if is_first:
+    def pool_shape(cls, kept: Kept, config: EngineConfig, first: Cache | None) -> tuple[int, int]:
+        span, num_blocks = super().pool_shape(kept, config, first)
+        if first is None:
             return span, num_blocks
         per_sequence = config.blocks_for(kept.reach) + 2  # one for a window that straddles blocks, and one spare
-        return span, min(num_blocks, max(num_blocks // 4, _WINDOW_SEQUENCES * per_sequence))
+        quarter = num_blocks // first.layers[0].kept.stride // 4  # of as many slots as the first cache has
+        return span, min(num_blocks, max(quarter, _WINDOW_SEQUENCES * per_sequence))
 
     def peak_blocks(self, num_tokens: int) -> int:
         """With a span of 16 and a reach of 20, token 50 and those that it needs (30 to 49) touch 2 + 1 blocks."""
@@ -208,7 +212,7 @@ class StatePolicy(WindowPolicy):
     can_reuse_last_block = True
 
     @classmethod
-    def pool_shape(cls, kept: Kept, config: EngineConfig, is_first: bool) -> tuple[int, int]:
+    def pool_shape(cls, kept: Kept, config: EngineConfig, first: Cache | None) -> tuple[int, int]:
         assert config.kv_blocks
         span = config.block_size * config.blocks_for(SNAPSHOT_TOKENS)
         by_tokens = min(config.kv_blocks * config.block_size // _TOKENS_PER_STATE, 4 * config.max_batch_size)
@@ -235,7 +239,7 @@ class EntriesPolicy(FullPolicy):
     holds_trees = False
 
     @classmethod
-    def pool_shape(cls, kept: Kept, config: EngineConfig, is_first: bool) -> tuple[int, int]:
+    def pool_shape(cls, kept: Kept, config: EngineConfig, first: Cache | None) -> tuple[int, int]:
         """Hold the tokens of `kv_blocks`. With larger blocks, each sequence also has one half empty and one spare."""
         assert config.kv_blocks
         span = math.lcm(config.block_size, kept.stride)
@@ -253,10 +257,10 @@ class UnpooledPolicy(WindowPolicy):
     holds_trees = False
 
     @classmethod
-    def pool_shape(cls, kept: Kept, config: EngineConfig, is_first: bool) -> tuple[int, int]:
+    def pool_shape(cls, kept: Kept, config: EngineConfig, first: Cache | None) -> tuple[int, int]:
         assert config.kv_blocks
         span = math.lcm(config.block_size, kept.stride)
-        by_tokens = config.kv_blocks * config.block_size // _TOKENS_PER_STATE
+        by_tokens = config.kv_blocks * config.block_size // _TOKENS_PER_UNPOOLED
         num_sequences = max(min(by_tokens, config.max_batch_size), _MIN_STATES)
         per_sequence = 3 if kept.reach else 1  # an overlap takes the block before, and one for the prefix cache
         for_prompts = -(-config.token_budget // span)
@@ -316,7 +320,7 @@ def caches_of(model: Architecture, config: EngineConfig, is_draft: bool = False)
     caches: list[Cache] = []
 
     def add(kind: Kind, kept: Kept, layers: Sequence[Keeper]) -> None:
-        span, num_blocks = POLICIES[kind].pool_shape(kept, config, is_first=not caches)
+        span, num_blocks = POLICIES[kind].pool_shape(kept, config, first=caches[0] if caches else None)
         caches.append(Cache(kind, span, kept.reach, num_blocks, tuple(layers)))
 
     groups: dict[tuple[Kept, type], list[Keeper]] = {}  # runners lay out each type of part in its own way

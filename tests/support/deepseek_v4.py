@@ -19,7 +19,7 @@ V4_FAMILIES = {
         "num_hidden_layers": 3,
         "layer_types": ["sliding_attention", _SPARSE, _HEAVY],
         "mlp_layer_types": ["hash_moe", "moe", "hash_moe"],  # a later stage needs the tokens too
-        "compress_rates": {_SPARSE: 4, _HEAVY: 16},
+        "compress_rates": {_SPARSE: 4, _HEAVY: 32},  # as in the published models, a group outgrows a block
         "sliding_window": 9,
         "head_dim": 40,
         "partial_rotary_factor": 0.3,

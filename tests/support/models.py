@@ -152,8 +152,8 @@ FAMILIES = {  # settings for `save_tiny_model`
     **V4_FAMILIES,
 }
 MIXTURES = ["qwen3-moe", "mixtral", "granite-moe", "glm-4.5"]
-# These have windows, latents, state or indexers.
-OTHER_CACHES = ["gpt-oss", "deepseek-v3", "qwen3.5", "qwen3.5-moe", "glm-5.2", "nemotron-3"]
+# These have windows, latents, state, indexers or compressed entries.
+OTHER_CACHES = ["gpt-oss", "deepseek-v3", "qwen3.5", "qwen3.5-moe", "glm-5.2", "nemotron-3", "deepseek-v4"]
 OTHER_CACHES += ["mimo-v2", "gemma4-moe"]  # windows whose heads differ from those of the full layers
 
 _CORPUS = ["the quick brown fox jumps over the lazy dog and then the fox rests in the other forest"] * 4

@@ -31,7 +31,7 @@ ADAPTERS = {  # by family
     "phi3": {"layers_to_transform": [1], "target_modules": ["qkv_proj", "gate_up_proj"]},
     "deepseek-v3": {"target_modules": r".*(q_[ab]_proj|with_mqa|o_proj)"},
     "glm-5.2": {"target_modules": r".*(q_[ab]_proj|o_proj|wq_b|wk|weights_proj)"},
-    "deepseek-v4": {"target_modules": r".*(q_[ab]_proj|o_b_proj|shared_experts\.\w+_proj)"},
+    "deepseek-v4": {"target_modules": r".*\.(q_[ab]|o_b|kv|weights|gate|up|down)_proj"},
     "nemotron-3": {"target_modules": r".*(latent_proj|shared_experts\.\w+_proj)"},
     "qwen3.5": {},
     "qwen3-next": {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj"]},

@@ -28,6 +28,10 @@ QUANTIZED = {
     "glm-5.2-fp8": ("fp8-cut-blocks", FAMILIES["glm-5.2"] | {"spared": (*SPARED, "weights_proj")}),
     "nemotron-fp8": ("fp8-tensor", FAMILIES["nemotron-h"] | {"spared": (*SPARED, "embeddings")}),
     "qwen3-next-fp8": ("fp8-cut-blocks", FAMILIES["qwen3-next"] | {"spared": (*SPARED, "_proj_ba", "_gate")}),
+    "deepseek-v4-fp8": (
+        "fp8-cut-blocks",
+        FAMILIES["deepseek-v4"] | {"spared": (*SPARED, ".gate", "head", "embed", "ape", "fn", "tid2eid")},
+    ),
     "qwen3.5-fp8": ("fp8-cut-blocks", FAMILIES["qwen3.5-moe"] | {"spared": (*SPARED, "_proj_a", "_proj_b", "_gate")}),
 }
 # Starting ranks takes seconds, so CI takes a few cases that divide differently, and `make acceptance` the others.

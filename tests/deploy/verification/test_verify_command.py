@@ -81,6 +81,7 @@ FAMILIES_AND_FORMATS = {
     "smollm3": "int8-groups",
     "qwen3-moe": "fbgemm",
     "gpt-oss": "mxfp4",
+    "deepseek-v4": None,
     "mixtral": "modelopt-nvfp4",
     "granite-moe": "gptq-shuffled",
     **dict.fromkeys(["glm-4.5", "deepseek-v3", "qwen3.5", "qwen3.5-moe"]),

@@ -85,7 +85,8 @@ def test_speculated(family, tiny, speculation):
     with in_process(model, max_batch_size=5, **settings) as cluster:
         check_answers(cluster, expected)
         assert 0 < cluster.total("drafts_accepted") < cluster.total("drafts_proposed")
-        assert (cluster.total("draft_branches_taken") == 0) == model.architecture.has_state
+        has_only_chains = any(each.kept.is_state or each.kept.is_unpooled for each in model.architecture.keepers)
+        assert (cluster.total("draft_branches_taken") == 0) == has_only_chains
 
 
 def test_a_stream_that_loses_its_worker_goes_on_with_the_same_bits(family):

@@ -59,6 +59,7 @@ def test_four_processes_match_transformers_and_give_a_row_the_bits_of_one_in_any
         ("glm-4.5", "fp8", 1),
         ("gpt-oss", "float16", 2),
         ("deepseek-v3", "fp8", 1),
+        pytest.param("deepseek-v4", "fp8", 3, marks=pytest.mark.acceptance),
         ("qwen3.5", "float16", 3),
         ("nemotron-h", "fp8", 2),
     ],
