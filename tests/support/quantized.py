@@ -197,6 +197,21 @@ FORMATS = {
 FORMATS["fbgemm"] = FORMATS["fp8-channels"][0], {"quant_method": "fbgemm_fp8"}  # the same tensors
 
 
+def mixed_groups(**forms):
+    """One compressed-tensors checkpoint of several forms, by the parts of names that they are for."""
+    groups = {}
+    for part, form in forms.items():
+        settings = FORMATS[form][1]
+        targets = ["Linear"] if part == "others" else [f"re:.*{part}.*"]
+        groups[part] = settings["config_groups"]["group_0"] | {"targets": targets, "format": settings["format"]}
+    writers = {"" if part == "others" else part: FORMATS[form][0] for part, form in forms.items()}
+    return writers, settings | {"format": "mixed-precision", "config_groups": groups}
+
+
+# Keys differ from the queries and values that they share a matmul with, and ups from gates.
+FORMATS["mixed"] = mixed_groups(k_proj="fp8-channels", up_proj="int8-channels", others="nvfp4")
+
+
 def quantize(source, folder, form, spared=SPARED):
     """Writes the quantized copy of a checkpoint. Returns the weights that it stands for.
 
@@ -219,17 +234,6 @@ def quantize(source, folder, form, spared=SPARED):
     save_file(stored, folder / "model.safetensors")
     _declare(folder, settings)
     return {name: tensor.contiguous() for name, tensor in widened.items()}
-
-
-def mixed_groups(**forms):
-    """One compressed-tensors checkpoint of several forms, by the parts of names that they are for."""
-    groups = {}
-    for part, form in forms.items():
-        settings = FORMATS[form][1]
-        targets = ["Linear"] if part == "others" else [f"re:.*{part}.*"]
-        groups[part] = settings["config_groups"]["group_0"] | {"targets": targets, "format": settings["format"]}
-    writers = {"" if part == "others" else part: FORMATS[form][0] for part, form in forms.items()}
-    return writers, settings | {"format": "mixed-precision", "config_groups": groups}
 
 
 def save_quantized_model(folder, form, spared=SPARED, **settings):

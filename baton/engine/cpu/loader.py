@@ -9,7 +9,7 @@ from baton.engine.cpu.kernels.base.vector import WIDTH, seen_by_kernels
 from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.kernels.mixers.attention import Layer
 from baton.engine.cpu.memory import padded, round_up
-from baton.engine.cpu.packing import PackedMatrix, Packer
+from baton.engine.cpu.packing import PackedMatrix, PackedParts, Packer
 from baton.engine.cpu.weight_cache import Record
 from baton.models.architecture import Keeper, Linear, Norm
 from baton.models.caches import Cache, place_of
@@ -75,6 +75,14 @@ class Loader:
             self.packer.pack(map(self.weights.matrix, [linear]), features, columns, edges=own)
             for own in self.addends(edges)
         ]
+
+    def pack_joined(
+        self, joined: Matrix, features: np.ndarray | None = None, columns: np.ndarray | None = None
+    ) -> PackedMatrix | PackedParts:
+        """Pack modules that share a matmul, and may differ in format."""
+        num_features, depth = joined.values.shape
+        features = np.arange(num_features) if features is None else features
+        return self.packer.pack_joined([joined], features, whole(depth) if columns is None else columns)
 
     def pack(
         self, source: Linear | Matrix, features: np.ndarray | None = None, columns: np.ndarray | None = None

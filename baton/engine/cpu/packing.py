@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from baton.errors import StartupError
 from baton.models.adapters import Site
 from baton.models.architecture import Architecture
 from baton.models.formats.dtypes import numpy_dtype
-from baton.models.formats.matrix import MIDDLE_CODE, Matrix, take
+from baton.models.formats.matrix import MIDDLE_CODE, Matrix, MixedMatrix, parts_of_each, take
 
 _PACK_ROWS = 4 * GROUP  # packed at a time, to keep the temporary copies small
 _BY_DTYPE = {
@@ -49,6 +49,23 @@ class PackedMatrix:
     bias: np.ndarray  # [experts * padded features], or empty
     site: Site | None  # if an adapter can change it
     orders: np.ndarray | None = None  # [experts, columns]: the input of each column, if those were sorted by group
+
+    @property
+    def num_features(self) -> int:
+        """Count the features with their padding."""
+        return self.packed.num_groups * GROUP
+
+
+@dataclass(frozen=True)
+class PackedParts:
+    """A `MixedMatrix`, or one for each expert."""
+
+    parts: list[PackedMatrix]
+    places: np.ndarray  # of its padded features, among those of all parts. The place after the last stands for zeros
+
+    @property
+    def num_features(self) -> int:
+        return len(self.places)
 
 
 def rounding_format(config: EngineConfig, model: Architecture) -> formats.Format | None:
@@ -91,7 +108,29 @@ class Packer:
 
     def keep(self, array: np.ndarray) -> np.ndarray:
         """A copy as it is."""
-        return self._recorded(lambda: self._keep(array)).arrays[0]
+        return self._recorded(lambda: self._keep(array, {})).arrays[0]
+
+    def pack_joined(
+        self, matrices: Iterable[Matrix], features: np.ndarray, columns: np.ndarray, count: int = 1
+    ) -> PackedMatrix | PackedParts:
+        """Pack what `Matrix.join` has returned. As in `pack`, no matrix is read if the records are there already."""
+        unread = iter(matrices)
+        read: list[Matrix] = []
+
+        def layout() -> Record:
+            read.append(next(unread))
+            sizes = [len(part.values) for part in read[0].parts] if isinstance(read[0], MixedMatrix) else []
+            return self._keep(_places_among_parts(read[0], features), {"sizes": sizes})
+
+        def parts_at(index: int) -> Iterator[Matrix]:
+            read.extend(unread)
+            yield from parts_of_each(read, index)
+
+        (places,), notes = self._recorded(layout)
+        if not notes["sizes"]:
+            return self.pack(chain(read, unread), features, columns, count)
+        sizes = enumerate(notes["sizes"])
+        return PackedParts([self.pack(parts_at(at), np.arange(size), columns, count) for at, size in sizes], places)
 
     def pack(
         self,
@@ -122,11 +161,11 @@ class Packer:
         self._records.append(next(self._earlier, None) or make())
         return self._records[-1]
 
-    def _keep(self, array: np.ndarray) -> Record:
+    def _keep(self, array: np.ndarray, notes: dict[str, object]) -> Record:
         if self._writer is None:
-            return Record([array.copy()], {})
+            return Record([array.copy()], notes)
         self._writer.append(array)
-        return self._ended(Record([array], {}))
+        return self._ended(Record([array], notes))
 
     def _ended(self, record: Record) -> Record:
         if self._writer:
@@ -147,6 +186,8 @@ class Packer:
         forms: set[object] = set()
         num_filled = 0
         for whole in matrices:
+            if isinstance(whole, MixedMatrix):  # an earlier expert's was not
+                raise StartupError("the experts of one layer are stored in different types")
             if whole.group_ids is not None and not is_sliced:
                 whole, order = _sorted_by_group(whole, columns)
                 orders.append(order)
@@ -207,6 +248,17 @@ class Packer:
             return quantized.ShuffledFourBits()
         by_dtype = _WITH_INT8_INPUTS if takes_int8 else _BY_DTYPE
         return self._rounding or by_dtype[matrix.values.dtype.name]()
+
+
+def _places_among_parts(matrix: Matrix, features: np.ndarray) -> np.ndarray:
+    """Return `PackedParts.places`. Parts of 3 and 2 features lie at 0, 1, 2, 64 and 65, and zeros at 128."""
+    if not isinstance(matrix, MixedMatrix):
+        return np.zeros(0, np.int64)
+    sizes = [len(part.values) for part in matrix.parts]
+    firsts = np.cumsum([0, *(round_up(size, GROUP) for size in sizes)])
+    places = np.concatenate([first + np.arange(size) for first, size in zip(firsts, [*sizes, 1], strict=True)])
+    own: np.ndarray = places[matrix.rows(np.pad(features, (0, -len(features) % GROUP), constant_values=-1)).places]
+    return own
 
 
 def _is_run(columns: np.ndarray) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from baton.engine.cpu.kernels.linear.inputs import (
 from baton.engine.cpu.kernels.linear.quantized import FORMATS
 from baton.engine.cpu.kernels.mixers.attention import Layer
 from baton.engine.cpu.memory import allocate, round_up
-from baton.engine.cpu.packing import PackedMatrix
+from baton.engine.cpu.packing import PackedMatrix, PackedParts
 from baton.models.adapters import Site
 
 _NO_STRIPS = (0, 0, 0)
@@ -158,10 +159,18 @@ class Program:
         self.for_rows(sums.add_up, sums.Adding(addends, self.tree(target.shape[1]), accumulates, how.scale, target))
 
     def multiply(
-        self, inputs: np.ndarray, matrix: PackedMatrix, target: np.ndarray, how: matmul.How, used_count: int = 0
+        self,
+        inputs: np.ndarray,
+        matrix: PackedMatrix | PackedParts,
+        target: np.ndarray,
+        how: matmul.How,
+        used_count: int = 0,
     ) -> None:
         """With a `used_count`, the rows are slots, and each takes its own expert's matrix."""
-        self._multiply(inputs, matrix, target, how, self._narrow(inputs, matrix, self._narrowed()), used_count)
+        if isinstance(matrix, PackedParts):
+            self._multiply_parts(inputs, matrix, target, how, used_count)
+        else:
+            self._multiply(inputs, matrix, target, how, self._narrow(inputs, matrix, self._narrowed()), used_count)
 
     def multiply_sliced(
         self, inputs: np.ndarray, addends: list[PackedMatrix], target: np.ndarray, how: matmul.How
@@ -221,7 +230,7 @@ class Program:
         used_count: int = 0,
     ) -> None:
         packed = matrix.packed
-        gating = how.kind in (matmul.GATE, matmul.SQUARE)
+        rows, strips = self._targets(target, how)
         scales = matrix.scales if isinstance(matrix.scales, matmul.Scales) else None
         strip_scales = matrix.scales if isinstance(matrix.scales, matmul.StripScales) else None
         if matrix.orders is not None:
@@ -238,8 +247,8 @@ class Program:
             bias=matrix.bias,
             used=self.used if used_count else self.used[:0],
             how=how,
-            rows=np.zeros((0, 0), np.float32) if gating else target,
-            strips=target if gating else np.zeros(_NO_STRIPS, self._inputs.input_dtype),
+            rows=rows,
+            strips=strips,
             products=self.buffer("products", (self.num_threads, 2, matmul.ROW_BLOCK, GROUP)),
             expanded=self.buffer("expanded", (self.num_threads, matmul.EXPANDED_BYTES), np.uint8).view(
                 packed.data.dtype
@@ -253,6 +262,24 @@ class Program:
         self._phases.append(
             _Phase(matmul.multiply, arguments, count, unit, packed.num_groups, weights, packed.group_bytes)
         )
+
+    def _multiply_parts(
+        self, inputs: np.ndarray, matrix: PackedParts, target: np.ndarray, how: matmul.How, used_count: int
+    ) -> None:
+        per_row = inputs.shape[1] // self.num_rows
+        *firsts, width = accumulate((part.num_features for part in matrix.parts), initial=0)
+        products = self.floats("products of parts", width + 1, per_row)  # nothing writes the last column
+        for part, first in zip(matrix.parts, firsts, strict=True):
+            self.multiply(inputs, part, products, matmul.How(matmul.STORE, first_column=first), used_count)
+        scratch = self.buffer("one group", (self.num_threads, 1, GROUP))
+        gathering = matmul.Gathering(products, per_row, matrix.places, scratch, how, *self._targets(target, how))
+        self.for_rows(matmul.gather_parts, gathering)
+
+    def _targets(self, target: np.ndarray, how: matmul.How) -> tuple[np.ndarray, np.ndarray]:
+        """Return a product's rows and its strips, one of which is empty."""
+        if how.kind in (matmul.GATE, matmul.SQUARE):
+            return np.zeros((0, 0), np.float32), target
+        return target, np.zeros(_NO_STRIPS, self._inputs.input_dtype)
 
     def _in_order(self, inputs: np.ndarray, orders: np.ndarray, used_count: int) -> np.ndarray:
         """Return a copy whose columns are in the order of each row's matrix."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -14,13 +15,14 @@ from baton.models.adapters import Site
 from baton.models.architecture import Attention, HyperConnection, LatentAttention, Linear, Mixer, Norm
 from baton.models.caches import Cache
 from baton.models.formats.dtypes import FLOAT4, FLOAT8
-from baton.models.formats.matrix import Matrix
+from baton.models.formats.matrix import Matrix, MixedMatrix, parts_of_each
 from baton.models.rope import Rope
 from baton.models.tensors.sharding import Shard
 from baton.models.tensors.slices import addends_of, even_edges, num_slices
 from baton.models.tensors.weights import Weights
 
 _PACKED_ROWS = 64  # at a time, so that the temporary arrays stay in the processor's cache
+_MIXED_DEPTH = 32  # the least that a tile takes
 _FP8_GROUP = 128  # as in DeepSeek V3's training
 _LEAST_FP8_GROUP = 32  # the terms that one instruction of the tensor cores takes
 
@@ -115,10 +117,17 @@ class Share:
         return self._angles[rope]
 
     def weight(self, matrix: Matrix) -> Weight:
+        if isinstance(matrix, MixedMatrix):
+            return self._mixed(matrix, [self.weight(part) for part in matrix.parts])
         if matrix.origins is None:
             return self._weight(matrix)
         self.sites.append(Site(matrix.origins, matrix.first_column + np.arange(matrix.values.shape[1])))
         return self._weight(matrix)._replace(site=len(self.sites) - 1)
+
+    def _mixed(self, matrix: MixedMatrix, parts: list[Weight]) -> Weight:
+        places = np.where(matrix.places < 0, sum(part.num_features for part in parts), matrix.places)
+        zeros = self.like.new_zeros(len(places), _MIXED_DEPTH)
+        return Weight(zeros, parts=tuple(parts), places=self.place(places))
 
     def _weight(self, matrix: Matrix) -> Weight:
         bias = None if matrix.bias is None else self.place(matrix.bias)
@@ -150,7 +159,12 @@ class Share:
     def stack(self, matrices: Iterable[Matrix], count: int) -> Weight:
         """The experts' matrices, one at a time."""
         forms = set()
-        for index, matrix in enumerate(matrices):
+        others = iter(matrices)
+        first = next(others)
+        if isinstance(first, MixedMatrix):
+            experts = [first, *others]
+            return self._mixed(first, [self.stack(parts_of_each(experts, at), count) for at in range(len(first.parts))])
+        for index, matrix in enumerate(chain([first], others)):
             weight = self.weight(matrix)
             forms.add(tuple(each.dtype if isinstance(each, Tensor) else each for each in weight))
             if len(forms) > 1:

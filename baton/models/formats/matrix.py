@@ -1,11 +1,13 @@
 """A linear layer's numbers on their way from a checkpoint to a runner, still in their stored type."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+
+from baton.errors import StartupError
 
 MIDDLE_CODE = 8  # the zero point of four bits that are symmetric
 _BY_FEATURE = ("values", "scales", "zeros", "feature_scales", "bias", "origins")  # the arrays with a row for each
@@ -41,6 +43,8 @@ class Matrix:
         """Their features, one after another."""
         orders = {each.group_ids.tobytes() for each in matrices if each.group_ids is not None}
         if len({matrix.form for matrix in matrices}) > 1 or len(orders) > 1:
+            if any(matrix.scales is not None for matrix in matrices):
+                return MixedMatrix.of(tuple(matrices), np.arange(sum(len(each.values) for each in matrices)))
             matrices = [matrix.widened() for matrix in matrices]
         first = matrices[0]
         return first._each(lambda name: first.concatenate([getattr(each, name) for each in matrices]))
@@ -85,6 +89,40 @@ class Matrix:
         names = [name for name in _BY_FEATURE if getattr(self, name) is not None]
         arrays: dict[str, Any] = {name: make(name) for name in names}
         return replace(self, **arrays)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixedMatrix(Matrix):
+    """Joined matrices that no one kernel can read. Runners multiply by each part, and then gather the products.
+
+    Its own `values` only give its shape. Each part has its own bias and origins.
+    """
+
+    parts: tuple[Matrix, ...]
+    places: np.ndarray  # [features]: where each is among the features of all parts, or -1 for zeros
+
+    @classmethod
+    def of(cls, parts: tuple[Matrix, ...], places: np.ndarray) -> "MixedMatrix":
+        unread = np.broadcast_to(np.float32(0), (len(places), parts[0].values.shape[1]))
+        return cls(unread, parts=parts, places=places)
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        return tuple(part.form for part in self.parts)
+
+    def rows(self, features: np.ndarray) -> "MixedMatrix":
+        return self.of(self.parts, np.where(features < 0, -1, self.places[features]))
+
+    def widened(self) -> Matrix:
+        return Matrix.join([part.widened() for part in self.parts]).rows(self.places)
+
+
+def parts_of_each(experts: Sequence[Matrix], index: int) -> list[Matrix]:
+    """Return the same part of each expert's mixed matrix."""
+    parts = [each.parts[index] for each in experts if isinstance(each, MixedMatrix)]
+    if len(parts) < len(experts):
+        raise StartupError("the experts of one layer are stored in different types")
+    return parts
 
 
 def take(array: np.ndarray, indices: np.ndarray) -> np.ndarray:

@@ -40,7 +40,7 @@ ADAPTERS = {  # by family
     "gemma4-moe": {"target_modules": [*ATTENTION, "gate_proj", "down_proj"]},  # a full layer's k_proj gives values too
     "awq": {},
     "gptq-shuffled": {},
-    "nvfp4": {},
+    "mixed": {},
 }
 
 

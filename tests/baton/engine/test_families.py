@@ -18,7 +18,7 @@ from tests.support.wrappers import WITH_VISION
 TOKENS = random_prompt(random.Random(0), 45)
 QUANTIZED = {
     **{form: (form, {}) for form in FORMATS},
-    **{f"{form}-experts": (form, EXPERTS) for form in ("fp8-blocks", "int4", "awq", "modelopt-nvfp4")},
+    **{f"{form}-experts": (form, EXPERTS) for form in ("fp8-blocks", "int4", "awq", "modelopt-nvfp4", "mixed")},
     "awq-fused": ("awq", {"family": "phi3", "pad_token_id": 0, "num_attention_heads": 4}),
     "gptq-biases": ("gptq", {"attention_bias": True, "mlp_bias": True}),
     "int4-narrow-heads": ("int4", {"num_attention_heads": 8, "head_dim": 12}),

@@ -3,6 +3,7 @@
 import json
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from baton.engine.cpu.packing import Packer
 from baton.errors import StartupError
 from baton.models.architecture import Linear, parts_of
 from baton.models.formats.encodings import Encoding, Float8, Mxfp4Rows, Nvfp4
+from baton.models.formats.matrix import Matrix
 from baton.models.hub import describe
 from baton.models.tensors.sharding import whole_bytes
 from baton.models.tensors.weights import Weights
@@ -87,10 +89,10 @@ def test_compressed_tensors_gives_each_config_group_its_modules(tmp_path):
     assert len(set(encodings_of(check(*save_quantized_model(tmp_path, form))).values())) == 4
 
 
-@pytest.mark.parametrize("settings", [{}, EXPERTS], ids=["dense", "experts"])
-def test_modules_that_share_a_matmul_may_differ_in_format(tmp_path, settings):
-    form = mixed_groups(k_proj="fp8-channels", up_proj="int8-channels", others="nvfp4")
-    check(*save_quantized_model(tmp_path, form, **settings | QUANTIZED_SIZES), layouts=[(2, 1), (8, 1)])
+def test_modules_that_share_a_matmul_keep_their_own_formats(tmp_path, monkeypatch):
+    folder, twin = save_quantized_model(tmp_path, "mixed", **EXPERTS | QUANTIZED_SIZES)
+    monkeypatch.setattr(Matrix, "widened", Mock(side_effect=AssertionError))
+    check(folder, twin, layouts=[(2, 1), (8, 1)])
 
 
 def test_each_expert_and_each_module_may_shuffle_its_groups_in_its_own_way(tmp_path):

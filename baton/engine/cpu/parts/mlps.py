@@ -11,7 +11,7 @@ from baton.engine.cpu.kernels.linear.formats import GROUP
 from baton.engine.cpu.kernels.linear.matmul import How
 from baton.engine.cpu.loader import Loader, PackedNorm, whole
 from baton.engine.cpu.memory import padded, round_up
-from baton.engine.cpu.packing import PackedMatrix
+from baton.engine.cpu.packing import PackedMatrix, PackedParts
 from baton.engine.cpu.program import Program
 from baton.models.architecture import Experts, Mlp, SquaredRelu
 from baton.models.caches import taps_in
@@ -25,14 +25,14 @@ def _padded_slices(edges: list[int]) -> np.ndarray:
     return np.concatenate([shifted(whole(stop - first), first) for first, stop in pairwise(edges)])
 
 
-def _pack_gates_and_ups(mlps: list[Mlp], edges: list[int], loader: Loader) -> PackedMatrix:
+def _pack_gates_and_ups(mlps: list[Mlp], edges: list[int], loader: Loader) -> PackedMatrix | PackedParts:
     """Pack the inner features between these edges. If there are gates, each strip of them is followed by its ups."""
     rows = slice(edges[0], edges[-1])
     features = shifted(_padded_slices(edges), -rows.start).reshape(-1, STRIP)
     if mlps[0].gate:
         features = np.stack([features, shifted(features, rows.stop - rows.start)], axis=1)
     joined = (Matrix.join([loader.weights.matrix(each, rows) for each in mlp.gate_and_up]) for mlp in mlps)
-    return loader.packer.pack(joined, features.ravel(), whole(mlps[0].up.depth), len(mlps))
+    return loader.packer.pack_joined(joined, features.ravel(), whole(mlps[0].up.depth), len(mlps))
 
 
 def _activating(part: Mlp) -> How:
@@ -41,9 +41,9 @@ def _activating(part: Mlp) -> How:
     return How(matmul.GATE, **vars(part.activation))
 
 
-def _num_activations(part: Mlp, gate_up: PackedMatrix) -> int:
+def _num_activations(part: Mlp, gate_up: PackedMatrix | PackedParts) -> int:
     """Count the values that the packed gates and ups give for a row, with their padding."""
-    return gate_up.packed.num_groups * GROUP // len(part.gate_and_up)
+    return gate_up.num_features // len(part.gate_and_up)
 
 
 class PackedMlp:

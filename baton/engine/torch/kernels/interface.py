@@ -46,6 +46,9 @@ class Weight(NamedTuple):
     input_group: int = 0  # if its inputs are rounded to FP8 too, the columns of a row that share a scale
     feature_scales: Tensor | None = None  # [features] of float32, which multiply NVFP4's `scales` in FP8
     group_ids: Tensor | None = None  # [depth] of int32: each column's group, if a group's columns lie apart
+    # Of a `MixedMatrix`, which only `LayerContext` multiplies by. Its `values` are a few columns of zeros.
+    parts: tuple["Weight", ...] = ()
+    places: Tensor | None = None  # [features] of int64, among those of all parts. The place after the last has zeros
 
     @property
     def num_features(self) -> int:

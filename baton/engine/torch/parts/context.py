@@ -9,6 +9,7 @@ from baton.engine.torch.adapters import AdapterSlots, adapter_choices
 from baton.engine.torch.exchange import Exchange, RowShare
 from baton.engine.torch.kernels.batch import Batch
 from baton.engine.torch.kernels.interface import Choices, Gains, Kernels, Parts, Weight
+from baton.models.architecture import Activation, SquaredRelu
 
 
 class LayerContext(NamedTuple):
@@ -24,12 +25,35 @@ class LayerContext(NamedTuple):
         return self.pools[cache][:, :, layer], self.batches[cache]
 
     def project(self, inputs: Tensor, weight: Weight, choices: Choices | None = None) -> Tensor:
+        if weight.parts:
+            return self._of_parts(inputs, weight, choices).to(inputs.dtype)
         return self.kernels.matmul(inputs, weight, None, choices, self.adapted(inputs, weight))
+
+    def gated(
+        self, inputs: Tensor, weight: Weight, activation: Activation | SquaredRelu, choices: Choices | None = None
+    ) -> Tensor:
+        """Return the activations of an MLP, or with `choices` those of each slot's expert."""
+        if weight.parts:  # the kernel adds nothing to their products, and then applies the activation
+            products = self._of_parts(inputs, weight, choices)
+            zeros = inputs.new_zeros(len(products), weight.values.shape[1])
+            return self.kernels.gated_matmul(zeros, Weight(weight.values), activation, None, products)
+        return self.kernels.gated_matmul(inputs, weight, activation, choices, self.adapted(inputs, weight))
 
     def in_float32(self, inputs: Tensor, weight: Weight) -> Tensor:
         """A product that is too sensitive to be rounded."""
+        if weight.parts:
+            return self._of_parts(inputs, weight, None)
         out = inputs.new_empty(len(inputs), weight.num_features, dtype=torch.float32)
         return self.kernels.matmul(inputs, weight, out, None, self.adapted(inputs, weight))
+
+    def _of_parts(self, inputs: Tensor, weight: Weight, choices: Choices | None) -> Tensor:
+        """Multiply by each part of a mixed matrix, and gather the matrix's own products in float32."""
+        assert weight.places is not None
+        num_rows = choices.experts.numel() if choices else len(inputs)
+        products = [inputs.new_zeros(num_rows, part.num_features, dtype=torch.float32) for part in weight.parts]
+        for part, out in zip(weight.parts, products, strict=True):
+            self.kernels.matmul(inputs, part, out, choices, self.adapted(inputs, part))
+        return torch.cat([*products, products[0].new_zeros(num_rows, 1)], 1).index_select(1, weight.places)
 
     def adapted(self, inputs: Tensor, weight: Weight) -> Tensor | None:
         """What the rows' adapters add to a product."""

@@ -31,9 +31,7 @@ class RankMlp:
         self.down = share.sliced(part.down, edges)
 
     def gated(self, inputs: Tensor, step: LayerContext) -> Tensor:
-        return step.kernels.gated_matmul(
-            inputs, self._gate_up, self._activation, None, step.adapted(inputs, self._gate_up)
-        )
+        return step.gated(inputs, self._gate_up, self._activation)
 
     def forward(self, inputs: Tensor, step: LayerContext) -> Parts:
         return step.finish(self.gated(inputs, step), self.down)
@@ -104,5 +102,5 @@ class RankExperts:
         if not self._own:
             assert out is not None
             return out.zero_()
-        gated = kernels.gated_matmul(inputs, self._gate_up, self._activation, choices)
+        gated = step.gated(inputs, self._gate_up, self._activation, choices)
         return kernels.combine(kernels.matmul(gated, self._down, None, choices), choices, self._slices, out)

@@ -104,7 +104,9 @@ def test_quantized_experts_and_kv_have_the_bits_of_one_rank(tmp_path, settings):
     check_layouts(model, kv_dtype="fp8", **settings)
 
 
-@pytest.mark.parametrize("form", ["int4", "int4-channels", "gptq", "mxfp4", "nvfp4", "int8-groups", "gptq-shuffled"])
+@pytest.mark.parametrize(
+    "form", ["int4", "int4-channels", "gptq", "mxfp4", "nvfp4", "int8-groups", "gptq-shuffled", "mixed"]
+)
 def test_quantized_weights_by_int8_have_the_bits_of_one_rank(tmp_path, form):
     check_layouts(describe(save_quantized_model(tmp_path, form, **QUANTIZED_SIZES)[0]), **INT8)
 

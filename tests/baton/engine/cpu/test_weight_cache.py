@@ -28,7 +28,7 @@ def files(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama-biases", "deepseek-v3", "qwen3.5", "nemotron-h", "awq", "mxfp4", "nvfp4", "gptq-shuffled"]
+    "name", ["llama-biases", "deepseek-v3", "qwen3.5", "nemotron-h", "awq", "mxfp4", "mixed", "gptq-shuffled"]
 )
 def test_a_second_worker_packs_nothing_and_has_the_same_bits(tmp_path, files, monkeypatch, name):
     folder = (

@@ -29,7 +29,7 @@ from baton.engine.cpu.kernels.linear.inputs import put_inputs
 from baton.engine.cpu.kernels.linear.lora import NO_SITE, widen
 from baton.engine.cpu.kernels.linear.quantized import FORMATS
 from baton.engine.cpu.kernels.linear.squeeze import expand, first_patch
-from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel
+from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel, rows_of
 from baton.engine.cpu.kernels.sums import carry, path_of
 
 _STRIP_BYTES = 2 * GROUP * STRIP  # of a group, once expanded
@@ -111,6 +111,18 @@ class Product(NamedTuple):
     tree: np.ndarray  # [threads, LEVELS, ROW_BLOCK * GROUP]
     site: int  # for adapters
     narrowed: np.ndarray
+
+
+class Gathering(NamedTuple):
+    """What turns the products of a mixed matrix's parts into the matrix's own."""
+
+    products: np.ndarray  # [rows, the features of all parts]
+    per_row: int  # rows of products for each of the step's
+    places: np.ndarray  # of each feature among those
+    scratch: np.ndarray  # [threads, 1, GROUP]
+    how: How
+    rows: np.ndarray  # the targets are as in `Product`
+    strips: np.ndarray
 
 
 @emitted(types.int64)
@@ -408,3 +420,14 @@ def multiply(given: Any, batch: StepRows, task: Task) -> None:
         rows = first + row, size * (block + 1) // all_blocks - row
         _multiply_group(product, product.scales, rows, expert * num_groups + group, task, batch.adapters)
         _deliver(product.products[task.thread, 0], rows, group, product.how, product.rows, product.strips)
+
+
+@phase_kernel
+def gather_parts(given: Any, batch: StepRows, task: Task) -> None:
+    products, per_row, places, scratch, how, to, strips = given[0]
+    out = scratch[task.thread]
+    for row in range(rows_of(task).start * per_row, rows_of(task).stop * per_row):
+        for group in range(len(places) // GROUP):
+            for feature in range(GROUP):
+                out[0, feature] = products[row, np.uint64(places[group * GROUP + feature])]
+            _deliver(out, (row, 1), group, how, to, strips)

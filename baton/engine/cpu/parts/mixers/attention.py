@@ -38,7 +38,7 @@ class PackedAttention(PackedMixer):
         queries, gates = queries_and_gates(part, weights, shard)
         keys, values = keys_and_values(part, weights, shard)
         qkv = Matrix.join([queries, keys, values, *([gates] if gates else [])])
-        self._qkv = loader.pack(qkv, features, loader.residual_columns(part.query.depth))
+        self._qkv = loader.pack_joined(qkv, features, loader.residual_columns(part.query.depth))
         self._out = loader.pack_sliced(part.out, order_of_heads([of_outputs] * part.num_heads, part.value_dim))
         self._sinks = weights.vector(part.sinks)[shard.of(part.num_heads)] if part.sinks else None
         kv_scales = weights.kv_scales(part.kv_scales)

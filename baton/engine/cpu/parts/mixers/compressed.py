@@ -12,7 +12,7 @@ from baton.engine.cpu.kernels.mixers import compressed
 from baton.engine.cpu.kernels.mixers.entries import TASK_HEADS
 from baton.engine.cpu.loader import Loader, PackedNorm, whole
 from baton.engine.cpu.memory import padded, round_up
-from baton.engine.cpu.packing import PackedMatrix
+from baton.engine.cpu.packing import PackedMatrix, PackedParts
 from baton.engine.cpu.parts.mixers.base import PackedMixer
 from baton.engine.cpu.parts.mixers.indexer import dots_in, softmax_in, write_choice
 from baton.engine.cpu.program import Program
@@ -21,8 +21,8 @@ from baton.models.rope import Rope
 from baton.models.tensors.arranging import out_down_by_group, places, values_and_gates
 
 
-def _product(program: Program, name: str, inputs: np.ndarray, matrix: PackedMatrix) -> np.ndarray:
-    rows = program.floats(name, matrix.packed.num_groups * GROUP)
+def _product(program: Program, name: str, inputs: np.ndarray, matrix: PackedMatrix | PackedParts) -> np.ndarray:
+    rows = program.floats(name, matrix.num_features)
     program.multiply(inputs, matrix, rows, How(matmul.STORE))
     return rows
 
@@ -44,7 +44,7 @@ class PackedCompressor:
         self.stride = unpooled.stride
         self.entries = loader.layer(part)
         self._unpooled = loader.layer(unpooled)
-        self._matrix = loader.pack(
+        self._matrix = loader.pack_joined(
             values_and_gates(unpooled, loader.weights), places(unpooled.num_parts, part.size, STRIP)
         )
         self._turning = _turning_after(part.norm, rope, loader)

@@ -20,8 +20,8 @@ class PackedRecurrent(PackedMixer):
         self._part = part
         weights = RecurrentWeights.of(part, loader.weights, loader.shard)
         self._width = len(weights.features)
-        self._projection = loader.pack(weights.projection, weights.features)
-        self._controls = loader.pack(weights.controls)
+        self._projection = loader.pack_joined(weights.projection, weights.features)
+        self._controls = loader.pack_joined(weights.controls)
         self._vectors = weights.columns, weights.taps, weights.scalars
         self._gains = weights.gains
         self._out = loader.pack_sliced(part.out, places(part.num_value_heads, part.value_dim, STRIP))
