@@ -27,7 +27,7 @@ import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from typing import ClassVar, Literal
@@ -350,10 +350,14 @@ def blocks_within(
 ) -> int:
     """Return the largest `kv_blocks` with which all of a worker's pools fit into `num_bytes`."""
 
-    def all_bytes(kv_blocks: int) -> int:
+    def all_caches(kv_blocks: int) -> tuple[Cache, ...]:
         sized = config.with_blocks(kv_blocks)
-        caches = caches_of(model, sized) + (caches_of(draft, sized, is_draft=True) if draft else ())
-        return sum(pool_bytes(cache, config) for cache in caches)
+        return caches_of(model, sized) + (caches_of(draft, sized, is_draft=True) if draft else ())
+
+    block_bytes = [pool_bytes(replace(cache, num_blocks=1), config) for cache in all_caches(1)]
+
+    def all_bytes(kv_blocks: int) -> int:
+        return sum(cache.num_blocks * each for cache, each in zip(all_caches(kv_blocks), block_bytes, strict=True))
 
     return bisect_right(range(1, 2**31), num_bytes, key=all_bytes)
 

@@ -7,7 +7,7 @@ it is within a stage. So stages change no bit.
 from dataclasses import dataclass, replace
 
 from baton.config.options import OptionError
-from baton.models.architecture import Architecture, LatentAttention, Mixer, Tap, keepers_of
+from baton.models.architecture import Architecture, LatentAttention, Mixer, Tap
 from baton.models.caches import Cache
 
 
@@ -42,9 +42,8 @@ class Stage:
     def layers(self, model: Architecture, cache: Cache) -> list[int]:
         """Return which of a cache's layers it keeps. A tap lies with the branch that follows it, or with the head."""
         branches = self.branches(model)
-        indices = {keeper: index for index, branch in enumerate(model.branches) for keeper in keepers_of(branch.body)}
         places = [
-            min(layer.branch, len(model.branches) - 1) if isinstance(layer, Tap) else indices[layer]
+            min(layer.branch, len(model.branches) - 1) if isinstance(layer, Tap) else model.branch_indices[layer]
             for layer in cache.layers
         ]
         return [index for index, place in enumerate(places) if place in branches]

@@ -162,3 +162,9 @@ class Architecture:
     def keepers(self) -> tuple[Keeper, ...]:
         """The mixers, each followed by those of its inner parts that have a cache of their own."""
         return tuple(keepers_of(self.mixers))
+
+    @cached_property
+    def branch_indices(self) -> dict[Keeper, int]:
+        """For each of the `keepers`, the index of its branch."""
+        bodies = enumerate(branch.body for branch in self.branches)
+        return {keeper: index for index, body in bodies if isinstance(body, Mixer) for keeper in keepers_of(body)}
