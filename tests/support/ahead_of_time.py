@@ -95,7 +95,7 @@ def call_compressed_attention(batch, kv_dtype=torch.float16, num_heads=64):
 
 
 def call_other_formats(dtype=torch.bfloat16):
-    """NVFP4, int8 and shuffled groups: gated, sliced and as experts, at DeepSeek V3's widths."""
+    """NVFP4, MXFP4, int8 and shuffled groups: gated, sliced and as experts, at DeepSeek V3's widths."""
     floats = torch.empty(1)
     ids = torch.empty(1, dtype=torch.int32)
     packed, sizes = pack([], [Paging(16, 16)], 1)
@@ -104,6 +104,7 @@ def call_other_formats(dtype=torch.bfloat16):
     def weights(*shape):
         codes = torch.empty(*shape[:-1], shape[-1] // 2, dtype=torch.uint8)
         yield Weight(codes, floats.to(torch.float8_e4m3fn), None, 16, is_float4=True, feature_scales=floats)
+        yield Weight(codes, floats.to(torch.uint8), None, 32, is_float4=True)
         yield Weight(torch.empty(shape, dtype=torch.int8), floats.to(dtype), None, 128)
         yield Weight(codes, floats.half(), codes, 128, group_ids=ids)
 
@@ -164,7 +165,9 @@ def call_every_kernel(dtype=torch.bfloat16):
     by_channel = Weight(empty(4096, 704, dtype=torch.float8_e4m3fn), floats, None, 704)
     for weight in (by_channel, by_channel._replace(group_size=16)):
         cuda.matmul(empty(32, 704), weight)
-    float4 = Weight(empty(16, 5760, 1440, dtype=torch.uint8), empty(1), None, 32, floats, is_float4=True)
+    float4 = Weight(
+        empty(16, 5760, 1440, dtype=torch.uint8), empty(1, dtype=torch.uint8), None, 32, floats, is_float4=True
+    )
     cuda.gated_matmul(empty(512, 2880), float4, Activation(1.7, limit=7.0, up_offset=1.0), choices)
     cuda.combine(outputs, choices, eight_slices(2))
     cuda.sliced_matmul(empty(512, 4096), Weight(empty(4096, 4096), slices=eight_slices(512)))

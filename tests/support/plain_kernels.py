@@ -456,7 +456,9 @@ def _widened(weight: Weight, inputs: Tensor) -> Tensor:
     groups = torch.arange(inputs.shape[1], device=values.device) // weight.group_size
     if weight.group_ids is not None:
         groups = weight.group_ids.long()
-    scales = weight.scales if weight.feature_scales is None else weight.scales.float() * weight.feature_scales
+    scales = (weight.scales.float() - 127).exp2() if weight.scales.dtype == torch.uint8 else weight.scales.float()
+    if weight.feature_scales is not None:
+        scales = scales * weight.feature_scales
     if values.dtype == torch.uint8:
         codes = torch.stack([values & 0xF, values >> 4], -1).flatten(1)[:, : inputs.shape[1]]
         if weight.is_float4:

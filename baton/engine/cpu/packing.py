@@ -352,7 +352,9 @@ def _scales(
 ) -> Scales | StripScales:
     form = quantized.FORMATS[packed.data.dtype.name]
     weight_bytes = runs[-1] * form.strip_bytes
-    scales = seen_by_kernels(memory[weight_bytes:].view(numpy_dtype(dtype)))
+    scales = memory[weight_bytes:]
+    if dtype != "uint8":
+        scales = seen_by_kernels(scales.view(numpy_dtype(dtype)))
     zeros = memory[weight_bytes + GROUP * scales.itemsize * num_scales :]
     if not form.factors:
         of_strips = group_ids.reshape(-1, STRIP) if len(group_ids) else np.repeat(np.arange(num_scales), np.diff(runs))

@@ -160,6 +160,7 @@ class _FourBits(Encoding):
     title: ClassVar[str] = "int4"
     stackable: ClassVar[tuple[str, ...]] = ()
     takes_int8: ClassVar[bool] = True
+    scale_bytes: ClassVar[int] = 2
     group_ids_name: ClassVar[str] = ""  # of the tensor that has each column's group
 
     group_size: int
@@ -176,8 +177,8 @@ class _FourBits(Encoding):
         has_zeros = any("zero" in name for name in self.tensors(shape))
         if self.is_shuffled:  # every slice has columns of all groups
             num_scales = num_slices * _num_scales(shape, self.group_size, 1)
-            return math.prod(shape) / 2 + (2 + has_zeros) * num_scales + 4 * shape[1]
-        return math.prod(shape) / 2 + (2 + has_zeros) * _num_scales(shape, self.group_size, num_slices)
+            return math.prod(shape) / 2 + (self.scale_bytes + has_zeros) * num_scales + 4 * shape[1]
+        return math.prod(shape) / 2 + (self.scale_bytes + has_zeros) * _num_scales(shape, self.group_size, num_slices)
 
     def _codes(self, tensors: Tensors, rows: slice, columns: slice) -> np.ndarray:
         raise NotImplementedError
@@ -273,6 +274,7 @@ class Mxfp4(_FourBits):
 
     title: ClassVar[str] = "MXFP4"
     stackable = ("blocks", "scales")
+    scale_bytes = 1
 
     group_size: int = 32
 
@@ -289,12 +291,14 @@ class Mxfp4(_FourBits):
         return unpack_bytes(blocks.reshape(len(blocks), -1), columns).view(numpy_dtype(FLOAT4))
 
     def _groups(self, tensors: Tensors, shape: Shape, rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
-        return _powers_of_two(tensors["scales"][rows]), None
+        return tensors["scales"][rows], None
 
 
 @dataclass(frozen=True)
 class _Float4Rows(_FourBits):
     """Floats of four bits (e2m1), whose rows are bytes with two columns each. Every group is whole."""
+
+    scale_bytes = 1
 
     weight_name: str
 
@@ -324,7 +328,7 @@ class Mxfp4Rows(_Float4Rows):
         return self._pairs(shape) | {self.scale_name: scales}
 
     def _groups(self, tensors: Tensors, shape: Shape, rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
-        return _powers_of_two(tensors[self.scale_name][rows]), None
+        return tensors[self.scale_name][rows].view(np.uint8), None
 
 
 @dataclass(frozen=True)
@@ -354,7 +358,7 @@ class Nvfp4(_Float4Rows):
         return replace(matrix, feature_scales=np.full(len(matrix.values), scale, np.float32))
 
     def held_bytes(self, shape: Shape, float_bytes: float, num_slices: int = 1) -> float:
-        return math.prod(shape) / 2 + _num_scales(shape, self.group_size, num_slices) + 4 * shape[0] * num_slices
+        return super().held_bytes(shape, float_bytes, num_slices) + 4 * shape[0] * num_slices
 
     def _groups(self, tensors: Tensors, shape: Shape, rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
         scales = tensors["weight_scale"][rows]
@@ -365,11 +369,6 @@ class Nvfp4(_Float4Rows):
 def _check_numbers(float8s: np.ndarray, what: str) -> None:
     if (float8s.view(np.uint8) & 0x7F == 0x7F).any():  # the kernels would take it for 480
         raise StartupError(f"has {what} that are not numbers")
-
-
-def _powers_of_two(exponents: np.ndarray) -> np.ndarray:
-    """Turn bytes of e8m0 into bfloat16s, whose exponents have the same bias."""
-    return (exponents.view(np.uint8).astype(np.uint16) << 7).view(numpy_dtype("bfloat16"))
 
 
 def _count(size: int, each: int) -> int:

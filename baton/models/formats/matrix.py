@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from baton.errors import StartupError
+from baton.models.formats.dtypes import POWER_OF_TWO, numpy_dtype
 
 MIDDLE_CODE = 8  # the zero point of four bits that are symmetric
 _BY_FEATURE = ("values", "scales", "zeros", "feature_scales", "bias", "origins")  # the arrays with a row for each
@@ -18,7 +19,7 @@ class Matrix:
     """A weight is (value - zero) * scale, with a zero and a scale for each feature and `group_size` columns."""
 
     values: np.ndarray  # [features, depth]: floats of 32 down to 4 bits, int8, or codes of four bits in a uint8 each
-    scales: np.ndarray | None = None  # [features, groups]
+    scales: np.ndarray | None = None  # [features, groups] of floats; or of uint8, which stand for 2 ** (scale - 127)
     zeros: np.ndarray | None = None  # [features, groups] of uint8; only codes have them, and only if asymmetric
     group_size: int = 0
     bias: np.ndarray | None = None  # [features]
@@ -78,7 +79,8 @@ class Matrix:
             groups = np.arange(weights.shape[1]) // self.group_size if self.group_ids is None else self.group_ids
             if self.has_codes:
                 weights -= MIDDLE_CODE if self.zeros is None else self.zeros[:, groups]
-            scales = self.scales.astype(np.float32)
+            are_exponents = self.scales.dtype == np.uint8
+            scales = (self.scales.view(numpy_dtype(POWER_OF_TWO)) if are_exponents else self.scales).astype(np.float32)
             if self.feature_scales is not None:
                 scales *= self.feature_scales[:, None]
             weights *= scales[:, groups]

@@ -36,7 +36,7 @@ class Weight(NamedTuple):
     """A `Matrix` on the device, or one for each expert along a first axis. Kernels widen it to the inputs' dtype."""
 
     values: Tensor  # [features, depth] of floats, FP8 or int8; or of uint8 with two codes each, the first low
-    scales: Tensor | None = None  # [groups, features]
+    scales: Tensor | None = None  # [groups, features], of the types that `Matrix` has
     zeros: Tensor | None = None  # [groups, features] of uint8
     group_size: int = 0
     bias: Tensor | None = None  # [features] of float32

@@ -77,7 +77,7 @@ def quantized(kind, rng):
         values[0] = 127
         return Matrix(values, rng.normal(0, 0.001, (FEATURES, DEPTH // 128)).astype(ml_dtypes.bfloat16), None, 128)
     if kind == "mxfp4":
-        scales = (2.0 ** rng.integers(-9, -3, (FEATURES, DEPTH // 32))).astype(ml_dtypes.bfloat16)
+        scales = rng.integers(127 - 9, 127 - 3, (FEATURES, DEPTH // 32), dtype=np.uint8)
         return Matrix(codes.view(ml_dtypes.float4_e2m1fn), scales, None, 32)
     scales = rng.normal(0, 0.01, (FEATURES, DEPTH // 128)).astype(np.float16)
     return Matrix(codes, scales, rng.integers(16, size=scales.shape, dtype=np.uint8) if kind == "zeros" else None, 128)

@@ -51,9 +51,9 @@ def test_the_compiler_gives_each_sum_one_order_at_every_degree(capability, share
 
 @pytest.mark.acceptance
 @pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 166_912), (90, 232_448)])
-def test_nvfp4_int8_and_shuffled_groups_fit_the_shared_memory_and_the_registers(capability, shared_bytes):
+def test_float4_int8_and_shuffled_groups_fit_the_shared_memory_and_the_registers(capability, shared_bytes):
     matmuls = [each[1:] for each in compile_for(capability, shared_bytes, "formats") if each[0] == "_matmul"]
-    assert len(matmuls) >= 18
+    assert len(matmuls) >= 24
     assert [(shared, spilled) for shared, spilled in matmuls if shared > shared_bytes or spilled] == []
 
 

@@ -72,12 +72,14 @@ def random_weight(kind, *shape, dtype, group_size=48):
             torch.randint(-128, 128, shape, dtype=torch.int8, device=DEVICE), scales / 64, None, group_size, bias
         )
     codes = torch.randint(256, (*experts, num_features, -(-depth // 2)), dtype=torch.uint8, device=DEVICE)
+    if kind == "float4":
+        return Weight(codes, torch.randint_like(scales, 119, 123, dtype=torch.uint8), None, group_size, bias, True)
     if kind == "nvfp4":
         in_fp8 = (100 * scales).to(torch.float8_e4m3fn)
         return Weight(codes, in_fp8, None, group_size, bias, True, feature_scales=normal(*experts, num_features) / 300)
     zeros = torch.randint_like(scales, 16, dtype=torch.uint8) if kind in ("int4", "shuffled") else None
     group_ids = (normal(*experts, depth).argsort() // group_size).int() if kind == "shuffled" else None
-    return Weight(codes, (scales / 8).half(), zeros, group_size, bias, kind == "float4", group_ids=group_ids)
+    return Weight(codes, (scales / 8).half(), zeros, group_size, bias, group_ids=group_ids)
 
 
 @each_dtype

@@ -20,7 +20,7 @@ from baton.engine.cpu.kernels.base.dots import (
     halves_of,
     strip_dots,
 )
-from baton.engine.cpu.kernels.base.jit import I8, I32, I64, Array
+from baton.engine.cpu.kernels.base.jit import F32, I8, I32, I64, Array
 from baton.engine.cpu.kernels.base.tiles import (
     LANES,
     LINE_BYTES,
@@ -35,6 +35,7 @@ from baton.engine.cpu.kernels.base.tiles import (
 from baton.engine.cpu.kernels.base.vector import (
     FLOAT16,
     broadcast,
+    constant,
     multiply_add,
     prefetch_line,
     read,
@@ -45,6 +46,14 @@ from baton.engine.cpu.kernels.linear.inputs import INT8, INT8_WIDTH, SCALE_AT, S
 from baton.models.formats.matrix import Matrix
 
 GROUP = 64
+
+
+def read_scales(b: ir.IRBuilder, pointer: ir.Value, dtype: str, lanes: int) -> ir.Value:
+    """Scales of one byte are the exponents of float32s."""
+    if dtype != "uint8":
+        return read_floats(b, pointer, dtype, lanes)
+    exponents = b.zext(read(b, pointer, ir.VectorType(I8, lanes)), ir.VectorType(I32, lanes))
+    return b.bitcast(b.shl(exponents, constant(I32, lanes, 23)), ir.VectorType(F32, lanes))
 
 
 @dataclass(frozen=True)
@@ -66,7 +75,8 @@ class TileScales:
         num_features = tile.num_panels * PANEL
         for line in range(0, num_features * np.dtype(array.dtype).itemsize if prefetches else 0, LINE_BYTES):
             prefetch_line(b, shift(b, shift(b, first, self.ahead_bytes), line))
-        return [read_floats(b, b.gep(first, [I64(at)]), array.dtype, LANES) for at in range(0, num_features, LANES)]
+        reader = read_scales if array is self.scales else read_floats
+        return [reader(b, b.gep(first, [I64(at)]), array.dtype, LANES) for at in range(0, num_features, LANES)]
 
 
 @dataclass(frozen=True)

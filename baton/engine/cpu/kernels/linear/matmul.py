@@ -23,8 +23,9 @@ from baton.engine.cpu.kernels.base.vector import (
     shift,
     splat,
     store,
+    vector,
 )
-from baton.engine.cpu.kernels.linear.formats import GROUP, Format, TileOperands, TileScales
+from baton.engine.cpu.kernels.linear.formats import GROUP, Format, TileOperands, TileScales, read_scales
 from baton.engine.cpu.kernels.linear.inputs import put_inputs
 from baton.engine.cpu.kernels.linear.lora import NO_SITE, widen
 from baton.engine.cpu.kernels.linear.quantized import FORMATS
@@ -143,6 +144,11 @@ def _scale_bytes(b: ir.IRBuilder, weights: Array) -> ir.Value:
 @emitted(types.int64)
 def _is_squeezable(b: ir.IRBuilder, weights: Array) -> ir.Value:
     return I64(int(FORMATS[weights.dtype].squeezable))
+
+
+@emitted(vector)
+def _load_scales(b: ir.IRBuilder, scales: Array, index: ir.Value) -> ir.Value:
+    return read_scales(b, scales.at(index), scales.dtype, WIDTH)
 
 
 @emitted(types.void)
@@ -305,7 +311,7 @@ def _multiply_scaled(
             _prefetch(task.ahead + weight_bytes + run * tail_share + at)
         for at in range(0, GROUP, WIDTH):
             place = run * GROUP + at
-            scale = load(scaling.scales, first_scale + place)
+            scale = _load_scales(scaling.scales, first_scale + place)
             zero = load(scaling.zeros, offset + place) if len(scaling.zeros) else splat(scaling.zero)
             factor = load(scaling.factors, at)
             for row in range(num_rows):

@@ -90,7 +90,9 @@ def _widened(
         at = weight + features * depth + steps
         stored = tl.load(at) if EVEN else tl.load(at, steps < stop, 0)
         values = stored.to(tl.float32) if INT8 else float8.widen(stored).to(tl.float32)
-    if feature_scales is None:
+    if scales.dtype.element_ty == tl.uint8:  # the exponents of powers of two
+        factors = (tl.load(scales + groups).to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    elif feature_scales is None:
         factors = tl.load(scales + groups).to(tl.float32)
     else:
         factors = float8.widen(tl.load(scales + groups)).to(tl.float32) * tl.load(feature_scales + features)
