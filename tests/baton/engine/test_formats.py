@@ -216,7 +216,7 @@ def test_random_weights_come_in_these_formats_too(tmp_path, form):
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_what_the_library_itself_writes(tmp_path, recipe, names):
-    """These need `nvidia-modelopt` or `gptqmodel`, which the dev extra leaves out for their size."""
+    """These need `nvidia-modelopt` or `gptqmodel`, which the dev extra leaves out."""
     sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_attention_heads": 8}
     folder, twin = written_by(recipe, save_tiny_model(tmp_path / "floats", **sizes), tmp_path)
     model = check(folder, twin, layouts=[(2, 1), (8, 1)])

@@ -273,6 +273,18 @@ def test_the_kernels_for_other_processors_give_the_same_bits(tiny, tmp_path, pro
     cases += [(save_tiny_model(tmp_path / name, **FAMILIES[name]), {}) for name in ("qwen3.5", "nemotron-h")]
     if "avx2" in features:
         cases += [(folders["awq"], INT8), (folders["mxfp4"], INT8), (tiny.name, INT8 | {"quantization": "int8"})]
+    check_on_other_processor(cases, processor, features, tmp_path)
+
+
+@pytest.mark.acceptance
+@pytest.mark.skipif(not HAS_INT8, reason="needs AVX2")
+def test_nvfp4_int8_and_shuffled_groups_have_the_same_bits_with_avx2(tmp_path):
+    folders = {form: save_quantized_model(tmp_path / form, form)[0] for form in ("mixed", "gptq-shuffled")}
+    cases = [(folders["mixed"], {}), (folders["mixed"], INT8), (folders["gptq-shuffled"], INT8)]
+    check_on_other_processor(cases, "haswell", f"{_AVX},+avx2", tmp_path)
+
+
+def check_on_other_processor(cases, processor, features, tmp_path):
     target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
     command = [sys.executable, "-c", _OTHER_TARGET, tmp_path / "logits.npy", json.dumps(cases)]
     subprocess.run(command, env=os.environ | target, check=True)
