@@ -60,7 +60,7 @@ def test_the_layouts_are_those_that_a_start_accepts(tmp_path, monkeypatch):
     lines = inspect(tmp_path, LLAMA_70B).stdout.splitlines()
     rows = [line.split() for line in lines if re.match(r" +\d", line)]
     shown = {(int(row[1]), int(row[2])): dict(zip(GPU_BYTES, row[3:], strict=True)) for row in rows}
-    assert (1, 1) not in shown
+    assert shown[1, 1]["H100"] == "-"  # its 85 GB are less than the weights
     assert shown[2, 1]["L40S"] == "-" != shown[2, 1]["H200"]
     model = hub.configured_architecture(tmp_path)
     for (degree, num_stages), cells in shown.items():
