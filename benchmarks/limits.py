@@ -1,6 +1,7 @@
 """The share of this machine's limits that prefill and decode reach, on the compiled model alone.
 
-Its arguments are models, by default SmolLM2-135M. A folder without weights gets random ones.
+Its arguments are models, by default SmolLM2-135M. A folder without weights gets random ones. The names in
+`shapes.py` stand for a few layers of large models.
 """
 
 import os
@@ -23,19 +24,24 @@ from baton.engine.cpu.memory import allocate
 from baton.engine.cpu.runner import CpuRunner
 from baton.engine.loading import size_pool
 from baton.engine.runner import Chunk
-from baton.models.architecture import Architecture, Attention, DeltaNet, Experts, Linear, Recurrent, parts_of
+from baton.models.architecture import (
+    EntryIndexer,
+    Indexer,
+    parts_of,
+)
 from baton.models.caches import caches_of
 from baton.models.hub import describe
-from baton.models.tensors.sharding import whole_bytes
 from baton.models.tensors.weights import Weights
 from baton.worker.cores import Cores
 from baton.worker.resources import available_cores
 from benchmarks.common import in_turns, seconds
+from benchmarks.shapes import SHAPES, shaped_like
+from benchmarks.work import prompt_flops, step_bytes
 
 ROUNDS = 100_000_000
 CHAINS = 14  # enough to hide the latency of the slowest instruction, and few enough for AVX2's registers
-PROMPT = 1024
-SQUEEZED_BYTES = 1.5
+LENGTHS = (1024, 192)  # of the prompt, and of the sequence that decodes
+SPARSE_LENGTHS = (4096, 4000)  # so that an indexer drops keys
 
 
 @emitted(types.void)
@@ -85,45 +91,26 @@ def read_all(values: np.ndarray) -> np.ndarray:
     return out
 
 
-def work_of_a_token(model: Architecture, length: int) -> tuple[float, float]:
-    """The operations for one token of a prompt of this length, and the bytes that decoding one reads."""
-    mixtures = parts_of(model, Experts)
-    uses = {linear: each.routing.top_k for each in mixtures for linear in parts_of(each.template, Linear)}
-    linears = {linear: uses.get(linear, 1) for linear in parts_of(model.branches, Linear)}
-    # Past the last write to the cache, a prompt's tokens are not computed.
-    skipped = {model.mixers[-1].out, *parts_of(model.branches[-1], Linear)}
-    flops = sum(2.0 * count * each.features * each.depth for each, count in linears.items() if each not in skipped)
-    num_bytes = sum(
-        count * whole_bytes(linear, SQUEEZED_BYTES) for linear, count in (linears | {model.head: 1}).items()
-    )
-    for mixer in model.mixers:
-        if isinstance(mixer, Recurrent):
-            flops += (6 if isinstance(mixer, DeltaNet) else 4) * mixer.value.features * mixer.key_dim
-            num_bytes += 4 * mixer.value.features * mixer.key_dim
-        elif mixer != model.mixers[-1]:
-            sizes = 2 * mixer.head_dim if isinstance(mixer, Attention) else mixer.latent.features + mixer.latent_dim
-            flops += 2 * mixer.num_heads * sizes * np.minimum(np.arange(length), mixer.kept.reach).mean()
-    return flops, num_bytes
-
-
 def measure(name: str) -> None:
     has_weights = not Path(name).is_dir() or any(Path(name).glob("*.safetensors"))
-    model = describe(name, has_weights)
+    model = shaped_like(name) if name in SHAPES else describe(name, has_weights)
     cores = available_cores()
     size = model.architecture
-    config = size_pool(EngineConfig(device="cpu", kv_blocks=64, max_model_len=PROMPT), model)
+    is_sparse = any(parts_of(size, Indexer)) or any(parts_of(size, EntryIndexer))
+    prompt_length, decoded_length = SPARSE_LENGTHS if is_sparse else LENGTHS
+    config = EngineConfig(device="cpu", max_model_len=prompt_length)
+    config = size_pool(config.with_blocks(config.blocks_for(prompt_length)), model)
     in_bfloat16 = config.compute_dtype == "bfloat16"
     runner = CpuRunner(Weights(model), config, Cores(cores), caches_of(size, config))
-    flops, num_bytes = work_of_a_token(size, PROMPT)
-    memory = allocate((int(num_bytes) // LINE_BYTES * LINE_BYTES,), np.uint8)
+    memory = allocate((int(step_bytes(size, decoded_length)) // LINE_BYTES * LINE_BYTES,), np.uint8)
     memory[:] = np.frombuffer(os.urandom(len(memory)), np.uint8) & 0x3F | 1
-    blocks = [list(range(cache.blocks_for(PROMPT))) for cache in runner.caches]
+    blocks = [(np.arange(each.blocks_for(prompt_length)) % each.num_blocks).tolist() for each in runner.caches]
     pool = ThreadPoolExecutor(cores)
 
     def prefill() -> None:
-        for start in range(0, PROMPT, config.token_budget):
-            stop = min(start + config.token_budget, PROMPT)
-            runner.forward([Chunk(list(range(start, stop)), start, blocks, int(stop == PROMPT))])
+        for start in range(0, prompt_length, config.token_budget):
+            stop = min(start + config.token_budget, prompt_length)
+            runner.forward([Chunk(list(range(start, stop)), start, blocks, int(stop == prompt_length))])
 
     def on_all_cores(function: numba.core.dispatcher.Dispatcher, parts: list[np.ndarray]) -> float:
         return seconds(lambda: list(pool.map(function, parts)))
@@ -133,17 +120,15 @@ def measure(name: str) -> None:
         3, partial(on_all_cores, multiply_pairs if in_bfloat16 else multiply, zeros), partial(seconds, prefill)
     )
     peak = (4 if in_bfloat16 else 2) * cores * ROUNDS * CHAINS * LANES / peak_s / 1e9
-    reached = PROMPT * flops / prefill_s / 1e9
+    reached = prompt_flops(size, prompt_length) / prefill_s / 1e9
     dtype = "bfloat16" if in_bfloat16 else "float32"
     print(f"{name}\n  prefill: {reached:.0f} GFLOP/s, {reached / peak:.0%} of the limit of {peak:.0f} in {dtype}")
-    step = partial(runner.forward, [Chunk([5], 192, blocks, 1)])
+    step = partial(runner.forward, [Chunk([5], decoded_length, blocks, 1)])
     read_s, step_s = in_turns(
         51, partial(on_all_cores, read_all, np.array_split(memory, cores)), partial(seconds, step)
     )
     bandwidth = memory.nbytes / read_s / 1e9
-    print(
-        f"  decode: {1e3 * step_s:.1f} ms a step, {read_s / step_s:.0%} of reading its weights at {bandwidth:.0f} GB/s"
-    )
+    print(f"  decode: {1e3 * step_s:.1f} ms a step, {read_s / step_s:.0%} of reading its bytes at {bandwidth:.0f} GB/s")
     runner.close()
 
 
