@@ -261,7 +261,7 @@ class UnpooledPolicy(WindowPolicy):
         assert config.kv_blocks
         span = math.lcm(config.block_size, kept.stride)
         by_tokens = config.kv_blocks * config.block_size // _TOKENS_PER_UNPOOLED
-        num_sequences = max(min(by_tokens, config.max_batch_size), _MIN_STATES)
+        num_sequences = max(min(by_tokens, config.max_batch_size), _WINDOW_SEQUENCES)
         per_sequence = 3 if kept.reach else 1  # an overlap takes the block before, and one for the prefix cache
         for_prompts = -(-config.token_budget // span)
         return span, min(num_sequences * per_sequence + for_prompts, config.kv_blocks)
