@@ -18,7 +18,7 @@ from baton.engine.devices import choose_device, count_gpus
 from baton.errors import BatonError, InvalidRequestError, StartupError
 from baton.llm import LLM
 from baton.models.architecture import Architecture
-from baton.models.caches import Cache, caches_of
+from baton.models.caches import Cache, blocks_within, caches_of
 from baton.models.tensors.sharding import rank_block_bytes
 from baton.worker.loaders import describe_model
 from baton.worker.resources import available_cores
@@ -96,8 +96,14 @@ class _Stopwatch:
         self._keys = count()
         with Admin(llm.grpc_address) as admin:
             figures = admin.status()["workers"][0]
-        kinds = [cache.kind for cache in caches_of(architecture, engine.with_blocks(1))]
-        kv_blocks = figures.get(f"{kinds[0]}_blocks", figures["blocks"]) // kinds.count(kinds[0])  # they count by kind
+        kind = caches_of(architecture, engine.with_blocks(1))[0].kind
+
+        def counted_blocks(cache: Cache, _: EngineConfig) -> int:
+            """A worker adds up the pools of one kind, which may differ in size."""
+            return cache.num_blocks if cache.kind == kind else 0
+
+        reported = figures.get(f"{kind}_blocks", figures["blocks"])
+        kv_blocks = blocks_within(architecture, None, engine, counted_blocks, reported)
         caches = caches_of(architecture, engine.with_blocks(kv_blocks))
         self._caches: tuple[Cache, ...] = tuple(replace(cache, layers=()) for cache in caches)
 
