@@ -270,7 +270,7 @@ def test_the_kernels_for_other_processors_give_the_same_bits(tiny, tmp_path, pro
         pytest.skip("this processor cannot run those kernels")
     folders = {form: save_quantized_model(tmp_path / form, form)[0] for form in ("fp8-blocks", "awq", "mxfp4")}
     cases = [(tiny.name, {}), (tiny.name, BFLOAT16), (folders["fp8-blocks"], {}), (folders["awq"], {})]
-    cases += [(save_tiny_model(tmp_path / name, **FAMILIES[name]), {}) for name in ("qwen3.5", "nemotron-h")]
+    cases += [(save_tiny_model(tmp_path / name, **FAMILIES[name]), {}) for name in ("qwen3.5", "nemotron-h", "glm-5")]
     if "avx2" in features:
         cases += [(folders["awq"], INT8), (folders["mxfp4"], INT8), (tiny.name, INT8 | {"quantization": "int8"})]
     check_on_other_processor(cases, processor, features, tmp_path)
