@@ -90,7 +90,8 @@ def _to_numpy(name: str, tensor: Any) -> np.ndarray:
     import torch  # the caller has it
 
     tensor = tensor.detach().cpu()
-    bits = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8}.get(tensor.dtype)  # NumPy's own lack them
+    lacking = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8, torch.float8_e8m0fnu: torch.int8}
+    bits = lacking.get(tensor.dtype)  # NumPy has no such types of its own
     dtype = str(tensor.dtype).removeprefix("torch.")
     array: np.ndarray = tensor.view(bits).numpy().view(numpy_dtype(dtype)) if bits else tensor.numpy()
     return array

@@ -23,7 +23,7 @@ from baton.transport.tensors import weight_frames
 from baton.transport.uploads import named_arrays
 from tests.baton.engine.cpu.test_model import make_runner
 from tests.support.models import FAMILIES, MIXTURES, load_reference, save_tiny_model
-from tests.support.quantized import save_quantized_model
+from tests.support.quantized import EXPERTS, save_quantized_model, write_v4_float4, write_v4_fp8
 
 
 def test_a_weight_that_the_workers_dtype_cannot_hold_is_refused(tiny, tiny_folder, tmp_path):
@@ -64,6 +64,13 @@ def test_a_quantized_model_takes_updates_in_its_own_format_alone(tmp_path, form)
     assert staged_fingerprint(model, load_file(model.weight_files[0]), tmp_path) == make_runner(model).fingerprint
     with pytest.raises(InvalidRequestError, match=r"_proj\.weight"):
         Staging(tmp_path / "floats", model.architecture).add_checkpoint(Path(twin))
+
+
+def test_an_update_may_have_deepseek_v4s_scales_of_one_byte(tmp_path):
+    writers = {"experts": write_v4_float4, "self_attn": write_v4_fp8}
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128], "expert_dtype": "fp4"}
+    model = describe(save_quantized_model(tmp_path, (writers, settings), **EXPERTS)[0])
+    assert staged_fingerprint(model, load_file(model.weight_files[0]), tmp_path) == make_runner(model).fingerprint
 
 
 def test_an_update_is_judged_as_a_checkpoint_is_when_it_loads(tmp_path):

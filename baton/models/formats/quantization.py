@@ -137,7 +137,7 @@ def _compressed_tensors(settings: Settings) -> Quantization:
     _require(settings, "quantization_status", "compressed", "frozen")
     _require(settings, "transform_config", None, {})
     _require(settings.get("sparsity_config") or {}, "format", "dense")
-    named = {}
+    named: dict[str, Encoding] = {}
     for group in (settings.get("config_groups") or {}).values():
         if group.get("weights"):  # a group may be for activations alone
             encoding = _scheme(group["weights"], _layout(group, settings))

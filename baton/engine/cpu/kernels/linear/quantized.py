@@ -127,12 +127,8 @@ class FourBits(Format):
                     sums.add_products(shift(b, inputs, 4 * (2 * pair + term)), weights)
 
 
-class FourBitsDot(Int8Inputs):
-    """The same codes, with inputs in int8. A byte has a code for each of a panel's two registers."""
-
-    marker = "int64"
-    zero = MIDDLE_CODE
-    largest_weight = 15
+class _InQuads(Format):
+    """Codes of four bits, as `_in_quads` lays them out."""
 
     @property
     def strip_bytes(self) -> int:
@@ -140,6 +136,14 @@ class FourBitsDot(Int8Inputs):
 
     def pack(self, weight: np.ndarray) -> np.ndarray:
         return _in_quads(weight)
+
+
+class FourBitsDot(_InQuads, Int8Inputs):
+    """The codes of `FourBits`, with inputs in int8."""
+
+    marker = "int64"
+    zero = MIDDLE_CODE
+    largest_weight = 15
 
     def multiply(self, tile: TileOperands, sums: Sums) -> None:
         b = tile.b
@@ -169,17 +173,10 @@ class Float4Dot(FourBitsDot):
         return [tile.b.fmul(each, REGISTER([0.5] * LANES)) for each in scales], zeros
 
 
-class ShuffledFourBits(Format):
+class ShuffledFourBits(_InQuads):
     """Codes whose groups' columns lie apart, so each term looks up its own scales and zeros. It takes floats."""
 
     marker = "timedelta64[s]"
-
-    @property
-    def strip_bytes(self) -> int:
-        return GROUP * STRIP // 2
-
-    def pack(self, weight: np.ndarray) -> np.ndarray:
-        return _in_quads(weight)
 
     def multiply(self, tile: TileOperands, sums: Sums) -> None:
         b = tile.b

@@ -294,6 +294,8 @@ def _fitted(tile: Tile, inputs: Tensor, weight: Weight) -> Tile:
         depth = weight.input_group
         if limits.lacks_registers(inputs.device):  # a group's products need registers beside the sums
             tile = tile._replace(features=min(tile.features, 64))
+    if weight.group_ids is not None and limits.lacks_registers(inputs.device):  # each weight's scale needs one too
+        tile = tile._replace(features=min(tile.features, 64))
     stage_bytes = (tile.rows + tile.features) * depth * inputs.element_size()
     if weight.group_ids is not None or _group_size(weight, inputs.shape[1], depth) % depth:
         # Each weight may then bring its own scale and zero.
