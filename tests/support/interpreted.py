@@ -19,7 +19,9 @@ _turn = threading.Lock()
 
 def _dot(self, left, right, sums, *_):
     """Add each 16 terms, and then those sums in order. As on a GPU, the bits depend on where a tile starts."""
-    terms = left.data.T.astype(np.float32)[:, :, None] * right.data.astype(np.float32)[:, None, :]
+    columns = np.moveaxis(left.data, -1, 0).astype(np.float32)  # both may have a batch before their matrices
+    rows = np.moveaxis(right.data, -2, 0).astype(np.float32)
+    terms = columns[..., None] * rows[..., None, :]
     total = sums.data
     for some in terms.reshape(-1, _TERMS, *total.shape):
         total = total + np.add.reduce(np.ascontiguousarray(some))
