@@ -228,8 +228,9 @@ def _variables(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
     effort = chat.reasoning_effort
     if effort is not None:
         reads_effort = "reasoning_effort" in template.variables
-        # A template that does not know `none` would take it for some level, or for its default.
-        if effort == "none" and not (reads_effort and "none" in template.words):
+        # A template with a switch that does not know `none` would take it for some level, or for its default.
+        passes_none = reads_effort and ("none" in template.words or not switch)
+        if effort == "none" and not passes_none:
             variables["enable_thinking"] = False
         elif reads_effort:
             variables["reasoning_effort"] = effort

@@ -15,6 +15,7 @@ ARCHITECTURES = {
 KNOWN_AS = {"kimi_k2": "deepseek_v3"}
 
 _VISION = tuple(start + part for start in ("", "model.") for part in ("vision_tower.", "mm_projector."))
+_RENAMES = (*parts.WITHOUT_VISION, ("^model.blocks.", "^model.layers."))  # the last as transformers 5.27 saves K2.5
 _INNER_EPS = 1e-6  # whatever the config says of the other norms
 
 
@@ -35,9 +36,7 @@ def with_mixers(config: parts.Config, mixers: list[LatentAttention]) -> Architec
     for index, layer in parts.layers(config):
         feed_forward = parts.grouped_experts(config, index, f"{layer}.mlp")
         branches += parts.pre_norm_layer(config, layer, mixers[index], feed_forward)
-    return parts.decoder(
-        config, branches, renames=parts.WITHOUT_VISION, unused=(*parts.drafting_layers(config), *_VISION)
-    )
+    return parts.decoder(config, branches, renames=_RENAMES, unused=(*parts.drafting_layers(config), *_VISION))
 
 
 def describe_mtp(config: parts.Config) -> Architecture:

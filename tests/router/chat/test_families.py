@@ -269,7 +269,10 @@ def test_thinking_is_turned_on_and_off(model):
         assert off.request.prompt_ids != on.request.prompt_ids
         assert asked(thinking_token_budget=0).request.prompt_ids == off.request.prompt_ids
     none = asked(reasoning_effort="none")
-    assert (none and none.request.prompt_ids) == (off and off.request.prompt_ids)
+    if off or "reasoning_effort" not in model.template.variables:
+        assert (none and none.request.prompt_ids) == (off and off.request.prompt_ids)
+    else:
+        assert "none" in model.tokenizer.decode(none.request.prompt_ids).lower()
 
 
 def test_a_grammar_takes_the_templates_calls_and_no_others(model):
