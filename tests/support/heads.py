@@ -18,7 +18,16 @@ EAGLE3_VARIANTS = {
     "normed": {"norm_before_fc": True, "norm_output": True, "sliding_window": 6},
     "each-tap-normed": {"fc_norm": True},
 }
-MTP_FAMILIES = ["deepseek-v3", "deepseek-v3.2", "glm-4.5", "glm-5", "qwen3.5", "qwen3.5-moe", "qwen3-next"]
+MTP_FAMILIES = [
+    "deepseek-v3",
+    "deepseek-v3.2",
+    "glm-4.5",
+    "glm-4.7-flash",
+    "glm-5",
+    "qwen3.5",
+    "qwen3.5-moe",
+    "qwen3-next",
+]
 
 
 def rms(rows, gains):
@@ -128,6 +137,8 @@ class Mtp:
         settings = FAMILIES[family]
         self.folder = save_tiny_model(folder / "model", num_nextn_predict_layers=1, **settings)
         alone = {"layer_types": ["full_attention"]} if is_qwen else {"first_k_dense_replace": 0}
+        if family == "glm-4.7-flash":
+            alone |= {"mlp_layer_types": ["sparse"]}
         other = save_tiny_model(folder / "layer", seed=1, **settings | alone | {"num_hidden_layers": 1})
         self.reference = load_reference(self.folder)
         self.layer = load_reference(other).model

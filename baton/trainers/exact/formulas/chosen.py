@@ -11,5 +11,5 @@ def attend_to_chosen(queries: Tensor, keys: Tensor, values: Tensor, chosen: Tens
     is_filled = torch.ones(length, top_k, dtype=torch.bool, device=chosen.device).tril()
     positions = chosen.where(is_filled, chosen[:, :1]).long()
     mask = is_filled.new_zeros(length, length).scatter_(1, positions, value=True)
-    by_head = (each.transpose(0, 1)[None] for each in (queries, keys, values))
-    return functional.scaled_dot_product_attention(*by_head, attn_mask=mask, scale=scale)[0].transpose(0, 1)
+    query, key, value = (each.transpose(0, 1)[None] for each in (queries, keys, values))
+    return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)[0].transpose(0, 1)

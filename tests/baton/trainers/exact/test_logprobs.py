@@ -20,7 +20,7 @@ from baton.trainers.exact.gpu import GpuForward
 from tests.support import plain_kernels
 from tests.support.adapters import adapted_model, load_in_process
 from tests.support.clusters import in_process
-from tests.support.models import FAMILIES, load_reference, save_tiny_model, with_heads
+from tests.support.models import FAMILIES, VOCAB_SIZE, load_reference, save_tiny_model, with_heads
 from tests.support.rollouts import packed_logprobs, padded_logprobs, roll_out, sampled
 from tests.support.runners import all_logits, torch_runner
 from tests.support.torch_ranks import INTERPRETED_KERNELS, torch_workers
@@ -94,6 +94,15 @@ def test_a_batch_of_several_steps_and_a_head_of_several_parts_have_no_gap(temper
     with in_process(describe(folder), context=0) as cluster:
         rollouts = roll_out(cluster, lengths=(490, 480, 5, 470, 300), temperature=temperature)
     assert_no_gap(exact.patch(load_reference(folder), device="cpu"), rollouts, temperature)
+
+
+def test_layers_that_share_a_choice_of_tokens_have_no_gap_over_several_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr("baton.trainers.exact.cpu._STEP_ROWS", 24)
+    ids = torch.randint(VOCAB_SIZE, (2, 50), generator=torch.Generator().manual_seed(0))
+    folder = save_tiny_model(tmp_path, **FAMILIES["glm-5.2"])
+    in_steps = exact.patch(load_reference(folder))(ids).logits
+    monkeypatch.undo()
+    assert torch.equal(in_steps, exact.patch(load_reference(folder))(ids).logits)
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32], ids=str)
