@@ -28,7 +28,7 @@ class Rope:
     short_length: int = 0
     short_frequencies: tuple[float, ...] = ()
     interleaved: bool = False  # a frequency turns two neighbours, and not one dimension of each half
-    spans_head: bool = False  # it turns the first dimensions of each half of the whole head
+    spans_head: bool = False  # the two halves are those of the whole head, and it turns the start of each
 
     @classmethod
     def of(cls, parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> "Rope":
@@ -53,7 +53,7 @@ class Rope:
 
     def order(self, head_dim: int) -> np.ndarray:
         """An order of a head's dimensions in which the kernels can turn all of its first half with its second."""
-        if self.spans_head:
+        if self.spans_head and not self.interleaved:
             return np.arange(head_dim)
         turned = np.arange(2 * len(self.frequencies)).reshape((2, -1), order="F" if self.interleaved else "C")
         others = np.arange(turned.size, head_dim).reshape(2, -1)
@@ -92,7 +92,7 @@ def _linear(periods: np.ndarray, parameters: Mapping[str, Any], factor: float, t
 
 
 def _proportional(periods: np.ndarray, parameters: Mapping[str, Any], *_: Any) -> Rope:
-    return Rope(_floats(1 / periods / parameters.get("factor", 1)), spans_head=True)
+    return Rope(_floats(1 / periods / (parameters.get("factor") or 1)), spans_head=True)
 
 
 def _llama3(periods: np.ndarray, parameters: Mapping[str, Any], factor: float, trained: int) -> Rope:

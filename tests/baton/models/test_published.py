@@ -13,6 +13,7 @@ from baton.models.hub import describe
 from tests.baton.engine.cpu.test_model import all_logits, make_runner
 from tests.baton.models.test_hub import change
 from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model
+from tests.support.quantized import FORMATS, SIZES, quantize
 from tests.support.wrappers import WITH_VISION
 
 TOKENS = list(range(5, 45))
@@ -68,6 +69,26 @@ def test_a_key_that_would_change_the_answers_is_refused(tmp_path, family, key, v
     change(Path(save_tiny_model(tmp_path, **FAMILIES[family]), "config.json"), **{key: value})
     with pytest.raises(StartupError, match=key):
         describe(str(tmp_path))
+
+
+def test_gemma_4s_experts_come_one_by_one_in_nvfp4(tmp_path):
+    twin = Path(save_tiny_model(tmp_path / "twin", **FAMILIES["gemma4-moe"] | SIZES | {"moe_intermediate_size": 48}))
+    tensors = load_file(twin / "model.safetensors")
+    stacks = {}
+    for name in [name for name in tensors if ".experts." in name]:
+        module, _, end = name.rpartition(".")
+        ends = ["gate_proj", "up_proj"] if end == "gate_up_proj" else [end]
+        stacks[name] = [[f"{module}.{expert}.{each}.weight" for each in ends] for expert in range(7)]
+        for names, matrix in zip(stacks[name], tensors.pop(name), strict=True):
+            tensors |= {each: rows.clone() for each, rows in zip(names, matrix.chunk(len(ends)), strict=True)}
+    save_file(tensors, twin / "model.safetensors")
+    write, settings = FORMATS["modelopt-nvfp4"]
+    widened = quantize(twin, tmp_path / "quantized", ({"experts": write}, settings))
+    for name, by_expert in stacks.items():
+        widened[name] = torch.stack([torch.cat([widened.pop(each) for each in names]) for names in by_expert])
+    save_file(widened, twin / "model.safetensors")
+    assert describe(str(tmp_path / "quantized")).architecture.is_quantized
+    assert_matches(tmp_path / "quantized", reference_logits(load_reference(twin), TOKENS))
 
 
 def quantize_as_xiaomi(tensors, num_shards, block):

@@ -296,7 +296,7 @@ class Formulas:
         """The dimensions of a head come back in another order, which changes no product of a query and a key."""
         cos, sin = angles_on(heads.device, rope, self._sequences.max_positions)[self._sequences.positions].split(1, 1)
         half = len(rope.frequencies)
-        if rope.spans_head:  # bring the start of each half to the front
+        if rope.spans_head and not rope.interleaved:  # bring the start of each half to the front
             halves = heads.unflatten(2, (2, -1))
             heads = torch.cat([halves[..., :half].flatten(2), halves[..., half:].flatten(2)], 2)
         turned, others = heads.split([2 * half, heads.shape[2] - 2 * half], 2)

@@ -53,6 +53,8 @@ def parts_on(path, device, model, draft=None, **settings):
         ("plain", "deepseek-v3", {}),
         ("compiled", "glm-5.2", {"kv_dtype": "fp8"}),
         ("plain", "glm-5.2", {}),
+        ("compiled", "mimo-v2", {}),
+        ("plain", "gemma4-moe", {}),
         ("plain", "mistral-alternating", {"block_size": 32}),
         pytest.param("triton", "llama3", {"kv_dtype": "float32"}, marks=pytest.mark.acceptance),
     ],
