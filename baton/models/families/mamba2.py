@@ -21,7 +21,7 @@ def mixer(
     convolution_bias: bool,
 ) -> Mamba2:
     """`bias` holds for both projections."""
-    least_step, largest_step = config.time_step_limit
+    least_step, largest_step = config.time_step_limit or (0, _NO_LIMIT)
     if least_step > 0 or largest_step < _NO_LIMIT:
         raise UnsupportedError("time_step_limit", config.time_step_limit)
     if num_groups < 1 or num_heads % num_groups:

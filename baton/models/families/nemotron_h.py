@@ -33,12 +33,24 @@ def describe(config: parts.Config) -> Architecture:
     parts.require(config, "attention_head_dim", config.head_dim, None)
     if "full_attention" not in config.layer_types:
         raise UnsupportedError("layers_block_type", sorted(set(config.layer_types)))
-    bodies = {"linear_attention": _mamba, "full_attention": _attention, "mlp": _mlp, "moe": _experts}
     branches = [
-        Branch(_norm(config, f"{layer}.norm"), bodies[config.layer_types[index]](config, f"{layer}.mixer"))
+        Branch(_norm(config, f"{layer}.norm"), _body(config, config.layer_types[index], f"{layer}.mixer"))
         for index, layer in parts.layers(config)
     ]
     return parts.decoder(config, branches, norm=_norm(config, "model.norm_f"), renames=_RENAMES, unused=("mtp.",))
+
+
+def _body(config: parts.Config, kind: str, module: str) -> Attention | Mamba2 | Mlp | Experts:
+    match kind:
+        case "full_attention":  # configs have a `rope_theta`, which the model does not use
+            return parts.attention(config, module, module=module, rope=NO_ROTATION)
+        case "linear_attention":
+            return _mamba(config, module)
+        case "mlp":
+            return _mlp(config, module)
+        case "moe":
+            return _experts(config, module)
+    raise UnsupportedError("layers_block_type", kind)
 
 
 def _norm(config: parts.Config, module: str) -> Norm:
@@ -60,11 +72,6 @@ def _mamba(config: parts.Config, module: str) -> Mamba2:
         bias=config.use_bias,
         convolution_bias=config.use_conv_bias,
     )
-
-
-def _attention(config: parts.Config, module: str) -> Attention:
-    """Configs have a `rope_theta`, which the published model does not use either."""
-    return parts.attention(config, module, module=module, rope=NO_ROTATION)
 
 
 def _mlp(config: parts.Config, module: str, size: int | None = None) -> Mlp:

@@ -120,8 +120,8 @@ class RecurrentWeights(NamedTuple):
             np.r_[features[query:][: 2 * key_size], features[value:][: part.sharing * value_size]]
             for query, value, _ in columns
         ]
-        taps = _taps_and_biases(part, weights)
-        taps = take(np.concatenate([taps[linear][rows] for linear, rows in inputs[:-1]]), np.stack(channels))
+        by_matrix = _taps_and_biases(part, weights)
+        taps = take(np.concatenate([by_matrix[linear][rows] for linear, rows in inputs[:-1]]), np.stack(channels))
         controls = [part.decay, part.beta] if isinstance(part, DeltaNet) else [part.decay]
         rates = np.exp(weights.vector(part.log_rates).astype(np.float64)).astype(np.float32)
         skips = weights.vector(part.skips) if isinstance(part, Mamba2) else np.zeros_like(rates)

@@ -15,6 +15,11 @@ from tests.support.models import FAMILIES, load_reference, reference_logits, sav
 from tests.support.recurrent import RECURRENT_FAMILIES
 
 
+def change_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def change_tensors(folder, change):
     path = f"{folder}/model.safetensors"
     save_file(change({name: each.clone() for name, each in load_file(path).items()}), path, {"format": "pt"})
@@ -74,6 +79,15 @@ def test_nemotron_loads_under_its_published_names_and_leaves_its_drafting_layers
     assert Weights(describe(folder)).unread() == []
 
 
+@pytest.mark.parametrize("kinds", [["mamba", "attention", "mamba"], ["attention"] * 3], ids=str)
+def test_granite_takes_the_published_names_of_its_layers(tmp_path, kinds):
+    folder = save_tiny_model(tmp_path, **FAMILIES["granite-4"] | {"layer_types": kinds})
+    change_config(tmp_path, layer_types=kinds)
+    assert [mixer.kept.is_state for mixer in describe(folder).architecture.mixers] == [
+        each == "mamba" for each in kinds
+    ]
+
+
 @pytest.mark.parametrize(
     ("family", "key", "value"),
     [
@@ -91,7 +105,6 @@ def test_nemotron_loads_under_its_published_names_and_leaves_its_drafting_layers
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, family, key, value):
     folder = save_tiny_model(tmp_path, **FAMILIES[family])
-    path = tmp_path / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {key: value}))
+    change_config(tmp_path, **{key: value})
     with pytest.raises(StartupError, match=f"{key}.*not supported"):
         describe(folder)

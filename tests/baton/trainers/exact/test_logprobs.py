@@ -209,7 +209,7 @@ def test_logits_and_the_loss_are_shaped_as_in_transformers(tiny_folder, referenc
         torch.testing.assert_close(logits, reference(ids, logits_to_keep=kept).logits, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "gpt-oss", "deepseek-v3", "qwen3.5-moe"])
+@pytest.mark.parametrize("name", ["gemma3", "gpt-oss", "deepseek-v3", "qwen3.5-moe", "qwen3-next"])
 def test_the_torch_level_model_rounds_float32_weights_to_bfloat16_in_the_same_places(name, tmp_path):
     """Triton's interpreter has no bfloat16, so the kernels' twins stand in. Without FP8 weights, fp8 is bfloat16."""
     folder = save_tiny_model(tmp_path, dtype=torch.float32, **FAMILIES[name])
