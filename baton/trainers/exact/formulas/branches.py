@@ -334,7 +334,7 @@ class Formulas:
 
 def _unit_runs(values: Tensor, size: int, eps: float) -> Tensor:
     """Cut the last axis into runs of `size`, and divide each by its root mean square."""
-    runs = values.float().unflatten(-1, (-1, size))
+    runs: Tensor = values.float().unflatten(-1, (-1, size))
     return runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps)
 
 

@@ -13,14 +13,14 @@ class Gates:
 
     def __init__(self, part: HyperConnection, tensors: Tensors, hidden: Tensor) -> None:
         self._part = part
-        self._streams = hidden.unflatten(1, (part.num_streams, -1))
+        self._streams: Tensor = hidden.unflatten(1, (part.num_streams, -1))
         projection, scales, biases = (
             tensors[each.name].float() for each in (part.projection, part.scales, part.biases)
         )
         inverse_rms = torch.rsqrt(hidden.square().mean(1, keepdim=True) + part.norm_eps)
         products = functional.linear(hidden, projection) * inverse_rms
         runs = zip(products.split(part.run_lengths, 1), scales, biases.split(part.run_lengths), strict=True)
-        self._logits = [run * scale + bias for run, scale, bias in runs]
+        self._logits: list[Tensor] = [run * scale + bias for run, scale, bias in runs]
 
     def read(self) -> Tensor:
         """Return the weighted sum of the streams."""
@@ -37,4 +37,4 @@ class Gates:
                 mix = mix / (mix.sum(2, keepdim=True) + part.eps)
             mix = mix / (mix.sum(1, keepdim=True) + part.eps)
         written = 2 * torch.sigmoid(of_writing)[:, :, None] * outputs[:, None]
-        return (written + mix.mT @ self._streams).flatten(1)
+        return torch.flatten(written + mix.mT @ self._streams, 1)
