@@ -135,4 +135,6 @@ def _notes(asked: ClusterConfig, workload: Workload) -> list[str]:
         notes.append("KV that is loaded from host memory or from disk was not checked, and no KV was written to disk.")
     if workload.unpassed_window:
         notes.append(f"No request was longer than the model's window of {workload.unpassed_window:,} tokens.")
+    if length := workload.unpassed_choice:
+        notes.append(f"No request reached the {length:,} tokens from which sparse attention has to choose among them.")
     return notes

@@ -7,7 +7,7 @@ from typing import Any
 
 from baton.config import EngineConfig
 from baton.errors import StartupError
-from baton.models.architecture import Architecture
+from baton.models.architecture import Architecture, EntryIndexer, LatentAttention, parts_of
 from baton.models.caches import caches_of, resume_unit
 from baton.params import GuidedDecoding, SamplingParams
 
@@ -17,7 +17,8 @@ _REPLY_TOKENS = 48
 _REPLY_BLOCKS = 3
 # By device, a length that is more than a step takes by default (192 and 4,096 tokens), and that ends inside a block.
 _LONG_PROMPT_TOKENS = {"cpu": 300, "cuda": 4500}
-# The long prompt also passes the model's windows up to this width. A wider one could take a CPU many minutes.
+# The long prompt also passes the model's windows up to this width, and any length up to it from which an indexer has
+# a choice. A longer prompt could take a CPU many minutes.
 _WIDEST_WINDOW_TO_PASS = 1024
 _MOST_ADAPTERS = 2  # two are enough to mix adapters in one batch
 _SENTENCE = "On day {} the ferry left the harbour at dawn, and the pilot wrote the weather in the log."
@@ -56,6 +57,7 @@ class Workload:
     num_blocks: int  # of a pool that holds any one probe, but not all of them
     can_preempt: bool
     unpassed_window: int | None  # the width of a window that no probe is long enough to slide
+    unpassed_choice: int | None  # the length from which an indexer has a choice, if no probe reaches it
 
 
 def make_workload(
@@ -67,12 +69,12 @@ def make_workload(
             f"verifying takes sequences of {_LEAST_MODEL_LEN} tokens, and these options allow {max_model_len}: "
             "raise --max-model-len or --kv-blocks"
         )
-    # The prefix cache keeps whole blocks, and recurrent state only at its snapshots.
     cached_tokens = resume_unit(caches_of(model, engine.with_blocks(1)))
     reaches = [keeper.kept.reach for keeper in model.keepers if not keeper.kept.is_state]
     windows = [reach + 1 for reach in reaches if reach + 1 < max_model_len]
-    past_windows = [width + 2 * engine.block_size for width in windows if width <= _WIDEST_WINDOW_TO_PASS]
-    long_tokens = max([_LONG_PROMPT_TOKENS[engine.device], *past_windows])
+    choices = [length for length in _first_choices(model) if length < max_model_len]
+    past_limits = [limit + 2 * engine.block_size for limit in windows + choices if limit <= _WIDEST_WINDOW_TO_PASS]
+    long_tokens = max([_LONG_PROMPT_TOKENS[engine.device], *past_limits])
     reply_tokens = max(_REPLY_TOKENS, _REPLY_BLOCKS * engine.block_size)
 
     def probe(name: str, num_prompt: int, text: str | None = None, adapter: str | None = None, **fields: Any) -> Probe:
@@ -118,7 +120,15 @@ def make_workload(
         num_blocks=max(sum(map(blocks_of, batchable)), *map(blocks_of, others)),
         can_preempt=max_model_len >= _REPLY_BLOCKS * engine.block_size,
         unpassed_window=min((width for width in windows if width >= longest), default=None),
+        unpassed_choice=min((length for length in choices if length >= longest), default=None),
     )
+
+
+def _first_choices(model: Architecture) -> list[int]:
+    """Return the length at which each indexer first has more entries than it takes. Until then, it scores none."""
+    of_tokens = [part.top_k + 1 for part in parts_of(model, LatentAttention) if part.top_k]
+    of_groups = [(part.top_k + 1) * part.keys.kept.stride for part in parts_of(model, EntryIndexer)]
+    return of_tokens + of_groups
 
 
 def _text_of(num_tokens: int) -> str:

@@ -206,6 +206,23 @@ def test_the_long_prompt_passes_a_window_or_says_that_it_does_not(tmp_path, wind
 
 
 @pytest.mark.parametrize(
+    ("family", "top_k", "unpassed"),
+    [
+        ("deepseek-v3.2", 600, None),
+        ("deepseek-v3.2", 2048, 2049),
+        ("deepseek-v4", 150, None),
+        ("deepseek-v4", 512, 2052),
+    ],
+)
+def test_the_long_prompt_gives_an_indexer_a_choice_or_says_that_it_does_not(tmp_path, family, top_k, unpassed):
+    """An entry of DeepSeek V4 stands for four tokens."""
+    settings = FAMILIES[family] | {"index_topk": top_k, "max_position_embeddings": 4096}
+    workload = workload_of(describe(save_tiny_model(tmp_path, **settings)), 4096)
+    assert workload.unpassed_choice == unpassed
+    assert (max(probe.num_prompt_tokens for probe in workload.probes) > 604) == (unpassed is None)
+
+
+@pytest.mark.parametrize(
     ("asked", "served", "max_model_len", "reasons"),
     [
         ({}, {}, 512, {}),
