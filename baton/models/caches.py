@@ -94,7 +94,7 @@ class Policy(ABC):
     is_divided_by_ranks: ClassVar[bool] = True
     gives_blocks_back: ClassVar[bool]  # a sequence lets go of blocks that are out of reach, while it still runs
     holds_drafts: ClassVar[bool] = True  # a drafted token is written like any other, and can be taken back
-    holds_trees: ClassVar[bool] = True  # so is a side branch of drafts, if a block has `block_size` tokens
+    holds_trees: ClassVar[bool] = True  # so is a side branch of drafts, which needs a slot for each token
     can_reuse_last_block: ClassVar[bool] = False  # in an empty pool, a sequence can write over its last full block
 
     def __init__(self, cache: Cache) -> None:
@@ -209,6 +209,7 @@ class StatePolicy(WindowPolicy):
     noun = "state"
     dtype = "float32"
     holds_drafts = False  # a state cannot be wound back, so the next step computes the accepted drafts again
+    holds_trees = False
     can_reuse_last_block = True
 
     @classmethod
@@ -374,6 +375,11 @@ def taps_in(caches: tuple[Cache, ...]) -> list[Tap]:
 def block_name(index: int, block_hash: bytes) -> bytes:
     """Return what the routers and the tiers call a block of a worker's `index`-th cache."""
     return block_hash + bytes([index]) if index else block_hash
+
+
+def holds_trees(caches: Sequence[Cache]) -> bool:
+    """Tell whether drafts can have side branches. The blocks of such caches all span `block_size` tokens."""
+    return all(cache.policy.holds_trees for cache in caches)
 
 
 def resume_unit(caches: Sequence[Cache]) -> int:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from baton.config import EngineConfig
 from baton.engine.core.blocks import BlockPool
-from baton.models.caches import NO_BLOCK, Cache, block_name, resume_point, resume_unit
+from baton.models.caches import NO_BLOCK, Cache, block_name, holds_trees, resume_point, resume_unit
 from baton.requests.builder import Salt, extend_hashes
 
 _REWRITTEN_TOKENS = 64  # a chat template may spell this much of a prompt's end otherwise in the next turn
@@ -86,18 +86,22 @@ class Tables:
         self._shared = [(index, cache, pool) for index, cache, pool in self._all if cache.policy.is_shared]
         self._giving_back = [index for index, cache, _ in self._shared if cache.policy.gives_blocks_back]
         self.holds_drafts = all(cache.policy.holds_drafts for cache in caches)
-        self.holds_trees = self.holds_drafts and all(
-            cache.policy.holds_trees and cache.span == config.block_size for cache in caches
-        )
+        self.holds_trees = holds_trees(caches)
 
     def stats(self) -> dict[str, int]:
-        """Count the blocks of all pools together and, if there are several, those of each kind. Any thread may ask."""
+        """Count the blocks of all pools together and, if there are several, those of each kind. Any thread may ask.
+
+        The sum of a kind hides one full pool among roomier ones, so the fullest pool has figures of its own.
+        """
         counts = Counter[str]()
         for _, cache, pool in self._all:
             figures = {"blocks": pool.num_blocks, "blocks_in_use": pool.num_in_use, "blocks_cached": pool.num_cached}
             counts.update(figures)
             if len(self.caches) > 1:
                 counts.update({f"{cache.kind}_{name}": value for name, value in figures.items()})
+        if len(self.caches) > 1:
+            fullest = max(self.pools, key=lambda pool: pool.num_in_use / pool.num_blocks)
+            counts.update(fullest_pool_blocks=fullest.num_blocks, fullest_pool_blocks_in_use=fullest.num_in_use)
         return counts
 
     # Forking, growing and ending

@@ -22,7 +22,7 @@ from baton.engine.torch.kernels.batch import Batch, BatchShape, Paging, max_pack
 from baton.engine.torch.share import Share
 from baton.errors import StartupError
 from baton.models.adapters import Adapter
-from baton.models.caches import Cache, caches_of
+from baton.models.caches import Cache, caches_of, holds_trees
 from baton.models.description import ModelDescription, Progress
 from baton.models.stages import Stage
 from baton.models.tensors.sharding import Shard, dtype_name, rank_block_bytes, rank_block_shape
@@ -64,7 +64,7 @@ class RunnerSpec:
     @property
     def checks_trees(self) -> bool:
         has_trees = self.config.speculation != "none" and self.config.max_draft_branches > 1
-        return has_trees and not (self.is_draft or self.model.architecture.has_state)
+        return has_trees and not self.is_draft and holds_trees(caches_of(self.model.architecture, self.config))
 
     @cached_property
     def caches(self) -> tuple[Cache, ...]:

@@ -3,9 +3,11 @@
 import pytest
 
 from baton import StartupError
-from baton.config import AutoscalingConfig
+from baton.config import AutoscalingConfig, EngineConfig
 from baton.config.files.reading import load_config
 from baton.deploy.control.autoscaler import Autoscaler
+from baton.engine.core.tables import Sequence, Tables
+from baton.models.caches import Cache
 
 LIMITS = AutoscalingConfig(max_context=4, max_generation=4)
 IDLE = dict.fromkeys(["running", "waiting", "busy_us", "prompts_read", "steps", "tokens_generated"], 0)
@@ -55,4 +57,15 @@ def test_limits_that_make_no_sense_are_named(tmp_path, section, message):
 def test_a_workers_fullest_pool_counts_however_small_it_is(kind):
     info = status(1, 1)
     info["workers"][1] |= {"blocks": 1010, "blocks_in_use": 20, f"{kind}_blocks": 10, f"{kind}_blocks_in_use": 10}
+    assert first_decision(Autoscaler(), range(0, 10, 2), info) == (2, 1, 2)
+
+
+def test_a_full_pool_counts_beside_roomier_ones_of_its_kind():
+    """So it is with DeepSeek V4's unfinished groups."""
+    tables = Tables((Cache("unpooled", 16, 4, 9), Cache("unpooled", 128, 0, 1)), EngineConfig())
+    sequence = Sequence([1, 2, 3])
+    tables.skip_to(sequence, 0)
+    tables.grow(sequence, [])
+    info = status(1, 1)
+    info["workers"][1] |= tables.stats()
     assert first_decision(Autoscaler(), range(0, 10, 2), info) == (2, 1, 2)
