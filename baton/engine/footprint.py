@@ -202,7 +202,7 @@ def rank_bytes(model: Architecture, config: EngineConfig, degree: int, stage: St
     num_rows = config.token_budget + config.max_batch_size + GRAPH_ROWS[-1]
     buffers = num_rows * 2 * width * (inner + (4 + degree) * model.hidden_size)
     if any(parts_of(model, Indexer)) or any(parts_of(model, EntryIndexer)):
-        buffers += 4 * MAX_INDEX_SCORES
+        buffers += 2 * 4 * MAX_INDEX_SCORES  # the graphs keep theirs, and a larger step takes its own
     if model.merge:
         buffers += num_rows * 2 * 4 * model.residual_size  # the streams in float32, and their first values
     if stage.count > 1:  # the residual stream comes in and goes out as float32

@@ -55,7 +55,7 @@ def _compressor(config: parts.Config, module: str, kind: str, size: int) -> Comp
 
 def _indexer(config: parts.Config, module: str, rope: Rope) -> EntryIndexer:
     _require_positive("index_topk", config.index_topk)
-    if config.index_head_dim < 2 * len(rope.frequencies):
+    if config.index_head_dim < 2 * len(rope.frequencies) or config.index_head_dim % 2:
         raise UnsupportedError("index_head_dim", config.index_head_dim)
     return EntryIndexer(
         keys=_compressor(config, module, _SPARSE, config.index_head_dim),

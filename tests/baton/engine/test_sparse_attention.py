@@ -82,6 +82,7 @@ def test_a_stage_keeps_the_layers_that_share_a_choice_with_their_indexer(tmp_pat
         ("deepseek-v3.2", "indexer_rope_interleave", True),
         ("deepseek-v3.2", "index_topk_freq", 4),
         ("deepseek-v3.2", "index_head_dim", 8),
+        ("deepseek-v4", "index_head_dim", 21),
     ],
 )
 def test_a_key_that_would_change_the_choice_is_refused_by_name(tmp_path, family, key, value):
