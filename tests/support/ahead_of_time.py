@@ -1,7 +1,7 @@
 """Compile the kernels for a GPU that is not here: `python -m tests.support.ahead_of_time CAPABILITY SHARED_BYTES`.
 
 It calls them as large models would, and prints each kernel's name, shared memory and bytes of spilled registers.
-A third argument names other calls: the tuner's `candidates`, more of the `sliced` matmuls, other `formats` or `heads`.
+A third argument names other calls, such as the tuner's `candidates`. The end of this file lists them.
 It fails if ptxas warns that a default shape loses performance.
 """
 
@@ -33,6 +33,7 @@ from baton.engine.torch.kernels.interface import (
     Slices,
     Turning,
     Weight,
+    query_dtype,
 )
 from baton.models.architecture import Activation, Routing, SquaredRelu
 from tests.support.deepseek_v4 import random_connection
@@ -77,6 +78,20 @@ def call_recurrent_kernels(names=REAL_SIZES):
         cuda.norm_groups(gated, squares[None], 0, net, torch.bfloat16)
 
 
+def call_sparse_attention(batch, kv_dtype=torch.float16, row_counts=(1,)):
+    """As DeepSeek V3.2 does on four ranks."""
+    bfloat16 = partial(torch.empty, dtype=torch.bfloat16)
+    floats = torch.empty(1)
+    keys = torch.empty(1, 1, 1, 16, 128, dtype=kv_dtype)
+    latents = torch.empty(1, 1, 1, 16, 576, dtype=kv_dtype)
+    for num_rows in row_counts:
+        given = bfloat16(num_rows, 64, 128), bfloat16(num_rows, 128)
+        index_queries = cuda.index_and_cache(*given, Gains(floats, 1e-6), floats, torch.empty(1, 2, 32), keys, batch)
+        chosen = cuda.choose_entries(index_queries, floats, keys, batch, 2048)
+        queries = torch.empty(num_rows, 32, 576, dtype=query_dtype(latents))
+        cuda.attend(queries, latents, batch, 2**30, 0.1, bfloat16(num_rows, 32, 512), chosen=chosen)
+
+
 def call_compressed_attention(batch, kv_dtype=torch.float16, num_heads=64):
     """As DeepSeek V4's three kinds of layer do."""
     floats = torch.empty(1)
@@ -84,7 +99,7 @@ def call_compressed_attention(batch, kv_dtype=torch.float16, num_heads=64):
     heads = torch.empty(1, num_heads, 512, dtype=torch.bfloat16)
     window = Paged(torch.empty(1, 1, 1, 16, 512, dtype=kv_dtype), batch)
     cuda.keep_keys(heads[:, 0], turning, window)
-    queries = cuda.turn_heads(heads, turning, batch, torch.float16)
+    queries = cuda.turn_heads(heads, turning, batch, query_dtype(window.cache))
     cuda.attend_compressed(queries, floats, window, 128, None, heads)
     for stride, num_gates, span, chosen in [(4, 2, 16, torch.empty(1, 512, dtype=torch.int32)), (128, 1, 128, None)]:
         unpooled = Paged(torch.empty(1, 1, 1, span, 2 * num_gates * 512), batch)
@@ -92,6 +107,15 @@ def call_compressed_attention(batch, kv_dtype=torch.float16, num_heads=64):
         cuda.pool(unpooled, torch.empty(stride, num_gates, 512), turning, entries)
         cuda.attend_compressed(queries, floats, window, 128, Entries(entries, stride, chosen), heads)
     cuda.turn_heads(heads, turning._replace(norm=None), batch, heads.dtype, direction=-1)
+
+
+def call_indexed_attention():
+    """Sparse and compressed attention with each type of cache, in a small step and in a large one."""
+    packed, sizes = pack([], [Paging(16, 1)], 1)
+    (batch,) = Batch.views(torch.from_numpy(packed), sizes, 8192)
+    for kv_dtype in (torch.float16, torch.float8_e4m3fn, torch.float32):
+        call_sparse_attention(batch, kv_dtype, row_counts=(1, 512))
+        call_compressed_attention(batch, kv_dtype)
 
 
 def call_other_formats(dtype=torch.bfloat16):
@@ -199,10 +223,7 @@ def call_every_kernel(dtype=torch.bfloat16):
         Latents(empty(1, 32, 512), empty(1, 32, 64), empty(1, 576)), gains, angles, cache, batch, floats
     )
     cuda.attend(queries, cache, batch, 2**30, 0.1, empty(1, 32, 512))
-    index_keys = empty(1, 1, 1, 16, 128, dtype=torch.float16)
-    index_queries = cuda.index_and_cache(empty(1, 64, 128), empty(1, 128), gains, floats, angles, index_keys, batch)
-    chosen = cuda.choose_entries(index_queries, floats, index_keys, batch, 2048)
-    cuda.attend(queries, cache, batch, 2**30, 0.1, empty(1, 32, 512), chosen=chosen)
+    call_sparse_attention(batch)
     call_recurrent_kernels(["qwen3-next"])
     call_compressed_attention(batch)
     call_streams_and_their_experts(batch)
@@ -276,6 +297,7 @@ if __name__ == "__main__":
         "recurrent": call_recurrent_kernels,
         "formats": call_other_formats,
         "heads": call_other_heads,
+        "indexed": call_indexed_attention,
     }
     kernels = compile_for(*map(int, sys.argv[1:3]), others[sys.argv[3]] if sys.argv[3:] else call_every_kernel)
     if sys.argv[3:] != ["candidates"]:  # the tuner times those, so a slow one does no harm

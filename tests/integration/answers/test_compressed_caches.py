@@ -58,7 +58,8 @@ def test_drafts_that_end_a_group_are_taken_back(model, expected):
 
 @pytest.mark.acceptance
 def test_preempted(model, expected):
-    with in_process(model, kv_blocks=26, max_num_tokens=40) as cluster:
+    """Handoffs would come at a pace that the clock sets, and then the pools may never run out."""
+    with in_process(model, context=0, kv_blocks=22, max_num_tokens=40) as cluster:
         check_answers(cluster, expected)
         assert cluster.total("preemptions", "generation") > 0
 

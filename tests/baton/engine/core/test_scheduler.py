@@ -57,7 +57,11 @@ class Simulation:
             block[slot] = mark(sequence, at)
 
     def check(self, index, sequence, start, stop):
-        for at in range(max(start - self.caches[index].reach, 0), stop):
+        cache = self.caches[index]
+        first = max(start - cache.reach, 0)
+        if cache.kind == "unpooled":  # pooling reads whole groups, and the largest fill a block
+            first -= first % cache.span
+        for at in range(first, stop):
             block, slot = self.slot(index, sequence, at)
             assert block.get(slot) == mark(sequence, at)
 
@@ -125,6 +129,13 @@ CACHES = {
     "two-windows": [Cache("window", SIZE, 32, 9), Cache("window", SIZE, 3, 6)],
     "full-and-state": [13, Cache("state", 2 * SIZE, 1, 8)],
     "few-states": [40, Cache("state", 2 * SIZE, 1, 5)],
+    "compressed": [
+        Cache("entries", SIZE, ALL, 13),
+        Cache("entries", 2 * SIZE, ALL, 8),
+        Cache("window", SIZE, 20, 9),
+        Cache("unpooled", SIZE, 4, 6),
+        Cache("unpooled", 2 * SIZE, 0, 4),
+    ],
 }
 
 

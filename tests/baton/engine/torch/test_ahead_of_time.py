@@ -71,6 +71,16 @@ def test_attention_fits_with_narrow_values_and_with_wide_heads(capability, share
     assert [(shared <= shared_bytes, spilled) for _, shared, spilled in compiled] == [(True, 0)] * 15
 
 
+@pytest.mark.acceptance
+@pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 166_912), (90, 232_448)])
+def test_sparse_and_compressed_attention_fit_with_each_type_of_cache(capability, shared_bytes):
+    compiled = compile_for(capability, shared_bytes, "indexed")
+    assert {"_score_entries", "_choose_entries", "_attend", "_attend_compressed"} <= {name for name, _, _ in compiled}
+    assert [name for name, shared, _ in compiled if shared > shared_bytes] == []
+    allowed = {"_attend": 16}  # bytes, in large steps
+    assert [(name, spilled) for name, _, spilled in compiled if spilled > allowed.get(name, 0)] == []
+
+
 def compile_for(*arguments, module="ahead_of_time"):
     command = [sys.executable, "-m", f"tests.support.{module}", *map(str, arguments)]
     return json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))

@@ -59,6 +59,7 @@ def test_four_processes_match_transformers_and_give_a_row_the_bits_of_one_in_any
         ("glm-4.5", "fp8", 1),
         ("gpt-oss", "float16", 2),
         ("deepseek-v3", "fp8", 1),
+        pytest.param("glm-5.2", "fp8", 2, marks=pytest.mark.acceptance),
         pytest.param("deepseek-v4", "fp8", 3, marks=pytest.mark.acceptance),
         ("qwen3.5", "float16", 3),
         ("nemotron-h", "fp8", 2),
@@ -84,7 +85,9 @@ def test_steps_that_are_padded_for_a_graph_give_the_same_bits(tmp_path, monkeypa
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     with in_stages(describe(save_tiny_model(tmp_path, **FAMILIES[family])), num_stages, kv_dtype=kv_dtype) as runner:
-        row_counts = check_same_bits_in_any_chunk_and_batch(runner, TOKENS, [1, 1, 2, 5, 30], [0, 0, 1, 9])
+        expected = all_logits(runner, TOKENS)
+        row_counts = check_same_bits_in_any_chunk_and_batch(runner, TOKENS, [1, 1, 2, 5, 30], [0, 0, 1, 9], expected)
+        row_counts += check_same_bits_in_any_chunk_and_batch(runner, TOKENS[:2], [1], [0], expected)  # rows alone
     padded = [min(size for size in (1, 4, 32) if size >= count) for count in row_counts if count <= 32]
     assert replays == np.repeat(padded, num_stages).tolist()
     assert set(replays) == {1, 4, 32}
