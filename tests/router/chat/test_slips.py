@@ -232,6 +232,8 @@ NO_CALLS = [
     ("QWEN_XML", xml(f"{QUERY}<parameter=limit=5>\n</parameter>\n", name="find")),
     ("QWEN_XML", xml(f"{QUERY}<parameter=limit>\n</tool_call>\n5\n</parameter>\n", name="find")),
     ("QWEN_XML", xml(f"{PATH}<parameter=text>\nhi\n</value>\n")),
+    ("QWEN_XML", xml(f"<parameter=path>\na.txt\n</tool_call></parameter>\n{TEXT}")),
+    ("QWEN_XML", xml(f"{PATH}<parameter=text>\nhi\n<function=clock></parameter>\n")),
     ("QWEN_XML", "<function=find></tool_call>"),
     ("QWEN_XML", "Write <tool_call> and then <function=save>, and <parameter=path> next."),
     ("GLM", f"<tool_call>save\n{GLM_PATH}</tool_call>{GLM_TEXT}"),

@@ -327,11 +327,14 @@ class TaggedParser:
         others = {tags.before_key.removesuffix("="), head, self._form.opener, *self._ends, *tags.inner_tags}
         on_new_line = (tags.after_value + tag for tag in sorted(others))
         markers = markers_of(tags.value_end, self._value_closer, *sorted(others), *on_new_line)
+        has_tag = False
         while found := (yield from text.until(markers, value.add)):
             start = text.mark()
             tag = found.strip()
             if tag == self._value_closer:
                 if (yield from self._closes(value, found)):
+                    if has_tag and found != tags.value_end and not value.key.is_inline:
+                        raise NoCallError  # a misplaced tag may have come between the closing tag and its line break
                     bounds = pairwise([*value.unsure_closers, len(value.parts)])
                     self._tails += ("".join(value.parts[closer + 1 : end]) for closer, end in bounds)
                     return
@@ -343,6 +346,7 @@ class TaggedParser:
             if text.ran_out:
                 break
             text.skip(len(found), value.add)
+            has_tag = True
             self._has_tag_in_value = True
             if tag == head:
                 yield from self._read_inner_call(value)
