@@ -228,8 +228,10 @@ def _variables(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
     effort = chat.reasoning_effort
     if effort is not None:
         reads_effort = "reasoning_effort" in template.variables
-        # A template with a switch that does not know `none` would take it for some level, or for its default.
-        passes_none = reads_effort and ("none" in template.words or not switch)
+        # gpt-oss's template writes any level as it is given. One that looks for `high`, as GLM-5.3's does, takes an
+        # unknown level for its default.
+        writes_any_level = not switch and "high" not in template.words
+        passes_none = reads_effort and ("none" in template.words or writes_any_level)
         if effort == "none" and not passes_none:
             variables["enable_thinking"] = False
         elif reads_effort:

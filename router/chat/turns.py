@@ -212,9 +212,10 @@ class TurnWriter:
         thoughtful = _ANSWERED | {"reasoning_content": "<thought>"}
         asked, calling, result = _with_calls_in(self._style or _CallStyle(), _ONE_CALL)
         switch = self._template.thinking_switch
+        thinking = {switch: True} if switch else {}
         # Some templates keep only the thoughts that lead to a call.
         for turns in ([asked, thoughtful], [asked, calling | thoughtful, result]):
-            text = self._try(turns, **{switch: True} if switch else {}) or ""
+            text = self._try(turns, None, **thinking) or ""
             if found := re.search(rf"<thought>(\s*){form.closer}(\s*)<answer>", text):
                 return replace(form, before_closer=found[1], after_closer=found[2])
         return form

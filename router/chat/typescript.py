@@ -5,6 +5,7 @@ code. The layout here is that class's, down to its oddities, such as Python's sp
 """
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -122,7 +123,10 @@ def _in_braces(fields: list[str], indent: str) -> str:
 
 
 def _comment(text: str | None, indent: str) -> str:
-    return "".join(f"{indent}// {line}\n" if line else "\n" for line in text.split("\n")) if text else ""
+    """Make a comment of each line. An empty line stays empty."""
+    if not text:
+        return ""
+    return re.sub(r"(?m)^(?=.)", f"{indent}// ", text) + "\n"
 
 
 def _comments_on(schema: Any, indent: str) -> str:

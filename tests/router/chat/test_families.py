@@ -1,6 +1,7 @@
 """Each family's tools and thoughts, from the prompt to the parsed reply.
 
-Baton's own templates are checked in CI. `make acceptance` adds the real ones that TRL and llama.cpp ship.
+Baton's own templates are checked in CI. `make acceptance` adds the real ones that TRL, llama.cpp and Xinference
+ship.
 """
 
 import base64
@@ -24,6 +25,7 @@ from baton.requests.replies import forms
 from baton.requests.replies.forms import Thinking
 from baton.router.chat.prompt import ChatBuilder
 from baton.router.chat.template import TemplateSource
+from baton.router.chat.typescript import as_typescript
 from baton.router.intake.model_files import read_template
 from tests.support import chats
 from tests.support.clusters import in_process
@@ -107,13 +109,14 @@ REAL = {
     **dict.fromkeys(["nemotron_3_nano", "nemotron_3_super", "nemotron_3_ultra", "nemotron_3_5_lightning"], QWEN_XML),
     "NVIDIA-Nemotron-Nano-v2": Family(forms.NEMOTRON, "<SPECIAL_12>", "<SPECIAL_10> <SPECIAL_11>"),
     **dict.fromkeys(["ibm-granite-granite-4.0", "ibm-granite-granite-4.1"], GRANITE),
-    "MiniMax-M2": MINIMAX,
-    **dict.fromkeys(["qwen3_vl", "qwen3_instruct_2507"], replace(QWEN, thinks="never")),
-    "qwen3_thinking_2507": replace(QWEN, thinks="always"),
+    **dict.fromkeys(["MiniMax-M2", "MiniMax-M2.5", "MiniMax-M2.7"], MINIMAX),
+    **dict.fromkeys(["qwen3_vl", "Qwen3-Next-Instruct"], replace(QWEN, thinks="never")),
+    **dict.fromkeys(["Qwen3-VL-Thinking", "Qwen3-Next-Thinking"], replace(QWEN, thinks="always")),
     "qwen3_coder_next": replace(QWEN_XML, thinks="never"),
     **dict.fromkeys(["smollm3", "smollm3_v2"], replace(QWEN, writes_calls=False)),
     "Mistral-Small-3.2-24B-Instruct-2506": MISTRAL,
     "moonshotai-Kimi-K2": replace(KIMI, thinks="never"),
+    "Kimi-K2.5": KIMI,
 }
 
 
@@ -208,9 +211,13 @@ def own_template(folder, model_type):
 @pytest.fixture(scope="module")
 def real_templates(tmp_path_factory):
     folder = tmp_path_factory.mktemp("templates")
-    overlay(folder, "--no-deps", "trl")
+    overlay(folder, "--no-deps", "--no-compile", "trl", "xinference==4.1.0")
+    listed = [
+        each for file in folder.glob("xinference/model/llm/models/*.json") for each in json.loads(file.read_bytes())
+    ]
+    of_xinference = {each["model_name"]: each.get("chat_template") for each in listed}
     of_trl = {file.stem: file.read_text() for file in folder.glob("trl/chat_templates/*.jinja")}
-    return of_trl | source_files(folder, "llama-cpp-python", "models/templates/*.jinja")
+    return of_xinference | of_trl | source_files(folder, "llama-cpp-python", "models/templates/*.jinja")
 
 
 @pytest.fixture(scope="module", params=[*OWN, *(pytest.param(name, marks=pytest.mark.acceptance) for name in REAL)])
@@ -224,9 +231,10 @@ def test_a_conversation_renders_as_transformers_renders_it(model):
     answer = {"role": "assistant", "content": "It is.", "reasoning_content": "So."}
     exchange = model.exchange() if model.family.writes_calls else []
     tools = json.loads(json.dumps(TOOLS, sort_keys=model.family.form == forms.KIMI))
-    thinking = model.thinking | {"thinking": True} if model.thinking else {}
+    variables = model.thinking | {"thinking": True} if model.thinking else {}
+    variables["tools_ts_str"] = as_typescript([tool["function"] for tool in tools])  # Kimi's tokenizer passes this
     for messages in (ASKED, [*ASKED, *exchange], [*ASKED, *exchange, answer, ASKED[1]]):
-        assert model.text(messages, tools=TOOLS) == model.their_text(messages, tools=tools, **thinking)
+        assert model.text(messages, tools=TOOLS) == model.their_text(messages, tools=tools, **variables)
 
 
 @pytest.mark.parametrize("content", ["", "Let me look."])
@@ -269,10 +277,17 @@ def test_thinking_is_turned_on_and_off(model):
         assert off.request.prompt_ids != on.request.prompt_ids
         assert asked(thinking_token_budget=0).request.prompt_ids == off.request.prompt_ids
     none = asked(reasoning_effort="none")
-    if off or "reasoning_effort" not in model.template.variables:
-        assert (none and none.request.prompt_ids) == (off and off.request.prompt_ids)
-    else:
-        assert "none" in model.tokenizer.decode(none.request.prompt_ids).lower()
+    assert (none and none.request.prompt_ids) == (off and off.request.prompt_ids)
+
+
+def test_an_effort_of_none_never_becomes_a_templates_default():
+    def asked(level):
+        source = "{{ messages[0].content }}{{ LEVEL }}{# </think> #}".replace("LEVEL", level)
+        return Model(source, replace(QWEN, thinks="always")).text(ASKED, reasoning_effort="none")
+
+    assert asked("reasoning_effort | default('medium')") == "Be brief.none"
+    with pytest.raises(InvalidRequestError, match="always thinks"):
+        asked("reasoning_effort if reasoning_effort in ['low', 'high'] else 'max'")
 
 
 def test_a_grammar_takes_the_templates_calls_and_no_others(model):
