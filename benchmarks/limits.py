@@ -24,11 +24,7 @@ from baton.engine.cpu.memory import allocate
 from baton.engine.cpu.runner import CpuRunner
 from baton.engine.loading import size_pool
 from baton.engine.runner import Chunk
-from baton.models.architecture import (
-    EntryIndexer,
-    Indexer,
-    parts_of,
-)
+from baton.models.architecture import EntryIndexer, Indexer, parts_of
 from baton.models.caches import caches_of
 from baton.models.hub import describe
 from baton.models.tensors.weights import Weights

@@ -38,6 +38,7 @@ _CODE = source_digest("models")
 MODELOPT_FILE = "hf_quant_config.json"
 CONFIG_FILES = ["config.json", MODELOPT_FILE]  # all that `read_config` reads
 
+_OTHER_FORMAT_KEYS = ("quantization", "compression_config")  # of MLX, and of early compressed-tensors
 _GGUF_NAME = re.compile(r"[.-]gguf(:\w+)?$", re.IGNORECASE)
 _DRAFTING_LAYER = re.compile(r"(.+\.\d+\.)eh_proj\.")  # only such a layer has this module
 
@@ -120,6 +121,10 @@ def read_config(folder: Path) -> Any:
     model_type = settings.get("model_type")
     if model_type not in families.by_model_type():
         raise UnsupportedError("model_type", model_type, sorted(families.by_model_type()))
+    if json.detect_encoding((folder / "config.json").read_bytes()) != "utf-8":  # the tokenizer's loader reads it too
+        raise StartupError(
+            f"transformers cannot read {folder / 'config.json'}: save it as UTF-8 with no byte-order mark"
+        )
 
     from transformers import CONFIG_MAPPING, AutoConfig  # slow, so it comes after the quick refusals
 
@@ -155,6 +160,9 @@ def architecture_of(
     model = with_kv_scales(model, {own_name(model, name) for name in stored})
     settings = quantization_settings(config)
     if not settings:
+        for key in _OTHER_FORMAT_KEYS:
+            if getattr(config, key, None):
+                raise UnsupportedError(f"{key}, without a quantization_config,", getattr(config, key))
         return model
     model = with_encodings(model, Quantization.of(settings), stored)
     return family.as_quantized(model) if hasattr(family, "as_quantized") else model
@@ -252,5 +260,10 @@ def find_weights(source: Source) -> tuple[str, ...]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    content: dict[str, Any] = json.loads(path.read_bytes())
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise StartupError(f"{path} is not JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
     return content

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from baton.config import EngineConfig
 from baton.deploy.inspection.layouts import GPU_BYTES, Layout, layouts_that_fit
 from baton.deploy.inspection.refusals import all_refusals
-from baton.engine.footprint import weight_bytes
+from baton.engine.footprint import check_options, weight_bytes
 from baton.errors import UnsupportedError
 from baton.models import hub
 from baton.models.architecture import NO_WINDOW, Architecture
@@ -37,7 +37,12 @@ def inspect_model(name: str, revision: str | None, config: EngineConfig) -> Repo
             refusals = dict.fromkeys([str(first), *all_refusals(folder)])
             return Report(False, [f"Baton does not serve {name}.", *(f"- It {each}." for each in refusals)])
         model_type = hub.read_json(folder / "config.json")["model_type"]
+        return Report(True, [f"Baton serves {name}.", "", *_sizes(model, model_type, config)])
+
+
+def _sizes(model: Architecture, model_type: str, config: EngineConfig) -> list[str]:
     on_gpu = replace(config, device="cuda")
+    check_options(model, on_gpu)
     facts = {
         "Family": model_type,
         "Format": _formats(model),
@@ -46,8 +51,8 @@ def inspect_model(name: str, revision: str | None, config: EngineConfig) -> Repo
         "Positions": f"{model.max_positions:,}",
         "Degrees": _listed(map(str, fitting_degrees(model))),
     }
-    lines = [f"Baton serves {name}.", "", *(f"{label:<11}{fact}" for label, fact in facts.items())]
-    return Report(True, [*lines, "", *_layout_table(layouts_that_fit(model, on_gpu))])
+    lines = [f"{label:<11}{fact}" for label, fact in facts.items()]
+    return [*lines, "", *_layout_table(layouts_that_fit(model, on_gpu))]
 
 
 def _formats(model: Architecture) -> str:

@@ -90,6 +90,8 @@ def test_the_layouts_are_those_that_a_start_accepts(tmp_path, monkeypatch):
             ["model_type to 'bloom'", "quant_method to 'bitsandbytes'"],
         ),
         ({"architectures": ["LlamaForSequenceClassification"]}, ["architectures"]),
+        ({"quantization": {"bits": 4, "group_size": 64}}, ["quantization, without"]),  # as MLX wrote it
+        ({"compression_config": {"format": "pack-quantized"}}, ["compression_config, without"]),
     ],
 )
 def test_all_that_is_missing_is_named_and_a_start_refuses_it_too(tmp_path, changes, named):
@@ -109,10 +111,26 @@ def test_a_config_as_transformers_saves_it_with_recurrent_state(tmp_path):
     assert "24.6 kB a token and up to" in shown  # 12 layers of attention, 2 heads, a key and a value of 256
 
 
-@pytest.mark.parametrize(("content", "named"), [(None, "config.json"), ("{", "cannot load"), ("[]", "cannot load")])
+@pytest.mark.parametrize(
+    ("content", "named"), [(None, "config.json"), ("{", "config.json is not JSON"), ("[]", "config.json must hold")]
+)
 def test_a_file_that_cannot_be_read_is_one_line(tmp_path, content, named):
     if content:
         (tmp_path / "config.json").write_text(content)
     result = CliRunner().invoke(app, ["inspect", str(tmp_path)])
     assert (result.exit_code, len(result.stderr.splitlines())) == (1, 1)
     assert named in result.stderr
+
+
+@pytest.mark.parametrize("changes", [{"num_hidden_layers": 0}, {"hidden_size": 0, "head_dim": 128}])
+def test_a_size_of_zero_is_one_line(tmp_path, changes):
+    result = inspect(tmp_path, LLAMA_70B | changes)
+    assert (result.exit_code, len(result.stderr.splitlines())) == (1, 1)
+
+
+@pytest.mark.parametrize(("model_type", "encoding"), [("llama", "utf-16"), ("mimo", "utf-8-sig")])
+def test_an_encoding_that_transformers_cannot_read_is_named(tmp_path, model_type, encoding):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {"model_type": model_type}), encoding)
+    result = CliRunner().invoke(app, ["inspect", str(tmp_path)])
+    assert result.exit_code == 1
+    assert "save it as UTF-8" in result.stderr
