@@ -94,6 +94,33 @@ def test_a_token_has_the_same_bits_at_any_split(part):
     assert all(map(torch.equal, computed([0, 1, 15, 16, 19, 32, 33, 50]), whole))
 
 
+@pytest.mark.parametrize("part", ["delta-net"], indirect=True)
+def test_spans_have_the_same_bits_alone_together_and_in_a_graphs_padded_step(part):
+    """The spans touch 3, 1, 2 and 2 chunks. Their tiles start at 0, 4, 6 and 8, so some tiles belong to no span."""
+    chunks = [
+        Chunk([0] * length, start, [2 * index, 2 * index + 1], 1)
+        for index, (start, length) in enumerate([(0, 35), (20, 1), (15, 2), (30, 5)])
+    ]
+    projected, controls, net = random_layer(part, num_heads=1, num_rows=48)
+    before = normal(8, 1, *part.kept.shape) / 4
+
+    def computed(steps, padded_rows=None):
+        pool = before.clone()
+        outputs = []
+        for step in steps:
+            first = sum(map(len, outputs))
+            num_rows = sum(len(chunk.token_ids) for chunk in step)
+            rows = slice(first, first + (padded_rows or num_rows))
+            gated, _ = cuda.recur(projected[rows], controls[rows], net, pool, batch_of(step, SPAN, None, padded_rows))
+            assert not gated[num_rows:].any()
+            outputs.append(gated[:num_rows])
+        return torch.cat(outputs), pool
+
+    alone = computed([chunk] for chunk in chunks)
+    assert all(map(torch.equal, computed([chunks]), alone))
+    assert all(map(torch.equal, computed([chunks], padded_rows=48), alone))
+
+
 def test_a_norm_has_the_same_bits_whichever_rank_has_each_head(part):
     *_, net = random_layer(part, num_heads=2, num_rows=0)
     gated = normal(3, *net.gains.shape)

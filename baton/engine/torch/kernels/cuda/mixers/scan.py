@@ -34,7 +34,6 @@ _QUERY_GAINS = tl.constexpr(2 * Recurrent.CHUNK)
 _KEY_GAINS = tl.constexpr(2 * Recurrent.CHUNK + 1)
 _GAINS = tl.constexpr(2 * Recurrent.CHUNK + 2)
 _PREPARED_ROWS = tl.constexpr(2 * Recurrent.CHUNK + 3)
-_MOST_PREPARERS = 32  # programs that share one span and value head. With 32 heads, that fills a GPU
 
 
 @triton.jit
@@ -76,15 +75,31 @@ def _inverse(lower: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _first_tile(first_row: tl.tensor) -> tl.tensor:
-    """Return where this program's span starts among the prepared chunks.
+def _first_tile(spans: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Return where a span starts among the prepared chunks, which are called tiles.
 
     A span of n tokens touches at most n chunks, and at most n // CHUNK + 2. Either bound keeps the spans apart.
     """
-    return tl.minimum(first_row, first_row // _CHUNK + 2 * tl.program_id(0)).to(tl.int64)
+    first_row = tl.load(spans + 4 * index)
+    return tl.minimum(first_row, first_row // _CHUNK + 2 * index)
 
 
-@triton.jit(do_not_specialize=["num_controls"])
+@triton.jit
+def _span_of(tile: tl.tensor, spans: tl.tensor, num_spans: int) -> tl.tensor:
+    """Find the last span with tokens that starts at or before a tile. If all spans decode, the first try finds it."""
+    low = 0
+    high = tl.minimum(tile, num_spans - 1)
+    tried = high
+    while low < high:
+        if (tl.load(spans + 4 * tried + 1) > 0) & (_first_tile(spans, tried) <= tile):
+            low = tried
+        else:
+            high = tried - 1
+        tried = (low + high + 1) // 2
+    return low
+
+
+@triton.jit(do_not_specialize=["num_spans", "num_controls"])
 def _prepare(
     mixed: tl.tensor,
     controls: tl.tensor,
@@ -95,6 +110,7 @@ def _prepare(
     tables: tl.tensor,
     block_stride: int,
     head_stride: int,
+    num_spans: int,
     num_controls: int,
     query_scale: float,
     IS_DELTA_NET: tl.constexpr,
@@ -104,60 +120,60 @@ def _prepare(
     KEYS_AT: tl.constexpr,
     CONTROLS_AT: tl.constexpr,
 ) -> None:
-    """A program has a span and a value head, and takes its turn of the span's chunks."""
-    span, value_head, num_value_heads = spans + 4 * tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    """A program has a tile and a value head. A grid by spans would not do, because a graph has one for every row."""
+    tile, value_head, num_value_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    index = _span_of(tile, spans, num_spans)
+    span = spans + 4 * index
     first_row, num_tokens, position, table = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
+    chunk = tile - _first_tile(spans, index)
+    if chunk * _CHUNK >= position % _CHUNK + num_tokens:  # the tile lies between two spans, or after the last
+        return
     head, places = value_head // SHARING, tl.arange(0, _CHUNK)
     old = cache + tl.load(tables + table, position > 0, 0).to(tl.int64) * block_stride + head * head_stride
     old_controls = old + CONTROLS_AT + value_head % SHARING * 2 * _CHUNK + places
     is_causal = places[:, None] >= places[None, :]
-    for chunk in range(tl.program_id(2), tl.cdiv(position % _CHUNK + num_tokens, _CHUNK), tl.num_programs(2)):
-        tokens = chunk * _CHUNK - position % _CHUNK + places
-        is_old, is_new = tokens < 0, (tokens >= 0) & (tokens < num_tokens)
-        rows = (first_row + tokens).to(tl.int64)
-        new = mixed + (rows * (num_value_heads // SHARING) + head)[:, None] * (2 * KEYS + SHARING * VALUES)
-        scores = tl.zeros([_CHUNK, _CHUNK], tl.float32)
-        overlaps = tl.zeros([_CHUNK, _CHUNK], tl.float32)
-        query_squares = tl.zeros([_CHUNK], tl.float32)
-        key_squares = tl.zeros([_CHUNK], tl.float32)
-        for first in range(0, KEYS, _STRIP):
-            dims = first + tl.arange(0, _STRIP)
-            old_keys = old + KEYS_AT + places[:, None] * KEYS + dims
-            keys = _old_or_new(old_keys, is_old[:, None], new + KEYS + dims, is_new[:, None])
-            queries = tl.load(new + dims, is_new[:, None], 0.0)
-            scores += _dot(queries, tl.trans(keys))
-            if IS_DELTA_NET:
-                overlaps += _dot(keys, tl.trans(keys))
-                query_squares += tl.sum(queries * queries, 1)
-                key_squares += tl.sum(keys * keys, 1)
-
-        new_controls = controls + rows * num_controls + value_head
-        steps = _softplus(
-            _old_or_new(old_controls, is_old, new_controls, is_new) + tl.load(scalars + 3 * value_head + 1)
-        )
-        logs = tl.sum(tl.where(is_causal, -tl.load(scalars + 3 * value_head) * steps[None, :], 0.0), 1)
-        gains = tl.exp(logs)
-        decays = tl.exp(tl.where(is_causal, logs[:, None] - logs[None, :], -float("inf")))
-        last_decays = tl.sum(tl.where(places[:, None] == _CHUNK - 1, decays, 0.0), 0)
-        out = prepared + ((_first_tile(first_row) + chunk) * num_value_heads + value_head) * _PREPARED_ROWS * _CHUNK
+    tokens = chunk * _CHUNK - position % _CHUNK + places
+    is_old, is_new = tokens < 0, (tokens >= 0) & (tokens < num_tokens)
+    rows = (first_row + tokens).to(tl.int64)
+    new = mixed + (rows * (num_value_heads // SHARING) + head)[:, None] * (2 * KEYS + SHARING * VALUES)
+    scores = tl.zeros([_CHUNK, _CHUNK], tl.float32)
+    overlaps = tl.zeros([_CHUNK, _CHUNK], tl.float32)
+    query_squares = tl.zeros([_CHUNK], tl.float32)
+    key_squares = tl.zeros([_CHUNK], tl.float32)
+    for first in range(0, KEYS, _STRIP):
+        dims = first + tl.arange(0, _STRIP)
+        old_keys = old + KEYS_AT + places[:, None] * KEYS + dims
+        keys = _old_or_new(old_keys, is_old[:, None], new + KEYS + dims, is_new[:, None])
+        queries = tl.load(new + dims, is_new[:, None], 0.0)
+        scores += _dot(queries, tl.trans(keys))
         if IS_DELTA_NET:
-            query_scales = tl.rsqrt(query_squares + _UNIT_EPS) * query_scale
-            key_scales = tl.rsqrt(key_squares + _UNIT_EPS)
-            betas = 1 / (
-                1 + tl.exp(-_old_or_new(old_controls + _CHUNK, is_old, new_controls + num_value_heads, is_new))
-            )
-            lower = (betas * key_scales)[:, None] * decays * overlaps * key_scales[None, :]
-            to_updates = key_scales[:, None] * _inverse(lower) * betas[None, :]  # which carry their keys' scales
-            to_outputs = _dot(query_scales[:, None] * decays * scores, to_updates)
-            tl.store(out + _QUERY_GAINS * _CHUNK + places, gains * query_scales)
-            tl.store(out + _KEY_GAINS * _CHUNK + places, gains * key_scales)
-        else:
-            to_updates = tl.where(places[:, None] == places[None, :], steps[None, :], 0.0)
-            to_outputs = decays * scores * steps[None, :]
-            tl.store(out + _QUERY_GAINS * _CHUNK + places, gains)
-        tl.store(out + _GAINS * _CHUNK + places, gains)
-        tl.store(out + (_TO_OUTPUTS + places[:, None]) * _CHUNK + places, to_outputs)
-        tl.store(out + (_TO_STATE + places[:, None]) * _CHUNK + places, last_decays[:, None] * to_updates)
+            overlaps += _dot(keys, tl.trans(keys))
+            query_squares += tl.sum(queries * queries, 1)
+            key_squares += tl.sum(keys * keys, 1)
+
+    new_controls = controls + rows * num_controls + value_head
+    steps = _softplus(_old_or_new(old_controls, is_old, new_controls, is_new) + tl.load(scalars + 3 * value_head + 1))
+    logs = tl.sum(tl.where(is_causal, -tl.load(scalars + 3 * value_head) * steps[None, :], 0.0), 1)
+    gains = tl.exp(logs)
+    decays = tl.exp(tl.where(is_causal, logs[:, None] - logs[None, :], -float("inf")))
+    last_decays = tl.sum(tl.where(places[:, None] == _CHUNK - 1, decays, 0.0), 0)
+    out = prepared + (tile.to(tl.int64) * num_value_heads + value_head) * _PREPARED_ROWS * _CHUNK
+    if IS_DELTA_NET:
+        query_scales = tl.rsqrt(query_squares + _UNIT_EPS) * query_scale
+        key_scales = tl.rsqrt(key_squares + _UNIT_EPS)
+        betas = 1 / (1 + tl.exp(-_old_or_new(old_controls + _CHUNK, is_old, new_controls + num_value_heads, is_new)))
+        lower = (betas * key_scales)[:, None] * decays * overlaps * key_scales[None, :]
+        to_updates = key_scales[:, None] * _inverse(lower) * betas[None, :]  # which carry their keys' scales
+        to_outputs = _dot(query_scales[:, None] * decays * scores, to_updates)
+        tl.store(out + _QUERY_GAINS * _CHUNK + places, gains * query_scales)
+        tl.store(out + _KEY_GAINS * _CHUNK + places, gains * key_scales)
+    else:
+        to_updates = tl.where(places[:, None] == places[None, :], steps[None, :], 0.0)
+        to_outputs = decays * scores * steps[None, :]
+        tl.store(out + _QUERY_GAINS * _CHUNK + places, gains)
+    tl.store(out + _GAINS * _CHUNK + places, gains)
+    tl.store(out + (_TO_OUTPUTS + places[:, None]) * _CHUNK + places, to_outputs)
+    tl.store(out + (_TO_STATE + places[:, None]) * _CHUNK + places, last_decays[:, None] * to_updates)
 
 
 @triton.jit
@@ -184,6 +200,7 @@ def _scan(
     """A program has a span, and half a strip of one head's values. It keeps those columns of S in registers."""
     span, head, at = spans + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2) * _HALF
     first_row, num_tokens, position, table = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
+    first_tile = _first_tile(spans, tl.program_id(0)).to(tl.int64)
     value_head = head * SHARING + at // VALUES
     places, lanes = tl.arange(0, _CHUNK), at + tl.arange(0, _HALF)
     firsts = tl.arange(0, KEY_STRIPS)[:, None, None] * _STRIP
@@ -199,8 +216,7 @@ def _scan(
         is_old, is_new = tokens < 0, (tokens >= 0) & (tokens < num_tokens)
         vectors = (first_row + tokens).to(tl.int64) * tl.num_programs(1) + head
         new = mixed + vectors * (2 * KEYS + SHARING * VALUES)
-        tile = (_first_tile(first_row) + chunk) * tl.num_programs(1) * SHARING + value_head
-        given = prepared + tile * _PREPARED_ROWS * _CHUNK
+        given = prepared + ((first_tile + chunk) * tl.num_programs(1) * SHARING + value_head) * _PREPARED_ROWS * _CHUNK
         old_keys = old + KEYS_AT + places[:, None] * KEYS + dims
         old_values = old + VALUES_AT + places[:, None] * SHARING * VALUES + lanes
         values = _old_or_new(old_values, is_old, new + 2 * KEYS + lanes, is_new)
@@ -289,8 +305,7 @@ def _prepared(mixed: Tensor, controls: Tensor, net: Recurrence, cache: Tensor, b
     num_spans = len(batch.spans)
     num_tiles = min(num_rows, num_rows // part.CHUNK + 2 * num_spans)  # as in `_first_tile`
     prepared = mixed.new_empty(num_tiles, len(net.gains), _PREPARED_ROWS.value, part.CHUNK)
-    num_turns = min(triton.cdiv(num_rows - num_spans + 1, part.CHUNK), _MOST_PREPARERS)
-    _prepare[(num_spans, len(net.gains), num_turns)](
+    _prepare[(num_tiles, len(net.gains))](
         mixed,
         controls,
         net.scalars,
@@ -299,6 +314,7 @@ def _prepared(mixed: Tensor, controls: Tensor, net: Recurrence, cache: Tensor, b
         batch.spans,
         batch.tables,
         *cache.stride()[:2],
+        num_spans,
         controls.shape[1],
         part.key_dim**-0.5,
         **_sizes(part),
