@@ -58,7 +58,8 @@ def block_files(folder):
 
 
 @pytest.mark.parametrize(
-    ("family", "context"), [("llama3", 0), ("llama3", 1), ("gpt-oss", 1), ("qwen3.5", 0), ("glm-5.2", 1)]
+    ("family", "context"),
+    [("llama3", 0), ("llama3", 1), ("gpt-oss", 1), ("qwen3.5", 0), ("nemotron-3", 1), ("glm-5.2", 1)],
 )
 @pytest.mark.parametrize("tier", ["host", "disk"])
 def test_evicted_blocks_come_back_with_their_bits(tmp_path, family, context, tier):
@@ -66,7 +67,7 @@ def test_evicted_blocks_come_back_with_their_bits(tmp_path, family, context, tie
     with in_process(model, context=0, enable_prefix_caching=False) as alone:
         answers = [bits(alone.client.generate(*each)) for each in REQUESTS]
     settings = {"kv_offloading_size": 0.1} if tier == "host" else {"kv_cache_dir": tmp_path / "kv"}
-    more = {"state_blocks": 7} if family == "qwen3.5" else {}
+    more = {"state_blocks": 7} if model.architecture.has_state else {}
     with in_process(model, context=context, kv_blocks=36, **settings, **more) as cluster:
         for request, answer in zip(REQUESTS, answers, strict=True):
             assert bits(cluster.client.generate(*request)) == answer
@@ -91,6 +92,14 @@ def test_a_block_is_found_only_by_those_who_would_compute_its_bits(tiny, tmp_pat
     assert ask(describe(save_tiny_model(other)), folder)[1] == NUM_REUSABLE  # the same weights under another name
     assert ask(describe(save_tiny_model(other, 1)), folder)[1] == 0
     assert ask(describe(save_tiny_model(other, rms_norm_eps=0.01)), folder)[1] == 0
+
+
+def test_a_state_that_other_kernels_have_laid_out_is_not_loaded(tmp_path, monkeypatch):
+    model = describe(save_tiny_model(tmp_path / "model", **FAMILIES["qwen3.5"]))
+    answer, _ = ask(model, tmp_path / "kv")
+    assert ask(model, tmp_path / "kv") == (answer, 256)  # the last snapshot
+    monkeypatch.setattr("baton.engine.arithmetic._KERNELS", "of another release")
+    assert ask(model, tmp_path / "kv") == (answer, 0)
 
 
 def test_a_worker_writes_nothing_that_follows_from_other_bits(tiny, tmp_path):
