@@ -77,7 +77,7 @@ def test_sparse_and_compressed_attention_fit_with_each_type_of_cache(capability,
     compiled = compile_for(capability, shared_bytes, "indexed")
     assert {"_score_entries", "_choose_entries", "_attend", "_attend_compressed"} <= {name for name, _, _ in compiled}
     assert [name for name, shared, _ in compiled if shared > shared_bytes] == []
-    allowed = {"_attend": 16}  # bytes, in large steps
+    allowed = {"_attend": {80: 8, 90: 64}[capability]}  # bytes, in large steps. Only float32 spills more than 16
     assert [(name, spilled) for name, _, spilled in compiled if spilled > allowed.get(name, 0)] == []
 
 

@@ -19,6 +19,7 @@ from baton.engine.torch.kernels.interface import Gains, query_dtype
 _TILES = {2: 64, 4: 16}  # the entries that a program scores at a time, by the bytes of a query's values
 _SCORING_PROGRAMS = 1024  # about as many as a step of few rows is given
 _CHOOSING_TILE = 1024
+_CHOOSING_LAUNCH = {"num_warps": 8, "maxnreg": 128}  # left to itself, ptxas takes fewer registers and spills on sm_89
 _NO_TABLE = -1  # of a row of padding
 
 
@@ -230,6 +231,6 @@ def choose_entries(
             enable_fp_fusion=False,
         )
         _choose_entries[(count,)](
-            scores, batch.positions, chosen, first_row, max_entries, stride, top_k, _CHOOSING_TILE, num_warps=8
+            scores, batch.positions, chosen, first_row, max_entries, stride, top_k, _CHOOSING_TILE, **_CHOOSING_LAUNCH
         )
     return chosen
