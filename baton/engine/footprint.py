@@ -210,7 +210,13 @@ def rank_bytes(model: Architecture, config: EngineConfig, degree: int, stage: St
     if stage.is_last:
         buffers += num_rows * 4 * model.vocab_size * (1 if degree == 1 else 3)  # every row of a prompt may be scored
         buffers += (MAX_SLOTS * _SAMPLER_BYTES + MAX_DEVICE_ROWS * 4) * model.vocab_size
-    return weights + buffers + _KERNELS_BYTES + _RANK_BYTES * (degree > 1)
+    return weights + buffers + _table_bytes(model, config) + _KERNELS_BYTES + _RANK_BYTES * (degree > 1)
+
+
+def _table_bytes(model: Architecture, config: EngineConfig) -> int:
+    """Size the graphs' input, in which every row has room for the longest sequence's table of each cache."""
+    longest = config.max_model_len or model.max_positions or 0
+    return 4 * GRAPH_ROWS[-1] * sum(cache.blocks_for(longest) for cache in caches_of(model, config.with_blocks(1)))
 
 
 def _widest(body: Mixer | Mlp | Experts, degree: int) -> int:

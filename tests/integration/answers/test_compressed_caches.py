@@ -7,6 +7,7 @@ import pytest
 from baton import StartupError
 from baton.config import EngineConfig
 from baton.engine.core.engine import Engine
+from baton.engine.footprint import rank_bytes
 from baton.engine.loading import size_pool
 from baton.models.hub import describe
 from tests.integration.answers.test_other_caches import LONG, PROMPT, REQUESTS, SHORT, check_answers
@@ -95,6 +96,15 @@ def test_a_tier_gives_back_all_complete_groups_of_128(model, alone, tmp_path, mo
         reply = cluster.client.generate(following, **LONG)
         assert cluster.total("prompt_tokens_computed") == len(following) - 384
     assert bits(reply) == bits(alone.generate(following, **LONG))
+
+
+def test_a_gpu_keeps_room_for_the_tables_of_a_long_context(model):
+    """A graph has up to 512 rows. Five caches have blocks of 16 tokens, and two have blocks of 128."""
+    short, long = (
+        rank_bytes(model.architecture, EngineConfig(device="cuda", max_model_len=length), degree=1)
+        for length in (128, 128 + 2**20)
+    )
+    assert long - short == 4 * 512 * (5 * 2**16 + 2 * 2**13)
 
 
 def test_it_is_refused_as_a_draft_model(model, tiny):
