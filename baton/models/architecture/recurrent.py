@@ -98,6 +98,7 @@ class Recurrent(ABC):
 
     @property
     def sharing(self) -> int:
+        """Count the value heads of each of the `num_heads`."""
         return self.num_value_heads // self.num_heads
 
     @property
@@ -106,11 +107,14 @@ class Recurrent(ABC):
 
     @property
     def padded_sizes(self) -> tuple[int, int]:
-        """Of a key and of a value."""
+        """Return the sizes of a key and of a value, each padded to whole strips."""
         return self.key_dim + -self.key_dim % self.STRIP, self.value_dim + -self.value_dim % self.STRIP
 
     def place_in_module(self, linear: Linear) -> tuple[int, slice]:
-        """Return how many equal runs a fused module's rows form, and which rows of each run are this matrix's."""
+        """Return how many equal runs a fused module's rows form, and which rows of each run are this matrix's.
+
+        Qwen3-Next's `in_proj_ba` has 32 betas and 32 decays in 16 runs of 4 rows. Rows 2 and 3 of each are decays.
+        """
         return 1, slice(linear.first, linear.first + linear.features)
 
 

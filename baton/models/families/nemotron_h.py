@@ -14,7 +14,6 @@ from baton.models.architecture import (
     Mamba2,
     Mlp,
     Norm,
-    Routing,
     SquaredRelu,
     Stack,
     Vector,
@@ -88,15 +87,7 @@ def _experts(config: parts.Config, module: str) -> Experts:
     count = config.n_routed_experts
     hidden = config.hidden_size
     width = config.moe_latent_size or hidden
-    routing = Routing(
-        top_k=config.num_experts_per_tok,
-        scoring="sigmoid",
-        normalized=config.norm_topk_prob,
-        scale=config.routed_scaling_factor,
-        choice_bias=Vector(f"{module}.gate.e_score_correction_bias", count),
-        num_groups=config.n_group,
-        top_groups=config.topk_group,
-    )
+    routing = parts.grouped_routing(config, module)
     parts.check_routing(routing, count)
     each = _mlp(config, f"{module}.experts.{EXPERT}", config.moe_intermediate_size)
     latent = ExpertLatent(

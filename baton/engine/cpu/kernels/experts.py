@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from baton.engine.cpu.kernels.base.jit import call, emitted, inlined, kernel
+from baton.engine.cpu.kernels.base.jit import call, emitted, kernel
 from baton.engine.cpu.kernels.base.vector import (
     FLOATS,
     WIDTH,
@@ -17,8 +17,8 @@ from baton.engine.cpu.kernels.base.vector import (
     largest,
     load,
     maximum,
-    minimum,
     sigmoid,
+    softplus,
     splat,
     store,
     total,
@@ -101,20 +101,6 @@ def _sqrt(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return call(b, "llvm.sqrt.v16f32", FLOATS, x)
 
 
-@inlined
-def _softplus(x: Any) -> Any:
-    """Return max(x, 0) + log(1 + t), where t is exp(-|x|).
-
-    That logarithm is 2 * atanh(t / (2 + t)). The argument is at most 1 / 3, so eight terms of its series fill float32.
-    """
-    small = exp(minimum(splat(0.0) - x, x))
-    ratio = small / (splat(2.0) + small)
-    series = splat(0.0)
-    for power in range(15, 0, -2):
-        series = series * ratio * ratio + splat(2 / power)
-    return maximum(splat(0.0), x) + series * ratio
-
-
 @kernel
 def _score(task: Choosing, row: int, keys: np.ndarray) -> Any:
     """Turn a row's logits into scores, and fill in the keys to choose by. Returns what a score is a share of."""
@@ -130,7 +116,7 @@ def _score(task: Choosing, row: int, keys: np.ndarray) -> Any:
             score = exp(logit - peak)
             key = logit
         else:
-            score = sigmoid(logit) if task.scoring == _SIGMOID else _sqrt(_softplus(logit))
+            score = sigmoid(logit) if task.scoring == _SIGMOID else _sqrt(softplus(logit))
             key = score + load(task.choice_bias, at)
         store(maximum(key, splat(_LOWEST)), keys, at)  # a row of NaNs gets experts too
         store(score, logits, row, at)

@@ -251,8 +251,7 @@ class Formulas:
         outputs = torch.cat([recur(*own, has_delta_rule=False) for own in self._by_sequence(*given)])
         outputs = outputs + self._tensors[part.skips.name].float()[:, None] * values
         gated = outputs.flatten(1) * functional.silu(self.linear(part.gate, inputs))
-        groups: Tensor = gated.unflatten(1, (part.num_keys, -1))
-        normed = groups * torch.rsqrt(groups.square().mean(2, keepdim=True) + part.norm.eps)
+        normed = _unit_runs(gated, part.heads_per_norm * part.value_dim, part.norm.eps)
         return normed.flatten(1) * self._tensors[part.norm.gains.name].float()
 
     def _projected(

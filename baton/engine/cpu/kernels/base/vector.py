@@ -244,6 +244,20 @@ def sigmoid(x: Any) -> Any:
     return splat(1.0) / (splat(1.0) + exp(splat(0.0) - x))
 
 
+@inlined
+def softplus(x: Any) -> Any:
+    """Return max(x, 0) + log(1 + t), where t is exp(-|x|).
+
+    That logarithm is 2 * atanh(t / (2 + t)). The argument is at most 1 / 3, so eight terms of its series fill float32.
+    """
+    small = exp(minimum(x, splat(0.0) - x))
+    ratio = small / (splat(2.0) + small)
+    series = splat(0.0)
+    for power in range(15, 0, -2):
+        series = fma(series, ratio * ratio, splat(2 / power))
+    return fma(series, ratio, maximum(splat(0.0), x))
+
+
 def _define(operation: Any, in_place: Any, instruction: Any) -> None:
     for each in (operation, in_place):
         infer_global(each)(type("Typing", (ConcreteTemplate,), {"cases": [vector(vector, vector)]}))

@@ -26,13 +26,12 @@ from baton.engine.cpu.kernels.base.vector import (
     keep_first,
     keep_from,
     load,
-    maximum,
-    minimum,
     multiply_add,
     prefetch_line,
     read,
     shift,
     sigmoid,
+    softplus,
     splat,
     store,
     store_column,
@@ -165,17 +164,6 @@ _multiply_strip = _multiplier(STRIP)
 
 
 @inlined
-def _softplus(x: Any) -> Any:
-    """log(1 + y) is 2 atanh(y / (2 + y)). With y = e ** -|x|, eight terms of that series are exact in float32."""
-    small = exp(minimum(x, splat(0.0) - x))
-    ratio = small / (splat(2.0) + small)
-    series = splat(0.0)
-    for power in range(15, 0, -2):
-        series = fma(series, ratio * ratio, splat(2 / power))
-    return fma(series, ratio, maximum(splat(0.0), x))
-
-
-@inlined
 def _convolve(net: Recurring, thread: int, head: int, run: _Run, state: np.ndarray) -> None:
     """Fill `mixed`. The state has the last three inputs in a ring, where each replaces the oldest."""
     mixed = net.scratch.mixed[thread]
@@ -230,7 +218,7 @@ def _weigh(net: Recurring, thread: int, value_head: int, run: _Run, controls: np
     for token in range(run.size):
         by_token[_DECAYS, token] = net.controls[run.row + token, value_head]
         by_token[_FACTORS, token] = net.controls[run.row + token, beta_column]
-    steps = _softplus(load(by_token, _DECAYS) + splat(net.scalars[value_head, 1]))
+    steps = softplus(load(by_token, _DECAYS) + splat(net.scalars[value_head, 1]))
     store(exp(steps * splat(-net.scalars[value_head, 0])), by_token, _DECAYS)
     store(sigmoid(load(by_token, _FACTORS)) if net.is_delta_net else steps, by_token, _FACTORS)
     slot = run.position % CHUNK

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.engine.torch.kernels.batch import Batch
+from baton.engine.torch.kernels.cuda.rows import softplus
 from baton.engine.torch.kernels.cuda.sums import steps_of
 from baton.engine.torch.kernels.interface import NO_EXPERT, Choices, Slices
 from baton.models.architecture import Routing
@@ -23,14 +24,6 @@ def _best(keys: tl.tensor, ids: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     for _ in range(COUNT):
         marked |= ids == tl.argmax(tl.where(marked, -float("inf"), keys), 0, tie_break_left=True)
     return marked
-
-
-@triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """Return max(x, 0) + log(1 + exp(-|x|)). Adding a small term to 1 would lose its digits, so that takes a series."""
-    term = tl.exp(-tl.abs(x))
-    series = term * (1 - term * (1 / 2 - term * (1 / 3 - term / 4)))
-    return tl.where(x < 0, 0.0, x) + tl.where(term < 0.03, series, tl.log(1 + term))
 
 
 @triton.jit
@@ -59,7 +52,7 @@ def _choose(
         scores = 1 / (1 + tl.exp(-keys))
         keys = scores
     elif SCORING == "sqrt_softplus":
-        scores = tl.sqrt(_softplus(keys))
+        scores = tl.sqrt(softplus(keys))
         keys = scores
     else:
         scores = tl.exp(keys - tl.max(keys))

@@ -15,6 +15,14 @@ _COLUMNS = 1024
 _NO_NORM = None, 0.0
 
 
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """Return max(x, 0) + log(1 + exp(-|x|)). Adding a small term to 1 would lose its digits, so that takes a series."""
+    term = tl.exp(-tl.abs(x))
+    series = term * (1 - term * (1 / 2 - term * (1 / 3 - term / 4)))
+    return tl.where(x < 0, 0.0, x) + tl.where(term < 0.03, series, tl.log(1 + term))
+
+
 @triton.jit(do_not_specialize=STEPS)
 def _add_and_norm(
     hidden: tl.tensor,

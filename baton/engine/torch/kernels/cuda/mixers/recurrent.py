@@ -46,7 +46,9 @@ def _convolve(
     CHANNELS: tl.constexpr,
 ) -> None:
     """A program has a span, and a strip of one head's channels."""
-    span, head, at = spans + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2) * _STRIP
+    span = spans + 4 * tl.program_id(0)
+    head = tl.program_id(1)
+    at = tl.program_id(2) * _STRIP
     first_row, num_tokens, position, table = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
     lanes = tl.arange(0, _STRIP)[None, :]
     column = tl.where(at < 2 * KEYS, tl.load(columns + 3 * head), tl.load(columns + 3 * head + 1) - 2 * KEYS) + at
@@ -82,7 +84,9 @@ def _gate_outputs(
     PADDED: tl.constexpr,
 ) -> None:
     """A program has one value head of one row. DeltaNet's norm comes before its gate, and Mamba2's after it."""
-    row, head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED)
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    dims = tl.arange(0, PADDED)
     vector = row * tl.num_programs(1) + head
     plain = tl.load(outputs + vector * VALUES + dims, dims < VALUES, 0.0)
     gated = plain * _silu(tl.load(gates + row * width + head * VALUES + dims, dims < VALUES, 0.0).to(tl.float32))
@@ -105,12 +109,15 @@ def _norm_groups(
     PADDED: tl.constexpr,
 ) -> None:
     """A program has one value head of one row. A norm spans `HEADS`, which it adds alike whichever rank has each."""
-    row, head, num_heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    num_heads = tl.num_programs(1)
     members = tl.arange(0, PADDED_HEADS)
     others = (rank * num_heads + head) // HEADS * HEADS + members
     places = (others // num_heads * tl.num_programs(0) + row) * num_heads + others % num_heads
     scale = tl.rsqrt(tl.sum(tl.load(squares + places, members < HEADS, 0.0)) / (HEADS * SIZE) + eps)
-    vector, dims = row * num_heads + head, tl.arange(0, PADDED)
+    vector = row * num_heads + head
+    dims = tl.arange(0, PADDED)
     values = tl.load(gated + vector * VALUES + dims, dims < SIZE)
     normed = values * scale * tl.load(gains + head * VALUES + dims, dims < SIZE)
     tl.store(out + vector * SIZE + dims, normed, dims < SIZE)

@@ -19,6 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.engine.torch.kernels.batch import Batch
+from baton.engine.torch.kernels.cuda.rows import softplus
 from baton.engine.torch.kernels.interface import Recurrence
 from baton.models.architecture import DeltaNet, Recurrent
 
@@ -40,12 +41,6 @@ _PREPARED_ROWS = tl.constexpr(2 * Recurrent.CHUNK + 3)
 def _dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """Three products on the tensor cores come close to one in float32, which a state needs over long sequences."""
     return tl.dot(left, right, input_precision="tf32x3")
-
-
-@triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    small = tl.exp(-tl.abs(x))
-    return tl.maximum(x, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
 
 
 @triton.jit
@@ -121,19 +116,23 @@ def _prepare(
     CONTROLS_AT: tl.constexpr,
 ) -> None:
     """A program has a tile and a value head. A grid by spans would not do, because a graph has one for every row."""
-    tile, value_head, num_value_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    tile = tl.program_id(0)
+    value_head = tl.program_id(1)
+    num_value_heads = tl.num_programs(1)
     index = _span_of(tile, spans, num_spans)
     span = spans + 4 * index
     first_row, num_tokens, position, table = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
     chunk = tile - _first_tile(spans, index)
     if chunk * _CHUNK >= position % _CHUNK + num_tokens:  # the tile lies between two spans, or after the last
         return
-    head, places = value_head // SHARING, tl.arange(0, _CHUNK)
+    head = value_head // SHARING
+    places = tl.arange(0, _CHUNK)
     old = cache + tl.load(tables + table, position > 0, 0).to(tl.int64) * block_stride + head * head_stride
     old_controls = old + CONTROLS_AT + value_head % SHARING * 2 * _CHUNK + places
     is_causal = places[:, None] >= places[None, :]
     tokens = chunk * _CHUNK - position % _CHUNK + places
-    is_old, is_new = tokens < 0, (tokens >= 0) & (tokens < num_tokens)
+    is_old = tokens < 0
+    is_new = (tokens >= 0) & (tokens < num_tokens)
     rows = (first_row + tokens).to(tl.int64)
     new = mixed + (rows * (num_value_heads // SHARING) + head)[:, None] * (2 * KEYS + SHARING * VALUES)
     scores = tl.zeros([_CHUNK, _CHUNK], tl.float32)
@@ -152,8 +151,10 @@ def _prepare(
             key_squares += tl.sum(keys * keys, 1)
 
     new_controls = controls + rows * num_controls + value_head
-    steps = _softplus(_old_or_new(old_controls, is_old, new_controls, is_new) + tl.load(scalars + 3 * value_head + 1))
-    logs = tl.sum(tl.where(is_causal, -tl.load(scalars + 3 * value_head) * steps[None, :], 0.0), 1)
+    rate = tl.load(scalars + 3 * value_head)
+    decay_bias = tl.load(scalars + 3 * value_head + 1)
+    steps = softplus(_old_or_new(old_controls, is_old, new_controls, is_new) + decay_bias)
+    logs = tl.sum(tl.where(is_causal, -rate * steps[None, :], 0.0), 1)
     gains = tl.exp(logs)
     decays = tl.exp(tl.where(is_causal, logs[:, None] - logs[None, :], -float("inf")))
     last_decays = tl.sum(tl.where(places[:, None] == _CHUNK - 1, decays, 0.0), 0)
@@ -198,13 +199,17 @@ def _scan(
     MATRICES_AT: tl.constexpr,
 ) -> None:
     """A program has a span, and half a strip of one head's values. It keeps those columns of S in registers."""
-    span, head, at = spans + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2) * _HALF
+    span = spans + 4 * tl.program_id(0)
+    head = tl.program_id(1)
+    at = tl.program_id(2) * _HALF
     first_row, num_tokens, position, table = tl.load(span), tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
     first_tile = _first_tile(spans, tl.program_id(0)).to(tl.int64)
     value_head = head * SHARING + at // VALUES
-    places, lanes = tl.arange(0, _CHUNK), at + tl.arange(0, _HALF)
+    places = tl.arange(0, _CHUNK)
+    lanes = at + tl.arange(0, _HALF)
     firsts = tl.arange(0, KEY_STRIPS)[:, None, None] * _STRIP
-    dims, inside = firsts + tl.arange(0, _STRIP), firsts < KEYS
+    dims = firsts + tl.arange(0, _STRIP)
+    inside = firsts < KEYS
     source = tl.load(tables + table, position > 0, -1).to(tl.int64)
     old = cache + source * block_stride + head * head_stride
     in_matrix = MATRICES_AT + (at // _STRIP * KEYS + firsts + tl.arange(0, _STRIP)[:, None]) * _STRIP + lanes % _STRIP
@@ -213,7 +218,8 @@ def _scan(
     for chunk in range(tl.cdiv(position % _CHUNK + num_tokens, _CHUNK)):
         start = chunk * _CHUNK - position % _CHUNK
         tokens = start + places[:, None]
-        is_old, is_new = tokens < 0, (tokens >= 0) & (tokens < num_tokens)
+        is_old = tokens < 0
+        is_new = (tokens >= 0) & (tokens < num_tokens)
         vectors = (first_row + tokens).to(tl.int64) * tl.num_programs(1) + head
         new = mixed + vectors * (2 * KEYS + SHARING * VALUES)
         given = prepared + ((first_tile + chunk) * tl.num_programs(1) * SHARING + value_head) * _PREPARED_ROWS * _CHUNK
@@ -267,11 +273,14 @@ def _keep_chunk(
 
     It is a kernel of its own, because many programs of `_scan` read what it overwrites.
     """
-    span, head, at = spans + 4 * tl.program_id(0), tl.program_id(1), tl.program_id(2) * _STRIP
+    span = spans + 4 * tl.program_id(0)
+    head = tl.program_id(1)
+    at = tl.program_id(2) * _STRIP
     first_row, num_kept, position = tl.load(span), tl.load(span + 1), tl.load(span + 2)
     while tl.load(slots + first_row + num_kept - 1, num_kept > 0, 0) < 0:  # drafts have no slot
         num_kept -= 1
-    places, lanes = tl.arange(0, _CHUNK), at + tl.arange(0, _STRIP)
+    places = tl.arange(0, _CHUNK)
+    lanes = at + tl.arange(0, _STRIP)
     tokens = num_kept - (position + num_kept) % _CHUNK + places
     is_kept = (tokens >= 0) & (tokens < num_kept)
     rows = (first_row + tokens).to(tl.int64)
