@@ -84,6 +84,7 @@ def with_modelopt(recipe, source, folder):
 def with_gptqmodel(recipe, source, folder):
     os.environ["GPTQMODEL_CPU_WORKERS"] = "2"  # its default for two cores is 1, which it then refuses
     os.environ["GPTQMODEL_DISABLE_PACK_EXT"] = "1"  # or it spends minutes compiling C++
+    os.chdir(folder)  # it leaves its logs in the current folder
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
     settings = {"desc_act": True, "act_group_aware": False, "sym": recipe == "symmetric"}
