@@ -104,4 +104,6 @@ def with_gptqmodel(recipe, source, folder):
 
 if __name__ == "__main__":
     library, _, recipe = sys.argv[1].partition(":")
-    {"modelopt": with_modelopt, "gptqmodel": with_gptqmodel}[library](recipe, sys.argv[2], Path(sys.argv[3]))
+    source, folder = (Path(each).absolute() for each in sys.argv[2:])
+    folder.mkdir(exist_ok=True)
+    {"modelopt": with_modelopt, "gptqmodel": with_gptqmodel}[library](recipe, str(source), folder)
