@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
+from packaging.version import Version
 
 from baton.errors import StartupError, UnsupportedError
 from baton.models import families
@@ -108,10 +109,12 @@ def _summarize_config(folder: Path, max_model_len: int | None) -> tuple[Architec
     return architecture_of(config, max_model_len), end_ids
 
 
-def _read_architecture(folder: Path, max_model_len: int | None, stored: list[str], untie: bool = False) -> Architecture:
+def _read_architecture(
+    folder: Path, max_model_len: int | None, stored: list[str], is_tied: bool | None = None
+) -> Architecture:
     config = read_config(folder)
-    if untie:
-        config.get_text_config().tie_word_embeddings = False
+    if is_tied is not None:
+        config.get_text_config().tie_word_embeddings = is_tied
     return architecture_of(config, max_model_len, stored)
 
 
@@ -125,6 +128,7 @@ def read_config(folder: Path) -> Any:
         raise StartupError(
             f"transformers cannot read {folder / 'config.json'}: save it as UTF-8 with no byte-order mark"
         )
+    refuse_old_transformers(model_type)
 
     from transformers import CONFIG_MAPPING, AutoConfig  # slow, so it comes after the quick refusals
 
@@ -133,19 +137,29 @@ def read_config(folder: Path) -> Any:
         settings = family.completed(settings) if hasattr(family, "completed") else settings
         config = CONFIG_MAPPING[known_as].from_dict(settings | {"model_type": known_as})
         config.model_type = model_type
-    else:
+    elif model_type in CONFIG_MAPPING:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if "tie_word_embeddings" in settings:  # beside a vision tower, the head belongs to the outer model
+    else:
+        raise StartupError(f"transformers {version('transformers')} does not know {model_type}: upgrade transformers")
+    if settings.get("tie_word_embeddings") is not None:  # beside a vision tower, the head belongs to the outer model
         config.get_text_config().tie_word_embeddings = settings["tie_word_embeddings"]
     if (file := folder / MODELOPT_FILE).is_file():
         config.quantization_config = with_modelopt_file(quantization_settings(config), read_json(file))
     return config
 
 
+def refuse_old_transformers(model_type: str) -> None:
+    needed = getattr(families.by_model_type()[model_type], "MIN_TRANSFORMERS", None)
+    installed = version("transformers")
+    if needed and Version(installed) < Version(needed):
+        raise StartupError(f"{model_type} needs transformers {needed} or later, not {installed}: upgrade transformers")
+
+
 def architecture_of(
     config: Any, max_model_len: int | None = None, stored: Collection[str] = (), as_mtp: bool = False
 ) -> Architecture:
     """The names of the `stored` tensors tell which modules are quantized. Without them, the config does."""
+    refuse_old_transformers(config.model_type)  # a trainer's config has not come through `read_config`
     family = families.by_model_type()[config.model_type]
     # Transformers gives a Mistral that has `layer_types` another type, and leaves its class.
     model_types = [config.model_type, *(["mistral"] if config.model_type == "ministral" else [])]
@@ -189,10 +203,18 @@ def _as_stored(name: str, folder: Path, max_model_len: int | None, entries: dict
     model: Architecture = read()
     if model.tied_embeddings and _has_own_head({own_name(model, key): entry for key, entry in entries.items()}):
         logger.warning("model %r says that it ties its embeddings, but its %s differs, and so is used", name, HEAD)
+        model = read(False)
+    elif not model.tied_embeddings and _is_tied_by_text_config(folder, [own_name(model, key) for key in entries]):
         model = read(True)
     # A fine-tune often keeps the layer of multi-token prediction, although its config no longer counts that layer.
     drafting = [match[1] for key in entries if (match := _DRAFTING_LAYER.match(own_name(model, key)))]
     return replace(model, unused=tuple(dict.fromkeys([*model.unused, *drafting])))
+
+
+def _is_tied_by_text_config(folder: Path, stored: list[str]) -> bool:
+    """Transformers 4 followed the text model's config, and then saved no output layer, whatever the outer one said."""
+    text_config = read_json(folder / "config.json").get("text_config") or {}
+    return bool(text_config.get("tie_word_embeddings")) and not any(name.startswith("lm_head.") for name in stored)
 
 
 def _has_own_head(entries: dict[str, Entry]) -> bool:

@@ -2,10 +2,14 @@
 
 import copy
 
+import pytest
 import tokenizers
 import torch
 import transformers
 
+from baton.errors import StartupError
+from baton.models import families
+from baton.models.hub import refuse_old_transformers
 from tests.support.attending import ATTENDING
 from tests.support.deepseek_v4 import V4_FAMILIES, vary_streams_and_tables
 from tests.support.recurrent import RECURRENT_FAMILIES
@@ -204,6 +208,11 @@ def save_tiny_model(folder, seed=0, dtype=torch.bfloat16, max_shard_size="1GB", 
         "bos_token_id": 0,
         "eos_token_id": END_ID,
     }
+    if family in families.by_model_type():
+        try:
+            refuse_old_transformers(family)
+        except StartupError as error:
+            pytest.skip(str(error))
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | overrides))
     model = transformers.AutoModelForCausalLM.from_config(config)

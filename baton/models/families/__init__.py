@@ -4,6 +4,7 @@
 - `describe(config)`: the `Architecture`, from transformers' config. It refuses whatever it would ignore;
 - `describe_mtp(config)`, if its checkpoints have a layer of multi-token prediction: that layer as a drafting head;
 - `as_quantized(model)`, if its quantized checkpoints depart from their format: the model with the true encodings;
+- `MIN_TRANSFORMERS`, if the oldest transformers that Baton allows misreads its configs: a release that reads them well;
 - `KNOWN_AS`, if need be: for a `model_type` that transformers lacks, the one whose config reads it;
 - `completed(settings)`, if such a config.json leaves out keys for which that config's defaults would be wrong.
 """

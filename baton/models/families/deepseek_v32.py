@@ -7,6 +7,7 @@ from baton.models.architecture import Architecture, Indexer, LatentAttention, Li
 from baton.models.families import deepseek, parts
 
 ARCHITECTURES = {"deepseek_v32": "DeepseekV32ForCausalLM", "glm_moe_dsa": "GlmMoeDsaForCausalLM"}
+MIN_TRANSFORMERS = "5.27"  # 5.5 lacks V3.2, and the keys of GLM's indexer
 
 _KEY_EPS = 1e-6  # no config has it
 

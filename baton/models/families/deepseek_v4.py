@@ -18,6 +18,7 @@ from baton.models.families import parts
 from baton.models.families.deepseek_v4_attention import attention
 
 ARCHITECTURES = {"deepseek_v4": "DeepseekV4ForCausalLM", "deepseek_ref": "DeepseekV4ForCausalLM"}
+MIN_TRANSFORMERS = "5.27"  # 5.5 lacks this family
 KNOWN_AS = {"deepseek_ref": "deepseek_v4"}  # SGLang's copies in FP8
 
 _MOST_STREAMS = 8  # a GPU's program holds all of a token's gates

@@ -5,11 +5,11 @@ Each layer ends by scaling the residual stream. A layer with experts has an MLP 
 
 from dataclasses import replace
 
-from baton.errors import StartupError
 from baton.models.architecture import Architecture, Attention, Beside, Branch, Norm, Routing, Vector
 from baton.models.families import parts
 
 ARCHITECTURES = {"gemma4_text": "Gemma4ForCausalLM", "gemma4": "Gemma4ForConditionalGeneration"}
+MIN_TRANSFORMERS = "5.27"  # its config has no `per_layer_config` in 5.5
 
 _ACTIVATION_KEY = "hidden_activation"
 
@@ -18,8 +18,6 @@ def describe(config: parts.Config) -> Architecture:
     parts.require(config, "hidden_size_per_layer_input", 0, None)
     parts.require(config, "num_kv_shared_layers", 0)
     parts.require(config, "use_bidirectional_attention", None, "vision")
-    if not hasattr(config, "per_layer_config"):
-        raise StartupError("Gemma 4 needs a later release of transformers, whose configs have per_layer_config")
     branches = []
     for index, layer in parts.layers(config):
         own = config.per_layer_config[index]

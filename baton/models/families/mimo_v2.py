@@ -8,6 +8,7 @@ from baton.models.formats.encodings import Float8
 from baton.models.formats.sharded import in_shards
 
 ARCHITECTURES = {"mimo_v2_flash": "MiMoV2FlashForCausalLM"}
+MIN_TRANSFORMERS = "5.27"  # 5.5 lacks this family
 
 _ROTARY_FACTOR = 0.334  # unless a rope has its own
 

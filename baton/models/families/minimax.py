@@ -5,6 +5,7 @@ from baton.models.architecture import Architecture, Experts, Routing, Vector
 from baton.models.families import parts
 
 ARCHITECTURES = {"minimax_m2": "MiniMaxM2ForCausalLM"}
+MIN_TRANSFORMERS = "5.27"  # 5.5 ignores `rotary_dim`, and so would rotate whole heads
 
 _FULL_ATTENTION = 1  # in `attn_type_list`
 

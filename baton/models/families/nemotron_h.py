@@ -22,6 +22,7 @@ from baton.models.families import mamba2, parts
 from baton.models.rope import NO_ROTATION
 
 ARCHITECTURES = {"nemotron_h": "NemotronHForCausalLM"}
+MIN_TRANSFORMERS = "5.27"  # 5.5 has other names for the kinds of layer, and no plain MLP
 
 _RENAMES = (("backbone.", "model."), ("model.embeddings.", "model.embed_tokens."))
 

@@ -5,6 +5,7 @@ Its rope has three axes for images. Text is at the same position on all, which m
 
 from dataclasses import replace
 
+from baton.errors import UnsupportedError
 from baton.models.architecture import Architecture, Stack, changed
 from baton.models.families import parts, qwen
 
@@ -13,6 +14,9 @@ ARCHITECTURES = {"qwen3_vl": "Qwen3VLForConditionalGeneration", "qwen3_vl_moe": 
 
 def describe(config: parts.Config) -> Architecture:
     parts.require(config, "norm_topk_prob", True)
+    expert_size = getattr(config, "moe_intermediate_size", 0)
+    if config.hidden_size in (expert_size, 2 * expert_size):  # a square stack's shape would not tell its layout
+        raise UnsupportedError(f"moe_intermediate_size, with a hidden_size of {config.hidden_size},", expert_size)
     branches = []
     for index, layer in parts.layers(config):
         attention = parts.attention(config, layer, head_norms=True)

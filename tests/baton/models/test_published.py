@@ -43,6 +43,41 @@ def test_the_outer_config_says_whether_the_embeddings_are_tied(tmp_path):
     assert not describe(str(tmp_path), with_weights=False).architecture.tied_embeddings
 
 
+@pytest.mark.parametrize(
+    ("case", "outer", "inner", "is_tied"),
+    [
+        ("gemma3-with-vision", False, True, True),  # it stores no output layer
+        ("gemma3-with-vision", None, True, True),
+        ("mistral-small-3", True, False, False),  # the outer config's default, which transformers 5 saves
+    ],
+)
+def test_the_weights_decide_if_the_two_configs_disagree_about_tying(tmp_path, case, outer, inner, is_tied):
+    expected = reference_logits(load_reference(WITH_VISION[case](tmp_path)), TOKENS)
+    file = tmp_path / "config.json"
+    text = json.loads(file.read_text())["text_config"] | {"tie_word_embeddings": inner}
+    change(file, text_config=text, tie_word_embeddings=outer)
+    assert describe(str(tmp_path)).architecture.tied_embeddings == is_tied
+    assert_matches(tmp_path, expected)
+
+
+@pytest.mark.parametrize("expert_size", [36, 72])
+def test_qwen3_vl_is_refused_if_a_stack_of_its_experts_is_square(tmp_path, expert_size):
+    file = Path(WITH_VISION["qwen3-vl-moe"](tmp_path), "config.json")
+    change(file, text_config=json.loads(file.read_text())["text_config"] | {"moe_intermediate_size": expert_size})
+    with pytest.raises(StartupError, match="moe_intermediate_size, with a hidden_size of 72"):
+        describe(str(tmp_path), with_weights=False)
+
+
+@pytest.mark.parametrize(
+    "model_type", ["minimax_m2", "gemma4", "mimo_v2_flash", "glm_moe_dsa", "deepseek_ref", "nemotron_h"]
+)
+def test_a_family_that_an_old_transformers_misreads_asks_for_an_upgrade(tmp_path, monkeypatch, model_type):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    monkeypatch.setattr("baton.models.hub.version", lambda _: "5.5.4")
+    with pytest.raises(StartupError, match=r"or later, not 5\.5\.4: upgrade transformers"):
+        describe(str(tmp_path), with_weights=False)
+
+
 def test_mimo_7b_is_a_qwen2_with_a_layer_that_is_left_out(tmp_path):
     expected = reference_logits(load_reference(save_tiny_model(tmp_path, family="qwen2")), TOKENS)
     tensors = load_file(tmp_path / "model.safetensors") | {"model.mtp_layers.0.input_proj.weight": torch.ones(72, 144)}
