@@ -193,6 +193,14 @@ def byte_level_tokenizer():
     return tokenizer
 
 
+def skip_with_old_transformers(model_type):
+    """One acceptance test runs other tests at the oldest transformers, with which some families are refused."""
+    try:
+        refuse_old_transformers(model_type)
+    except StartupError as error:
+        pytest.skip(str(error))
+
+
 def save_tiny_model(folder, seed=0, dtype=torch.bfloat16, max_shard_size="1GB", family="llama", **overrides):
     """Its sizes are awkward on purpose: none is a multiple of what the kernels work in."""
     settings = {
@@ -209,10 +217,7 @@ def save_tiny_model(folder, seed=0, dtype=torch.bfloat16, max_shard_size="1GB", 
         "eos_token_id": END_ID,
     }
     if family in families.by_model_type():
-        try:
-            refuse_old_transformers(family)
-        except StartupError as error:
-            pytest.skip(str(error))
+        skip_with_old_transformers(family)
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | overrides))
     model = transformers.AutoModelForCausalLM.from_config(config)

@@ -19,7 +19,7 @@ from tests.baton.engine.cpu.test_model import all_logits, make_runner
 from tests.baton.models.test_hub import change
 from tests.baton.models.test_published import TOKENS, assert_matches
 from tests.support.heads import Eagle3
-from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model
+from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model, skip_with_old_transformers
 from tests.support.runners import torch_runner
 from tests.support.torch_ranks import ranks_in_threads
 
@@ -58,6 +58,7 @@ def test_deepseeks_own_names_load_and_its_layer_of_multi_token_prediction_is_lef
 
 @pytest.mark.parametrize(("num_layers", "num_experts", "factor"), [(43, 256, 1.5), (61, 384, 2.5)])
 def test_sglangs_configs_get_the_factor_of_deepseeks_own(tmp_path, num_layers, num_experts, factor):
+    skip_with_old_transformers("deepseek_ref")
     file = tmp_path / "config.json"
     settings = {"model_type": "deepseek_ref", "num_hidden_layers": num_layers, "n_routed_experts": num_experts}
     file.write_text(json.dumps(settings))

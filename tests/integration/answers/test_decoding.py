@@ -14,8 +14,17 @@ import torch
 from baton import BatonError, InvalidRequestError
 from baton.engine.core.collectors import LogitsBuffer
 from baton.engine.sampling.grammar import GrammarCompiler
+from baton.models.hub import describe
 from tests.support.clusters import in_process
-from tests.support.models import END_ID, OTHER_END_ID, VOCAB_SIZE, reference_logits
+from tests.support.models import (
+    END_ID,
+    FAMILIES,
+    OTHER_END_ID,
+    VOCAB_SIZE,
+    load_reference,
+    reference_logits,
+    save_tiny_model,
+)
 from tests.support.workloads import random_prompt
 
 PROMPT = random_prompt(random.Random(0), 37)
@@ -94,6 +103,17 @@ def test_beams_equal_transformers(
     sequences = [row[len(prompt) :][:length] for row, length in zip(expected.sequences.tolist(), lengths, strict=True)]
     assert [beam.token_ids for beam in beams.outputs] == sequences
     assert [beam.score for beam in beams.outputs] == pytest.approx(expected.sequences_scores.tolist(), abs=1e-3)
+
+
+def test_beams_are_scored_by_capped_logits(tmp_path):
+    folder = save_tiny_model(tmp_path, **FAMILIES["gemma4-moe"] | {"final_logit_softcapping": 2.0})
+    reference = load_reference(folder)
+    with in_process(describe(folder), compute_dtype="float32", kv_dtype="float32") as cluster:
+        reply = cluster.client.generate(PROMPT, max_tokens=9, use_beam_search=True, n=3, ignore_eos=True)
+    assert len(reply.outputs) == 3
+    for beam in reply.outputs:
+        logprobs = log_softmax(reference_logits(reference, PROMPT + beam.token_ids[:-1])[-9:])
+        assert beam.score == pytest.approx(logprobs[range(9), beam.token_ids].mean(), abs=1e-3)
 
 
 def test_beams_that_could_not_fit_an_empty_pool_are_refused(tiny):

@@ -12,7 +12,7 @@ from baton.models.hub import describe
 from tests.support.clusters import in_process, run, served
 from tests.support.faults import num_recoveries, sever, streamed
 from tests.support.heads import Eagle3, reference_drafts, tiny_head
-from tests.support.models import save_tiny_model
+from tests.support.models import FAMILIES, save_tiny_model
 from tests.support.workloads import GUIDES, bits, generate_together, random_prompt, random_requests
 
 PROMPT = random_prompt(random.Random(0), 40)
@@ -34,7 +34,7 @@ REQUESTS = [
         "draft",
         "authors",
         "qwen3.5",
-        *(pytest.param(each, marks=pytest.mark.acceptance) for each in ("ngram", "deepseek-v3", "glm-5")),
+        *(pytest.param(each, marks=pytest.mark.acceptance) for each in ("ngram", "deepseek-v3", "glm-5", "gemma4-moe")),
     ],
 )
 def drafter(request, tiny, tmp_path_factory):
@@ -44,6 +44,11 @@ def drafter(request, tiny, tmp_path_factory):
     if request.param == "draft":  # the same seed and a little less scale: often right, but not always
         draft = describe(save_tiny_model(folder, initializer_range=0.23))
         settings |= {"draft_model": draft.name, "draft": draft}
+    elif request.param == "gemma4-moe":  # both cap their logits, and have two caches with unlike heads
+        gemma = FAMILIES[request.param]
+        model = describe(save_tiny_model(folder / "model", **gemma))
+        draft = describe(save_tiny_model(folder / "draft", initializer_range=0.23, **gemma))
+        settings = {"speculation": "draft", "draft_model": draft.name, "draft": draft}
     elif request.param not in ("ngram", "suffix"):
         head = tiny_head(folder, request.param)
         model, settings = head.model, head.settings

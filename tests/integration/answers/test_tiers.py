@@ -59,7 +59,11 @@ def block_files(folder):
 
 @pytest.mark.parametrize(
     ("family", "context"),
-    [("llama3", 0), ("llama3", 1), ("gpt-oss", 1), ("qwen3.5", 0), ("nemotron-3", 1), ("glm-5.2", 1)],
+    [
+        *[("llama3", 0), ("llama3", 1), ("gpt-oss", 1), ("qwen3.5", 0), ("nemotron-3", 1), ("glm-5.2", 1)],
+        ("gemma4-moe", 1),
+        pytest.param("mimo-v2", 0, marks=pytest.mark.acceptance),
+    ],
 )
 @pytest.mark.parametrize("tier", ["host", "disk"])
 def test_evicted_blocks_come_back_with_their_bits(tmp_path, family, context, tier):
