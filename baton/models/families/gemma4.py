@@ -17,6 +17,7 @@ _ACTIVATION_KEY = "hidden_activation"
 def describe(config: parts.Config) -> Architecture:
     parts.require(config, "hidden_size_per_layer_input", 0, None)
     parts.require(config, "num_kv_shared_layers", 0)
+    parts.require(config, "attn_logit_softcapping", None)
     parts.require(config, "use_bidirectional_attention", None, "vision")
     branches = []
     for index, layer in parts.layers(config):
@@ -40,7 +41,7 @@ def _attention(config: parts.Config, index: int, layer: str) -> Attention:
         config,
         layer,
         head_norms=True,
-        rope=config.rope_parameters[kind],
+        rope=parts.ropes_by_layer_type(config)[kind],
         window=parts.window(config, index),
         scale=1.0,
         norms_values=True,

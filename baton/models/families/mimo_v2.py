@@ -62,7 +62,7 @@ def _feed_forward(config: parts.Config, index: int, module: str) -> Mlp | Expert
 
 def _check_published_keys(config: parts.Config) -> None:
     """Transformers reads none of these keys of Xiaomi's, so each must agree with what it takes in their place."""
-    ropes = config.rope_parameters
+    ropes = parts.ropes_by_layer_type(config)
     expected = {
         "hybrid_layer_pattern": [int(kind == "sliding_attention") for kind in config.layer_types],
         "moe_layer_freq": [int(kind == "sparse") for kind in config.mlp_layer_types],

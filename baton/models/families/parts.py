@@ -75,6 +75,14 @@ def window(config: Config, index: int) -> int:
     return int(config.sliding_window)
 
 
+def ropes_by_layer_type(config: Config) -> Mapping[str, Mapping[str, Any]]:
+    """Return each kind of layer's rope. Transformers lets a `rope_scaling` in config.json overwrite them all."""
+    ropes = config.rope_parameters or {}
+    if not ropes.keys() >= set(config.layer_types):
+        raise UnsupportedError("rope_scaling or rope_parameters", config.rope_parameters)
+    return ropes
+
+
 def attends(config: Config, index: int) -> bool:
     """Tell whether a layer has attention, in a model whose other layers are recurrent. Some layer must have it."""
     kinds = set(config.layer_types)
