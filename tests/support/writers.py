@@ -5,27 +5,44 @@ patch transformers as they are imported, so the tests run this in a process of i
 """
 
 import copy
-import importlib.util
 import os
 import shutil
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
-import pytest
 import torch
 import transformers
 
-_PACKAGES = {"modelopt": "nvidia-modelopt", "gptqmodel": "gptqmodel"}
+from tests.support.packages import overlay
+
+# Each library, with those of its requirements that Baton lacks. The others would replace our torch and transformers.
+_PACKAGES = {
+    "modelopt": (
+        *("nvidia-modelopt==0.49.0", "omegaconf==2.4.0", "antlr4-python3-runtime==4.9.3", "pulp==3.3.2"),
+        *("ninja", "nvidia-ml-py", "scipy"),
+    ),
+    "gptqmodel": (
+        *("gptqmodel==7.7.0", "defuser==0.0.28", "device-smi==0.5.7", "logbar==0.4.15", "pypcre==0.6.4"),
+        *("tokenicer==0.0.14", "torchao==0.18.0", "datasets==5.2.0", "dill==0.4.1", "multiprocess==0.70.19"),
+        *("ninja", "pandas", "pyarrow", "threadpoolctl"),
+    ),
+}
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+_ROOT = Path(__file__).parents[2]
 
 
-def written_by(recipe, source, folder):
+@cache
+def _environment_with(library, tmp_path_factory):
+    return overlay(tmp_path_factory.mktemp(library), "--no-deps", "--no-compile", *_PACKAGES[library]) | _OFFLINE
+
+
+def written_by(recipe, source, tmp_path_factory):
     """Return both folders. A recipe is the library's module, a colon, and one of its formats."""
-    library = recipe.partition(":")[0]
-    if not importlib.util.find_spec(library):
-        pytest.skip(f"needs {_PACKAGES[library]}")
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
-    subprocess.run([sys.executable, "-m", __name__, recipe, source, folder], env=os.environ | offline, check=True)
+    environment = _environment_with(recipe.partition(":")[0], tmp_path_factory)
+    folder = tmp_path_factory.mktemp("written")
+    subprocess.run([sys.executable, "-m", __name__, recipe, source, folder], cwd=_ROOT, env=environment, check=True)
     return str(folder / "quantized"), str(folder / "twin")
 
 

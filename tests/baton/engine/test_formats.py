@@ -215,10 +215,9 @@ def test_random_weights_come_in_these_formats_too(tmp_path, form):
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
-def test_what_the_library_itself_writes(tmp_path, recipe, names):
-    """These need `nvidia-modelopt` or `gptqmodel`, which the dev extra leaves out."""
+def test_what_the_library_itself_writes(tmp_path, tmp_path_factory, recipe, names):
     sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_attention_heads": 8}
-    folder, twin = written_by(recipe, save_tiny_model(tmp_path / "floats", **sizes), tmp_path)
+    folder, twin = written_by(recipe, save_tiny_model(tmp_path / "floats", **sizes), tmp_path_factory)
     model = check(folder, twin, layouts=[(2, 1), (8, 1)])
     assert {kind.__name__ for kind in kinds_of(model)} == names
     attention = model.architecture.mixers[0]

@@ -189,8 +189,8 @@ def test_inputs_in_int8_cost_four_bit_weights_at_most_three_thousandths_of_their
 
 @pytest.mark.acceptance
 @pytest.mark.skipif(not HAS_INT8, reason="needs AVX2")
-def test_modelopts_nvfp4_has_the_perplexity_of_the_weights_that_the_library_dequantizes(tokenizer, tmp_path):
-    folder, twin = written_by("modelopt:W4A16_NVFP4", tokenizer.name_or_path, tmp_path)
+def test_modelopts_nvfp4_has_the_perplexity_of_the_weights_that_the_library_dequantizes(tokenizer, tmp_path_factory):
+    folder, twin = written_by("modelopt:W4A16_NVFP4", tokenizer.name_or_path, tmp_path_factory)
     reference = load_reference(twin)
     prompts = [torch.tensor([prompt]) for prompt in long_prompts(tokenizer)]
     counts = [prompt.numel() - 1 for prompt in prompts]
