@@ -23,7 +23,7 @@ from baton.transport.tensors import weight_frames
 from baton.transport.uploads import named_arrays
 from tests.baton.engine.cpu.test_model import make_runner
 from tests.support.models import FAMILIES, MIXTURES, load_reference, save_tiny_model
-from tests.support.quantized import EXPERTS, save_quantized_model, write_v4_float4, write_v4_fp8
+from tests.support.quantized import COMPRESSED_MXFP4, EXPERTS, save_quantized_model, write_v4_float4, write_v4_fp8
 
 
 def test_a_weight_that_the_workers_dtype_cannot_hold_is_refused(tiny, tiny_folder, tmp_path):
@@ -71,6 +71,18 @@ def test_an_update_may_have_deepseek_v4s_scales_of_one_byte(tmp_path):
     settings = {"quant_method": "fp8", "weight_block_size": [128, 128], "expert_dtype": "fp4"}
     model = describe(save_quantized_model(tmp_path, (writers, settings), **EXPERTS)[0])
     assert staged_fingerprint(model, load_file(model.weight_files[0]), tmp_path) == make_runner(model).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("form", "end", "value"), [("nvfp4", "weight_global_scale", 0), (COMPRESSED_MXFP4, "weight_scale", 255)]
+)
+def test_an_update_whose_scales_give_no_numbers_is_refused_before_a_worker_reads_it(tmp_path, form, end, value):
+    model = describe(save_quantized_model(tmp_path, form)[0])
+    name = f"model.layers.0.mlp.up_proj.{end}"
+    save_file({name: torch.full_like(load_file(model.weight_files[0])[name], value)}, tmp_path / "update.safetensors")
+    staging = Staging(tmp_path / "staged", model.architecture, is_partial=True)
+    with pytest.raises(InvalidRequestError, match=f"{end} has a scale of {value}"):
+        staging.add_checkpoint(tmp_path / "update.safetensors")
 
 
 def test_an_update_is_judged_as_a_checkpoint_is_when_it_loads(tmp_path):

@@ -176,6 +176,7 @@ def _gptq(version, zero_offset):
 
 _FP8 = partial(compressed_tensors, "float-quantized", type="float", num_bits=8)
 FOUR_BITS = partial(compressed_tensors, "pack-quantized", type="int", num_bits=4)
+COMPRESSED_MXFP4 = compressed_float4("mxfp4-pack-quantized", strategy="group", group_size=32)
 FORMATS = {
     "fp8-blocks": fp8_blocks((16, 32)),
     "fp8-cut-blocks": _FP8(strategy="block", block_structure=[128, 128]),

@@ -131,13 +131,14 @@ class _ByTensors:
 
     def __init__(self, model: Architecture, quantization: Quantization, stored: Collection[str]) -> None:
         self._names = {with_usual_scale_name(own_name(model, name)) for name in stored}
+        self._preferred = quantization.told_by_tensors
         self._encodings = list(dict.fromkeys([quantization.encoding, *quantization.named.values()]))
         stacks = [stack for experts in parts_of(model, Experts) for stack in experts.stacks]
         self._stacks = {module: stack for stack in stacks for module in stack.modules}
 
     def encoding_of(self, linear: Linear, by_config: _ByConfig) -> Encoding:
         configured = by_config.if_quantized(linear.module.replace(EXPERT, "0"))
-        for encoding in (configured, *self._encodings):
+        for encoding in (*self._preferred, configured, *self._encodings):
             if encoding != _PLAIN and all(self._found(linear, encoding)):
                 return encoding
         _, *has_others = self._found(linear, configured)

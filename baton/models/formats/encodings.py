@@ -25,6 +25,7 @@ Shape = tuple[int, int]
 Tensors = Mapping[str, np.ndarray]  # a module's, by the end of their names; views that read only what is used
 
 _WORDS = ("int32",)
+_NAN_EXPONENT = 255  # in a scale that is a power of two
 
 
 class TensorSpec(NamedTuple):
@@ -35,6 +36,7 @@ class TensorSpec(NamedTuple):
     is_shuffled: bool = False  # then those values may come in any order
     is_kv_scale: bool = False  # then it is positive, and may have one value in place of all
     num_ids: int = 0  # if it has so many, each of its values is one of them
+    forbidden: int | None = None  # a scale of this value would give weights that are not numbers
     # Of random weights:
     mean: float = 0.0
     spread: float = 1.0
@@ -54,6 +56,8 @@ class TensorSpec(NamedTuple):
 
     def check_values(self, tensor: np.ndarray) -> None:
         self.check_order(tensor)
+        if self.forbidden is not None and (tensor == self.forbidden).any():
+            raise StartupError(f"has a scale of {self.forbidden}, which gives weights that are not numbers")
         if self.num_ids and not 0 <= tensor.min() <= tensor.max() < self.num_ids:
             raise StartupError(f"has ids outside of 0 to {self.num_ids - 1}")
         if self.is_kv_scale and not (np.isfinite(tensor).all() and (tensor > 0).all()):
@@ -112,6 +116,8 @@ class Float8(Encoding):
     def read(self, tensors: Tensors, shape: Shape, rows: slice, columns: slice) -> Matrix:
         height, width = (side or size for size, side in zip(shape, self.block, strict=True))
         scales = np.atleast_2d(tensors[self.scale_name])[np.arange(shape[0])[rows] // height]
+        if scales.dtype.name == POWER_OF_TWO:
+            _check_exponents(scales)
         matrix = Matrix(tensors["weight"][rows], scales.astype(np.float32), group_size=width).columns(columns)
         _check_numbers(matrix.values, "weights")
         return matrix
@@ -283,7 +289,7 @@ class Mxfp4(_FourBits):
         groups = features, _count(depth, self.group_size)
         return {
             "blocks": TensorSpec((*groups, self.group_size // 2), ("uint8",), mean=128, spread=40),
-            "scales": TensorSpec(groups, ("uint8",), mean=127 - math.log2(depth) / 2, spread=0.3),
+            "scales": _exponents(groups, depth, ("uint8",)),
         }
 
     def _codes(self, tensors: Tensors, rows: slice, columns: slice) -> np.ndarray:
@@ -291,7 +297,9 @@ class Mxfp4(_FourBits):
         return unpack_bytes(blocks.reshape(len(blocks), -1), columns).view(numpy_dtype(FLOAT4))
 
     def _groups(self, tensors: Tensors, shape: Shape, rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
-        return tensors["scales"][rows], None
+        scales = tensors["scales"][rows]
+        _check_exponents(scales)
+        return scales, None
 
 
 @dataclass(frozen=True)
@@ -324,11 +332,12 @@ class Mxfp4Rows(_Float4Rows):
     def tensors(self, shape: Shape) -> dict[str, TensorSpec]:
         features, depth = shape
         groups = features, depth // self.group_size
-        scales = TensorSpec(groups, ("uint8", POWER_OF_TWO), mean=127 - math.log2(depth) / 2, spread=0.3)
-        return self._pairs(shape) | {self.scale_name: scales}
+        return self._pairs(shape) | {self.scale_name: _exponents(groups, depth, ("uint8", POWER_OF_TWO))}
 
     def _groups(self, tensors: Tensors, shape: Shape, rows: slice) -> tuple[np.ndarray, np.ndarray | None]:
-        return tensors[self.scale_name][rows].view(np.uint8), None
+        scales = tensors[self.scale_name][rows].view(np.uint8)
+        _check_exponents(scales)
+        return scales, None
 
 
 @dataclass(frozen=True)
@@ -343,9 +352,10 @@ class Nvfp4(_Float4Rows):
     def tensors(self, shape: Shape) -> dict[str, TensorSpec]:
         features, depth = shape
         typical = depth**0.5 if self.divides else depth**-0.5
+        forbidden = 0 if self.divides else None
         return self._pairs(shape) | {
             "weight_scale": TensorSpec.near_one(features, depth // self.group_size)._replace(dtypes=(FLOAT8,)),
-            self.tensor_scale_name: TensorSpec((1,), mean=typical, spread=typical / 10),
+            self.tensor_scale_name: TensorSpec((1,), mean=typical, spread=typical / 10, forbidden=forbidden),
         }
 
     def read(self, tensors: Tensors, shape: Shape, rows: slice, columns: slice) -> Matrix:
@@ -369,6 +379,15 @@ class Nvfp4(_Float4Rows):
 def _check_numbers(float8s: np.ndarray, what: str) -> None:
     if (float8s.view(np.uint8) & 0x7F == 0x7F).any():  # the kernels would take it for 480
         raise StartupError(f"has {what} that are not numbers")
+
+
+def _exponents(shape: Shape, depth: int, dtypes: tuple[str, ...]) -> TensorSpec:
+    return TensorSpec(shape, dtypes, forbidden=_NAN_EXPONENT, mean=127 - math.log2(depth) / 2, spread=0.3)
+
+
+def _check_exponents(scales: np.ndarray) -> None:
+    if scales.view(np.uint8).max(initial=0) == _NAN_EXPONENT:  # the kernels would take it for infinity
+        raise StartupError("has scales that are not numbers")
 
 
 def _count(size: int, each: int) -> int:

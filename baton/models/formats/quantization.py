@@ -12,6 +12,13 @@ Settings = Mapping[str, Any]
 _GPTQ_SPARES = "-:"  # before a pattern in `dynamic`, it says that those modules stay floats
 _NVFP4_GROUP = 16
 _MXFP4_GROUP = 32
+# NVFP4 comes first, since it has all of FP8's tensors and one more.
+_MODELOPT_ENCODINGS = {
+    "NVFP4": Nvfp4(_NVFP4_GROUP, "weight", "weight_scale_2"),
+    "W4A16_NVFP4": Nvfp4(_NVFP4_GROUP, "weight", "weight_scale_2"),  # only its activations differ
+    "FP8": Float8((0, 0), "weight_scale"),
+}
+_MODELOPT_ALIASES = ("modelopt_fp8", "modelopt_fp4", "modelopt_mixed")  # the methods as SGLang and vLLM name them
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,8 @@ class Quantization:
     named: Mapping[str, Encoding] = field(default_factory=dict)  # by pattern
     spared: tuple[str, ...] = ()  # the patterns of modules that stay floats, even if they are `named`
     covers_head: bool = False  # the output layer has `encoding` too, unless a pattern matches it
+    # A module has the first of these whose tensors the checkpoint has, whatever the patterns say.
+    told_by_tensors: tuple[Encoding, ...] = ()
 
     @classmethod
     def of(cls, settings: Settings) -> "Quantization":
@@ -33,7 +42,8 @@ class Quantization:
 
 
 def method_of(settings: Settings) -> str:
-    return str(settings.get("quant_method") or settings.get("producer", {}).get("name") or "").lower()
+    method = str(settings.get("quant_method") or (settings.get("producer") or {}).get("name") or "").lower()
+    return "modelopt" if method in _MODELOPT_ALIASES else method
 
 
 def with_modelopt_file(settings: Settings, file: Settings) -> Settings:
@@ -84,24 +94,37 @@ def _fp8(settings: Settings) -> Quantization:
 
 
 def _modelopt(settings: Settings) -> Quantization:
-    _require(settings, "kv_cache_quant_algo", None, "fp8")
-    spared = _spared(settings)
+    """Some published configs say `NVFP4` of a checkpoint that also has FP8, so the tensors have the last word."""
+    settings = {**(settings.get("quantization") or {}), **settings}  # a config may hold a copy of ModelOpt's file
+    _check_modelopt_kv(settings)
+    common = Quantization(Encoding(), spared=_spared(settings), told_by_tensors=tuple(_MODELOPT_ENCODINGS.values()))
     if layers := settings.get("quantized_layers"):
         _require(settings, "quant_algo", "mixed_precision")
-        return Quantization(Encoding(), {name: _modelopt_of_module(own) for name, own in layers.items()}, spared)
+        return replace(common, named={name: _modelopt_of_module(own) for name, own in layers.items()})
     if settings.get("quant_algo") is None and not settings.get("config_groups"):  # only the KV was calibrated
         return Quantization(Encoding())
-    return Quantization(_modelopt_of_module(settings), spared=spared, covers_head=bool(spared))
+    return replace(common, encoding=_modelopt_of_module(settings), covers_head=bool(common.spared))
+
+
+def _check_modelopt_kv(settings: Settings) -> None:
+    """Scales that were calibrated for another type have the same names, but would not suit an FP8 cache."""
+    _require(settings, "kv_cache_quant_algo", None, "fp8")
+    scheme = settings.get("kv_cache_scheme")  # as config.json has it
+    if not isinstance(scheme, Mapping):
+        _require(settings, "kv_cache_scheme", None, "fp8")
+    elif (scheme.get("type"), scheme.get("num_bits")) != ("float", 8):
+        raise UnsupportedError("quantization_config's kv_cache_scheme", dict(scheme), ["fp8"])
 
 
 def _modelopt_of_module(settings: Settings) -> Encoding:
-    """`W4A16_NVFP4` differs from `NVFP4` only in the activations, which follow `--compute-dtype` here."""
     algorithm = settings.get("quant_algo")
-    if algorithm not in (known := ("FP8", "NVFP4", "W4A16_NVFP4")):
-        raise UnsupportedError("modelopt's quant_algo", algorithm, [*known, "or MIXED_PRECISION with quantized_layers"])
-    if algorithm == "FP8":
-        return Float8((0, 0), "weight_scale")
-    return Nvfp4(_require(settings, "group_size", _NVFP4_GROUP), "weight", "weight_scale_2")
+    encoding = _MODELOPT_ENCODINGS.get(str(algorithm).upper())
+    if encoding is None:
+        known = [*_MODELOPT_ENCODINGS, "or MIXED_PRECISION with quantized_layers"]
+        raise UnsupportedError("modelopt's quant_algo", algorithm, known)
+    if isinstance(encoding, Nvfp4):
+        _require(settings, "group_size", _NVFP4_GROUP)
+    return encoding
 
 
 def _awq(settings: Settings) -> Quantization:

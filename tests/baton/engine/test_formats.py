@@ -12,17 +12,18 @@ from safetensors.torch import load_file, save_file
 
 from baton.config import EngineConfig
 from baton.engine.cpu.packing import Packer
-from baton.errors import StartupError
+from baton.errors import StartupError, UnsupportedError
 from baton.models.architecture import Linear, parts_of
 from baton.models.formats.encodings import Encoding, Float8, Mxfp4Rows, Nvfp4
 from baton.models.formats.matrix import Matrix
+from baton.models.formats.quantization import Quantization
 from baton.models.hub import describe
 from baton.models.tensors.sharding import whole_bytes
 from baton.models.tensors.weights import Weights
 from tests.baton.engine.cpu.test_degrees import QUANTIZED_SIZES, TOKENS, check_layouts
 from tests.support import quantized
 from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model
-from tests.support.quantized import EXPERTS, FORMATS, mixed_groups, modelopt, save_quantized_model
+from tests.support.quantized import COMPRESSED_MXFP4, EXPERTS, FORMATS, mixed_groups, modelopt, save_quantized_model
 from tests.support.runners import all_logits, relative_error, torch_runner
 from tests.support.writers import written_by
 
@@ -77,6 +78,64 @@ def test_modelopts_patterns_are_spelled_as_the_checkpoints_tensors_are(tmp_path)
     assert encodings_of(describe(folder, with_weights=False)) == encodings_of(describe(folder))
 
 
+@pytest.mark.parametrize("algorithm", ["NVFP4", "FP8"])
+def test_modelopts_tensors_tell_each_modules_format_if_the_config_names_only_one(tmp_path, algorithm):
+    form = modelopt({"[qk]_proj|up_proj": FP8, "": NVFP4}, algorithm)
+    folder, twin = save_quantized_model(tmp_path, form)
+    assert kinds_of(describe(folder)) == {Float8, Nvfp4}
+    check_matrices(folder, twin)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "modelopt", "quant_algo": "nvfp4", "kv_cache_scheme": {"type": "float", "num_bits": 8}},
+        {"producer": {"name": "modelopt"}, "quant_algo": "NVFP4", "kv_cache_scheme": "FP8"},
+        {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"},
+        {"quant_method": "modelopt", "quantization": {"quant_algo": "NVFP4"}},
+    ],
+)
+def test_modelopts_other_spellings_in_a_config(settings):
+    assert isinstance(Quantization.of(settings).encoding, Nvfp4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quant_algo": "NVFP4", "kv_cache_scheme": "NVFP4"}, "kv_cache_scheme"),
+        ({"quant_algo": "NVFP4", "kv_cache_scheme": {"type": "float", "num_bits": 4}}, "kv_cache_scheme"),
+        ({"config_groups": {"group_0": {"weights": {"type": "float", "num_bits": 4}}}}, "quant_algo"),
+    ],
+)
+def test_a_config_of_modelopt_with_another_kv_or_without_an_algorithm_is_refused(settings, named):
+    with pytest.raises(UnsupportedError, match=named):
+        Quantization.of({"quant_method": "modelopt", **settings})
+
+
+@pytest.mark.parametrize("end", ["pre_quant_scale", "svdquant_lora_a", "k_bias"])
+def test_modelopts_tensors_that_would_change_the_answer_are_not_skipped(tmp_path, end):
+    def write(weight):
+        stored, widened = NVFP4(weight)
+        return stored | {end: torch.ones(weight.shape[1])}, widened
+
+    folder, _ = save_quantized_model(tmp_path, modelopt({"k_proj": write}, "NVFP4"))
+    with pytest.raises(StartupError, match=rf"k_proj\.{end}"):
+        describe(folder, reads_kv_scales=False)
+
+
+def test_nvfp4s_scales_may_be_zero_or_subnormal(tmp_path):
+    def write(weight):
+        stored, _ = NVFP4(weight)
+        scale_bytes = torch.randint(8, stored["weight_scale"].shape, generator=torch.Generator().manual_seed(0))
+        of_tensor = weight.float().abs().max() * 16
+        scales = scale_bytes * 2.0**-9 * of_tensor  # FP8's bytes 0 to 7 count in steps of that size
+        pairs, widened = quantized.round_to_float4(weight, scales)
+        in_fp8 = scale_bytes.to(torch.uint8).view(torch.float8_e4m3fn)
+        return {"weight": pairs, "weight_scale": in_fp8, "weight_scale_2": of_tensor}, widened
+
+    check(*save_quantized_model(tmp_path, modelopt(write, "NVFP4")), layouts=[])
+
+
 def test_experts_of_one_layer_that_differ_are_refused_from_the_config_alone(tmp_path):
     form = modelopt(NVFP4, "NVFP4", exclude_modules=["lm_head", "model.layers.1.mlp.experts.3.*"])
     folder, _ = save_quantized_model(tmp_path, form, **EXPERTS)
@@ -121,8 +180,7 @@ def test_compressed_tensors_groups_in_the_order_of_activations(tmp_path):
 
 
 def test_compressed_tensors_mxfp4(tmp_path):
-    form = quantized.compressed_float4("mxfp4-pack-quantized", strategy="group", group_size=32)
-    assert check_matrices(*save_quantized_model(tmp_path, form)).values.dtype.name == "float4_e2m1fn"
+    assert check_matrices(*save_quantized_model(tmp_path, COMPRESSED_MXFP4)).values.dtype.name == "float4_e2m1fn"
 
 
 def check_matrices(folder, twin):
@@ -172,6 +230,10 @@ def test_a_cpu_holds_the_stored_size_and_the_estimate_knows_it(tmp_path, form):
     assert whole_bytes(up, 2) == pytest.approx(held, rel=0.03)
 
 
+def as_nan_exponents(scales):
+    return torch.full(scales.shape, 255, dtype=torch.uint8).view(scales.dtype)
+
+
 @pytest.mark.parametrize(
     ("form", "end", "spoil", "named"),
     [
@@ -179,7 +241,10 @@ def test_a_cpu_holds_the_stored_size_and_the_estimate_knows_it(tmp_path, form):
         ("modelopt-nvfp4", "weight_scale_2", lambda each: each * np.inf, "weight_scale_2 of inf"),
         ("nvfp4", "weight_global_scale", torch.zeros_like, "weight_global_scale of 0"),
         ("gptq-shuffled", "g_idx", lambda each: each + 1, "32 columns into each group"),
-        ("modelopt-nvfp4", "weight_scale_2", None, "no tensor .*weight_scale_2"),
+        ("nvfp4", "weight_global_scale", None, "no tensor .*weight_global_scale"),
+        ("modelopt-nvfp4", "weight_scale_2", None, "down_proj.weight.* not float8"),  # its other names are FP8's
+        ((quantized.write_v4_fp8, V4_SETTINGS), "scale", as_nan_exponents, "not numbers"),
+        (COMPRESSED_MXFP4, "weight_scale", as_nan_exponents, "not numbers"),
     ],
 )
 def test_scales_and_groups_that_would_give_nonsense_are_refused(tmp_path, form, end, spoil, named):
