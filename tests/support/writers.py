@@ -34,13 +34,13 @@ _ROOT = Path(__file__).parents[2]
 
 
 @cache
-def _environment_with(library, tmp_path_factory):
-    return overlay(tmp_path_factory.mktemp(library), "--no-deps", "--no-compile", *_PACKAGES[library]) | _OFFLINE
+def _environment_with(library, parent):
+    return overlay(parent / library, "--no-deps", "--no-compile", *_PACKAGES[library]) | _OFFLINE
 
 
 def written_by(recipe, source, tmp_path_factory):
     """Return both folders. A recipe is the library's module, a colon, and one of its formats."""
-    environment = _environment_with(recipe.partition(":")[0], tmp_path_factory)
+    environment = _environment_with(recipe.partition(":")[0], tmp_path_factory.getbasetemp())
     folder = tmp_path_factory.mktemp("written")
     subprocess.run([sys.executable, "-m", __name__, recipe, source, folder], cwd=_ROOT, env=environment, check=True)
     return str(folder / "quantized"), str(folder / "twin")
