@@ -159,10 +159,11 @@ def test_every_layout_gives_the_logits_and_kv_of_one_rank(tmp_path, monkeypatch,
 
 
 @pytest.mark.slow
-def test_inputs_in_fp8_stay_near_and_have_the_same_bits_at_any_degree(tmp_path):
+@pytest.mark.parametrize("form", ["fp8-channels", pytest.param("mixed", marks=pytest.mark.acceptance)])
+def test_inputs_in_fp8_stay_near_and_have_the_same_bits_at_any_degree(tmp_path, form):
     """The slices of the MLP have 32 features, so its inputs have groups of 32. Those of the heads have 64."""
     sizes = {"num_attention_heads": 8, "head_dim": 64, "intermediate_size": 256}
-    folder, twin = save_quantized_model(tmp_path, "fp8-channels", **sizes)
+    folder, twin = save_quantized_model(tmp_path, form, **sizes)
 
     def logits(degree, compute_dtype="fp8"):
         settings = {"tensor_parallel_size": degree, "compute_dtype": compute_dtype, "kv_blocks": 4, "max_model_len": 32}

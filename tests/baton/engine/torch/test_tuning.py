@@ -28,6 +28,7 @@ from baton.models.tensors.slices import tree_sum
 from tests.baton.engine.torch.test_cuda_kernels import DEVICE, assert_close, batch_of, normal, random_weight, slices_at
 from tests.support import plain_kernels as plain
 from tests.support.models import FAMILIES, save_tiny_model
+from tests.support.quantized import save_quantized_model
 
 
 @pytest.fixture(autouse=True)
@@ -146,20 +147,38 @@ def test_every_plan_of_attention_matches_the_twin(monkeypatch, num_tokens, most_
         assert_close(ours, twin)
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_every_site_of_one_rank_of_a_model_is_examined(tmp_path, monkeypatch):
+def examined_sites(model, config, monkeypatch):
+    """Tune one of two ranks on a step of two rows, with one candidate beside each default."""
     monkeypatch.setattr(tiles, "CANDIDATES", {2**31: [tiles.Tile(16, 64, 128, 4, 2)]})
     monkeypatch.setattr(attention, "plans_beside", lambda default, _: [attention.Plan(*default[:2], 1, 2)])
-    model = tuner.one_of_each_branch(describe(save_tiny_model(tmp_path, **FAMILIES["mixtral"], num_hidden_layers=3)))
-    assert len(model.architecture.branches) == 2
-    config = EngineConfig(compute_dtype="float16", max_num_tokens=20, max_batch_size=20)
-    assert tuner.step_sizes(config) == [16, 32, 40]
     devices = torch_loading.rank_devices(1) if DEVICE.type == "cuda" else ("cpu",)
     spec = RunnerSpec(model, tuner.sized_for_tuning(config), 2 * devices, torch_loading.CUDA_KERNELS)
     clock = count(100, -10)
     with closing(SharedPool(2 * spec.pool_bytes(0))) as pool:
-        found = dict(tuner.examine(replace(spec, pool_files=(pool.file,)), [2], lambda _: next(clock) % 1000 + 1, 20))
+        return dict(tuner.examine(replace(spec, pool_files=(pool.file,)), [2], lambda _: next(clock) % 1000 + 1, 20))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_every_site_of_one_rank_of_a_model_is_examined(tmp_path, monkeypatch):
+    model = tuner.one_of_each_branch(describe(save_tiny_model(tmp_path, **FAMILIES["mixtral"], num_hidden_layers=3)))
+    assert len(model.architecture.branches) == 2
+    config = EngineConfig(compute_dtype="float16", max_num_tokens=20, max_batch_size=20)
+    assert tuner.step_sizes(config) == [16, 32, 40]
+    found = examined_sites(model, config, monkeypatch)
     kinds = sorted(site.split()[0] for site in found)
     assert kinds == ["attention"] + ["matmul"] * 6  # qkv, out, the router, the experts' two, and the head
     assert any(each.winner_ms < each.default_ms for each in found.values())
+
+
+@pytest.mark.acceptance
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("form", "marks"),
+    [("mixed", ["torch.float8_e4m3fn", "torch.int8", "(torch.uint8, 16, True"]), ("gptq-shuffled", ["shuffled"])],
+)
+def test_each_format_of_a_checkpoint_has_sites_of_its_own(tmp_path, monkeypatch, form, marks):
+    model = tuner.one_of_each_branch(describe(save_quantized_model(tmp_path, form)[0]))
+    config = EngineConfig(compute_dtype="float16", max_num_tokens=20, max_batch_size=20)
+    sites = examined_sites(model, config, monkeypatch)
+    assert all(any(mark in site for site in sites) for mark in marks)
