@@ -4,6 +4,7 @@ import json
 import random
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from baton.worker import resources
 from tests.baton.engine.cpu.test_model import make_runner
 from tests.support.adapters import ATTENTION, adapted_model, stored
 from tests.support.models import FAMILIES, reference_logits, save_tiny_model
-from tests.support.quantized import save_quantized_model
+from tests.support.quantized import FORMATS, save_quantized_model, write_shuffled_gptq
 from tests.support.runners import all_logits, relative_error, torch_runner
 from tests.support.torch_ranks import PLAIN_KERNELS
 from tests.support.workloads import random_prompt
@@ -181,6 +182,21 @@ def test_an_update_in_place_equals_a_fresh_load(tmp_path, device, path, family):
             current = runner.fingerprint, all_logits(runner, TOKENS).tobytes()
             assert current == fresh[model]
         assert not held or [each.data_ptr() for each in _tensors_in(runner.rank.decoder)] == addresses
+
+
+@pytest.mark.parametrize("path", ["compiled", "plain"])
+@pytest.mark.parametrize("form", ["mixed", "gptq-shuffled"])
+def test_an_update_in_place_brings_a_quantized_models_scales_and_order_of_groups(tmp_path, device, path, form):
+    old = describe(save_quantized_model(tmp_path / "old", form)[0])
+    in_another_order = partial(write_shuffled_gptq, seed=1), FORMATS["gptq-shuffled"][1]
+    new = describe(save_quantized_model(tmp_path / "new", form if form == "mixed" else in_another_order, seed=1)[0])
+    with runner_on(path, device, new) as runner:
+        expected = all_logits(runner, TOKENS).tobytes()
+    with runner_on(path, device, old) as runner:
+        assert all_logits(runner, TOKENS).tobytes() != expected
+        commit = runner.stage_weights(new)
+        commit()
+        assert all_logits(runner, TOKENS).tobytes() == expected
 
 
 def test_a_partial_update_over_files_that_have_changed_is_refused(tmp_path):
