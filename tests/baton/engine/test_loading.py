@@ -52,7 +52,7 @@ def test_random_weights_need_only_a_config_and_are_the_same_on_every_worker(fold
     [
         ({"model_type": "gpt2"}, "gpt2"),
         ({"attention_bias": True}, "q_proj.bias"),
-        ({"model_type": "qwen3_next"}, "qwen3_next"),
+        ({"model_type": "jamba"}, "model_type to .jamba"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"model_type": "qwen2", "architectures": None}, "q_proj.bias"),
         ({"model_type": "qwen3", "architectures": None}, "q_norm"),
