@@ -3,4 +3,4 @@
 __version__ = "0.3.0"
 
 # Raise it with any change to the bits of a kernel or of the sampler. Workers of two versions share no KV and no stream.
-ARITHMETIC_VERSION = 3
+ARITHMETIC_VERSION = 4

@@ -142,6 +142,11 @@ CASES = {
     "window-and-sinks": Case(_OF_A_MODEL, "gpt-oss"),
     "latents": Case(_OF_A_MODEL, "deepseek-v3"),
     "recurrent-state": Case(_OF_A_MODEL, "qwen3.5"),
+    "mamba2-and-latent-experts": Case(_OF_A_MODEL, "nemotron-3"),
+    "sparse-attention": Case(_OF_A_MODEL, "glm-5.2"),
+    "compressed-attention-and-streams": Case(_OF_A_MODEL, "deepseek-v4"),
+    "capped-logits": Case(_OF_A_MODEL, "gemma4-moe"),
+    "nvfp4-by-int8": Case(_OF_A_MODEL, weight_format="modelopt-nvfp4", engine=_INT8, processor_kind=with_int8),
     "four-bits": Case(_OF_A_MODEL, weight_format="awq"),
     "four-bits-by-int8": Case(_OF_A_MODEL, weight_format="awq", engine=_INT8, processor_kind=with_int8),
     "int8": Case(_OF_A_MODEL, engine={"quantization": "int8"}),
@@ -178,12 +183,16 @@ def _digest(value):
     return hashlib.sha256(value if isinstance(value, bytes) else json.dumps(value).encode()).hexdigest()[:16]
 
 
+def _bytes_of(tensor):
+    return tensor.flatten().view(torch.uint8).numpy().tobytes()
+
+
 def _inputs_digest(case, model):
     """Return a digest of what goes in, so that a changed input is not mistaken for changed arithmetic."""
     if case.family is None:
         return _digest([case.requests, case.engine, model.commit])
     tensors = load_file(Path(model.name) / "model.safetensors")
-    weights = {name: _digest(tensors[name].view(torch.uint8).numpy().tobytes()) for name in sorted(tensors)}
+    weights = {name: _digest(_bytes_of(tensors[name])) for name in sorted(tensors)}
     vocabulary = sorted(json.loads(model.tokenizer_json)["model"]["vocab"].items())
     return _digest([case.requests, case.engine, weights, vocabulary])
 

@@ -37,7 +37,14 @@ def describe(config: parts.Config) -> Architecture:
         Branch(_norm(config, f"{layer}.norm"), _body(config, config.layer_types[index], f"{layer}.mixer"))
         for index, layer in parts.layers(config)
     ]
-    return parts.decoder(config, branches, norm=_norm(config, "model.norm_f"), renames=_RENAMES, unused=("mtp.",))
+    return parts.decoder(
+        config,
+        branches,
+        norm=_norm(config, "model.norm_f"),
+        renames=_RENAMES,
+        unused=("mtp.",),
+        overflows_float16=True,  # the square of any activation from 256 up does
+    )
 
 
 def _body(config: parts.Config, kind: str, module: str) -> Attention | Mamba2 | Mlp | Experts:

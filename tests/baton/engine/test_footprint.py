@@ -164,7 +164,9 @@ def test_torchs_cuda_version_is_read_from_its_files():
     assert torch_cuda_version() == torch.version.cuda
 
 
-@pytest.mark.parametrize(("family", "compute_dtype"), [("llama3", "float16"), ("gemma3", "bfloat16")])
+@pytest.mark.parametrize(
+    ("family", "compute_dtype"), [("llama3", "float16"), ("gemma3", "bfloat16"), ("nemotron-h", "bfloat16")]
+)
 def test_a_float16_checkpoint_computes_in_float16_unless_its_family_overflows_that(
     monkeypatch, tmp_path, family, compute_dtype
 ):
@@ -172,6 +174,6 @@ def test_a_float16_checkpoint_computes_in_float16_unless_its_family_overflows_th
     monkeypatch.setattr(torch_loading, "blocks_that_fit", lambda *_: 100)
     model = describe(save_tiny_model(tmp_path, dtype=torch.float16, **FAMILIES[family]))
     assert size_pool(EngineConfig(), model).compute_dtype == compute_dtype
-    if family == "gemma3":
+    if compute_dtype == "bfloat16":
         with pytest.raises(StartupError, match="--compute-dtype float16 cannot hold"):
             size_pool(EngineConfig(compute_dtype="float16"), model)
