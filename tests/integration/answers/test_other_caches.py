@@ -157,7 +157,8 @@ KEY_AND_VALUE = 2 * 2 * 64 * 2  # of a token in a layer: two KV heads of 64, in 
         (
             "qwen3.5",
             {"head_dim": 64, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "partial_rotary_factor": 0.25},
-            2000 * KEY_AND_VALUE + 2 * 4 * (4 * 128 * 128 + 3 * (2 + 2 + 4) * 128),
+            # Two layers of float32: the matrices, the convolution's inputs, and a chunk's keys, values and controls.
+            2000 * KEY_AND_VALUE + 2 * 4 * (4 * 128 * 128 + 3 * (2 + 2 + 4) * 128 + 16 * ((2 + 4) * 128 + 2 * 4)),
         ),
     ],
 )

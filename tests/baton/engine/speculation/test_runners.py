@@ -158,7 +158,7 @@ def test_layer_ids_under_eagle_config_are_of_outputs(tmp_path):
 
 
 def test_mtp_needs_a_family_and_a_checkpoint_that_have_it(tiny, tmp_path):
-    with pytest.raises(StartupError, match=r"needs DeepSeek V3, .* and this is llama"):
+    with pytest.raises(StartupError, match=r"needs a family that predicts several tokens, not llama"):
         heads.describe_mtp(tiny, None)
     with pytest.raises(StartupError, match=r"needs the layer of multi-token prediction, but .* model\.layers\.3\."):
         heads.describe_mtp(describe(save_tiny_model(tmp_path, **FAMILIES["glm-4.5"])), None)
