@@ -24,7 +24,6 @@ from baton.engine.cpu.memory import allocate
 from baton.engine.cpu.runner import CpuRunner
 from baton.engine.loading import size_pool
 from baton.engine.runner import Chunk
-from baton.models.architecture import EntryIndexer, Indexer, parts_of
 from baton.models.caches import caches_of
 from baton.models.hub import describe
 from baton.models.tensors.weights import Weights
@@ -92,8 +91,7 @@ def measure(name: str) -> None:
     model = shaped_like(name) if name in SHAPES else describe(name, has_weights)
     cores = available_cores()
     size = model.architecture
-    is_sparse = any(parts_of(size, Indexer)) or any(parts_of(size, EntryIndexer))
-    prompt_length, decoded_length = SPARSE_LENGTHS if is_sparse else LENGTHS
+    prompt_length, decoded_length = SPARSE_LENGTHS if size.has_indexer else LENGTHS
     config = EngineConfig(device="cpu", max_model_len=prompt_length)
     config = size_pool(config.with_blocks(config.blocks_for(prompt_length)), model)
     in_bfloat16 = config.compute_dtype == "bfloat16"

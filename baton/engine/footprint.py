@@ -19,14 +19,11 @@ from baton.models.architecture import (
     Architecture,
     Attention,
     CompressedAttention,
-    EntryIndexer,
     Experts,
-    Indexer,
     LatentAttention,
     Mixer,
     Mlp,
     Recurrent,
-    parts_of,
 )
 from baton.models.caches import Cache, blocks_within, caches_of
 from baton.models.stages import Stage, check_stages
@@ -201,7 +198,7 @@ def rank_bytes(model: Architecture, config: EngineConfig, degree: int, stage: St
     inner = max(_widest(model.branches[index].body, degree) for index in stage.branches(model))
     num_rows = config.token_budget + config.max_batch_size + GRAPH_ROWS[-1]
     buffers = num_rows * 2 * width * (inner + (4 + degree) * model.hidden_size)
-    if any(parts_of(model, Indexer)) or any(parts_of(model, EntryIndexer)):
+    if model.has_indexer:
         buffers += 2 * 4 * MAX_INDEX_SCORES  # the graphs keep theirs, and a larger step takes its own
     if model.merge:
         buffers += num_rows * 2 * 4 * model.residual_size  # the streams in float32, and their first values

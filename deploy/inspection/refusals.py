@@ -16,11 +16,11 @@ from baton.models import hub
 from baton.models.formats.quantization import Quantization
 
 
-def all_refusals(folder: Path) -> list[str]:
-    """Return each setting that a start would refuse, as the end of a sentence about the model."""
+def all_refusals(folder: Path, first: UnsupportedError) -> list[str]:
+    """Return the loader's `first` refusal and each further one, as the end of a sentence about the model."""
     files = {name: hub.read_json(folder / name) for name in hub.CONFIG_FILES if (folder / name).is_file()}
     # A family that is refused for good hides the format, so the format has a turn of its own.
-    errors = [error for check in (_check_model, _check_format) for error in _refusals(check, files)]
+    errors = [first, *(error for check in (_check_model, _check_format) for error in _refusals(check, files))]
     return list(dict.fromkeys(map(str, errors)))
 
 

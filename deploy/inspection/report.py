@@ -11,7 +11,7 @@ from baton.deploy.inspection.refusals import all_refusals
 from baton.engine.footprint import check_options, weight_bytes
 from baton.errors import UnsupportedError
 from baton.models import hub
-from baton.models.architecture import NO_WINDOW, Architecture
+from baton.models.architecture import NO_WINDOW, Architecture, Linear
 from baton.models.caches import caches_of
 from baton.models.source import Source
 from baton.models.tensors.inventory import linears_of
@@ -34,7 +34,7 @@ def inspect_model(name: str, revision: str | None, config: EngineConfig) -> Repo
         try:
             model = hub.configured_architecture(folder)
         except UnsupportedError as first:
-            refusals = dict.fromkeys([str(first), *all_refusals(folder)])
+            refusals = all_refusals(folder, first)
             return Report(False, [f"Baton does not serve {name}.", *(f"- It {each}." for each in refusals)])
         model_type = hub.read_json(folder / "config.json")["model_type"]
         return Report(True, [f"Baton serves {name}.", "", *_sizes(model, model_type, config)])
@@ -43,10 +43,11 @@ def inspect_model(name: str, revision: str | None, config: EngineConfig) -> Repo
 def _sizes(model: Architecture, model_type: str, config: EngineConfig) -> list[str]:
     on_gpu = replace(config, device="cuda")
     check_options(model, on_gpu)
+    linears = list(linears_of(model))
     facts = {
         "Family": model_type,
-        "Format": _formats(model),
-        "Weights": f"{_size(weight_bytes(model, on_gpu))} on a GPU, of {_num_parameters(model)} parameters",
+        "Format": _formats(linears),
+        "Weights": f"{_size(weight_bytes(model, on_gpu))} on a GPU, of {_num_parameters(linears)} parameters",
         "KV": _kv(model, on_gpu),
         "Positions": f"{model.max_positions:,}",
         "Degrees": _listed(map(str, fitting_degrees(model))),
@@ -55,16 +56,16 @@ def _sizes(model: Architecture, model_type: str, config: EngineConfig) -> list[s
     return [*lines, "", *_layout_table(layouts_that_fit(model, on_gpu))]
 
 
-def _formats(model: Architecture) -> str:
+def _formats(linears: list[Linear]) -> str:
     """Name the formats of the matrices. That of the most weights comes first."""
     counts: Counter[str] = Counter()
-    for linear in linears_of(model):
+    for linear in linears:
         counts[linear.encoding.title] += linear.features * linear.depth
     return _listed(title for title, _ in counts.most_common())
 
 
-def _num_parameters(model: Architecture) -> str:
-    count = sum(linear.features * linear.depth for linear in set(linears_of(model)))
+def _num_parameters(linears: list[Linear]) -> str:
+    count = sum(linear.features * linear.depth for linear in set(linears))
     return f"{count / 1e9:,.1f} billion" if count >= 1e9 else f"{count / 1e6:,.1f} million"
 
 

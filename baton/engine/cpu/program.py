@@ -158,6 +158,14 @@ class Program:
         accumulates = int(how.kind == matmul.ADD)
         self.for_rows(sums.add_up, sums.Adding(addends, self.tree(target.shape[1]), accumulates, how.scale, target))
 
+    def product(
+        self, name: str, inputs: np.ndarray, matrix: PackedMatrix | PackedParts, num_heads: int = 1
+    ) -> np.ndarray:
+        """Write the phases that store a product in the rows of this name, and return those rows."""
+        rows = self.floats(name, matrix.num_features)
+        self.multiply(inputs, matrix, rows, matmul.How(matmul.STORE, num_heads=num_heads))
+        return rows
+
     def multiply(
         self,
         inputs: np.ndarray,

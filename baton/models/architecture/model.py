@@ -148,6 +148,10 @@ class Architecture:
     def has_state(self) -> bool:
         return any(keeper.kept.is_state for keeper in self.keepers)
 
+    @property
+    def has_indexer(self) -> bool:
+        return any(isinstance(each, LatentAttention | CompressedAttention) and each.indexer for each in self.mixers)
+
     @cached_property
     def routes(self) -> dict[Experts, Tap]:
         bodies = enumerate(branch.body for branch in self.branches)

@@ -14,7 +14,7 @@ ARCHITECTURES = {
 }
 KNOWN_AS = {"kimi_k2": "deepseek_v3"}
 
-_VISION = tuple(start + part for start in ("", "model.") for part in ("vision_tower.", "mm_projector."))
+_VISION = parts.towers("vision_tower", "mm_projector")
 _RENAMES = (*parts.WITHOUT_VISION, ("^model.blocks.", "^model.layers."))  # the last as transformers 5.27 saves K2.5
 _INNER_EPS = 1e-6  # whatever the config says of the other norms
 

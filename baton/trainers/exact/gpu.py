@@ -18,8 +18,8 @@ from baton.engine.torch.exchange import RowShare
 from baton.engine.torch.gpu.pinned import upload
 from baton.engine.torch.group import Alone
 from baton.engine.torch.kernels.batch import Batch, BatchShape, Paging, pack
-from baton.engine.torch.kernels.interface import Gains, Kernels, Parts
-from baton.engine.torch.parts.context import LayerContext
+from baton.engine.torch.kernels.interface import Gains, Kernels
+from baton.engine.torch.parts.context import LayerContext, normed
 from baton.engine.torch.share import Share
 from baton.models.adapters import origins_of
 from baton.models.architecture import Architecture, Branch, Experts, HyperConnection, Linear, Norm
@@ -109,7 +109,7 @@ class GpuForward:
 
     def _normed(self, hidden: Tensor, norm: Gains | None) -> Tensor:
         """A worker norms a stream in the kernel that adds to it. A later stage starts in this same way, from zeros."""
-        return self._kernels.add_and_norm(torch.zeros_like(hidden), Parts(hidden[None]), norm, self._dtype)
+        return normed(self._kernels, hidden, norm, self._dtype)
 
     def _share(
         self, tensors: Tensors, rows: Tensor, max_positions: int = 0, caches: tuple[Cache, ...] = ()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.torch.kernels.interface import Gains, Parts
-from baton.engine.torch.parts.context import LayerContext
+from baton.engine.torch.parts.context import LayerContext, normed
 from baton.engine.torch.parts.mlps import RankExperts, RankMlp
 from baton.engine.torch.share import Share
 from baton.models.architecture import Beside
@@ -21,13 +21,12 @@ class RankBeside:
     def forward(self, experts: RankExperts, inputs: Tensor, hidden: Tensor, step: LayerContext) -> Parts:
         """Return the sum of both normed outputs. `inputs` are the experts', and `hidden` has this rank's rows."""
 
-        def normed(norm: Gains | None) -> Tensor:
-            own = step.kernels.add_and_norm(torch.zeros_like(hidden), Parts(hidden[None]), norm, inputs.dtype)
-            return step.rows.whole(own)
+        def inputs_by(norm: Gains | None) -> Tensor:
+            return step.rows.whole(normed(step.kernels, hidden, norm, inputs.dtype))
 
         total = torch.zeros_like(hidden)
-        of_mlp = self._mlp.forward(normed(self._before_mlp), step)
+        of_mlp = self._mlp.forward(inputs_by(self._before_mlp), step)
         step.kernels.add_and_norm(total, of_mlp._replace(norm=self._after_mlp), None, inputs.dtype)
-        of_experts = experts.forward(inputs, step, router_inputs=normed(self._before_router))
+        of_experts = experts.forward(inputs, step, router_inputs=inputs_by(self._before_router))
         step.kernels.add_and_norm(total, of_experts._replace(norm=self._after_experts), None, inputs.dtype)
         return Parts(total[None])

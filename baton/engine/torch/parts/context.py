@@ -86,5 +86,7 @@ class LayerContext(NamedTuple):
             self.kernels.copy_slots(*self.of_layer(*place))
 
 
-def normed(kernels: Kernels, rows: Tensor, norm: Gains | None) -> Tensor:
-    return kernels.add_and_norm(torch.zeros_like(rows, dtype=torch.float32), Parts(rows[None]), norm, rows.dtype)
+def normed(kernels: Kernels, rows: Tensor, norm: Gains | None, dtype: torch.dtype | None = None) -> Tensor:
+    """Return the rows normed, in `dtype` or else in their own."""
+    zeros = torch.zeros_like(rows, dtype=torch.float32)
+    return kernels.add_and_norm(zeros, Parts(rows[None]), norm, dtype or rows.dtype)

@@ -33,12 +33,11 @@ from baton.models.architecture import (
 from baton.models.rope import Rope
 from baton.trainers.exact.formulas import compressed
 from baton.trainers.exact.formulas.chosen import attend_to_chosen
+from baton.trainers.exact.formulas.compressed import SINK_SIZE
 from baton.trainers.exact.formulas.recurrence import recur
 from baton.trainers.exact.formulas.streams import Gates
 from baton.trainers.exact.sequences import Sequences
 from baton.trainers.exact.tensors import Tensors
-
-_SINK_SIZE = 8  # the dimensions that a sink adds to a head. A GPU's fused attention needs a multiple of 8
 
 
 class Precision(NamedTuple):
@@ -318,9 +317,9 @@ class Formulas:
         """The first three are [rows, heads, size]. Return [rows, heads * size]."""
         size = values.shape[2]
         if sinks is not None:
-            extra = (sinks / (scale * _SINK_SIZE))[:, None].expand(len(queries), -1, _SINK_SIZE)
+            extra = (sinks / (scale * SINK_SIZE))[:, None].expand(len(queries), -1, SINK_SIZE)
             queries = torch.cat([queries, extra], 2)
-            keys, values = (functional.pad(each, (0, _SINK_SIZE)) for each in (keys, values))
+            keys, values = (functional.pad(each, (0, SINK_SIZE)) for each in (keys, values))
         outputs = []
         for own in self._by_sequence(*(each.to(self._precision.products) for each in (queries, keys, values))):
             query, key, value = (each.transpose(0, 1)[None] for each in own)
@@ -360,7 +359,7 @@ def _causal_attention(
     """
     if has_sink:
         query, key, value = (functional.pad(each, (0, 0, 1, 0)) for each in (query, key, value))
-        key[:, :, 0, -_SINK_SIZE:] = 1
+        key[:, :, 0, -SINK_SIZE:] = 1
     mask = None
     if (length := query.shape[2]) > window:
         mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)

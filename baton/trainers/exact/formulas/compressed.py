@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from baton.models.architecture import Unpooled
 
-_SINK_SIZE = 8  # the dimensions that a sink adds to a head. A GPU's fused attention needs a multiple of 8
+SINK_SIZE = 8  # the dimensions that a sink adds to a head. A GPU's fused attention needs a multiple of 8
 
 
 def turned(heads: Tensor, angles: Tensor, direction: int = 1) -> Tensor:
@@ -56,10 +56,10 @@ def attended(queries: Tensor, keys: Tensor, entries: Tensor, is_seen: Tensor, si
     """
     num_tokens, num_heads, size = queries.shape
     scale = size**-0.5
-    sink_scores = (sinks / (scale * _SINK_SIZE))[:, None].expand(num_tokens, -1, _SINK_SIZE)
+    sink_scores = (sinks / (scale * SINK_SIZE))[:, None].expand(num_tokens, -1, SINK_SIZE)
     query = torch.cat([queries, sink_scores.to(queries.dtype)], 2).transpose(0, 1)[None]
-    sink_key = functional.pad(keys.new_ones(1, _SINK_SIZE), (size, 0))
-    key = torch.cat([sink_key, functional.pad(torch.cat([entries, keys]), (0, _SINK_SIZE))])
+    sink_key = functional.pad(keys.new_ones(1, SINK_SIZE), (size, 0))
+    key = torch.cat([sink_key, functional.pad(torch.cat([entries, keys]), (0, SINK_SIZE))])
     key = key.to(queries.dtype).expand(1, num_heads, -1, -1)
     in_window = is_seen.new_ones(num_tokens, num_tokens).tril().triu(1 - window)
     mask = torch.cat([is_seen.new_ones(num_tokens, 1), is_seen, in_window], 1)

@@ -51,7 +51,7 @@ class PackedMixer:
         self._layer = loader.layer(part)
         self._num_heads = loader.shard.count(part.num_heads)
         model = loader.model
-        index = next(index for index, branch in enumerate(model.branches) if branch.body == part)
+        index = model.branch_indices[part]
         self._is_last = part == model.mixers[-1] and all(tap.branch <= index for tap in taps_in(loader.caches))
         self._has_slots = not part.kept.is_state
 

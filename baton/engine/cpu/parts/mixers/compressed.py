@@ -12,19 +12,12 @@ from baton.engine.cpu.kernels.mixers import compressed
 from baton.engine.cpu.kernels.mixers.entries import TASK_HEADS
 from baton.engine.cpu.loader import Loader, PackedNorm, whole
 from baton.engine.cpu.memory import padded, round_up
-from baton.engine.cpu.packing import PackedMatrix, PackedParts
 from baton.engine.cpu.parts.mixers.base import PackedMixer
-from baton.engine.cpu.parts.mixers.indexer import dots_in, softmax_in, write_choice
+from baton.engine.cpu.parts.mixers.indexer import dots_in, every_entry_in, softmax_in, write_choice
 from baton.engine.cpu.program import Program
 from baton.models.architecture import NO_WINDOW, CompressedAttention, Compressor, EntryIndexer, Norm
 from baton.models.rope import Rope
 from baton.models.tensors.arranging import out_down_by_group, places, values_and_gates
-
-
-def _product(program: Program, name: str, inputs: np.ndarray, matrix: PackedMatrix | PackedParts) -> np.ndarray:
-    rows = program.floats(name, matrix.num_features)
-    program.multiply(inputs, matrix, rows, How(matmul.STORE))
-    return rows
 
 
 def _turning(gains: np.ndarray, eps: float, rope: Rope, loader: Loader) -> compressed.Turning:
@@ -52,7 +45,7 @@ class PackedCompressor:
         self._position_bias = padded(bias, *bias.shape[:2], len(self._turning.gains))
 
     def write(self, program: Program, inputs: np.ndarray) -> None:
-        rows = _product(program, "unpooled", inputs, self._matrix)
+        rows = program.product("unpooled", inputs, self._matrix)
         program.for_rows(drafting.keep_tap, drafting.Tapping(rows, self._unpooled))
         pooling = compressed.Pooling(
             unpooled=self._unpooled,
@@ -77,12 +70,12 @@ class PackedEntryIndexer:
     def write(self, program: Program, inputs: np.ndarray, narrowed: np.ndarray) -> np.ndarray:
         """Write the phases that choose, and return the buffer of each row's entries."""
         part = self._part
-        queries = _product(program, "index queries", narrowed, self._query)
+        queries = program.product("index queries", narrowed, self._query)
         program.for_rows(compressed.turn_queries, compressed.Querying(queries, part.num_heads, self._turning))
         return write_choice(
             program,
             queries,
-            _product(program, "index weights", inputs, self._head_weights),
+            program.product("index weights", inputs, self._head_weights),
             self.keys.entries,
             num_heads=part.num_heads,
             width=len(self._turning.gains),
@@ -117,7 +110,7 @@ class PackedCompressedAttention(PackedMixer):
         self._out = loader.pack_sliced(part.out, places(part.num_heads, part.out.depth // part.num_heads, GROUP))
 
     def write(self, program: Program, inputs: np.ndarray, target: np.ndarray, scale: float) -> None:
-        keys = _product(program, "keys", inputs, self._key)
+        keys = program.product("keys", inputs, self._key)
         program.for_rows(compressed.keep_keys, compressed.Keeping(keys, self._key_turning, self._layer))
         if self._compressor:
             self._compressor.write(program, inputs)
@@ -126,7 +119,7 @@ class PackedCompressedAttention(PackedMixer):
         self._after_cache_write(program)
 
         narrowed = program.strips("narrowed", self._part.query.depth)
-        down = _product(program, "down", inputs, self._query_down)
+        down = program.product("down", inputs, self._query_down)
         program.for_rows(norms.normalize, self._query_norm.arguments(down, narrowed))
         chosen = self._indexer.write(program, inputs, narrowed) if self._indexer else np.zeros((0, 0), np.int32)
         self._write_outputs(program, self._write_attention(program, narrowed, chosen), target, scale)
@@ -136,8 +129,6 @@ class PackedCompressedAttention(PackedMixer):
         size = len(self._query_turning.gains)
         heads = program.floats("qkv", round_up(len(self._sinks), WIDTH) * size)
         program.multiply(narrowed, self._query, heads, How(matmul.STORE))
-        in_order = program.buffer("every entry", (self._loader.max_positions,), np.int32)
-        in_order[:] = np.arange(len(in_order))
         reading = compressed.Reading(
             heads=heads,
             turning=self._query_turning,
@@ -147,7 +138,7 @@ class PackedCompressedAttention(PackedMixer):
             entries=self._compressor.entries if self._compressor else self._layer,
             stride=self._compressor.stride if self._compressor else NO_WINDOW,
             chosen=chosen,
-            in_order=in_order,
+            in_order=every_entry_in(program, self._loader.max_positions),
             dots=dots_in(program, size),
             softmax=softmax_in(program, size),
             target=program.strips("attended", len(self._sinks) * size),
@@ -156,7 +147,7 @@ class PackedCompressedAttention(PackedMixer):
         return reading.target
 
     def _write_outputs(self, program: Program, attended: np.ndarray, target: np.ndarray, scale: float) -> None:
-        width = self._out_down[0].packed.num_groups * GROUP  # of one group of heads
+        width = self._out_down[0].num_features  # of one group of heads
         rows = program.floats("values", self._num_heads * width)
         for index, (inputs, matrix) in enumerate(zip(np.split(attended, self._num_heads), self._out_down, strict=True)):
             program.multiply(inputs, matrix, rows, How(matmul.STORE, first_column=index * width))

@@ -5,7 +5,6 @@ import numpy as np
 from baton.engine.cpu.kernels import drafting, step
 from baton.engine.cpu.kernels.base.tiles import STRIP, TILE_ROWS
 from baton.engine.cpu.kernels.base.vector import WIDTH
-from baton.engine.cpu.kernels.linear import matmul
 from baton.engine.cpu.kernels.mixers import indexer
 from baton.engine.cpu.kernels.mixers.attention import Layer
 from baton.engine.cpu.kernels.mixers.entries import RUN, TASK_HEADS, Dots, Softmax
@@ -38,13 +37,9 @@ class PackedIndexer:
         """Write the phases that keep the rows' keys and fill `chosen_in`. The queries come from `narrowed`."""
         part = self._part
         width = len(self._gains)
-        queries = program.floats("index queries", round_up(part.num_heads, WIDTH) * width)
-        keys = program.floats("index keys", width)
-        head_weights = program.floats("index weights", part.num_heads)
-        store = matmul.How(matmul.STORE)
-        program.multiply(narrowed, self._query, queries, store)
-        program.multiply(inputs, self._key, keys, store)
-        program.multiply(inputs, self._head_weights, head_weights, store)
+        queries = program.product("index queries", narrowed, self._query)
+        keys = program.product("index keys", inputs, self._key)
+        head_weights = program.product("index weights", inputs, self._head_weights)
         indexing = indexer.Indexing(
             queries=queries,
             num_heads=part.num_heads,
@@ -76,6 +71,13 @@ def chosen_in(program: Program, top_k: int) -> np.ndarray:
     return program.buffer("chosen entries", (program.num_rows, top_k), np.int32)
 
 
+def every_entry_in(program: Program, count: int) -> np.ndarray:
+    """Return the list 0, 1, 2 and so on, which all layers share."""
+    entries = program.buffer("every entry", (count,), np.int32)
+    entries[:] = np.arange(count)
+    return entries
+
+
 def write_choice(
     program: Program,
     queries: np.ndarray,
@@ -89,15 +91,13 @@ def write_choice(
     stride: int = 1,
 ) -> np.ndarray:
     """Write the phases that choose among the keys in `layer`, and return `chosen_in`. `Choosing` has the shapes."""
-    every_entry = program.buffer("every entry", (max_entries,), np.int32)
-    every_entry[:] = np.arange(max_entries)
     choosing = indexer.Choosing(
         queries=queries,
         head_weights=head_weights,
         num_heads=num_heads,
         layer=layer,
         stride=stride,
-        every_entry=every_entry,
+        every_entry=every_entry_in(program, max_entries),
         dots=dots_in(program, width, round_up(num_heads, WIDTH)),
         scores=program.buffer("index scores", (max_entries // RUN + 1, program.num_rows, RUN)),
         counts=program.buffer("digit counts", (program.num_threads, 2**indexer.DIGIT_BITS), np.int32),

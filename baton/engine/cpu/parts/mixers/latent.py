@@ -54,25 +54,22 @@ class PackedLatentAttention(PackedMixer):
     def write(self, program: Program, inputs: np.ndarray, target: np.ndarray, scale: float) -> None:
         part = self._part
 
-        def product(name: str, strips: np.ndarray, matrix: PackedMatrix, num_heads: int = 1) -> np.ndarray:
-            rows = program.floats(name, matrix.packed.num_groups * GROUP)
-            program.multiply(strips, matrix, rows, How(matmul.STORE, num_heads=num_heads))
-            return rows
-
         def as_inputs(name: str, rows: np.ndarray, depth: int, norm: PackedNorm = self._no_norm) -> np.ndarray:
             strips = program.strips(name, depth)
             program.for_rows(norms.normalize, norm.arguments(rows, strips))
             return strips
 
-        latents = product("latents", inputs, self._latent)
+        latents = program.product("latents", inputs, self._latent)
         if self._down:
-            narrowed = as_inputs("narrowed", product("down", inputs, self._down), part.query.depth, self._query_norm)
+            narrowed = as_inputs(
+                "narrowed", program.product("down", inputs, self._down), part.query.depth, self._query_norm
+            )
             if self._indexer and part.top_k:
                 self._indexer.write(program, inputs, narrowed, part.top_k)
             inputs = narrowed
-        queries = product("qkv", inputs, self._query)
+        queries = program.product("qkv", inputs, self._query)
         plain = as_inputs("plain", queries, self._first_rotated)
-        absorbed = product("absorbed", plain, self._into_latent, self._num_heads)
+        absorbed = program.product("absorbed", plain, self._into_latent, self._num_heads)
         joining = latent.Joining(
             latents=latents,
             gains=self._gains,
@@ -93,7 +90,7 @@ class PackedLatentAttention(PackedMixer):
             attended = self._attend_to_chosen(program, joining.queries, chosen_in(program, part.top_k))
         else:
             attended = self._attend_to_all(program, joining.queries)
-        values = product("values", attended, self._out_of_latent, self._num_heads)
+        values = program.product("values", attended, self._out_of_latent, self._num_heads)
         strips = as_inputs("values", values, values.shape[1])
         program.multiply_sliced(strips, self._out, target, How(matmul.ADD, scale))
 
