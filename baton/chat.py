@@ -48,7 +48,17 @@ class ToolCall(TypedDict):
     function: FunctionCall
 
 
+@dataclass(frozen=True)
+class Image:
+    """An image in a checked message. Nothing has read its source yet."""
+
+    source: str | bytes  # a data URL, an HTTP or HTTPS URL, or a file's bytes
+    name: str  # where it stands in the client's request, such as messages[2].content[1]
+
+
 class Message(TypedDict, total=False):
+    """A checked message with images has a list as its content: of `Image`s, and of the texts between them."""
+
     role: str
     content: str
     reasoning_content: str
@@ -261,6 +271,9 @@ class Chat:
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     return_token_ids: bool = False
+    # An agent sends its whole history with every turn. With this, a line of text stands in for an image that the model
+    # cannot take, so that no old image ends the conversation. No client sets it: the dialects of agents do.
+    stands_in_for_images: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Chat":

@@ -65,6 +65,7 @@ class EngineConfig:
     max_lora_rank: int = option(16, "Adapters", "The highest rank of any adapter.", minimum=1)
     enable_return_routed_experts: bool = option(False, "Model", "Keep the experts that each token took.")
     pipeline_parallel_size: int = option(1, "Devices", "Stages that divide the layers, each with its ranks.", minimum=1)
+    language_model_only: bool = option(False, "Model", "Skip the vision tower, and take no images.")
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -20,6 +20,18 @@ Commit = Callable[[], None]  # of a change that was staged; only the engine's th
 Fence = Callable[[], object]  # any thread can wait with it
 
 
+class ChunkImages(NamedTuple):
+    """What a runner needs for a chunk that has tokens of images."""
+
+    places: np.ndarray  # [image tokens]: which of the chunk's tokens they are, in order
+    embeddings: np.ndarray  # [image tokens, levels, size] of float32, as `Tower` describes them
+    # [tokens, (time, row, column)]: every token's rotary position. Only a rope with axes reads it.
+    rope_positions: np.ndarray
+    # [tokens]: the last position that each token sees in a layer that `sees_whole_tile`. For text, that is its own.
+    # Only such a model reads it, and its chunks never end inside a tile.
+    last_seen: np.ndarray
+
+
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence."""
 
@@ -32,6 +44,10 @@ class Chunk(NamedTuple):
     adapter: str = ""  # its digest
     # If this is set, the chunk has one token, which the host has not read yet: the one at this index in `drawn`.
     draw: int | None = None
+    images: ChunkImages | None = None
+    # Without `images`, a token's rotary position is its position plus this. Only a rope with axes has a shift: an image
+    # takes fewer rotary positions than tokens there, so the shift is negative after one.
+    rope_shift: int = 0
 
 
 class SlotCopy(NamedTuple):
@@ -135,6 +151,21 @@ class StageRunner(Runner, Protocol):
         """Return `read_taps` in the host's memory. Any thread may call it, even during a step."""
 
     def to_device(self, rows: np.ndarray) -> Rows: ...
+
+
+class ImageEncoder(Protocol):
+    """A vision tower on a device. One thread calls it, beside the engine's, and no step waits for it."""
+
+    def encode(self, pixels: np.ndarray) -> np.ndarray:
+        """Turn a tile's bytes, [height, width, 3], into a new array on the host: [tokens, levels, size] of float32."""
+
+    def stage_weights(self, weights: Weights) -> Commit:
+        """Get ready for an update, in any thread. No `encode` is under way when the commit is called."""
+
+    def rest(self) -> None:
+        """There is nothing to compute until the next `encode`."""
+
+    def close(self) -> None: ...
 
 
 @runtime_checkable

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from baton.models.architecture import Architecture
+from baton.models.images.processing import ImageProcessing
 
 Progress = Callable[[str, int, int], None]  # of loading: what is being done, parts done, parts in all
 
@@ -17,3 +18,4 @@ class ModelDescription:
     weight_files: tuple[str, ...]  # none for random weights
     commit: str | None = None  # on the hub, which every node takes its files from; a folder has none
     updates_folder: str | None = None  # for updated weights: where the workers of this machine keep them packed
+    image_processing: ImageProcessing | None = None  # a model with a tower has it

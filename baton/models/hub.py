@@ -17,11 +17,12 @@ from packaging.version import Version
 
 from baton.errors import StartupError, UnsupportedError
 from baton.models import families
-from baton.models.architecture import Architecture, changed
+from baton.models.architecture import Architecture, PixelScale, changed
 from baton.models.description import ModelDescription
 from baton.models.formats.assigning import with_encodings
 from baton.models.formats.kv_scales import with_kv_scales, without_kv_scales
 from baton.models.formats.quantization import Quantization, Settings, with_modelopt_file
+from baton.models.images.processing import PROCESSOR_FILES, ImageProcessing, pixel_scale_of, read_settings
 from baton.models.rope import Rope
 from baton.models.source import Source
 from baton.models.tensors.checkpoint import Entry, holds_same_values, read_entries
@@ -51,6 +52,7 @@ def describe(
     max_model_len: int | None = None,
     check: Callable[[Architecture], None] = lambda _: None,
     reads_kv_scales: bool = True,
+    takes_images: bool = True,
 ) -> ModelDescription:
     """Fetch what is missing, with progress bars, and refuse what Baton would run wrongly.
 
@@ -60,14 +62,15 @@ def describe(
         refuse_other_formats(name)
         source = Source.pin(name, revision)
         folder = config_file(source).parent
-        architecture, of_config = remember(folder, CONFIG_FILES, _summarize_config, max_model_len)
+        processing, pixel_scale = _image_processing(source, folder) if takes_images else (None, None)
+        architecture, of_config = remember(folder, CONFIG_FILES, _summarize_config, max_model_len, pixel_scale)
         check(architecture)
         tokenizer_json, end_id = remember(folder, fetch_tokenizer(source), read_tokenizer)
         generation_file = source.find("generation_config.json")
         listed = read_json(generation_file).get("eos_token_id") if generation_file else of_config
         files = find_weights(source) if with_weights else ()
         if files:
-            architecture = _as_stored(name, folder, max_model_len, read_entries(files))
+            architecture = _as_stored(name, folder, max_model_len, pixel_scale, read_entries(files))
         model = ModelDescription(
             name=name,
             architecture=architecture if reads_kv_scales else without_kv_scales(architecture),
@@ -75,6 +78,7 @@ def describe(
             tokenizer_json=tokenizer_json,
             weight_files=files,
             commit=source.commit,
+            image_processing=processing,
         )
         refuse_unread(name, Weights(model).unread())
         return model
@@ -99,23 +103,47 @@ def remember(folder: Path, files: list[str], read: Callable[..., T], *arguments:
 
 def configured_architecture(folder: Path) -> Architecture:
     """Return the model as a start first knows it, from its config files alone."""
-    return remember(folder, CONFIG_FILES, _summarize_config, None)[0]
+    return remember(folder, CONFIG_FILES, _summarize_config, None, None)[0]
 
 
-def _summarize_config(folder: Path, max_model_len: int | None) -> tuple[Architecture, Any]:
+def _image_processing(source: Source, folder: Path) -> tuple[ImageProcessing | None, PixelScale | None]:
+    """Return how the model's images are prepared, if it takes any."""
+    model_type = read_json(folder / "config.json").get("model_type", "")
+    processors = getattr(families.by_model_type().get(model_type), "IMAGE_PROCESSORS", {})
+    if model_type not in processors:
+        return None, None
+    for file in PROCESSOR_FILES:
+        source.find(file)
+    if (settings := read_settings(folder)) is None:
+        return None, None
+    processing = replace(processors[model_type], settings_json=json.dumps(settings))
+    return processing, remember(folder, [], _pixel_scale, processing)
+
+
+def _pixel_scale(folder: Path, processing: ImageProcessing) -> PixelScale:
+    return pixel_scale_of(processing.build())
+
+
+def _summarize_config(
+    folder: Path, max_model_len: int | None, pixel_scale: PixelScale | None
+) -> tuple[Architecture, Any]:
     """The model and its end ids."""
     config = read_config(folder)
     end_ids = getattr(config, "eos_token_id", None) or config.get_text_config().eos_token_id
-    return architecture_of(config, max_model_len), end_ids
+    return architecture_of(config, max_model_len, pixel_scale=pixel_scale), end_ids
 
 
 def _read_architecture(
-    folder: Path, max_model_len: int | None, stored: list[str], is_tied: bool | None = None
+    folder: Path,
+    max_model_len: int | None,
+    pixel_scale: PixelScale | None,
+    stored: list[str],
+    is_tied: bool | None = None,
 ) -> Architecture:
     config = read_config(folder)
     if is_tied is not None:
         config.get_text_config().tie_word_embeddings = is_tied
-    return architecture_of(config, max_model_len, stored)
+    return architecture_of(config, max_model_len, stored, pixel_scale=pixel_scale)
 
 
 def read_config(folder: Path) -> Any:
@@ -156,9 +184,16 @@ def refuse_old_transformers(model_type: str) -> None:
 
 
 def architecture_of(
-    config: Any, max_model_len: int | None = None, stored: Collection[str] = (), as_mtp: bool = False
+    config: Any,
+    max_model_len: int | None = None,
+    stored: Collection[str] = (),
+    as_mtp: bool = False,
+    pixel_scale: PixelScale | None = None,
 ) -> Architecture:
-    """The names of the `stored` tensors tell which modules are quantized. Without them, the config does."""
+    """The names of the `stored` tensors tell which modules are quantized. Without them, the config does.
+
+    The model has its vision tower only if there is a `pixel_scale`.
+    """
     refuse_old_transformers(config.model_type)  # a trainer's config has not come through `read_config`
     family = families.by_model_type()[config.model_type]
     # Transformers gives a Mistral that has `layer_types` another type, and leaves its class.
@@ -169,6 +204,8 @@ def architecture_of(
     if as_mtp and not hasattr(family, "describe_mtp"):
         raise StartupError(f"--speculation mtp needs a family that predicts several tokens, not {config.model_type}")
     model: Architecture = family.describe_mtp(text) if as_mtp else family.describe(text)
+    if pixel_scale:
+        model = changed(family.with_tower(config, model), PixelScale, lambda _: pixel_scale)
     longest = max_model_len or model.max_positions or 0
     model = changed(model, Rope, lambda rope: rope.for_length(longest))
     model = with_kv_scales(model, {own_name(model, name) for name in stored})
@@ -198,8 +235,10 @@ def stored_quantization(folder: Path) -> Settings:
     return with_modelopt_file(settings, read_json(file)) if file.is_file() else settings
 
 
-def _as_stored(name: str, folder: Path, max_model_len: int | None, entries: dict[str, Entry]) -> Architecture:
-    read = partial(remember, folder, CONFIG_FILES, _read_architecture, max_model_len, sorted(entries))
+def _as_stored(
+    name: str, folder: Path, max_model_len: int | None, pixel_scale: PixelScale | None, entries: dict[str, Entry]
+) -> Architecture:
+    read = partial(remember, folder, CONFIG_FILES, _read_architecture, max_model_len, pixel_scale, sorted(entries))
     model: Architecture = read()
     if model.tied_embeddings and _has_own_head({own_name(model, key): entry for key, entry in entries.items()}):
         logger.warning("model %r says that it ties its embeddings, but its %s differs, and so is used", name, HEAD)

@@ -1,7 +1,7 @@
 """Rotary position embeddings: their frequencies under each kind of scaling, and their angles."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +29,8 @@ class Rope:
     short_frequencies: tuple[float, ...] = ()
     interleaved: bool = False  # a frequency turns two neighbours, and not one dimension of each half
     spans_head: bool = False  # the two halves are those of the whole head, and it turns the start of each
+    # With images, a position may have three axes: time, row and column. This has the axis of each frequency.
+    axes: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, parameters: Mapping[str, Any], head_dim: int, max_positions: int) -> "Rope":
@@ -50,6 +52,11 @@ class Rope:
 
     def for_length(self, max_model_len: int) -> "Rope":
         return replace(self, frequencies=self.short_frequencies) if max_model_len <= self.short_length else self
+
+    def with_axes(self, sections: Sequence[int]) -> "Rope":
+        """Deal the frequencies out to the three axes in turn. Time takes those past another axis's `sections`."""
+        axes = [index % 3 if index // 3 < sections[index % 3] else 0 for index in range(len(self.frequencies))]
+        return replace(self, axes=tuple(axes))
 
     def order(self, head_dim: int) -> np.ndarray:
         """An order of a head's dimensions in which the kernels can turn all of its first half with its second."""

@@ -14,6 +14,7 @@ from baton.errors import ContextLengthError, InvalidRequestError
 from baton.models.tokenizer import TextCursor, Tokenizer
 from baton.outputs import ModelInfo
 from baton.params import SamplingParams
+from baton.requests.images import ImageSpan, PixelSource
 from baton.requests.markup import NO_MARKUP, Markup
 from baton.requests.thoughts import ThoughtLimit
 
@@ -36,7 +37,9 @@ class Request:
     begun: str = ""  # the start of a chat's answer, which the prompt ends with
     thought_limit: ThoughtLimit | None = None
     adapter: str = ""  # its digest, which the router fixes as the request takes off
+    image_spans: tuple[ImageSpan, ...] = ()  # in order
     # These stay in the router:
+    pixels: PixelSource | None = None  # of its spans
     adapter_name: str | None = None
     echo: str = ""  # text to put before each choice's
     echo_offsets: Sequence[int] = ()  # with logprobs, where each of the prompt's tokens starts in it

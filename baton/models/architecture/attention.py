@@ -22,6 +22,7 @@ class Attention:
     gated: bool = False  # the output is multiplied by the sigmoid of the gates
     norms_values: bool = False  # each head of values is normed too, with the keys' eps and without gains
     value_scale: float = 1.0  # values are multiplied by this before they are kept
+    sees_whole_tile: bool = False  # a token of an image also sees the later tokens of its tile, however far they are
     # The keys' scale comes first. The weights' fingerprint covers both, so the model's name leaves them out.
     kv_scales: tuple[KvScale, KvScale] | None = field(default=None, repr=False)
 

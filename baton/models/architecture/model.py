@@ -10,6 +10,7 @@ from baton.models.architecture.layers import NO_WINDOW, Keeper, Kept, Linear, No
 from baton.models.architecture.mlps import Experts, Mlp
 from baton.models.architecture.recurrent import DeltaNet, Mamba2
 from baton.models.architecture.streams import HyperConnection
+from baton.models.architecture.vision import Tower
 from baton.models.architecture.walking import keepers_of, parts_of
 from baton.models.formats.encodings import Encoding, Float8
 
@@ -102,6 +103,7 @@ class Architecture:
     taps: tuple[Tap, ...] = ()
     fusion: Fusion | None = None
     merge: HyperConnection | None = None  # of several streams, before `norm`. Each stream starts as the embedding
+    tower: Tower | None = None  # without one, the model takes no images
     overflows_float16: bool = field(default=False, repr=False)  # its activations pass 65,504
     ignores_kv_scales: bool = field(default=False, repr=False)  # its cache is not FP8, so it needs none
 
@@ -151,6 +153,16 @@ class Architecture:
     @property
     def has_indexer(self) -> bool:
         return any(isinstance(each, LatentAttention | CompressedAttention) and each.indexer for each in self.mixers)
+
+    @cached_property
+    def sees_whole_tiles(self) -> bool:
+        """Tell whether an image's tokens attend to later ones. A chunk may then not end inside a tile."""
+        return any(each.sees_whole_tile for each in parts_of(self.branches, Attention))
+
+    @cached_property
+    def has_rope_axes(self) -> bool:
+        """Tell whether an image's tokens have rotary positions on three axes, which shifts those of later tokens."""
+        return any(each.rope.axes for each in parts_of(self.branches, Attention))
 
     @cached_property
     def routes(self) -> dict[Experts, Tap]:

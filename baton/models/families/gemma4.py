@@ -1,14 +1,16 @@
-"""Gemma 4's text model. Its full layers have wider heads than its windows, and may take their keys as values.
+"""Gemma 4. Its full layers have wider heads than its windows, and may take their keys as values.
 
 Each layer ends by scaling the residual stream. A layer with experts has an MLP beside them, with norms of its own.
 """
 
 from dataclasses import replace
 
-from baton.models.architecture import Architecture, Attention, Beside, Branch, Norm, Routing, Vector
-from baton.models.families import parts
+from baton.models.architecture import NO_WINDOW, Architecture, Attention, Beside, Branch, Norm, Routing, Vector, changed
+from baton.models.families import gemma4_tower, parts
+from baton.models.images.processing import ImageProcessing
 
 ARCHITECTURES = {"gemma4_text": "Gemma4ForCausalLM", "gemma4": "Gemma4ForConditionalGeneration"}
+IMAGE_PROCESSORS = {"gemma4": ImageProcessing("gemma4.image_processing_pil_gemma4", "Gemma4ImageProcessorPil")}
 MIN_TRANSFORMERS = "5.27"  # its config has no `per_layer_config` in 5.5
 
 _ACTIVATION_KEY = "hidden_activation"
@@ -33,6 +35,12 @@ def describe(config: parts.Config) -> Architecture:
         unused=parts.towers("vision_tower", "embed_vision", "audio_tower", "embed_audio"),
         overflows_float16=True,
     )
+
+
+def with_tower(config: parts.Config, model: Architecture) -> Architecture:
+    if config.get_text_config().use_bidirectional_attention == "vision":  # the full layers stay causal even then
+        model = changed(model, Attention, lambda each: replace(each, sees_whole_tile=each.window != NO_WINDOW))
+    return replace(model, tower=gemma4_tower.describe(config, model.hidden_size))
 
 
 def _attention(config: parts.Config, index: int, layer: str) -> Attention:

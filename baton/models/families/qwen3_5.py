@@ -1,10 +1,10 @@
-"""Qwen3-Next, and Qwen3.5's text model: most layers are Gated DeltaNet, and the others gate their attention."""
+"""Qwen3-Next and Qwen3.5: most layers are Gated DeltaNet, and the others gate their attention."""
 
 from dataclasses import replace
 
 from baton.errors import UnsupportedError
 from baton.models.architecture import Architecture, Attention, DeltaNet, Experts, Linear, Mlp, Routing, Vector
-from baton.models.families import parts
+from baton.models.families import parts, towers
 
 ARCHITECTURES = {
     "qwen3_next": "Qwen3NextForCausalLM",
@@ -13,6 +13,7 @@ ARCHITECTURES = {
     "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
     "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
 }
+IMAGE_PROCESSORS = dict.fromkeys(["qwen3_5", "qwen3_5_moe"], towers.QWEN_PROCESSOR)
 
 _UNUSED = tuple(start + part for start in ("", "model.") for part in ("visual.", "mtp."))
 
@@ -31,6 +32,10 @@ def describe(config: parts.Config) -> Architecture:
     return parts.decoder(config, branches, norm=norm, renames=parts.WITHOUT_VISION, unused=_UNUSED)
 
 
+def with_tower(config: parts.Config, model: Architecture) -> Architecture:
+    return towers.with_qwen_tower(config, model, has_deep_features=False)
+
+
 def describe_mtp(config: parts.Config) -> Architecture:
     layer = "mtp.layers.0"
     feed_forward = _feed_forward(config, f"{layer}.mlp")
@@ -41,7 +46,6 @@ def describe_mtp(config: parts.Config) -> Architecture:
 
 
 def _attention(config: parts.Config, layer: str) -> Attention:
-    """The rope has three axes for images. Text is at the same position on all, which makes it the usual one."""
     attention = parts.attention(
         config,
         layer,

@@ -1,15 +1,13 @@
-"""Qwen3-VL's text model, dense or with experts, which is a Qwen3.
-
-Its rope has three axes for images. Text is at the same position on all, which makes it the usual one.
-"""
+"""Qwen3-VL, dense or with experts. Its language model is a Qwen3, to whose first layers the tower adds features."""
 
 from dataclasses import replace
 
 from baton.errors import UnsupportedError
 from baton.models.architecture import Architecture, Stack, changed
-from baton.models.families import parts, qwen
+from baton.models.families import parts, qwen, towers
 
 ARCHITECTURES = {"qwen3_vl": "Qwen3VLForConditionalGeneration", "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration"}
+IMAGE_PROCESSORS = dict.fromkeys(ARCHITECTURES, towers.QWEN_PROCESSOR)
 
 
 def describe(config: parts.Config) -> Architecture:
@@ -24,3 +22,7 @@ def describe(config: parts.Config) -> Architecture:
     model = parts.decoder(config, branches, renames=parts.WITHOUT_VISION, unused=parts.towers("visual"))
     # The published stacks are [experts, depth, rows], and those of transformers 5 are [experts, rows, depth].
     return changed(model, Stack, lambda stack: replace(stack, may_be_transposed=True))
+
+
+def with_tower(config: parts.Config, model: Architecture) -> Architecture:
+    return towers.with_qwen_tower(config, model, has_deep_features=True)

@@ -127,6 +127,10 @@ class Weights:
         name = f"{self.model.architecture.embedding.module}.weight"
         return numpy_dtype("bfloat16" if self._random else self._places[name][0].dtype)
 
+    def stored(self, vector: Vector) -> np.ndarray:
+        """Return a vector in its stored type. It may be a view of the file."""
+        return self._tensor(vector.name)
+
     def vector(self, vector: Vector) -> np.ndarray:
         return self._tensor(vector.name).astype(np.float32)
 
