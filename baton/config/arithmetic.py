@@ -36,6 +36,7 @@ KV_OPTIONS = (
     *("load_format", "compute_dtype"),  # these go into `weights`
     *("enable_lora", "max_loras", "max_lora_rank"),  # every worker must be able to hold the same adapters
     "enable_return_routed_experts",  # it adds a cache
+    "language_model_only",  # the tower is a part of `model` and of `weights`
 )
 
 

@@ -20,7 +20,7 @@ _PLACES = {
     "free_gpu_memory_fraction": ("kv_cache_config", "free_gpu_memory_fraction"),
 }
 _OWN_DEFAULTS = ("max_num_tokens", "load_format", "kv_blocks")  # left alone, these are TensorRT-LLM's to choose
-_UNDERSTOOD = {*_PLACES, "backend", "backend_args", "device", "tensor_parallel_size"}
+_UNDERSTOOD = {*_PLACES, "backend", "backend_args", "device", "tensor_parallel_size", "language_model_only"}
 _INSTEAD = {
     "kv_dtype": "set kv_cache_config.dtype in backend_args",
     "compute_dtype": "set dtype in backend_args",

@@ -68,6 +68,7 @@ def _describe(source: Source) -> ModelDescription:
         tokenizer_json=tokenizer.backend_tokenizer.to_str(),
         weight_files=(),
         commit=source.commit,
+        why_no_images="--backend tensorrt_llm serves only text" if whole.get("vision_config") else None,
     )
 
 

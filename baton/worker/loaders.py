@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol, cast
 
 from baton.config import EngineConfig, Role
@@ -70,14 +71,21 @@ def describe_model(
     describe = importlib.import_module(_DESCRIBERS[config.backend]).describe
     native: dict[str, object] = {}
     if config.backend == "native":
-        native = {"max_model_len": config.max_model_len, "check": check, "reads_kv_scales": config.kv_dtype == "fp8"}
+        native = {
+            "max_model_len": config.max_model_len,
+            "check": check,
+            "reads_kv_scales": config.kv_dtype == "fp8",
+            "takes_images": not config.language_model_only,
+        }
     return cast(ModelDescription, describe(name, config.load_format != "dummy", revision, **native))
 
 
 def describe_draft(config: EngineConfig, model: ModelDescription, commit: str | None = None) -> ModelDescription | None:
-    """The trained drafter that the options name, if any."""
+    """The trained drafter that the options name, if any. It never has a tower."""
     if config.speculation == "mtp":
         return heads.describe_mtp(model, config.max_model_len)
     if config.draft_model and config.speculation == "eagle3":
         return heads.describe_eagle3(config.draft_model, model, config.max_model_len, commit)
-    return describe_model(config.draft_model, config, commit) if config.draft_model else None
+    if config.draft_model:
+        return describe_model(config.draft_model, replace(config, language_model_only=True), commit)
+    return None

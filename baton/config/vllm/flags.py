@@ -131,12 +131,10 @@ NOTED_SWITCHES = {
         """disable_log_stats disable_uvicorn_access_log aggregate_engine_logging enable_server_load_tracking
         enable_mfu_metrics kv_cache_metrics cudagraph_metrics log_error_stack enable_log_outputs enable_log_deltas""",
     ),
-    **_because(
-        _TEXT_ONLY, "language_model_only skip_mm_profiling disable_chunked_mm_input disable_mm_preprocessor_cache"
-    ),
+    **_because(_TEXT_ONLY, "skip_mm_profiling disable_chunked_mm_input disable_mm_preprocessor_cache"),
 }
 # Baton cannot do the opposite of these, and a client could tell.
-NOT_TO_BE_NEGATED = ("enable_auto_tool_choice", "language_model_only")
+NOT_TO_BE_NEGATED = ("enable_auto_tool_choice",)
 
 # These are noted too, whatever their value.
 NOTED = {

@@ -205,7 +205,7 @@ def _read_max_logprobs(value: Any) -> Reading:
 def _read_media_limits(limits: dict[str, Any]) -> Reading:
     counts = [limit.get("count") if isinstance(limit, dict) else limit for limit in limits.values()]
     if all(count == 0 for count in counts):
-        return Reading(note=flags.NOTED_SWITCHES["language_model_only"])
+        return Reading({"language_model_only": "true"}, note="it is read as --language-model-only")
     return _refusal("can only have limits of 0", flags.ADVICE["limit_mm_per_prompt"])
 
 

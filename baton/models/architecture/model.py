@@ -1,6 +1,6 @@
 """A whole model, and the branches that it is a list of."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from baton.models.architecture.attention import Attention
@@ -135,16 +135,21 @@ class Architecture:
         return self.head == self.embedding
 
     @cached_property
+    def _encodings(self) -> set[Encoding]:
+        """The formats of the language model's matrices. A tower's must not decide how text is computed."""
+        return {linear.encoding for linear in parts_of(replace(self, tower=None), Linear)}
+
+    @property
     def is_quantized(self) -> bool:
-        return any(linear.encoding != Encoding() for linear in parts_of(self, Linear))
+        return any(encoding != Encoding() for encoding in self._encodings)
 
     @property
     def takes_int8(self) -> bool:
-        return any(linear.encoding.takes_int8 for linear in parts_of(self, Linear))
+        return any(encoding.takes_int8 for encoding in self._encodings)
 
     @property
     def has_fp8(self) -> bool:
-        return any(isinstance(linear.encoding, Float8) for linear in parts_of(self, Linear))
+        return any(isinstance(encoding, Float8) for encoding in self._encodings)
 
     @property
     def has_state(self) -> bool:

@@ -74,14 +74,14 @@ def whole_bytes(linear: Linear, float_bytes: float, num_slices: int = 1) -> int:
 
 @lru_cache(16)  # each update asks several times
 def rank_weight_bytes(model: Architecture, degree: int, float_bytes: float, stage: Stage = Stage()) -> int:
-    """Return the largest share that a rank has of a stage's matrices, apart from the embedding.
+    """Return the largest share that a rank has of a stage's matrices, apart from the embedding and the tower.
 
     A weight that is not quantized takes `float_bytes`. An expert lies whole on one rank, so of 60 experts, one of
     eight ranks holds up to 8.
     """
     own = stage.branches(model)
     head = model.head if stage.is_last else model.embedding
-    model = replace(model, branches=model.branches[own.start : own.stop], head=head)
+    model = replace(model, branches=model.branches[own.start : own.stop], head=head, tower=None)
     mixtures = list(parts_of(model, Experts))
     counts = {linear: -(-each.count // degree) for each in mixtures for linear in parts_of(each.template, Linear)}
     by_columns = ({mixer.out for mixer in model.mixers} | {mlp.down for mlp in parts_of(model, Mlp)}) - counts.keys()

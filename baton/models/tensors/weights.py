@@ -204,7 +204,7 @@ def _names_of_other_stages(model: Architecture, stage: Stage) -> set[str]:
     branches = stage.branches(model)
     own: list[object] = [model.branches[branches.start : branches.stop]]
     own += [model.embedding] if stage.is_first else []
-    own += [model.merge, model.norm, model.head] if stage.is_last else []
+    own += [model.merge, model.norm, model.head, model.tower] if stage.is_last else []
     return names_in(model) - names_in(tuple(own))
 
 
