@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from baton import checks
@@ -52,15 +53,12 @@ class ToolCall(TypedDict):
 class Image:
     """An image in a checked message. Nothing has read its source yet."""
 
-    source: str | bytes  # a data URL, an HTTP or HTTPS URL, or a file's bytes
+    source: str | bytes = field(repr=False)  # a data URL, an HTTP or HTTPS URL, or a file's bytes
     name: str  # where it stands in the client's request, such as messages[2].content[1]
 
 
-class Message(TypedDict, total=False):
-    """A checked message with images has a list as its content: of `Image`s, and of the texts between them."""
-
+class _MessageFields(TypedDict, total=False):
     role: str
-    content: str
     reasoning_content: str
     name: str
     tool_calls: list[ToolCall]
@@ -68,6 +66,35 @@ class Message(TypedDict, total=False):
     prompt_token_ids: list[int]
     generation_token_ids: list[int]
     generation_log_probs: list[float]
+
+
+class Message(_MessageFields, total=False):
+    """A message without images. A reply is always one."""
+
+    content: str
+
+
+class MessageWithImages(_MessageFields):
+    """A checked message whose content has at least one image. No two of its texts are neighbours."""
+
+    content: list[str | Image]
+
+
+AnyMessage = Message | MessageWithImages
+Content = str | list[str | Image]
+
+
+def join_parts(parts: Iterable[str | Image]) -> Content:
+    """Return a message's content. A newline stands between two texts, and nothing between a text and an image.
+
+    An empty text is kept. Therefore, if lines of text are put in the images' places and the parts are joined again,
+    the content is what it would have been if those lines had been sent.
+    """
+    content: list[str | Image] = []
+    for are_texts, group in groupby(parts, key=lambda part: isinstance(part, str)):
+        run = list(group)
+        content += ["\n".join(map(str, run))] if are_texts else run
+    return content if any(isinstance(part, Image) for part in content) else "".join(map(str, content))
 
 
 _any_text = text(MAX_PROMPT_LENGTH, 0)
@@ -87,22 +114,45 @@ def function_name(name: str, value: Any) -> str:
 _open_record = partial(record, drops_unknown=True)
 _text_part = _open_record({"type": one_of("text"), "text": _any_text}, ("type", "text"))
 _refusal_part = _open_record({"type": one_of("refusal"), "refusal": _any_text}, ("type", "refusal"))
+
+
+@allowing(type="string", minLength=1)
+def _image_source(name: str, value: Any) -> str:
+    """Take a URL. The error does not show the value, which may be a private image."""
+    if not isinstance(value, str) or not value:
+        raise checks.FieldError(f"{name} must be a data URL, or an HTTP or HTTPS URL", name)
+    return value
+
+
+# `detail` and vLLM's `uuid` are dropped: the model fixes an image's size, and only its content may name it in a cache.
+_image_url = _open_record({"url": _image_source, "detail": ignored}, ("url",))
+_image_part = _open_record(
+    {"type": one_of("image_url"), "image_url": string_or(_image_source, _image_url), "uuid": ignored},
+    ("type", "image_url"),
+)
+_OTHER_IMAGE_TYPES = ("image", "input_image", "image_embeds", "image_pil")
 _MEDIA = {
-    **dict.fromkeys(["image_url", "image", "input_image", "image_embeds"], "images"),
     **dict.fromkeys(["input_audio", "audio_url", "audio"], "audio"),
     **dict.fromkeys(["video_url", "video"], "video"),
     **dict.fromkeys(["file", "input_file"], "files"),
 }
 
 
-@allowing(anyOf=[_text_part.schema, _refusal_part.schema])
-def _part(name: str, value: Any) -> str:
+@allowing(anyOf=[_text_part.schema, _refusal_part.schema, _image_part.schema])
+def _part(name: str, value: Any) -> str | Image:
+    if isinstance(value, Image):
+        return value  # another dialect has checked it, and has named its place in that dialect's request
     kind = checks.mapping(name, value).get("type")
+    if kind == "image_url":
+        given = _image_part(name, value)["image_url"]
+        return Image(given if isinstance(given, str) else given["url"], name)
+    if kind in _OTHER_IMAGE_TYPES:
+        raise checks.FieldError(f"{name} has the type {kind}, which is not supported: send an image_url part", name)
     if isinstance(kind, str) and kind in _MEDIA:
         raise checks.FieldError(f"{name} has the type {kind}, but the model takes no {_MEDIA[kind]}: send text", name)
     if kind == "refusal":
         return str(_refusal_part(name, value)["refusal"])
-    one_of("text")(f"{name}.type", kind)
+    one_of("text", "image_url")(f"{name}.type", kind)
     return str(_text_part(name, value)["text"])
 
 
@@ -154,21 +204,21 @@ _message_fields = _open_record(
 _UNSUPPORTED = {
     "function_call": "use tool_calls",
     "audio": "the model takes no audio",
-    "images": "the model takes no images",
+    "images": "put image_url parts in its content",
     "prefix": "use continue_final_message",
     "partial": "use continue_final_message",
 }
 
 
 @allowing(**_message_fields.schema)
-def _message(name: str, value: Any) -> Message:
+def _message(name: str, value: Any) -> AnyMessage:
     # An empty list means the same as a field that is left out, but empty content is still content.
     message = {key: item for key, item in _message_fields(name, value).items() if item != () or key == "content"}
     for key, advice in _UNSUPPORTED.items():
         if value.get(key):
             raise InvalidRequestError(f"{name}.{key} is not supported: {advice}")
     if isinstance(message.get("content"), tuple):
-        message["content"] = "\n".join(message["content"])
+        message["content"] = join_parts(message["content"])
     if refusal := message.pop("refusal", ""):
         message["content"] = message.get("content") or refusal
     if "reasoning" in message:
@@ -184,14 +234,14 @@ def _message(name: str, value: Any) -> Message:
         message.setdefault("generation_token_ids", ())  # a turn can be aborted before its first token
     elif "generation_token_ids" in message:
         raise InvalidRequestError(f"{name} has generation_token_ids, but no prompt_token_ids")
-    return cast(Message, {key: list(item) if isinstance(item, tuple) else item for key, item in message.items()})
+    return cast(AnyMessage, {key: list(item) if isinstance(item, tuple) else item for key, item in message.items()})
 
 
 _messages = many(_message, MAX_MESSAGES, 1)
 
 
 @allowing(**_messages.schema)
-def _conversation(name: str, value: Any) -> tuple[Message, ...]:
+def _conversation(name: str, value: Any) -> tuple[AnyMessage, ...]:
     if isinstance(value, list | tuple) and len(value) <= MAX_MESSAGES:
         lists = (each.get(key) for each in value if isinstance(each, Mapping) for key in ("content", "tool_calls"))
         if sum(len(each) for each in lists if isinstance(each, list | tuple)) > MAX_PARTS:
@@ -260,7 +310,7 @@ _chat_fields = record(CHECKS, ("messages",))
 class Chat:
     """All of a chat request but its sampling settings. docs/chat.md says what each field means."""
 
-    messages: Sequence[Message]
+    messages: Sequence[AnyMessage]
     tools: Sequence[dict[str, Any]] = ()
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     allowed_tools: Sequence[str] = ()
@@ -287,6 +337,12 @@ class Chat:
                 raise InvalidRequestError("allowed_tools is given twice")
             fields = fields | {"tool_choice": choice.mode, "allowed_tools": choice.names}
         return cls(**fields)
+
+    @property
+    def images(self) -> list[Image]:
+        """Return the images of all messages, the oldest first."""
+        contents = (message.get("content") for message in self.messages)
+        return [part for each in contents if isinstance(each, list) for part in each if isinstance(part, Image)]
 
     @property
     def callable_functions(self) -> list[dict[str, Any]]:

@@ -81,6 +81,7 @@ def _model_info(info: pb.ModelInfo) -> ModelInfo:
         adapters=dict(info.adapters),
         settings_digest=info.settings_digest,
         arithmetic=dict(info.arithmetic),
+        takes_images=info.takes_images,
     )
 
 

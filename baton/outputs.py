@@ -29,6 +29,8 @@ class ModelInfo:
     adapters: dict[str, str] = field(default_factory=dict, compare=False)  # each adapter's digest, by its name
     settings_digest: str = field(default="", compare=False)  # it covers the other settings that decide a reply
     arithmetic: dict[str, str] = field(default_factory=dict, compare=False)  # what else decides the logits, by name
+    # Programs build this class by position, so later fields come last.
+    takes_images: bool = False
 
 
 class FinishReason(Enum):

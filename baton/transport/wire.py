@@ -33,6 +33,7 @@ from baton.requests.markup import NO_MARKUP, Markup
 from baton.requests.replies.forms import CALL_FORMS, THOUGHT_FORMS, Thinking
 from baton.requests.replies.parser import ReplyFormat
 from baton.requests.thoughts import ThoughtLimit
+from baton.transport.parts import message_to_wire, with_parts_as_content
 from baton.transport.tensors import FRAME_BYTES, TensorReader, new_floats, to_frames
 from baton.v1 import inference_pb2 as pb
 from baton.v1 import kv_pb2, workers_pb2
@@ -67,7 +68,7 @@ def _given(message: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, bool | int | float | str):
+    if isinstance(value, bool | int | float | str | bytes):
         return value
     if isinstance(value, ProtoMessage):
         return _given(value)
@@ -93,7 +94,8 @@ def params_from_wire(message: pb.SamplingParams) -> SamplingParams:
 
 
 def chat_to_wire(chat: Chat, params: SamplingParams) -> pb.ChatRequest:
-    given = {each.name: getattr(chat, each.name) for each in fields(chat)}
+    given = {each.name: getattr(chat, each.name) for each in fields(chat) if each.name != "stands_in_for_images"}
+    given["messages"] = [message_to_wire(message) for message in chat.messages]
     given["tools"] = [{"function": _function_to_wire(tool["function"])} for tool in chat.tools]
     given["chat_template_kwargs"] = json.dumps(chat.chat_template_kwargs) if chat.chat_template_kwargs else None
     if isinstance(chat.tool_choice, NamedTool):
@@ -107,6 +109,8 @@ def _function_to_wire(function: dict[str, Any]) -> dict[str, Any]:
 
 def chat_from_wire(message: pb.ChatRequest) -> Chat:
     given = {name: value for name, value in _given(message).items() if name not in ("params", "model", "resume")}
+    messages = enumerate(given.get("messages", ()))
+    given["messages"] = [with_parts_as_content(f"messages[{index}]", each) for index, each in messages] or None
     if "tool_name" in given:
         given["tool_choice"] = {"function": {"name": given.pop("tool_name")}}
     return Chat.parse(given)

@@ -108,7 +108,7 @@ class ChatRequest(_message.Message):
     def __init__(self, messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., model: _Optional[str] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[str] = ..., tool_name: _Optional[str] = ..., parallel_tool_calls: bool = ..., allowed_tools: _Optional[_Iterable[str]] = ..., chat_template_kwargs: _Optional[str] = ..., reasoning_effort: _Optional[str] = ..., add_generation_prompt: bool = ..., continue_final_message: bool = ..., return_token_ids: bool = ..., thinking_token_budget: _Optional[int] = ..., resume: _Optional[_Union[Resumption, _Mapping]] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
-    __slots__ = ("role", "content", "reasoning_content", "name", "tool_calls", "tool_call_id", "prompt_token_ids", "generation_token_ids", "generation_log_probs")
+    __slots__ = ("role", "content", "reasoning_content", "name", "tool_calls", "tool_call_id", "prompt_token_ids", "generation_token_ids", "generation_log_probs", "parts")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     REASONING_CONTENT_FIELD_NUMBER: _ClassVar[int]
@@ -118,6 +118,7 @@ class ChatMessage(_message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     GENERATION_LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
     reasoning_content: str
@@ -127,7 +128,18 @@ class ChatMessage(_message.Message):
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     generation_token_ids: _containers.RepeatedScalarFieldContainer[int]
     generation_log_probs: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., reasoning_content: _Optional[str] = ..., name: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., generation_token_ids: _Optional[_Iterable[int]] = ..., generation_log_probs: _Optional[_Iterable[float]] = ...) -> None: ...
+    parts: _containers.RepeatedCompositeFieldContainer[ContentPart]
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., reasoning_content: _Optional[str] = ..., name: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., generation_token_ids: _Optional[_Iterable[int]] = ..., generation_log_probs: _Optional[_Iterable[float]] = ..., parts: _Optional[_Iterable[_Union[ContentPart, _Mapping]]] = ...) -> None: ...
+
+class ContentPart(_message.Message):
+    __slots__ = ("text", "image", "image_url")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_URL_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    image: bytes
+    image_url: str
+    def __init__(self, text: _Optional[str] = ..., image: _Optional[bytes] = ..., image_url: _Optional[str] = ...) -> None: ...
 
 class Tool(_message.Message):
     __slots__ = ("type", "function")
@@ -448,7 +460,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("model", "vocab_size", "max_model_len", "end_ids", "weights_version", "weights_digest", "adapters", "settings_digest", "arithmetic")
+    __slots__ = ("model", "vocab_size", "max_model_len", "end_ids", "weights_version", "weights_digest", "adapters", "settings_digest", "arithmetic", "takes_images")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -472,6 +484,7 @@ class ModelInfo(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
+    TAKES_IMAGES_FIELD_NUMBER: _ClassVar[int]
     model: str
     vocab_size: int
     max_model_len: int
@@ -481,4 +494,5 @@ class ModelInfo(_message.Message):
     adapters: _containers.ScalarMap[str, str]
     settings_digest: str
     arithmetic: _containers.ScalarMap[str, str]
-    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., end_ids: _Optional[_Iterable[int]] = ..., weights_version: _Optional[str] = ..., weights_digest: _Optional[str] = ..., adapters: _Optional[_Mapping[str, str]] = ..., settings_digest: _Optional[str] = ..., arithmetic: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    takes_images: bool
+    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., end_ids: _Optional[_Iterable[int]] = ..., weights_version: _Optional[str] = ..., weights_digest: _Optional[str] = ..., adapters: _Optional[_Mapping[str, str]] = ..., settings_digest: _Optional[str] = ..., arithmetic: _Optional[_Mapping[str, str]] = ..., takes_images: bool = ...) -> None: ...

@@ -173,6 +173,7 @@ class InferenceService:
             adapters=self._router.view.adapters,
             settings_digest=info.settings_digest,
             arithmetic=self._router.arithmetic,
+            takes_images=info.takes_images,
         )
 
     @asynccontextmanager
