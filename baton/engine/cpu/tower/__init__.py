@@ -1,0 +1,1 @@
+"""A vision tower on the compiled CPU path. `encoder.py` runs it."""
