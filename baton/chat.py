@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -55,6 +55,8 @@ class Image:
 
     source: str | bytes = field(repr=False)  # a data URL, an HTTP or HTTPS URL, or a file's bytes
     name: str  # where it stands in the client's request, such as messages[2].content[1]
+    defect: str = ""  # why an agent's image has no source, such as "has a file_id"; only a line of text can show it
+    continues_line: bool = False  # whether a line that stands in for it follows the text before it with no newline
 
 
 class _MessageFields(TypedDict, total=False):
@@ -95,6 +97,25 @@ def join_parts(parts: Iterable[str | Image]) -> Content:
         run = list(group)
         content += ["\n".join(map(str, run))] if are_texts else run
     return content if any(isinstance(part, Image) for part in content) else "".join(map(str, content))
+
+
+def stand_in(what: str) -> str:
+    return f"[{what} was left out here, because the model reads only text.]"
+
+
+def with_stand_ins(content: Content, line_for: Callable[[Image], str | None]) -> Content:
+    """Put a line of text in the place of each image for which `line_for` gives one."""
+    if isinstance(content, str):
+        return content
+    parts: list[str | Image] = []
+    for part in content:
+        if isinstance(part, str) or (line := line_for(part)) is None:
+            parts.append(part)
+        elif part.continues_line:
+            parts[-1] = f"{parts[-1]}{line}"
+        else:
+            parts.append(line)
+    return join_parts(parts)
 
 
 _any_text = text(MAX_PROMPT_LENGTH, 0)

@@ -139,6 +139,7 @@ def model_routes(router: Router) -> fastapi.APIRouter:
         return model | {
             "max_model_len": intake.info.max_model_len,
             "has_chat_template": intake.can_chat(adapter),
+            "takes_images": intake.info.takes_images,
             "arithmetic": router.arithmetic,
         }
 

@@ -15,6 +15,7 @@ from openai.types.responses import ResponseInputItemParam, ToolParam
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 from openai.types.shared_params import Reasoning
 
+from baton.chat import Image, with_stand_ins
 from baton.errors import InvalidRequestError
 from baton.router.http.dialects.chat_completions import parse as parse_chat
 from baton.router.http.dialects.conversation import Conversation
@@ -29,6 +30,8 @@ PIXELS = "iVBORw0KGgo"
 IMAGE_LINE = "[An image was left out here, because the model reads only text.]"
 INPUT_IMAGE = {"type": "input_image", "image_url": f"data:image/png;base64,{PIXELS}"}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PIXELS}}
+SCREENSHOT = {"type": "computer_call_output", "call_id": "a", "output": INPUT_IMAGE | {"type": "computer_screenshot"}}
+SEE = {"type": "text", "text": "See:"}
 USE = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
 
 
@@ -109,25 +112,81 @@ def test_every_block_tool_and_field_that_the_anthropic_package_knows_is_served()
     assert refused == {"compaction", "resumption", "thread"}  # each needs a server that keeps or shortens a history
 
 
-def test_a_line_stands_in_for_an_image_wherever_it_is():
-    said = {"role": "user", "content": [{"type": "input_text", "text": "See:"}, INPUT_IMAGE]}
-    assert of_items(said).messages[0]["content"] == f"See:\n{IMAGE_LINE}"
+def as_text(message):
+    """Give what a model of text reads of a message."""
+    return with_stand_ins(message["content"], lambda image: IMAGE_LINE)
+
+
+def test_an_image_keeps_its_place_and_its_name_wherever_it_is():
+    url = INPUT_IMAGE["image_url"]
+    said = {"role": "user", "content": [SEE, SEE, INPUT_IMAGE, INPUT_IMAGE, SEE]}
+    images = [Image(url, "input[1].content[2]"), Image(url, "input[1].content[3]")]
+    assert of_items(ASK, said).messages[1]["content"] == ["See:\nSee:", *images, "See:"]
     for kind in "function_call_output", "custom_tool_call_output":
-        assert of_items({"type": kind, "call_id": "a", "output": [INPUT_IMAGE]}).messages[0]["content"] == IMAGE_LINE
-    screenshot = {
-        "type": "computer_call_output",
-        "call_id": "a",
-        "output": INPUT_IMAGE | {"type": "computer_screenshot"},
-    }
-    assert of_items(screenshot).messages[0]["content"] == IMAGE_LINE
-    assert PIXELS not in str(of_items({"type": "image_generation_call", "result": PIXELS}).messages)
-    assert of_turns({"role": "user", "content": [IMAGE]}).messages[0]["content"] == IMAGE_LINE
-    assert of_result(content=[IMAGE])["content"] == IMAGE_LINE
+        (result,) = of_items({"type": kind, "call_id": "a", "output": [INPUT_IMAGE]}).messages
+        assert result["content"] == [Image(url, "input[0].output[0]")]
+    assert of_items(SCREENSHOT).messages[0]["content"] == [Image(url, "input[0].output")]
+
+    url = f"data:image/*;base64,{PIXELS}"
+    linked = {"type": "image", "source": {"type": "url", "url": "https://pictures.test/a.png"}}
+    images = [Image(url, "messages[0].content[0]"), Image("https://pictures.test/a.png", "messages[0].content[1]")]
+    assert of_turns({"role": "user", "content": [IMAGE, linked]}).messages[0]["content"] == images
+    document = {"type": "document", "title": "Log", "source": {"type": "content", "content": [IMAGE]}}
+    inner = Image(url, "messages[2].content[0].content[0].source.content[0]")
+    assert of_result(content=[document])["content"] == ["Log", inner]
+    assert of_items(ASK).stands_in_for_images and of_turns(ASK).stands_in_for_images
+    assert PIXELS not in str(of_items(said, {"type": "image_generation_call", "result": PIXELS}))
 
 
-def test_chat_says_that_the_model_takes_no_images_and_takes_what_the_openai_package_resends():
-    with pytest.raises(InvalidRequestError, match="takes no images"):
-        parse_chat({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}}]}]})
+def test_a_model_of_text_reads_a_line_for_each_image_even_a_broken_one():
+    empty = {"type": "text", "text": ""}
+    by_id = {"type": "input_image", "file_id": "file-1"}
+    for image in INPUT_IMAGE, IMAGE, by_id, {"type": "image", "source": 7}, {"type": "image_url", "image_url": ""}:
+        said = {"role": "user", "content": [empty, image, image, SEE]}
+        expected = f"\n{IMAGE_LINE}\n{IMAGE_LINE}\nSee:"
+        assert as_text(of_items(said).messages[0]) == as_text(of_turns(said).messages[0]) == expected
+        assert as_text(of_result(content=[image, SEE], is_error=True)) == f"Error: {IMAGE_LINE}\nSee:"
+        assert as_text(of_result(content=[SEE, image], is_error=True)) == f"Error: See:\n{IMAGE_LINE}"
+        assert of_items({"role": "assistant", "content": [image]}, ASK).messages[0]["content"] == IMAGE_LINE
+        assert of_turns(ASK, system=[SEE, image]).messages[0]["content"] == f"See:\n{IMAGE_LINE}"
+    assert as_text(of_items(SCREENSHOT).messages[0]) == IMAGE_LINE
+    assert "file_id" in of_items({"role": "user", "content": [by_id]}).images[0].defect
+
+
+def test_chat_takes_an_image_in_each_spelling_and_drops_its_hints():
+    as_object = {"type": "image_url", "image_url": {"url": "data:a", "detail": "low"}, "uuid": "seen"}
+    as_string = {"type": "image_url", "image_url": "data:b"}
+    result = {"role": "tool", "tool_call_id": "a", "content": [as_string]}
+    _, chat = parse_chat({"messages": [{"role": "user", "content": [RAIN, RAIN, as_object, RAIN]}, result]})
+    assert [each["content"] for each in chat.messages] == [
+        ["rain\nrain", Image("data:a", "messages[0].content[2]"), "rain"],
+        [Image("data:b", "messages[1].content[0]")],
+    ]
+    assert not chat.stands_in_for_images
+
+
+@pytest.mark.parametrize(
+    ("part", "fields", "named"),
+    [
+        ({"type": "image_url", "uuid": "seen"}, {}, "needs image_url"),
+        ({"type": "image_url", "image_url": {"url": [PIXELS]}}, {}, r"content\[0\].image_url.url must be"),
+        ({"type": "image_embeds", "image_embeds": PIXELS}, {}, "image_embeds"),
+        (RAIN, {"mm_processor_kwargs": {"max_pixels": 9}}, "mm_processor_kwargs"),
+        (RAIN, {"stands_in_for_images": True}, "stands_in_for_images"),
+    ],
+)
+def test_chat_refuses_what_it_cannot_honour_of_an_image(part, fields, named):
+    with pytest.raises(InvalidRequestError, match=named) as refusal:
+        parse_chat({"messages": [{"role": "user", "content": [part]}], **fields})
+    assert PIXELS not in str(refusal.value)
+
+
+def test_messages_does_not_ignore_settings_of_the_image_processor():
+    with pytest.raises(InvalidRequestError, match="mm_processor_kwargs"):
+        of_turns(ASK, mm_processor_kwargs={"max_pixels": 9})
+
+
+def test_chat_takes_what_the_openai_package_resends():
     custom = {"type": "custom", "id": "a", "custom": {"name": "run", "input": "ls"}}
     turn = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}], "tool_calls": [custom]}
     _, chat = parse_chat({"messages": [turn, ASK]})
@@ -157,8 +216,8 @@ PARTS = [
 
 @pytest.mark.parametrize(("part", "text"), PARTS, ids=[part["type"] for part, _ in PARTS])
 def test_a_part_gives_its_text_or_a_line_that_stands_in(part, text):
-    assert of_result(content=[part])["content"] == text
-    assert of_items({"role": "user", "content": [part]}).messages[0]["content"] == text
+    assert as_text(of_result(content=[part])) == text
+    assert as_text(of_items({"role": "user", "content": [part]}).messages[0]) == text
 
 
 def test_hosted_tools_become_calls_and_results_without_what_is_encrypted():

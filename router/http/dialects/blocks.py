@@ -44,7 +44,6 @@ class BlockRenderer(ABC):
         self.streams: bool = translated.given.get("stream", False)
         self.requests = [chat.request]
         self._request = chat.request
-        self._translated = translated
         self._intake = intake
         self._reader = MessageReader(chat)
         self._blocks: list[Block] = []

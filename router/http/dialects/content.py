@@ -1,24 +1,26 @@
-"""Turns the content of a history into the text that the model reads.
+"""Turns the content of a history into the texts and images that the model reads.
 
 An agent sends its whole history with every turn, so one refused part would end its conversation for good. Therefore a
-part that has text gives that text, and a line of text stands in for any other part.
+part that has text gives that text, and a line of text stands in for any other part but an image. No image is refused
+here either, because only the router's `Intake` knows whether the model takes any.
 """
 
 import base64
 import binascii
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from baton import checks
-from baton.chat import MAX_PARTS
+from baton.chat import MAX_PARTS, Content, Image, join_parts, stand_in, with_stand_ins
 from baton.checks import Check, allowing, many, string_or
 from baton.requests.replies.forms import as_json
 from baton.router.http.dialects.requests import any_text, label, open_record
 from baton.router.http.replies import Json
 
+IMAGE_TYPES = ("image", "input_image", "image_url", "computer_screenshot")
 _MEDIA = {
-    **dict.fromkeys(["image", "input_image", "image_url", "computer_screenshot"], "An image"),
+    **dict.fromkeys(IMAGE_TYPES, "An image"),
     **dict.fromkeys(["audio", "input_audio"], "Audio"),
     "input_video_reference": "A video",
     "container_upload": "A file",
@@ -31,8 +33,26 @@ _OPAQUE_KEYS = ("encrypted_", "signature", "fingerprint", "cache_control", "prom
 _MAX_DEPTH = 16  # `spell` shows so many levels; the hosted tools' deepest result has 6
 
 
-def stand_in(what: str) -> str:
-    return f"[{what} was left out here, because the model reads only text.]"
+def read_image(name: str, part: Json) -> Image:
+    """Read a part with one of `IMAGE_TYPES`. Clients mix the forms of the three APIs, so any type may have any form."""
+    match part:
+        case {"image_url": str(url) | {"url": str(url)}} | {"source": {"type": "url", "url": str(url)}} if url:
+            return Image(url, name)
+        case {"source": {"type": "base64", "data": str(data)}}:
+            return Image(f"data:image/*;base64,{data}", name)  # the data tell their format, whatever media_type says
+        case {"file_id": str()} | {"source": {"file_id": str()}}:
+            return Image("", name, defect="has a file_id, but Baton stores no files: send the image itself")
+    return Image("", name, defect="has neither a URL nor base64 data")
+
+
+def lines(contents: Iterable[Content]) -> Content:
+    """Join contents, with a newline between two texts."""
+    return join_parts(part for each in contents for part in ([each] if isinstance(each, str) else each))
+
+
+def only_text(content: Content) -> str:
+    """Give the text of content in a place where no API has images, such as the assistant's turn."""
+    return str(with_stand_ins(content, lambda image: stand_in("An image")))
 
 
 @allowing(**any_text.schema)
@@ -67,17 +87,19 @@ def _readable(value: Any, depth: int) -> Any:
     return {key: _readable(value[key], depth - 1) for key in kept}
 
 
-Reader = Callable[[str, Json], str]  # from a part's name in the request, and the part, to its text
+Reader = Callable[[str, Json], Content]  # from a part's name in the request, and the part, to its content
 
 
-def _part(readers: Mapping[str, Reader]) -> Check[str]:
+def _part(readers: Mapping[str, Reader]) -> Check[Content]:
     typed = open_record({"type": label}, "type")
 
     @allowing(**typed.schema)
-    def check(name: str, value: Any) -> str:
+    def check(name: str, value: Any) -> Content:
         kind = typed(name, value)["type"]
         if kind in readers:
             return readers[kind](name, checks.mapping(name, value))
+        if kind in IMAGE_TYPES:
+            return [read_image(name, value)]
         if kind in _MEDIA:
             return stand_in(_MEDIA[kind])
         if isinstance(value.get("text"), str):
@@ -87,10 +109,10 @@ def _part(readers: Mapping[str, Reader]) -> Check[str]:
     return check
 
 
-def _joined(part: Check[str]) -> Check[str]:
-    """Check a text, or a list of parts that make one text."""
+def _joined(part: Check[Content]) -> Check[Content]:
+    """Check a text, or a list of parts that make one content."""
     parts = many(part, MAX_PARTS)
-    return string_or(history_text, Check(lambda name, value: "\n".join(parts(name, value)), parts.schema))
+    return string_or(history_text, Check(lambda name, value: lines(parts(name, value)), parts.schema))
 
 
 def _field(key: str) -> Reader:
@@ -109,23 +131,24 @@ _search_result = open_record({"title": history_text, "source": history_text, "co
 _tool_name = _field("tool_name")
 
 
-def _lines(*texts: str | None) -> str:
-    return "\n".join(filter(None, texts))
+def _given_lines(*contents: Content | None) -> Content:
+    return lines(filter(None, contents))
 
 
-def _read_file(name: str, part: Json) -> str:
+def _read_file(name: str, part: Json) -> Content:
     filename = _file(name, part).get("filename")
     data = part.get("file_data")
     if isinstance(data, str) and (head := _TEXT_FILE.match(data)):
         try:
-            return _lines(filename, base64.b64decode(data[head.end() :].encode(errors="replace")).decode())
+            return _given_lines(filename, base64.b64decode(data[head.end() :].encode(errors="replace")).decode())
         except (binascii.Error, UnicodeDecodeError):
             pass  # the client took another kind of file for text
     return stand_in(f"The file {filename}" if filename else "A file")
 
 
-def _read_document(name: str, part: Json) -> str:
+def _read_document(name: str, part: Json) -> Content:
     document = _document(name, part)
+    body: Content
     match document.get("source", {}).get("type"):
         case "text":
             body = history_text(f"{name}.source.data", part["source"].get("data"))
@@ -133,15 +156,15 @@ def _read_document(name: str, part: Json) -> str:
             body = _inner_content(f"{name}.source.content", part["source"].get("content"))
         case _:
             body = stand_in("A document")
-    return _lines(document.get("title"), document.get("context"), body)
+    return _given_lines(document.get("title"), document.get("context"), body)
 
 
-def _read_search_result(name: str, part: Json) -> str:
+def _read_search_result(name: str, part: Json) -> Content:
     result = _search_result(name, part)
-    return _lines(result.get("title"), result.get("source"), result.get("content"))
+    return _given_lines(result.get("title"), result.get("source"), result.get("content"))
 
 
-part_text = _part(
+part_content = _part(
     {
         **_TEXTS,
         "input_file": _read_file,
@@ -151,4 +174,4 @@ part_text = _part(
         "browser_state": lambda name, part: spell(part),
     }
 )
-content_text = _joined(part_text)
+history_content = _joined(part_content)

@@ -1,7 +1,9 @@
 """Collects the items of an agent's history into chat messages."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from baton.chat import Content, Image
+from baton.router.http.dialects.content import only_text
 from baton.router.http.replies import Json
 
 FAILED = ("failed", "error")  # a result with one of these statuses has failed
@@ -36,13 +38,13 @@ class Conversation:
     def messages(self) -> list[Json]:
         return [turn.as_message() if isinstance(turn, _Reply) else turn for turn in self._turns]
 
-    def say(self, role: str, text: str) -> None:
+    def say(self, role: str, content: Content) -> None:
         if role != "assistant":
-            self._turns.append({"role": role, "content": text})
+            self._turns.append({"role": role, "content": _as_in_a_chat(content)})
             return
         reply = self._reply()
-        if text:
-            reply.texts.append(text)
+        if content:
+            reply.texts.append(only_text(content))
 
     def think(self, text: str) -> None:
         if text:  # encrypted thoughts have none, and some templates refuse an empty turn
@@ -51,14 +53,34 @@ class Conversation:
     def call(self, call_id: str, name: str, arguments: str) -> None:
         self._reply().calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
 
-    def result(self, call_id: str, text: str, has_failed: bool = False) -> None:
+    def result(self, call_id: str, content: Content, has_failed: bool = False) -> None:
         """Add a tool's result. No template has a field for a failure, so the text says it."""
-        if has_failed and text[: len(_ERROR_MARK)].capitalize() != _ERROR_MARK:
-            text = f"{_ERROR_MARK}: {text}"
-        self._turns.append({"role": "tool", "tool_call_id": call_id, "content": text})
+        if has_failed:
+            content = _with_error_mark(content)
+        self._turns.append({"role": "tool", "tool_call_id": call_id, "content": _as_in_a_chat(content)})
 
     def _reply(self) -> _Reply:
         if self._turns and isinstance(self._turns[-1], _Reply):
             return self._turns[-1]
         self._turns.append(reply := _Reply())
         return reply
+
+
+def _with_error_mark(content: Content) -> Content:
+    if isinstance(content, str):
+        return _marked(content)
+    first, *rest = content
+    if isinstance(first, Image):
+        return [_marked(""), replace(first, continues_line=True), *rest]
+    return [_marked(first), *rest]
+
+
+def _marked(text: str) -> str:
+    return text if text[: len(_ERROR_MARK)].capitalize() == _ERROR_MARK else f"{_ERROR_MARK}: {text}"
+
+
+def _as_in_a_chat(content: Content) -> str | list[Json | Image]:
+    """Give content in the form that `Chat.parse` takes."""
+    if isinstance(content, str):
+        return content
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]

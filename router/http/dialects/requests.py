@@ -1,7 +1,7 @@
 """What the requests of Responses and Messages share: Baton's own settings, and the checks of open objects."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from baton import chat, checks, params
@@ -46,7 +46,8 @@ class Translated:
         own = {name: given[name] for name in OWN_SETTINGS if name in given}
         chat_fields = chat_fields | {name: own[name] for name in _CHAT_FIELDS if name in own}
         settings = settings | {name: value for name, value in own.items() if name in params.FIELD_NAMES}
-        return cls(given, Chat.parse(chat_fields), SamplingParams(**settings))
+        conversation = replace(Chat.parse(chat_fields), stands_in_for_images=True)
+        return cls(given, conversation, SamplingParams(**settings))
 
 
 def _schema_of_type(kind: str, schema: Json, is_default: bool) -> Json:

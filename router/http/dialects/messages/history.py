@@ -7,7 +7,7 @@ from baton import checks
 from baton.chat import MAX_PARTS, function_name
 from baton.checks import FieldError, allowing, boolean, many, one_of, string_or
 from baton.requests.replies.forms import as_json
-from baton.router.http.dialects.content import content_text, history_text, part_text, spell
+from baton.router.http.dialects.content import history_content, history_text, lines, part_content, spell
 from baton.router.http.dialects.conversation import FAILED, Conversation
 from baton.router.http.dialects.requests import any_id, by_type, label, open_record, schema_under, unsupported
 from baton.router.http.replies import Json
@@ -36,14 +36,14 @@ def _arguments(name: str, value: Any) -> str:
 
 _call = open_record({"id": any_id, "name": label, "input": _arguments}, "id", "name")
 _result = open_record(
-    {"tool_use_id": any_id, "content": content_text, "is_error": boolean, "status": label}, "tool_use_id"
+    {"tool_use_id": any_id, "content": history_content, "is_error": boolean, "status": label}, "tool_use_id"
 )
 _result_id = open_record({"tool_use_id": any_id}, "tool_use_id")
 
 
 @allowing(type="object")
 def _other_block(name: str, value: Any) -> Json:
-    """Read a hosted tool's block as a call or a result, and any other block as text."""
+    """Read a hosted tool's block as a call or a result, and any other block as content: a text, or one with images."""
     kind = value["type"]
     if kind.endswith("_tool_use"):
         return _call(name, value) | {"type": "server_tool_use"}
@@ -54,7 +54,7 @@ def _other_block(name: str, value: Any) -> Json:
         is_error = isinstance(content, dict) and str(content.get("type")).endswith("_error")
         result = {"type": "server_tool_result", "content": spell(content), "is_error": is_error}
         return _result_id(name, value) | result
-    return {"type": "text", "text": part_text(name, value)}
+    return {"type": "text", "text": part_content(name, value)}
 
 
 _block = by_type(
@@ -167,4 +167,4 @@ def _add(conversation: Conversation, role: str, blocks: tuple[Json, ...]) -> Non
                 has_failed = block.get("is_error", False) or block.get("status") in FAILED
                 conversation.result(block["tool_use_id"], block.get("content", ""), has_failed)
     if role != "assistant" and (texts := [block["text"] for block in blocks if block["type"] == "text"]):
-        conversation.say(role, "\n".join(texts))
+        conversation.say(role, lines(texts))

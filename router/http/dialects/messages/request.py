@@ -6,12 +6,12 @@ Anthropic's clients add fields from one release to the next, so a field that Bat
 from typing import Any
 
 from baton import checks, params
-from baton.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, function_name
+from baton.chat import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, Content, function_name
 from baton.checks import FieldError, boolean, ignored, many, one_of, string_or
 from baton.params import JSON_SCHEMA, GuidedDecoding
 from baton.router.http.dialects import chat_completions
 from baton.router.http.dialects.completions import HINTS
-from baton.router.http.dialects.content import history_text, part_text
+from baton.router.http.dialects.content import history_text, only_text, part_content
 from baton.router.http.dialects.messages.history import TOOL, final_tools, message, messages_of
 from baton.router.http.dialects.requests import (
     OWN_SETTINGS,
@@ -42,7 +42,7 @@ REQUEST = open_record(
         **dict.fromkeys(_CHAT_SETTINGS, unsupported("use /v1/chat/completions")),  # apart from the fields below
         **OWN_SETTINGS,
         "messages": many(message, MAX_MESSAGES, 1),
-        "system": string_or(history_text, many(part_text, MAX_PARTS)),
+        "system": string_or(history_text, many(part_content, MAX_PARTS)),
         "stop_sequences": params.CHECKS["stop"],
         "tools": many(TOOL, MAX_TOOLS),
         "tool_choice": _tool_choice,
@@ -51,6 +51,7 @@ REQUEST = open_record(
         "output_format": _format,
         "thread": open_record({"previous_message_id": unsupported(_SEND_ALL)}),
         "resumption": open_record({"token": unsupported(_SEND_ALL)}),
+        "mm_processor_kwargs": unsupported("start the server with --mm-processor-kwargs"),
         "compaction": unsupported("ask the model for a summary in a message"),
     },
     "messages",
@@ -76,10 +77,10 @@ def parse(content: Any) -> Translated:
     return Translated.of(given, chat, settings)
 
 
-def _system_text(system: str | tuple[str, ...]) -> str:
+def _system_text(system: str | tuple[Content, ...]) -> str:
     if isinstance(system, str):
         return system
-    return "\n".join(text for text in system if not text.startswith(_BILLING_HEADER))
+    return "\n".join(text for text in map(only_text, system) if not text.startswith(_BILLING_HEADER))
 
 
 def _thoughts(given: Json) -> Json:

@@ -3,11 +3,19 @@
 from typing import Any
 
 from baton import checks
-from baton.chat import MAX_TOOLS
+from baton.chat import MAX_TOOLS, stand_in
 from baton.checks import Check, allowing, boolean, ignored, many, one_of, record
 from baton.params import JSON_SCHEMA
 from baton.requests.replies.forms import as_json
-from baton.router.http.dialects.content import content_text, history_text, spell, stand_in
+from baton.router.http.dialects.content import (
+    IMAGE_TYPES,
+    history_content,
+    history_text,
+    lines,
+    only_text,
+    read_image,
+    spell,
+)
 from baton.router.http.dialects.conversation import FAILED, Conversation
 from baton.router.http.dialects.custom_tools import INPUT_KEY
 from baton.router.http.dialects.requests import any_id, by_type, label, open_record, unsupported
@@ -35,7 +43,7 @@ TEXT = record({"format": _format, "verbosity": ignored})
 EFFORT = checks.text(32)
 
 _CALL = {"call_id": any_id, "name": label, "namespace": label}
-_output = open_record({**_CALL, "output": content_text, "status": label}, "output")
+_output = open_record({**_CALL, "output": history_content, "status": label}, "output")
 _tool_entries = many(open_record({"definition": TOOL, "reference": REFERENCE}), MAX_TOOLS)
 _tool_update = open_record({"replace": _tool_entries, "add": _tool_entries, "remove": many(REFERENCE, MAX_TOOLS)})
 _ids = open_record({"id": any_id, "call_id": any_id, "status": label})
@@ -45,16 +53,20 @@ _ids = open_record({"id": any_id, "call_id": any_id, "status": label})
 def _other_item(name: str, value: Any) -> Json:
     """Keep an item of a built-in tool, or of a type that is newer than Baton, with all that it says."""
     fields = {key: item for key, item in checks.mapping(name, value).items() if key not in _BOOKKEEPING}
-    return _ids(name, value) | {"fields": fields}
+    item = _ids(name, value) | {"fields": fields}
+    output = fields.get("output")
+    if isinstance(output, dict) and output.get("type") in IMAGE_TYPES:  # such as a computer's screenshot
+        item["images"] = [read_image(f"{name}.output", output)]
+    return item
 
 
 ITEM = by_type(
     {
         "message": open_record(
-            {"role": one_of("system", "developer", "user", "assistant"), "content": content_text}, "role", "content"
+            {"role": one_of("system", "developer", "user", "assistant"), "content": history_content}, "role", "content"
         ),
-        "agent_message": open_record({"author": label, "content": content_text}, "content"),
-        "reasoning": open_record({"content": content_text, "summary": content_text}),
+        "agent_message": open_record({"author": label, "content": history_content}, "content"),
+        "reasoning": open_record({"content": history_content, "summary": history_content}),
         "function_call": open_record({**_CALL, "arguments": history_text}, "call_id", "name"),
         "custom_tool_call": open_record({**_CALL, "input": history_text}, "call_id", "name"),
         "function_call_output": _output,
@@ -109,9 +121,9 @@ def _add(conversation: Conversation, item: Json, toolbox: Toolbox, spare_id: str
         case "message":
             conversation.say(item["role"], item["content"])
         case "agent_message":
-            conversation.say("user", f"[A message from the agent {item.get('author', '')}]\n{item['content']}")
+            conversation.say("user", lines([f"[A message from the agent {item.get('author', '')}]", item["content"]]))
         case "reasoning":
-            conversation.think(item.get("content") or item.get("summary", ""))
+            conversation.think(only_text(item.get("content") or item.get("summary", "")))
         case "function_call":
             conversation.call(item["call_id"], toolbox.name_of(item), item.get("arguments", ""))
         case "custom_tool_call":
@@ -143,7 +155,7 @@ def _add_other(conversation: Conversation, item: Json, spare_id: str) -> None:
     if kind.endswith("_output"):
         # local_shell_call_output names its call by `id`.
         call_id = item.get("call_id") or item.get("id", spare_id)
-        conversation.result(call_id, spell(fields.get("output", fields)), has_failed)
+        conversation.result(call_id, item.get("images") or spell(fields.get("output", fields)), has_failed)
     elif "call_id" in item:
         conversation.call(item["call_id"], kind.removesuffix("_call"), spell(fields))
     elif kind.endswith("_call"):

@@ -49,6 +49,9 @@ class ResponseRenderer(BlockRenderer):
         self._numbers = count()
         self._tools = translated.toolbox.by_name
         self._text_format = translated.text_format
+        # The history is not kept while the reply runs, because its images can take hundreds of megabytes.
+        self._given = {name: value for name, value in translated.given.items() if name != "input"}
+        self._parallel_tool_calls = translated.chat.parallel_tool_calls
         self._is_announced = False
         self._input = InputStream()  # it reads the open block, if that is a call of a custom tool
 
@@ -71,7 +74,7 @@ class ResponseRenderer(BlockRenderer):
         return "incomplete" if self._finish.label in ("length", "abort") else "completed"
 
     def _body(self) -> Json:
-        given = self._translated.given
+        given = self._given
         params = self._request.params
         reason = "max_output_tokens" if self._finish and self._finish.label == "length" else None
         text_format = self._text_format
@@ -93,7 +96,7 @@ class ResponseRenderer(BlockRenderer):
                 for tool in self._tools.values()
             ],
             "tool_choice": given.get("tool_choice", "auto"),
-            "parallel_tool_calls": self._translated.chat.parallel_tool_calls,
+            "parallel_tool_calls": self._parallel_tool_calls,
             "text": {"format": text_format},
             "temperature": params.temperature,
             "top_p": params.top_p,
