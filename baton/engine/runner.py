@@ -134,7 +134,10 @@ class Runner(Protocol):
 
 
 class StageRunner(Runner, Protocol):
-    """A runner that may have only one stage of the model. Its caches and tables are then that stage's."""
+    """A runner that may have only one stage of the model. Its caches and tables are then that stage's.
+
+    So are the levels of its chunks' embeddings: it gets only those that `Stage.image_levels` lists.
+    """
 
     @property
     def digests(self) -> dict[str, bytes]:

@@ -39,6 +39,21 @@ class Stage:
         first, stop = (index * each + min(index, left_over) for index in (self.index, self.index + 1))
         return range(edges[first], edges[stop])
 
+    def deep_levels(self, model: Architecture) -> dict[int, int]:
+        """Return the levels of images' embeddings that it adds, by the branch before which each is added.
+
+        A tap before that branch does not have the level yet, as transformers' hidden state there does not. So a level
+        lies with the branch that follows it, or with the head.
+        """
+        features = model.tower.deep_features if model.tower else ()
+        levels = {feature.after_model_branch + 1: level for level, feature in enumerate(features, 1)}
+        branches = self.branches(model)
+        return {branch: level for branch, level in levels.items() if min(branch, len(model.branches) - 1) in branches}
+
+    def image_levels(self, model: Architecture) -> list[int]:
+        """Return all levels of images' embeddings that it needs. Level 0 is the first stage's."""
+        return [0] * self.is_first + list(self.deep_levels(model).values())
+
     def layers(self, model: Architecture, cache: Cache) -> list[int]:
         """Return which of a cache's layers it keeps. A tap lies with the branch that follows it, or with the head."""
         branches = self.branches(model)

@@ -13,6 +13,7 @@ from baton.engine.cpu.memory import round_up
 from baton.engine.cpu.packing import PackedMatrix
 from baton.engine.cpu.parts.beside import PackedBeside
 from baton.engine.cpu.parts.fusion import PackedFusion
+from baton.engine.cpu.parts.images import write_deep_feature
 from baton.engine.cpu.parts.mixers.attention import PackedAttention
 from baton.engine.cpu.parts.mixers.compressed import PackedCompressedAttention
 from baton.engine.cpu.parts.mixers.latent import PackedLatentAttention
@@ -149,9 +150,12 @@ class PackedModel:
         )
         given = stream_rows(program, model)
         hidden, first_inputs = self.fusion.write_inputs(program, given) if self.fusion else (given, None)
+        deep_levels = self._stage.deep_levels(model)
         for index, branch in self._branches.items():
             program.keep_tap(hidden, self._taps.get(index))
+            write_deep_feature(program, hidden, deep_levels.get(index))
             branch.write(program, hidden, None if index else first_inputs)
+        write_deep_feature(program, hidden, deep_levels.get(len(model.branches)))
         program.keep_tap(hidden, self._taps.get(len(model.branches)))
         logits = self._write_head(program, hidden) if self._stage.is_last else None
         program.meet()  # so that a step has ended on all ranks when it ends on the first

@@ -56,7 +56,7 @@ class RowArranger:
             copies,
             addresses,
             adapted,
-            np.array(sizes),
+            np.array((*sizes, 0)),  # the runner counts the tokens of images
         )
 
     def _copies(self, chunks: list[Chunk]) -> np.ndarray:

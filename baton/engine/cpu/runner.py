@@ -15,6 +15,7 @@ from baton.engine.cpu.kernels.mixers.attention import PAGE
 from baton.engine.cpu.memory import round_up
 from baton.engine.cpu.model import Compiled, PackedModel
 from baton.engine.cpu.packing import rounding_format
+from baton.engine.cpu.parts.images import ImageFiller
 from baton.engine.cpu.parts.mixers.base import span_tokens
 from baton.engine.cpu.program import Exchange
 from baton.engine.cpu.rank import CpuRank, StepCall
@@ -56,6 +57,7 @@ class CpuRunner:
         self._cores = cores
         self._architecture = weights.model.architecture
         self._arranger = RowArranger(caches, span_tokens(self._architecture))
+        self._images = ImageFiller(self._architecture, weights.stage) if self._architecture.tower else None
         self.ranks = [
             CpuRank(Shard(rank, degree), config, caches, cores.num_cores, pool_files) for rank in range(degree)
         ]
@@ -206,10 +208,14 @@ class CpuRunner:
             rows[:] = hidden
         for compiled in self._compiled:
             compiled.program.fill_token_ids(token_ids)
+        if self._images:
+            self._images.fill(chunks, [compiled.program for compiled in self._compiled], batch, rows)
         batches = [batch]
         for compiled, adapters in zip(self._compiled[1:], self._adapters[1:], strict=True):
             compiled.hidden[: len(rows)] = rows
-            batches.append(self._arranger.arrange(chunks, adapters)[1] if len(batch.adapted) else batch)
+            own = self._arranger.arrange(chunks, adapters)[1] if len(batch.adapted) else batch
+            own.counts[step.IMAGE_ROWS] = batch.counts[step.IMAGE_ROWS]
+            batches.append(own)
         return batches
 
     def _run(self, batches: list[step.StepRows]) -> np.ndarray:

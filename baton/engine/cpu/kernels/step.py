@@ -22,7 +22,8 @@ from baton.engine.cpu.kernels.base.jit import I8, entry, inlined
 from baton.engine.cpu.kernels.base.threads import compiled_fair_share, fetch_add, peek, wait_until
 
 # Places in `StepRows.counts`. Each layer of experts has one more, for how many of them it uses.
-ROWS, OUTPUT_ROWS, SPANS, OUTPUT_SPANS, CHUNKS, COPIES, TAPPED_ROWS, ADAPTED_ROWS, ONE, NUM_COUNTS = range(10)
+ROWS, OUTPUT_ROWS, SPANS, OUTPUT_SPANS, CHUNKS, COPIES, TAPPED_ROWS, ADAPTED_ROWS, ONE, IMAGE_ROWS = range(10)
+NUM_COUNTS = IMAGE_ROWS + 1
 ROWS_PER_TASK = 4
 
 PHASE = np.dtype(

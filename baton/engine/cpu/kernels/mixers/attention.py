@@ -2,8 +2,8 @@
 
 The cache is [pages, layers, kv heads, 2, PAGE * head_dim]. A page holds `PAGE` consecutive
 positions of one sequence: keys as [head_dim, PAGE], then values as [PAGE, head_dim]. A score adds
-over the head's dimensions in order, and an output adds over positions in order. Slots past a
-row's position are selected out or never read, so whatever they hold cannot reach a result.
+over the head's dimensions in order, and an output adds over positions in order. Slots past the
+last that a row sees are selected out or never read, so whatever they hold cannot reach a result.
 """
 
 from typing import Any, NamedTuple
@@ -68,6 +68,7 @@ class Attending(NamedTuple):
     qkv: np.ndarray
     layer: Layer
     window: int
+    num_ahead: np.ndarray | None  # [rows]: the later tokens that each sees. None in a layer that is always causal
     sharing: int  # query heads of one task
     sinks: np.ndarray  # [heads]; -inf for none
     first_gate: int  # a column of `qkv`; 0 for no gates
@@ -133,6 +134,15 @@ def _add_values(
         sums.store(first, STRIP)
 
 
+@emitted(types.int64)
+def _last_seen(
+    b: ir.IRBuilder, num_ahead: Array | None, first_row: ir.Value, position: ir.Value, token: ir.Value
+) -> ir.Value:
+    """Return the last position that a token of a span sees. It is never less for a later token."""
+    own = b.add(position, token)
+    return own if num_ahead is None else b.add(own, b.load(num_ahead.at(b.add(first_row, token))))
+
+
 @kernel
 def _exponentiate(scores: np.ndarray, row: int, start: int, length: int, sink: float) -> float:
     """Replace a row's scores from `start` up to `length` with e ** (score - their maximum).
@@ -183,23 +193,30 @@ def score_panel(attending: Attending, thread: int, head: Any, num_rows: int, sta
 @inlined
 def weigh_values(attending: Attending, thread: int, head: Any, position: int, work: tuple[int, int, int]) -> None:
     """From the scores to the target. `work` is what `take_queries` returned."""
-    qkv, _, window, sharing, sinks, first_gate, value_scales, _, scores, outputs, sums, out = attending
+    qkv, _, window, num_ahead, sharing, sinks, first_gate, value_scales, _, scores, outputs, sums, out = attending
     scores, outputs, sums = scores[thread], outputs[thread], sums[thread]
     first_row, num_tokens, group = work
     num_parts = len(outputs)
     for row in range(num_tokens * sharing):
-        length = position + row // sharing + 1
-        sums[row] = _exponentiate(scores, row, max(length - window, 0), length, sinks[group * sharing + row % sharing])
+        oldest = max(position + row // sharing + 1 - window, 0)
+        length = _last_seen(num_ahead, first_row, position, row // sharing) + 1
+        sums[row] = _exponentiate(scores, row, oldest, length, sinks[group * sharing + row % sharing])
         for part in range(num_parts):
             for at in (0, WIDTH):
                 store(splat(0.0), outputs, part, row, at)
 
-    # All rows add the positions that all can see in runs. Each other position goes to the rows that see it.
+    # Each position goes to the rows that see it. Positions that the same rows see are added in runs.
     start = max(position + 1 - window, 0)
-    while start < position + num_tokens:
-        stop = min(start + _RUN, position + 1) if position + num_tokens - window <= start <= position else start + 1
+    first_token = 0  # that sees as far as `start`
+    while first_token < num_tokens:
+        end = _last_seen(num_ahead, first_row, position, first_token) + 1
+        if start >= end:
+            first_token += 1
+            continue
+        is_in_every_window = start >= position + num_tokens - window
+        stop = min(start + _RUN, end) if is_in_every_window else start + 1
         end_row = min(start - position + window, num_tokens) * sharing
-        for row in range(max(start - position, 0) * sharing, end_row, TILE_ROWS):
+        for row in range(first_token * sharing, end_row, TILE_ROWS):
             for dim in range(0, num_parts * STRIP, PANEL):
                 _add_values(head, scores, outputs, (row, min(TILE_ROWS, end_row - row)), (start, stop, dim))
         start = stop
@@ -225,7 +242,8 @@ def attend(given: Any, batch: StepRows, task: Task) -> None:
     position = batch.positions[first_row]
     head = (cache, batch.pages, batch.tables[table, first_row], layer, kv_head)
     oldest = max(position + 1 - attending.window, 0)
-    for start in range(oldest // PANEL * PANEL, position + num_tokens, PANEL):
+    end = _last_seen(attending.num_ahead, first_row, position, num_tokens - 1) + 1
+    for start in range(oldest // PANEL * PANEL, end, PANEL):
         score_panel(attending, task.thread, head, num_tokens * attending.sharing, start)
     weigh_values(attending, task.thread, head, position, work)
 
@@ -244,29 +262,34 @@ def turned(rows: np.ndarray, row: int, first: int, half: int, dim: int, angles: 
 @phase_kernel
 def rotate_and_cache(given: Any, batch: StepRows, task: Task) -> None:
     rotation = given[0]
-    qkv = rotation.qkv
-    gains, head_dim, eps = rotation.norms
-    width = gains.shape[1]
     for row in rows_of(task):
-        for head in range(len(gains)):
-            scale = inverse_rms(qkv, row, head * width, (head + 1) * width, head_dim, eps)
-            for at in range(0, width, WIDTH):
-                store(load(qkv, row, head * width + at) * scale * load(gains, head, at), qkv, row, head * width + at)
-        position = batch.positions[row]
-        _rotate_row(rotation, row, position, batch.pages[batch.tables[rotation.layer.table, row] + position // PAGE])
+        rotate_row(rotation, batch, row, rotation.angles[batch.positions[row]])
 
 
 @inlined
-def _rotate_row(rotation: Rotation, row: int, position: int, page: int) -> None:
-    """Rotate and scale a row's queries in place, and write its rotated keys and its values to the cache."""
-    qkv, _, angles, num_heads, scale, kv_scales, (cache, _, layer) = rotation
+def _norm_heads(qkv: np.ndarray, row: int, norms: HeadNorms) -> None:
+    gains, head_dim, eps = norms
+    width = gains.shape[1]
+    for head in range(len(gains)):
+        scale = inverse_rms(qkv, row, head * width, (head + 1) * width, head_dim, eps)
+        for at in range(0, width, WIDTH):
+            store(load(qkv, row, head * width + at) * scale * load(gains, head, at), qkv, row, head * width + at)
+
+
+@inlined
+def rotate_row(rotation: Rotation, batch: StepRows, row: int, angles: np.ndarray) -> None:
+    """Norm, rotate and scale a row's queries in place, and write its rotated keys and its values to the cache."""
+    qkv, norms, _, num_heads, scale, kv_scales, (cache, table, layer) = rotation
+    _norm_heads(qkv, row, norms)
+    position = batch.positions[row]
+    page = batch.pages[batch.tables[table, row] + position // PAGE]
     half = cache.shape[4] // (2 * PAGE)
     num_kv_heads = cache.shape[2]
     slot = position % PAGE
     is_scaled = len(kv_scales) > 0
     for index in range(num_heads + num_kv_heads):
         for dim in range(0, half, WIDTH):
-            x, y = turned(qkv, row, 2 * half * index, half, dim, angles[position])
+            x, y = turned(qkv, row, 2 * half * index, half, dim, angles)
             if index < num_heads:
                 factor = splat(scale)
                 if is_scaled:  # the query makes up for its keys' scale

@@ -7,6 +7,7 @@ from baton.engine.cpu.kernels.linear import matmul
 from baton.engine.cpu.kernels.linear.matmul import How
 from baton.engine.cpu.kernels.mixers import attention
 from baton.engine.cpu.loader import Loader
+from baton.engine.cpu.parts.images import offsets_in, write_axis_rotation
 from baton.engine.cpu.parts.mixers.base import (
     PackedMixer,
     order_of_heads,
@@ -84,11 +85,15 @@ class PackedAttention(PackedMixer):
             kv_scales=np.zeros((0, 2), np.float32) if self._divisors is None else self._divisors,
             layer=self._layer,
         )
-        program.for_rows(attention.rotate_and_cache, rotation)
+        if part.rope.axes:
+            write_axis_rotation(program, rotation, part.rope)
+        else:
+            program.for_rows(attention.rotate_and_cache, rotation)
         self._after_cache_write(program)
         attending = self._attending(program, part, qkv, (self._size, self._output_size))
         attending = attending._replace(
             window=part.window,
+            num_ahead=offsets_in(program).num_ahead if part.sees_whole_tile else None,
             sinks=attending.sinks if self._sinks is None else self._sinks,
             first_gate=self._width - self._num_heads * self._size if part.gated else 0,
         )

@@ -76,6 +76,7 @@ class PackedMixer:
             qkv=qkv,
             layer=self._layer,
             window=NO_WINDOW,
+            num_ahead=None,
             sharing=sharing,
             sinks=np.full(self._num_heads, -np.inf, np.float32),
             first_gate=0,
