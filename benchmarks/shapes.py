@@ -9,8 +9,8 @@ from typing import Any
 import transformers
 
 from baton.models.architecture import Architecture, Attention, Linear
+from baton.models.configs import architecture_of
 from baton.models.description import ModelDescription
-from baton.models.hub import architecture_of
 from baton.models.rope import Rope
 
 # The sizes that are not named here are transformers' defaults, which are those of the real model.

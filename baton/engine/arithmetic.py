@@ -16,7 +16,7 @@ from baton.config.options import OptionError
 from baton.engine.cpu.kernels.base import dots
 from baton.engine.cpu.kernels.base.jit import FEATURES
 from baton.engine.runner import Runner
-from baton.models.architecture import Architecture
+from baton.models.architecture import Architecture, Attention, changed
 from baton.models.caches import caches_of
 from baton.models.description import ModelDescription
 from baton.models.tensors.slices import num_slices
@@ -29,6 +29,7 @@ _FILES_THAT_COMPUTE = (
     "engine/torch/**/*.py",
     "models/architecture/recurrent.py",  # it has the size of a chunk, and the layout of a state
     "models/formats/**/*.py",
+    "models/images/patches.py",
     "models/tensors/**/*.py",
     "models/adapters.py",
     "models/peft.py",
@@ -65,7 +66,8 @@ def arithmetic_of_logits(model: Architecture, config: EngineConfig) -> Arithmeti
 
         processor = torch.cuda.get_device_name()
         compiler = f"Triton {importlib.import_module('triton').__version__}"
-    layers = model.embedding, model.embedding_scale, model.branches, model.norm, model.head
+    branches = changed(model.branches, Attention, _for_text)
+    layers = model.embedding, model.embedding_scale, branches, model.norm, model.head
     return Arithmetic(
         backend=config.backend,
         version=ARITHMETIC_VERSION,
@@ -78,6 +80,11 @@ def arithmetic_of_logits(model: Architecture, config: EngineConfig) -> Arithmeti
         processor=processor,
         kernels=f"{_KERNELS} by {compiler}",
     )
+
+
+def _for_text(attention: Attention) -> Attention:
+    """Leave out what only images use, since a trainer computes the logits of text and describes no tower."""
+    return dataclasses.replace(attention, rope=dataclasses.replace(attention.rope, axes=()), sees_whole_tile=False)
 
 
 def arithmetic_of(

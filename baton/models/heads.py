@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from baton.errors import StartupError, UnsupportedError
-from baton.models import hub
+from baton.models import configs, hub
 from baton.models.architecture import NO_WINDOW, Architecture, Branch, Fusion, Linear, Norm, Tap, changed
 from baton.models.description import ModelDescription
 from baton.models.families import parts
@@ -37,10 +37,10 @@ def describe_mtp(model: ModelDescription, max_model_len: int | None) -> ModelDes
     with hub.naming(model.name):
         folder = hub.config_file(Source(model.name, model.commit)).parent
         stored = sorted(read_entries(model.weight_files))
-        head = hub.remember(folder, hub.CONFIG_FILES, _read_mtp, max_model_len, stored)
+        head = configs.remember(folder, configs.CONFIG_FILES, _read_mtp, max_model_len, stored)
     if model.architecture.ignores_kv_scales:
         head = without_kv_scales(head)
-    draft = replace(model, architecture=replace(head, head=model.architecture.head))
+    draft = replace(model, architecture=replace(head, head=model.architecture.head), image_processing=None)
     try:
         Weights(draft)
     except StartupError as error:
@@ -49,7 +49,7 @@ def describe_mtp(model: ModelDescription, max_model_len: int | None) -> ModelDes
 
 
 def _read_mtp(folder: Path, max_model_len: int | None, stored: list[str]) -> Architecture:
-    return hub.architecture_of(hub.read_config(folder), max_model_len, stored, as_mtp=True)
+    return configs.architecture_of(configs.read_config(folder), max_model_len, stored, as_mtp=True)
 
 
 def describe_eagle3(
@@ -58,16 +58,17 @@ def describe_eagle3(
     """Its files come after the target's, from which it takes the embedding and the output layer if it has none."""
     with hub.naming(name):
         source = Source(name, commit) if commit else Source.pin(name)
-        settings = hub.read_json(hub.config_file(source))
+        settings = configs.read_json(hub.config_file(source))
         files = _find_weights(source) if model.weight_files else ()
         own = read_entries(files)
         head = _eagle3(settings, own, _as_stored(model))
         head = changed(head, Rope, lambda rope: rope.for_length(max_model_len or head.max_positions or 0))
         head = without_kv_scales(head) if model.architecture.ignores_kv_scales else with_kv_scales(head, own)
+        all_files = model.weight_files + files
         draft = replace(
-            model, name=name, architecture=head, weight_files=model.weight_files + files, commit=source.commit
+            model, name=name, architecture=head, weight_files=all_files, commit=source.commit, image_processing=None
         )
-        hub.refuse_unread(name, sorted(set(Weights(draft).unread()) & set(own) - set(_NOT_WEIGHTS)))
+        hub.refuse_unread(name, sorted(set(Weights(draft).unread()) & set(own) - set(_NOT_WEIGHTS)), head)
         return draft
 
 

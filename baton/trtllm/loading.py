@@ -9,8 +9,9 @@ from typing import Any
 from baton.config import EngineConfig, Role
 from baton.errors import InvalidRequestError, StartupError
 from baton.models.architecture import Architecture
+from baton.models.configs import read_json
 from baton.models.description import ModelDescription, Progress
-from baton.models.hub import end_ids_of, read_json, refuse_other_formats
+from baton.models.hub import end_ids_of, refuse_other_formats
 from baton.models.source import Source
 from baton.models.stages import Stage
 from baton.models.tokenizer.loading import load_tokenizer

@@ -18,7 +18,9 @@ def model_on_this_node(model: ModelDescription, config: EngineConfig) -> ModelDe
     """Fetch the model's own files if this node lacks the launcher's."""
     if all(map(os.path.exists, model.weight_files)):
         return model
-    return replace(model, weight_files=describe_model(model.name, config, model.commit).weight_files)
+    # The launcher has read the image processor's files, and `model` has their settings.
+    own = describe_model(model.name, replace(config, language_model_only=True), model.commit)
+    return replace(model, weight_files=own.weight_files)
 
 
 def with_weights(

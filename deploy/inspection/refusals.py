@@ -12,24 +12,24 @@ from pathlib import Path
 from typing import Any
 
 from baton.errors import UnsupportedError
-from baton.models import hub
+from baton.models import configs
 from baton.models.formats.quantization import Quantization
 
 
 def all_refusals(folder: Path, first: UnsupportedError) -> list[str]:
     """Return the loader's `first` refusal and each further one, as the end of a sentence about the model."""
-    files = {name: hub.read_json(folder / name) for name in hub.CONFIG_FILES if (folder / name).is_file()}
+    files = {name: configs.read_json(folder / name) for name in configs.CONFIG_FILES if (folder / name).is_file()}
     # A family that is refused for good hides the format, so the format has a turn of its own.
     errors = [first, *(error for check in (_check_model, _check_format) for error in _refusals(check, files))]
     return list(dict.fromkeys(map(str, errors)))
 
 
 def _check_model(folder: Path) -> None:
-    hub.architecture_of(hub.read_config(folder))
+    configs.architecture_of(configs.read_config(folder))
 
 
 def _check_format(folder: Path) -> None:
-    if settings := hub.stored_quantization(folder):
+    if settings := configs.stored_quantization(folder):
         Quantization.of(settings)
 
 

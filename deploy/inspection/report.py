@@ -10,7 +10,7 @@ from baton.deploy.inspection.layouts import GPU_BYTES, Layout, layouts_that_fit
 from baton.deploy.inspection.refusals import all_refusals
 from baton.engine.footprint import check_options, weight_bytes
 from baton.errors import UnsupportedError
-from baton.models import hub
+from baton.models import configs, hub
 from baton.models.architecture import NO_WINDOW, Architecture, Linear
 from baton.models.caches import caches_of
 from baton.models.source import Source
@@ -36,7 +36,7 @@ def inspect_model(name: str, revision: str | None, config: EngineConfig) -> Repo
         except UnsupportedError as first:
             refusals = all_refusals(folder, first)
             return Report(False, [f"Baton does not serve {name}.", *(f"- It {each}." for each in refusals)])
-        model_type = hub.read_json(folder / "config.json")["model_type"]
+        model_type = configs.read_json(folder / "config.json")["model_type"]
         return Report(True, [f"Baton serves {name}.", "", *_sizes(model, model_type, config)])
 
 

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from baton.engine import loading
+from baton.models.configs import architecture_of
 from baton.models.description import ModelDescription
-from baton.models.hub import architecture_of
 from tests.support import clusters
 from tests.support.models import byte_level_tokenizer
 

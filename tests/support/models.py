@@ -9,7 +9,7 @@ import transformers
 
 from baton.errors import StartupError
 from baton.models import families
-from baton.models.hub import refuse_old_transformers
+from baton.models.configs import refuse_old_transformers
 from tests.support.attending import ATTENDING
 from tests.support.deepseek_v4 import V4_FAMILIES, vary_streams_and_tables
 from tests.support.recurrent import RECURRENT_FAMILIES

@@ -99,7 +99,7 @@ class Architecture:
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # a logit becomes cap * tanh(logit / cap)
     renames: tuple[tuple[str, str], ...] = ()  # (old, new) parts of tensor names that checkpoints spell otherwise
-    unused: tuple[str, ...] = ()  # the starts of the names of tensors that text does not need
+    unused: tuple[str, ...] = ()  # the starts of the names of tensors that are not loaded
     taps: tuple[Tap, ...] = ()
     fusion: Fusion | None = None
     merge: HyperConnection | None = None  # of several streams, before `norm`. Each stream starts as the embedding

@@ -184,6 +184,7 @@ class Tower:
     group_side: int  # in patches
     projector: Projector
     deep_features: tuple[DeepFeature, ...] = ()
+    name_starts: tuple[str, ...] = ()  # of all tensors in its modules, the projectors' too
 
     @property
     def hidden_size(self) -> int:

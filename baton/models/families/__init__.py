@@ -5,6 +5,7 @@
 - `describe_mtp(config)`, if its checkpoints have a layer of multi-token prediction: that layer as a drafting head;
 - `IMAGE_PROCESSORS`, if it takes images: for each `model_type` that does, the image processor in transformers;
 - `with_tower(config, model)`, for those types: the model with its vision tower, from the config of the whole;
+- `processor_settings(config)`, for those types too: the settings without which the tiles would not suit the tower;
 - `as_quantized(model)`, if its quantized checkpoints depart from their format: the model with the true encodings;
 - `MIN_TRANSFORMERS`, if the oldest transformers that Baton allows misreads its configs: a release that reads them well;
 - `KNOWN_AS`, if need be: for a `model_type` that transformers lacks, the one whose config reads it;

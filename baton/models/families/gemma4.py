@@ -4,9 +4,10 @@ Each layer ends by scaling the residual stream. A layer with experts has an MLP 
 """
 
 from dataclasses import replace
+from typing import Any
 
 from baton.models.architecture import NO_WINDOW, Architecture, Attention, Beside, Branch, Norm, Routing, Vector, changed
-from baton.models.families import gemma4_tower, parts
+from baton.models.families import gemma4_tower, parts, towers
 from baton.models.images.processing import ImageProcessing
 
 ARCHITECTURES = {"gemma4_text": "Gemma4ForCausalLM", "gemma4": "Gemma4ForConditionalGeneration"}
@@ -14,6 +15,7 @@ IMAGE_PROCESSORS = {"gemma4": ImageProcessing("gemma4.image_processing_pil_gemma
 MIN_TRANSFORMERS = "5.27"  # its config has no `per_layer_config` in 5.5
 
 _ACTIVATION_KEY = "hidden_activation"
+_TOWER_MODULES = "vision_tower", "embed_vision"
 
 
 def describe(config: parts.Config) -> Architecture:
@@ -32,15 +34,20 @@ def describe(config: parts.Config) -> Architecture:
         embedding_scale=config.hidden_size**0.5,
         logit_cap=config.final_logit_softcapping,
         renames=(*parts.WITHOUT_VISION, (".moe.experts.", ".experts.")),  # the last is in some quantized copies
-        unused=parts.towers("vision_tower", "embed_vision", "audio_tower", "embed_audio"),
+        unused=parts.towers(*_TOWER_MODULES, "audio_tower", "embed_audio"),
         overflows_float16=True,
     )
+
+
+def processor_settings(config: parts.Config) -> dict[str, Any]:
+    vision = config.vision_config
+    return {"do_resize": True, "patch_size": vision.patch_size, "pooling_kernel_size": vision.pooling_kernel_size}
 
 
 def with_tower(config: parts.Config, model: Architecture) -> Architecture:
     if config.get_text_config().use_bidirectional_attention == "vision":  # the full layers stay causal even then
         model = changed(model, Attention, lambda each: replace(each, sees_whole_tile=each.window != NO_WINDOW))
-    return replace(model, tower=gemma4_tower.describe(config, model.hidden_size))
+    return towers.attached(model, gemma4_tower.describe(config, model.hidden_size), *_TOWER_MODULES)
 
 
 def _attention(config: parts.Config, index: int, layer: str) -> Attention:

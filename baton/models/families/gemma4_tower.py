@@ -23,6 +23,8 @@ def describe(config: parts.Config, text_size: int) -> Tower:
     vision = config.vision_config
     parts.require(vision, "use_clipped_linears", False)
     parts.require(vision, "num_key_value_heads", vision.num_attention_heads)
+    parts.require(vision, "attention_bias", False, None)
+    parts.require(vision, "global_head_dim", parts.head_dim(vision), None)
     size = vision.hidden_size
     side = vision.patch_size
     layers = [f"{_MODULE}.encoder.layers.{index}" for index in range(vision.num_hidden_layers)]

@@ -1,6 +1,7 @@
 """Qwen3-Next and Qwen3.5: most layers are Gated DeltaNet, and the others gate their attention."""
 
 from dataclasses import replace
+from typing import Any
 
 from baton.errors import UnsupportedError
 from baton.models.architecture import Architecture, Attention, DeltaNet, Experts, Linear, Mlp, Routing, Vector
@@ -30,6 +31,10 @@ def describe(config: parts.Config) -> Architecture:
         branches += parts.pre_norm_layer(config, layer, mixer, _feed_forward(config, f"{layer}.mlp"), offset=1.0)
     norm = parts.norm(config, "model.norm", offset=1.0)
     return parts.decoder(config, branches, norm=norm, renames=parts.WITHOUT_VISION, unused=_UNUSED)
+
+
+def processor_settings(config: parts.Config) -> dict[str, Any]:
+    return towers.qwen_processor_settings(config)
 
 
 def with_tower(config: parts.Config, model: Architecture) -> Architecture:

@@ -1,6 +1,7 @@
 """Qwen3-VL, dense or with experts. Its language model is a Qwen3, to whose first layers the tower adds features."""
 
 from dataclasses import replace
+from typing import Any
 
 from baton.errors import UnsupportedError
 from baton.models.architecture import Architecture, Stack, changed
@@ -22,6 +23,10 @@ def describe(config: parts.Config) -> Architecture:
     model = parts.decoder(config, branches, renames=parts.WITHOUT_VISION, unused=parts.towers("visual"))
     # The published stacks are [experts, depth, rows], and those of transformers 5 are [experts, rows, depth].
     return changed(model, Stack, lambda stack: replace(stack, may_be_transposed=True))
+
+
+def processor_settings(config: parts.Config) -> dict[str, Any]:
+    return towers.qwen_processor_settings(config)
 
 
 def with_tower(config: parts.Config, model: Architecture) -> Architecture:

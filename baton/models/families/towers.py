@@ -1,6 +1,8 @@
 """The vision towers that several families share. Each function takes the config of the whole model."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
 from baton.errors import UnsupportedError
 from baton.models.architecture import (
@@ -31,6 +33,26 @@ _GELUS: dict[str, Gelu] = {"gelu_pytorch_tanh": "tanh", "gelu": "erf"}
 _QWEN_EPS = 1e-6  # its config has no key for this
 
 
+def attached(model: Architecture, tower: Tower, *modules: str, unused: tuple[str, ...] = ()) -> Architecture:
+    """Give the model a tower, which lies in `modules` of `model`. Their tensors are then read, all but the `unused`."""
+    if tower.token_id not in range(model.vocab_size):
+        raise UnsupportedError(f"image_token_id, with {model.vocab_size} tokens,", tower.token_id)
+    skipped_before = parts.towers(*modules)
+    return replace(
+        model,
+        tower=replace(tower, name_starts=tuple(f"model.{module}." for module in modules)),
+        renames=(*model.renames, *((f"^{module}.", f"^model.{module}.") for module in modules)),
+        unused=(*(start for start in model.unused if start not in skipped_before), *unused),
+    )
+
+
+def square_root(key: str, count: int) -> int:
+    """Return the side of a square of `count` things."""
+    if math.isqrt(count) ** 2 != count:
+        raise UnsupportedError(f"{key}, which must be a square,", count)
+    return math.isqrt(count)
+
+
 def gelu(config: parts.Config, key: str = "hidden_act") -> Gelu:
     parts.require(config, key, *_GELUS)
     return _GELUS[getattr(config, key)]
@@ -59,7 +81,7 @@ def siglip(config: parts.Config, module: str, group_side: int, projector: Projec
     parts.require(vision, "num_channels", 3)
     size = vision.hidden_size
     eps = vision.layer_norm_eps
-    head_dim = size // vision.num_attention_heads
+    head_dim = _head_dim(vision, "num_attention_heads")
     branches = []
     for index in range(vision.num_hidden_layers):
         layer = f"{module}.encoder.layers.{index}"
@@ -74,7 +96,7 @@ def siglip(config: parts.Config, module: str, group_side: int, projector: Projec
         ]
     side = vision.patch_size
     grid_side = vision.image_size // side
-    if grid_side % group_side:
+    if not group_side or grid_side % group_side:
         raise UnsupportedError(f"vision_config's image_size, with groups of {group_side} patches,", vision.image_size)
     return Tower(
         token_id=config.image_token_id,
@@ -86,16 +108,34 @@ def siglip(config: parts.Config, module: str, group_side: int, projector: Projec
     )
 
 
+def unused_in_siglip(module: str) -> tuple[str, ...]:
+    """Return the head that pools a whole image, which no language model reads, and a buffer of older checkpoints."""
+    return f"{module}.head.", f"{module}.embeddings.position_ids"
+
+
+def qwen_processor_settings(config: parts.Config) -> dict[str, Any]:
+    vision = config.vision_config
+    return {
+        "do_resize": True,
+        "patch_size": vision.patch_size,
+        "merge_size": vision.spatial_merge_size,
+        "temporal_patch_size": vision.temporal_patch_size,
+    }
+
+
 def with_qwen_tower(config: parts.Config, model: Architecture, has_deep_features: bool) -> Architecture:
     """Add the tower of Qwen3-VL or Qwen3.5, and give the language model's rope its three axes."""
     vision = config.vision_config
     parts.require(vision, "in_channels", 3)
     parts.require(vision, "out_hidden_size", model.hidden_size)
+    square_root("num_position_embeddings", vision.num_position_embeddings)
+    if not has_deep_features:
+        parts.require(vision, "deepstack_visual_indexes", [], (), None)
     size = vision.hidden_size
     side = vision.patch_size
     frames = vision.temporal_patch_size
     module = "model.visual"
-    deep_layers = vision.deepstack_visual_indexes if has_deep_features else []
+    deep_layers = list(vision.deepstack_visual_indexes) if has_deep_features else []
     tower = Tower(
         token_id=config.image_token_id,
         patches=PatchEmbedding(convolution(f"{module}.patch_embed.proj", size, 3, frames, side, side), side, frames),
@@ -120,13 +160,30 @@ def with_qwen_tower(config: parts.Config, model: Architecture, has_deep_features
     if 2 * len(deep_layers) > len(model.branches):
         raise UnsupportedError("deepstack_visual_indexes, with fewer layers of text,", deep_layers)
     usual_sections = [24, 20, 20] if has_deep_features else [11, 11, 10]
-    sections = config.get_text_config().rope_parameters.get("mrope_section", usual_sections)
-    return replace(changed(model, Rope, lambda rope: rope.with_axes(sections)), tower=tower)
+    sections = _rope_sections(config.get_text_config().rope_parameters, usual_sections)
+    return attached(changed(model, Rope, lambda rope: rope.with_axes(sections)), tower, "visual")
+
+
+def _rope_sections(parameters: dict[str, Any], usual: list[int]) -> list[int]:
+    """Return how many of the rope's frequencies belong to time, to the row and to the column."""
+    if not parameters.get("mrope_interleaved", True):
+        raise UnsupportedError("mrope_interleaved", parameters["mrope_interleaved"])
+    sections: list[int] = parameters.get("mrope_section", usual)
+    if len(sections) != 3:
+        raise UnsupportedError("mrope_section", sections)
+    return sections
+
+
+def _head_dim(vision: parts.Config, key: str) -> int:
+    num_heads = getattr(vision, key)
+    if vision.hidden_size % num_heads:
+        raise UnsupportedError(f"vision_config's {key}", num_heads)
+    return int(vision.hidden_size // num_heads)
 
 
 def _qwen_layer(vision: parts.Config, layer: str) -> list[TowerBranch]:
     size = vision.hidden_size
-    head_dim = size // vision.num_heads
+    head_dim = _head_dim(vision, "num_heads")
     query, key, value = parts.fused(f"{layer}.attn.qkv", *[Linear("", size, size, bias=True)] * 3)
     out = Linear(f"{layer}.attn.proj", size, size, bias=True)
     rope = grid_rope(vision, head_dim)

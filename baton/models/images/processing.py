@@ -1,6 +1,7 @@
 """A model's image processor, which is transformers' own. Baton takes the one that needs only Pillow."""
 
 import importlib
+import importlib.util
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,9 @@ class ImageProcessing:
     name: str  # of its class
     settings_json: str = "{}"
 
+    def is_installed(self) -> bool:
+        return importlib.util.find_spec(f"transformers.models.{self.module}") is not None
+
     def build(self) -> Any:
         module = importlib.import_module(f"transformers.models.{self.module}")
         return getattr(module, self.name).from_dict(json.loads(self.settings_json))
@@ -27,10 +31,15 @@ class ImageProcessing:
 
 def read_settings(folder: Path) -> dict[str, Any] | None:
     """Return the settings of a model's image processor, or None if the folder has none."""
-    outer, own = (
-        json.loads(file.read_bytes()) if file.is_file() else {} for file in map(folder.joinpath, PROCESSOR_FILES)
-    )
+    outer, own = (_read_object(folder / name) for name in PROCESSOR_FILES)
     return outer.get("image_processor") or own or None
+
+
+def _read_object(file: Path) -> dict[str, Any]:
+    content = json.loads(file.read_bytes()) if file.is_file() else {}
+    if not isinstance(content, dict):
+        raise ValueError("it holds no JSON object")
+    return content
 
 
 def pixel_scale_of(processor: Any) -> PixelScale:
@@ -42,4 +51,5 @@ def pixel_scale_of(processor: Any) -> PixelScale:
 
 
 def _by_channel(value: Any) -> tuple[float, ...]:
-    return tuple(map(float, value if isinstance(value, list | tuple) else [value] * 3))
+    red, green, blue = value if isinstance(value, list | tuple) else [value] * 3
+    return float(red), float(green), float(blue)

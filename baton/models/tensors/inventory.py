@@ -114,8 +114,13 @@ class Inventory:
         return stored
 
     def is_unused(self, given: str) -> bool:
-        """Tell whether a tensor belongs to a part that makes no logits of text, such as a vision tower."""
+        """Tell whether a tensor belongs to a part that is not loaded, such as a tower for audio."""
         return own_name(self._model, given).startswith((*self._model.unused, *_VALUE_HEADS))
+
+    def is_of_tower(self, given: str) -> bool:
+        """Tell whether a tensor lies in the modules of a vision tower that is loaded."""
+        tower = self._model.tower
+        return tower is not None and own_name(self._model, given).startswith(tower.name_starts)
 
     def is_harmless(self, given: str, dtype: str = "", is_zero: Callable[[], bool] = lambda: True) -> bool:
         """Tell whether the answers stay right without a tensor that the model does not have."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton.engine.torch import private
 from baton.errors import InvalidRequestError, StartupError, UnsupportedError
-from baton.models import families, hub
+from baton.models import configs, families, hub
 from baton.models.adapters import adaptable_modules
 from baton.models.architecture import Architecture
 from baton.models.source import Source
@@ -37,7 +37,7 @@ def describe(model: Any, max_model_len: int | None) -> Architecture:
             raise StartupError("the patch does not cover a model with a quantization_config: load one of plain floats")
         if model.get_output_embeddings() is None:
             raise StartupError(f"the patch needs a model with a head of tokens, and {type(model).__name__} has none")
-        architecture = hub.architecture_of(config, max_model_len)
+        architecture = configs.architecture_of(config, max_model_len)
     is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     embedding = architecture.embedding
     architecture = replace(architecture, head=embedding if is_tied else replace(embedding, module="lm_head"))

@@ -52,7 +52,7 @@ def report(findings: Findings) -> None:
 
 
 def _review(config: ClusterConfig, findings: Findings, on_this_machine: bool) -> None:
-    from baton.models import hub
+    from baton.models import configs, hub
     from baton.models.source import Source
 
     _check_files(config, findings)
@@ -69,7 +69,7 @@ def _review(config: ClusterConfig, findings: Findings, on_this_machine: bool) ->
         with hub.naming(config.model):
             hub.refuse_other_formats(config.model)
             config_file = hub.config_file(Source.pin(config.model, config.revision))
-            settings = hub.stored_quantization(config_file.parent)
+            settings = configs.stored_quantization(config_file.parent)
     except StartupError as error:
         if findings.problems or findings.stored_format:  # otherwise the start itself says so
             findings.refuse(str(error))
@@ -130,9 +130,9 @@ def _check_device(engine: EngineConfig, findings: Findings) -> EngineConfig | No
 
 def _check_model(name: str, folder: Path, engine: EngineConfig, findings: Findings) -> None:
     from baton.engine.footprint import check_options
-    from baton.models import hub
+    from baton.models import configs, hub
 
-    read = partial(hub.remember, folder, hub.CONFIG_FILES, _architecture_in, engine.max_model_len)
+    read = partial(configs.remember, folder, configs.CONFIG_FILES, _architecture_in, engine.max_model_len)
     try:
         with hub.naming(name):
             model = read(False)
@@ -147,9 +147,9 @@ def _check_model(name: str, folder: Path, engine: EngineConfig, findings: Findin
 
 
 def _architecture_in(folder: Path, max_model_len: int | None, as_mtp: bool) -> "Architecture":
-    from baton.models import hub
+    from baton.models import configs
 
-    return hub.architecture_of(hub.read_config(folder), max_model_len, as_mtp=as_mtp)
+    return configs.architecture_of(configs.read_config(folder), max_model_len, as_mtp=as_mtp)
 
 
 def _without_refused(engine: EngineConfig, check: Callable[[EngineConfig], object], findings: Findings) -> EngineConfig:

@@ -13,7 +13,8 @@ from baton.engine.devices import choose_device, torch_cuda_version
 from baton.engine.footprint import DoesNotFitError, check_workers_fit, gpu_blocks_that_fit, weight_bytes
 from baton.engine.loading import size_pool
 from baton.errors import StartupError
-from baton.models.hub import architecture_of, describe
+from baton.models.configs import architecture_of
+from baton.models.hub import describe
 from baton.models.stages import Stage
 from baton.models.tensors.sharding import rank_weight_bytes
 from baton.worker import resources

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from baton.engine.runner import Chunk
 from baton.errors import StartupError
-from baton.models import heads, hub
+from baton.models import configs, heads
 from baton.models.architecture import Routing, parts_of
 from baton.models.hub import describe
 from tests.baton.engine.cpu.test_model import all_logits, make_runner
@@ -64,7 +64,7 @@ def test_sglangs_configs_get_the_factor_of_deepseeks_own(tmp_path, num_layers, n
     file.write_text(json.dumps(settings))
 
     def factors():
-        return {each.scale for each in parts_of(hub.architecture_of(hub.read_config(tmp_path)), Routing)}
+        return {each.scale for each in parts_of(configs.architecture_of(configs.read_config(tmp_path)), Routing)}
 
     assert factors() == {factor}
     change(file, n_routed_experts=128)

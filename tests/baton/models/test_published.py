@@ -73,7 +73,7 @@ def test_qwen3_vl_is_refused_if_a_stack_of_its_experts_is_square(tmp_path, exper
 )
 def test_a_family_that_an_old_transformers_misreads_asks_for_an_upgrade(tmp_path, monkeypatch, model_type):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-    monkeypatch.setattr("baton.models.hub.version", lambda _: "5.5.4")
+    monkeypatch.setattr("baton.models.configs.version", lambda _: "5.5.4")
     with pytest.raises(StartupError, match=r"or later, not 5\.5\.4: upgrade transformers"):
         describe(str(tmp_path), with_weights=False)
 

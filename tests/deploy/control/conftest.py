@@ -9,7 +9,7 @@ import transformers
 from baton.config import ClusterConfig
 from baton.deploy.control import controller, store
 from baton.deploy.deployment import Deployment
-from baton.models.hub import architecture_of
+from baton.models.configs import architecture_of
 from baton.transport.trust import Trust
 from tests.support.runtime import Runtime
 

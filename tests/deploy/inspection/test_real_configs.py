@@ -10,7 +10,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from baton.config import EngineConfig
 from baton.deploy.inspection.report import inspect_model
-from baton.models import hub
+from baton.models import configs, hub
 from baton.models.architecture import Linear, changed
 from baton.models.formats.encodings import Encoding
 from baton.models.tensors.inventory import Inventory
@@ -38,7 +38,7 @@ def folders(tmp_path_factory):
     overlay(package, "--no-deps", "aiconfigurator-core==0.12.0")
     models = tmp_path_factory.mktemp("models")
     for file in (package / "aiconfigurator_core" / "model_configs").glob("*.json"):
-        end = next(end for end in (hub.MODELOPT_FILE, "config.json") if file.name.endswith(end))
+        end = next(end for end in (configs.MODELOPT_FILE, "config.json") if file.name.endswith(end))
         folder = models / file.name.removesuffix(f"_{end}")
         folder.mkdir(exist_ok=True)
         shutil.copy(file, folder / end)
@@ -56,7 +56,7 @@ def test_all_but_the_listed_ones_are_served(folders):
 
 def on_the_meta_device(folder):
     """Transformers' own model, in floats, from the class that config.json names."""
-    config = hub.read_config(folder)
+    config = configs.read_config(folder)
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
     classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
