@@ -50,6 +50,7 @@ class StoredAdapter:
     digest: str  # of its content
     key: str  # its folder's name
     chat_template: AdapterTemplate | None = None  # if it has one of its own
+    tower_tensor: str | None = None  # the name of one that changes the vision tower, so that it can serve only text
 
 
 def new_key() -> str:
@@ -57,8 +58,9 @@ def new_key() -> str:
 
 
 def overlaid(old: WeightSet, version: str, key: str, store: Path, model: Architecture) -> WeightSet:
-    """After a partial update. Folders that have nothing left to give are left out."""
+    """Return the weights after an update that may lack tensors. Folders that have nothing left to give are left out."""
     inventory = Inventory.of(model)
+    required = inventory.required
     covered: set[str] = set()
     keys: list[str] = []
     for each in (key, *reversed(old.keys)):
@@ -68,7 +70,9 @@ def overlaid(old: WeightSet, version: str, key: str, store: Path, model: Archite
         if new := {piece.name for stored in found for piece in stored.pieces} - covered:
             keys.insert(0, each)
             covered |= new
-    return WeightSet(version, tuple(keys), old.has_first_files and not inventory.required <= covered)
+        if required <= covered:
+            return WeightSet(version, tuple(keys), has_first_files=False)
+    return WeightSet(version, tuple(keys), old.has_first_files)
 
 
 def store_adapter(
@@ -162,7 +166,6 @@ class Staging:
         self._folder = folder
         self._spares = Spares(folder)
         self._inventory = Inventory.of(architecture)
-        self._most_values = max(math.prod(spec.shape) for spec in self._inventory.tensors.values())
         self._given: set[str] = set()
         self._saved: set[str] = set()  # under the model's own names
         with storing(folder.parent):
@@ -203,7 +206,7 @@ class Staging:
         if stored is None and not (self._inventory.is_harmless(name, dtype, is_zero) and dtype in _DTYPES):
             raise InvalidRequestError(f"the model has no tensor {name!r:.200}")
         if stored is None:
-            if math.prod(shape) > self._most_values:
+            if math.prod(shape) > self._inventory.most_values:
                 raise InvalidRequestError(f"tensor {name!r:.200} is larger than any that the model has")
         elif name in self._given:
             raise InvalidRequestError(f"tensor {name} is given twice")
@@ -244,9 +247,11 @@ class Staging:
         return False
 
     def _check_complete(self) -> None:
+        """No update needs the tower's tensors, because many trainers load only the language model."""
+        needed = self._inventory.required - self._inventory.required_by_tower
         if self._is_partial and not self._saved:
             raise InvalidRequestError("the update has none of the model's tensors")
-        if not self._is_partial and (missing := sorted(self._inventory.required - self._saved)):
+        if not self._is_partial and (missing := sorted(needed - self._saved)):
             raise InvalidRequestError(
                 f"the update lacks {len(missing)} of the model's tensors, such as {missing[0]}, and is not partial"
             )

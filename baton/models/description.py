@@ -19,5 +19,6 @@ class ModelDescription:
     commit: str | None = None  # on the hub, which every node takes its files from; a folder has none
     updates_folder: str | None = None  # for updated weights: where the workers of this machine keep them packed
     image_processing: ImageProcessing | None = None  # a model with a tower has it
+    starts_random: bool = False  # its tower then stays random until an update brings that
     # Why a checkpoint that has a tower is served without it, as in "--language-model-only is set".
     why_no_images: str | None = None

@@ -64,6 +64,7 @@ def describe(
             tokenizer_json=tokenizer_json,
             weight_files=files,
             commit=source.commit,
+            starts_random=not with_weights,
         )
         model, unread = _checked(of_text, vision, sorted(entries))
         if takes_images and model.why_no_images:

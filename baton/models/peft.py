@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,6 +49,14 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
 }
 
 
+class Changes(NamedTuple):
+    """What an adapter does to a model."""
+
+    factors: dict[str, Factors]  # by the model's own names of its modules
+    # The name of a tensor that changes the vision tower, if any does. Such an adapter can serve only text.
+    tower_tensor: str | None = None
+
+
 def find_adapter(name: str) -> tuple[dict[str, Any], str]:
     """Of a folder or a name on the hub: its config, and the file of its tensors."""
     try:
@@ -86,8 +94,8 @@ def parse_config(text: str | bytes) -> dict[str, Any]:
 def check_header(model: Architecture, max_rank: int, name: str, shape: tuple[int, ...], dtype: str) -> None:
     """Refuse a tensor that no adapter of this model could have, before the tensor takes any memory."""
     inventory = Inventory.of(model)
-    if inventory.is_unused(name):
-        fits = math.prod(shape) <= max(math.prod(spec.shape) for spec in inventory.tensors.values())
+    if inventory.is_unused(name) or inventory.is_of_tower(name):
+        fits = math.prod(shape) <= inventory.most_values
     elif stored := inventory.find(_WHOLE_COPY.sub("", name)):
         fits = stored.spec.fits(shape)
     else:
@@ -99,24 +107,29 @@ def check_header(model: Architecture, max_rank: int, name: str, shape: tuple[int
         )
 
 
-def read_factors(
+def read_changes(
     config: Mapping[str, Any],
     tensors: Iterable[tuple[str, np.ndarray]],
     model: Architecture,
     max_rank: int,
     weight_files: tuple[str, ...] = (),
-) -> dict[str, Factors]:
-    """Return the adapter's factors, by the model's own names of its modules.
+) -> Changes:
+    """Check an adapter's tensors, and return its factors.
 
-    Two kinds of tensor change nothing, and are left out: those for a part that text never passes, such as a vision
-    tower, and copies of what the model's `weight_files` have, such as the embeddings that PEFT often saves.
+    Two kinds of tensor change nothing, and are left out: those for a part that is not loaded, such as a tower for
+    audio, and copies of what the model's `weight_files` have, such as the embeddings that PEFT often saves.
     """
     shapes = _shapes(model)
     inventory = Inventory.of(model)
     base = _BaseTensors(inventory, weight_files)
     found: dict[str, dict[str, np.ndarray]] = {}
+    tower_tensor = None
     for name, tensor in tensors:
         if inventory.is_unused(name):
+            continue
+        if inventory.is_of_tower(name):
+            if tower_tensor is None and _changes_tower(name, tensor, inventory, base):
+                tower_tensor = name
             continue
         if stored := inventory.find(_WHOLE_COPY.sub("", name)):
             if not base.equal(stored, tensor):
@@ -136,6 +149,24 @@ def read_factors(
             raise InvalidRequestError(f"tensor {name:.200} is given twice: send one adapter at a time")
     if not found:
         raise InvalidRequestError("the adapter has no tensors that would change this model's text")
+    return Changes(_scaled_factors(config, found, shapes, max_rank), tower_tensor)
+
+
+def _changes_tower(name: str, tensor: np.ndarray, inventory: Inventory, base: "_BaseTensors") -> bool:
+    """PEFT starts every B at zero. Training on text leaves those of a tower so, and their A then has no effect."""
+    if match := _FACTOR.fullmatch(name):
+        return match["factor"] == "B" and bool(tensor.any())
+    stored = inventory.find(_WHOLE_COPY.sub("", name))
+    return not (stored and base.equal(stored, tensor))
+
+
+def _scaled_factors(
+    config: Mapping[str, Any],
+    found: dict[str, dict[str, np.ndarray]],
+    shapes: dict[str, tuple[int, int]],
+    max_rank: int,
+) -> dict[str, Factors]:
+    """`found` has the A and the B of each module."""
     factors = {}
     for module, pair in sorted(found.items()):
         if len(pair) < 2:
@@ -188,7 +219,8 @@ def _shapes(model: Architecture) -> dict[str, tuple[int, int]]:
 
 def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
     """A key of `alpha_pattern` is a regular expression for the end of a module's name. The first that fits counts."""
-    names = module, module.replace("model.", "model.language_model.", 1)  # beside a vision tower
+    beside_tower = (module.replace("model.", f"model.{inner}.", 1) for inner in ("language_model", "text_model"))
+    names = module, *beside_tower
     try:
         patterns = dict(config.get("alpha_pattern") or {})
         fitting = (patterns[key] for key in patterns if any(re.match(rf"(.*\.)?({key})$", name) for name in names))

@@ -29,6 +29,7 @@ from baton.trainers.rollouts import roll_out, seed_of
 Named = tuple[str, torch.Tensor]
 
 _SOCKET_TIMEOUT_MS = 120_000
+_MEDIA_KEYS = "vllm_images", "vllm_audios", "vllm_videos"  # each has a list for every prompt
 
 
 class BatonGeneration(GenerationInterface):  # type: ignore[misc]
@@ -50,6 +51,8 @@ class BatonGeneration(GenerationInterface):  # type: ignore[misc]
         self._group: Any = None
 
     def generate(self, data: Any, greedy: bool = False) -> Any:
+        if given := [key for key in _MEDIA_KEYS if any(map(len, data.get(key) or ()))]:
+            raise InvalidRequestError(f"Baton's rollouts do not support images, audio or video, as in {given[0]}")
         verify_right_padding(data, self.cfg["_pad_token_id"])
         prompts = [row[:length].tolist() for row, length in zip(data["input_ids"], data["input_lengths"], strict=True)]
         stops = data.get("stop_strings") or [None] * len(prompts)

@@ -104,6 +104,8 @@ class View:
     weights_id: str = FIRST_VERSION  # tells the weights apart, since a version's name may be used again
     adapters: dict[str, str] = field(default_factory=dict)  # each name's digest
     adapter_templates: dict[str, AdapterTemplate] = field(default_factory=dict)  # by name, of those that have one
+    # By name, of the adapters that change the vision tower, and so take no images: one tensor that changes it.
+    adapter_tower_tensors: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

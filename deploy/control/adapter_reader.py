@@ -1,7 +1,8 @@
 """Reading an adapter as its trainer saved or sent it, checking it, and putting its factors into the store."""
 
+import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from baton.models.source import Source
 from baton.router.chat.template import ChatTemplate
 from baton.router.intake.model_files import read_tokenizers_template
 from baton.transport.members import AdapterTemplate
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,14 +39,18 @@ class AdapterReader:
     ) -> StoredAdapter:
         model = self.deployment.model
         store = self.deployment.store
-        factors = peft.read_factors(
+        changes = peft.read_changes(
             config,
             tensors,
             model.architecture,
             max_rank=self.deployment.config.engine.max_lora_rank,
             weight_files=self.weights.files(model.weight_files, lambda key: files_in(store / key)),
         )
-        return store_adapter(factors, store, chat_template)
+        if changes.tower_tensor:
+            logger.warning(
+                "the adapter's %.200s changes the vision tower, so it serves only text", changes.tower_tensor
+            )
+        return replace(store_adapter(changes.factors, store, chat_template), tower_tensor=changes.tower_tensor)
 
     def _chat_template_of(self, path: str) -> AdapterTemplate | None:
         """A trainer saves the tokenizer beside an adapter, with the template that the adapter was trained on.

@@ -161,4 +161,5 @@ class ControlLoop:
             restart=self._restarter.status,
             adapters={name: adapter.digest for name, adapter in adapters.items()},
             adapter_templates={name: each.chat_template for name, each in adapters.items() if each.chat_template},
+            adapter_tower_tensors={name: each.tower_tensor for name, each in adapters.items() if each.tower_tensor},
         )

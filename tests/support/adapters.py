@@ -6,7 +6,7 @@ import peft
 import torch
 
 from baton.deploy.staging import files_in, read_tensors, store_adapter
-from baton.models.peft import find_adapter, read_factors
+from baton.models.peft import find_adapter, read_changes
 from tests.support.clusters import run
 from tests.support.models import load_reference
 
@@ -22,8 +22,8 @@ def adapted_model(model_folder, seed=0, **settings):
 def stored(model, adapter_folder, store):
     """Its digest and files, as a controller gives them to a worker."""
     config, file = find_adapter(str(adapter_folder))
-    factors = read_factors(config, read_tensors((file,)), model.architecture, 16, model.weight_files)
-    adapter = store_adapter(factors, store)
+    changes = read_changes(config, read_tensors((file,)), model.architecture, 16, model.weight_files)
+    adapter = store_adapter(changes.factors, store)
     return adapter.digest, files_in(store / adapter.key)
 
 

@@ -1,9 +1,10 @@
 """The tensors that a model is made of, and the other names and layouts under which they may come."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ _ACTIVATION_ENDS = (
     *(".activation_scale", ".act_scale"),
     *(".q_scale", ".q_zero_point", ".q_proj.output_scale", ".prob_scale", ".prob_output_scale"),
 )
+_MOST_UNUSED_VALUES = 2**25  # a tower's tensor may outgrow a small model's own. Gemma 4's largest has 24 million
 _VALUE_HEADS = ("v_head.", "value_head.")  # a trainer's critic, which reads the last hidden states
 # What torch.compile, FSDP, activation checkpointing and PEFT put into a name, and what DDP and PEFT put before it.
 _WRAPPERS = re.compile(
@@ -95,6 +97,15 @@ class Inventory:
     @property
     def required(self) -> set[str]:
         return {name for name, spec in self.tensors.items() if not spec.optional}
+
+    @property
+    def required_by_tower(self) -> set[str]:
+        return self.required & names_in(self._model.tower)
+
+    @cached_property
+    def most_values(self) -> int:
+        """Return a bound on the size of any tensor that the checkpoint may have, whether or not it is loaded."""
+        return max(_MOST_UNUSED_VALUES, *(math.prod(spec.shape) for spec in self.tensors.values()))
 
     def find(self, given: str, shape: tuple[int, ...] | None = None) -> Stored | None:
         """What a checkpoint's tensor of this name is to the model. Its shape tells the layout of some stacks."""

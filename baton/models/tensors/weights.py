@@ -53,6 +53,8 @@ class Weights:
             else:
                 self._places |= {piece.name: (entry, piece) for piece in stored.pieces}
         self._names = inventory.required if self._random else set(self._places)
+        if model.starts_random:
+            self._names |= inventory.required_by_tower
         if missing := [name for name, spec in inventory.tensors.items() if not (spec.optional or name in self._names)]:
             raise StartupError(f"model {model.name!r} has no tensor {missing[0]}")
         self._of_stage = self._names - _names_of_other_stages(model.architecture, stage)
@@ -181,7 +183,7 @@ class Weights:
         return matrix
 
     def _tensor(self, name: str) -> np.ndarray:
-        if self._random:
+        if name not in self._places:
             tensor = _random(name, self._inventory.tensors[name])
         else:
             entry, piece = self._places[name]

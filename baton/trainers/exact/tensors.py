@@ -145,7 +145,7 @@ class TrainerWeights(Weights):
         return weights
 
     def adapter(self) -> Adapter:
-        """Return the operation's LoRA factors, as `read_factors` gives them to a worker."""
+        """Return the operation's LoRA factors, as `read_changes` gives them to a worker."""
         factors = {}
         for module in self.tensors.lora_scales:
             lora = self.tensors.lora(module)

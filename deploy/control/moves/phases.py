@@ -166,9 +166,9 @@ class Phases:
                 lost = "the tensors were lost with the controller's node"
                 raise UnavailableError(f"{lost}, so {UnavailableError.NOT_ACCEPTED}")
             weights = WeightSet(version, (update.key,), has_first_files=False)
-            if update.is_partial:
+            model = self._deployments.first.model.architecture
+            if update.is_partial or model.tower:  # any update may leave the tower as it is
                 await self._store.refill(old.keys, self._workers.peers)
-                model = self._deployments.first.model.architecture
                 weights = await asyncio.to_thread(overlaid, old, version, update.key, self._store.folder, model)
             await self._store.broadcast(update.key, self._workers.peers, self._runtime.this_node()[1])
             update.weights = weights

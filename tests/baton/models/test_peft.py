@@ -74,7 +74,8 @@ def test_a_trainers_whole_state_is_compared_in_one_pass_although_it_stacks_the_e
     monkeypatch.setattr(reading, "read_entries", lambda files: passes.append(files) or read_entries(files))
 
     def read():
-        return reading.read_factors({"lora_alpha": 9}, tensors.items(), model.architecture, 16, model.weight_files)
+        config = {"lora_alpha": 9}
+        return reading.read_changes(config, tensors.items(), model.architecture, 16, model.weight_files).factors
 
     assert list(read()) == [f"model.layers.{index}.self_attn.q_proj" for index in range(2)]
     assert len(passes) == 1
