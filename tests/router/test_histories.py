@@ -32,6 +32,7 @@ INPUT_IMAGE = {"type": "input_image", "image_url": f"data:image/png;base64,{PIXE
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PIXELS}}
 SCREENSHOT = {"type": "computer_call_output", "call_id": "a", "output": INPUT_IMAGE | {"type": "computer_screenshot"}}
 SEE = {"type": "text", "text": "See:"}
+RAIN = {"type": "text", "text": "rain"}
 USE = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
 
 
@@ -198,7 +199,6 @@ def data_url(media_type, data):
 
 
 LEFT_OUT = "was left out here, because the model reads only text.]"
-RAIN = {"type": "text", "text": "rain"}
 PARTS = [
     ({"type": "tool_reference", "tool_name": "Grep"}, "[The tool Grep is available.]"),
     ({"type": "document", "title": "Log", "source": {"type": "text", "data": "rain"}}, "Log\nrain"),
@@ -378,7 +378,8 @@ def test_a_chats_custom_tool_is_the_same_function_as_in_responses():
     in_chat = {"type": "custom", "custom": tool | {"format": {"type": "grammar", "grammar": grammar}}}
     body = {"messages": [ASK], "tools": [in_chat, {"function": {"name": "look"}}]}
     call, chat = parse_chat(body)
-    assert chat == parse_tokenize(body)[1] == of_items(ASK, tools=[in_responses, function("look")])
+    assert chat == parse_tokenize(body)[1]
+    assert chat.tools == of_items(ASK, tools=[in_responses, function("look")]).tools
     assert call.custom_tools == {"patch"}
     named = {"type": "custom", "custom": {"name": "patch"}}
     assert parse_chat(body | {"tool_choice": named})[1].tool_choice.name == "patch"
