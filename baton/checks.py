@@ -14,7 +14,8 @@ from typing import Any, Generic, TypeVar
 from baton.errors import InvalidRequestError
 
 # Every entry point holds a request to these sizes. docs/api.md lists them.
-MAX_BODY_BYTES = 32 * 2**20  # of an HTTP body or a gRPC message
+MAX_BODY_BYTES = 32 * 2**20  # of an HTTP body or a gRPC message, apart from its images
+MAX_BODY_BYTES_WITH_IMAGES = 256 * 2**20  # for a model that takes images: a hundred screenshots of 2 MB, in base64
 MAX_LOGIT_BYTES = 2**31
 MAX_PROMPT_LENGTH = 2**24  # characters or ids
 MAX_TEMPLATE_KWARGS_LENGTH = 2**20  # characters, as JSON
@@ -57,6 +58,16 @@ def refuse(name: str, expected: str, value: Any) -> InvalidRequestError:
     """Return the error for a field that has another value than is expected."""
     shown = reprlib.repr(value).encode(errors="backslashreplace").decode()
     return FieldError(f"{name} must be {expected}, not {shown}", name)
+
+
+def max_body_bytes(takes_images: bool) -> int:
+    return MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
+
+
+def check_text_bytes(num_bytes: int) -> None:
+    """Refuse a request that has too many bytes outside its images."""
+    if num_bytes > MAX_BODY_BYTES:
+        raise InvalidRequestError(f"apart from its images, the request is larger than {MAX_BODY_BYTES >> 20} MiB")
 
 
 def check_brackets(body: bytes) -> None:

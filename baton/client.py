@@ -16,6 +16,7 @@ from baton.outputs import ModelInfo, Piece, RequestOutput, as_unstreamed, collec
 from baton.params import FIELD_NAMES, Prompt, SamplingParams
 from baton.requests.builder import LOGITS_CHUNK_SIZE
 from baton.transport import rpc, wire
+from baton.transport.local_images import read_local_images
 from baton.transport.resuming import Resumer, Routers, WireRequest
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import BatchStub, InferenceStub
@@ -53,7 +54,7 @@ def _generation(prompt: Prompt, params: SamplingParams | None, fields: dict[str,
 def _chat(messages: Messages, params: SamplingParams | None, fields: dict[str, Any], whole: bool) -> WireRequest:
     if not isinstance(messages, Chat):
         options = {name: fields.pop(name) for name in chat.CHECKS if name in fields}
-        messages = Chat.parse({"messages": messages} | options)
+        messages = Chat.parse({"messages": read_local_images(messages)} | options)
     model = fields.pop("model", None)
     return _for_model(wire.chat_to_wire(messages, _settings(params, fields, whole)), model)
 
@@ -144,7 +145,10 @@ class Client(_Connected):
         return self._news(_generation(prompt, params, fields, whole=False))
 
     def chat(self, messages: Messages, params: SamplingParams | None = None, **fields: Any) -> RequestOutput:
-        """Keywords may also be a chat's options, such as `tools`. Each output has a `message`."""
+        """Keywords may also be a chat's options, such as `tools`. Each output has a `message`.
+
+        A message's content may list texts and images: OpenAI's parts, a file's bytes, a `Path` or a Pillow image.
+        """
         return _whole(list(self._call(_chat(messages, params, fields, whole=True), whole=True)))
 
     def stream_chat(

@@ -3,7 +3,9 @@
 from typing import Any
 
 from baton.chat import AnyMessage, Image
-from baton.checks import FieldError
+from baton.checks import FieldError, text
+
+_image_name = text(1024)
 
 
 def message_to_wire(message: AnyMessage) -> dict[str, Any]:
@@ -17,7 +19,7 @@ def message_to_wire(message: AnyMessage) -> dict[str, Any]:
 def _part_to_wire(part: str | Image) -> dict[str, Any]:
     if isinstance(part, str):
         return {"text": part}
-    return {"image" if isinstance(part.source, bytes) else "image_url": part.source}
+    return {"image" if isinstance(part.source, bytes) else "image_url": part.source, "name": part.name}
 
 
 def with_parts_as_content(name: str, fields: dict[str, Any]) -> dict[str, Any]:
@@ -34,5 +36,5 @@ def _part_from_wire(name: str, part: dict[str, Any]) -> dict[str, Any] | Image:
     if "text" in part:
         return {"type": "text", "text": part["text"]}
     if source := part.get("image") or part.get("image_url"):
-        return Image(source, name)
+        return Image(source, _image_name(f"{name}.name", part.get("name", name)))
     raise FieldError(f"{name} needs a text, an image or an image_url", name)

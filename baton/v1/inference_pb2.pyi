@@ -132,14 +132,16 @@ class ChatMessage(_message.Message):
     def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., reasoning_content: _Optional[str] = ..., name: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., tool_call_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., generation_token_ids: _Optional[_Iterable[int]] = ..., generation_log_probs: _Optional[_Iterable[float]] = ..., parts: _Optional[_Iterable[_Union[ContentPart, _Mapping]]] = ...) -> None: ...
 
 class ContentPart(_message.Message):
-    __slots__ = ("text", "image", "image_url")
+    __slots__ = ("text", "image", "image_url", "name")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     IMAGE_URL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     text: str
     image: bytes
     image_url: str
-    def __init__(self, text: _Optional[str] = ..., image: _Optional[bytes] = ..., image_url: _Optional[str] = ...) -> None: ...
+    name: str
+    def __init__(self, text: _Optional[str] = ..., image: _Optional[bytes] = ..., image_url: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Tool(_message.Message):
     __slots__ = ("type", "function")
@@ -319,7 +321,7 @@ class RoutedExperts(_message.Message):
     def __init__(self, choice: _Optional[int] = ..., position: _Optional[int] = ..., num_layers: _Optional[int] = ..., top_k: _Optional[int] = ..., experts: _Optional[bytes] = ...) -> None: ...
 
 class Resumption(_message.Message):
-    __slots__ = ("seed", "weights_version", "arithmetic_version", "choices", "weights_id", "adapter_digest", "weights_changes")
+    __slots__ = ("seed", "weights_version", "arithmetic_version", "choices", "weights_id", "adapter_digest", "weights_changes", "images_digest")
     class Choice(_message.Message):
         __slots__ = ("index", "token_ids", "logprobs")
         INDEX_FIELD_NUMBER: _ClassVar[int]
@@ -336,6 +338,7 @@ class Resumption(_message.Message):
     WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_CHANGES_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_DIGEST_FIELD_NUMBER: _ClassVar[int]
     seed: int
     weights_version: str
     arithmetic_version: int
@@ -343,7 +346,8 @@ class Resumption(_message.Message):
     weights_id: str
     adapter_digest: str
     weights_changes: _containers.RepeatedCompositeFieldContainer[WeightsChange]
-    def __init__(self, seed: _Optional[int] = ..., weights_version: _Optional[str] = ..., arithmetic_version: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[Resumption.Choice, _Mapping]]] = ..., weights_id: _Optional[str] = ..., adapter_digest: _Optional[str] = ..., weights_changes: _Optional[_Iterable[_Union[WeightsChange, _Mapping]]] = ...) -> None: ...
+    images_digest: bytes
+    def __init__(self, seed: _Optional[int] = ..., weights_version: _Optional[str] = ..., arithmetic_version: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[Resumption.Choice, _Mapping]]] = ..., weights_id: _Optional[str] = ..., adapter_digest: _Optional[str] = ..., weights_changes: _Optional[_Iterable[_Union[WeightsChange, _Mapping]]] = ..., images_digest: _Optional[bytes] = ...) -> None: ...
 
 class ChoiceDelta(_message.Message):
     __slots__ = ("index", "position", "token_ids", "text", "logprobs", "top_logprobs", "finish", "score", "message", "weights_changes")

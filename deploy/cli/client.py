@@ -3,7 +3,7 @@
 import asyncio
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,11 +14,12 @@ from rich.progress import MofNCompleteColumn, Progress
 from typer import Argument, Option
 
 from baton.chat import Message
-from baton.client import API_KEY_VARIABLE, DEFAULT_ADDRESS, AsyncClient, Client
+from baton.client import API_KEY_VARIABLE, DEFAULT_ADDRESS, AsyncClient, Client, Messages
 from baton.concurrency import DEFAULT_CONCURRENCY
 from baton.deploy.cli.reporting import one_line_errors
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.params import FIELD_NAMES, SamplingParams
+from baton.transport.local_images import read_image
 
 Address = Annotated[str, Option(help="The server's gRPC address; grpcs://HOST:PORT for TLS.")]
 ApiKey = Annotated[str | None, Option(help=f"By default, {API_KEY_VARIABLE}.")]
@@ -177,6 +178,9 @@ def _progress(num_done: int, total: int, draw: bool) -> Iterator[Callable[[str |
 def chat(
     message: Annotated[str | None, Argument(help="Answer this alone, and leave.")] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
+    images: Annotated[
+        list[Path] | None, Option("--image", help="An image file to send with the first message; can be repeated.")
+    ] = None,
     address: Address = DEFAULT_ADDRESS,
     api_key: ApiKey = None,
     tls_ca: TlsCa = None,
@@ -191,7 +195,8 @@ def chat(
     flags = dict(locals())
     with one_line_errors(), Client(address, api_key, tls_ca) as client:
         settings = _settings(flags)
-        start = [Message(role="system", content=system)] if system else []
+        start: list[Mapping[str, Any]] = [Message(role="system", content=system)] if system else []
+        shown = [read_image(f"--image {path}", path) for path in images or ()]
         with _reaching(address):
             model = client.model_info().model
         interactive = message is None and sys.stdin.isatty()
@@ -202,7 +207,8 @@ def chat(
             if line.strip() == "/reset":
                 history = start
             elif line.strip():
-                asked = [*history, Message(role="user", content=line.strip())]
+                content = [*shown, line.strip()] if shown and history is start else line.strip()
+                asked = [*history, {"role": "user", "content": content}]
                 try:
                     history = [*asked, _answer(client, asked, settings)]
                 except (BatonError, KeyboardInterrupt) as error:
@@ -220,7 +226,7 @@ def _typed_lines() -> Iterable[str]:
     typer.echo()
 
 
-def _answer(client: Client, messages: list[Message], settings: dict[str, Any]) -> Message:
+def _answer(client: Client, messages: Messages, settings: dict[str, Any]) -> Message:
     content = ""
     thinking = False
     with closing(client.stream_chat(messages, **settings)) as stream:

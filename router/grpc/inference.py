@@ -1,13 +1,15 @@
 """The gRPC front door's `Inference` service: it builds a call's request, runs it and sends back its pieces."""
 
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+import hashlib
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
 
 from baton.chat import Chat
+from baton.checks import MAX_BODY_BYTES
 from baton.concurrency import run_sized
 from baton.errors import BatonError, InvalidRequestError
 from baton.outputs import ChoiceDelta, Piece, as_text_delta, estimate_size, join_deltas
@@ -98,12 +100,26 @@ def _resumption(request: Request, reply: Reply) -> pb.Resumption:
         weights_id=pins.weights_id,
         adapter_digest=pins.adapter,
         arithmetic_version=pins.reply_key,
+        images_digest=_images_digest(request),
         weights_changes=[
             pb.WeightsChange(choice=choice, position=position, weights_version=version)
             for choice, changes in pins.weights_changes.items()
             for position, version in changes.items()
         ],
     )
+
+
+def _images_digest(request: Request) -> bytes:
+    spans = request.image_spans
+    return hashlib.sha256(b"".join(span.digest for span in spans)).digest() if spans else b""
+
+
+@contextmanager
+def counting_if_huge(router: Router, num_bytes: int) -> Iterator[None]:
+    """Count a message that only its images let in as unread, because gRPC keeps it in memory until its call ends."""
+    with router.intake.unread.counting() as count:
+        count(num_bytes if num_bytes > MAX_BODY_BYTES else 0)
+        yield
 
 
 def _header(context: rpc.Context, name: str) -> str:
@@ -184,8 +200,9 @@ class InferenceService:
         built = await self._build(message, call_id, streaming)
         timeout_s = context.time_remaining()
         traceparent = _header(context, "traceparent")
-        async with self._router.generate([built.request], timeout_s, call_id, traceparent, built.resumed) as reply:
-            yield built, reply
+        with counting_if_huge(self._router, len(message.data)):
+            async with self._router.generate([built.request], timeout_s, call_id, traceparent, built.resumed) as reply:
+                yield built, reply
 
     async def _build(self, message: _Unparsed, call_id: str, streaming: bool) -> _Built:
         info = self._router.intake.info
@@ -211,4 +228,6 @@ class InferenceService:
             (request,) = await intake.build([source], params, streaming, model)
             return _Built(request, None, resumed)
         chat = await intake.build_chat(source, params, streaming, size, model)
+        if resumed and resumed.images_digest != _images_digest(chat.request):
+            raise InvalidRequestError("the reply cannot be resumed, because it began with other images")
         return _Built(chat.request, MessageReader(chat), resumed)

@@ -4,17 +4,18 @@ An empty chat message is 2 bytes on the wire and 150 in memory, so the fields of
 """
 
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from baton.checks import check_brackets
+from baton.checks import check_brackets, check_text_bytes
 from baton.errors import InvalidRequestError
+from baton.v1.inference_pb2 import ContentPart
 
 M = TypeVar("M", bound=Message)
 
 MAX_FIELDS = 2**19  # a chat with all the tool calls that it may have needs two thirds of this
+_IMAGE_FIELDS = {ContentPart.DESCRIPTOR.fields_by_name[name] for name in ("image", "image_url")}
 
 # Protobuf's encoding has these wire types, and field numbers of 29 bits.
 _MAX_FIELD_NUMBER = 2**29 - 1
@@ -24,34 +25,50 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 
 def load(kind: type[M], data: bytes) -> M:
-    check_brackets(data)  # tools and their calls are JSON in its strings
     try:
-        if len(data) > MAX_FIELDS:
-            fields_past_the_limit = islice(_fields(kind.DESCRIPTOR, memoryview(data)), MAX_FIELDS, None)
-            if any(fields_past_the_limit):
-                raise InvalidRequestError(f"the message has more than {MAX_FIELDS} fields")
+        # Tools and their calls are JSON in its strings. An image is not, and one in 128 of its bytes is a bracket.
+        check_brackets(_without_images(kind, data) if len(data) > MAX_FIELDS else data)
         return kind.FromString(data)
     except DecodeError:
         raise InvalidRequestError(f"the message is not a {kind.DESCRIPTOR.full_name}") from None
 
 
-def _fields(descriptor: Any, data: memoryview) -> Iterator[bool]:
-    """Yield True once for each field, at any depth. A packed list counts as one field."""
+def _without_images(kind: type[M], data: bytes) -> bytes:
+    """Return the bytes around a message's images. Refuse a message with too many of those, or with too many fields."""
+    view = memoryview(data)
+    parts = []
     at = 0
+    for num_fields, (field, start, stop) in enumerate(_fields(kind.DESCRIPTOR, view, 0), 1):
+        if num_fields > MAX_FIELDS:
+            raise InvalidRequestError(f"the message has more than {MAX_FIELDS} fields")
+        if field in _IMAGE_FIELDS:
+            parts.append(view[at:start])
+            at = stop
+    parts.append(view[at:])
+    check_text_bytes(sum(map(len, parts)))
+    return b"".join(parts) if at else data
+
+
+def _fields(descriptor: Any, data: memoryview, at: int) -> Iterator[tuple[Any, int, int]]:
+    """Yield each field from `at` on, at any depth, with where its value starts and stops. A packed list is one field.
+
+    The descriptor is yielded only for a known field that has a size, and None for any other.
+    """
     while at < len(data):
-        yield True
-        tag, at = _varint(data, at)
+        tag, start = _varint(data, at)
         number, wire_type = divmod(tag, 8)
+        field = None
         if wire_type == _VARINT:
-            _, at = _varint(data, at)
+            _, at = _varint(data, start)
         elif wire_type == _SIZED:
-            size, at = _varint(data, at)
+            size, start = _varint(data, start)
+            at = start + size
             field = descriptor.fields_by_number.get(number) if number <= _MAX_FIELD_NUMBER else None
-            if field and field.message_type:
-                yield from _fields(field.message_type, data[at : at + size])
-            at += size
         else:
-            at += _FIXED_BYTES.get(wire_type, 0)
+            at = start + _FIXED_BYTES.get(wire_type, 0)
+        yield field, start, min(at, len(data))
+        if field and field.message_type:
+            yield from _fields(field.message_type, data[:at], start)
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 1. `ImpatientProtocol` closes a connection whose headers come too slowly.
 2. `Guard` gives the request an id, and checks its host, its origin and its key.
 3. The route calls `read_body`, which limits the body's size and the time that it may take.
-4. `parse_body` parses the JSON, in a thread if it is long.
+4. `parse_body` parses the JSON, in a thread if it is long. The images of a huge body are lifted out of it first.
 """
 
 import asyncio
@@ -30,6 +30,7 @@ from baton.errors import (
     InvalidRequestError,
 )
 from baton.router.access import Gatekeeper, Level, is_loopback
+from baton.router.http.lifting import LiftedImages
 from baton.router.http.replies import ANTHROPIC_PATH, error_response
 from baton.router.service import Router, call_id_of
 
@@ -49,6 +50,7 @@ _YIELDING_HOOKS: dict[str, Any] = {
     "parse_float": lambda digits: float(digits),
     "object_hook": lambda value: value,
 }
+_HUGE_BODY_BYTES = 2**22  # even one pass over a larger body takes milliseconds, and few are so large without images
 
 
 class ImpatientProtocol(HttpToolsProtocol):
@@ -211,7 +213,7 @@ def _is_local_page(origin: str, headers: dict[str, str]) -> bool:
     return is_loopback(parts.hostname or "") or parts.netloc in {headers.get("host"), headers.get("x-forwarded-host")}
 
 
-async def read_body(request: Request, count: Callable[[int], None]) -> bytes:
+async def read_body(request: Request, count: Callable[[int], None], max_bytes: int = MAX_BODY_BYTES) -> bytes:
     """Return the whole body. `count` is called with the size of each part that arrives, and may raise to refuse it."""
     encoding = request.headers.get("content-encoding", "")
     if encoding.strip().lower() not in ("", "identity"):
@@ -229,14 +231,15 @@ async def read_body(request: Request, count: Callable[[int], None]) -> bytes:
                     raise InvalidRequestError("the body was cut off")
                 part = message.get("body", b"")
                 size += len(part)
-                if size > MAX_BODY_BYTES:
-                    raise InvalidRequestError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+                if size > max_bytes:
+                    raise InvalidRequestError(f"the body is larger than {max_bytes >> 20} MiB")
                 count(len(part))
                 parts.append(part)
                 if not message.get("more_body"):
-                    return b"".join(parts)
+                    break
                 on_time_until = min(loop.time(), on_time_until + len(part) / MIN_BYTES_PER_S)
                 deadline.reschedule(on_time_until + PATIENCE_S)
+        return await run_sized(size, b"".join, parts) if size > _HUGE_BODY_BYTES else b"".join(parts)
     except TimeoutError:
         raise DeadlineError(f"the body came too slowly: {size} bytes in {loop.time() - started_at:.0f} s") from None
     finally:
@@ -249,13 +252,21 @@ async def parse_body(body: bytes, parse: Callable[[Any], T]) -> T:
 
 
 def load_json(body: bytes) -> Any:
+    try:
+        if len(body) > _HUGE_BODY_BYTES:
+            images = LiftedImages(body)
+            return _load_text(images.rest, _YIELDING_HOOKS | {"object_hook": images.put_back})
+        return _load_text(body, _YIELDING_HOOKS if len(body) > _LONG_BODY_BYTES else {})
+    except InvalidRequestError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"the body is not JSON: {error}") from None
+
+
+def _load_text(body: bytes, hooks: dict[str, Any]) -> Any:
     check_brackets(body)
     if len(body) > MAX_STRINGS:
         num_quotes = body.count(b'"') - body.count(b'\\"')
         if num_quotes > 2 * MAX_STRINGS:
             raise InvalidRequestError(f"the body has more than {MAX_STRINGS} strings")
-    hooks = _YIELDING_HOOKS if len(body) > _LONG_BODY_BYTES else {}
-    try:
-        return json.loads(body, **hooks)
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"the body is not JSON: {error}") from None
+    return json.loads(body, **hooks)

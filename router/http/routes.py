@@ -109,7 +109,8 @@ async def _count_tokens(intake: Intake, body: bytes) -> Json:
 def _endpoint(router: Router, handle: Handler) -> Callable[[fastapi.Request], Awaitable[Response]]:
     async def endpoint(request: fastapi.Request) -> Response:
         with router.intake.unread.counting() as count:
-            return json_response(await handle(router.intake, await read_body(request, count)))
+            body = await read_body(request, count, checks.max_body_bytes(router.intake.info.takes_images))
+            return json_response(await handle(router.intake, body))
 
     return endpoint
 

@@ -19,6 +19,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from baton.checks import max_body_bytes
 from baton.concurrency import SHORT, run_sized
 from baton.errors import BatonError, UnavailableError
 from baton.outputs import ChoiceDelta, NumberedPieces, as_text_delta, estimate_size
@@ -107,7 +108,8 @@ class GenerationEndpoint:
         intake = self._router.intake
         try:
             with intake.unread.counting() as count:
-                return await self._dialect.prepare(intake, await read_body(request, count))
+                body = await read_body(request, count, max_body_bytes(intake.info.takes_images))
+                return await self._dialect.prepare(intake, body)
         except BatonError as error:
             self._router.refused(error, request.scope["call_id"])
             raise

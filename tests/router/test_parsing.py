@@ -1,3 +1,4 @@
+import base64
 import json
 import random
 import sys
@@ -6,9 +7,9 @@ from functools import partial
 
 import pytest
 
-from baton import InvalidRequestError
+from baton import InvalidRequestError, checks
 from baton.router.grpc import parsing as grpc_parsing
-from baton.router.http import receiving
+from baton.router.http import lifting, receiving
 from baton.router.http.dialects import chat_completions
 from baton.v1 import inference_pb2 as pb
 
@@ -86,3 +87,44 @@ def test_other_threads_run_while_a_long_body_is_parsed(request, item):
 def test_quotes_in_a_text_are_no_strings():
     content = {"prompt": '"' * 3 * receiving.MAX_STRINGS}
     assert receiving.load_json(json.dumps(content).encode()) == content
+
+
+def history_with_images(rng):
+    """Give JSON with images in each API's form, between texts that look like images."""
+    data = base64.b64encode(rng.randbytes(rng.randrange(800, 3000))).decode()
+    url = f"data:image/png;base64,{data}"
+    images = [{"image_url": {"url": url}}, {"image_url": url}, {"source": {"type": "base64", "data": data}}]
+    texts = [json.dumps(images), {'a"url': url}, {"url": f'{url}" and more'}, {"data": f"{data}\\"}, "é😀" * 700]
+    return rng.sample(images + texts, 8), 3 * len(data)
+
+
+@pytest.mark.parametrize("escapes", [{}, {"/": "\\/"}, {"+": "\\u002B"}], ids=["plain", "php", "dotnet"])
+def test_a_body_means_the_same_with_its_images_lifted_out(monkeypatch, escapes):
+    monkeypatch.setattr(receiving, "_HUGE_BODY_BYTES", 0)
+    rng = random.Random(0)
+    for _ in range(50):
+        monkeypatch.setattr(lifting, "_WINDOW_BYTES", rng.randrange(1, 5000))
+        content, num_image_bytes = history_with_images(rng)
+        text = json.dumps(content, ensure_ascii=False, indent=rng.choice([None, 2]))
+        body = text.translate(str.maketrans(escapes)).encode()
+        assert receiving.load_json(body) == content
+        assert len(lifting.LiftedImages(body).rest) < len(body) - num_image_bytes + 200
+        with pytest.raises(InvalidRequestError, match="not JSON"):
+            receiving.load_json(body[: rng.randrange(len(body))])
+
+
+def test_only_images_may_exceed_the_limit_on_a_body(monkeypatch):
+    monkeypatch.setattr(checks, "MAX_BODY_BYTES", 2**20)
+    monkeypatch.setattr(checks, "MAX_BRACKETS", 2**10)
+    url = "data:image/png;base64," + "A" * 2**23
+    assert receiving.load_json(json.dumps({"url": url}).encode()) == {"url": url}
+    message = pb.ChatRequest(messages=[{"parts": [{"image": b"[" * 2**21}, {"text": "a"}, {"image_url": url}]}] * 2)
+    assert grpc_parsing.load(pb.ChatRequest, message.SerializeToString()) == message
+
+    for key in "text", "data":
+        with pytest.raises(InvalidRequestError, match="apart from its images"):
+            receiving.load_json(json.dumps({"url": url, key: "a " * 2**20}).encode())
+    for text, named in ("a " * 2**20, "apart from its images"), ("[" * 2**11, "brackets"):
+        message.messages[1].parts[1].text = text
+        with pytest.raises(InvalidRequestError, match=named):
+            grpc_parsing.load(pb.ChatRequest, message.SerializeToString())

@@ -3,6 +3,7 @@
 import { Refusal, call, keepKey, storedKey } from "./api.js";
 import { chart } from "./charts.js";
 import { $, setText } from "./dom.js";
+import { offerImages } from "./images.js";
 import { Reading } from "./metrics.js";
 import { clearPassedError } from "./prompt.js";
 import { doubtWorkers, showBadge, showWorkers } from "./workers.js";
@@ -34,7 +35,8 @@ function describeTrouble(refusal, workers) {
 async function refresh() {
   const polledAt = performance.now();
   const signal = AbortSignal.timeout(TIMEOUT_MS);
-  const [info, text, refusal] = await Promise.all([
+  const [models, info, text, refusal] = await Promise.all([
+    call("v1/models", { signal }).then((response) => response.json()),
     call("cluster_info", { signal }).then((response) => response.json()),
     call("metrics", { signal }).then((response) => response.text()),
     call("health", { signal }).then(() => "", (error) => (error instanceof Refusal ? error.message : Promise.reject(error))),
@@ -44,6 +46,7 @@ async function refresh() {
   clearPassedError(polledAt, !refusal && info.state === "serving");
   setText($("model"), reading.samples("weights_info")[0].labels.model_name);
   setText($("weights"), `weights ${info.weights_version}`);
+  offerImages(models.data[0].takes_images && models.data[0].has_chat_template);
   showWorkers(info.workers);
   chart(reading);
 }

@@ -2,6 +2,7 @@
 
 import { Refusal, call, chunks } from "./api.js";
 import { $, html, seconds, track } from "./dom.js";
+import { imageParts } from "./images.js";
 
 const NO_ROUTER = "The router does not answer.";
 const ENDINGS = { stop: "the model ended its reply", length: "cut off at the token limit", abort: "aborted by the cluster" };
@@ -46,8 +47,10 @@ export function clearPassedError(polledAt, isServing) {
 async function request(signal) {
   const [model] = (await (await call("v1/models", { signal })).json()).data;
   const text = $("prompt").value;
+  const images = await imageParts();
+  const content = images.length ? [...images, { type: "text", text }] : text;
   const body = JSON.stringify({
-    ...(model.has_chat_template ? { messages: [{ role: "user", content: text }] } : { prompt: text }),
+    ...(model.has_chat_template ? { messages: [{ role: "user", content }] } : { prompt: text }),
     max_tokens: $("max-tokens").valueAsNumber,
     temperature: $("temperature").valueAsNumber,
     stream: true,
