@@ -34,8 +34,8 @@ class Offsets(NamedTuple):
 
 
 class ImageRows(NamedTuple):
-    rows: np.ndarray  # [image tokens]
-    embeddings: np.ndarray  # [image tokens, the stage's levels, size]
+    rows: np.ndarray  # [image tokens] of int64
+    embeddings: np.ndarray  # [image tokens, the stage's levels, size] of float32
 
 
 def has_images(chunks: list[Chunk]) -> bool:
@@ -73,7 +73,7 @@ def image_rows_of(chunks: list[Chunk]) -> ImageRows | None:
     pairs = zip(chunks, _first_rows(chunks), strict=True)
     found = [(first + chunk.images.places, chunk.images.embeddings) for chunk, first in pairs if chunk.images]
     rows, embeddings = zip(*found, strict=True)
-    return ImageRows(np.concatenate(rows), np.concatenate(embeddings))
+    return ImageRows(np.concatenate(rows, dtype=np.int64), np.concatenate(embeddings, dtype=np.float32))
 
 
 def _first_rows(chunks: list[Chunk]) -> list[int]:

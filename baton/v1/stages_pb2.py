@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/v1/stages.proto\x12\x08\x62\x61ton.v1\"-\n\tStageRows\x12\x10\n\x08num_rows\x18\x01 \x01(\x05\x12\x0e\n\x06values\x18\x02 \x01(\x0c\">\n\tStageStep\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\x12#\n\x06hidden\x18\x02 \x01(\x0b\x32\x13.baton.v1.StageRows\"A\n\x0bStageBlocks\x12\r\n\x05\x63\x61\x63he\x18\x01 \x01(\x05\x12\x11\n\tblock_ids\x18\x02 \x03(\x05\x12\x10\n\x08\x63ontents\x18\x03 \x01(\x0c\"<\n\tStageTaps\x12\r\n\x05\x63\x61\x63he\x18\x01 \x01(\x05\x12\x11\n\tblock_ids\x18\x02 \x03(\x05\x12\r\n\x05slots\x18\x03 \x03(\x05\"\x1e\n\nStageBytes\x12\x10\n\x08\x63ontents\x18\x01 \x01(\x0c\x32\xf6\x01\n\rPipelineStage\x12\x38\n\x08RunSteps\x12\x13.baton.v1.StageStep\x1a\x13.baton.v1.StageRows(\x01\x30\x01\x12\x39\n\nReadBlocks\x12\x15.baton.v1.StageBlocks\x1a\x14.baton.v1.StageBytes\x12:\n\x0bWriteBlocks\x12\x15.baton.v1.StageBlocks\x1a\x14.baton.v1.StageBytes\x12\x34\n\x08ReadTaps\x12\x13.baton.v1.StageTaps\x1a\x13.baton.v1.StageRowsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/v1/stages.proto\x12\x08\x62\x61ton.v1\"-\n\tStageRows\x12\x10\n\x08num_rows\x18\x01 \x01(\x05\x12\x0e\n\x06values\x18\x02 \x01(\x0c\"g\n\tStageStep\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\x12#\n\x06hidden\x18\x02 \x01(\x0b\x32\x13.baton.v1.StageRows\x12\'\n\nembeddings\x18\x03 \x01(\x0b\x32\x13.baton.v1.StageRows\"A\n\x0bStageBlocks\x12\r\n\x05\x63\x61\x63he\x18\x01 \x01(\x05\x12\x11\n\tblock_ids\x18\x02 \x03(\x05\x12\x10\n\x08\x63ontents\x18\x03 \x01(\x0c\"<\n\tStageTaps\x12\r\n\x05\x63\x61\x63he\x18\x01 \x01(\x05\x12\x11\n\tblock_ids\x18\x02 \x03(\x05\x12\r\n\x05slots\x18\x03 \x03(\x05\"\x1e\n\nStageBytes\x12\x10\n\x08\x63ontents\x18\x01 \x01(\x0c\x32\xf6\x01\n\rPipelineStage\x12\x38\n\x08RunSteps\x12\x13.baton.v1.StageStep\x1a\x13.baton.v1.StageRows(\x01\x30\x01\x12\x39\n\nReadBlocks\x12\x15.baton.v1.StageBlocks\x1a\x14.baton.v1.StageBytes\x12:\n\x0bWriteBlocks\x12\x15.baton.v1.StageBlocks\x1a\x14.baton.v1.StageBytes\x12\x34\n\x08ReadTaps\x12\x13.baton.v1.StageTaps\x1a\x13.baton.v1.StageRowsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,13 +24,13 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STAGEROWS']._serialized_start=35
   _globals['_STAGEROWS']._serialized_end=80
   _globals['_STAGESTEP']._serialized_start=82
-  _globals['_STAGESTEP']._serialized_end=144
-  _globals['_STAGEBLOCKS']._serialized_start=146
-  _globals['_STAGEBLOCKS']._serialized_end=211
-  _globals['_STAGETAPS']._serialized_start=213
-  _globals['_STAGETAPS']._serialized_end=273
-  _globals['_STAGEBYTES']._serialized_start=275
-  _globals['_STAGEBYTES']._serialized_end=305
-  _globals['_PIPELINESTAGE']._serialized_start=308
-  _globals['_PIPELINESTAGE']._serialized_end=554
+  _globals['_STAGESTEP']._serialized_end=185
+  _globals['_STAGEBLOCKS']._serialized_start=187
+  _globals['_STAGEBLOCKS']._serialized_end=252
+  _globals['_STAGETAPS']._serialized_start=254
+  _globals['_STAGETAPS']._serialized_end=314
+  _globals['_STAGEBYTES']._serialized_start=316
+  _globals['_STAGEBYTES']._serialized_end=346
+  _globals['_PIPELINESTAGE']._serialized_start=349
+  _globals['_PIPELINESTAGE']._serialized_end=595
 # @@protoc_insertion_point(module_scope)

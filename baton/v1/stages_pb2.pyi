@@ -14,12 +14,14 @@ class StageRows(_message.Message):
     def __init__(self, num_rows: _Optional[int] = ..., values: _Optional[bytes] = ...) -> None: ...
 
 class StageStep(_message.Message):
-    __slots__ = ("plan", "hidden")
+    __slots__ = ("plan", "hidden", "embeddings")
     PLAN_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     plan: bytes
     hidden: StageRows
-    def __init__(self, plan: _Optional[bytes] = ..., hidden: _Optional[_Union[StageRows, _Mapping]] = ...) -> None: ...
+    embeddings: StageRows
+    def __init__(self, plan: _Optional[bytes] = ..., hidden: _Optional[_Union[StageRows, _Mapping]] = ..., embeddings: _Optional[_Union[StageRows, _Mapping]] = ...) -> None: ...
 
 class StageBlocks(_message.Message):
     __slots__ = ("cache", "block_ids", "contents")

@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from baton.engine.torch.kernels import cuda
-from baton.engine.torch.kernels.batch import Batch, Paging, pack
+from baton.engine.torch.kernels.batch import NO_OFFSETS, Batch, Paging, pack
 from baton.engine.torch.kernels.cuda import limits, sampling
 from baton.engine.torch.kernels.cuda.linear import products, sliced
 from baton.engine.torch.kernels.cuda.mixers import attention
@@ -156,6 +156,17 @@ def call_other_heads(dtype=torch.float16):
                 torch.empty(num_rows, num_vectors * head_dim).bfloat16(), heads, cache, batch
             )
             cuda.attend(queries, cache, batch, 2**30, 0.1, torch.empty(num_rows, num_heads, value_dim).bfloat16())
+
+
+def call_attention_to_whole_tiles():
+    """As Gemma 3's 27B and 4B do, and Gemma 4's windows."""
+    packed, sizes = pack([], [Paging(16, 16)], 1, offsets=NO_OFFSETS)
+    (batch,) = Batch.views(torch.from_numpy(packed), sizes, 8192)
+    for num_heads, num_kv_heads, head_dim in [(32, 16, 128), (8, 4, 256)]:
+        cache = torch.empty(1, num_kv_heads, 2, 16, head_dim, dtype=torch.float16)
+        for num_rows in (1, 512):
+            queries = torch.empty(num_rows, num_heads, head_dim, dtype=cache.dtype)
+            cuda.attend(queries, cache, batch, 1024, 0.1, queries.bfloat16(), num_ahead=batch.num_ahead)
 
 
 def call_streams_and_their_experts(batch, size=7168, num_experts=384):
@@ -297,6 +308,7 @@ if __name__ == "__main__":
         "recurrent": call_recurrent_kernels,
         "formats": call_other_formats,
         "heads": call_other_heads,
+        "tiles": call_attention_to_whole_tiles,
         "indexed": call_indexed_attention,
     }
     kernels = compile_for(*map(int, sys.argv[1:3]), others[sys.argv[3]] if sys.argv[3:] else call_every_kernel)

@@ -70,12 +70,13 @@ class ImagePrompt:
         return runner.to_host(runner.forward([self.chunk(0, length, self.tables_in(runner), length)]))
 
 
-def check_same_bits_in_any_chunks(runner, model, prompt, expected, chunk_sizes, seed=0):
+def check_same_bits_in_any_chunks(runner, prompt, expected, chunk_sizes, seed=0):
     """The prompt shares its steps with plain text, and its last tokens are decoded one by one.
 
     Where a chunk must end with its tile, the next one starts inside that tile again, as after a hit in the cache.
     """
     rng = random.Random(seed)
+    model = runner.weights.model.architecture
     length = len(prompt.token_ids)
     shuffled = [rng.sample(range(cache.num_blocks), cache.num_blocks) for cache in runner.caches]
     other = Chunk([5, 6, 7], 0, [blocks[-1:] for blocks in shuffled], 1)

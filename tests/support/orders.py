@@ -40,14 +40,14 @@ def norm_of_a_branch(next_norm=_GAINS, num_addends=1):
     cuda.add_and_norm(_floats(4, 5376), Parts(_floats(num_addends, 4, 5376), _GAINS), next_norm, torch.float16)
 
 
-def attention(degree, num_rows):
+def attention(degree, num_rows, num_ahead=None):
     """Of 40 heads over 4 KV heads, so that 8 ranks each have half of a KV head's queries."""
     num_heads, num_kv_heads = 40 // degree, max(4 // degree, 1)
     qkv = _halves(num_rows, (num_heads + 2 * num_kv_heads) * 128)
     cache = _halves(1, num_kv_heads, 2, 16, 128)
     cuda.head_squares(qkv, num_heads + num_kv_heads, 128)
     queries = cuda.rotate_and_cache(qkv, Heads(_GAINS, _ANGLES), cache, _batch())
-    cuda.attend(queries, cache, _batch(), 4096, 0.1, queries)
+    cuda.attend(queries, cache, _batch(), 4096, 0.1, queries, num_ahead=num_ahead)
 
 
 def latent_attention(degree):
@@ -87,6 +87,13 @@ CASES = {
     },
     "attention of few rows": at_each_degree(attention, num_rows=1),
     "attention of many rows": at_each_degree(attention, num_rows=64),
+    **{
+        f"attention of {num_rows} rows, with and without images": {
+            "causal": partial(attention, 1, num_rows),
+            "to whole tiles": partial(attention, 1, num_rows, num_ahead=torch.empty(num_rows, dtype=torch.int32)),
+        }
+        for num_rows in (1, 64)
+    },
     "latent attention": at_each_degree(latent_attention),
     "compressed attention": at_each_degree(compressed_attention),
     **{

@@ -215,11 +215,13 @@ def attend(
     sinks: Tensor | None = None,
     kv_scales: Tensor | None = None,
     chosen: Tensor | None = None,
+    num_ahead: Tensor | None = None,
 ) -> None:
     _, num_kv_heads, _, block_size, head_dim = cache.shape
     for first_row, num_tokens, first_position, table in batch.spans.tolist():
         for row, position in enumerate(range(first_position, first_position + num_tokens), first_row):
-            seen = torch.arange(max(position + 1 - window, 0), position + 1, device=cache.device)
+            last = position if num_ahead is None else position + int(num_ahead[row])
+            seen = torch.arange(max(position + 1 - window, 0), last + 1, device=cache.device)
             if chosen is not None:
                 seen = chosen[row, : position + 1].long()
             kept = cache[batch.tables[table + seen // block_size], :, :, seen % block_size].float().permute(2, 1, 0, 3)

@@ -4,7 +4,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import MagicMock, Mock, patch
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from baton.engine.kv.transfer import Received
 from baton.engine.parts import DeviceParts
 from baton.engine.pipeline.local import ChildStages
 from baton.engine.pipeline.server import StageServer
-from baton.engine.torch.rank import RunnerSpec
+from baton.engine.torch.rank import Rank, RunnerSpec
 from baton.engine.torch.runner import TorchRunner
 from baton.models.formats.dtypes import numpy_dtype
 from baton.models.stages import Stage
@@ -148,3 +148,28 @@ class _ChildThreads:
 def ranks_in_threads():
     """Within the block, a new runner's other ranks are threads. They still meet through gloo."""
     return patch("baton.engine.torch.runner.Children", _ChildThreads)
+
+
+def stand_in_for_graphs(monkeypatch):
+    """Give new runners graphs of 1, 4 and 32 rows. Return a list that gets the rows of each replay.
+
+    The stand-in for a graph repeats the last call on the same buffers, as a real one does.
+    """
+    calls = []
+    replays = []
+    compute = Rank._compute
+
+    class Graph(Mock):
+        def capture_end(self):
+            self.call = calls[-1]
+
+        def replay(self):
+            replays.append(self.call[2].num_rows)
+            compute(*self.call)
+
+    monkeypatch.setattr(Rank, "_compute", lambda *arguments: calls.append(arguments) or compute(*arguments))
+    monkeypatch.setattr(RunnerSpec, "graph_rows", (1, 4, 32))
+    for name in ("graph_pool_handle", "Stream", "stream", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    return replays

@@ -26,7 +26,7 @@ from baton.engine.core.tables import BlockCopy
 from baton.engine.kv.transfer import KvMover
 from baton.engine.parts import DeviceParts
 from baton.engine.pipeline.blocks import CachePart, LocalPool, RemotePool, StagePool, StagesMover
-from baton.engine.pipeline.steps import from_message, pack_plan, run_plan
+from baton.engine.pipeline.steps import from_message, pack_steps, run_step
 from baton.engine.runner import Chunk, Commit, Fence, Rows
 from baton.errors import TransferError
 from baton.models.caches import caches_of
@@ -44,7 +44,8 @@ T = TypeVar("T")
 # A channel pings every 10 s, and would by default wait a minute for the answer of a frozen stage.
 _PATIENCE = [("grpc.http2.ping_timeout_ms", 20_000)]
 
-Inbox = SimpleQueue[StageStep | None]  # None says that no step will come
+# An entry is one step's messages, for this stage and for each later one. None says that no step will come.
+Inbox = SimpleQueue[list[StageStep] | None]
 
 
 class PipelineRunner:
@@ -67,6 +68,7 @@ class PipelineRunner:
         self.caches = caches_of(model, config)
         self._cache_indices = [stage.cache_indices(model, self.caches) for stage in stages]
         self._layers = [[stage.layers(model, cache) for cache in self.caches] for stage in stages]
+        self._image_levels = [stage.image_levels(model) for stage in stages]
         self.movers = [self._mover(index, config, last.movers) for index in range(len(self.caches))]
 
         self._progress = threading.Condition()  # guards the next five
@@ -113,17 +115,17 @@ class PipelineRunner:
             self._copies.append(BlockCopy(cache, source, target))
 
     def send(self, chunks: list[Chunk]) -> None:
-        self._inboxes[0].put(StageStep(plan=pack_plan(self._copies, chunks)))
+        self._inboxes[0].put(pack_steps(self._copies, chunks, self._image_levels))
         with self._progress:
             self._copies = []
             self._num_sent += 1
 
     def finish(self) -> Rows:
-        step = None if self._loss else self._inboxes[-1].get()
-        if step is None:
+        steps = None if self._loss else self._inboxes[-1].get()
+        if steps is None:
             raise WorkerLost(str(self._loss))
         try:
-            logits = run_plan(self._last, self._cache_indices[-1], step.plan, step.hidden)
+            logits = run_step(self._last, self._cache_indices[-1], steps[0])
         except Exception as error:
             raise WorkerLost(f"the last stage failed: {error!r}") from error
         with self._progress:
@@ -230,17 +232,20 @@ class PipelineRunner:
 
     def _relay(self, index: int) -> None:
         """Keep the call to an earlier stage, and pass each result on."""
-        plans: deque[bytes] = deque()  # of the steps that the stage has been given
+        waiting: deque[list[StageStep]] = deque()  # the later stages' messages of each step that is under way here
 
         def take() -> StageStep | None:
-            if step := self._inboxes[index].get():
-                plans.append(step.plan)
-            return step
+            if (steps := self._inboxes[index].get()) is None:
+                return None
+            waiting.append(steps[1:])
+            return steps[0]
 
         reason = "it has ended its call"
         try:
             for hidden in self._stubs[index].RunSteps(iter(take, None)):
-                self._inboxes[index + 1].put(StageStep(plan=plans.popleft(), hidden=hidden))
+                later = waiting.popleft()
+                later[0].hidden.CopyFrom(hidden)
+                self._inboxes[index + 1].put(later)
         except grpc.RpcError as error:
             reason = str(error.details())
         except Exception as error:  # such as that of a channel that was closed before the call began

@@ -12,7 +12,7 @@ from baton.config import EngineConfig
 from baton.engine.arithmetic import arithmetic_of
 from baton.engine.parts import DeviceParts
 from baton.engine.pipeline.blocks import LocalPool
-from baton.engine.pipeline.steps import run_plan, to_message
+from baton.engine.pipeline.steps import run_step, to_message
 from baton.engine.runner import Commit, StageRunner
 from baton.engine.stage_loading import load_stage
 from baton.errors import BatonError
@@ -81,7 +81,7 @@ class StageService(services.PipelineStageServicer):
 
     def _compute(self, step: pb.StageStep) -> pb.StageRows:
         try:
-            return to_message(run_plan(self._runner, self._cache_indices, step.plan, step.hidden))
+            return to_message(run_step(self._runner, self._cache_indices, step))
         except BaseException as error:  # a lost rank raises no `Exception`, and would end the event loop
             logger.exception("a step failed")
             raise BatonError(f"a step failed: {error!r}") from None

@@ -19,6 +19,7 @@ from baton.engine.torch.parts.attention import RankAttention
 from baton.engine.torch.parts.beside import RankBeside
 from baton.engine.torch.parts.compressed import RankCompressedAttention
 from baton.engine.torch.parts.context import LayerContext, normed
+from baton.engine.torch.parts.images import AxisRopes, StepImages
 from baton.engine.torch.parts.latent import RankLatentAttention
 from baton.engine.torch.parts.mlps import RankExperts, RankMlp
 from baton.engine.torch.parts.recurrent import RankRecurrent
@@ -36,6 +37,7 @@ from baton.models.architecture import (
     Mamba2,
     Mlp,
     Norm,
+    parts_of,
 )
 from baton.models.caches import place_of, taps_in
 from baton.models.stages import Stage
@@ -127,6 +129,9 @@ class Decoder:
         self._norm = share.gains(model.norm) if stage.is_last else None
         self.fusion = _Fusion(model.fusion, share, kernels, share.like.dtype) if model.fusion else None
         self._taps = {tap.branch: place_of(tap, share.caches) for tap in model.taps if tap in taps_in(share.caches)}
+        self._deep_levels = stage.deep_levels(model)
+        ropes = {each.rope for each in parts_of(model.branches, Attention) if each.rope.axes}
+        self._axis_ropes = AxisRopes(ropes, share) if ropes else None
         self.adapters: AdapterSlots | None = None
         self._width = -(-model.head.features // self._degree)  # a gather needs equal parts
         self._tokens = slice(share.shard.rank * self._width, (share.shard.rank + 1) * self._width)
@@ -166,27 +171,37 @@ class Decoder:
         group: RankGroup | Alone,
         out: Tensor,
         given: Tensor | None = None,
+        images: StepImages | None = None,
     ) -> None:
         """Fill `out` with logits, or with the residual stream if another stage follows.
 
         A later stage is `given` the residual stream, on rank 0. A drafting head is `given` a state for each row, and
-        leaves those of its outputs at the start of it.
+        leaves those of its outputs at the start of it. Only rank 0 has the values of the `images`' embeddings.
         """
         kernels = self._kernels
         if self._stage.is_first:  # only rank 0 knows the tokens that have just been drawn
             batches = [batches[0]._replace(token_ids=group.gather(batches[0].token_ids)[0]), *batches[1:]]
+        if images:
+            group.broadcast(images.embeddings)
         batch = batches[0]
         rows = RowShare(group, len(batch.token_ids), self._model.hidden_size)
-        step = LayerContext(kernels, batches, pools, rows, self._share.num_addends, self.adapters, chosen=[])
+        angles = self._axis_ropes.angles_of(batch) if self._axis_ropes else None
+        step = LayerContext(
+            kernels, batches, pools, rows, self._share.num_addends, self.adapters, chosen=[], row_angles=angles
+        )
         hidden = self.new_stream(rows.num_own)
         residual = (Streams if self._model.merge else Residual)(kernels, hidden, self._share.like.dtype)
-        parts, first_inputs = self._start(batch, rows, given)
+        parts, first_inputs = self._start(batch, rows, given, images)
         for index, branch in self._branches.items():
-            inputs = rows.whole(residual.read(parts, branch.streams, branch.before))
+            inputs = residual.read(parts, branch.streams, branch.before)
             self._keep_tap(step, index, hidden)
-            inputs = inputs if index or first_inputs is None else first_inputs
+            if features := self._deep_features(index, rows, images):
+                inputs = residual.read(features, branch.streams, branch.before)
+            inputs = rows.whole(inputs) if index or first_inputs is None else first_inputs
             parts = branch.forward(inputs, hidden, step)
         inputs = residual.finish(parts, self._merge, self._norm)
+        if features := self._deep_features(len(self._model.branches), rows, images):
+            inputs = residual.finish(features, self._merge, self._norm)
         self._keep_tap(step, len(self._model.branches), hidden)
         if self._head is None:
             out.copy_(rows.whole(hidden))
@@ -203,16 +218,26 @@ class Decoder:
         if self._model.logit_cap:
             kernels.cap_logits(out, self._model.logit_cap)
 
-    def _start(self, batch: Batch, rows: RowShare, given: Tensor | None) -> tuple[Parts, Tensor | None]:
+    def _start(
+        self, batch: Batch, rows: RowShare, given: Tensor | None, images: StepImages | None
+    ) -> tuple[Parts, Tensor | None]:
         """Return what the residual stream starts as, and the first branch's inputs unless it makes them from that."""
         if self._embedding is None:
             assert given is not None
             return Parts(rows.own(rows.group.broadcast(given))[None]), None
         start = self._embedding.index_select(0, batch.token_ids)
+        if images:  # only the tokens' own embeddings are scaled. The product is the one that the kernel would take
+            return Parts(rows.own(images.placed_in(start.float() * self._model.embedding_scale, level=0))[None]), None
         first_inputs = None
         if self.fusion and given is not None:
             start, first_inputs = self.fusion.forward(start, given[: len(start)])
         return Parts(rows.own(start)[None], scale=float(self._model.embedding_scale)), first_inputs
+
+    def _deep_features(self, branch: int, rows: RowShare, images: StepImages | None) -> Parts | None:
+        """Return what the images add before a branch, if anything. Rows of text get zeros, which change no bit."""
+        if images is None or branch not in self._deep_levels:
+            return None
+        return Parts(rows.own(images.placed_in(self.new_stream(rows.num_rows), self._deep_levels[branch]))[None])
 
     def _keep_tap(self, step: LayerContext, branch: int, hidden: Tensor) -> None:
         if branch in self._taps:

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from baton.config import EngineConfig
-from baton.engine.runner import GRAPH_ROWS, MAX_HEAD_ROWS, Rows
+from baton.engine.image_rows import offsets_of, reads_offsets
+from baton.engine.runner import GRAPH_ROWS, MAX_HEAD_ROWS, Chunk, Rows
 from baton.engine.torch.adapters import AdapterSlots
 from baton.engine.torch.decoder import Decoder
 from baton.engine.torch.gpu.driver import DeviceMemory
 from baton.engine.torch.gpu.pinned import upload
 from baton.engine.torch.group import Alone, RankGroup, uses_nccl
-from baton.engine.torch.kernels.batch import Batch, BatchShape, Paging, max_packed_length, pack
+from baton.engine.torch.kernels.batch import NO_OFFSETS, Batch, BatchShape, Paging, max_packed_length, pack
+from baton.engine.torch.parts.images import StepImages
 from baton.engine.torch.share import Share
 from baton.errors import StartupError
 from baton.models.adapters import Adapter
@@ -74,6 +76,20 @@ class RunnerSpec:
     @cached_property
     def pagings(self) -> list[Paging]:
         return [Paging.of(cache, len(self.devices)) for cache in self.caches]
+
+    @cached_property
+    def image_levels(self) -> list[int]:
+        """Return the levels of images' embeddings that its stage takes. A drafter reads images as plain ids."""
+        model = self.model.architecture
+        return self.stage.image_levels(model) if model.tower and not self.is_draft else []
+
+    def pack(
+        self, chunks: list[Chunk], padded_rows: int | None, has_trees: bool = False, adapters: Sequence[str | None] = ()
+    ) -> tuple[np.ndarray, BatchShape]:
+        """Pack a step for this model. If the model reads offsets, every step has them."""
+        model = self.model.architecture
+        offsets = (offsets_of(chunks, model) or NO_OFFSETS) if reads_offsets(model) else None
+        return pack(chunks, self.pagings, padded_rows, has_trees=has_trees, adapters=adapters, offsets=offsets)
 
     def pool_shape(self, index: int) -> tuple[int, ...]:
         """Of one cache on one rank."""
@@ -165,7 +181,7 @@ class Rank:
         ]
         for done, (num_rows, has_trees, num_adapters) in enumerate(kinds):
             progress("compiling kernels", done, len(kinds))
-            padding, shape = pack([], self._spec.pagings, num_rows, has_trees, [None] * num_adapters)
+            padding, shape = self._spec.pack([], num_rows, has_trees, [None] * num_adapters)
             upload(padding, self.device, self._packed)
             self._compute(self._packed, shape, self._out[:num_rows], self._hidden)
             torch.cuda.synchronize()
@@ -175,23 +191,29 @@ class Rank:
                 self._compute(self._packed, shape, self._out[:num_rows], self._hidden)
                 graph.capture_end()
         self._compile_large_steps(counts[-1])
+        if self._spec.image_levels:  # their float32 rows take kernels of their own
+            self.step(*self._spec.pack([], padded_rows=1), image_rows=np.zeros(1, np.int64))
         progress("compiling kernels", len(kinds), len(kinds))
 
     def step(
         self,
         packed: np.ndarray,
         shape: BatchShape,
+        image_rows: np.ndarray | None = None,
         drawn: Sequence[Rows] = (),
         unread: np.ndarray | None = None,
         hidden: np.ndarray | None = None,
+        embeddings: np.ndarray | None = None,
     ) -> Tensor:
         """Launch a step, and return its logits or the next stage's stream. On a GPU they are not there yet.
 
-        Only rank 0 has the `drawn` ids, the `unread_rows` that take their tokens from them, and the `hidden` stream of
-        the stage before.
+        Only rank 0 has the `drawn` ids, the `unread_rows` that take their tokens from them, the `hidden` stream of the
+        stage before, and the `embeddings` of the `image_rows`. A step with those replays no graph, since the graphs
+        would then spend time on images in every step.
         """
         self._bind()
-        graph = self._graphs.get(shape)
+        images = None if image_rows is None else self._upload_images(image_rows, embeddings)
+        graph = None if images else self._graphs.get(shape)
         on_device = upload(packed, self.device, self._packed if graph else None)
         if unread is not None and unread.size:
             rows, draws = upload(unread, self.device)
@@ -204,7 +226,7 @@ class Rank:
             graph.replay()
             return self._out
         out = self._new_out(shape.num_rows, shape.num_outputs)
-        self._compute(on_device, shape, out, given)
+        self._compute(on_device, shape, out, given, images)
         return out
 
     def copy_block(self, cache: int, source: int, target: int) -> None:
@@ -237,7 +259,7 @@ class Rank:
         while num_rows < most:
             num_rows = min(2 * num_rows, most)
             for num_adapters in sorted({0, self._spec.num_adapters}):
-                padding, shape = pack([], self._spec.pagings, num_rows, adapters=[None] * num_adapters)
+                padding, shape = self._spec.pack([], num_rows, adapters=[None] * num_adapters)
                 self._compute(
                     upload(padding, self.device), shape, self._new_out(num_rows, 0), self._new_hidden(num_rows)
                 )
@@ -247,6 +269,17 @@ class Rank:
         self._memories.append(memory := DeviceMemory(self.device.index, self._spec.pool_bytes(index)))
         return self._spec.as_pools(index, torch.as_tensor(memory, device=self.device))[0]
 
+    def _upload_images(self, rows: np.ndarray, embeddings: np.ndarray | None) -> StepImages:
+        """A rank without the embeddings makes room for those of rank 0."""
+        levels = self._spec.image_levels
+        shape = len(rows), len(levels), self._spec.model.architecture.hidden_size
+        if embeddings is None:
+            on_device = torch.zeros(shape, dtype=torch.float32, device=self.device)
+        else:
+            assert embeddings.shape == shape
+            on_device = upload(embeddings, self.device)
+        return StepImages(upload(rows, self.device), on_device, levels)
+
     def _new_hidden(self, num_rows: int) -> Tensor | None:
         """Return room for what the stage before hands on, if there is such a stage."""
         return None if self._spec.stage.is_first else self.decoder.new_stream(num_rows)
@@ -254,7 +287,9 @@ class Rank:
     def _new_out(self, num_rows: int, num_outputs: int) -> Tensor:
         return self.decoder.new_logits(num_outputs) if self._spec.stage.is_last else self.decoder.new_stream(num_rows)
 
-    def _compute(self, packed: Tensor, shape: BatchShape, out: Tensor, hidden: Tensor | None) -> None:
+    def _compute(
+        self, packed: Tensor, shape: BatchShape, out: Tensor, hidden: Tensor | None, images: StepImages | None = None
+    ) -> None:
         batches = Batch.views(packed, shape, self._max_positions)
         given = self.states if hidden is None else hidden[: shape.num_rows]
-        self.decoder.forward(batches, self.pools, self.group or Alone(), out, given)
+        self.decoder.forward(batches, self.pools, self.group or Alone(), out, given, images)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from baton.engine.children import Children, WorkerLost
+from baton.engine.image_rows import image_rows_of
 from baton.engine.runner import Chunk, Commit, Fence, Rows
 from baton.engine.torch.gpu.pinned import download, release_cached_memory, upload
-from baton.engine.torch.kernels.batch import pack, unread_rows
+from baton.engine.torch.kernels.batch import unread_rows
 from baton.engine.torch.rank import Rank, RunnerSpec
 from baton.errors import StartupError
 from baton.models.description import ModelDescription, Progress
@@ -137,8 +138,10 @@ class TorchRunner:
         num_rows = sum(len(chunk.token_ids) for chunk in chunks)
         padded = next((size for size in self.spec.graph_rows if size >= num_rows), None)
         adapters = self._adapters if any(chunk.adapter for chunk in chunks) else ()
-        packed = pack(chunks, self.spec.pagings, padded, adapters=adapters)
-        out: Tensor = self._everywhere("step", *packed, **only_here)
+        packed = self.spec.pack(chunks, padded, adapters=adapters)
+        images = image_rows_of(chunks) if self.spec.image_levels else None
+        image_rows, embeddings = images or (None, None)
+        out: Tensor = self._everywhere("step", *packed, image_rows, embeddings=embeddings, **only_here)
         return out[: sum(chunk.num_outputs for chunk in chunks) if self.spec.stage.is_last else num_rows]
 
     def _load(self, progress: Progress) -> None:

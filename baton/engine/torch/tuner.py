@@ -8,7 +8,6 @@ import torch
 
 from baton.config import EngineConfig
 from baton.engine.runner import GRAPH_ROWS, Chunk
-from baton.engine.torch.kernels.batch import pack
 from baton.engine.torch.kernels.cuda.tuning import Finding, Timer, tuning
 from baton.engine.torch.rank import Rank, RunnerSpec
 from baton.models.architecture import Linear, Stack, Vector, changed
@@ -62,5 +61,5 @@ def examine(
             if num_rows <= GRAPH_ROWS[-1]:
                 chunks = [Chunk([token_ids[row]], num_known, tables(row, num_known + 1), 1) for row in range(num_rows)]
             num_found = len(tuner.findings)
-            rank.step(*pack(chunks, spec.pagings, None))
+            rank.step(*spec.pack(chunks, None))
             yield from list(tuner.findings.items())[num_found:]

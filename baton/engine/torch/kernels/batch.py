@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from baton.engine.image_rows import NUM_AXES, Offsets
 from baton.engine.runner import Chunk, slot_copies
 from baton.models.architecture import CompressedAttention, Compressor, LatentAttention, Tap, Unpooled
 from baton.models.caches import NO_BLOCK, Cache
@@ -17,6 +18,7 @@ from baton.models.tensors.sharding import Shard
 ATTENTION_ROWS = 64  # pairs of a token and a query head that share one pass over the keys
 LATENT_ROWS = 16  # the same over latents, whose outputs take several times the registers
 NO_SLOT = NO_BLOCK
+NO_OFFSETS = Offsets.of_text(num_rows=0)
 
 
 class Paging(NamedTuple):
@@ -61,6 +63,7 @@ class BatchShape(NamedTuple):
     num_spans: tuple[int, ...]  # by cache
     num_copies: int = 0  # in each cache
     num_adapters: int = 0  # the slots for them, if any row has one
+    has_offsets: bool = False  # in every step of a model that reads them, so that its graphs need no second kind
 
 
 class Batch(NamedTuple):
@@ -79,6 +82,9 @@ class Batch(NamedTuple):
     copies: torch.Tensor  # [copies, the fields of a `SlotCopy`]
     adapted: torch.Tensor  # [adapters, rows]: each one's rows
     adapted_counts: torch.Tensor  # [adapters]: how many of those there are
+    # The next two are the rows' `Offsets`. They have no rows unless the shape `has_offsets`.
+    rope_offsets: torch.Tensor  # [rows, axes]
+    num_ahead: torch.Tensor  # [rows]
     tables: torch.Tensor  # each sequence's block ids
     max_positions: int  # that any sequence can have
 
@@ -89,8 +95,9 @@ class Batch(NamedTuple):
         for length in _lengths(shape):
             sections.append(packed[start : start + length])
             start += _aligned(length)
-        token_ids, positions, outputs, num_tokens, *others, adapted, counts = sections
-        rest = adapted.view(shape.num_adapters, shape.num_rows), counts, packed[start:], max_positions
+        token_ids, positions, outputs, num_tokens, *others, adapted, counts, rope_offsets, num_ahead = sections
+        adapted = adapted.view(shape.num_adapters, shape.num_rows)
+        rest = adapted, counts, rope_offsets.view(-1, NUM_AXES), num_ahead, packed[start:], max_positions
         return [
             cls(token_ids, positions, outputs, num_tokens, slots, spans.view(-1, 4), copies.view(-1, 4), *rest)
             for slots, spans, copies in zip(others[0::3], others[1::3], others[2::3], strict=True)
@@ -103,11 +110,12 @@ def pack(
     padded_rows: int | None,
     has_trees: bool = False,
     adapters: Sequence[str | None] = (),
+    offsets: Offsets | None = None,
 ) -> tuple[np.ndarray, BatchShape]:
     """Return the fields of a step's batches as one array of int32, and their sizes.
 
     With `padded_rows`, every size is that. A step without trees has no copies, and launches nothing for them.
-    `adapters` has each slot's digest, if the step is to compute any.
+    `adapters` has each slot's digest, if the step is to compute any. Rows past those of `offsets` get zeros.
     """
     token_ids: list[int] = []
     positions: list[int] = []
@@ -131,7 +139,9 @@ def pack(
     num_copies = max(padded_rows or 0, len(copies) // 4) if copies or has_trees else 0
     num_rows = padded_rows or len(token_ids)
     sections += [(section, 0) for section in _pack_adapters(chunks, adapters, num_rows)]
-    shape = BatchShape(num_rows, padded_rows or len(outputs), tuple(num_spans), num_copies, len(adapters))
+    sections += [(each.ravel().tolist(), 0) for each in offsets or NO_OFFSETS]
+    num_outputs = padded_rows or len(outputs)
+    shape = BatchShape(num_rows, num_outputs, tuple(num_spans), num_copies, len(adapters), offsets is not None)
     values: list[int] = []
     for (section, padding), length in zip(sections, _lengths(shape), strict=True):
         values += section + [padding] * (_aligned(length) - len(section))
@@ -196,12 +206,14 @@ def _pack_adapters(chunks: list[Chunk], adapters: Sequence[str | None], num_rows
 
 
 def max_packed_length(num_rows: int, pagings: list[Paging], max_positions: int, num_adapters: int) -> int:
-    sections = _lengths(BatchShape(num_rows, num_rows, (num_rows,) * len(pagings), num_rows, num_adapters))
+    largest = BatchShape(num_rows, num_rows, (num_rows,) * len(pagings), num_rows, num_adapters, has_offsets=True)
+    sections = _lengths(largest)
     return sum(map(_aligned, sections)) + sum(num_rows * -(-max_positions // each.block_size) for each in pagings)
 
 
 def _lengths(shape: BatchShape) -> list[int]:
     by_cache = [length for count in shape.num_spans for length in (shape.num_rows, 4 * count, 4 * shape.num_copies)]
+    num_offset_rows = shape.num_rows if shape.has_offsets else 0
     return [
         shape.num_rows,
         shape.num_rows,
@@ -210,6 +222,8 @@ def _lengths(shape: BatchShape) -> list[int]:
         *by_cache,
         shape.num_adapters * shape.num_rows,
         shape.num_adapters,
+        NUM_AXES * num_offset_rows,
+        num_offset_rows,
     ]
 
 

@@ -261,10 +261,12 @@ class Kernels(Protocol):
         sinks: Tensor | None = None,
         kv_scales: Tensor | None = None,
         chosen: Tensor | None = None,
+        num_ahead: Tensor | None = None,
     ) -> None:
         """Each row attends to the last `window` positions up to its own. `out` is [rows, heads, a value or latent].
 
         With `chosen`, a row reads only the positions that `choose_entries` has listed. Each span must then be one row.
+        With `num_ahead`, each row also sees so many later positions. No row of a span sees further than the next.
         """
 
     def recur(

@@ -45,11 +45,23 @@ class RankAttention:
         if self._norm_is_wide:
             squares = kernels.head_squares(qkv, self._num_turned, self._part.head_dim)
             heads = heads._replace(squares=step.rows.group.gather(squares))
-        queries = kernels.rotate_and_cache(qkv, heads, cache, batch, self._divisors)
+        turning = batch
+        if step.row_angles and self._part.rope.axes:
+            heads = heads._replace(angles=step.row_angles.by_rope[self._part.rope])
+            turning = batch._replace(positions=step.row_angles.rows)
+        queries = kernels.rotate_and_cache(qkv, heads, cache, turning, self._divisors)
         kernels.copy_slots(cache, batch)
         attended = inputs.new_empty(*queries.shape[:2], self._part.value_dim)
         kernels.attend(
-            queries, cache, batch, self._part.window, self._part.scale, attended, self._sinks, self._kv_scales
+            queries,
+            cache,
+            batch,
+            window=self._part.window,
+            scale=self._part.scale,
+            out=attended,
+            sinks=self._sinks,
+            kv_scales=self._kv_scales,
+            num_ahead=batch.num_ahead if self._part.sees_whole_tile and len(batch.num_ahead) else None,
         )
         attended = attended.flatten(1)
         if self._gates:

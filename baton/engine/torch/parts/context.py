@@ -9,6 +9,7 @@ from baton.engine.torch.adapters import AdapterSlots, adapter_choices
 from baton.engine.torch.exchange import Exchange, RowShare
 from baton.engine.torch.kernels.batch import Batch
 from baton.engine.torch.kernels.interface import Choices, Gains, Kernels, Parts, Weight
+from baton.engine.torch.parts.images import RowAngles
 from baton.models.architecture import Activation, SquaredRelu
 
 
@@ -20,6 +21,7 @@ class LayerContext(NamedTuple):
     num_addends: int | None  # that this rank sends of each sum, unless it is alone
     adapters: AdapterSlots | None
     chosen: list[Tensor]  # what the last indexer has chosen, once there is one. Later layers may share it
+    row_angles: RowAngles | None = None  # only if the model's rope has axes
 
     def of_layer(self, cache: int, layer: int) -> tuple[Tensor, Batch]:
         return self.pools[cache][:, :, layer], self.batches[cache]

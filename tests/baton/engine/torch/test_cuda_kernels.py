@@ -21,6 +21,7 @@ from baton.engine.torch.routines import CudaRoutines
 from baton.models.architecture import Activation, Routing, SquaredRelu
 from baton.models.tensors.slices import tree_sum
 from tests.baton.engine.sampling.test_sampler import STRATEGIES, check_a_mixed_batch, filtered
+from tests.support import interpreted
 from tests.support import plain_kernels as plain
 from tests.support.quantized import around_every_fp8
 from tests.support.twins import TorchRoutines
@@ -279,6 +280,31 @@ def test_attend(dtype, head_dim, sharing, block_size, window, num_tokens):
     plain.attend(queries, cache, batch, window, head_dim**-0.5, twin, sinks, kv_scales)
     assert twin[:-1].isfinite().all()
     assert_close(ours[:-1], twin[:-1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [2**30, 9])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_tile_is_seen_whole_with_the_same_bits_from_any_start_and_however_segments_are_spread(monkeypatch, window):
+    """A tile of 24 tokens crosses a segment's edge, between two tokens of text on each side. Later slots are NaN."""
+    start, stop = attention.SEGMENT - 12, attention.SEGMENT + 16
+    kernels = cuda if DEVICE.type == "cuda" else interpreted
+    cache = torch.full((36, 1, 2, 16, 12), torch.nan, device=DEVICE)
+    cache[: stop // 16] = normal(stop // 16, 1, 2, 16, 12)
+    queries = normal(stop - start, 6, 12)
+    num_ahead = torch.tensor([0, 0, *reversed(range(24)), 0, 0], dtype=torch.int32, device=DEVICE)
+
+    def attended(kernels, first):
+        batch = batch_of([Chunk([0] * (stop - start - first), start + first, list(range(36)), 1)], 16, sharing=6)
+        out = torch.full_like(queries[first:], torch.nan)
+        kernels.attend(queries[first:], cache, batch, window, 0.3, out, num_ahead=num_ahead[first:])
+        return out
+
+    spread = attended(kernels, first=0)
+    assert spread.isfinite().all()
+    assert_close(spread, attended(plain, first=0))
+    monkeypatch.setattr(attention, "MAX_SPREAD_ROWS", 0)
+    assert torch.equal(attended(kernels, first=7), spread[7:])
 
 
 @pytest.mark.slow

@@ -1,20 +1,17 @@
 """The torch-level model on its plain kernels: against transformers, against itself, and over several ranks."""
 
 import random
-from unittest.mock import MagicMock, Mock
 
 import numpy as np
 import pytest
-import torch
 
 from baton.engine.runner import Chunk
 from baton.engine.torch import exchange
-from baton.engine.torch.rank import Rank, RunnerSpec
 from baton.models.hub import describe
 from baton.models.tensors.sharding import Shard, overlaps
 from tests.support.models import FAMILIES, load_reference, reference_logits, save_tiny_model
 from tests.support.runners import all_logits, check_same_bits_in_any_chunk_and_batch, in_stages, torch_runner
-from tests.support.torch_ranks import ranks_in_threads
+from tests.support.torch_ranks import ranks_in_threads, stand_in_for_graphs
 from tests.support.workloads import random_prompt
 
 TOKENS = random_prompt(random.Random(0), 150)
@@ -69,24 +66,7 @@ def test_four_processes_match_transformers_and_give_a_row_the_bits_of_one_in_any
     ],
 )
 def test_steps_that_are_padded_for_a_graph_give_the_same_bits(tmp_path, monkeypatch, family, kv_dtype, num_stages):
-    """The stand-in for a graph repeats the last call on the same buffers, as a real one does."""
-    calls = []
-    replays = []
-    compute = Rank._compute
-
-    class Graph(Mock):
-        def capture_end(self):
-            self.call = calls[-1]
-
-        def replay(self):
-            replays.append(self.call[2].num_rows)
-            compute(*self.call)
-
-    monkeypatch.setattr(Rank, "_compute", lambda *arguments: calls.append(arguments) or compute(*arguments))
-    monkeypatch.setattr(RunnerSpec, "graph_rows", (1, 4, 32))
-    for name in ("graph_pool_handle", "Stream", "stream", "synchronize"):
-        monkeypatch.setattr(torch.cuda, name, MagicMock())
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    replays = stand_in_for_graphs(monkeypatch)
     with in_stages(describe(save_tiny_model(tmp_path, **FAMILIES[family])), num_stages, kv_dtype=kv_dtype) as runner:
         expected = all_logits(runner, TOKENS)
         row_counts = check_same_bits_in_any_chunk_and_batch(runner, TOKENS, [1, 1, 2, 5, 30], [0, 0, 1, 9], expected)

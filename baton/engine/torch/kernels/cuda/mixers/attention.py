@@ -11,6 +11,8 @@ A latent is a key's first part and its value at once. The rest of that key, `ROT
 A key that is wider than its value is read in the same two parts, and the value is kept padded to the key's width.
 
 In sparse attention, the places in a row's list of chosen positions take the part of the positions.
+
+A token of an image may see some later positions too, which `num_ahead` counts. Its window still starts where it did.
 """
 
 import math
@@ -88,6 +90,7 @@ def _attend(
     spans: tl.tensor,
     tables: tl.tensor,
     chosen: tl.tensor,
+    num_ahead: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,
     stats: tl.tensor,
@@ -123,6 +126,10 @@ def _attend(
     tokens, dims = tl.arange(0, ROWS) // SHARING, tl.arange(0, PADDED)[None, :]
     vectors = ((first_row + tokens) * tl.num_programs(0) + kv_head) * SHARING + tl.arange(0, ROWS) % SHARING
     vectors, own, live = vectors.to(tl.int64), (position + tokens)[:, None], tokens < num_tokens
+    last = own
+    if num_ahead is not None:  # the span's last token sees furthest
+        last += tl.load(num_ahead + first_row + tokens, live, 0)[:, None]
+        end += tl.load(num_ahead + first_row + num_tokens - 1, num_tokens > 0, 0)
     inside = live[:, None] & (dims < HEAD_DIM)
     query = tl.load(queries + vectors[:, None] * (HEAD_DIM + ROTATED) + dims, inside, 0.0)
     if ROTATED > 0:
@@ -159,7 +166,7 @@ def _attend(
             else:
                 values = _read(rows + dims + BLOCK_SIZE * (HEAD_DIM + ROTATED), written[:, None] & (dims < HEAD_DIM))
             scores *= scale
-            scores = tl.where((at[None, :] <= own) & (at[None, :] > own - window), scores, -float("inf"))
+            scores = tl.where((at[None, :] <= last) & (at[None, :] > own - window), scores, -float("inf"))
             top = tl.maximum(peak, tl.max(scores, 1))
             weights, old = tl.exp2(scores - top[:, None]), tl.exp2(peak - top)
             peak, mass = top, mass * old + tl.sum(weights, 1)
@@ -185,6 +192,7 @@ def _merge_segments(
     sinks: tl.tensor,
     kv_scales: tl.tensor,
     positions: tl.tensor,
+    num_ahead: tl.tensor,
     out: tl.tensor,
     window: int,
     num_segments: int,
@@ -198,9 +206,10 @@ def _merge_segments(
         (row * tl.num_programs(0) + tl.program_id(0) + tl.arange(0, 1)).to(tl.int64),
         tl.load(positions + row),
     )
+    last = position if num_ahead is None else position + tl.load(num_ahead + row)
     peak, mass = _before_any(sinks, tl.program_id(0) + tl.arange(0, 1))
     sums = tl.zeros((1, PADDED), tl.float32)
-    for segment in tl.range(tl.maximum(position + 1 - window, 0) // SEGMENT, position // SEGMENT + 1, num_stages=4):
+    for segment in tl.range(tl.maximum(position + 1 - window, 0) // SEGMENT, last // SEGMENT + 1, num_stages=4):
         part = vector * num_segments + segment
         new_sums = tl.load(parts + part[:, None] * HEAD_DIM + dims, dims < HEAD_DIM, 0.0)
         peak, mass, sums = _merge(peak, mass, sums, tl.load(stats + 2 * part), tl.load(stats + 2 * part + 1), new_sums)
@@ -220,6 +229,7 @@ def attend(
     sinks: Tensor | None = None,
     kv_scales: Tensor | None = None,
     chosen: Tensor | None = None,
+    num_ahead: Tensor | None = None,
 ) -> None:
     num_rows, num_heads, head_dim = out.shape
     _, num_groups, num_parts, block_size, width = cache.shape
@@ -252,6 +262,7 @@ def attend(
             batch.spans,
             batch.tables,
             chosen,
+            num_ahead,
             target,
             parts,
             stats,
@@ -284,7 +295,7 @@ def attend(
         if num_segments:
             positions = batch.positions.clamp(max=top_k - 1) if top_k else batch.positions
             _merge_segments[(num_heads, num_rows)](
-                parts, stats, sinks, kv_scales, positions, target, window, num_segments, num_warps=1, **shape
+                parts, stats, sinks, kv_scales, positions, num_ahead, target, window, num_segments, num_warps=1, **shape
             )
 
     num_stages = 2 if is_frugal else _NUM_STAGES
