@@ -73,7 +73,8 @@ class Team(NamedTuple):
 
 _INTEGERS = np.zeros(1, np.int64)
 _TABLE = _INTEGERS[None]
-_BATCH = numba.typeof(StepRows(_INTEGERS, _TABLE, _INTEGERS, _TABLE, _TABLE, _TABLE[None], *[_INTEGERS] * 3))
+ANY_ROWS = StepRows(_INTEGERS, _TABLE, _INTEGERS, _TABLE, _TABLE, _TABLE[None], *[_INTEGERS] * 3)
+_BATCH = numba.typeof(ANY_ROWS)
 _TASK = numba.typeof(Task(0, 0, 0, 0))
 
 
@@ -116,7 +117,7 @@ def in_memory(value: Any) -> bytes:
 
 
 @intrinsic
-def _call(typing: Any, kernel: Any, arguments: Any, batch: Any, task: Any) -> Any:
+def call_kernel(typing: Any, kernel: Any, arguments: Any, batch: Any, task: Any) -> Any:
     def lower(context: Any, b: Any, signature: Any, values: Any) -> Any:
         kinds = types.voidptr, _BATCH, _TASK
         function = b.inttoptr(values[0], context.call_conv.get_function_type(types.none, kinds).as_pointer())
@@ -169,7 +170,7 @@ def run_step(phases: np.ndarray, used: np.ndarray, batch: StepRows, team: Team, 
                 if task >= stop:
                     break
                 ahead = _weights_of(phase, used, task + 1) if task + 1 < stop else next_weights
-                _call(phase.kernel, phase.arguments, batch, Task(task, size, thread, ahead))
+                call_kernel(phase.kernel, phase.arguments, batch, Task(task, size, thread, ahead))
                 num_done += 1
         if num_done:
             fetch_add(num_done, team.done, 0)

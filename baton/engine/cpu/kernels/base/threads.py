@@ -29,8 +29,8 @@ def _pause(b: ir.IRBuilder) -> None:
 
 
 @emitted(types.int64)
-def _sleep(b: ir.IRBuilder) -> ir.Value:
-    return b.sext(call(b, "usleep", I32, I32(20)), I64)
+def sleep(b: ir.IRBuilder, microseconds: ir.Value) -> ir.Value:
+    return b.sext(call(b, "usleep", I32, b.trunc(microseconds, I32)), I64)
 
 
 @emitted(types.void)
@@ -54,19 +54,15 @@ def wait_until(counter: np.ndarray, target: int, start: int, stop: int) -> int:
             _pause()
             spins += 1
         else:
-            _sleep()
+            sleep(20)
     return start
 
 
 def fair_share(busy: np.ndarray, worker: int, num_cores: int) -> int:
-    """The threads that `worker` may run now: the busy workers of a machine divide its cores evenly."""
-    num_busy = 1
-    rank = 0
-    for other in range(len(busy)):
-        if other != worker and busy[other]:
-            num_busy += 1
-            rank += other < worker
-    return max(1, (num_cores + num_busy - 1 - rank) // num_busy)
+    """The threads that `worker` may run now: a machine's busy workers and image encoders divide its cores evenly."""
+    num_before = busy[:worker].sum()
+    num_after = busy[worker + 1 :].sum()
+    return int(max(1, (num_cores + num_after) // (num_before + 1 + num_after)))
 
 
 compiled_fair_share = kernel(fair_share)
