@@ -47,8 +47,11 @@ class DoesNotFitError(StartupError):
 
 def shares_weights(model: Architecture, config: EngineConfig, share: float = 1.0) -> bool:
     """Tell whether the workers of a machine map one copy of the weights, or of the `share` that an update changes."""
-    may_share = config.device != "cuda" and config.cache_weights
-    return may_share and share * weight_bytes(model, config) >= _LEAST_SHARED_BYTES
+    return is_worth_sharing(config, share * weight_bytes(model, config))
+
+
+def is_worth_sharing(config: EngineConfig, num_bytes: float) -> bool:
+    return config.device != "cuda" and config.cache_weights and num_bytes >= _LEAST_SHARED_BYTES
 
 
 def num_copies(config: EngineConfig, num_workers: int) -> int:

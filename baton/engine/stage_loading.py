@@ -7,6 +7,7 @@ from baton.config import EngineConfig
 from baton.engine.cpu.layout import block_bytes, head_axis
 from baton.engine.cpu.routines import CpuRoutines
 from baton.engine.cpu.runner import CpuRunner
+from baton.engine.cpu.tower.encoder import CpuImageEncoder
 from baton.engine.kv.cpu import CpuMover, CpuRanksMover, SharedPool
 from baton.engine.kv.transfer import KvMover
 from baton.engine.parts import DeviceParts
@@ -51,7 +52,8 @@ def load_stage(
     shared = [SharedPool(cache.num_blocks * block_bytes(cache, config)) if is_shared else None for cache in caches]
     weights = Weights(model, progress, stage=stage)
     files = [pool.file for pool in shared if pool]
-    runner = CpuRunner(weights, config, Cores(num_threads, busy_flag), caches, degree, files)
+    cores = Cores(num_threads, busy_flag)
+    runner = CpuRunner(weights, config, cores, caches, degree, files)
     movers: list[KvMover] = []
     for index, cache in enumerate(caches):
         pools = [rank.pools[index] for rank in runner.ranks]
@@ -61,8 +63,10 @@ def load_stage(
             movers.append(CpuRanksMover(pools, cache, config))
     burst_hold = BurstHold(busy_flag, is_generation_worker=not offers_kv) if busy_flag and num_threads > 1 else None
     parts = DeviceParts(runner, None, CpuRoutines(model.architecture.vocab_size), movers, burst_hold=burst_hold)
+    if model.architecture.tower and stage.is_last:
+        parts = parts._replace(image_encoder=CpuImageEncoder(weights, config, cores.share_with_encoder(degree)))
     if draft is None:
         return parts
-    cores = Cores(num_threads * degree, busy_flag)
-    drafting = CpuRunner(Weights(draft, progress), config, cores, caches_of(draft.architecture, config, is_draft=True))
+    draft_caches = caches_of(draft.architecture, config, is_draft=True)
+    drafting = CpuRunner(Weights(draft, progress), config, cores.of_all_ranks(degree), draft_caches)
     return parts._replace(draft_runner=drafting, draft_routines=CpuRoutines(draft.architecture.head.features))

@@ -285,7 +285,7 @@ class Program:
 
     def _targets(self, target: np.ndarray, how: matmul.How) -> tuple[np.ndarray, np.ndarray]:
         """Return a product's rows and its strips, one of which is empty."""
-        if how.kind in (matmul.GATE, matmul.SQUARE):
+        if how.kind in matmul.ACTIVATIONS:
             return np.zeros((0, 0), np.float32), target
         return target, np.zeros(_NO_STRIPS, self._inputs.input_dtype)
 

@@ -60,7 +60,7 @@ class CpuRank:
     def start_threads(self) -> None:
         with self.on_own_socket():  # a thread inherits its cores
             for thread, steps in self._helpers.items():
-                threading.Thread(target=_help, args=(steps, thread), name="baton-step", daemon=True).start()
+                threading.Thread(target=help_with_steps, args=(steps, thread), name="baton-step", daemon=True).start()
 
     def begin(self, step: StepCall, num_threads: int) -> None:
         """Set its threads to work on a step."""
@@ -109,17 +109,7 @@ class CpuRank:
         file = self._file_of(weights, weights.changed_names if earlier else None)
         whole = weight_bytes(weights.model.architecture, self._config, weights.float_dtype().name, weights.stage)
         num_bytes = int(whole * share) // self.shard.degree
-        try:
-            return PackedModel(self._loader(weights, file.read_or_write(num_bytes, write)), earlier)
-        except OSError as error:
-            folder = file.path.parent
-            logger.warning("cannot keep the packed weights in %s, so this worker has its own: %s", folder, error)
-        # The pools were sized for one copy on a machine, so there may be no room for another.
-        if num_bytes > (free := resources.memory().available):
-            raise StartupError(
-                f"packing the weights needs {num_bytes / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free"
-            )
-        return PackedModel(self._loader(weights), earlier)
+        return PackedModel(self._loader(weights, shared_records(file, num_bytes, write)), earlier)
 
     def _file_of(self, weights: Weights, only_names: list[str] | None) -> PackedFile:
         """A partial update's file has only the parts that hold one of `only_names`."""
@@ -131,7 +121,21 @@ class CpuRank:
         return PackedFile(weights.model.updates_folder, num_ranks, (weights.stage, self.shard, options), model)
 
 
-def _help(steps: SimpleQueue[StepCall | None], thread: int) -> None:
+def shared_records(file: PackedFile, num_bytes: int, write: Callable[[Writer], object]) -> list[Record] | None:
+    """Map the file, and `write` it first if no worker has. Return None if this worker must pack a copy of its own."""
+    try:
+        return file.read_or_write(num_bytes, write)
+    except OSError as error:
+        logger.warning("cannot keep the packed weights in %s, so this worker has its own: %s", file.path.parent, error)
+    # The pools were sized for one copy on a machine, so there may be no room for another.
+    if num_bytes > (free := resources.memory().available):
+        raise StartupError(
+            f"packing the weights needs {num_bytes / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free"
+        )
+    return None
+
+
+def help_with_steps(steps: SimpleQueue[StepCall | None], thread: int) -> None:
     while step := steps.get():
         step(thread)
         del step  # or a waiting thread would keep the weights that an update has replaced

@@ -103,7 +103,7 @@ class PackedFile:
         # A lock's file stays, so all updates use the same one.
         self._lock = folder / f"{_digest(place)}.lock" if self._is_in_pool else self.path.with_suffix(".lock")
 
-    def read_or_write(self, num_bytes: int, pack: Callable[[Writer], None]) -> list[Record]:
+    def read_or_write(self, num_bytes: int, pack: Callable[[Writer], object]) -> list[Record]:
         """Map the file. If it is missing, one worker packs about `num_bytes` while the others wait.
 
         If that worker dies, its lock goes with it, and the next one packs.
@@ -141,7 +141,7 @@ class PackedFile:
             os.utime(self.path)
         return _records_in(body, msgpack.unpackb(body[-num_bytes:].data))
 
-    def _write(self, num_bytes: int, pack: Callable[[Writer], None], file: IO[bytes]) -> None:
+    def _write(self, num_bytes: int, pack: Callable[[Writer], object], file: IO[bytes]) -> None:
         room = shutil.disk_usage(self.path.parent).free + os.fstat(file.fileno()).st_size
         if room < num_bytes + _SPARED_BYTES:
             raise OSError(errno.ENOSPC, f"they need {num_bytes / 1e9:.1f} GB, which would fill the disk")

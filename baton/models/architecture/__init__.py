@@ -9,6 +9,7 @@ from baton.models.architecture.latent import Indexer, LatentAttention
 from baton.models.architecture.layers import NO_WINDOW, Keeper, Kept, KvScale, Linear, Norm, Vector
 from baton.models.architecture.mlps import (
     EXPERT,
+    TANH_GELU,
     Activation,
     ExpertLatent,
     Experts,
@@ -45,6 +46,7 @@ from baton.models.architecture.walking import changed, keepers_of, parts_of
 __all__ = [
     "EXPERT",
     "NO_WINDOW",
+    "TANH_GELU",
     "Activation",
     "Architecture",
     "Attention",

@@ -20,6 +20,10 @@ class Activation:
     up_offset: float = 0.0
 
 
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(x)) / 2 is sigmoid(2 x)
+TANH_GELU = Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)
+
+
 @dataclass(frozen=True)
 class SquaredRelu:
     """max(up, 0) ** 2, which is the activation of an MLP that has no gate."""

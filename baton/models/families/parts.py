@@ -1,6 +1,5 @@
 """The parts that most families share, under the names and config keys that most of them use."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,6 +8,7 @@ from baton.errors import UnsupportedError
 from baton.models.architecture import (
     EXPERT,
     NO_WINDOW,
+    TANH_GELU,
     Activation,
     Architecture,
     Attention,
@@ -35,8 +35,7 @@ WITHOUT_VISION = (
     ("language_model.", ""),
 )
 
-_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(x)) / 2 is sigmoid(2 x)
-_ACTIVATIONS = {"silu": Activation(), "gelu_pytorch_tanh": Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}
+_ACTIVATIONS = {"silu": Activation(), "gelu_pytorch_tanh": TANH_GELU}
 
 
 def require(config: Config, key: str, *allowed: Any) -> None:

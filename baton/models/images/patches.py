@@ -27,18 +27,29 @@ def matrix_of(part: Linear | PlainMatrix, weights: Weights) -> Matrix:
 
 def patch_rows(tower: Tower, pixels: np.ndarray) -> np.ndarray:
     """Turn a tile's bytes, [height, width, 3], into [patches, depth] of float32."""
+    rows: np.ndarray = scaled_bytes(tower)[patch_bytes(tower, pixels), patch_channels(tower)]
+    return rows
+
+
+def patch_bytes(tower: Tower, pixels: np.ndarray) -> np.ndarray:
+    """Put a tile's bytes in the order in which the patches' matrix reads them, as [patches, depth]."""
     patches = tower.patches
     group = tower.group_side
     side = patches.side
-    scaled = _scaled_bytes(tower)[pixels, np.arange(3)]
-    grid = scaled.reshape(len(pixels) // tower.token_side, group, side, -1, group, side, 3)
+    grid = pixels.reshape(len(pixels) // tower.token_side, group, side, -1, group, side, 3)
     by_patch = grid.transpose(0, 3, 1, 4, 2, 5, 6).reshape(-1, side * side, 3)
     if not patches.channels_last:
         by_patch = np.tile(by_patch.transpose(0, 2, 1), patches.num_frames)
     return by_patch.reshape(len(by_patch), -1)
 
 
-def _scaled_bytes(tower: Tower) -> np.ndarray:
+def patch_channels(tower: Tower) -> np.ndarray:
+    """Return the channel of each of a patch's bytes."""
+    channels: np.ndarray = patch_bytes(tower, np.indices((tower.token_side, tower.token_side, 3))[2])[0]
+    return channels
+
+
+def scaled_bytes(tower: Tower) -> np.ndarray:
     """Return the value of each byte in each channel, as [256, 3]. It is rounded where transformers rounds it."""
     scale = tower.pixel_scale
     rescaled = (np.arange(256)[:, None] * scale.factor).astype(np.float32)
@@ -55,29 +66,37 @@ def patch_places(tower: Tower, pixels: np.ndarray) -> np.ndarray:
     return grid.reshape(len(grid) // group, group, -1, group, 2).swapaxes(1, 2).reshape(-1, 2)
 
 
-def position_rows(tower: Tower, table: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Return the embeddings of the patches' places, as [patches, size]. `table` is that of `tower.positions`."""
-    rows, columns = places.T
+def position_rows(tower: Tower, table: np.ndarray, places: np.ndarray, chosen: slice = slice(None)) -> np.ndarray:
+    """Return the embeddings of the `chosen` patches' places, as [patches, size].
+
+    `table` is that of `tower.positions`, and `places` are those of the whole tile.
+    """
+    rows, columns = places[chosen].T
     if isinstance(tower.positions, AxisPositions):
         summed: np.ndarray = table[0, columns] + table[1, rows]
         return summed
     side = math.isqrt(len(table))
-    grid = _stretched(table.reshape(side, side, -1), rows.max() + 1)
-    by_column = _stretched(grid.swapaxes(0, 1), columns.max() + 1)
-    stretched: np.ndarray = by_column[columns, rows]
+    grid = table.reshape(side, side, -1)
+    num_rows, num_columns = places.max(axis=0) + 1
+    if num_rows == num_columns == side:
+        unstretched: np.ndarray = grid[rows, columns]
+        return unstretched
+    upper, lower, down = _neighbours(rows, num_rows, side)
+    left, right, across = _neighbours(columns, num_columns, side)
+    on_left = grid[upper, left] * (1 - down) + grid[lower, left] * down
+    on_right = grid[upper, right] * (1 - down) + grid[lower, right] * down
+    stretched: np.ndarray = on_left * (1 - across) + on_right * across
     return stretched
 
 
-def _stretched(values: np.ndarray, length: int) -> np.ndarray:
-    """Interpolate linearly along the first axis, so that the first and the last entry stay at the ends."""
-    if length == len(values):
-        return values
-    places = np.linspace(0, len(values) - 1, length)
-    below = places.astype(int)
-    above = np.minimum(below + 1, len(values) - 1)
-    share = (places - below).astype(np.float32)[:, None, None]
-    mixed: np.ndarray = values[below] * (1 - share) + values[above] * share
-    return mixed
+def _neighbours(places: np.ndarray, length: int, side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Stretch `side` entries over `length` places, so that the first and the last entry stay at the ends.
+
+    Return the entry before each place, the one after it, and the share that the second has in the place.
+    """
+    stretched = np.linspace(0, side - 1, length)[places]
+    before = stretched.astype(int)
+    return before, np.minimum(before + 1, side - 1), (stretched - before).astype(np.float32)[:, None]
 
 
 def rope_order(rope: GridRope, head_dim: int) -> np.ndarray:

@@ -14,6 +14,7 @@ from baton.engine.cpu.kernels.base.tiles import LINE_BYTES, PANEL, STRIP, Sums, 
 from baton.engine.cpu.kernels.base.vector import (
     WIDTH,
     exp,
+    fma,
     keep_first,
     load,
     maximum,
@@ -43,7 +44,8 @@ EXPANDED_BYTES = _EXPANDED_STRIPS * _STRIP_BYTES
 _LEAD_BYTES = _EXPANDED_STRIPS * _SQUEEZED_STRIP_BYTES
 ROW_BLOCK = 96  # rows that are multiplied together: their inputs stay in the second-level cache
 
-STORE, ADD, GATE, SQUARE = range(4)  # the last two are the activations of MLPs
+STORE, ADD, GATE, SQUARE, GELU = range(5)
+ACTIVATIONS = GATE, SQUARE, GELU  # of MLPs. Their target is the next matmul's inputs
 
 
 class Packed(NamedTuple):
@@ -92,6 +94,7 @@ class How(NamedTuple):
     cubic: float = 0.0
     limit: float = np.inf
     up_offset: float = 0.0
+    uses_erf: int = 0  # for GATE and GELU: the exact GELU takes the place of `linear` and `cubic`
     num_heads: int = 1  # each has an equal share of the groups, and its own strips of the inputs; only without scales
     first_column: int = 0  # of the target, where several ranks fill one
 
@@ -106,7 +109,7 @@ class Product(NamedTuple):
     used: np.ndarray  # [experts, (expert, first row, rows)]; empty without experts
     how: How
     rows: np.ndarray  # the target of STORE and ADD
-    strips: np.ndarray  # the target of GATE and SQUARE
+    strips: np.ndarray  # the target of the activations
     products: np.ndarray  # [threads, 2, ROW_BLOCK, GROUP]
     expanded: np.ndarray  # [threads, ...]
     tree: np.ndarray  # [threads, LEVELS, ROW_BLOCK * GROUP]
@@ -372,11 +375,33 @@ def _multiply_group(
 
 
 @inlined
+def _exact_gelu(x: Any) -> Any:
+    """Return max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2.
+
+    The series is formula 7.1.26 of Abramowitz and Stegun, whose error is at most 1.5e-7.
+    """
+    size = maximum(splat(0.0) - x, x)
+    t = splat(1.0) / fma(size, splat(0.3275911 / np.sqrt(2)), splat(1.0))
+    series = splat(1.061405429)
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = fma(series, t, splat(coefficient))
+    erfc = series * t * exp(splat(-0.5) * x * x)
+    return maximum(splat(0.0), x) - splat(0.5) * size * erfc
+
+
+@inlined
+def _activated(x: Any, how: How) -> Any:
+    if how.uses_erf:
+        return _exact_gelu(x)
+    slope = splat(how.linear) + splat(how.cubic) * x * x
+    return x / (splat(1.0) + exp(splat(0.0) - x * slope))
+
+
+@inlined
 def _gated(gate: Any, up: Any, how: How) -> Any:
     gate = minimum(splat(how.limit), gate)
     up = maximum(splat(-how.limit), minimum(splat(how.limit), up)) + splat(how.up_offset)
-    slope = splat(how.linear) + splat(how.cubic) * gate * gate
-    return gate / (splat(1.0) + exp(splat(0.0) - gate * slope)) * up
+    return _activated(gate, how) * up
 
 
 @inlined
@@ -398,6 +423,11 @@ def _deliver(out: np.ndarray, rows: Any, group: int, how: How, to: np.ndarray, s
         if how.kind == SQUARE:
             for at in range(0, GROUP, STRIP):
                 low, high = _squared_relu(load(out, index, at)), _squared_relu(load(out, index, at + WIDTH))
+                put_inputs(low, high, strips, (group * GROUP + at) // STRIP, row)
+            continue
+        if how.kind == GELU:
+            for at in range(0, GROUP, STRIP):
+                low, high = _activated(load(out, index, at), how), _activated(load(out, index, at + WIDTH), how)
                 put_inputs(low, high, strips, (group * GROUP + at) // STRIP, row)
             continue
         for at in range(0, GROUP, WIDTH):

@@ -77,13 +77,17 @@ def _transpose_square(
     rows = [words_of(offset) for offset in range(LANES)]
     if out.dtype == BFloat16.marker:
         rows = [b.or_(low, b.shl(words_of(LANES + at), constant(I32, LANES, 16))) for at, low in enumerate(rows)]
-    # Interleaving the first half of the rows with the second, log2(LANES) times over, transposes them.
+    for index, row in enumerate(columns_of(b, rows)):
+        write(b, b.gep(out.at(*place), [b.mul(out.size(4), I64(index))]), row)
+
+
+def columns_of(b: ir.IRBuilder, rows: list[ir.Value]) -> list[ir.Value]:
+    """Transpose `LANES` registers, by interleaving the first half of them with the second, log2(LANES) times over."""
     halves = np.arange(2 * LANES).reshape(2, LANES).T.reshape(2, LANES).tolist()
     for _ in range(LANES.bit_length() - 1):
         pairs = zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
         rows = [b.shuffle_vector(*pair, WORDS(half)) for pair in pairs for half in halves]
-    for index, row in enumerate(rows):
-        write(b, b.gep(out.at(*place), [b.mul(out.size(4), I64(index))]), row)
+    return rows
 
 
 def _rounded_pairs(b: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
