@@ -27,7 +27,6 @@ from functools import partial
 
 from baton.concurrency import Mailbox
 from baton.errors import InvalidRequestError, NotFoundError
-from baton.requests.builder import check_request
 from baton.transport import rpc, wire
 from baton.transport.tensors import FRAME_BYTES, to_frames
 from baton.transport.trust import Trust
@@ -87,8 +86,7 @@ class ContextService:
 
     async def prefill(self, backend: Backend, message: workers_pb2.PrefillRequest, stream: Stream) -> None:
         """Serve one Prefill. The channel cancels this coroutine when the router cancels the stream."""
-        request = wire.request_from_wire(message.request)
-        check_request(request, backend.info)
+        request = stream.read_request(message.request, backend)
         has_source = message.HasField("kv_source")
         if has_source and (request.params.scores_prompt or not 0 < message.source_tokens < len(request.prompt_ids)):
             raise InvalidRequestError("a KV source must hold only the start of a prompt, and that cannot be scored")

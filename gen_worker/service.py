@@ -19,7 +19,7 @@ from baton.errors import InvalidRequestError
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import ChoiceDelta, Sample
 from baton.requests.beams import BeamSearch
-from baton.requests.builder import Request, check_request, check_vocabulary
+from baton.requests.builder import Request, check_vocabulary
 from baton.requests.choices import IndependentChoices, Search, StopCriteria
 from baton.transport import wire
 from baton.transport.trust import Trust
@@ -41,8 +41,7 @@ class GenerationService:
 
     async def decode(self, backend: Backend, message: pb.DecodeRequest, stream: Stream) -> None:
         """Serve one Decode. The channel cancels this coroutine when the router cancels the stream."""
-        request = wire.request_from_wire(message.request)
-        check_request(request, backend.info)
+        request = stream.read_request(message.request, backend)
         if not message.HasField("early_source"):
             await self._decode(backend, backend.decode, request, message, stream)
             return

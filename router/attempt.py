@@ -8,6 +8,8 @@ An unsplit request and a recovery have only the Decode. Two things make a split 
 has more of the prompt cached than the context worker, a Prefill there first offers that part. And if a long prompt's KV
 has to cross a network, the Decode opens early and pulls the KV while it is being computed.
 
+No command carries pixels. A worker that has to encode a tile asks for them on its stream (`router/pixels.py`).
+
 However the attempt ends, it cancels every stream that is still open. So the workers free all that they hold for a
 request whose client has left.
 """
@@ -18,7 +20,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from baton.concurrency import run_sized
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
@@ -26,6 +28,7 @@ from baton.outputs import Piece
 from baton.params import SamplingParams
 from baton.requests.builder import Request
 from baton.router.metrics.tracing import Trace
+from baton.router.pixels import PixelSender
 from baton.router.reply import KnownTokens, Stitcher
 from baton.router.scheduling import Admission, Ticket
 from baton.router.workers import SilenceError, Stream, Worker
@@ -64,7 +67,8 @@ class Attempt:
         self._stitcher = stitcher
         self._trace = trace
         self.on_output = on_output  # the channel calls it directly, so no task wakes here for a token
-        self._events: asyncio.Queue[tuple[Stream, pb.Event | BatonError]] = asyncio.Queue()
+        self._events: asyncio.Queue[tuple[Stream | None, pb.Event | BatonError]] = asyncio.Queue()
+        self._pixels: PixelSender | None = None  # made when a worker first asks
         self._streams: dict[Stream, Fault] = {}  # each with whom to blame if it fails
         self._exporting: set[Stream] = set()  # the Prefills that have answered, and now only hold their KV
         self.fault: Fault | None = None
@@ -88,6 +92,9 @@ class Attempt:
         finally:
             for stream in reversed(list(self._streams)):  # the Decode goes first, so that its pull seldom fails
                 self._close(stream)
+            if self._pixels:
+                self._pixels.close()
+                self._pixels = None
             # The streams refer back to this attempt. That cycle would keep the whole reply until the collector runs.
             while not self._events.empty():
                 self._events.get_nowait()
@@ -129,7 +136,11 @@ class Attempt:
             return None, 0
         start = _start_of(prefill_request.request, num_tokens)
         stream = self._open(self._route.generation, prefill=pb.PrefillRequest(request=start, is_cached_prefix=True))
-        handoff = (await self._next_event(stream)).handoff
+        event = await self._next_event(stream, sends_pixels=False)
+        if event.HasField("pixels_wanted"):  # it has evicted an image's blocks, which the context worker computes anew
+            self._close(stream)
+            return None, 0
+        handoff = event.handoff
         self._exporting.add(stream)
         prefill_request.kv_source.CopyFrom(handoff.kv_source)
         prefill_request.source_tokens = num_tokens
@@ -144,20 +155,29 @@ class Attempt:
                 self._stitcher.prompt_computed(event.cached_tokens)
             self._trace.begin("decode", self._route.generation.member.id)
 
-    async def _next_event(self, source: Stream | None = None) -> pb.Event:
+    async def _next_event(self, source: Stream | None = None, sends_pixels: bool = True) -> pb.Event:
         """Return the next event, of `source` if one is given. Raise the error of any stream that the reply needs."""
         while True:
             stream, event = await self._events.get()
+            if stream is None:  # the request's source of pixels has failed
+                raise cast(BatonError, event)
             if stream not in self._streams:
                 continue
             if isinstance(event, pb.Event):
-                if source in (None, stream):
+                if sends_pixels and event.HasField("pixels_wanted"):
+                    self._send_pixels(stream, event.pixels_wanted)
+                elif source in (None, stream):
                     return event
             # If the worker that holds the KV has died, its peer's pull fails and that peer computes the prompt itself.
             # If it is only silent, the pull would hang.
             elif stream not in self._exporting or isinstance(event, SilenceError):
                 self.fault = self._streams[stream]
                 raise event
+
+    def _send_pixels(self, stream: Stream, wanted: pb.PixelsWanted) -> None:
+        if self._pixels is None:
+            self._pixels = PixelSender(self._ticket.request, lambda error: self._events.put_nowait((None, error)))
+        self._pixels.answer(stream, wanted)
 
     def _open(self, worker: Worker, **command: Any) -> Stream:
         try:
@@ -180,7 +200,7 @@ def _decode_request(request: Request, known: list[KnownTokens]) -> pb.DecodeRequ
 
 
 def _start_of(request: pb.WorkerRequest, num_tokens: int) -> pb.WorkerRequest:
-    """Make a request for nothing but the KV of a prompt's first tokens."""
+    """Make a request for nothing but the KV of a prompt's first tokens, which do not end inside a tile."""
     given = request.params
     params = SamplingParams(temperature=0, seed=0, cache_salt=given.cache_salt or None, priority=given.priority)
     return pb.WorkerRequest(
@@ -188,6 +208,7 @@ def _start_of(request: pb.WorkerRequest, num_tokens: int) -> pb.WorkerRequest:
         prompt_token_ids=request.prompt_token_ids[:num_tokens],
         params=wire.params_to_wire(params),
         adapter=request.adapter,
+        image_spans=[span for span in request.image_spans if span.start < num_tokens],
     )
 
 
@@ -288,5 +309,5 @@ class Retries:
 
 def _digest(request: Request) -> bytes:
     """Name a request without its id and its seed, which a client changes when it sends the request again."""
-    parts = request.prompt_ids, request.adapter, request.params.unchecked(seed=None)
+    parts = request.prompt_ids, request.image_spans, request.adapter, request.params.unchecked(seed=None)
     return hashlib.blake2b(repr(parts).encode()).digest()

@@ -242,7 +242,8 @@ class Flight:
         try:
             await attempt.run(known)
         except (UnavailableError, StepError, TransferError) as error:
-            assert attempt.fault
+            if attempt.fault is None:  # the router's own source of pixels has failed, and no worker
+                raise
             if self._request.params.use_beam_search and time.monotonic() - started_at > _BEAM_PROGRESS_S:
                 self._retries.made_progress()
             # A worker that begins to drain is meant to leave, so its loss costs no retry. But a reply that went back to

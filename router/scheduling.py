@@ -19,6 +19,7 @@ from baton.config.arithmetic import Arithmetic
 from baton.errors import BatonError, OverloadedError, PeerMismatchError, UnavailableError
 from baton.models.caches import ALL, IN_TIER, Cache, cached_tokens
 from baton.requests.builder import Request, extend_hashes
+from baton.requests.images import tile_name, tiles_in
 from baton.transport.members import Member
 
 # Without max_tokens, a reply keeps room for this many more. All that is left of the context would be most of a pool.
@@ -37,7 +38,7 @@ class Candidate:
     host: str
     ready: bool = False
     load: int = 0  # the cost of this router's requests on it
-    cached: set[bytes] = field(default_factory=set)  # the names of its cached blocks
+    cached: set[bytes] = field(default_factory=set)  # the names of its cached blocks, and of its tiles' embeddings
     num_blocks: int | None = None  # in its pool, if it knows
     caches: list[Cache] = field(default_factory=list)  # if it names none, its one pool keeps every token
     shares_memory: bool = False
@@ -47,6 +48,7 @@ class Candidate:
     reserved_blocks: Counter[int] = field(default_factory=Counter)  # by this router's requests, in each cache
     reserved_sequences: int = 0
     member: Member = Member("", "generation", 0, "")  # what the controller says of it
+    encoding_cost: float = 0.0  # of one token of an image
 
     def can_pair_with(self, other: "Candidate") -> bool:
         """Tell whether a request may be split between the two workers.
@@ -86,7 +88,7 @@ class Placement:
         """Name the blocks of a prompt that a worker could take from its cache. Any thread may call this."""
         if request.params.scores_prompt:
             return []
-        return extend_hashes([], request.prompt_ids[:-1], self._block_size, request.salt)
+        return extend_hashes([], request.prompt_ids[:-1], self._block_size, request.salt, request.image_spans)
 
     def route(self, request: Request, workers: Sequence[W], hashes: list[bytes] | None = None) -> Route[W]:
         """Choose among `workers`, all of which can take the request. A context worker is chosen first."""
@@ -99,6 +101,9 @@ class Placement:
             worker: to_compute[worker] + int(_LOADING_COST * (not_in_pool[worker] - to_compute[worker]))
             for worker in workers
         }
+        if request.image_spans:
+            for worker in workers:
+                work[worker] += _encoding_cost(request, worker, num_tokens - to_compute[worker])
 
         generations = [worker for worker in workers if worker.role == "generation"]
         if not generations:
@@ -110,7 +115,8 @@ class Placement:
 
         cost = SEQUENCE_COST * request.params.width
         is_mostly_cached = to_compute[generation] <= self._max_local_tokens and 2 * to_compute[generation] < num_tokens
-        if context is None or is_mostly_cached:
+        needs_image = tiles_in(request.image_spans, num_tokens - to_compute[generation], num_tokens)
+        if context is None or (is_mostly_cached and not needs_image):  # an encoder would slow the worker's streams
             return Route(None, generation, 0, cost)
         is_same_host = context.host == generation.host
         needs_socket = not (is_same_host and context.shares_memory and generation.shares_memory)
@@ -119,8 +125,26 @@ class Placement:
         if is_same_host and generation.caches and not_in_pool[generation] < to_compute[context]:
             # A Prefill always computes its last token, so the generation worker's is one longer than its cached part.
             num_prefix_tokens = min(num_tokens - not_in_pool[generation] + 1, num_tokens - 1)
-            return Route(context, generation, num_tokens - num_prefix_tokens, cost, num_prefix_tokens, is_early)
+            if request.image_spans:
+                num_prefix_tokens = self._prefix_without_pixels(request, hashes, generation, num_prefix_tokens)
+            if num_prefix_tokens - 1 > num_tokens - to_compute[context]:
+                rest = num_tokens - num_prefix_tokens + _encoding_cost(request, context, num_prefix_tokens)
+                return Route(context, generation, rest, cost, num_prefix_tokens, is_early)
         return Route(context, generation, work[context], cost, is_early=is_early)
+
+    def _prefix_without_pixels(self, request: Request, hashes: list[bytes], worker: Candidate, num_tokens: int) -> int:
+        """Shorten a prefix until the worker need compute no token of an image for it. The result may be zero.
+
+        Say that a tile has the tokens 40 to 103, and that the worker has cached 96. A prefix of 97 tokens would need
+        the tile. One of 33 needs only token 32, which is text.
+        """
+        while num_tokens:
+            num_cached = self._num_cached(hashes[: (num_tokens - 1) // self._block_size], worker, tiers=False)
+            tiles = tiles_in(request.image_spans, num_cached, num_tokens)
+            if not tiles:
+                return num_cached + 1 if num_cached else 0
+            num_tokens = request.image_spans[tiles.start].start
+        return 0
 
     def _choose(self, role: Role, workers: list[W], work: dict[W, int], near: W | None = None) -> W:
         turn = next(self._turns[role]) % len(workers)
@@ -147,6 +171,16 @@ class Placement:
 
         is_found = is_anywhere if tiers else worker.cached.__contains__
         return cached_tokens(worker.caches, hashes, self._block_size, is_found)
+
+
+def _encoding_cost(request: Request, worker: Candidate, num_cached: int) -> int:
+    """Estimate, in prompt tokens, what a worker spends on the tiles that reach past its first `num_cached` tokens."""
+    uncached = {
+        tile_name(span, request.params.cache_salt): span.num_tokens
+        for span in request.image_spans
+        if span.stop > num_cached
+    }
+    return int(worker.encoding_cost * sum(count for name, count in uncached.items() if name not in worker.cached))
 
 
 class QueueOrder(NamedTuple):

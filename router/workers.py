@@ -63,6 +63,10 @@ class Stream:
         if self.id in self.worker.streams:
             self.worker.send(pb.Command(stream_id=self.id, handoff=handoff))
 
+    async def send_pixels(self, piece: pb.PixelPiece) -> None:
+        if self.id in self.worker.streams:
+            await self.worker.send_in_turn(pb.Command(stream_id=self.id, pixels=piece))
+
     def cancel(self) -> None:
         """Have the worker free all that it holds for this stream. Nothing happens if the stream has ended."""
         if self.worker.streams.pop(self.id, None):
@@ -88,6 +92,8 @@ class Worker(Candidate):
         self._unsent_commands: deque[pb.Command] = deque()
         self._unsent_credits = 0
         self._has_unsent = asyncio.Event()
+        self._all_sent = asyncio.Event()
+        self._large_command = asyncio.Lock()
 
         self.weights_id: str | None = None  # of the weights that it has loaded; None until it says hello
         self._wanted_weights_id = ""
@@ -126,6 +132,14 @@ class Worker(Candidate):
     def send(self, command: pb.Command) -> None:
         self._unsent_commands.append(command)
         self._has_unsent.set()
+
+    async def send_in_turn(self, command: pb.Command) -> None:
+        """Send a large command. Only one is queued at a time, so the commands of other streams go between them."""
+        async with self._large_command:
+            if command.stream_id in self.streams:
+                self.send(command)
+                self._all_sent.clear()
+                await self._all_sent.wait()
 
     async def status(self) -> dict[str, Any]:
         """Ask the worker for its state and figures. A worker that is silent is not waited for."""
@@ -194,6 +208,7 @@ class Worker(Candidate):
                     num_bytes += command.ByteSize()
                 if not self._unsent_commands:
                     self._has_unsent.clear()
+                    self._all_sent.set()
                 await call.write(frame)
 
     def _read_frame(self, frame: pb.WorkerFrame) -> None:
@@ -225,6 +240,7 @@ class Worker(Candidate):
         self.caches = [Cache(cast(Kind, each.kind), each.span, each.reach, each.num_blocks) for each in hello.caches]
         self.num_blocks = hello.num_blocks or None
         self.shares_memory = hello.shares_memory
+        self.encoding_cost = hello.encoding_cost
 
     def _read_event(self, stream: Stream, event: pb.Event) -> None:
         if event.HasField("output"):
@@ -246,6 +262,7 @@ class Worker(Candidate):
         self._unsent_commands.clear()
         self._unsent_credits = 0
         self._has_unsent.clear()
+        self._all_sent.set()
         self.cached.clear()
 
     async def _count_silence(self) -> None:

@@ -66,6 +66,7 @@ class EngineConfig:
     enable_return_routed_experts: bool = option(False, "Model", "Keep the experts that each token took.")
     pipeline_parallel_size: int = option(1, "Devices", "Stages that divide the layers, each with its ranks.", minimum=1)
     language_model_only: bool = option(False, "Model", "Skip the vision tower, and take no images.")
+    encoder_cache_gb: float = option(0.5, "KV cache", "GiB of images' embeddings in each worker.", minimum=0)
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -91,6 +92,8 @@ class EngineConfig:
         for name in ("kv_offloading_size", "kv_cache_dir"):
             if getattr(self, name) and not self.enable_prefix_caching:
                 raise OptionError(name, "has no effect without prefix caching")
+        if self.encoder_cache_gb and self.sets("encoder_cache_gb") and not self.enable_prefix_caching:
+            raise OptionError("encoder_cache_gb", "has no effect without prefix caching")
         if self.kv_cache_dir:  # workers start in another folder
             object.__setattr__(self, "kv_cache_dir", Path(self.kv_cache_dir).expanduser().absolute())
         elif self.kv_cache_dir_size != EngineConfig.kv_cache_dir_size:

@@ -9,7 +9,7 @@ import itertools
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -34,10 +34,12 @@ from baton.engine.core.jobs import (
     live_sequences,
 )
 from baton.engine.core.scheduler import shared_tokens
-from baton.engine.core.watchdog import until_stuck
+from baton.engine.core.watchdog import Watched, until_stuck
+from baton.engine.images.encoding import encoding_cost
+from baton.engine.images.serving import ImageServing
 from baton.engine.kv.traffic import Traffic
 from baton.engine.kv.transfer import KvImport, outlast_cancels, to_the_end
-from baton.engine.runner import Fence
+from baton.engine.runner import Fence, ImageEncoder
 from baton.engine.sampling.constraints import Constraints
 from baton.engine.sampling.grammar import STACK_BYTES, GrammarCompiler
 from baton.errors import InvalidRequestError, UnavailableError
@@ -64,6 +66,7 @@ class NativeBackend:
         engine: Engine,
         traffic: Traffic,
         stages: Sequence[Arithmetic] = (),
+        image_encoder: ImageEncoder | None = None,
     ) -> None:
         """`stages` are the records of the worker's earlier stages."""
         assert config.max_model_len
@@ -83,6 +86,10 @@ class NativeBackend:
         self._cached: set[bytes] = set()
         self._watchers: set[Mailbox[CacheChange]] = set()
         self._compilers = ThreadPoolExecutor(2, "baton-grammar")  # of their own, so that no KV copy waits for one
+        self.encoding_cost = encoding_cost(model.architecture)
+        self._images: ImageServing | None = None
+        if image_encoder:
+            self._images = ImageServing(model.architecture, config, engine, image_encoder, self._note_changes)
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -97,25 +104,39 @@ class NativeBackend:
             tiers.start(self._note_changes)
             self._engine.report_blocks_to(lambda blocks, written: post(self._keep, blocks, written))
         self._engine.start(lambda events, changes: post(self._deliver, events, changes), crashed)
-        self._watchdog = asyncio.create_task(self._watch(on_failure))
+        watches = [_watch(self._engine, "the worker's engine is stuck in a step", on_failure)]
+        if self._images:
+            watches.append(_watch(self._images.encoding, "the worker's image encoder is stuck", on_failure))
+        self._watchdogs = list(map(asyncio.create_task, watches))
 
     def stop(self) -> None:
         loop = self._loop
-        loop.call_soon_threadsafe(self._watchdog.cancel)
+        for watchdog in self._watchdogs:
+            loop.call_soon_threadsafe(watchdog.cancel)
         if self._traffic.tiers:
             asyncio.run_coroutine_threadsafe(self._traffic.tiers.close(), loop).result()
         self._traffic.close()
+        if self._images:
+            self._images.encoding.close()
         self._engine.stop()
         self._compilers.shutdown(wait=False)
 
     def stats(self) -> dict[str, int]:
-        return self._engine.stats() | self._traffic.stats()
+        stats = self._engine.stats() | self._traffic.stats()
+        if self._images:
+            stats |= self._images.encoding.stats()
+            stats["busy_us"] += stats["encoder_busy_us"]  # the autoscaler takes this for the worker's load
+        return stats
 
     def stage_weights(self, model: ModelDescription) -> Callable[[], Awaitable[None]] | None:
         if (commit := self._engine.runner.stage_weights(model)) is None:
             return None
+        images = self._images
+        switch_encoder = images.encoding.stage_weights(self._engine.runner.weights.updated(model)) if images else None
 
         async def switch() -> None:
+            if switch_encoder:
+                await switch_encoder()
             await asyncio.wrap_future(self._engine.forget_cached())
             await asyncio.wrap_future(self._engine.between_steps(commit))
             if tiers := self._traffic.tiers:
@@ -143,6 +164,8 @@ class NativeBackend:
         await until(lambda: not calls)
 
     def reset_prefix_cache(self) -> None:
+        if self._images:
+            asyncio.run_coroutine_threadsafe(self._images.encoding.forget_cached(), self._loop).result()
         self._engine.forget_cached().result()
 
     @asynccontextmanager
@@ -266,10 +289,6 @@ class NativeBackend:
         finally:
             self._watchers.remove(changes)
 
-    async def _watch(self, on_failure: Callable[[str], None]) -> None:
-        await until_stuck(self._engine)
-        on_failure("the worker's engine is stuck in a step")
-
     def _check_room(self, request: Request) -> None:
         """Refuse beams that could outgrow an empty pool, since they advance together. One sequence always fits."""
         if not request.params.use_beam_search:
@@ -297,7 +316,7 @@ class NativeBackend:
             trunk = shared_tokens(request.prompt_ids, live_sequences(request, search))
             return trunk if has_begun else trunk[:-1]
 
-        found = await tiers.find(reusable, request.salt, self._cached, self._engine.prompt_s_per_token)
+        found = await tiers.find(reusable, request, self._cached, self._engine.prompt_s_per_token)
         return KvImport(found.num_tokens, partial(tiers.load, found)) if found else None
 
     async def _new_job(self, request: Request, send: Send, kv_import: KvImport | None) -> tuple[Job, Mailbox[Event]]:
@@ -335,11 +354,17 @@ class NativeBackend:
         if adapter and adapter not in self._adapters:
             raise UnavailableError(_NO_ADAPTER)
         async with self._adapters[adapter].new() if adapter else nullcontext():
-            self._engine.submit(job)
-            try:
-                yield
-            finally:
-                self._engine.abort(job)
+            with self._feeding(job) if job.request.image_spans else nullcontext():
+                self._engine.submit(job)
+                try:
+                    yield
+                finally:
+                    self._engine.abort(job)
+
+    def _feeding(self, job: Job) -> AbstractContextManager[None]:
+        if self._images is None:
+            raise InvalidRequestError("the worker has no vision tower, so it takes no images")
+        return self._images.feeding(job)
 
     def _deliver(self, events: dict[Job, list[Event]], changes: dict[bytes, bool]) -> None:
         if changes:
@@ -356,6 +381,11 @@ class NativeBackend:
             (self._cached.add if is_cached else self._cached.discard)(name)
         for watcher in self._watchers:
             watcher.put(changes.items())
+
+
+async def _watch(thread: Watched, complaint: str, on_failure: Callable[[str], None]) -> None:
+    await until_stuck(thread)
+    on_failure(complaint)
 
 
 def _lease_kind(plan: PrefillPlan) -> LeaseKind:

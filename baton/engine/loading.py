@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import cast
 
+import numpy as np
 from filelock import FileLock
 
 from baton.config import EngineConfig, Role
@@ -37,6 +38,7 @@ from baton.engine.speculation.suffix import SuffixDrafter
 from baton.engine.speculation.trained import HeadDrafter, ModelDrafter
 from baton.engine.stage_loading import load_stage
 from baton.errors import StartupError
+from baton.models.architecture import Tower
 from baton.models.caches import Cache, blocks_within
 from baton.models.description import ModelDescription, Progress
 from baton.models.stages import Stage
@@ -111,15 +113,15 @@ def load_backend(
         else:
             parts, pipeline, earlier = _load_pipeline(model, config, stages or ChildStages(), load_last)
             runner, movers, on_loss = pipeline, pipeline.movers, pipeline.on_loss
-        for each in filter(None, (runner, parts.draft_runner)):
+        for each in filter(None, (runner, parts.draft_runner, parts.image_encoder)):
             on_failure.callback(each.close)
         drafter = _drafter(runner, parts, config, draft)  # a context worker has one too, because its role can change
-        _compile(runner, parts, drafter, progress)
+        _compile(runner, parts, drafter, model.architecture.tower, progress)
         engine = Engine(runner, Sampler(parts.routines), drafter, config, parts.burst_hold)
         if on_loss:
             on_loss(engine.crash)
         traffic = Traffic(runner, movers, config, arithmetic_of(model, config, runner, earlier), host)
-        backend = NativeBackend(model, config, engine, traffic, earlier)
+        backend = NativeBackend(model, config, engine, traffic, earlier, parts.image_encoder)
         on_failure.pop_all()
     return backend
 
@@ -188,8 +190,8 @@ def _load_pipeline(
             on_failure.callback(host.close)
         loading = [threads.submit(host.load, model, config, index) for index, host in enumerate(hosts)]
         last = load_last()
-        for runner in filter(None, (last.runner, last.draft_runner)):
-            on_failure.callback(runner.close)
+        for part in filter(None, (last.runner, last.draft_runner, last.image_encoder)):
+            on_failure.callback(part.close)
         loaded = [each.result() for each in loading]
         if any(each.arithmetic.version != ARITHMETIC_VERSION for each in loaded):
             raise StartupError("the nodes of a worker's stages have versions of Baton that compute differently")
@@ -217,7 +219,9 @@ def _drafter(
     return NgramDrafter() if config.speculation == "ngram" else None
 
 
-def _compile(runner: Runner, parts: DeviceParts, drafter: Drafter | None, progress: Progress) -> None:
+def _compile(
+    runner: Runner, parts: DeviceParts, drafter: Drafter | None, tower: Tower | None, progress: Progress
+) -> None:
     """Run every kernel once, so that no request waits for the compiler."""
     logits = runner.new_rows(1)
     logits[:] = 0
@@ -226,6 +230,9 @@ def _compile(runner: Runner, parts: DeviceParts, drafter: Drafter | None, progre
         *([drafter.compile] if drafter else []),
         partial(Sampler(parts.routines).compile, logits),
     ]
+    if tower and parts.image_encoder:
+        one_token = np.zeros((tower.token_side, tower.token_side, 3), np.uint8)
+        calls.append(partial(parts.image_encoder.encode, one_token))
     CACHE_FOLDER.mkdir(parents=True, exist_ok=True)
     progress("compiling kernels", 0, len(calls))
     with FileLock(CACHE_FOLDER / "lock"):  # one worker compiles, and the others load what it wrote
@@ -236,3 +243,5 @@ def _compile(runner: Runner, parts: DeviceParts, drafter: Drafter | None, progre
                 raise StartupError(str(error)) from error
             progress("compiling kernels", done, len(calls))
     runner.rest()
+    if parts.image_encoder:
+        parts.image_encoder.rest()

@@ -112,6 +112,14 @@ class Policy(ABC):
     def peak_blocks(self, num_tokens: int) -> int:
         """Return the most blocks that a sequence must hold at one time, on its way to this length."""
 
+    def peak_blocks_in_chunks(self, num_tokens: int, num_at_once: int) -> int:
+        """Return `peak_blocks` for a sequence that has to compute up to `num_at_once` tokens in one chunk.
+
+        With a span of 16 and a reach of 20, one token needs 3 blocks. The next 35 tokens can touch 3 more.
+        """
+        in_one_chunk = self.peak_blocks(num_tokens) + self.cache.blocks_for(num_at_once - 1)
+        return min(in_one_chunk, self.cache.blocks_for(num_tokens))
+
     def peak_blocks_together(self, num_shared: int, num_tokens: int, width: int, are_beams: bool) -> int:
         """Return `peak_blocks` for `width` sequences that share their first `num_shared` tokens.
 

@@ -14,7 +14,7 @@ from baton.errors import ContextLengthError, InvalidRequestError
 from baton.models.tokenizer import TextCursor, Tokenizer
 from baton.outputs import ModelInfo
 from baton.params import SamplingParams
-from baton.requests.images import ImageSpan, PixelSource
+from baton.requests.images import ImageSpan, PixelSource, describe_tiles
 from baton.requests.markup import NO_MARKUP, Markup
 from baton.requests.thoughts import ThoughtLimit
 
@@ -38,8 +38,8 @@ class Request:
     thought_limit: ThoughtLimit | None = None
     adapter: str = ""  # its digest, which the router fixes as the request takes off
     image_spans: tuple[ImageSpan, ...] = ()  # in order
+    pixels: PixelSource | None = None  # of its spans. A worker's source pulls them from the router's
     # These stay in the router:
-    pixels: PixelSource | None = None  # of its spans
     adapter_name: str | None = None
     echo: str = ""  # text to put before each choice's
     echo_offsets: Sequence[int] = ()  # with logprobs, where each of the prompt's tokens starts in it
@@ -185,14 +185,20 @@ def check_logits(requests: Sequence[Request], info: ModelInfo) -> None:
         )
 
 
-def extend_hashes(hashes: list[bytes], token_ids: list[int], block_size: int, salt: Salt) -> list[bytes]:
+def extend_hashes(
+    hashes: list[bytes], token_ids: list[int], block_size: int, salt: Salt, spans: Sequence[ImageSpan] = ()
+) -> list[bytes]:
     """Add to `hashes` one for each full block of `token_ids` that it lacks.
 
-    Each hash covers the one before it, so equal hashes mean equal tokens from the start of the sequence.
+    Each hash covers the one before it, so equal hashes mean equal tokens from the start of the sequence. All images
+    have the same ids, so a block's hash also covers each tile that it has tokens of.
     """
     for start in range(len(hashes) * block_size, len(token_ids) - block_size + 1, block_size):
         parent = hashes[-1] if hashes else _digest(_root(salt))
-        hashes.append(_digest(parent + array("i", token_ids[start : start + block_size]).tobytes()))
+        content = array("i", token_ids[start : start + block_size]).tobytes()
+        if spans:
+            content += describe_tiles(spans, start, start + block_size)
+        hashes.append(_digest(parent + content))
     return hashes
 
 

@@ -29,6 +29,7 @@ from baton.outputs import (
 )
 from baton.params import SamplingParams
 from baton.requests.builder import Request
+from baton.requests.images import ImageSpan
 from baton.requests.markup import NO_MARKUP, Markup
 from baton.requests.replies.forms import CALL_FORMS, THOUGHT_FORMS, Thinking
 from baton.requests.replies.parser import ReplyFormat
@@ -133,6 +134,7 @@ def request_to_wire(request: Request) -> workers_pb2.WorkerRequest:
         begun=request.begun,
         adapter=request.adapter,
         thought_limit=workers_pb2.ThoughtLimit(**vars(request.thought_limit)) if request.thought_limit else None,
+        image_spans=[workers_pb2.ImageSpan(**span._asdict()) for span in request.image_spans],
     )
 
 
@@ -145,6 +147,7 @@ def request_from_wire(message: workers_pb2.WorkerRequest) -> Request:
         begun=message.begun,
         adapter=message.adapter,
         thought_limit=_limit_from_wire(message.thought_limit) if message.HasField("thought_limit") else None,
+        image_spans=tuple(ImageSpan(at.start, at.num_rows, at.num_columns, at.digest) for at in message.image_spans),
     )
 
 

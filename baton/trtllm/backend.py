@@ -42,6 +42,7 @@ class TrtllmBackend:
         self.info = ModelInfo(model.name, model.architecture.vocab_size, arguments["max_seq_len"], model.end_ids)
         self.tokenizer = Tokenizer(model.tokenizer_json)
         self.shares_memory = False
+        self.encoding_cost = 0.0
         # `weights`, `version` and `kv_layout` stay empty, since TensorRT-LLM reads the weights and lays out the KV.
         # Its release and the model's name stand in for them, and the router keeps a request on one `weights_id`.
         self.arithmetic = Arithmetic(

@@ -49,6 +49,7 @@ class Settings:
             (beams and params.logprobs, "logprobs above 0 with use_beam_search"),
             (params.early_stopping == "never", 'early_stopping "never"'),
             (params.return_routed_experts, "return_routed_experts"),
+            (request.image_spans, "images"),
             (request.thought_limit, "thinking_token_budget"),
             (request.begun_must_fit, "guided_decoding of a final message that has begun its JSON"),
             (params.bad and params.ignore_eos, "bad with ignore_eos"),

@@ -23,18 +23,20 @@ class RouterFrame(_message.Message):
     def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., credits: _Optional[int] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("stream_id", "prefill", "decode", "handoff", "cancel")
+    __slots__ = ("stream_id", "prefill", "decode", "handoff", "cancel", "pixels")
     STREAM_ID_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     DECODE_FIELD_NUMBER: _ClassVar[int]
     HANDOFF_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
+    PIXELS_FIELD_NUMBER: _ClassVar[int]
     stream_id: int
     prefill: PrefillRequest
     decode: DecodeRequest
     handoff: Handoff
     cancel: bool
-    def __init__(self, stream_id: _Optional[int] = ..., prefill: _Optional[_Union[PrefillRequest, _Mapping]] = ..., decode: _Optional[_Union[DecodeRequest, _Mapping]] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ..., cancel: bool = ...) -> None: ...
+    pixels: PixelPiece
+    def __init__(self, stream_id: _Optional[int] = ..., prefill: _Optional[_Union[PrefillRequest, _Mapping]] = ..., decode: _Optional[_Union[DecodeRequest, _Mapping]] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ..., cancel: bool = ..., pixels: _Optional[_Union[PixelPiece, _Mapping]] = ...) -> None: ...
 
 class WorkerFrame(_message.Message):
     __slots__ = ("hello", "cache_changes", "deltas", "events", "takes_credit")
@@ -51,18 +53,20 @@ class WorkerFrame(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., cache_changes: _Optional[_Union[CacheChanges, _Mapping]] = ..., deltas: _Optional[_Union[Deltas, _Mapping]] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., takes_credit: bool = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("weights_id", "arithmetic", "caches", "num_blocks", "shares_memory")
+    __slots__ = ("weights_id", "arithmetic", "caches", "num_blocks", "shares_memory", "encoding_cost")
     WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
     ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
     CACHES_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SHARES_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_COST_FIELD_NUMBER: _ClassVar[int]
     weights_id: str
     arithmetic: _kv_pb2.Arithmetic
     caches: _containers.RepeatedCompositeFieldContainer[CacheShape]
     num_blocks: int
     shares_memory: bool
-    def __init__(self, weights_id: _Optional[str] = ..., arithmetic: _Optional[_Union[_kv_pb2.Arithmetic, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[CacheShape, _Mapping]]] = ..., num_blocks: _Optional[int] = ..., shares_memory: bool = ...) -> None: ...
+    encoding_cost: float
+    def __init__(self, weights_id: _Optional[str] = ..., arithmetic: _Optional[_Union[_kv_pb2.Arithmetic, _Mapping]] = ..., caches: _Optional[_Iterable[_Union[CacheShape, _Mapping]]] = ..., num_blocks: _Optional[int] = ..., shares_memory: bool = ..., encoding_cost: _Optional[float] = ...) -> None: ...
 
 class CacheShape(_message.Message):
     __slots__ = ("kind", "span", "reach", "num_blocks")
@@ -109,7 +113,7 @@ class Deltas(_message.Message):
     def __init__(self, stream_ids: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., texts: _Optional[_Iterable[str]] = ..., num_token_ids: _Optional[_Iterable[int]] = ..., num_logprobs: _Optional[_Iterable[int]] = ..., num_top_logprobs: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TopLogprobs, _Mapping]]] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("stream_id", "output", "early_source", "handoff", "kv_released", "cached_tokens", "end")
+    __slots__ = ("stream_id", "output", "early_source", "handoff", "kv_released", "cached_tokens", "end", "pixels_wanted")
     STREAM_ID_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     EARLY_SOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -117,6 +121,7 @@ class Event(_message.Message):
     KV_RELEASED_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    PIXELS_WANTED_FIELD_NUMBER: _ClassVar[int]
     stream_id: int
     output: _inference_pb2.GenerateResponse
     early_source: _kv_pb2.KvSource
@@ -124,7 +129,26 @@ class Event(_message.Message):
     kv_released: bool
     cached_tokens: int
     end: End
-    def __init__(self, stream_id: _Optional[int] = ..., output: _Optional[_Union[_inference_pb2.GenerateResponse, _Mapping]] = ..., early_source: _Optional[_Union[_kv_pb2.KvSource, _Mapping]] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ..., kv_released: bool = ..., cached_tokens: _Optional[int] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
+    pixels_wanted: PixelsWanted
+    def __init__(self, stream_id: _Optional[int] = ..., output: _Optional[_Union[_inference_pb2.GenerateResponse, _Mapping]] = ..., early_source: _Optional[_Union[_kv_pb2.KvSource, _Mapping]] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ..., kv_released: bool = ..., cached_tokens: _Optional[int] = ..., end: _Optional[_Union[End, _Mapping]] = ..., pixels_wanted: _Optional[_Union[PixelsWanted, _Mapping]] = ...) -> None: ...
+
+class PixelsWanted(_message.Message):
+    __slots__ = ("pull_id", "digest")
+    PULL_ID_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    pull_id: int
+    digest: bytes
+    def __init__(self, pull_id: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
+
+class PixelPiece(_message.Message):
+    __slots__ = ("pull_id", "data", "is_last")
+    PULL_ID_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
+    pull_id: int
+    data: bytes
+    is_last: bool
+    def __init__(self, pull_id: _Optional[int] = ..., data: _Optional[bytes] = ..., is_last: bool = ...) -> None: ...
 
 class End(_message.Message):
     __slots__ = ("status", "message")
@@ -135,7 +159,7 @@ class End(_message.Message):
     def __init__(self, status: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class WorkerRequest(_message.Message):
-    __slots__ = ("request_id", "prompt_token_ids", "params", "markup", "begun", "thought_limit", "adapter")
+    __slots__ = ("request_id", "prompt_token_ids", "params", "markup", "begun", "thought_limit", "adapter", "image_spans")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
@@ -143,6 +167,7 @@ class WorkerRequest(_message.Message):
     BEGUN_FIELD_NUMBER: _ClassVar[int]
     THOUGHT_LIMIT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_SPANS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     params: _inference_pb2.SamplingParams
@@ -150,7 +175,20 @@ class WorkerRequest(_message.Message):
     begun: str
     thought_limit: ThoughtLimit
     adapter: str
-    def __init__(self, request_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[_inference_pb2.SamplingParams, _Mapping]] = ..., markup: _Optional[_Union[Markup, _Mapping]] = ..., begun: _Optional[str] = ..., thought_limit: _Optional[_Union[ThoughtLimit, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
+    image_spans: _containers.RepeatedCompositeFieldContainer[ImageSpan]
+    def __init__(self, request_id: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[_inference_pb2.SamplingParams, _Mapping]] = ..., markup: _Optional[_Union[Markup, _Mapping]] = ..., begun: _Optional[str] = ..., thought_limit: _Optional[_Union[ThoughtLimit, _Mapping]] = ..., adapter: _Optional[str] = ..., image_spans: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ...) -> None: ...
+
+class ImageSpan(_message.Message):
+    __slots__ = ("start", "num_rows", "num_columns", "digest")
+    START_FIELD_NUMBER: _ClassVar[int]
+    NUM_ROWS_FIELD_NUMBER: _ClassVar[int]
+    NUM_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    num_rows: int
+    num_columns: int
+    digest: bytes
+    def __init__(self, start: _Optional[int] = ..., num_rows: _Optional[int] = ..., num_columns: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class ThoughtLimit(_message.Message):
     __slots__ = ("num_tokens", "opener", "closer", "ending_ids", "reopening_ids")

@@ -109,6 +109,7 @@ class Backend(Protocol):
     tokenizer: Tokenizer
     caches: tuple[Cache, ...]  # none if it does not tell
     shares_memory: bool  # with a peer on its host
+    encoding_cost: float  # of one token of an image, in prompt tokens
 
     @property
     def arithmetic(self) -> Arithmetic: ...

@@ -13,6 +13,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, cast
@@ -20,11 +21,13 @@ from typing import Any, cast
 from baton.concurrency import Mailbox, OpenCalls, until
 from baton.errors import BatonError, UnavailableError
 from baton.outputs import ChoiceDelta, Piece, join_deltas
+from baton.requests.builder import Request, check_request
 from baton.transport import rpc, wire
 from baton.transport.members import FIRST_VERSION
 from baton.transport.tensors import FRAME_BYTES
 from baton.v1 import workers_pb2 as pb
 from baton.worker.backend import Backend, CacheChange
+from baton.worker.pixels import PixelPulls
 
 _CHANGES_PER_FRAME = 32_768  # about 600 KiB
 # Without credits, frames would queue up in the socket of a busy router, and a new request's first token would wait
@@ -111,6 +114,16 @@ class Stream:
     def handoff(self) -> asyncio.Future[pb.Handoff]:
         """The handoff that the router sends later, to a Decode that it opened early."""
         return asyncio.get_running_loop().create_future()
+
+    @cached_property
+    def pixels(self) -> PixelPulls:
+        return PixelPulls(lambda wanted: self.send_event(pixels_wanted=wanted))
+
+    def read_request(self, message: pb.WorkerRequest, backend: Backend) -> Request:
+        """Return the stream's checked request. The pixels of its images, if it has any, come through this stream."""
+        request = wire.request_from_wire(message)
+        check_request(request, backend.info)
+        return replace(request, pixels=self.pixels) if request.image_spans else request
 
     def send(self, pieces: list[Piece]) -> None:
         if not pieces:  # or else a frame with nothing in it would use up the stream's urgency
@@ -257,6 +270,8 @@ class _Channel:
                 self._start(command.stream_id, self._decode, command.decode)
             elif kind == "handoff":
                 self._hand_off(command.stream_id, command.handoff)
+            elif kind == "pixels":
+                self._take_pixels(command.stream_id, command.pixels)
             else:
                 self._cancel(command.stream_id)
 
@@ -265,6 +280,11 @@ class _Channel:
             stream, _ = self._open[stream_id]
             if not stream.handoff.cancelled():  # it has stopped waiting, as when its adapter is unloaded
                 stream.handoff.set_result(handoff)
+
+    def _take_pixels(self, stream_id: int, piece: pb.PixelPiece) -> None:
+        if stream_id in self._open:
+            stream, _ = self._open[stream_id]
+            stream.pixels.receive(piece)
 
     def _cancel(self, stream_id: int) -> None:
         self._outbox.drop_output(stream_id)  # a stream that has ended may still have much to send
@@ -340,6 +360,7 @@ def _hello(backend: Backend, weights_id: str) -> pb.Hello:
         arithmetic=wire.arithmetic_to_wire(backend.arithmetic),
         num_blocks=backend.stats().get("blocks"),
         shares_memory=backend.shares_memory,
+        encoding_cost=backend.encoding_cost,
     )
     for cache in backend.caches:
         hello.caches.add(kind=cache.kind, span=cache.span, reach=cache.reach, num_blocks=cache.num_blocks)

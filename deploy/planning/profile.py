@@ -17,7 +17,7 @@ FORMAT = "baton-profile/1"
 _UNPROFILED = (
     *("device", "tensor_parallel_size", "threads"),
     *("speculation", "draft_model", "max_draft_len", "draft_acceptance", "max_draft_branches", "adaptive_drafts"),
-    *("enable_prefix_caching", "kv_offloading_size", "kv_cache_dir", "kv_cache_dir_size"),
+    *("enable_prefix_caching", "kv_offloading_size", "kv_cache_dir", "kv_cache_dir_size", "encoder_cache_gb"),
 )
 _LEAST_BLOCKS = 256
 

@@ -51,7 +51,9 @@ class Tree:
             num_outputs=own.num_outputs + len(self.chain),
             num_drafts=len(self.chain),
         )
-        chunks += [side._replace(parent=own_index + (side.parent or 0), adapter=own.adapter) for side in self.sides]
+        for side in self.sides:
+            parent = own_index + (side.parent or 0)
+            chunks.append(side._replace(parent=parent, adapter=own.adapter, rope_shift=own.rope_shift))
         return len(self.rows) - 1
 
     def draft_to_resolve(self) -> Draft | None:

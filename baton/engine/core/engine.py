@@ -19,6 +19,8 @@ from contextlib import contextmanager
 from functools import partial
 from queue import Empty, SimpleQueue
 
+import numpy as np
+
 from baton.config import EngineConfig
 from baton.engine.core.beams import BeamCollector
 from baton.engine.core.blocks import CachedBlock
@@ -32,7 +34,7 @@ from baton.engine.core.step import COUNTERS, Step, Stepper
 from baton.engine.runner import Fence, Pipeline, Runner
 from baton.engine.sampling.sampler import Sampler
 from baton.engine.speculation.drafters import Drafter
-from baton.errors import StepError, UnavailableError
+from baton.errors import BatonError, StepError, UnavailableError
 from baton.requests.choices import Search
 from baton.worker.cores import BurstHold
 
@@ -147,6 +149,10 @@ class Engine:
     def end_import(self, job: Job, has_arrived: bool) -> None:
         """Let a job run. If its KV has not all arrived, the engine computes it."""
         self._commands.put(partial(self._end_import, job, has_arrived))
+
+    def give_tile(self, job: Job, tile: int, embeddings: np.ndarray | BatonError) -> None:
+        """Give a job the embeddings of a tile. An error in their place ends the job, if it still wants the tile."""
+        self._commands.put(partial(self._give_tile, job, tile, embeddings))
 
     def abort(self, job: Job) -> None:
         """End a job, and free its blocks. No import may still be writing to them."""
@@ -326,6 +332,7 @@ class Engine:
                 self._drafter.copy_block(source, target)
         for group, wanted, num_cached in schedule.reservations:
             self._jobs.emit(self._jobs.open[group.job_id], [Reserved(wanted, num_cached)])
+        self._jobs.ask_for_tiles()
         return schedule.works
 
     def _report(self, deliver: Deliver, held: Collection[Job] = ()) -> None:
@@ -366,6 +373,13 @@ class Engine:
         if params.use_beam_search:
             job.beams = BeamCollector(request, job.criteria, job.constraints, self._sampler, self._logits_buffers)
         self._jobs.add(job)
+
+    def _give_tile(self, job: Job, tile: int, embeddings: np.ndarray | BatonError) -> None:
+        assert job.images
+        if not isinstance(embeddings, BatonError):
+            job.images.give(tile, embeddings)
+        elif tile in job.images.wanted:
+            self._jobs.end(job, embeddings)
 
     # A job has one group until its import has ended, and none if the job has ended first.
 

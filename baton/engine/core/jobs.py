@@ -8,6 +8,7 @@ from baton.engine.core.beams import BeamCollector
 from baton.engine.core.collectors import Collector
 from baton.engine.core.scheduler import GroupStatus, Scheduler, SequenceGroup
 from baton.engine.core.tables import Sequence, Wanted
+from baton.engine.images.prompt import PromptImages
 from baton.engine.runner import Fence
 from baton.engine.sampling.constraints import Constraints
 from baton.engine.sampling.sampler import Draw
@@ -97,6 +98,7 @@ class Job:
     search: Search | None = None
     lease: Lease | None = None
     num_to_import: int = 0  # tokens at its start whose KV comes from another worker or from a tier
+    images: PromptImages | None = None
     # The engine fills in the rest.
     collectors: list[Collector] = field(default_factory=list)
     beams: BeamCollector | None = None
@@ -151,6 +153,8 @@ class Job:
         self.beams = None
         self._draws.clear()
         self._forks.clear()
+        if self.images:
+            self.images.want_from([])
 
 
 def live_sequences(request: Request, search: Search | None) -> list[Sequence]:
@@ -167,6 +171,7 @@ class Jobs:
         self.open: dict[int, Job] = {}  # by id
         self._scheduler = scheduler
         self._unsent: dict[Job, list[Event]] = {}
+        self._images: dict[int, PromptImages] = {}  # by id, of the open jobs that have any
 
     def add(self, job: Job) -> None:
         params = job.request.params
@@ -183,20 +188,37 @@ class Jobs:
             cache_salt=job.request.salt,
             adapter=job.request.adapter,
             priority=params.priority,
+            images=job.images,
         )
         self.open[job.id] = job
+        if job.images:
+            self._images[job.id] = job.images
         self._scheduler.add(group)
 
     def end(self, job: Job, error: BatonError | None = None) -> None:
         """Free all that a job holds, and end its lease. The job may have ended already."""
         if not self.open.pop(job.id, None):
             return
+        self._images.pop(job.id, None)
         if job.lease:
             job.lease.is_valid = False
         for group in list(self._scheduler.groups_of(job.id)):
             self._scheduler.remove(group)
         job.release()
         self.emit(job, [Ended(error)])
+
+    def ask_for_tiles(self) -> None:
+        """Have each job want the tiles that its running trunks come to next.
+
+        Only a running trunk knows which tokens it must compute. A job has several if its choices were preempted.
+        """
+        for job_id, images in self._images.items():
+            groups = self._scheduler.groups_of(job_id)
+            positions = [
+                each.trunk.num_computed for each in groups if each.trunk and each.status is GroupStatus.RUNNING
+            ]
+            if positions or images.wanted:
+                images.want_from(positions)
 
     def note_preempted(self, job: Job) -> None:
         """Revoke a lease whose blocks a reader has been told of, because the preemption has freed them."""

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from baton.config import EngineConfig
 from baton.engine.core.tables import BlockCopy, Sequence, Tables, Wanted
+from baton.engine.images.prompt import PromptImages
 from baton.models.caches import Cache
 from baton.requests.builder import Salt
 
@@ -45,6 +46,7 @@ class SequenceGroup:
     cache_salt: Salt = None
     adapter: str = ""
     priority: int = 0  # a lower one counts as older
+    images: PromptImages | None = None
     status: GroupStatus = GroupStatus.WAITING
     trunk: Sequence | None = None
 
@@ -124,7 +126,7 @@ class Scheduler:
     def num_short_prompts(self) -> int:
         """Count the running prompts that one step could finish."""
         trunks = [group.trunk for group in self.running if group.status is GroupStatus.RUNNING]
-        return sum(trunk.num_uncomputed <= self._token_budget for trunk in trunks if trunk)
+        return sum(trunk.num_computable == trunk.num_uncomputed <= self._token_budget for trunk in trunks if trunk)
 
     def schedule(self, may_preempt: bool = True, max_decoding: int = sys.maxsize) -> Schedule:
         """Plan a step. The oldest `max_decoding` decoding groups are in it, and the others with work share a budget."""
@@ -246,7 +248,9 @@ class Scheduler:
             if self.running and num_sequences > self._max_sequences:
                 break
             # A waiting group keeps its trunk, which has no blocks, so that it is hashed only once.
-            trunk = group.trunk = group.trunk or Sequence(shared_tokens(group.prompt_ids, group.sequences))
+            if group.trunk is None:
+                group.trunk = Sequence(shared_tokens(group.prompt_ids, group.sequences), images=group.images)
+            trunk = group.trunk
             num_cached = self._cached_length(group)
             if not self._has_room(group, num_cached, num_decoding, trunks):
                 break
@@ -270,13 +274,13 @@ class Scheduler:
         assert trunk
         for index, cache in enumerate(self.tables.caches):
             policy = cache.policy
-            num_needed = max(policy.peak_blocks(trunk.length), len(cache.live(group.num_to_import)))
+            num_needed = max(trunk.peak_blocks(cache), len(cache.live(group.num_to_import)))
             num_needed -= self.tables.num_held_by_others(trunk, group.num_to_import or num_cached, index)
             if self.running:  # this margin avoids admitting a group only to preempt it, and a lone group needs none
                 num_needed += policy.spare_blocks(num_decoding)
                 num_needed += policy.blocks_to_fork(trunk.length, [each.length for each in group.sequences])
             for other in trunks:  # a trunk that gets its blocks step by step has not had them all yet
-                num_needed += max(policy.peak_blocks(other.length) - len(other.tables[index]), 0)
+                num_needed += max(other.peak_blocks(cache) - len(other.tables[index]), 0)
             if num_needed > self.tables.pools[index].num_free:
                 return False
         return True
@@ -296,7 +300,10 @@ class Scheduler:
             if group.trunk and self.tables.can_skip_to(group.trunk, num_cached := self._cached_length(group)):
                 self.tables.skip_to(group.trunk, num_cached)
                 self.tables.grow(group.trunk, [])
-        needs = {group: sum(sequence.num_uncomputed for sequence in group.active) for group in groups}
+        groups = [group for group in groups if not _waits_for_encoder(group)]
+        if not groups:
+            return []
+        needs = {group: sum(sequence.num_computable for sequence in group.active) for group in groups}
         grants = dict.fromkeys(groups, 0)
         oldest = min(groups, key=_order)
         grants[oldest] = min(needs[oldest], (self._token_budget + 1) // 2)
@@ -312,7 +319,7 @@ class Scheduler:
         """Turn a grant of tokens into work. A cache that grows step by step may have blocks for only a part of it."""
         extend = self.tables.extend
         if trunk := group.trunk:
-            stop = extend(trunk, trunk.num_computed + grant)
+            stop = self._extend_trunk(trunk, trunk.num_computed + grant)
             return Work(group, [(trunk, stop)] if grant else [], samples=stop == trunk.length and not group.sequences)
         if grant == need and all(extend(each, each.length) == each.length for each in group.sequences):
             return Work(group, [(each, each.length) for each in group.sequences], samples=True)
@@ -322,6 +329,23 @@ class Scheduler:
                 stops.append((sequence, extend(sequence, sequence.num_computed + count)))
                 grant -= count
         return Work(group, stops, samples=False)
+
+    def _extend_trunk(self, trunk: Sequence, stop: int) -> int:
+        """Make room for a trunk's next chunk, and return where that ends.
+
+        If it may not end inside a tile, it takes the rest of the tile too, beyond the budget. That happens to at most
+        two groups in a step, since all others get all that they need or nothing. If blocks are short, the chunk ends
+        before the tile. It is not empty then, because `Tables.grow` has made room for a tile that comes first.
+        """
+        if trunk.images is None:
+            return self.tables.extend(trunk, stop)
+        _, wanted = trunk.images.chunk_ends_around(stop)
+        stop, _ = trunk.images.chunk_ends_around(self.tables.extend(trunk, wanted))
+        return stop
+
+
+def _waits_for_encoder(group: SequenceGroup) -> bool:
+    return bool(group.trunk and group.trunk.num_uncomputed and not group.trunk.num_computable)
 
 
 def _decoding_work(group: SequenceGroup) -> Work | None:

@@ -155,7 +155,7 @@ class Stepper:
                         num_outputs = max(num_outputs, *(each.num_prompt_rows(start, stop) for each in job.collectors))
                     token_ids = sequence.token_ids[start:stop]
                     chunk = Chunk(token_ids, start, sequence.tables, num_outputs, 0, None, group.adapter)
-                chunks.append(chunk)
+                chunks.append(group.images.add_to(chunk) if group.images else chunk)
                 num_rows += chunk.num_outputs
             if tree:
                 num_rows += tree.add_drafts(chunks)

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from baton.config import EngineConfig
 from baton.engine.core.blocks import BlockPool
+from baton.engine.images.prompt import PromptImages
 from baton.models.caches import NO_BLOCK, Cache, block_name, holds_trees, resume_point, resume_unit
 from baton.requests.builder import Salt, extend_hashes
 
@@ -49,6 +50,7 @@ class Sequence:
     tables: list[list[int]] = field(default_factory=list)  # by cache; empty while it holds no blocks
     branches: list[BranchBlocks] = field(default_factory=list)  # of the step that is under way
     hashes: list[bytes] = field(default_factory=list)  # one for each `block_size` tokens
+    images: PromptImages | None = None  # those of its prompt
 
     @property
     def length(self) -> int:
@@ -57,6 +59,17 @@ class Sequence:
     @property
     def num_uncomputed(self) -> int:
         return len(self.token_ids) + self.num_pending - self.num_computed
+
+    @property
+    def num_computable(self) -> int:
+        """Count the uncomputed tokens before the first tile that the encoder has yet to deliver."""
+        if self.images:
+            return self.images.computable(self.num_computed, self.length) - self.num_computed
+        return self.num_uncomputed
+
+    def peak_blocks(self, cache: Cache) -> int:
+        """Return the most blocks of a cache that it must hold at one time, on its way to its length."""
+        return cache.policy.peak_blocks_in_chunks(self.length, self.images.longest_whole if self.images else 1)
 
 
 class BlockCopy(NamedTuple):
@@ -113,6 +126,7 @@ class Tables:
         child.num_common = parent.num_common
         child.tables = [table.copy() for table in parent.tables]
         child.hashes = parent.hashes.copy()
+        child.images = parent.images
         for pool, table in zip(self.pools, child.tables, strict=True):
             pool.hold(_held(table))
 
@@ -135,6 +149,8 @@ class Tables:
         if length <= sequence.num_writable:
             return True
         next_stop = min(length, sequence.num_computed + 1)
+        if sequence.images:  # the token may need the rest of its tile in its chunk
+            _, next_stop = sequence.images.chunk_ends_around(next_stop)
         for index, cache, pool in self._all:
             if not self._copy_shared_blocks(sequence, index, copies):
                 return False
@@ -183,7 +199,7 @@ class Tables:
         before = sequence.num_computed
         sequence.num_computed = num_computed
         if self._is_caching and before // self._block_size < num_computed // self._block_size:
-            extend_hashes(sequence.hashes, sequence.token_ids, self._block_size, salt)
+            self._extend_hashes(sequence, salt)
             for index, _, _ in self._shared:
                 self._cache_full_blocks(sequence, index, before, num_computed)
         for index in self._giving_back:
@@ -262,7 +278,7 @@ class Tables:
         """Return the furthest length up to `limit` that every cache can go on from, and at least the computed one."""
         if not self._is_caching:
             return sequence.num_computed
-        extend_hashes(sequence.hashes, sequence.token_ids, self._block_size, salt)
+        self._extend_hashes(sequence, salt)
 
         def has(index: int, length: int) -> bool:
             return self.pools[index].has(sequence.hashes[length // self._block_size - 1])
@@ -280,7 +296,13 @@ class Tables:
         """Tell whether a running sequence has room to skip ahead to `length`, and then write its next token."""
         if length <= sequence.num_computed:
             return False
-        return all(pool.num_free >= cache.policy.blocks_to_skip(length) for _, cache, pool in self._all)
+        for _, cache, pool in self._all:
+            num_needed = cache.policy.blocks_to_skip(length)
+            if num_needed and sequence.images:  # its next chunk may have to be a whole tile
+                num_needed = sequence.peak_blocks(cache)
+            if num_needed > pool.num_free:
+                return False
+        return True
 
     def skip_to(self, sequence: Sequence, length: int) -> None:
         """Go on from a `cached_length`, with the cached blocks in place of the sequence's own."""
@@ -339,6 +361,10 @@ class Tables:
         """Return, by cache, the blocks that another worker needs to go on with a sequence."""
         lives = [cache.live(sequence.num_computed) for _, cache, _ in self._shared]
         return [table[live.start : live.stop] for table, live in zip(sequence.tables, lives, strict=False)]
+
+    def _extend_hashes(self, sequence: Sequence, salt: Salt) -> None:
+        spans = sequence.images.spans if sequence.images else ()
+        extend_hashes(sequence.hashes, sequence.token_ids, self._block_size, salt, spans)
 
     def _hash(self, sequence: Sequence, cache: Cache, place: int) -> bytes:
         """Return the hash of all tokens up to the end of a block."""

@@ -2,10 +2,9 @@
 
 import asyncio
 from contextlib import suppress
+from typing import Protocol
 
 import psutil
-
-from baton.engine.core.engine import Engine
 
 # It counts ticks and not time, so a process that was suspended is not stuck when it wakes.
 TICK_S = 1.0
@@ -14,19 +13,33 @@ LONGEST_TICKS = 900  # a thread that waits for a hung GPU or rank spins, and so 
 _BUSY_SHARE = 0.01
 
 
-async def until_stuck(engine: Engine) -> None:
+class Watched(Protocol):
+    """A thread that works in turns: the engine's, or the image encoder's."""
+
+    @property
+    def turn(self) -> int | None:
+        """Return the number of the turn that is under way, or None while the thread waits for work."""
+
+    @property
+    def thread_id(self) -> int | None: ...
+
+    @property
+    def waits_for_stages(self) -> bool: ...
+
+
+async def until_stuck(thread: Watched) -> None:
     watched: int | None = None
     used_s: list[float] = []
     while True:
         await asyncio.sleep(TICK_S)
-        if engine.turn is None or engine.turn != watched:
-            watched = engine.turn
+        if thread.turn is None or thread.turn != watched:
+            watched = thread.turn
             used_s = []
             continue
-        used_s.append(_processor_seconds(engine.thread_id))
+        used_s.append(_processor_seconds(thread.thread_id))
         if len(used_s) >= LONGEST_TICKS:
             return
-        if engine.waits_for_stages:  # they may be at work on other machines, and a lost one is reported
+        if thread.waits_for_stages:  # they may be at work on other machines, and a lost one is reported
             continue
         if len(used_s) > IDLE_TICKS and abs(used_s[-1] - used_s[-1 - IDLE_TICKS]) < _BUSY_SHARE * IDLE_TICKS * TICK_S:
             return

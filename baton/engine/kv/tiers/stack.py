@@ -29,7 +29,8 @@ from baton.engine.kv.transfer import KvMover, to_the_end
 from baton.engine.runner import Fence
 from baton.errors import TransferError
 from baton.models.caches import IN_TIER, Cache, block_name, resume_point
-from baton.requests.builder import Salt, extend_hashes
+from baton.requests.builder import Request, extend_hashes
+from baton.requests.images import tiles_in
 
 logger = logging.getLogger(__name__)
 
@@ -110,17 +111,19 @@ class Tiers:
         self._writes = False
 
     async def find(
-        self, tokens: Callable[[], list[int]], salt: Salt, pooled: Container[bytes], s_per_token: float | None
+        self, tokens: Callable[[], list[int]], request: Request, pooled: Container[bytes], s_per_token: float | None
     ) -> Found | None:
         """Find how far the tiers take a sequence beyond the `pooled` blocks, if that beats computing at this pace."""
         try:
-            finding = self._loop.run_in_executor(self._finder, self._find, tokens, salt, pooled)
+            finding = self._loop.run_in_executor(self._finder, self._find, tokens, request, pooled)
             found, num_pooled, num_bytes = await asyncio.wait_for(finding, _FIND_TIMEOUT_S)
         except TimeoutError:
             self.counters["tier_misses"] += 1
             return None
         if found.num_tokens <= num_pooled:
             return None
+        if tiles_in(request.image_spans, num_pooled, found.num_tokens):  # the pace leaves out the cost of encoding
+            return found
         pace = self._paces[found.slowest]
         if s_per_token and pace.seconds_for(num_bytes) > (found.num_tokens - num_pooled) * s_per_token:
             pace.scale_time(_DECLINED_DECAY)
@@ -149,9 +152,11 @@ class Tiers:
         """Return the name of the block at a place in a sequence's table for the `index`-th cache."""
         return block_name(index, hashes[(place + 1) * self._caches[index].span // self._block_size - 1])
 
-    def _find(self, tokens: Callable[[], list[int]], salt: Salt, pooled: Container[bytes]) -> tuple[Found, int, int]:
+    def _find(
+        self, tokens: Callable[[], list[int]], request: Request, pooled: Container[bytes]
+    ) -> tuple[Found, int, int]:
         """Return what the tiers have, how many tokens the pools alone have, and the bytes to load."""
-        hashes = extend_hashes([], tokens(), self._block_size, salt)
+        hashes = extend_hashes([], tokens(), self._block_size, request.salt, request.image_spans)
         store_of: dict[bytes, Store | None] = {}  # the quickest that has each block
         per_block = self._caches[0].span // self._block_size
         num_leading = per_block * sum(1 for _ in takewhile(pooled.__contains__, hashes[per_block - 1 :: per_block]))
