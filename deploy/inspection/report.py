@@ -13,6 +13,7 @@ from baton.errors import UnsupportedError
 from baton.models import configs, hub
 from baton.models.architecture import NO_WINDOW, Architecture, Linear
 from baton.models.caches import caches_of
+from baton.models.images.vision import Vision
 from baton.models.source import Source
 from baton.models.tensors.inventory import linears_of
 from baton.models.tensors.sharding import rank_block_bytes
@@ -30,22 +31,25 @@ def inspect_model(name: str, revision: str | None, config: EngineConfig) -> Repo
     """Judge a model by its config files. A name or a file that cannot be read is a `StartupError`, as at a start."""
     with hub.naming(name):
         hub.refuse_other_formats(name)
-        folder = hub.config_file(Source.pin(name, revision)).parent
+        source = Source.pin(name, revision)
+        folder = hub.config_file(source).parent
         try:
             model = hub.configured_architecture(folder)
         except UnsupportedError as first:
             refusals = all_refusals(folder, first)
             return Report(False, [f"Baton does not serve {name}.", *(f"- It {each}." for each in refusals)])
         model_type = configs.read_json(folder / "config.json")["model_type"]
-        return Report(True, [f"Baton serves {name}.", "", *_sizes(model, model_type, config)])
+        model, why_no_images = Vision.of(source, folder, not config.language_model_only).added_to(model)
+        return Report(True, [f"Baton serves {name}.", "", *_sizes(model, model_type, why_no_images, config)])
 
 
-def _sizes(model: Architecture, model_type: str, config: EngineConfig) -> list[str]:
+def _sizes(model: Architecture, model_type: str, why_no_images: str | None, config: EngineConfig) -> list[str]:
     on_gpu = replace(config, device="cuda")
     check_options(model, on_gpu)
     linears = list(linears_of(model))
     facts = {
         "Family": model_type,
+        "Images": _images(model, why_no_images),
         "Format": _formats(linears),
         "Weights": f"{_size(weight_bytes(model, on_gpu))} on a GPU, of {_num_parameters(linears)} parameters",
         "KV": _kv(model, on_gpu),
@@ -54,6 +58,12 @@ def _sizes(model: Architecture, model_type: str, config: EngineConfig) -> list[s
     }
     lines = [f"{label:<11}{fact}" for label, fact in facts.items()]
     return [*lines, "", *_layout_table(layouts_that_fit(model, on_gpu))]
+
+
+def _images(model: Architecture, why_no_images: str | None) -> str:
+    if model.tower:
+        return f"yes, by a vision tower of {_num_parameters(list(linears_of(model.tower)))} parameters"
+    return f"no, because {why_no_images}" if why_no_images else "no"
 
 
 def _formats(linears: list[Linear]) -> str:

@@ -42,6 +42,23 @@ def test_a_served_model_has_its_sizes_whatever_this_machine_holds(tmp_path, monk
     assert "163.8 kB a token," in inspect(tmp_path, LLAMA_70B, "--kv-dtype", "fp8").stdout
 
 
+def test_it_says_whether_a_model_takes_images_and_counts_the_tower(tmp_path):
+    settings = {
+        "model_type": "idefics3",
+        "text_config": LLAMA_70B,
+        "vision_config": {"hidden_size": 4096, "intermediate_size": 8192, "num_hidden_layers": 8, "image_size": 384},
+    }
+    assert "Images     no\n" in inspect(tmp_path, LLAMA_70B).stdout
+    assert "no, because it has no settings of an image processor" in inspect(tmp_path, settings).stdout
+    (tmp_path / "preprocessor_config.json").write_text('{"max_image_size": {"longest_edge": 384}}')
+    shown = inspect(tmp_path, settings).stdout
+    assert "yes, by a vision tower of 1.2 billion" in shown  # 8 layers and a projector, each of 2**27
+    assert "143.6 GB on a GPU" in shown
+    without = inspect(tmp_path, settings, "--language-model-only").stdout
+    assert "no, because --language-model-only is set" in without
+    assert "141.1 GB on a GPU" in without
+
+
 def test_modelopts_own_file_gives_the_format(tmp_path):
     settings = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head"]}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))

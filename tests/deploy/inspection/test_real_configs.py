@@ -10,9 +10,10 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from baton.config import EngineConfig
 from baton.deploy.inspection.report import inspect_model
-from baton.models import configs, hub
+from baton.models import configs, families, hub
 from baton.models.architecture import Linear, changed
 from baton.models.formats.encodings import Encoding
+from baton.models.images.vision import with_tower
 from baton.models.tensors.inventory import Inventory
 from tests.support.packages import overlay
 
@@ -82,7 +83,7 @@ def test_the_tensors_are_those_of_transformers_in_memory_and_as_it_saves_them(fo
     faults = {}
     compared = set()  # quantized variants repeat their original
     for name in sorted(folders.keys() - REFUSED.keys() - NOT_IN_TRANSFORMERS):
-        ours = changed(hub.configured_architecture(folders[name]), Linear, in_floats)
+        ours = changed(with_any_tower(folders[name]), Linear, in_floats)
         if ours in compared:
             continue
         compared.add(ours)
@@ -93,6 +94,15 @@ def test_the_tensors_are_those_of_transformers_in_memory_and_as_it_saves_them(fo
             faults[name] = found[:3]
     assert not faults
     assert len(compared) > 40
+    assert sum(bool(each.tower) for each in compared) > 10
+
+
+def with_any_tower(folder):
+    """The package has no files of image processors, without which a start would leave the tower out."""
+    model = hub.configured_architecture(folder)
+    config = configs.read_config(folder)
+    has_tower = config.model_type in getattr(families.by_model_type()[config.model_type], "IMAGE_PROCESSORS", ())
+    return with_tower(config, model) if has_tower else model
 
 
 def in_floats(linear):
