@@ -26,6 +26,7 @@ from baton.models.architecture import (
     Recurrent,
 )
 from baton.models.caches import Cache, blocks_within, caches_of
+from baton.models.images.gpu_memory import gpu_tower_scratch_bytes, gpu_tower_weight_bytes
 from baton.models.stages import Stage, check_stages
 from baton.models.tensors.sharding import check_degree, rank_block_bytes, rank_weight_bytes, whole_bytes
 from baton.worker import resources
@@ -102,6 +103,8 @@ def weight_bytes(model: Architecture, config: EngineConfig, stored: str = "bfloa
             own = stage.branches(model)
             num_values = values_per_rank(replace(model, branches=model.branches[own.start : own.stop]))
             in_rank += width * (config.max_loras + 1) * config.max_lora_rank * num_values
+        if stage.is_last and model.tower:  # it lies whole on the first GPU, which is then the fullest
+            in_rank += gpu_tower_weight_bytes(model.tower, config)
         return in_rank
     packed = "bfloat16" if config.compute_dtype == "bfloat16" else stored
     widths = {"bfloat16": 1.5 if config.squeeze_weights else 2, "float16": 2, "float32": 4}
@@ -210,6 +213,8 @@ def rank_bytes(model: Architecture, config: EngineConfig, degree: int, stage: St
     if stage.is_last:
         buffers += num_rows * 4 * model.vocab_size * (1 if degree == 1 else 3)  # every row of a prompt may be scored
         buffers += (MAX_SLOTS * _SAMPLER_BYTES + MAX_DEVICE_ROWS * 4) * model.vocab_size
+    if stage.is_last and model.tower:
+        buffers += gpu_tower_scratch_bytes(model.tower, config)
     return weights + buffers + _table_bytes(model, config) + _KERNELS_BYTES + _RANK_BYTES * (degree > 1)
 
 

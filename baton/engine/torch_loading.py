@@ -14,6 +14,7 @@ from baton.engine.kv.transfer import KvMover
 from baton.engine.parts import DeviceParts
 from baton.engine.torch.rank import RunnerSpec
 from baton.engine.torch.runner import TorchRunner
+from baton.engine.torch.tower.encoder import TorchImageEncoder
 from baton.errors import StartupError
 from baton.models.description import ModelDescription, Progress
 from baton.models.stages import Stage
@@ -81,8 +82,20 @@ def load_on_gpus(
             drafting = TorchRunner(spec, KV_LAYOUT, progress)
             draft_routines = CudaRoutines(draft.architecture.head.features, torch.device(devices[0]))
             drafting.closing.callback(draft_routines.close)
+            on_failure.callback(drafting.close)
+        image_encoder = load_tower(runner)
         on_failure.pop_all()
-    return DeviceParts(runner, drafting, routines, movers, runner.on_loss, draft_routines)
+    return DeviceParts(runner, drafting, routines, movers, runner.on_loss, draft_routines, image_encoder=image_encoder)
+
+
+def load_tower(runner: TorchRunner) -> TorchImageEncoder | None:
+    """Load the model's tower beside the first rank of its last stage. Closing the runner closes it too."""
+    tower = runner.spec.model.architecture.tower
+    if tower is None or not runner.spec.stage.is_last:
+        return None
+    encoder = TorchImageEncoder(tower, runner.spec, runner.weights)
+    runner.closing.callback(encoder.close)
+    return encoder
 
 
 def tune(model: ModelDescription, config: EngineConfig) -> Iterator[str]:

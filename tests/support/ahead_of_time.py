@@ -35,6 +35,7 @@ from baton.engine.torch.kernels.interface import (
     Weight,
     query_dtype,
 )
+from baton.engine.torch.kernels.tower import Pooling, RowNorm
 from baton.models.architecture import Activation, Routing, SquaredRelu
 from tests.support.deepseek_v4 import random_connection
 from tests.support.recurrent import REAL_SIZES, mixer_of
@@ -179,6 +180,49 @@ def call_streams_and_their_experts(batch, size=7168, num_experts=384):
     cuda.choose(torch.empty(1, num_experts), Routing(6, "sqrt_softplus"), None, batch, range(0), table)
 
 
+def call_tower_kernels(dtype=torch.bfloat16):
+    """As Gemma 4's tower does."""
+    floats = torch.empty(9, 1152)
+    queries, keys, values = torch.empty(9, 3, 16, 72, dtype=dtype).unbind(1)
+    cuda.norm_rows(floats, RowNorm(1e-6, floats), dtype)
+    cuda.norm_and_turn(queries, RowNorm(1e-6, floats), floats)
+    cuda.attend_both_ways(queries, keys, values, 1.0)
+    cuda.apply_gelu(torch.empty(9, 4304, dtype=dtype), "tanh", queries)
+    cuda.pool_rows(floats, Pooling(9, 34.0, floats, floats))
+
+
+def call_real_towers(compute_dtype="bfloat16", names=None):
+    """Load one layer of each published tower. It fails if a later tile, of whatever size, compiles another kernel."""
+    from tests.support.torch_towers import REAL_TOWERS, tile_of, torch_tower, with_real_tower  # these take seconds
+
+    compiled = []
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["repr"])
+    for name in names or REAL_TOWERS:
+        model = with_real_tower(name, num_layers=1)
+        with torch_tower(model, cuda.__name__, compute_dtype=compute_dtype, max_model_len=256) as tower:
+            num_at_start = len(compiled)
+            for grid in [(4, 4), (3, 7), (27, 77)]:  # in tokens. The last has several bands, and outgrows the room
+                tower.encode(tile_of(model.architecture.tower, *grid))
+            assert 0 < num_at_start == len(compiled), compiled[num_at_start:]
+
+
+def call_other_towers():
+    """The other compute dtypes, and quantized matrices at a tower's widths."""
+    call_real_towers("float16", ["smolvlm-256m"])
+    call_real_towers("float32", ["smolvlm-256m", "gemma4-26b"])
+    floats = torch.empty(1)
+    for features, depth in [(4304, 1152), (1152, 4304)]:
+        inputs = torch.empty(1, depth, dtype=torch.bfloat16)
+        codes = torch.empty(features, depth // 2, dtype=torch.uint8)
+        fp8 = Weight(torch.empty(features, depth, dtype=torch.float8_e4m3fn), floats, None, 128, floats)
+        nvfp4 = Weight(codes, floats.to(torch.float8_e4m3fn), None, 16, floats, True, feature_scales=floats)
+        for weight in (fp8, fp8._replace(input_group=128), Weight(codes, floats.half(), codes, 128, floats), nvfp4):
+            if features > depth:
+                cuda.tower_matmul(inputs, weight, inputs.new_empty(1, features))
+            else:
+                cuda.tower_matmul(inputs, weight, floats, addend=floats)
+
+
 def call_every_kernel(dtype=torch.bfloat16):
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype)
@@ -238,6 +282,7 @@ def call_every_kernel(dtype=torch.bfloat16):
     call_recurrent_kernels(["qwen3-next"])
     call_compressed_attention(batch)
     call_streams_and_their_experts(batch)
+    call_tower_kernels()
     cuda.gated_matmul(empty(1, 4096), Weight(empty(5376, 4096)), SquaredRelu())
     slots = empty(1, dtype=torch.int64)
     sampling.argmax(floats, slots, floats)
@@ -310,9 +355,13 @@ if __name__ == "__main__":
         "heads": call_other_heads,
         "tiles": call_attention_to_whole_tiles,
         "indexed": call_indexed_attention,
+        "towers": call_real_towers,
+        "other-towers": call_other_towers,
     }
     kernels = compile_for(*map(int, sys.argv[1:3]), others[sys.argv[3]] if sys.argv[3:] else call_every_kernel)
+    examined = dict.fromkeys(kernels)  # a kernel may have been called many times
     if sys.argv[3:] != ["candidates"]:  # the tuner times those, so a slow one does no harm
-        warnings = [warning for each in kernels for warning in performance_warnings(each)]
+        warnings = [warning for each in examined for warning in performance_warnings(each)]
         assert not warnings, warnings
-    print(json.dumps([(each.name, each.metadata.shared, spilled_bytes(each)) for each in kernels]))
+    spilled = {each: spilled_bytes(each) for each in examined}
+    print(json.dumps([(each.name, each.metadata.shared, spilled[each]) for each in kernels]))

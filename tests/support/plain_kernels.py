@@ -30,6 +30,7 @@ from baton.engine.torch.kernels.interface import (
 from baton.models.architecture import Activation, DeltaNet, Routing, SquaredRelu
 from baton.models.formats.matrix import MIDDLE_CODE
 from baton.models.tensors.slices import tree_sum
+from tests.support.plain_tower_kernels import *  # noqa: F403 (a `RunnerSpec` names one module for all kernels)
 
 _FLOAT4 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
@@ -76,6 +77,13 @@ def matmul(
     products = torch.stack(_products(inputs, weight, choices))
     products = products if addend is None else products + addend
     return products.to(inputs.dtype) if out is None else out.copy_(products)
+
+
+def tower_matmul(inputs: Tensor, weight: Weight, out: Tensor, addend: Tensor | None = None) -> Tensor:
+    """A tile is always computed alone, so its rows can go together."""
+    inputs = _in_fp8(inputs, weight.input_group) if weight.input_group else inputs
+    products = torch.nn.functional.linear(inputs.float(), _widened(weight, inputs), weight.bias)
+    return out.copy_(products if addend is None else products + addend)
 
 
 def sliced_matmul(

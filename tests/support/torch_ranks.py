@@ -18,6 +18,7 @@ from baton.engine.pipeline.local import ChildStages
 from baton.engine.pipeline.server import StageServer
 from baton.engine.torch.rank import Rank, RunnerSpec
 from baton.engine.torch.runner import TorchRunner
+from baton.engine.torch_loading import load_tower
 from baton.models.formats.dtypes import numpy_dtype
 from baton.models.stages import Stage
 from baton.models.tensors.sharding import Shard, dtype_name
@@ -84,11 +85,12 @@ def load_on_cpu_ranks(model, config, draft=None, kernels=PLAIN_KERNELS, stage=St
         runner = load(RunnerSpec(model, config, ("cpu",) * config.tensor_parallel_size, kernels, stage=stage))
         on_failure.callback(runner.close)
         drafting = load(RunnerSpec(draft, config, ("cpu",), kernels, is_draft=True)) if draft else None
+        image_encoder = load_tower(runner)
         on_failure.pop_all()
     movers = [HostMover(runner.spec, index) for index in range(len(runner.caches))]
     routines = TensorRoutines(model.architecture.vocab_size)
     draft_routines = TensorRoutines(draft.architecture.head.features) if draft else None
-    return DeviceParts(runner, drafting, routines, movers, runner.on_loss, draft_routines)
+    return DeviceParts(runner, drafting, routines, movers, runner.on_loss, draft_routines, image_encoder=image_encoder)
 
 
 @contextmanager

@@ -23,7 +23,8 @@ def one_of_each_branch(model: ModelDescription) -> ModelDescription:
         nameless = changed(branch, Linear, lambda linear: replace(linear, module=""))
         nameless = changed(nameless, Vector, lambda vector: replace(vector, name=""))
         distinct[changed(nameless, Stack, lambda _: Stack("", ()))] = branch
-    return replace(model, architecture=replace(model.architecture, branches=tuple(distinct.values())), weight_files=())
+    architecture = replace(model.architecture, branches=tuple(distinct.values()), tower=None)  # a tower is not tuned
+    return replace(model, architecture=architecture, weight_files=())
 
 
 def step_sizes(config: EngineConfig) -> list[int]:

@@ -1,4 +1,4 @@
-"""The few calls of CUDA's driver that torch lacks: memory that other processes can map, and copies by address."""
+"""The few calls of CUDA's driver that torch lacks: memory that other processes can map, copies by address, a stream."""
 
 import ctypes
 import weakref
@@ -9,6 +9,7 @@ from functools import cache
 
 _OUT_OF_MEMORY = 2
 _LAZY_PEER_ACCESS = 1
+_NON_BLOCKING = 1  # a stream that neither waits for the default stream nor holds it up
 _PAGE_BYTES = 2**21  # a smaller allocation would share its handle with its neighbours
 
 Copy = tuple[int, int, int]  # target address, source address, bytes
@@ -91,6 +92,19 @@ class Mapping:
             _call("cuMemGetAddressRange_v2", None, byref(size), address)
         self.address = address.value
         self.num_bytes = size.value
+
+
+@cache
+def reserved_stream(gpu: int) -> int:
+    """Return a stream outside torch's pool. That pool hands out 32 streams in turn, so two users can get the same one.
+
+    It lasts as long as the process, because torch's allocators go on referring to it.
+    """
+    stream = c_void_p()
+    with _on(gpu):
+        _call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+    assert stream.value
+    return stream.value
 
 
 def start_copies(gpu: int, stream: int, copies: Iterable[Copy]) -> None:

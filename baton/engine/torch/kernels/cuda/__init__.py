@@ -25,11 +25,16 @@ from baton.engine.torch.kernels.cuda.rows import (
 )
 from baton.engine.torch.kernels.cuda.streams import read_streams, write_streams
 from baton.engine.torch.kernels.cuda.sums import add_up
+from baton.engine.torch.kernels.cuda.tower.attention import attend_both_ways
+from baton.engine.torch.kernels.cuda.tower.linear import tower_matmul
+from baton.engine.torch.kernels.cuda.tower.rows import apply_gelu, norm_and_turn, norm_rows, pool_rows
 
 __all__ = [
     "add_and_norm",
     "add_up",
+    "apply_gelu",
     "attend",
+    "attend_both_ways",
     "attend_compressed",
     "cap_logits",
     "choose",
@@ -44,12 +49,16 @@ __all__ = [
     "keep_keys",
     "keep_tap",
     "matmul",
+    "norm_and_turn",
     "norm_groups",
+    "norm_rows",
     "pool",
+    "pool_rows",
     "read_streams",
     "recur",
     "rotate_and_cache",
     "sliced_matmul",
+    "tower_matmul",
     "turn_heads",
     "write_streams",
 ]

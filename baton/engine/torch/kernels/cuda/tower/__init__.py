@@ -1,0 +1,1 @@
+"""The kernels of a vision tower, as `kernels/tower.py` describes them."""
