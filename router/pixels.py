@@ -30,10 +30,9 @@ class PixelSender:
         try:
             assert self._request.pixels
             pixels = await self._request.pixels.read(wanted.digest)
+            for start in range(0, max(len(pixels), 1), FRAME_BYTES):
+                stop = start + FRAME_BYTES
+                piece = pb.PixelPiece(pull_id=wanted.pull_id, data=pixels[start:stop], is_last=stop >= len(pixels))
+                await stream.send_pixels(piece)
         except Exception as error:
             self._on_error(rpc.as_baton_error(error, f"an image of request {self._request.id}"))
-            return
-        for start in range(0, max(len(pixels), 1), FRAME_BYTES):
-            stop = start + FRAME_BYTES
-            piece = pb.PixelPiece(pull_id=wanted.pull_id, data=pixels[start:stop], is_last=stop >= len(pixels))
-            await stream.send_pixels(piece)

@@ -101,14 +101,14 @@ class Placement:
             worker: to_compute[worker] + int(_LOADING_COST * (not_in_pool[worker] - to_compute[worker]))
             for worker in workers
         }
-        if request.image_spans:
-            for worker in workers:
-                work[worker] += _encoding_cost(request, worker, num_tokens - to_compute[worker])
 
         generations = [worker for worker in workers if worker.role == "generation"]
         if not generations:
             raise UnavailableError("no generation worker is ready")
         contexts = [each for each in workers if each.role == "context" and any(map(each.can_pair_with, generations))]
+        if request.image_spans:
+            for worker in contexts or generations:  # only the worker that computes the prompt encodes
+                work[worker] += _encoding_cost(request, worker, num_tokens - to_compute[worker])
         context = self._choose("context", contexts, work) if contexts else None
         peers = [each for each in generations if context is None or context.can_pair_with(each)]
         generation = self._choose("generation", peers, work, near=context)

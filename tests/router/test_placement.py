@@ -1,3 +1,5 @@
+import hashlib
+import struct
 from dataclasses import replace
 
 import pytest
@@ -7,6 +9,8 @@ from baton.config import RouterConfig
 from baton.config.arithmetic import Arithmetic
 from baton.models.caches import ALL, Cache, block_name
 from baton.requests.builder import Request, extend_hashes
+from baton.requests.images import ImageSpan, tile_name
+from baton.router.attempt import Suspects
 from baton.router.scheduling import Candidate, Placement
 
 PROMPT = list(range(400))
@@ -107,3 +111,65 @@ def test_a_generation_worker_lends_what_only_it_has_to_its_own_host(on_context, 
         num_prefix_tokens,
         len(PROMPT) - (num_prefix_tokens or on_context),
     )
+
+
+def with_tiles(*starts, num_tokens=64, picture=b"a"):
+    spans = tuple(ImageSpan(start, 1, num_tokens, picture * 32) for start in starts)
+    return Request("id", PROMPT, SamplingParams(), image_spans=spans)
+
+
+def seeing(role, request, cached_tokens=0, load=0):
+    cached = set(extend_hashes([], PROMPT[:cached_tokens], 16, None, request.image_spans))
+    return Candidate(role, "a", True, load, cached, caches=[Cache("full", 16, ALL, 64)], encoding_cost=10)
+
+
+def route_of(request, workers):
+    return Placement(RouterConfig(max_local_prefill_length=64), 16).route(request, workers)
+
+
+def test_blocks_of_text_keep_their_released_names():
+    root = hashlib.blake2b(b"salt:", digest_size=16).digest()
+    first = hashlib.blake2b(root + struct.pack("16i", *range(16)), digest_size=16).digest()
+    assert extend_hashes([], PROMPT[:16], 16, None, with_tiles(16).image_spans) == [first]
+
+
+def test_a_block_is_named_by_the_content_and_the_place_of_its_tiles():
+    requests = with_tiles(), with_tiles(31), with_tiles(30), with_tiles(31, picture=b"b"), with_tiles(31, num_tokens=9)
+    names = [extend_hashes([], PROMPT[:64], 16, None, each.image_spans) for each in requests]
+    assert [len(set(of_block)) for of_block in zip(*names, strict=True)] == [1, 5, 5, 5]
+
+
+@pytest.mark.parametrize(("start", "is_local"), [(288, True), (289, False), (335, False)])
+def test_a_prompt_whose_uncached_part_has_an_image_goes_to_a_context_worker(start, is_local):
+    request = with_tiles(start)
+    route = route_of(request, [seeing("context", request), seeing("generation", request, 352)])
+    assert (route.context is None) == is_local
+
+
+def test_encoding_counts_in_a_context_workers_load_once_for_each_picture():
+    request = with_tiles(10, 100)
+    assert route_of(request, [seeing("context", request), seeing("generation", request)]).context_cost == 400 + 640
+
+
+@pytest.mark.parametrize(("load", "chosen"), [(630, 1), (650, 0)])
+def test_cached_embeddings_are_worth_a_queue_as_long_as_their_encoding(load, chosen):
+    request = with_tiles(10)
+    workers = [seeing("context", request), seeing("context", request, load=load), seeing("generation", request)]
+    workers[1].cached.add(tile_name(request.image_spans[0], None))
+    assert route_of(request, workers).context is workers[chosen]
+
+
+@pytest.mark.parametrize(
+    ("starts", "on_context", "num_prefix_tokens"),
+    [([32], 0, 97), ([97], 0, 97), ([96], 0, 81), ([40], 0, 33), ([40], 32, 0), ([17, 81], 0, 17), ([0, 64], 0, 0)],
+)
+def test_a_cached_prefix_ends_on_text(starts, on_context, num_prefix_tokens):
+    request = with_tiles(*starts)
+    route = route_of(request, [seeing("context", request, on_context), seeing("generation", request, 96)])
+    assert route.num_prefix_tokens == num_prefix_tokens
+
+
+def test_a_request_that_was_given_up_does_not_stand_for_one_with_another_picture():
+    suspects = Suspects(max_retries=3)
+    suspects.remember(with_tiles(10), strikes=2)
+    assert (suspects.strikes_of(with_tiles(10)), suspects.strikes_of(with_tiles(10, picture=b"b"))) == (2, 0)

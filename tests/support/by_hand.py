@@ -159,10 +159,13 @@ class KnowingDrafter(Drafter):
         self.priors = [0.9]
         self._model = caches
 
+    def next_four(self, each):
+        return greedy_reply(self._model, each.sequence.token_ids, 4)
+
     def propose(self, requests, budget):
         trees = [[] for _ in requests]
         for each, nodes in zip(requests, trees, strict=True):
-            first, *others = greedy_reply(self._model, each.sequence.token_ids, 4)
+            first, *others = self.next_four(each)
             others[-1] += 1
             if len(each.sequence.token_ids) % 2:
                 each.odds.add(nodes, ROOT, first + 1, 1)
@@ -210,6 +213,11 @@ def hand_backend(model, config, caches, burst_hold=None):
     num_stages = config.pipeline_parallel_size
     runner = HandPipeline(caches, num_stages) if num_stages > 1 else HandRunner(caches)
     drafter = None if config.speculation == "none" else KnowingDrafter(caches)
+    return backend_of(model, config, runner, drafter, burst_hold)
+
+
+def backend_of(model, config, runner, drafter, burst_hold=None, image_encoder=None):
     engine = Engine(runner, Sampler(TorchRoutines()), drafter, config, burst_hold)
     movers = [CpuMover(pool, config, None) for pool in runner.pools]
-    return NativeBackend(model, config, engine, Traffic(runner, movers, config, Arithmetic(version=1), "127.0.0.1"))
+    traffic = Traffic(runner, movers, config, Arithmetic(version=1), "127.0.0.1")
+    return NativeBackend(model, config, engine, traffic, image_encoder=image_encoder)
