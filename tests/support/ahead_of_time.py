@@ -220,7 +220,8 @@ def call_other_towers():
             if features > depth:
                 cuda.tower_matmul(inputs, weight, inputs.new_empty(1, features))
             else:
-                cuda.tower_matmul(inputs, weight, floats, addend=floats)
+                hidden = torch.empty(1, features)
+                cuda.tower_matmul(inputs, weight, hidden, addend=hidden)
 
 
 def call_every_kernel(dtype=torch.bfloat16):

@@ -81,15 +81,15 @@ def position_rows(tower: Tower, table: np.ndarray, places: np.ndarray, chosen: s
     if num_rows == num_columns == side:
         unstretched: np.ndarray = grid[rows, columns]
         return unstretched
-    upper, lower, down = _neighbours(rows, num_rows, side)
-    left, right, across = _neighbours(columns, num_columns, side)
+    upper, lower, down = grid_neighbours(rows, num_rows, side)
+    left, right, across = grid_neighbours(columns, num_columns, side)
     on_left = grid[upper, left] * (1 - down) + grid[lower, left] * down
     on_right = grid[upper, right] * (1 - down) + grid[lower, right] * down
     stretched: np.ndarray = on_left * (1 - across) + on_right * across
     return stretched
 
 
-def _neighbours(places: np.ndarray, length: int, side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def grid_neighbours(places: np.ndarray, length: int, side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Stretch `side` entries over `length` places, so that the first and the last entry stay at the ends.
 
     Return the entry before each place, the one after it, and the share that the second has in the place.

@@ -18,7 +18,7 @@ from baton.engine.torch.tower.parts import bands
 from baton.errors import InvalidRequestError
 from baton.models.architecture import AxisPositions, Tower
 from baton.models.images.gpu_memory import BAND_PATCHES
-from baton.models.images.patches import matrix_of, scaled_bytes
+from baton.models.images.patches import grid_neighbours, matrix_of, scaled_bytes
 
 # The matmul loads whole vectors only at such a depth. Gemma 3's is 588, with which it also spills registers.
 _DEPTH_MULTIPLE = 16
@@ -65,19 +65,8 @@ class PatchEmbedder:
                 raise InvalidRequestError(f"the vision tower takes at most {num_places} patches along a side")
             return np.stack([columns, num_places + rows], axis=1), np.ones(places.shape, np.float32)
         side = math.isqrt(len(self._positions))
-        near_rows, row_shares = _neighbours(rows, side)
-        near_columns, column_shares = _neighbours(columns, side)
-        corners = near_rows[:, :, None] * side + near_columns[:, None, :]
-        shares = row_shares[:, :, None] * column_shares[:, None, :]
-        return corners.reshape(-1, 4), shares.reshape(-1, 4)
-
-
-def _neighbours(places: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
-    """Stretch `side` entries over one axis of a tile. Return the two entries around each place, and their shares.
-
-    With 3 entries and 5 places, place 1 lies at 0.5, so it takes half of entry 0 and half of entry 1.
-    """
-    at = np.linspace(0, side - 1, places.max() + 1)[places]
-    below = at.astype(np.int64)
-    share = (at - below).astype(np.float32)
-    return np.stack([below, np.minimum(below + 1, side - 1)], axis=1), np.stack([1 - share, share], axis=1)
+        upper, lower, down = grid_neighbours(rows, rows.max() + 1, side)
+        left, right, across = grid_neighbours(columns, columns.max() + 1, side)
+        corners = [row * side + column for row in (upper, lower) for column in (left, right)]
+        shares = [of_row * of_column for of_row in (1 - down, down) for of_column in (1 - across, across)]
+        return np.stack(corners, axis=1), np.concatenate(shares, axis=1)

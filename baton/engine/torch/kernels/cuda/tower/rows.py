@@ -46,9 +46,16 @@ def norm_rows(rows: Tensor, norm: RowNorm, dtype: torch.dtype) -> Tensor:
     num_rows, size = rows.shape
     out = rows.new_empty(num_rows, size, dtype=dtype)
     padded = triton.next_power_of_2(size)
-    num_warps = min(max(padded // 512, 1), 16)
     _norm_rows[(num_rows,)](
-        rows, norm.gains, norm.bias, out, norm.eps, size, padded, num_warps=num_warps, enable_fp_fusion=False
+        rows,
+        norm.gains,
+        norm.bias,
+        out,
+        norm.eps,
+        SIZE=size,
+        PADDED=padded,
+        num_warps=min(max(padded // 256, 1), 16),
+        enable_fp_fusion=False,
     )
     return out
 
