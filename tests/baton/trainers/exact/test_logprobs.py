@@ -24,6 +24,7 @@ from tests.support.models import FAMILIES, VOCAB_SIZE, load_reference, save_tiny
 from tests.support.rollouts import packed_logprobs, padded_logprobs, roll_out, sampled
 from tests.support.runners import all_logits, torch_runner
 from tests.support.torch_ranks import INTERPRETED_KERNELS, torch_workers
+from tests.support.vision import save_vision_model
 from tests.support.wrappers import WITH_VISION
 
 ON_TRITON_IN_CI = {"gpt-oss"}  # the interpreter takes seconds for each
@@ -52,6 +53,19 @@ def test_each_family_has_no_gap_under_the_defaults(name, tmp_path):
         exact.check(model, cluster.client)
         assert_no_gap(model, roll_out(cluster))
         assert cluster.total("kv_bytes_received")
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3-vl"])
+def test_text_has_no_gap_beside_a_tower_and_pixels_are_refused(family, tmp_path):
+    folder = save_vision_model(tmp_path, family)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    exact.patch(model, device="cpu")
+    with in_process(describe(folder)) as cluster:
+        assert cluster.client.model_info().takes_images
+        exact.check(model, cluster.client)
+        assert_no_gap(model, roll_out(cluster))
+    with pytest.raises(InvalidRequestError, match="does not take pixel_values"):
+        model(torch.tensor([[5, 6]]), pixel_values=torch.zeros(1, 3, 32, 32))
 
 
 def test_plain_transformers_has_a_gap(rollouts, reference):
