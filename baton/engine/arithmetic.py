@@ -26,6 +26,7 @@ from baton.version import ARITHMETIC_VERSION
 # The kernels, and the code that prepares their numbers. What the rest of `models` decides is in a model's description.
 _FILES_THAT_COMPUTE = (
     "engine/cpu/**/*.py",
+    "engine/images/prompt.py",  # it gives an image's tokens their positions
     "engine/torch/**/*.py",
     "models/architecture/recurrent.py",  # it has the size of a chunk, and the layout of a state
     "models/formats/**/*.py",

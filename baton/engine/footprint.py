@@ -10,6 +10,7 @@ from dataclasses import replace
 from baton.config import EngineConfig
 from baton.config.options import OptionError
 from baton.engine.core.collectors import MAX_DEVICE_ROWS
+from baton.engine.cpu.tower.sizes import tower_scratch_bytes, tower_weight_bytes
 from baton.engine.devices import count_gpus, gpu_memory_bytes
 from baton.engine.runner import GRAPH_ROWS, MAX_INDEX_SCORES
 from baton.engine.sampling.sampler import MAX_SLOTS
@@ -26,7 +27,7 @@ from baton.models.architecture import (
     Recurrent,
 )
 from baton.models.caches import Cache, blocks_within, caches_of
-from baton.models.images.gpu_memory import gpu_tower_scratch_bytes, gpu_tower_weight_bytes
+from baton.models.images.gpu_memory import gpu_tower_scratch_bytes, gpu_tower_weight_bytes, most_patches
 from baton.models.stages import Stage, check_stages
 from baton.models.tensors.sharding import check_degree, rank_block_bytes, rank_weight_bytes, whole_bytes
 from baton.worker import resources
@@ -90,7 +91,7 @@ def check_options(model: Architecture, config: EngineConfig, is_draft: bool = Fa
 def weight_bytes(model: Architecture, config: EngineConfig, stored: str = "bfloat16", stage: Stage = Stage()) -> int:
     """Return a stage's weights on one GPU, or in all its ranks on a CPU. By default, the stage is the whole model.
 
-    `stored` is the type of the checkpoint's floats.
+    `stored` is the type of the checkpoint's floats. A CPU packs a tower apart, which only `cpu_weight_bytes` counts.
     """
     degree = config.tensor_parallel_size
     has_tied_head = stage.is_last and model.tied_embeddings
@@ -121,14 +122,25 @@ def cpu_weight_bytes(
     stages: Sequence[Stage],
     stored: Sequence[str] = ("bfloat16", "bfloat16"),
 ) -> int:
-    """Return the weights of some stages of a CPU worker. A draft model lies with the last stage, on one rank.
+    """Return the weights of some stages of a CPU worker. A tower and a draft model lie whole with the last stage.
 
     `stored` has the type of the model's floats, and then that of the draft model's.
     """
     total = sum(weight_bytes(model, config, stored[0], stage) for stage in stages)
-    if draft and any(stage.is_last for stage in stages):
+    has_last = any(stage.is_last for stage in stages)
+    if model.tower and has_last:
+        total += tower_weight_bytes(model.tower, config, stored[0])
+    if draft and has_last:
         total += weight_bytes(draft, replace(config, tensor_parallel_size=1), stored[1])
     return total
+
+
+def cpu_image_bytes(model: Architecture, config: EngineConfig, stages: Sequence[Stage]) -> int:
+    """Return what one CPU worker may take for images, beside the weights: its largest tile's scratch, and its cache."""
+    if not (model.tower and any(stage.is_last for stage in stages)):
+        return 0
+    cache_bytes = int(config.encoder_cache_gb * 2**30) if config.enable_prefix_caching else 0
+    return tower_scratch_bytes(model.tower, config, most_patches(model.tower, config)) + cache_bytes
 
 
 def pools_of(model: Architecture, stages: Sequence[Stage], pool_bytes: PoolBytes) -> PoolBytes:
@@ -180,8 +192,14 @@ def sized_for_pool(
         gpu_share = "--gpu-memory-utilization" if config.gpu_memory_utilization else "--free-gpu-memory-fraction"
         share = gpu_share if config.device == "cuda" else "--kv-memory-fraction"
         error = StartupError if config.kv_blocks else DoesNotFitError  # fewer workers would not enlarge a given pool
-        raise error(f"a KV pool holds {fits} tokens, which is too few: lower {lower}, or raise --kv-blocks or {share}")
+        remedy = f"lower {lower}, or raise --kv-blocks or {share}{or_without_tower(model)}"
+        raise error(f"a KV pool holds {fits} tokens, which is too few: {remedy}")
     return replace(config.with_blocks(kv_blocks), max_model_len=min(longest or fits, fits))
+
+
+def or_without_tower(model: Architecture) -> str:
+    """Return the end of an error's advice on how to save memory."""
+    return ", or set --language-model-only if you need no images" if model.tower else ""
 
 
 def check_memory_holds(num_bytes: int, config: EngineConfig, num_workers: int) -> None:
@@ -263,7 +281,7 @@ def gpu_blocks_that_fit(
         raise DoesNotFitError(
             f"the weights and a step's buffers need {largest / 1e9:.1f} GB of a GPU, and this worker's share is "
             f"{room_bytes / 1e9:.1f} GB: use fewer workers on a GPU (--context 0), a higher --tensor-parallel-size or "
-            "--pipeline-parallel-size, a lower --max-num-tokens or a quantized checkpoint"
+            f"--pipeline-parallel-size, a lower --max-num-tokens or a quantized checkpoint{or_without_tower(model)}"
         )
 
     def within(fraction: float) -> int:

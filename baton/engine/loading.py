@@ -21,8 +21,10 @@ from baton.engine.devices import choose_device
 from baton.engine.footprint import (
     check_memory_holds,
     check_options,
+    cpu_image_bytes,
     cpu_weight_bytes,
     num_copies,
+    or_without_tower,
     pools_of,
     sized_for_pool,
 )
@@ -171,11 +173,14 @@ def _blocks_that_fit(
     # Workers map one copy of a stage, but the other workers may have other stages on this machine.
     whole = cpu_weight_bytes(architecture, config, drafting, every_stage, stored)
     memory = resources.memory()
-    room = max(memory.total - min(num_workers * weights, num_copies(config, num_workers) * whole), 0)
+    taken = min(num_workers * weights, num_copies(config, num_workers) * whole)
+    taken += num_workers * cpu_image_bytes(architecture, config, stages)
+    room = max(memory.total - taken, 0)
     within = partial(blocks_within, architecture, drafting, config, pools_of(architecture, stages, _pool_bytes))
     if config.kv_blocks and config.kv_blocks > within(room / num_workers):
         raise StartupError(
             f"--kv-blocks {config.kv_blocks} needs more than the {room / 1e9:.1f} GB that the weights leave"
+            f"{or_without_tower(architecture)}"
         )
     return within(config.kv_memory_fraction * min(memory.available, room) / num_workers)
 

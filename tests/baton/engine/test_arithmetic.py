@@ -60,6 +60,8 @@ def test_comments_and_docstrings_are_no_part_of_a_kernel_and_its_code_is():
         ("engine/cpu/runner.py", True),
         ("engine/cpu/kernels/step.py", True),
         ("models/architecture/recurrent.py", True),
+        ("engine/images/prompt.py", True),
+        ("models/images/patches.py", True),
         ("models/rope.py", True),
         ("models/peft.py", True),
         ("models/adapters.py", True),

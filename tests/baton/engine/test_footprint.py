@@ -10,11 +10,19 @@ from baton.config import ClusterConfig, EngineConfig, RouterConfig
 from baton.deploy.preparing import prepare
 from baton.engine import torch_loading
 from baton.engine.devices import choose_device, torch_cuda_version
-from baton.engine.footprint import DoesNotFitError, check_workers_fit, gpu_blocks_that_fit, weight_bytes
+from baton.engine.footprint import (
+    DoesNotFitError,
+    check_workers_fit,
+    cpu_weight_bytes,
+    gpu_blocks_that_fit,
+    weight_bytes,
+)
 from baton.engine.loading import size_pool
 from baton.errors import StartupError
 from baton.models.configs import architecture_of
+from baton.models.description import ModelDescription
 from baton.models.hub import describe
+from baton.models.images.vision import with_tower
 from baton.models.stages import Stage
 from baton.models.tensors.sharding import rank_weight_bytes
 from baton.worker import resources
@@ -69,6 +77,33 @@ def test_the_stages_weights_add_up_to_the_models(device):
     shares = [weight_bytes(qwen(8), config, stage=stage) for stage in Stage.all(3)]
     assert sum(shares) == weight_bytes(qwen(8), config)
     assert shares[1] < shares[0]  # both have three layers, and the first has the embedding
+
+
+def gemma3():
+    """Return Gemma 3's default language model without a tower, and with the published one."""
+    tower = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+    config = transformers.Gemma3Config(vision_config=tower | {"image_size": 896, "patch_size": 14})
+    return architecture_of(config), with_tower(config, architecture_of(config))
+
+
+def test_the_last_stage_has_the_whole_tower_at_any_degree():
+    config = EngineConfig(device="cpu", compute_dtype="bfloat16", tensor_parallel_size=2)
+    first, last = ([cpu_weight_bytes(model, config, None, [stage]) for model in gemma3()] for stage in Stage.all(2))
+    assert first[0] == first[1]
+    assert last[1] - last[0] == pytest.approx(2 * 417e6, rel=0.03)  # Gemma 3's report counts 417 million parameters
+
+
+def test_a_cpus_pool_leaves_room_for_the_tower_and_its_cache(monkeypatch):
+    monkeypatch.setattr(resources, "memory", lambda: resources.Memory(8 * 2**30, 8 * 2**30))
+
+    def num_blocks(model, **options):
+        described = ModelDescription("gemma", model, frozenset(), "", weight_files=())
+        return size_pool(EngineConfig(device="cpu", **options), described).kv_blocks
+
+    alone, whole = gemma3()
+    assert num_blocks(whole) < num_blocks(whole, encoder_cache_gb=0) < num_blocks(alone)
+    with pytest.raises(DoesNotFitError, match="--language-model-only"):
+        num_blocks(whole, encoder_cache_gb=8)
 
 
 def test_cpu_ranks_divide_one_copy_of_the_weights():

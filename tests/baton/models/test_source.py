@@ -24,6 +24,7 @@ from baton.models.peft import find_adapter
 from baton.router.intake.intake import IntakeSetup
 from tests.support.heads import Eagle3
 from tests.support.models import END_ID, OTHER_END_ID
+from tests.support.vision import save_vision_model
 
 NAME = "team/tiny"
 OLD = "a" * 40
@@ -105,6 +106,18 @@ def start(**settings):
     """Read all that a launcher reads."""
     model = describe(NAME, **settings)
     return model, IntakeSetup.read(IntakeConfig(), model).template
+
+
+def test_a_cache_without_a_processors_files_serves_text_and_one_with_them_takes_images(hub, tmp_path, monkeypatch):
+    hub.commits[OLD] = Path(save_vision_model(tmp_path / "vision", "smolvlm"))
+    describe(NAME, takes_images=False)  # as a release that fetched no such file
+    hub.go_offline()
+    assert "is not in the cache" in describe(NAME).why_no_images
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    online = describe(NAME)
+    hub.go_offline()
+    assert online.architecture.tower
+    assert describe(NAME) == online
 
 
 @pytest.mark.parametrize(

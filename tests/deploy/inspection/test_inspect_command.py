@@ -45,6 +45,7 @@ def test_a_served_model_has_its_sizes_whatever_this_machine_holds(tmp_path, monk
 def test_it_says_whether_a_model_takes_images_and_counts_the_tower(tmp_path):
     settings = {
         "model_type": "idefics3",
+        "image_token_id": 5,
         "text_config": LLAMA_70B,
         "vision_config": {"hidden_size": 4096, "intermediate_size": 8192, "num_hidden_layers": 8, "image_size": 384},
     }

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from baton.errors import BatonError
+from baton.errors import BatonError, InvalidRequestError
 from baton.models.hub import describe
 from baton.trainers import exact
 from baton.trainers.exact.gpu import GpuForward
