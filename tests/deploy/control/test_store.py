@@ -10,6 +10,7 @@ from unittest.mock import AsyncMock, Mock
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from safetensors.torch import load_file
 
 from baton import Admin, BatonError
@@ -56,8 +57,9 @@ def test_a_lost_folder_is_refilled_from_the_worker_that_has_it(tiny_folder, tmp_
     np.testing.assert_equal(*(dict(read_tensors(files_in(each))) for each in (deployment.store / key, copy)))
 
 
-def test_a_partial_update_does_not_drop_an_earlier_one_whose_files_are_gone(tiny, tiny_folder, tmp_path):
-    shutil.copytree(tiny_folder, tmp_path / "new")
+def test_a_partial_update_does_not_drop_an_earlier_one_whose_files_are_gone(tiny, tmp_path):
+    (tmp_path / "new").mkdir()
+    save_file({"model.norm.weight": np.ones(72, np.float32)}, tmp_path / "new/0.safetensors")
     with pytest.raises(BatonError, match="an earlier update is gone"):
         overlaid(WeightSet("1", ("old",)), "2", "new", tmp_path, tiny.architecture)
 

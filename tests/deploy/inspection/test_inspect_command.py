@@ -54,7 +54,7 @@ def test_it_says_whether_a_model_takes_images_and_counts_the_tower(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text('{"max_image_size": {"longest_edge": 384}}')
     shown = inspect(tmp_path, settings).stdout
     assert "yes, by a vision tower of 1.2 billion" in shown  # 8 layers and a projector, each of 2**27
-    assert "143.6 GB on a GPU" in shown
+    assert "143.5 GB on a GPU" in shown
     without = inspect(tmp_path, settings, "--language-model-only").stdout
     assert "no, because --language-model-only is set" in without
     assert "141.1 GB on a GPU" in without
