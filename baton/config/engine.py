@@ -116,6 +116,10 @@ class EngineConfig:
         return self.max_num_tokens or (4096 if self.device == "cuda" else 192)
 
     @property
+    def encoder_cache_bytes(self) -> int:
+        return int(self.encoder_cache_gb * 2**30) if self.enable_prefix_caching else 0
+
+    @property
     def overlaps(self) -> bool:
         """A CPU computes a step in the loop's own thread, so there is nothing for it to overlap with.
 

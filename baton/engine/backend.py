@@ -34,7 +34,7 @@ from baton.engine.core.jobs import (
     live_sequences,
 )
 from baton.engine.core.scheduler import shared_tokens
-from baton.engine.core.watchdog import Watched, until_stuck
+from baton.engine.core.watchdog import until_stuck
 from baton.engine.images.encoding import encoding_cost
 from baton.engine.images.serving import ImageServing
 from baton.engine.kv.traffic import Traffic
@@ -104,9 +104,9 @@ class NativeBackend:
             tiers.start(self._note_changes)
             self._engine.report_blocks_to(lambda blocks, written: post(self._keep, blocks, written))
         self._engine.start(lambda events, changes: post(self._deliver, events, changes), crashed)
-        watches = [_watch(self._engine, "the worker's engine is stuck in a step", on_failure)]
+        watches = [_watch(partial(until_stuck, self._engine), "the worker's engine is stuck in a step", on_failure)]
         if self._images:
-            watches.append(_watch(self._images.encoding, "the worker's image encoder is stuck", on_failure))
+            watches.append(_watch(self._images.until_stuck, "the worker's image encoder is stuck", on_failure))
         self._watchdogs = list(map(asyncio.create_task, watches))
 
     def stop(self) -> None:
@@ -383,8 +383,10 @@ class NativeBackend:
             watcher.put(changes.items())
 
 
-async def _watch(thread: Watched, complaint: str, on_failure: Callable[[str], None]) -> None:
-    await until_stuck(thread)
+async def _watch(
+    until_failed: Callable[[], Awaitable[None]], complaint: str, on_failure: Callable[[str], None]
+) -> None:
+    await until_failed()
     on_failure(complaint)
 
 

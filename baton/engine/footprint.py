@@ -32,6 +32,7 @@ from baton.models.stages import Stage, check_stages
 from baton.models.tensors.sharding import check_degree, rank_block_bytes, rank_weight_bytes, whole_bytes
 from baton.worker import resources
 
+_LARGEST_WHOLE_TILE = 1120  # in tokens: the most that Gemma 4's image processor can be set to
 _MOST_BYTES_BETWEEN_STAGES = 3 * 2**28  # in a step. Its message, with drafts and tables, may have 1 GiB
 _LEAST_SHARED_BYTES = 2**25  # less is packed in a moment
 # What a rank takes of its GPU besides tensors:
@@ -70,7 +71,7 @@ def check_options(model: Architecture, config: EngineConfig, is_draft: bool = Fa
         check_degree(model, config.tensor_parallel_size)
         check_stages(model, config.pipeline_parallel_size)
         most_rows = _MOST_BYTES_BETWEEN_STAGES // (4 * model.residual_size)
-        if config.pipeline_parallel_size > 1 and config.token_budget + config.max_batch_size > most_rows:
+        if config.pipeline_parallel_size > 1 and _most_prompt_rows(model, config) + config.max_batch_size > most_rows:
             raise OptionError("max_num_tokens", f"and --max-batch-size may add up to at most {most_rows} with stages")
         if config.compute_dtype == "float16" and model.overflows_float16:
             raise OptionError("compute_dtype", "float16 cannot hold this model's activations: use bfloat16")
@@ -139,8 +140,7 @@ def cpu_image_bytes(model: Architecture, config: EngineConfig, stages: Sequence[
     """Return what one CPU worker may take for images, beside the weights: its largest tile's scratch, and its cache."""
     if not (model.tower and any(stage.is_last for stage in stages)):
         return 0
-    cache_bytes = int(config.encoder_cache_gb * 2**30) if config.enable_prefix_caching else 0
-    return tower_scratch_bytes(model.tower, config, most_patches(model.tower, config)) + cache_bytes
+    return tower_scratch_bytes(model.tower, config, most_patches(model.tower, config)) + config.encoder_cache_bytes
 
 
 def pools_of(model: Architecture, stages: Sequence[Stage], pool_bytes: PoolBytes) -> PoolBytes:
@@ -220,7 +220,7 @@ def rank_bytes(model: Architecture, config: EngineConfig, degree: int, stage: St
     width = 4 if config.compute_dtype == "float32" else 2
     weights = weight_bytes(model, replace(config, tensor_parallel_size=degree), stage=stage)
     inner = max(_widest(model.branches[index].body, degree) for index in stage.branches(model))
-    num_rows = config.token_budget + config.max_batch_size + GRAPH_ROWS[-1]
+    num_rows = _most_prompt_rows(model, config) + config.max_batch_size + GRAPH_ROWS[-1]
     buffers = num_rows * 2 * width * (inner + (4 + degree) * model.hidden_size)
     if model.has_indexer:
         buffers += 2 * 4 * MAX_INDEX_SCORES  # the graphs keep theirs, and a larger step takes its own
@@ -234,6 +234,13 @@ def rank_bytes(model: Architecture, config: EngineConfig, degree: int, stage: St
     if stage.is_last and model.tower:
         buffers += gpu_tower_scratch_bytes(model.tower, config)
     return weights + buffers + _table_bytes(model, config) + _KERNELS_BYTES + _RANK_BYTES * (degree > 1)
+
+
+def _most_prompt_rows(model: Architecture, config: EngineConfig) -> int:
+    """Return the most prompt tokens in a step. The scheduler may add two tiles that exceed half of the budget."""
+    if model.tower and model.sees_whole_tiles and config.token_budget // 2 < _LARGEST_WHOLE_TILE:
+        return config.token_budget + 2 * _LARGEST_WHOLE_TILE
+    return config.token_budget
 
 
 def _table_bytes(model: Architecture, config: EngineConfig) -> int:

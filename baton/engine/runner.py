@@ -168,7 +168,8 @@ class ImageEncoder(Protocol):
     def rest(self) -> None:
         """There is nothing to compute until the next `encode`."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End its threads. Any thread may call it, and an `encode` that is under way may then fail."""
 
 
 @runtime_checkable

@@ -10,6 +10,7 @@ Each token stands for a *value*, which that model then takes as if it were an id
 The runner gets all that from its chunks. `values_of` computes it from the request and its pixels alone.
 """
 
+import asyncio
 import hashlib
 import random
 import threading
@@ -20,9 +21,11 @@ import numpy as np
 from baton import SamplingParams
 from baton.models.architecture import Attention, PatchEmbedding, Tower, changed
 from baton.models.rope import Rope
+from baton.outputs import collect
 from baton.requests.builder import Request
 from baton.requests.images import ImageSpan
 from tests.support.by_hand import MODULUS, HandPipeline, HandRunner, KnowingDrafter, backend_of, next_token
+from tests.support.clusters import _loop
 
 IMAGE_ID = 305
 AXIS_WEIGHTS = 1, 2, 3
@@ -73,19 +76,30 @@ class Pixels:
         return self.tiles[digest].pixels.tobytes()
 
 
-def request_of(*parts, **settings):
+def request_of(*parts, image_id=IMAGE_ID, **settings):
     """Each part is a `Tile` or a list of ids."""
     prompt_ids = []
     spans = []
     for part in parts:
         if isinstance(part, Tile):
             spans.append(ImageSpan(len(prompt_ids), *part.reds.shape, part.digest))
-            prompt_ids += [IMAGE_ID] * part.reds.size
+            prompt_ids += [image_id] * part.reds.size
         else:
             prompt_ids += part
     params = SamplingParams(**{"seed": 0, "temperature": 0, "ignore_eos": True, "max_tokens": 8} | settings)
     pixels = Pixels(part for part in parts if isinstance(part, Tile))
     return Request("id", prompt_ids, params, image_spans=tuple(spans), pixels=pixels)
+
+
+def start(cluster, request):
+    """Give a request to the router of a cluster in this process, and return a future of its reply."""
+
+    async def generate():
+        timed = replace(request, params=request.params.unchecked(return_timeline=True))
+        async with cluster.router.generate([timed]) as reply:
+            return collect("", [piece async for some in reply for _, piece in some])
+
+    return asyncio.run_coroutine_threadsafe(generate(), _loop)
 
 
 def values_of(style, request, token_ids, tiles, brightness=0):
@@ -141,7 +155,8 @@ class HandEncoder:
     def rest(self):
         pass
 
-    close = rest
+    def close(self):
+        self.gate.set()
 
 
 class _Seeing:

@@ -320,7 +320,8 @@ class Scheduler:
         extend = self.tables.extend
         if trunk := group.trunk:
             stop = self._extend_trunk(trunk, trunk.num_computed + grant)
-            return Work(group, [(trunk, stop)] if grant else [], samples=stop == trunk.length and not group.sequences)
+            stops = [(trunk, stop)] if stop > trunk.num_computed else []
+            return Work(group, stops, samples=stop == trunk.length and not group.sequences)
         if grant == need and all(extend(each, each.length) == each.length for each in group.sequences):
             return Work(group, [(each, each.length) for each in group.sequences], samples=True)
         stops = []
@@ -333,15 +334,16 @@ class Scheduler:
     def _extend_trunk(self, trunk: Sequence, stop: int) -> int:
         """Make room for a trunk's next chunk, and return where that ends.
 
-        If it may not end inside a tile, it takes the rest of the tile too, beyond the budget. That happens to at most
-        two groups in a step, since all others get all that they need or nothing. If blocks are short, the chunk ends
-        before the tile. It is not empty then, because `Tables.grow` has made room for a tile that comes first.
+        If a chunk may not end inside a tile, it ends before the tile, which a later step's half of the budget covers.
+        A larger tile is taken whole, beyond the budget. That happens to at most two groups in a step, because the
+        others get either all that they need or nothing. `Tables.grow` has made room for a tile that comes first.
         """
         if trunk.images is None:
             return self.tables.extend(trunk, stop)
-        _, wanted = trunk.images.chunk_ends_around(stop)
+        before, after = trunk.images.chunk_ends_around(stop)
+        wanted = after if after - before > self._token_budget // 2 else before
         stop, _ = trunk.images.chunk_ends_around(self.tables.extend(trunk, wanted))
-        return stop
+        return max(stop, trunk.num_computed)  # cached blocks may have brought it into the tile
 
 
 def _waits_for_encoder(group: SequenceGroup) -> bool:

@@ -1,6 +1,7 @@
 """Tells a stuck step from a long one: a long one uses the processor, in its thread or in a child that compiles."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
@@ -27,7 +28,8 @@ class Watched(Protocol):
     def waits_for_stages(self) -> bool: ...
 
 
-async def until_stuck(thread: Watched) -> None:
+async def until_stuck(thread: Watched, allowance: Callable[[], float] = lambda: 1) -> None:
+    """`allowance` tells how many times `LONGEST_TICKS` the present turn may take."""
     watched: int | None = None
     used_s: list[float] = []
     while True:
@@ -37,7 +39,7 @@ async def until_stuck(thread: Watched) -> None:
             used_s = []
             continue
         used_s.append(_processor_seconds(thread.thread_id))
-        if len(used_s) >= LONGEST_TICKS:
+        if len(used_s) >= LONGEST_TICKS * allowance():
             return
         if thread.waits_for_stages:  # they may be at work on other machines, and a lost one is reported
             continue

@@ -53,15 +53,16 @@ class TileEncoding:
         self._encoder = encoder
         self._token_side = tower.token_side
         self._thread = ThreadPoolExecutor(1, "baton-encoder")
-        max_bytes = int(config.encoder_cache_gb * 2**30) if config.enable_prefix_caching else 0
-        self._cache = EmbeddingCache(max_bytes, on_cache_change)
+        self._cache = EmbeddingCache(config.encoder_cache_bytes, on_cache_change)
         self._turns = Turns()
         self._wanted: dict[bytes, _WantedTile] = {}  # by name
         self._counters = Counter(dict.fromkeys(_COUNTERS, 0))
         self._tile_numbers = itertools.count()
-        # The watchdog reads these two.
+        self._is_closed = False
+        # The watchdog reads these.
         self.thread_id: int | None = None
         self.turn: int | None = None  # the number of the tile that is being encoded
+        self.num_tokens = 0  # of that tile
 
     def stats(self) -> dict[str, int]:
         return {**self._counters, "tiles_wanted": len(self._wanted), "encoder_cache_bytes": self._cache.num_bytes}
@@ -102,9 +103,11 @@ class TileEncoding:
         self._cache.clear()
 
     def close(self) -> None:
-        """Wait for the tile that is being encoded, and end the encoder. This blocks, so call it off the loop."""
-        self._thread.shutdown(cancel_futures=True)
+        """End the encoder, which breaks off the tile that it is at. This blocks, so call it off the loop."""
+        self._is_closed = True
+        self._thread.shutdown(wait=False, cancel_futures=True)
         self._encoder.close()
+        self._thread.shutdown()
 
     async def _pull(self, request: Request, span: ImageSpan) -> np.ndarray:
         """Return a tile's pixels, as [height, width, 3]."""
@@ -139,12 +142,14 @@ class TileEncoding:
     def _run_encoder(self, pixels: np.ndarray) -> np.ndarray:
         """Encode a tile, in the encoder's thread."""
         self.thread_id = threading.get_native_id()
+        self.num_tokens = pixels.shape[0] * pixels.shape[1] // self._token_side**2
         self.turn = next(self._tile_numbers)
         start = time.perf_counter()
         try:
             embeddings = self._encoder.encode(pixels.copy())  # a kernel may not take an array that is read-only
         except Exception as error:
-            logger.exception("the encoder failed on a tile of %d by %d pixels", *pixels.shape[:2])
+            if not self._is_closed:
+                logger.exception("the encoder failed on a tile of %d by %d pixels", *pixels.shape[:2])
             raise StepError(f"an image could not be encoded: {error!r}") from None
         finally:
             self.turn = None

@@ -8,6 +8,7 @@ from functools import partial
 from baton.config import EngineConfig
 from baton.engine.core.engine import Engine
 from baton.engine.core.jobs import Job
+from baton.engine.core.watchdog import until_stuck
 from baton.engine.images.encoding import TileEncoding
 from baton.engine.images.feed import TileFeed
 from baton.engine.images.prompt import PromptImages
@@ -16,6 +17,8 @@ from baton.errors import InvalidRequestError
 from baton.models.architecture import Architecture
 from baton.requests.builder import Request
 from baton.requests.images import check_spans
+
+_TOKENS_PER_ALLOWANCE = 1024  # a larger tile may take longer than a step, since a photo can need minutes on a CPU
 
 
 class ImageServing:
@@ -50,6 +53,9 @@ class ImageServing:
             yield
         finally:
             feed.close()
+
+    async def until_stuck(self) -> None:
+        await until_stuck(self.encoding, lambda: max(self.encoding.num_tokens / _TOKENS_PER_ALLOWANCE, 1))
 
     def _check_room(self, request: Request, images: PromptImages) -> None:
         """Refuse a tile that must be computed whole, if a window's empty pool could not hold it."""

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -103,7 +104,10 @@ class Weights:
         return [name for name, entry in others if not self._inventory.is_harmless(name, entry.dtype, entry.is_zero)]
 
     def hash_all(self) -> None:
-        for name in sorted(self._to_hash - self.digests.keys()):
+        self.hash_only(self._to_hash)
+
+    def hash_only(self, names: Iterable[str]) -> None:
+        for name in sorted(self._to_hash.intersection(names) - self.digests.keys()):
             self._tensor(name)
 
     def sample(self) -> str:

@@ -7,16 +7,15 @@ from dataclasses import replace
 import pytest
 
 from baton.errors import TransferError, UnavailableError
-from baton.outputs import collect
 from baton.requests.builder import extend_hashes
 from baton.requests.images import tile_name
 from baton.router import workers
 from baton.transport.tensors import FRAME_BYTES
 from baton.worker.fetch import KvPull
 from tests.support.by_hand import full, state, window
-from tests.support.clusters import _loop, in_process, run, wait_for
+from tests.support.clusters import in_process, run, wait_for
 from tests.support.faults import num_recoveries, sever
-from tests.support.images_by_hand import Tile, new_text, new_tile, reply_to, request_of, seeing_backend
+from tests.support.images_by_hand import Tile, new_text, new_tile, reply_to, request_of, seeing_backend, start
 
 CACHES = {"whole": (full(64), window(32)), "axes": (full(64), state(16))}
 TILE_BYTES = 8 * 18 * 3
@@ -45,15 +44,6 @@ def cluster(shared_cluster):
     shared_cluster.assert_idle()
     wait_for(lambda: not shared_cluster.total("tiles_wanted"))
     wait_for(lambda: all(each.ready for each in shared_cluster.router._workers.values()))
-
-
-def start(cluster, request):
-    async def generate():
-        timed = replace(request, params=request.params.unchecked(return_timeline=True))
-        async with cluster.router.generate([timed]) as reply:
-            return collect("", [piece async for some in reply for _, piece in some])
-
-    return asyncio.run_coroutine_threadsafe(generate(), _loop)
 
 
 def check(cluster, request, reply=None):

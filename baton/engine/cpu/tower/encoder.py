@@ -101,8 +101,8 @@ class CpuImageEncoder:
 
     def _identity_of(self, weights: Weights) -> tuple[object, ...]:
         """Return what tells the tower's tensors from those of any other checkpoint."""
-        weights.hash_all()
         names = names_in(self._tower)
+        weights.hash_only(names)
         digests = {name: digest for name, digest in weights.digests.items() if name in names}
         assert digests, "the weights are those of the last stage"
         return fingerprint(digests), {name: dtype for name, dtype in weights.dtypes().items() if name in names}

@@ -110,7 +110,7 @@ def test_the_first_token_is_that_of_the_arithmetic(worker_with):
 
 @each_style
 @each_loop
-@pytest.mark.parametrize("budget", [1, 7, 50])
+@pytest.mark.parametrize("budget", [1, 7, 50, 72])
 def test_prompts_are_computed_in_chunks_of_any_size(worker_with, style, loop, budget):
     requests = [
         request_of(text(5), Tile(0), text(3), Tile(1, 7, 2), Tile(2, 1, 1), text(20)),
@@ -123,7 +123,7 @@ def test_prompts_are_computed_in_chunks_of_any_size(worker_with, style, loop, bu
         worker.check(*requests)
         assert worker["tiles_encoded"] == 5
         assert worker["prompt_tokens_computed"] == sum(len(each.prompt_ids) for each in requests)
-    beyond_budget = 2 * 35 if style == "whole" else 0
+    beyond_budget = 2 * 35 if style == "whole" and budget < 2 * 36 else 0
     assert max(steps) <= budget + beyond_budget + len(requests)
 
 
@@ -169,7 +169,7 @@ def test_whole_tiles_get_through_a_crowded_window(worker_with, loop, seed):
         request_of(*parts[: rng.randint(1, 7)], *rng.sample(parts, 2), max_tokens=rng.randint(1, 20)) for _ in range(6)
     ]
     caches = full(64), window(rng.randint(6, 10))
-    with worker_with("whole", caches, max_num_tokens=rng.choice([1, 9, 70]), **loop) as worker:
+    with worker_with("whole", caches, max_num_tokens=rng.choice([1, 9, 70, 100]), **loop) as worker:
         worker.check(*requests)
         assert worker["tiles_encoded"] > 0
 
