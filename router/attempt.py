@@ -8,7 +8,7 @@ An unsplit request and a recovery have only the Decode. Two things make a split 
 has more of the prompt cached than the context worker, a Prefill there first offers that part. And if a long prompt's KV
 has to cross a network, the Decode opens early and pulls the KV while it is being computed.
 
-No command carries pixels. A worker that has to encode a tile asks for them on its stream (`router/pixels.py`).
+Neither command carries pixels. A worker that has to encode a tile asks for them on its stream (`router/pixels.py`).
 
 However the attempt ends, it cancels every stream that is still open. So the workers free all that they hold for a
 request whose client has left.

@@ -34,7 +34,7 @@ from baton.engine.core.jobs import (
     live_sequences,
 )
 from baton.engine.core.scheduler import shared_tokens
-from baton.engine.core.watchdog import until_stuck
+from baton.engine.core.watchdog import watch
 from baton.engine.images.encoding import encoding_cost
 from baton.engine.images.serving import ImageServing
 from baton.engine.kv.traffic import Traffic
@@ -104,10 +104,10 @@ class NativeBackend:
             tiers.start(self._note_changes)
             self._engine.report_blocks_to(lambda blocks, written: post(self._keep, blocks, written))
         self._engine.start(lambda events, changes: post(self._deliver, events, changes), crashed)
-        watches = [_watch(partial(until_stuck, self._engine), "the worker's engine is stuck in a step", on_failure)]
+        on_stuck = partial(on_failure, "the worker's engine is stuck in a step")
+        self._watchdogs = [asyncio.create_task(watch(self._engine, on_stuck))]
         if self._images:
-            watches.append(_watch(self._images.until_stuck, "the worker's image encoder is stuck", on_failure))
-        self._watchdogs = list(map(asyncio.create_task, watches))
+            self._watchdogs.append(asyncio.create_task(self._images.watch(on_failure)))
 
     def stop(self) -> None:
         loop = self._loop
@@ -381,13 +381,6 @@ class NativeBackend:
             (self._cached.add if is_cached else self._cached.discard)(name)
         for watcher in self._watchers:
             watcher.put(changes.items())
-
-
-async def _watch(
-    until_failed: Callable[[], Awaitable[None]], complaint: str, on_failure: Callable[[str], None]
-) -> None:
-    await until_failed()
-    on_failure(complaint)
 
 
 def _lease_kind(plan: PrefillPlan) -> LeaseKind:

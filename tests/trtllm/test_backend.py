@@ -12,6 +12,7 @@ from baton import BatonError, InvalidRequestError, SamplingParams, UnavailableEr
 from baton.outputs import Sample
 from baton.transport import wire
 from tests.support.clusters import run, wait_for
+from tests.support.images_by_hand import Tile, request_of, start
 from tests.support.models import END_ID, OTHER_END_ID
 from tests.trtllm.support import PROMPT, assert_nothing_held, decode, held_blocks, on_standin, prefilled
 
@@ -185,6 +186,12 @@ def test_what_it_cannot_do_is_refused_by_name_before_it_is_asked(request, name, 
     with pytest.raises(InvalidRequestError, match=message):
         cluster.client.generate(PROMPT, **fields)
     assert not calls(cluster)
+
+
+def test_a_worker_refuses_images(trtllm):
+    with pytest.raises(InvalidRequestError, match="TensorRT-LLM backend does not support images"):
+        start(trtllm, request_of([5], Tile(0), [6])).result(60)
+    assert not calls(trtllm)
 
 
 def test_a_step_that_fails_is_resumed_from_the_tokens_so_far(trtllm, monkeypatch):

@@ -28,8 +28,13 @@ class Watched(Protocol):
     def waits_for_stages(self) -> bool: ...
 
 
-async def until_stuck(thread: Watched, allowance: Callable[[], float] = lambda: 1) -> None:
+async def watch(thread: Watched, on_stuck: Callable[[], object], allowance: Callable[[], float] = lambda: 1) -> None:
     """`allowance` tells how many times `LONGEST_TICKS` the present turn may take."""
+    await _until_stuck(thread, allowance)
+    on_stuck()
+
+
+async def _until_stuck(thread: Watched, allowance: Callable[[], float]) -> None:
     watched: int | None = None
     used_s: list[float] = []
     while True:

@@ -8,7 +8,7 @@ from functools import partial
 from baton.config import EngineConfig
 from baton.engine.core.engine import Engine
 from baton.engine.core.jobs import Job
-from baton.engine.core.watchdog import until_stuck
+from baton.engine.core.watchdog import watch
 from baton.engine.images.encoding import TileEncoding
 from baton.engine.images.feed import TileFeed
 from baton.engine.images.prompt import PromptImages
@@ -54,8 +54,9 @@ class ImageServing:
         finally:
             feed.close()
 
-    async def until_stuck(self) -> None:
-        await until_stuck(self.encoding, lambda: max(self.encoding.num_tokens / _TOKENS_PER_ALLOWANCE, 1))
+    async def watch(self, on_failure: Callable[[str], None]) -> None:
+        on_stuck = partial(on_failure, "the worker's image encoder is stuck")
+        await watch(self.encoding, on_stuck, lambda: max(self.encoding.num_tokens / _TOKENS_PER_ALLOWANCE, 1))
 
     def _check_room(self, request: Request, images: PromptImages) -> None:
         """Refuse a tile that must be computed whole, if a window's empty pool could not hold it."""
