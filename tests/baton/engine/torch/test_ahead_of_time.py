@@ -73,6 +73,14 @@ def test_attention_fits_with_narrow_values_and_with_wide_heads(capability, share
 
 @pytest.mark.acceptance
 @pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 166_912), (90, 232_448)])
+def test_attention_to_whole_tiles_fits_at_gemma_s_widths(capability, shared_bytes):
+    compiled = compile_for(capability, shared_bytes, "tiles")
+    allowed = {80: 16, 90: 0}[capability]  # bytes, as for causal attention
+    assert [(shared <= shared_bytes, spilled <= allowed) for _, shared, spilled in compiled] == [(True, True)] * 6
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 166_912), (90, 232_448)])
 def test_sparse_and_compressed_attention_fit_with_each_type_of_cache(capability, shared_bytes):
     compiled = compile_for(capability, shared_bytes, "indexed")
     assert {"_score_entries", "_choose_entries", "_attend", "_attend_compressed"} <= {name for name, _, _ in compiled}
