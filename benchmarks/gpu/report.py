@@ -19,6 +19,7 @@ TESTS = {  # files of tests/gpu
     "handoff-tests": ["exactness", "handoff", "caching"],
     "decoding-tests": ["decoding", "drafts", "memory"],
     "cluster-tests": ["changes", "control", "backends"],
+    "tower-tests": ["tower_kernels", "tower"],
     "layout-tests": ["tensor_parallel"],
     "training-tests": ["exact_training"],
 }
@@ -30,6 +31,7 @@ PARTS = {
     "tune": ["-m", "benchmarks.gpu.tune"],
     "tuned-speed": ["-m", "benchmarks.gpu.speed"],
     "peer": ["-m", "benchmarks.gpu.peer"],
+    "tower-speed": ["-m", "benchmarks.gpu.tower"],
     "profile": ["-m", "benchmarks.gpu.kernels"],
 }
 # It fails in seconds where every part would skip, or would fail on an import.

@@ -1,14 +1,16 @@
 """`make gpu-report`, as far as it goes without a GPU."""
 
 import sys
+import threading
 from itertools import chain
 from pathlib import Path
 
 import pytest
 import transformers
 
-from benchmarks.gpu import kernels, peer, report
+from benchmarks.gpu import kernels, peer, report, tower
 from tests.support.runners import torch_runner
+from tests.support.torch_towers import with_real_tower
 
 
 def test_every_file_of_gpu_tests_is_in_one_part():
@@ -47,3 +49,10 @@ def test_the_peer_marks_each_step_of_a_static_cache(tiny):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny.name)
     model.generation_config.eos_token_id = None
     assert len(peer.generate(model, 2, 9, 5, {"temperature": 0.8, "top_p": 0.9})) == 5
+
+
+def test_a_towers_operations_are_counted_and_steps_are_timed_beside_another_thread():
+    of_a_layer = 1024 * 768 * (4 * 768 + 2 * 3072) + 2 * 1024**2 * 768
+    assert tower.operations(with_real_tower("smolvlm-256m").architecture.tower, 64) == 2 * 12 * of_a_layer
+    other_has_run = threading.Event()
+    assert len(tower.times_beside_s(other_has_run.wait, other_has_run.set, 3)) == 3

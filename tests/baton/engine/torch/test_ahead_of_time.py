@@ -89,6 +89,24 @@ def test_sparse_and_compressed_attention_fit_with_each_type_of_cache(capability,
     assert [(name, spilled) for name, _, spilled in compiled if spilled > allowed.get(name, 0)] == []
 
 
+@pytest.mark.acceptance
+@pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 166_912), (90, 232_448)])
+def test_the_published_towers_fit_and_compile_nothing_for_a_new_size_of_tile(capability, shared_bytes):
+    compiled = compile_for(capability, shared_bytes, "towers")
+    names = {"_matmul", "_norm_rows", "_apply_gelu", "_norm_and_turn", "_attend_both_ways", "_pool_rows"}
+    assert {name for name, _, _ in compiled} == names
+    assert [(name, shared, spilled) for name, shared, spilled in compiled if shared > shared_bytes or spilled] == []
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 166_912), (90, 232_448)])
+def test_towers_fit_in_the_other_dtypes_and_with_quantized_matrices(capability, shared_bytes):
+    compiled = compile_for(capability, shared_bytes, "other-towers")
+    assert [name for name, shared, _ in compiled if shared > shared_bytes] == []
+    allowed = {"_matmul": {80: 240, 90: 8}[capability]}  # bytes: four bits at a depth of 4,304 on sm_80, and float32
+    assert [(name, spilled) for name, _, spilled in compiled if spilled > allowed.get(name, 0)] == []
+
+
 def compile_for(*arguments, module="ahead_of_time"):
     command = [sys.executable, "-m", f"tests.support.{module}", *map(str, arguments)]
     return json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))

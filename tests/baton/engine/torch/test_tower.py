@@ -35,6 +35,7 @@ from tests.support.torch_towers import reference_features, tile_of, torch_tower,
 from tests.support.vision import VISION_FAMILIES, VisionReference, save_vision_model
 
 TRITON = (CUDA_KERNELS, "cuda:0") if torch.cuda.is_available() else (INTERPRETED_KERNELS, "cpu")
+QUICKEST = TRITON if torch.cuda.is_available() else (PLAIN_KERNELS, "cpu")
 # Rows and columns of tokens. The first two families have tiles of one size. Qwen's tiles here have more patches than
 # its grid of positions along one side, and fewer along the other.
 GRIDS = {"smolvlm": (4, 4), "gemma3": (6, 6), "qwen3-vl": (2, 5), "qwen3.5": (4, 1), "gemma4": (1, 2)}
@@ -94,25 +95,26 @@ def test_a_tile_of_several_bands_may_be_larger_than_the_room_that_is_kept(case_o
         monkeypatch.setattr(module, "BAND_PATCHES", 7)
     monkeypatch.setattr(encoder, "BAND_TOKENS", 3 if family == "qwen3-vl" else 1)
     monkeypatch.setattr(encoder, "most_patches", lambda *_: 9)
-    with torch_tower(model) as tower:
+    with torch_tower(model, *QUICKEST) as tower:
         assert_matches(tower.encode(pixels), expected)
 
 
 def test_a_tile_has_the_same_bits_whatever_came_before_and_its_result_stays(case_of):
     model, pixels, _ = case_of("qwen3-vl")
-    with torch_tower(model) as tower:
+    with torch_tower(model, *QUICKEST) as tower:
         first = tower.encode(pixels)
         kept = first.copy()
         tower.encode(tile_of(model.architecture.tower, 5, 3, seed=1))
-        for room in tower._room:
-            room.fill_(torch.nan)
+        with tower._on_own_stream():
+            for room in tower._room:
+                room.fill_(torch.nan)
         assert first.tobytes() == kept.tobytes() == tower.encode(pixels).tobytes()
 
 
 @pytest.mark.parametrize(("family", "dtype", "bound"), [("gemma4", "bfloat16", 0.1), ("qwen3-vl", "float16", 0.01)])
 def test_the_tower_follows_the_compute_dtype(case_of, family, dtype, bound):
     model, pixels, expected = case_of(family)
-    with torch_tower(model, compute_dtype=dtype) as tower:
+    with torch_tower(model, *QUICKEST, compute_dtype=dtype) as tower:
         ours = tower.encode(pixels)
     assert ours.dtype == np.float32
     assert bound / 100 < relative_error(ours, expected) < bound
@@ -138,7 +140,7 @@ def quantized_case(source, folder, form):
 def test_queries_keys_and_values_may_be_quantized_in_different_formats(case_of, tmp_path):
     form = mixed_groups(k_proj="fp8-channels", others="int8-channels")
     model, pixels, expected = quantized_case(case_of("smolvlm").model.name, tmp_path, form)
-    with torch_tower(model) as tower:
+    with torch_tower(model, *QUICKEST) as tower:
         assert_matches(tower.encode(pixels), expected)
 
 
@@ -164,7 +166,7 @@ def test_an_update_takes_effect_at_its_commit_and_gives_the_bits_of_a_fresh_star
     tensors = load_file(Path(model.name) / "model.safetensors")
     save_file({name: tensor * 1.1 for name, tensor in tensors.items()}, tmp_path / "new" / "model.safetensors")
     new = describe(str(tmp_path / "new"))
-    with torch_tower(model) as tower, torch_tower(new) as fresh:
+    with torch_tower(model, *QUICKEST) as tower, torch_tower(new, *QUICKEST) as fresh:
         before = tower.encode(pixels).tobytes()
         commit = tower.stage_weights(Weights(model).updated(new))
         assert tower.encode(pixels).tobytes() == before
@@ -191,7 +193,7 @@ def test_running_out_of_memory_fails_only_that_tile(case_of, monkeypatch):
 
 def test_a_tile_with_more_columns_than_the_table_of_positions_is_refused(case_of):
     model = case_of("gemma4").model
-    with torch_tower(model) as tower, pytest.raises(BatonError, match="256 patches"):
+    with torch_tower(model, *QUICKEST) as tower, pytest.raises(BatonError, match="256 patches"):
         tower.encode(tile_of(model.architecture.tower, 1, 86))
 
 
