@@ -24,14 +24,18 @@ def gpu_tower(model, **settings):
 
 
 @pytest.mark.parametrize("name", REAL_TOWERS)
-@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-4), ("bfloat16", 0.05)])
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 5e-3), ("bfloat16", 0.25)])
 def test_the_kernels_agree_with_their_twins_at_the_published_widths(name, dtype, bound):
-    """The tile has about 9,600 patches, which are two bands."""
+    """The tile has about 9,600 patches, which are two bands.
+
+    With random weights, Gemma 3's tokens have a common part that is 1,500 times the rest. So only the rest is compared.
+    """
     model = with_real_tower(name, num_layers=2)
     tower = model.architecture.tower
     pixels = tile_of(tower, 100 // tower.group_side, 96 // tower.group_side)
     with gpu_tower(model, compute_dtype=dtype) as ours, torch_tower(model, PLAIN_KERNELS, "cuda:0") as twin:
-        assert relative_error(ours.encode(pixels), twin.encode(pixels)) < bound
+        results = [each.encode(pixels) for each in (ours, twin)]
+    assert relative_error(*(result - result.mean(0) for result in results)) < bound
 
 
 def test_a_tower_and_a_worker_that_captures_and_steps_leave_each_others_bits_alone(tiny):
