@@ -298,6 +298,7 @@ class Router:
         if self._drain_timer:
             self._drain_timer.cancel()
         await asyncio.gather(*self._closing, *(worker.close() for worker in self._workers.values()))
+        await self.intake.close()
         if self._shared.spans:
             await asyncio.to_thread(self._shared.spans.close)
 

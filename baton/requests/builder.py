@@ -14,7 +14,7 @@ from baton.errors import ContextLengthError, InvalidRequestError
 from baton.models.tokenizer import TextCursor, Tokenizer
 from baton.outputs import ModelInfo
 from baton.params import SamplingParams
-from baton.requests.images import ImageSpan, PixelSource, describe_tiles
+from baton.requests.images import ImageSpan, PixelSource, describe_tiles, without_start
 from baton.requests.markup import NO_MARKUP, Markup
 from baton.requests.thoughts import ThoughtLimit
 
@@ -66,7 +66,7 @@ class Request:
         return generated + params.return_context_logits * len(self.prompt_ids)
 
 
-def _too_long(num_tokens: int | str, info: ModelInfo) -> ContextLengthError:
+def too_long(num_tokens: int | str, info: ModelInfo) -> ContextLengthError:
     return ContextLengthError(
         f"context length exceeded: the prompt has {num_tokens} tokens, "
         f"and prompt and reply together may have {info.max_model_len}, so the prompt is too long"
@@ -88,7 +88,7 @@ def encode_prompt(
             at_least += count - _TOKENS_PER_CUT
             in_runs += count * (count < _RUN_TOKENS and start + _SLICE_LENGTH <= len(text))
             if at_least > limit and must_fit:
-                raise _too_long(f"more than {at_least}", info)
+                raise too_long(f"more than {at_least}", info)
             if at_least > limit or (in_runs > info.max_model_len and not must_fit):
                 raise ContextLengthError(
                     f"the prompt is too long: at most about {limit} tokens are tokenized at once, "
@@ -98,7 +98,12 @@ def encode_prompt(
 
 
 def build_request(
-    prompt: Any, params: SamplingParams, info: ModelInfo, tokenizer: Tokenizer, streaming: bool
+    prompt: Any,
+    params: SamplingParams,
+    info: ModelInfo,
+    tokenizer: Tokenizer,
+    streaming: bool,
+    image_spans: Sequence[ImageSpan] = (),
 ) -> Request:
     """Tokenize the prompt and fix what was left open, such as the seed."""
     adds_special = params.add_special_tokens is not False
@@ -111,13 +116,14 @@ def build_request(
             raise checks.refuse("prompt", f"a string of 1 to {MAX_PROMPT_LENGTH} characters", prompt)
         prompt_ids = encode_prompt(prompt, adds_special, info, tokenizer, must_fit=not num_kept)
     elif isinstance(prompt, list | tuple) and len(prompt) >= info.max_model_len and not num_kept:
-        raise _too_long(len(prompt), info)
+        raise too_long(len(prompt), info)
     elif isinstance(prompt, list | tuple) and all(type(each) is int for each in prompt):
         prompt_ids = list(prompt)
     else:
         raise checks.refuse("prompt", "a string or a list of token ids", prompt)
     if num_kept and len(prompt_ids) > num_kept:
-        prompt = prompt_ids = prompt_ids[-num_kept:]
+        num_dropped, image_spans = without_start(image_spans, len(prompt_ids) - num_kept)
+        prompt = prompt_ids = prompt_ids[num_dropped:]
     fixed: dict[str, Any] = {}
     if params.seed is None:
         fixed["seed"] = secrets.randbits(53)  # what a JavaScript number holds, so any client can send it back
@@ -125,7 +131,7 @@ def build_request(
         fixed["logits_chunk_size"] = 1 if streaming else LOGITS_CHUNK_SIZE
     if params.echo and params.prompt_logprobs is None:
         fixed["prompt_logprobs"] = params.logprobs
-    request = Request(uuid.uuid4().hex, prompt_ids, params.unchecked(**fixed))
+    request = Request(uuid.uuid4().hex, prompt_ids, params.unchecked(**fixed), image_spans=tuple(image_spans))
     check_request(request, info)
     if not params.echo:
         return request
@@ -156,7 +162,7 @@ def check_request(request: Request, info: ModelInfo) -> None:
     if not num_tokens:
         raise InvalidRequestError("prompt is empty")
     if num_tokens >= info.max_model_len:
-        raise _too_long(num_tokens, info)
+        raise too_long(num_tokens, info)
     if params.min_tokens > (room := request.max_new_tokens(info.max_model_len)):
         raise InvalidRequestError(f"min_tokens is {params.min_tokens}, but the context length leaves room for {room}")
     if params.seed is None:

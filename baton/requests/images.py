@@ -33,6 +33,12 @@ class ImageSpan(NamedTuple):
         return self.start + self.num_tokens
 
 
+def without_start(spans: Sequence[ImageSpan], num_tokens: int) -> tuple[int, list[ImageSpan]]:
+    """Drop a prompt's first tokens, and the rest of any tile that they cut. Return how many, and the spans left."""
+    num_dropped = next((span.stop for span in spans if span.start < num_tokens < span.stop), num_tokens)
+    return num_dropped, [span._replace(start=span.start - num_dropped) for span in spans if span.start >= num_dropped]
+
+
 class PixelSource(Protocol):
     async def read(self, digest: bytes) -> bytes:
         """Return a tile of the request as [height, width, 3] of RGB bytes, or raise a `BatonError`.

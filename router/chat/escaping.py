@@ -35,14 +35,21 @@ _SPLIT_AT = re.compile(r"""\.split\(['"]([^'"]+)['"]""")
 class ReservedTokens:
     """The added tokens that only a template may write, for one template and one tokenizer.
 
-    They are the special tokens, the end ids, and each other added tag that the template or its forms use, such as
-    `<tool_response>`. The remaining added tokens, such as Gemma's `<table>`, are ordinary words.
+    They are the special tokens, the end ids, those of images, and each other added tag that the template or its forms
+    use, such as `<tool_response>`. The remaining added tokens, such as Gemma's `<table>`, are ordinary words.
     """
 
-    def __init__(self, template: ChatTemplate, writer: TurnWriter, info: ModelInfo, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        writer: TurnWriter,
+        info: ModelInfo,
+        tokenizer: Tokenizer,
+        image_tokens: Collection[str] = (),
+    ) -> None:
         self._info = info
         self._tokenizer = tokenizer
-        special_ids = tokenizer.special_ids | info.end_ids
+        special_ids = tokenizer.special_ids | info.end_ids | {tokenizer.added_ids[text] for text in image_tokens}
         of_forms = _markers_of_forms(writer)
 
         def is_used_tag(text: str) -> bool:

@@ -1,7 +1,7 @@
 """Builds the request of a conversation: its prompt, its grammar, and the format in which its reply is parsed."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from baton import checks
 from baton.chat import RESERVED_VARIABLES, Chat
 from baton.errors import InvalidRequestError
+from baton.images.messages import Layout
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import ModelInfo
 from baton.params import SamplingParams
@@ -20,9 +21,11 @@ from baton.requests.thoughts import ThoughtLimit
 from baton.router.chat.escaping import Escaper, ReservedTokens
 from baton.router.chat.grammar import ReplyGrammar, continuing, reply_guide
 from baton.router.chat.history import Turn, in_strict_order
+from baton.router.chat.images import ImageWriter, Prompt, after_images, check_marks, marked_tiles, with_marks
 from baton.router.chat.reader import ChatRequest
 from baton.router.chat.template import ChatTemplate, TemplateSource
 from baton.router.chat.turns import TurnWriter, with_plain_schema
+from baton.router.images.families import ImageFamily
 
 _LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _TAIL_TOKENS = 16  # enough of a prompt's end to see an empty pair of think markers
@@ -31,18 +34,31 @@ _TAIL_TOKENS = 16  # enough of a prompt's end to see an empty pair of think mark
 class ChatBuilder:
     """Owns one model's or adapter's chat templates. It keeps nothing of a request, so threads may share it."""
 
-    def __init__(self, source: TemplateSource, info: ModelInfo, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, source: TemplateSource, info: ModelInfo, tokenizer: Tokenizer, images: ImageFamily | None = None
+    ) -> None:
         self._info = info
         self._tokenizer = tokenizer
         self._default = ChatTemplate(source.default, source.special_tokens)
         self._tool_use = ChatTemplate(source.tool_use, source.special_tokens) if source.tool_use else self._default
         self._default_kwargs = source.default_kwargs
         self._writers = {each: TurnWriter(each) for each in {self._default, self._tool_use}}
-        self._reserved = {each: ReservedTokens(each, writer, info, tokenizer) for each, writer in self._writers.items()}
+        image_tokens = (images.image_token, *images.markers) if images else ()
+        self._reserved = {
+            each: ReservedTokens(each, writer, info, tokenizer, image_tokens) for each, writer in self._writers.items()
+        }
+        self._image_writers = {
+            each: ImageWriter(each, writer, images, tokenizer.added_ids[images.image_token])
+            for each, writer in self._writers.items()
+            if images
+        }
 
-    def build(self, chat: Chat, params: SamplingParams, streaming: bool) -> ChatRequest:
+    def build(self, chat: Chat, params: SamplingParams, streaming: bool, layouts: Sequence[Layout] = ()) -> ChatRequest:
+        """Return a chat's request. `layouts` has one for each of the chat's images."""
+        chat = with_marks(chat) if layouts else chat
         form = self._call_form(chat)
-        prompt_ids = self.prompt_ids(chat, bool(params.add_special_tokens), must_fit=not params.truncate_prompt_tokens)
+        must_fit = not params.truncate_prompt_tokens
+        prompt_ids, image_spans = self._prompt(chat, bool(params.add_special_tokens), must_fit, layouts)
         thoughts = self._writers[self._template(chat)].thoughts
         thinking, begun = self._state_after_prompt(chat, prompt_ids, thoughts)
         thoughts = thoughts or THINK
@@ -62,7 +78,7 @@ class ChatBuilder:
         functions = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in chat.tools}
         reply_format = ReplyFormat(thinking, form, functions, chat.parallel_tool_calls, streaming, thoughts)
         request = replace(
-            build_request(prompt_ids, params, self._info, self._tokenizer, streaming),
+            build_request(prompt_ids, params, self._info, self._tokenizer, streaming, image_spans),
             begun=begun,
             thought_limit=self._thought_limit(chat.thinking_token_budget, thinking, thoughts),
         )
@@ -80,7 +96,12 @@ class ChatBuilder:
             reopening_ids=tuple(self._tokenizer.encode(form.reopener, add_special_tokens=False)),
         )
 
-    def prompt_ids(self, chat: Chat, add_special_tokens: bool, must_fit: bool) -> list[int]:
+    def prompt_ids(
+        self, chat: Chat, add_special_tokens: bool, must_fit: bool, layouts: Sequence[Layout] = ()
+    ) -> list[int]:
+        return self._prompt(with_marks(chat) if layouts else chat, add_special_tokens, must_fit, layouts).token_ids
+
+    def _prompt(self, chat: Chat, add_special_tokens: bool, must_fit: bool, layouts: Sequence[Layout]) -> Prompt:
         """Render and tokenize a chat. If a turn carries its ids, they stand for that turn and for all before it."""
         messages = chat.messages
         writer = self._writers[self._template(chat)]
@@ -101,18 +122,28 @@ class ChatBuilder:
         text = reserved.render(partial(self._render, chat, turns))
         if (known and text.count(start_mark) != 1) or (chat.continue_final_message and end_mark not in text):
             raise InvalidRequestError("the chat template drops or repeats the message that the prompt must keep")
+        if layouts:
+            check_marks(text, turns)
+        earlier_text = ""
         if known:
-            text = text.partition(start_mark)[2]
+            earlier_text, _, text = text.partition(start_mark)
             if closer:
                 text = text.partition(closer)[2]
         if chat.continue_final_message:
             text, _, after = text.rpartition(end_mark)
             text = text if after.startswith(" ") else text.rstrip()  # the template trims its messages
-        token_ids = reserved.encode(text, must_fit)
+        images = self._image_writers.get(self._template(chat))
+        token_ids = reserved.encode(images.spell(text, layouts) if images else text, must_fit)
         if known:
-            return known + self._after_end(known[-1], token_ids)
-        start = self._tokenizer.encode("")[:1] if add_special_tokens else []
-        return token_ids if token_ids[: len(start)] == start else start + token_ids
+            start = known
+            token_ids = self._after_end(known[-1], token_ids)
+        else:
+            start = self._tokenizer.encode("")[:1] if add_special_tokens else []
+            start = [] if token_ids[: len(start)] == start else start
+        if not images:
+            return Prompt(start + token_ids)
+        earlier_spans = [] if carrier is None else images.match(chat, carrier, marked_tiles(earlier_text, layouts))
+        return images.expand(Prompt(start, earlier_spans), token_ids, marked_tiles(text, layouts))
 
     def _after_end(self, last_id: int, token_ids: list[int]) -> list[int]:
         """Return the ids that follow a turn with known ids. If the model ended that turn, drop the template's end."""
@@ -162,7 +193,7 @@ class ChatBuilder:
             return ""
         if "generation_token_ids" in last:
             return b"".join(map(self._tokenizer.token_bytes, last["generation_token_ids"])).decode(errors="ignore")
-        content = last.get("content", "")
+        content = after_images(str(last.get("content", "")))
         return content if tail[-1:] == content[-1:] else content.rstrip()
 
     def _is_mid_thought(self, prompt_ids: list[int], said: str, form: ThoughtForm) -> bool:
@@ -184,10 +215,11 @@ class ChatBuilder:
         variables = {"documents": None} | defaults | asked
         variables["add_generation_prompt"] = chat.add_generation_prompt is not False and not chat.continue_final_message
         writer = self._writers[template]
+        render = self._image_writers.get(template, template).render
         refusals = []
         for version in _versions(turns, functions):
             try:
-                return template.render(variables | writer.variables(*version))
+                return render(variables | writer.variables(*version))
             except InvalidRequestError as refusal:
                 refusals.append(refusal)
         raise refusals[-1]

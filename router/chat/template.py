@@ -147,6 +147,15 @@ class ChatTemplate:
             self._thinking_words = next((pair for pair in _THINKING_WORDS if self.words.issuperset(pair)), None)
         if self._thinking_words:
             self.variables.add("enable_thinking")  # `render` stands in for the template
+        self._needs_parts = False
+        self._needs_parts = not self._writes("<text>") and self._writes([{"type": "text", "text": "<text>"}])
+
+    def _writes(self, content: Any) -> bool:
+        """Return whether a user's content comes out. SmolVLM's first template reads only lists, and drops a string."""
+        try:
+            return "<text>" in self.render({"messages": [{"role": "user", "content": content}]})
+        except InvalidRequestError:
+            return False
 
     @property
     def thinking_switch(self) -> str | None:
@@ -161,6 +170,8 @@ class ChatTemplate:
         if self._thinking_words and "enable_thinking" in variables:
             messages = _with_thinking_word(variables["messages"], self._thinking_words, variables["enable_thinking"])
             variables = variables | {"messages": messages}
+        if self._needs_parts:
+            variables = variables | {"messages": list(map(_with_text_as_part, variables["messages"]))}
         _steps.set(count())
         parts = []
         length = 0
@@ -176,6 +187,11 @@ class ChatTemplate:
         if length > MAX_PROMPT_LENGTH:
             raise ContextLengthError(f"the prompt is too long: it may have {MAX_PROMPT_LENGTH} characters")
         return "".join(parts)
+
+
+def _with_text_as_part(message: dict[str, Any]) -> dict[str, Any]:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _with_thinking_word(messages: list[dict[str, Any]], words: tuple[str, str], thinks: bool) -> list[dict[str, Any]]:

@@ -29,6 +29,8 @@ from baton.router.chat.prompt import ChatBuilder
 from baton.router.chat.reader import ChatRequest
 from baton.router.chat.schemas import enforceable
 from baton.router.chat.template import ChatTemplate, TemplateSource
+from baton.router.images.reader import ImageReader, ReadChat, without_images
+from baton.router.images.setup import ImageSetup
 from baton.router.intake import model_files
 from baton.router.intake.sampling_policy import Defaults, Profiles
 from baton.transport.members import AdapterTemplate
@@ -39,6 +41,7 @@ MAX_UNREAD_BYTES = 2**30  # of all the long calls that are arriving, or that wai
 
 # These options of the engine change what the model answers, and not only how fast or on which devices.
 _DECISIVE_OPTIONS = ("backend", "load_format", "quantization", "compute_dtype", "kv_dtype", "draft_acceptance")
+_IMAGE_OPTIONS = ("allowed_media_domains", "mm_processor_kwargs")
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,9 @@ class IntakeSetup:
     special_tokens: dict[str, str] = field(default_factory=dict)
     default_kwargs: dict[str, Any] = field(default_factory=dict)
     engine_options: dict[str, str] = field(default_factory=dict)  # the values of `_DECISIVE_OPTIONS`
+    images: ImageSetup | None = None
+    why_no_images: str | None = None  # for a checkpoint that has a vision tower
+    unused_image_options: tuple[str, ...] = ()  # the flags that were given, although the model takes no images
 
     @classmethod
     def read(cls, config: IntakeConfig, model: ModelDescription, engine: EngineConfig | None = None) -> "IntakeSetup":
@@ -75,6 +81,8 @@ class IntakeSetup:
             else Profiles.parse(config.sampling_profiles, model.architecture.vocab_size)
         )
         name, *aliases = config.served_model_name or (model.name,)
+        images = ImageSetup.read(config, model)
+        unused = [] if images else [option for option in _IMAGE_OPTIONS if getattr(config, option)]
         return cls(
             name=name,
             template=template,
@@ -84,6 +92,9 @@ class IntakeSetup:
             special_tokens=model_files.read_special_tokens(files),
             default_kwargs=kwargs,
             engine_options={option: getattr(engine, option) for option in _DECISIVE_OPTIONS} if engine else {},
+            images=images,
+            why_no_images=model.why_no_images if config.max_images else "--limit-mm-per-prompt allows none",
+            unused_image_options=tuple(f"--{option.replace('_', '-')}" for option in unused),
         )
 
     @property
@@ -99,6 +110,9 @@ class IntakeSetup:
         if self.unread_kwargs:
             keys = ", ".join(self.unread_kwargs)
             lines.append(f"--default-chat-template-kwargs has {keys}, which the model's chat template does not read")
+        if self.images:
+            lines.append(self.images.describe())
+        lines += [f"{flag} has no effect, because the model takes no images" for flag in self.unused_image_options]
         return [f"  {line}" for line in lines]
 
 
@@ -134,7 +148,7 @@ class UnreadBytes:
 
 
 class Intake:
-    """Owns the tokenizer, the chat templates and the sampling defaults of one router.
+    """Owns the tokenizer, the chat templates, the sampling defaults and the reader of images of one router.
 
     The front doors call it on the event loop. It moves long work to a thread, so that no stream waits for it.
     """
@@ -146,13 +160,15 @@ class Intake:
             max_model_len=max_model_len,
             end_ids=model.end_ids,
             settings_digest=_settings_digest(setup, model),
+            takes_images=setup.images is not None,
         )
         self.names = setup.names
         self.tokenizer = Tokenizer(model.tokenizer_json)
         self._setup = setup
         self._sampling = setup.sampling
-        self._chats = setup.template and ChatBuilder(setup.template, self.info, self.tokenizer)
+        self._chats = setup.template and self._chat_builder(setup.template)
         self.unread = UnreadBytes()
+        self.images = setup.images and ImageReader(setup.images, self.info, self.unread.counting)
         self.adapters: Collection[str] = ()
         self._adapter_templates: dict[str, AdapterTemplate] = {}  # by the adapter's name
         self._adapter_chats: dict[AdapterTemplate, Callable[[], ChatBuilder]] = {}
@@ -217,8 +233,12 @@ class Intake:
         adapter = self.check_model(model)
         params = self._with_adapters_end_id(await self._with_defaults(params), adapter)
         builder = self._builder_for(adapter)
-        built = await _run_in_thread(size, lambda: builder().build(chat, params, streaming))
-        return replace(built, request=replace(built.request, adapter_name=adapter))
+        must_fit = not params.truncate_prompt_tokens
+        read = await self._read_images(chat, params.cache_salt or "", must_fit, size)
+        built = await _run_in_thread(
+            _size_of_text(chat, size), lambda: builder().build(read.chat, params, streaming, read.layouts)
+        )
+        return replace(built, request=replace(built.request, adapter_name=adapter, pixels=read.pixels))
 
     async def tokenize(
         self, source: str | Chat, add_special_tokens: bool | None, size: int, model: str | None = None
@@ -229,13 +249,31 @@ class Intake:
             encode = partial(encode_prompt, source, add_special_tokens is not False, self.info, self.tokenizer)
             return await run_sized(size, partial(encode, must_fit=False))
         builder = self._builder_for(adapter)
+        # This call has no cache salt, so it leaves nothing in the cache by which others could tell its images.
+        read = await self._read_images(source, salt=None, must_fit=False, size=size)
         return await _run_in_thread(
-            size, lambda: builder().prompt_ids(source, bool(add_special_tokens), must_fit=False)
+            _size_of_text(source, size),
+            lambda: builder().prompt_ids(read.chat, bool(add_special_tokens), must_fit=False, layouts=read.layouts),
         )
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         check_vocabulary("tokens", token_ids, self.info.vocab_size)
         return await run_sized(len(token_ids), self.tokenizer.decode, token_ids)
+
+    async def close(self) -> None:
+        if self.images:
+            await self.images.close()
+
+    async def _read_images(self, chat: Chat, salt: str | None, must_fit: bool, size: int) -> ReadChat:
+        if not chat.images:
+            return ReadChat(chat)
+        if self.images:
+            return await self.images.read(chat, salt, must_fit)
+        return ReadChat(await run_sized(size, without_images, chat, self._setup.why_no_images))
+
+    def _chat_builder(self, template: TemplateSource) -> ChatBuilder:
+        images = self._setup.images
+        return ChatBuilder(template, self.info, self.tokenizer, images.family if images else None)
 
     def _builder_for(self, adapter: str | None) -> Callable[[], ChatBuilder]:
         """Return a function that gives the builder of this adapter's chats. Call it off the event loop."""
@@ -258,7 +296,7 @@ class Intake:
         special_tokens = self._setup.special_tokens | ({"eos_token": own.eos_token} if own.eos_token else {})
         template = TemplateSource(own.source, None, special_tokens, self._setup.default_kwargs)
         try:
-            return ChatBuilder(template, self.info, self.tokenizer)
+            return self._chat_builder(template)
         except StartupError as error:
             raise InvalidRequestError(f"the adapter's chat template cannot be used: {error}") from None
 
@@ -266,6 +304,11 @@ class Intake:
 async def _run_in_thread(size: int, work: Callable[[], T]) -> T:
     """Keep work off the event loop even if its input is short. A template or a schema can be slow at any size."""
     return await run_sized(SHORT + 1 + size, work)
+
+
+def _size_of_text(chat: Chat, size: int) -> int:
+    """Return a call's size without its images, so that a short chat with a photo does not wait among the long ones."""
+    return max(size - sum(len(image.source) for image in chat.images), 0)
 
 
 def _settings_digest(setup: IntakeSetup, model: ModelDescription) -> str:
@@ -279,4 +322,6 @@ def _settings_digest(setup: IntakeSetup, model: ModelDescription) -> str:
         sorted(model.end_ids),
         hashlib.sha256(model.tokenizer_json.encode()).hexdigest(),
     ]
+    if setup.images:
+        settings += [setup.images.process, setup.images.max_images]
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()

@@ -226,11 +226,8 @@ ADVICE = {
     ),
     "tool_server": "let the client run the tools",
     **_because("Baton only generates text", "omni runner task convert pooler_config diffusion_config"),
-    **_because(
-        "Baton takes no images, audio or video",
-        """limit_mm_per_prompt allowed_local_media_path allowed_media_domains media_io_kwargs mm_processor_kwargs
-        video_pruning_rate""",
-    ),
+    **_because("Baton takes no audio or video", "media_io_kwargs video_pruning_rate"),
+    "allowed_local_media_path": "Baton reads no file for a client, so send a data URL",
     **_because("Baton keeps recurrent state in float32", "mamba_cache_dtype mamba_ssm_cache_dtype"),
     **_because("put a proxy in front of Baton", "ssl_ca_certs ssl_cert_reqs ssl_ciphers root_path uds"),
 }

@@ -12,6 +12,7 @@ import yaml
 
 from baton.config import keys
 from baton.config.files.document import Entry
+from baton.config.intake import media_counts, problem_with_media_limits
 from baton.config.objects import nest, parse_object
 from baton.config.options import without_none
 from baton.config.vllm import flags
@@ -203,10 +204,11 @@ def _read_max_logprobs(value: Any) -> Reading:
 
 
 def _read_media_limits(limits: dict[str, Any]) -> Reading:
-    counts = [limit.get("count") if isinstance(limit, dict) else limit for limit in limits.values()]
-    if all(count == 0 for count in counts):
+    if problem := problem_with_media_limits(limits):
+        return _refusal(problem)
+    if media_counts(limits).get("image") == 0:
         return Reading({"language_model_only": "true"}, note="it is read as --language-model-only")
-    return _refusal("can only have limits of 0", flags.ADVICE["limit_mm_per_prompt"])
+    return Reading({"limit_mm_per_prompt": json.dumps(limits)})
 
 
 def _read_structured_outputs(settings: dict[str, Any]) -> Reading:
