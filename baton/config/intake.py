@@ -74,7 +74,8 @@ class IntakeConfig:
         for host in hosts:
             if not (_HOST_NAME.fullmatch(host) or _IPV6_ADDRESS.fullmatch(host)):
                 raise OptionError(
-                    "allowed_media_domains", f"takes whole host names in ASCII, with no scheme or port, not {host!r:.100}"
+                    "allowed_media_domains",
+                    f"takes whole host names in ASCII, with no scheme or port, not {host!r:.100}",
                 )
         object.__setattr__(self, "allowed_media_domains", hosts)
 

@@ -85,7 +85,9 @@ class Cutter(ABC):
         try:
             return self._plan(size)
         except ValueError as error:
-            raise ImageError(f"is {size[0]} by {size[1]} pixels, which the model's processor refuses: {error}") from None
+            raise ImageError(
+                f"is {size[0]} by {size[1]} pixels, which the model's processor refuses: {error}"
+            ) from None
 
     def _resized(self, image: Image.Image, size: Size) -> Image.Image:
         return image if image.size == size else image.resize(size, self._processor.resample)

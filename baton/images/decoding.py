@@ -146,7 +146,9 @@ def _in_eight_bits(image: Image.Image, stored_mode: str, file: bytes) -> Image.I
     if stored_mode in _BRIGHTEST_GREY and key is not None:
         brightest = _BRIGHTEST_GREY[stored_mode]
         image.info["transparency"] = (key & brightest) * (255 // brightest)
-    if image.mode == "CMYK" and "adobe" not in image.info:  # Pillow takes every JPEG's inks for inverted, as Adobe's are
+    if (
+        image.mode == "CMYK" and "adobe" not in image.info
+    ):  # Pillow takes every JPEG's inks for inverted, as Adobe's are
         return ImageChops.invert(image)
     return image
 

@@ -50,7 +50,7 @@ class _Measured(NamedTuple):
 
 
 class RequestPixels:
-    """A request's `PixelSource`. It holds the request's files, so it can have tiles cut again that the cache has lost."""
+    """A request's `PixelSource`. It holds the request's files, to have tiles cut again that the cache has lost."""
 
     def __init__(self, store: TileStore, token_side: int, images: Sequence[tuple[_Measured, Layout]]) -> None:
         self._store = store

@@ -94,7 +94,9 @@ def _fits(key: str, value: Any) -> bool:
     if key.startswith("do_"):
         return isinstance(value, bool)
     if key in ("size", "max_image_size"):
-        return isinstance(value, dict) and bool(value) and all(type(each) is int and each > 0 for each in value.values())
+        return (
+            isinstance(value, dict) and bool(value) and all(type(each) is int and each > 0 for each in value.values())
+        )
     return type(value) in ((int, float) if "ratio" in key else (int,)) and value > 0
 
 

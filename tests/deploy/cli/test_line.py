@@ -163,7 +163,7 @@ def test_all_that_is_wrong_is_named_in_one_message(serve):
         "--mamba-ssm-cache-dtype float16",
         "--chat-template-content-format openai",
         "--no-enable-auto-tool-choice",
-        """--limit-mm-per-prompt '{"image": 2, "video": 0}'""",
+        """--limit-mm-per-prompt '{"image": 2, "video": 1}'""",
         """--structured-outputs-config '{"disable_any_whitespace": true}'""",
         """--speculative-config '{"method": "ngram", "rejection_sample_method": "synthetic"}'""",
         """--speculative-config '{"method": "medusa", "model": "org/heads"}'""",
