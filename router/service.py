@@ -158,6 +158,7 @@ class Router:
             return
         self._shared.view = view
         self.intake.set_adapters(view.adapters, view.adapter_templates)
+        self.intake.adapter_tower_tensors = view.adapter_tower_tensors
         if view.state == "paused":
             self._shared.unpaused.clear()
         else:

@@ -63,14 +63,13 @@ def _check_tokens(family: ImageFamily, tower: Tower, tokenizer_json: str) -> Non
     start = tokenizer_json.index("[", tokenizer_json.index('"added_tokens"'))
     added, _ = json.JSONDecoder().raw_decode(tokenizer_json, start)
     ids = {token["content"]: token["id"] for token in added}
-    advice = "pass --language-model-only to serve text alone"
     for token in (family.image_token, *family.markers):
         if token not in ids:
-            raise StartupError(f"the tokenizer lacks {token}, which images need: {advice}")
+            raise StartupError(f"the tokenizer lacks {token}, which images need")
     if ids[family.image_token] != tower.token_id:
         raise StartupError(
             f"the tokenizer gives {family.image_token} the id {ids[family.image_token]}, "
-            f"but the model's config gives it {tower.token_id}: {advice}"
+            f"but the model's config gives it {tower.token_id}"
         )
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -34,6 +35,8 @@ from baton.router.images.setup import ImageSetup
 from baton.router.intake import model_files
 from baton.router.intake.sampling_policy import Defaults, Profiles
 from baton.transport.members import AdapterTemplate
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -81,7 +84,7 @@ class IntakeSetup:
             else Profiles.parse(config.sampling_profiles, model.architecture.vocab_size)
         )
         name, *aliases = config.served_model_name or (model.name,)
-        images = ImageSetup.read(config, model)
+        images, why_no_images = _read_image_setup(config, model)
         unused = [] if images else [option for option in _IMAGE_OPTIONS if getattr(config, option)]
         return cls(
             name=name,
@@ -93,7 +96,7 @@ class IntakeSetup:
             default_kwargs=kwargs,
             engine_options={option: getattr(engine, option) for option in _DECISIVE_OPTIONS} if engine else {},
             images=images,
-            why_no_images=model.why_no_images if config.max_images else "--limit-mm-per-prompt allows none",
+            why_no_images=why_no_images,
             unused_image_options=tuple(f"--{option.replace('_', '-')}" for option in unused),
         )
 
@@ -114,6 +117,19 @@ class IntakeSetup:
             lines.append(self.images.describe())
         lines += [f"{flag} has no effect, because the model takes no images" for flag in self.unused_image_options]
         return [f"  {line}" for line in lines]
+
+
+def _read_image_setup(config: IntakeConfig, model: ModelDescription) -> tuple[ImageSetup | None, str | None]:
+    """Return how images are prepared, or why they are not. A fault in the model's own files leaves it its text."""
+    if not config.max_images:
+        return None, "--limit-mm-per-prompt allows none"
+    try:
+        return ImageSetup.read(config, model), model.why_no_images
+    except StartupError as error:
+        if config.mm_processor_kwargs:
+            raise
+        logger.warning("model %r takes no images, because %s", model.name, error)
+        return None, str(error)
 
 
 class UnreadBytes:
@@ -170,6 +186,7 @@ class Intake:
         self.unread = UnreadBytes()
         self.images = setup.images and ImageReader(setup.images, self.info, self.unread.counting)
         self.adapters: Collection[str] = ()
+        self.adapter_tower_tensors: Mapping[str, str] = {}  # as the latest view has them
         self._adapter_templates: dict[str, AdapterTemplate] = {}  # by the adapter's name
         self._adapter_chats: dict[AdapterTemplate, Callable[[], ChatBuilder]] = {}
 
@@ -234,7 +251,7 @@ class Intake:
         params = self._with_adapters_end_id(await self._with_defaults(params), adapter)
         builder = self._builder_for(adapter)
         must_fit = not params.truncate_prompt_tokens
-        read = await self._read_images(chat, params.cache_salt or "", must_fit, size)
+        read = await self._read_images(chat, adapter, params.cache_salt or "", must_fit, size)
         built = await _run_in_thread(
             _size_of_text(chat, size), lambda: builder().build(read.chat, params, streaming, read.layouts)
         )
@@ -250,7 +267,7 @@ class Intake:
             return await run_sized(size, partial(encode, must_fit=False))
         builder = self._builder_for(adapter)
         # This call has no cache salt, so it leaves nothing in the cache by which others could tell its images.
-        read = await self._read_images(source, salt=None, must_fit=False, size=size)
+        read = await self._read_images(source, adapter, salt=None, must_fit=False, size=size)
         return await _run_in_thread(
             _size_of_text(source, size),
             lambda: builder().prompt_ids(read.chat, bool(add_special_tokens), must_fit=False, layouts=read.layouts),
@@ -264,12 +281,17 @@ class Intake:
         if self.images:
             await self.images.close()
 
-    async def _read_images(self, chat: Chat, salt: str | None, must_fit: bool, size: int) -> ReadChat:
+    async def _read_images(
+        self, chat: Chat, adapter: str | None, salt: str | None, must_fit: bool, size: int
+    ) -> ReadChat:
         if not chat.images:
             return ReadChat(chat)
-        if self.images:
+        why_not = self._setup.why_no_images
+        if tensor := self.adapter_tower_tensors.get(adapter or ""):
+            why_not = f"Baton applies no adapter to a vision tower, and {adapter!r} changes it in {tensor:.200}"
+        elif self.images:
             return await self.images.read(chat, salt, must_fit)
-        return ReadChat(await run_sized(size, without_images, chat, self._setup.why_no_images))
+        return ReadChat(await run_sized(size, without_images, chat, why_not))
 
     def _chat_builder(self, template: TemplateSource) -> ChatBuilder:
         images = self._setup.images

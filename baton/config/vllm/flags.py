@@ -95,7 +95,7 @@ _OWN_SCHEDULER = "Baton's scheduler and caches tune themselves"
 _OWN_RANKS = "Baton starts its own ranks, and divides the experts among those of --tensor-parallel-size"
 _OWN_LOADER = "Baton has its own way to load weights"
 _OWN_LOGS = "Baton has its own log and metrics; see --log-level"
-_TEXT_ONLY = "Baton serves only the model's text, and loads no encoder"
+_OWN_ENCODER = "Baton has its own way to prepare, encode and cache images; see --encoder-cache-gb"
 
 
 def _because(reason: str, names: str) -> dict[str, str]:
@@ -131,7 +131,7 @@ NOTED_SWITCHES = {
         """disable_log_stats disable_uvicorn_access_log aggregate_engine_logging enable_server_load_tracking
         enable_mfu_metrics kv_cache_metrics cudagraph_metrics log_error_stack enable_log_outputs enable_log_deltas""",
     ),
-    **_because(_TEXT_ONLY, "skip_mm_profiling disable_chunked_mm_input disable_mm_preprocessor_cache"),
+    **_because(_OWN_ENCODER, "skip_mm_profiling disable_chunked_mm_input disable_mm_preprocessor_cache"),
 }
 # Baton cannot do the opposite of these, and a client could tell.
 NOT_TO_BE_NEGATED = ("enable_auto_tool_choice",)
@@ -158,7 +158,7 @@ NOTED = {
     **_because(_OWN_LOADER, "safetensors_load_strategy max_parallel_loading_workers model_loader_extra_config"),
     **_because(_OWN_LOGS, "uvicorn_log_level max_log_len disable_access_log_for_endpoints collect_detailed_traces"),
     **_because(
-        _TEXT_ONLY,
+        _OWN_ENCODER,
         "mm_encoder_tp_mode mm_encoder_attn_backend mm_processor_cache_gb mm_processor_cache_type",
     ),
 }
@@ -226,7 +226,8 @@ ADVICE = {
     ),
     "tool_server": "let the client run the tools",
     **_because("Baton only generates text", "omni runner task convert pooler_config diffusion_config"),
-    **_because("Baton takes no audio or video", "media_io_kwargs video_pruning_rate"),
+    "media_io_kwargs": "Baton reads every image in one way, and takes no audio or video",
+    "video_pruning_rate": "Baton takes no video",
     "allowed_local_media_path": "Baton reads no file for a client, so send a data URL",
     **_because("Baton keeps recurrent state in float32", "mamba_cache_dtype mamba_ssm_cache_dtype"),
     **_because("put a proxy in front of Baton", "ssl_ca_certs ssl_cert_reqs ssl_ciphers root_path uds"),

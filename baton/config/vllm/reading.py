@@ -70,7 +70,7 @@ def read_key(key: str, entry: Entry) -> Reading | None:
         if not entry.read(bool, Path()):
             return Reading()
         return read_flag(positive, False) or Reading({positive: "false"})
-    if key in keys.OPTIONS:
+    if key in keys.OPTIONS and key not in _READERS:
         is_one_value = isinstance(entry.node, yaml.ScalarNode) and not entry.is_empty
         return read_flag(key, entry.node.value.strip()) if is_one_value else None
     if name not in NAMES:
@@ -206,7 +206,7 @@ def _read_max_logprobs(value: Any) -> Reading:
 def _read_media_limits(limits: dict[str, Any]) -> Reading:
     if problem := problem_with_media_limits(limits):
         return _refusal(problem)
-    if media_counts(limits).get("image") == 0:
+    if media_counts(limits).get("image") == 0:  # as in vLLM, the tower is then not loaded
         return Reading({"language_model_only": "true"}, note="it is read as --language-model-only")
     return Reading({"limit_mm_per_prompt": json.dumps(limits)})
 

@@ -183,6 +183,8 @@ class _Line:
         for name, text in reading.options.items():
             if text is None:
                 self._findings.unset.add(name)
+            elif self._is_switch(name):
+                self._set(flag, name, _BOOLEANS[text])
             else:
                 self._set(flag, name, text)
 

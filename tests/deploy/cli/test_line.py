@@ -77,6 +77,8 @@ def stored_as(tiny_folder, tmp_path):
         ("MODEL --max-num-seqs=7 --max_model_len 0.5k", "MODEL --max-batch-size 7 --max-model-len 500"),
         ("MODEL --max-num-batched-tokens 8K --max-model-len auto", "MODEL --max-num-tokens 8192"),
         ("MODEL --max-model-len -1 --block-size 1 -pp 1 --load-format fastsafetensors", "MODEL"),
+        ("MODEL --limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video 0", "MODEL --language-model-only"),
+        ("MODEL --no-language-model-only --mm-processor-cache-gb 0", "MODEL"),
         ("MODEL -pp 2", "MODEL --pipeline-parallel-size 2"),
         ("MODEL --pipeline-parallel=2", "MODEL --pipeline-parallel-size 2"),
         ("MODEL --generation-config vllm", "MODEL --generation-config none"),
@@ -110,12 +112,12 @@ def test_flags_that_need_nothing_are_noted_and_the_start_goes_on(serve):
     outcome = serve(
         "--trust-remote-code MODEL --tool-call-parser hermes --enable-auto-tool-choice --reasoning-parser=qwen3 "
         "--enable-sleep-mode --no-enable-chunked-prefill -cc.mode=3 -O2 --cudagraph-capture-sizes 1 2 4 "
-        "--limit-mm-per-prompt.image 0 --tokenizer-mode auto --gpu-memory-utilization 0.8"
+        "--mm-encoder-tp-mode data --tokenizer-mode auto --gpu-memory-utilization 0.8"
     )
     plain = serve("MODEL").config
     assert outcome.config == replace(plain, engine=replace(plain.engine, gpu_memory_utilization=0.8))
     assert "note: --tool-call-parser, --reasoning-parser: the chat template decides" in outcome.stderr
-    for flag in "trust-remote", "auto-tool", "sleep", "chunked", "-cc", "-O", "capture", "limit-mm", "tokenizer", "gpu":
+    for flag in "trust-remote", "auto-tool", "sleep", "chunked", "-cc", "-O", "capture", "mm-enc", "tokenizer", "gpu":
         assert flag in outcome.stderr
 
 
@@ -345,13 +347,34 @@ def test_a_config_knows_whether_counts_were_given(serve, line, file, has_counts)
     assert (config.context, config.generation, config.has_counts) == (1, 1, has_counts)
 
 
+def test_the_options_for_images_are_read_as_vllm_writes_them(serve):
+    line = """MODEL --allowed-media-domains a.example b.example --limit-mm-per-prompt '{"image": 2, "video": 0}'"""
+    file = "allowed-media-domains: [a.example, b.example]\nlimit-mm-per-prompt: {image: 2, video: 0}\n"
+    config = serve(f"{line} --mm-processor-kwargs.max_pixels 4096").config
+    assert config == serve("MODEL -c FILE", f"{file}mm-processor-kwargs: {{max_pixels: 4096}}").config
+    assert config.intake.allowed_media_domains == ("a.example", "b.example")
+    assert (config.intake.max_images, config.intake.mm_processor_kwargs) == (2, {"max_pixels": 4096})
+    assert not config.engine.language_model_only
+    assert "send a data URL" in serve("MODEL --allowed-local-media-path /pictures").problems[0]
+
+
+@pytest.mark.parametrize(
+    "file",
+    ["language-model-only: true", "limit_mm_per_prompt: {image: 0}", """limit-mm-per-prompt: '{"image": 0}'"""],
+)
+def test_a_file_leaves_the_tower_out_of_both_roles(serve, file):
+    config = serve("MODEL -c FILE", f"{file}\ncontext_servers: {{threads: 1}}").config
+    assert config.engine_of("context").language_model_only
+    assert config.engine_of("generation").language_model_only
+
+
 def test_origins_and_the_log_level_are_flags(serve):
     config = serve("--allowed-origins https://a.example --allowed-origins https://b.example --log-level ERROR").config
     assert (config.access.origins, config.log_level) == (("https://a.example", "https://b.example"), "error")
 
 
 def test_the_tables_agree_with_baton_and_with_the_docs():
-    assert reading.NAMES.isdisjoint(keys.OPTIONS)
+    assert reading.NAMES & keys.OPTIONS.keys() == {"limit_mm_per_prompt"}  # its 0 sets another option
     assert set(vllm.SHORT.values()) <= reading.NAMES | keys.OPTIONS.keys()
     assert reading.MAX_LOGPROBS == MAX_TOP_LOGPROBS
     page = (ROOT / "docs/from-vllm.md").read_text()

@@ -14,6 +14,7 @@ from baton.models.hub import describe
 from baton.models.images.patches import patch_places, patch_rows
 from baton.models.images.processing import ImageProcessing
 from baton.models.source import Source
+from baton.router.images.setup import ImageSetup
 from baton.router.intake.intake import IntakeSetup
 from tests.support.image_chats import chat_of, intake_for, request_of, said, tiles_of
 from tests.support.vision import REAL_VISION_MODEL, VISION_FAMILIES, VisionReference, draw_picture
@@ -157,12 +158,14 @@ def with_settings(model, **changes):
 )
 def test_settings_that_contradict_the_tower_are_refused_at_the_start(vision_model, family, of_file, given, problem):
     with pytest.raises(StartupError, match=problem):
-        IntakeSetup.read(IntakeConfig(mm_processor_kwargs=given), with_settings(vision_model(family), **of_file))
+        ImageSetup.read(IntakeConfig(mm_processor_kwargs=given), with_settings(vision_model(family), **of_file))
 
 
-def test_a_tokenizer_that_disagrees_with_the_tower_is_refused(qwen):
-    with pytest.raises(StartupError, match=r"lacks <\|vision_end\|>"):
-        IntakeSetup.read(IntakeConfig(), replace(qwen, tokenizer_json=qwen.tokenizer_json.replace("vision_end", "x")))
+def test_a_tokenizer_that_disagrees_with_the_tower_leaves_only_text(qwen):
+    lacking = replace(qwen, tokenizer_json=qwen.tokenizer_json.replace("vision_end", "x"))
+    setup = IntakeSetup.read(IntakeConfig(), lacking)
+    assert setup.images is None
+    assert "lacks <|vision_end|>" in setup.why_no_images
     other = replace(qwen.architecture, tower=replace(qwen.architecture.tower, token_id=7))
     with pytest.raises(StartupError, match="config gives it 7"):
-        IntakeSetup.read(IntakeConfig(), replace(qwen, architecture=other))
+        IntakeSetup.read(IntakeConfig(mm_processor_kwargs={"max_pixels": 4096}), replace(qwen, architecture=other))
