@@ -12,6 +12,7 @@ from baton.config.options import OptionError
 from baton.engine.core.collectors import MAX_DEVICE_ROWS
 from baton.engine.cpu.tower.sizes import tower_scratch_bytes, tower_weight_bytes
 from baton.engine.devices import count_gpus, gpu_memory_bytes
+from baton.engine.image_rows import most_prompt_rows
 from baton.engine.runner import GRAPH_ROWS, MAX_INDEX_SCORES
 from baton.engine.sampling.sampler import MAX_SLOTS
 from baton.errors import StartupError
@@ -32,7 +33,6 @@ from baton.models.stages import Stage, check_stages
 from baton.models.tensors.sharding import check_degree, rank_block_bytes, rank_weight_bytes, whole_bytes
 from baton.worker import resources
 
-_LARGEST_WHOLE_TILE = 1120  # in tokens: the most that Gemma 4's image processor can be set to
 _MOST_BYTES_BETWEEN_STAGES = 3 * 2**28  # in a step. Its message, with drafts and tables, may have 1 GiB
 _LEAST_SHARED_BYTES = 2**25  # less is packed in a moment
 # What a rank takes of its GPU besides tensors:
@@ -70,9 +70,8 @@ def check_options(model: Architecture, config: EngineConfig, is_draft: bool = Fa
     if not is_draft:
         check_degree(model, config.tensor_parallel_size)
         check_stages(model, config.pipeline_parallel_size)
-        most_rows = _MOST_BYTES_BETWEEN_STAGES // (4 * model.residual_size)
-        if config.pipeline_parallel_size > 1 and _most_prompt_rows(model, config) + config.max_batch_size > most_rows:
-            raise OptionError("max_num_tokens", f"and --max-batch-size may add up to at most {most_rows} with stages")
+        if config.pipeline_parallel_size > 1:
+            _check_steps_fit_a_message(model, config)
         if config.compute_dtype == "float16" and model.overflows_float16:
             raise OptionError("compute_dtype", "float16 cannot hold this model's activations: use bfloat16")
         if config.compute_dtype == "int8" and not (model.takes_int8 or config.quantization == "int8"):
@@ -220,12 +219,14 @@ def rank_bytes(model: Architecture, config: EngineConfig, degree: int, stage: St
     width = 4 if config.compute_dtype == "float32" else 2
     weights = weight_bytes(model, replace(config, tensor_parallel_size=degree), stage=stage)
     inner = max(_widest(model.branches[index].body, degree) for index in stage.branches(model))
-    num_rows = _most_prompt_rows(model, config) + config.max_batch_size + GRAPH_ROWS[-1]
+    num_rows = most_prompt_rows(model, config) + config.max_batch_size + GRAPH_ROWS[-1]
     buffers = num_rows * 2 * width * (inner + (4 + degree) * model.hidden_size)
     if model.has_indexer:
         buffers += 2 * 4 * MAX_INDEX_SCORES  # the graphs keep theirs, and a larger step takes its own
     if model.merge:
         buffers += num_rows * 2 * 4 * model.residual_size  # the streams in float32, and their first values
+    if num_values := _image_values(stage, model):  # and two rows of float32 that place a level among the text
+        buffers += num_rows * 4 * (num_values + 2 * model.hidden_size)
     if stage.count > 1:  # the residual stream comes in and goes out as float32
         buffers += num_rows * 2 * 4 * model.residual_size
     if stage.is_last:
@@ -236,11 +237,21 @@ def rank_bytes(model: Architecture, config: EngineConfig, degree: int, stage: St
     return weights + buffers + _table_bytes(model, config) + _KERNELS_BYTES + _RANK_BYTES * (degree > 1)
 
 
-def _most_prompt_rows(model: Architecture, config: EngineConfig) -> int:
-    """Return the most prompt tokens in a step. The scheduler may add two tiles that exceed half of the budget."""
-    if model.tower and model.sees_whole_tiles and config.token_budget // 2 < _LARGEST_WHOLE_TILE:
-        return config.token_budget + 2 * _LARGEST_WHOLE_TILE
-    return config.token_budget
+def _check_steps_fit_a_message(model: Architecture, config: EngineConfig) -> None:
+    row_bytes = 4 * max(_values_sent_to(stage, model) for stage in Stage.all(config.pipeline_parallel_size))
+    beyond_budget = most_prompt_rows(model, config) - config.token_budget
+    most_rows = _MOST_BYTES_BETWEEN_STAGES // row_bytes - beyond_budget
+    if config.token_budget + config.max_batch_size > most_rows:
+        raise OptionError("max_num_tokens", f"and --max-batch-size may add up to at most {most_rows} with stages")
+
+
+def _values_sent_to(stage: Stage, model: Architecture) -> int:
+    """Count the most values that a stage gets for one row: the residual stream, and an image's embeddings."""
+    return (0 if stage.is_first else model.residual_size) + _image_values(stage, model)
+
+
+def _image_values(stage: Stage, model: Architecture) -> int:
+    return len(stage.image_levels(model)) * model.hidden_size
 
 
 def _table_bytes(model: Architecture, config: EngineConfig) -> int:

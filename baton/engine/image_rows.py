@@ -10,11 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from baton.engine.runner import Chunk
+from baton.config import EngineConfig
+from baton.engine.runner import Chunk, ChunkImages
 from baton.models.architecture import Architecture
+from baton.models.images.gpu_memory import most_patches
 
 NUM_AXES = 3
 
+_TOKEN_IDS = attrgetter("token_ids")
 _IMAGES = attrgetter("images")
 _ROPE_SHIFT = attrgetter("rope_shift")
 
@@ -38,6 +41,14 @@ class ImageRows(NamedTuple):
     embeddings: np.ndarray  # [image tokens, the stage's levels, size] of float32
 
 
+def most_prompt_rows(model: Architecture, config: EngineConfig) -> int:
+    """Return the most prompt tokens in a step. The scheduler may add two tiles that exceed half of the budget."""
+    if not (model.tower and model.sees_whole_tiles):
+        return config.token_budget
+    longest_tile = most_patches(model.tower, config) // model.tower.group_side**2
+    return config.token_budget + (2 * longest_tile if longest_tile > config.token_budget // 2 else 0)
+
+
 def has_images(chunks: list[Chunk]) -> bool:
     """Every step asks this, so it runs no Python for a chunk."""
     return any(map(_IMAGES, chunks))
@@ -47,19 +58,17 @@ def offsets_of(chunks: list[Chunk], model: Architecture) -> Offsets | None:
     """Return None if all rows are as plain text, or if the model reads no offsets."""
     if not reads_offsets(model) or not (has_images(chunks) or any(map(_ROPE_SHIFT, chunks))):
         return None
-    lengths = [len(chunk.token_ids) for chunk in chunks]
+    lengths = _lengths(chunks)
     offsets = Offsets.of_text(sum(lengths))
     offsets.rope[:] = np.repeat(list(map(_ROPE_SHIFT, chunks)), lengths)[:, None]
-    for chunk, first in zip(chunks, _first_rows(chunks), strict=True):
-        if chunk.images is None:
-            continue
+    for first, chunk, images in _with_images(chunks):
         rows = slice(first, first + len(chunk.token_ids))
         positions = chunk.start + np.arange(len(chunk.token_ids))
         if model.has_rope_axes:
-            offsets.rope[rows] = chunk.images.rope_positions - positions[:, None]
+            offsets.rope[rows] = images.rope_positions - positions[:, None]
         if model.sees_whole_tiles:
-            assert chunk.images.last_seen.max() == positions[-1], "the chunk ends inside a tile"
-            offsets.num_ahead[rows] = chunk.images.last_seen - positions
+            assert images.last_seen.max() == positions[-1], "the chunk ends inside a tile"
+            offsets.num_ahead[rows] = images.last_seen - positions
     return offsets
 
 
@@ -68,13 +77,20 @@ def reads_offsets(model: Architecture) -> bool:
 
 
 def image_rows_of(chunks: list[Chunk]) -> ImageRows | None:
-    if not has_images(chunks):
+    if not (found := _with_images(chunks)):
         return None
-    pairs = zip(chunks, _first_rows(chunks), strict=True)
-    found = [(first + chunk.images.places, chunk.images.embeddings) for chunk, first in pairs if chunk.images]
-    rows, embeddings = zip(*found, strict=True)
+    rows = [first + images.places for first, _, images in found]
+    embeddings = [images.embeddings for _, _, images in found]
     return ImageRows(np.concatenate(rows, dtype=np.int64), np.concatenate(embeddings, dtype=np.float32))
 
 
-def _first_rows(chunks: list[Chunk]) -> list[int]:
-    return list(accumulate((len(chunk.token_ids) for chunk in chunks[:-1]), initial=0))
+def _with_images(chunks: list[Chunk]) -> list[tuple[int, Chunk, ChunkImages]]:
+    """Return each chunk that has images, between its first row and those images."""
+    if not has_images(chunks):
+        return []
+    first_rows = accumulate(_lengths(chunks[:-1]), initial=0)
+    return [(first, chunk, chunk.images) for first, chunk in zip(first_rows, chunks, strict=True) if chunk.images]
+
+
+def _lengths(chunks: list[Chunk]) -> list[int]:
+    return list(map(len, map(_TOKEN_IDS, chunks)))

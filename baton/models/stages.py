@@ -52,7 +52,8 @@ class Stage:
 
     def image_levels(self, model: Architecture) -> list[int]:
         """Return all levels of images' embeddings that it needs. Level 0 is the first stage's."""
-        return [0] * self.is_first + list(self.deep_levels(model).values())
+        own = [0] if model.tower and self.is_first else []
+        return own + list(self.deep_levels(model).values())
 
     def layers(self, model: Architecture, cache: Cache) -> list[int]:
         """Return which of a cache's layers it keeps. A tap lies with the branch that follows it, or with the head."""

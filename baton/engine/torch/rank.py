@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from baton.config import EngineConfig
-from baton.engine.image_rows import offsets_of, reads_offsets
+from baton.engine.image_rows import most_prompt_rows, offsets_of, reads_offsets
 from baton.engine.runner import GRAPH_ROWS, MAX_HEAD_ROWS, Chunk, Rows
 from baton.engine.torch.adapters import AdapterSlots
 from baton.engine.torch.decoder import Decoder
@@ -80,8 +80,7 @@ class RunnerSpec:
     @cached_property
     def image_levels(self) -> list[int]:
         """Return the levels of images' embeddings that its stage takes. A drafter reads images as plain ids."""
-        model = self.model.architecture
-        return self.stage.image_levels(model) if model.tower and not self.is_draft else []
+        return [] if self.is_draft else self.stage.image_levels(self.model.architecture)
 
     def pack(
         self, chunks: list[Chunk], padded_rows: int | None, has_trees: bool = False, adapters: Sequence[str | None] = ()
@@ -255,7 +254,8 @@ class Rank:
     def _compile_large_steps(self, num_rows: int) -> None:
         """Tuned shapes, and an expert's large tiles, first come up past the graphs' sizes."""
         config = self._spec.config
-        most = MAX_HEAD_ROWS if self.decoder.fusion else config.token_budget + config.max_batch_size
+        most_prompts = most_prompt_rows(self._spec.model.architecture, config)
+        most = MAX_HEAD_ROWS if self.decoder.fusion else most_prompts + config.max_batch_size
         while num_rows < most:
             num_rows = min(2 * num_rows, most)
             for num_adapters in sorted({0, self._spec.num_adapters}):

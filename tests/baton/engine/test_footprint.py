@@ -7,16 +7,19 @@ import torch
 import transformers
 
 from baton.config import ClusterConfig, EngineConfig, RouterConfig
+from baton.config.options import OptionError
 from baton.deploy.preparing import prepare
 from baton.engine import torch_loading
 from baton.engine.devices import choose_device, torch_cuda_version
 from baton.engine.footprint import (
     DoesNotFitError,
+    check_options,
     check_workers_fit,
     cpu_weight_bytes,
     gpu_blocks_that_fit,
     weight_bytes,
 )
+from baton.engine.image_rows import most_prompt_rows
 from baton.engine.loading import size_pool
 from baton.errors import StartupError
 from baton.models.configs import architecture_of
@@ -84,6 +87,23 @@ def gemma3():
     tower = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
     config = transformers.Gemma3Config(vision_config=tower | {"image_size": 896, "patch_size": 14})
     return architecture_of(config), with_tower(config, architecture_of(config))
+
+
+def test_a_step_has_room_for_two_whole_tiles_that_the_budget_does_not_cover():
+    alone, whole = gemma3()
+    small, large = EngineConfig(max_num_tokens=128), EngineConfig(max_num_tokens=512)
+    assert [most_prompt_rows(whole, small), most_prompt_rows(whole, large)] == [128 + 2 * 256, 512]
+    assert most_prompt_rows(alone, small) == 128
+
+
+def test_a_message_to_a_stage_must_hold_the_levels_of_images_too():
+    """The first stage gets four levels of 4,096 floats for a token, where text sends the second stage one such row."""
+    described = transformers.Qwen3VLConfig(vision_config={"out_hidden_size": 4096})
+    alone = architecture_of(described)
+    config = EngineConfig(device="cpu", pipeline_parallel_size=2, max_num_tokens=16_384)
+    check_options(alone, config)
+    with pytest.raises(OptionError, match=f"at most {3 * 2**28 // (4 * 4096 * 4)} with stages"):
+        check_options(with_tower(described, alone), config)
 
 
 def test_the_last_stage_has_the_whole_tower_at_any_degree():

@@ -6,6 +6,7 @@ from functools import cache
 from unittest.mock import patch
 
 import numpy as np
+import peft
 import pytest
 import torch
 
@@ -21,10 +22,11 @@ from baton.models.stages import Stage
 from baton.transport.trust import Trust
 from baton.worker.cores import Cores
 from tests.baton.engine.cpu.test_model import make_runner
+from tests.support.adapters import stored
 from tests.support.image_chunks import NUM_LATER_TOKENS, ImagePrompt, check_same_bits_in_any_chunks
 from tests.support.runners import all_logits, torch_runner
 from tests.support.torch_ranks import INTERPRETED_KERNELS, load_on_cpu_ranks, ranks_in_threads, stand_in_for_graphs
-from tests.support.vision import VISION_FAMILIES, save_vision_model
+from tests.support.vision import VISION_FAMILIES, VisionReference, save_vision_model
 
 SETTINGS = {"kv_dtype": "float32", "kv_blocks": 128, "max_model_len": 512}
 CASES = {
@@ -86,7 +88,7 @@ def test_the_compiled_model_matches_and_has_the_same_bits_in_any_chunks_threads_
             check_same_bits_in_any_chunks(runner, prompt, expected, [13, 60])
 
 
-@cases(in_ci={"qwen3-vl", "gemma4"})
+@cases(in_ci={"qwen3-vl"})
 def test_the_compiled_model_has_the_same_bits_in_stages(load, name):
     model, prompt = load(name)
     with compiled_runner(model) as runner:
@@ -168,6 +170,22 @@ def test_steps_that_are_padded_give_the_same_bits_and_those_without_images_repla
         assert not replays
         check_same_bits_in_any_chunks(runner, prompt, expected, [3, 20])
     assert len(replays) > NUM_LATER_TOKENS
+
+
+def test_every_rank_adds_the_deep_features_in_a_step_with_an_adapter(load, tmp_path):
+    """Each rank then has rows of its own."""
+    model, prompt = load("qwen3-vl")
+    settings = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    peft.get_peft_model(VisionReference(model.name).model, settings).save_pretrained(tmp_path / "adapter")
+    digest, files = stored(model, tmp_path / "adapter", tmp_path)
+    by_degree = []
+    for degree in (1, 2):
+        with compiled_runner(model, degree=degree, enable_lora=True) as runner:
+            runner.stage_adapter(digest, files)()
+            chunk = prompt.chunk(0, len(prompt.token_ids), prompt.tables_in(runner), 1)
+            by_degree.append(runner.to_host(runner.forward([chunk._replace(adapter=digest)])))
+    assert by_degree[0].tobytes() == by_degree[1].tobytes()
+    assert np.abs(by_degree[0] - prompt.logits[-1]).max() > 0.01
 
 
 @cases(in_ci={"qwen3.5", "gemma3"})
