@@ -15,6 +15,7 @@ from baton.router.http import sending
 from baton.transport.members import View
 from tests.support.chats import chatting, save_chat_model
 from tests.support.clusters import in_process, run, served
+from tests.support.vision import draw_picture, save_vision_model
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -334,3 +335,71 @@ def test_a_question_typed_into_the_page_of_the_default_model_gets_its_answer(bro
         page.get_by_label("Prompt", exact=True).fill("What is the capital of France?")
         page.get_by_role("button", name="Send").click()
         expect(page.locator("#reply")).to_contain_text("Paris")
+
+
+def bring(page, how, path):
+    """Paste a picture through the browser's real clipboard, or drop its file on the page."""
+    script = """async ([how, name, bytes]) => {
+        const file = new File([new Uint8Array(bytes)], name, { type: "image/png" });
+        if (how === "paste") return navigator.clipboard.write([new ClipboardItem({ "image/png": file })]);
+        const dataTransfer = new DataTransfer();
+        dataTransfer.items.add(file);
+        document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true, cancelable: true }));
+    }"""
+    page.get_by_label("Prompt", exact=True).focus()
+    page.evaluate(script, [how, path.name, list(path.read_bytes())])
+    if how == "paste":
+        page.keyboard.press("Control+V")
+
+
+def upload(page, *paths):
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Add image").click()
+    chooser.value.set_files(paths)
+
+
+def answer_to(page, prompt):
+    send(page, prompt, 10)
+    expect(page.locator("#timeline")).to_be_visible()
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    return page.locator("#reply").text_content()
+
+
+def test_pictures_are_pasted_uploaded_dropped_and_removed_and_the_model_sees_those_on_show(browser, tmp_path):
+    first, second, broken = (tmp_path / name for name in ("first.png", "second.png", "broken.png"))
+    draw_picture(1).save(first)
+    draw_picture(2).save(second)
+    broken.write_text("no picture")
+    with (
+        chatting(save_vision_model(tmp_path / "model", "smolvlm")) as seeing,
+        opened(browser, seeing, permissions=["clipboard-write"]) as page,
+    ):
+        asked = [{"role": "user", "content": [*paths, "the"]} for paths in ([first], [first, second], [second], [])]
+        expected = [seeing.client.chat([each], max_tokens=10, temperature=0).outputs[0].text for each in asked]
+        assert len(set(expected)) == 4
+        thumbnails = page.locator("#images canvas")
+        expect(page.get_by_role("button", name="Add image")).to_be_visible()
+
+        bring(page, "paste", first)
+        expect(thumbnails).to_have_count(1)
+        assert answer_to(page, "the") == expected[0]
+        upload(page, broken, second)
+        expect(thumbnails).to_have_count(2)
+        expect(page.locator("#image-trouble")).to_contain_text("broken.png cannot be read")
+        assert answer_to(page, "the") == expected[1]
+        for _ in range(2):
+            page.get_by_role("button", name="Remove").first.click()
+        assert answer_to(page, "the") == expected[3]
+        bring(page, "drop", second)
+        expect(thumbnails).to_have_count(1)
+        assert answer_to(page, "the") == expected[2]
+
+
+def test_a_model_of_text_is_offered_no_pictures(browser, cluster, tmp_path):
+    draw_picture(1).save(tmp_path / "a.png")
+    with opened(browser, cluster) as page:
+        expect(page.locator("#state")).to_have_text("serving")
+        bring(page, "drop", tmp_path / "a.png")
+        answer_to(page, "the")  # the page sends a prompt only after it has read all files
+        expect(page.locator("#images canvas")).to_have_count(0)
+        expect(page.locator("#add-image")).to_be_hidden()
