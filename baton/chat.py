@@ -55,7 +55,7 @@ class Image:
 
     source: str | bytes = field(repr=False)  # a data URL, an HTTP or HTTPS URL, or a file's bytes
     name: str  # where it stands in the client's request, such as messages[2].content[1]
-    defect: str = ""  # why an agent's image has no source, such as "has a file_id"; only a line of text can show it
+    defect: str = ""  # why an agent's image has no source, such as "has a file_id"; an error puts it after the name
     continues_line: bool = False  # whether a line that stands in for it follows the text before it with no newline
 
 

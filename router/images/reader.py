@@ -176,6 +176,8 @@ class ImageReader:
         return measured
 
     async def _load(self, image: Image, salt: str | None, fetch_deadline: float) -> ImageFile:
+        if image.defect:
+            raise ImageError(image.defect)
         source = image.source
         if isinstance(source, str) and not _DATA_URL.match(source):
             source = await self._fetched(source, fetch_deadline)

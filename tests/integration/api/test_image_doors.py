@@ -21,6 +21,7 @@ from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
 from tests.support.chats import chat, chatting, post_chat
 from tests.support.clusters import run
+from tests.support.models import END_ID
 from tests.support.proxies import breaking, in_order
 from tests.support.vision import VisionReference, draw_picture, save_vision_model
 
@@ -55,6 +56,8 @@ def cases(cluster):
     for picture in draw_picture(1), draw_picture(2):
         inputs = reference.inputs(user({"type": "image", "image": picture}, {"type": "text", "text": QUESTION}))
         token_ids = reference.greedy(inputs, NUM_TOKENS)
+        if END_ID in token_ids:  # it is the tokenizer's end, at which transformers does not stop
+            token_ids = token_ids[: token_ids.index(END_ID) + 1]
         text = cluster.tokenizer.decode(token_ids, skip_special_tokens=True)
         found.append(Case(picture, as_file(picture), inputs["input_ids"][0].tolist(), token_ids, text))
     assert found[0].prompt_ids == found[1].prompt_ids and found[0].text != found[1].text  # only the pixels differ
