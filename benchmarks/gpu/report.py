@@ -19,7 +19,7 @@ TESTS = {  # files of tests/gpu
     "handoff-tests": ["exactness", "handoff", "caching"],
     "decoding-tests": ["decoding", "drafts", "memory"],
     "cluster-tests": ["changes", "control", "backends"],
-    "tower-tests": ["tower_kernels", "tower", "image_chunks"],
+    "tower-tests": ["tower_kernels", "tower", "images", "image_chunks"],
     "layout-tests": ["tensor_parallel"],
     "training-tests": ["exact_training"],
 }
