@@ -38,5 +38,5 @@ def attend_both_ways(queries: Tensor, keys: Tensor, values: Tensor, scale: float
 
 
 def pool_rows(rows: Tensor, pooling: Pooling) -> Tensor:
-    pooled = rows.unflatten(0, (-1, pooling.count)).mean(1) * pooling.scale
+    pooled = rows.unflatten(0, (-1, pooling.group_size)).mean(1) * pooling.scale
     return pooled if pooling.bias is None else (pooled - pooling.bias) * pooling.gains

@@ -22,9 +22,9 @@ class RowNorm(NamedTuple):
 
 
 class Pooling(NamedTuple):
-    """(the mean of `count` rows * scale - bias) * gains. It has both of those float32 vectors, or neither."""
+    """(the mean of a group of rows * scale - bias) * gains. It has both of those float32 vectors, or neither."""
 
-    count: int
+    group_size: int
     scale: float = 1.0
     bias: Tensor | None = None
     gains: Tensor | None = None
@@ -53,4 +53,4 @@ class TowerKernels(Protocol):
         """
 
     def pool_rows(self, rows: Tensor, pooling: Pooling) -> Tensor:
-        """Make one row of each `pooling.count` consecutive rows. Both are float32."""
+        """Make one row of each `pooling.group_size` consecutive rows. Both are float32."""

@@ -163,8 +163,16 @@ def _pool_rows(
 
 def pool_rows(rows: Tensor, pooling: Pooling) -> Tensor:
     size = rows.shape[1]
-    out = rows.new_empty(len(rows) // pooling.count, size)
+    out = rows.new_empty(len(rows) // pooling.group_size, size)
     _pool_rows[(len(out), -(-size // _COLUMNS))](
-        rows, pooling.bias, pooling.gains, out, pooling.scale, pooling.count, size, _COLUMNS, enable_fp_fusion=False
+        rows,
+        pooling.bias,
+        pooling.gains,
+        out,
+        pooling.scale,
+        pooling.group_size,
+        size,
+        _COLUMNS,
+        enable_fp_fusion=False,
     )
     return out
