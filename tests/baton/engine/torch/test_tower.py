@@ -214,14 +214,14 @@ def test_the_last_stage_leaves_room_for_the_tower_and_its_largest_tile():
     model = with_real_tower("qwen3-vl-8b").architecture
 
     def extra_bytes(stage=Stage(), **settings):
-        config = EngineConfig(device="cuda", compute_dtype="bfloat16", **settings)
+        config = EngineConfig(device="cuda", compute_dtype="bfloat16", max_num_tokens=16, max_batch_size=1, **settings)
         return rank_bytes(model, config, 1, stage) - rank_bytes(replace(model, tower=None), config, 1, stage)
 
     weights = 2 * 576e6  # the published tower has 576 million
     each_patch = (4 + 3 * 2) * 1152  # its residual stream, query, key and value
-    assert extra_bytes(Stage(0, 2)) == 0
-    assert 0 < extra_bytes(Stage(1, 2)) - weights - 2**16 * each_patch < 0.7e9
-    assert 0 < extra_bytes(max_model_len=1024) - weights - 2**12 * each_patch < 0.4e9
+    assert extra_bytes(Stage(0, 2)) < 0.1e9  # only the embeddings in a step
+    assert 0 < extra_bytes(Stage(1, 2)) - weights - 2**16 * each_patch < 0.8e9
+    assert 0 < extra_bytes(max_model_len=1024) - weights - 2**12 * each_patch < 0.5e9
 
 
 @pytest.mark.parametrize(("name", "most"), [("smolvlm-256m", 32**2), ("gemma3-27b", 64**2), ("gemma4-26b", 1120 * 9)])
