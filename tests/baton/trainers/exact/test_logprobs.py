@@ -55,7 +55,7 @@ def test_each_family_has_no_gap_under_the_defaults(name, tmp_path):
         assert cluster.total("kv_bytes_received")
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "qwen3-vl"])
+@pytest.mark.parametrize("family", ["smolvlm", pytest.param("qwen3-vl", marks=pytest.mark.acceptance)])
 def test_text_has_no_gap_beside_a_tower_and_pixels_are_refused(family, tmp_path):
     folder = save_vision_model(tmp_path, family)
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)

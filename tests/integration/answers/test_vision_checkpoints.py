@@ -1,14 +1,17 @@
-"""Adapters and updates of a model that takes images, against transformers and PEFT."""
+"""Checkpoints that take images, with their adapters and updates, against transformers and PEFT."""
+
+import math
 
 import peft
 import pytest
 import torch
+import transformers
 
 from baton import Admin, InvalidRequestError, SamplingParams
 from baton.models.hub import describe
 from tests.support.adapters import load_in_process
 from tests.support.clusters import in_process, served
-from tests.support.vision import VisionReference, draw_picture, save_vision_model
+from tests.support.vision import VISION_FAMILIES, VisionReference, draw_picture, save_vision_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -32,6 +35,33 @@ def adapt(reference, folder, modules):
     adapted = peft.get_peft_model(reference.model, settings)
     adapted.save_pretrained(folder)
     return adapted
+
+
+@pytest.mark.acceptance
+def test_smolvlm2_with_27_patches_a_side_and_pixels_left_over_answers_as_transformers_does(tmp_path, monkeypatch):
+    """That is the grid of the model of 2.2B. Transformers finds a patch's position by comparing rounded fractions."""
+    usual = VISION_FAMILIES["smolvlm"]
+    config = usual.config | {"scale_factor": 3, "vision_config": usual.config["vision_config"] | {"image_size": 110}}
+    sizes = {"size": {"longest_edge": 110}, "max_image_size": {"longest_edge": 110}}
+    for model_type in ("idefics3", "smolvlm"):
+        family = usual._replace(model_type=model_type, config=config, image_processor=usual.image_processor | sizes)
+        monkeypatch.setitem(VISION_FAMILIES, "wide", family)
+        folder = save_vision_model(tmp_path / model_type, "wide")
+    reference = VisionReference(tmp_path / "idefics3")  # for its processor, which needs no part for video
+    reference.model = transformers.SmolVLMForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+    with in_process(describe(folder), **PRECISE) as cluster:
+        assert answer(cluster) == expected_of(reference)
+
+
+@pytest.mark.acceptance
+def test_random_weights_see_an_image(tmp_path):
+    model = describe(save_vision_model(tmp_path, "smolvlm"), with_weights=False)
+    params = SamplingParams(max_tokens=2, temperature=0, logprobs=0)
+    with in_process(model, load_format="dummy", **PRECISE) as cluster:
+        chats = ([{"role": "user", "content": [draw_picture(seed)]}] for seed in (1, 2))
+        first, second = (cluster.client.chat(chat, params).outputs[0].logprobs for chat in chats)
+    assert first != second
+    assert all(map(math.isfinite, [*first, *second]))
 
 
 @pytest.mark.parametrize("family", ["smolvlm", pytest.param("qwen3-vl", marks=pytest.mark.acceptance)])
