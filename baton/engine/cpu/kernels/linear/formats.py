@@ -98,6 +98,15 @@ class TileOperands:
     def input(self, strip: ir.Value, offset_bytes: ir.Value) -> ir.Value:
         return shift(self.b, self.inputs, self.b.add(self.b.mul(strip, self.strip_bytes), offset_bytes))
 
+    def prefetch_inputs(self, strip: ir.Value, row_bytes: int) -> None:
+        """Prefetch the rows two strips on. Strips lie too far apart for the processor to foresee that.
+
+        A tile that spans several panels has so few rows that they are all in the cache.
+        """
+        if self.num_panels == 1:
+            for line in range(0, self.num_rows * row_bytes, LINE_BYTES):
+                prefetch_line(self.b, self.input(self.b.add(strip, I64(2)), I64(line)), level=1)
+
     def weights(self, strip: ir.Value, step: ir.Value, num_steps: int, step_bytes: int) -> list[ir.Value]:
         """Return each panel's address at one of a strip's steps, and prefetch.
 
@@ -198,10 +207,12 @@ class BFloat16Dot(Format):
 
     def multiply(self, tile: TileOperands, sums: Sums) -> None:
         b = tile.b
-        with loop(b, tile.num_strips) as strip, loop(b, STRIP // 2) as pair:
-            weights = weight_words(tile, strip, pair, STRIP // 2)
-            inputs = input_words(tile, strip, b.mul(pair, I64(4)), 2 * STRIP)
-            add_bfloat16_pairs(b, sums, weights, inputs)
+        with loop(b, tile.num_strips) as strip:
+            tile.prefetch_inputs(strip, 2 * STRIP)
+            with loop(b, STRIP // 2) as pair:
+                weights = weight_words(tile, strip, pair, STRIP // 2)
+                inputs = input_words(tile, strip, b.mul(pair, I64(4)), 2 * STRIP)
+                add_bfloat16_pairs(b, sums, weights, inputs)
 
 
 class Int8(Format):

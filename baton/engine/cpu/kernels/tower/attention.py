@@ -42,7 +42,7 @@ from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel
 from baton.engine.cpu.kernels.tower.heads import KEYS, QUERIES, VALUES, store_two_rows
 
 QUERY_BLOCK = 3 * WIDTH
-KEY_BLOCK = 64
+KEY_BLOCK = 128
 SPARE_PATCHES = QUERY_BLOCK  # rows of zeros after a head's last patch, which the last block may read
 _TILE_VECTORS = 3
 _TILE_ROWS = LANES // 2  # with three vectors each, as many sums as the registers hold
