@@ -37,7 +37,6 @@ class CpuImageEncoder:
         self._identity = self._identity_of(weights)
         self._packed = self._pack(weights, self._identity)
         self._kept: CompiledTile | None = None
-        self._is_closed = np.zeros(1, np.int64)
         self._helpers: list[SimpleQueue[StepCall | None]] = [SimpleQueue() for _ in range(1, cores.num_cores)]
         for thread, tiles in enumerate(self._helpers, 1):
             threading.Thread(target=help_with_steps, args=(tiles, thread), name="baton-tile", daemon=True).start()
@@ -50,13 +49,10 @@ class CpuImageEncoder:
         self._packed.fill(tile, pixels)
         taken = np.zeros((cores.num_cores, len(tile.phases)), np.int64)
         team = step.Team(taken, np.zeros(1, np.int64), cores.busy, cores.worker, cores.num_cores)
-        work = partial(_work, tile, team, self._is_closed)
+        work = partial(_work, tile, team)
         for tiles in self._helpers:
             tiles.put(work)
         work(0)
-        if self._is_closed[0]:
-            self.rest()
-            raise RuntimeError("the image encoder has been closed")
         return tile.features.copy()
 
     def stage_weights(self, weights: Weights) -> Commit:
@@ -76,8 +72,6 @@ class CpuImageEncoder:
         self._cores.set_busy(False)
 
     def close(self) -> None:
-        """Any thread may call it. An `encode` that is under way fails at the end of its present phase."""
-        self._is_closed[0] = 1
         self._kept = None
         self.rest()
         for tiles in self._helpers:
@@ -128,6 +122,6 @@ class CpuImageEncoder:
         return packed(shared_records(file, num_bytes, lambda writer: packed(writer=writer)))
 
 
-def _work(tile: CompiledTile, team: step.Team, is_closed: np.ndarray, thread: int) -> None:
+def _work(tile: CompiledTile, team: step.Team, thread: int) -> None:
     """`tile` keeps the program's memory for as long as any thread reads its table."""
-    run_tile(tile.phases, step.ANY_ROWS, team, is_closed, thread)
+    run_tile(tile.phases, step.ANY_ROWS, team, thread)

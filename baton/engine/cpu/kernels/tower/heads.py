@@ -25,7 +25,8 @@ from baton.engine.cpu.kernels.base.vector import (
     vector,
     write,
 )
-from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel, rows_of
+from baton.engine.cpu.kernels.step import ROWS_PER_TASK, StepRows, Task, phase_kernel, rows_of
+from baton.engine.cpu.kernels.tower.rows import prefetch
 
 QUERIES, KEYS, VALUES = range(3)
 NO_NORM = -1.0  # in place of a norm's eps
@@ -109,6 +110,11 @@ def arrange(given: Any, batch: StepRows, task: Task) -> None:
     for part in range(3):
         for head in range(num_heads):
             first = (part * num_heads + head) * arranging.head_dim
+            # A task touches too many short runs of memory for the processor to foresee those of the next one.
+            for row in range(rows.stop, rows.stop + ROWS_PER_TASK):
+                for dim in range(0, arranging.head_dim, WIDTH):
+                    prefetch(arranging.qkv, row, first + dim)
+                    prefetch(target, part, head, arranging.first_patch + row, dim)
             if part == VALUES:
                 for row in range(rows.start, rows.stop, 2):
                     _put_two_values(arranging, row, task.size, first, target[part, head])

@@ -3,10 +3,12 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba.core import types
 
-from baton.engine.cpu.kernels.base.jit import inlined, kernel
+from baton.engine.cpu.kernels.base.jit import Array, emitted, inlined, kernel
 from baton.engine.cpu.kernels.base.tiles import STRIP
-from baton.engine.cpu.kernels.base.vector import WIDTH, fma, keep_first, load, splat, store, total
+from baton.engine.cpu.kernels.base.vector import WIDTH, fma, keep_first, load, prefetch_line, splat, store, total
 from baton.engine.cpu.kernels.linear.inputs import put_inputs
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel, rows_of
 
@@ -47,6 +49,12 @@ class Pooling(NamedTuple):
     bias: np.ndarray
     gains: np.ndarray
     target: np.ndarray  # [groups, its row and at least `WIDTH` more]
+
+
+@emitted(types.void)
+def prefetch(b: ir.IRBuilder, array: Array, *index: ir.Value) -> None:
+    """Start to load the line of an element, which may lie past the array's end."""
+    prefetch_line(b, array.at(*index), level=1)
 
 
 @kernel
@@ -92,6 +100,9 @@ def normalize(given: Any, batch: StepRows, task: Task) -> None:
         for at in range(0, len(target) * STRIP, STRIP):
             low, high = _normed(source, row, at, norm, statistics), _normed(source, row, at + WIDTH, norm, statistics)
             put_inputs(low, high, target, at // STRIP, row)
+            prefetch(source, row + 2, at)
+            prefetch(source, row + 2, at + WIDTH)
+            prefetch(target, at // STRIP, row + 2)
 
 
 @phase_kernel

@@ -11,7 +11,6 @@ from baton.engine.cpu.kernels.base.jit import entry, inlined
 from baton.engine.cpu.kernels.base.threads import compiled_fair_share, fetch_add, peek, sleep, wait_until
 from baton.engine.cpu.kernels.step import StepRows, Task, Team, call_kernel
 
-_ALL_TASKS = 2**60  # with so many counted as done, every thread leaves
 _NAP_MICROSECONDS = 2000  # between two looks for a free core. Each look interrupts whoever has that core
 
 
@@ -40,8 +39,8 @@ def _work_on(phases: np.ndarray, number: int, num_tasks: int, batch: StepRows, t
 
 
 @entry
-def run_tile(phases: np.ndarray, batch: StepRows, team: Team, is_closed: np.ndarray, thread: int) -> None:
-    """Work on the tile as `thread`. It is complete when thread 0 returns, unless `is_closed[0]` has been set.
+def run_tile(phases: np.ndarray, batch: StepRows, team: Team, thread: int) -> None:
+    """Work on the tile as `thread`. It is complete when thread 0 returns.
 
     A table is written for one size of tile, so a phase's `counted` is its size itself. No phase reads `batch`.
     """
@@ -50,9 +49,6 @@ def run_tile(phases: np.ndarray, batch: StepRows, team: Team, is_closed: np.ndar
         phase = phases[number]
         num_tasks = (phase.counted + phase.unit - 1) // phase.unit * phase.width
         num_after = num_before + num_tasks
-        if thread == 0 and peek(is_closed, 0):
-            fetch_add(_ALL_TASKS, team.done, 0)
-            return
         while peek(team.done, 0) < num_after:
             _work_on(phases, number, num_tasks, batch, team, thread)
             if _has_core(team, thread):
