@@ -161,7 +161,7 @@ class PackedAttention:
             queries=by_query("queries", round_up(num_words, WIDTH)),
             scores=by_query("scores", attention.KEY_BLOCK),
             weights=by_query("weights", attention.KEY_BLOCK, program.input_dtype),
-            running=by_query("running", 3),
+            running=by_query("running", attention.NUM_RUNNING),
             outputs=by_query("outputs", self._width),
             square=program.buffer("square", (program.num_threads, WIDTH, WIDTH)),
         )

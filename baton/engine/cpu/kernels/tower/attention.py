@@ -6,7 +6,7 @@ scratch fits the first-level cache however many patches there are. The lanes of 
     scores[key, query] = sum over dim of keys[key, dim] * queries[dim, query]
     outputs[dim, query] = sum over key of values[key, dim] * weights[key, query]
 
-The softmax then never adds across lanes, and a head needs only to be a multiple of eight, as 72 is. The queries have
+The softmax then never adds across lanes, and a head of 72 needs no padding. The queries have
 been multiplied by log2(e), so a weight is a power of two.
 """
 
@@ -18,7 +18,7 @@ from llvmlite import ir
 from numba.core import types
 
 from baton.engine.cpu.kernels.base.dots import WORDS, add_bfloat16_pairs
-from baton.engine.cpu.kernels.base.jit import F32, I32, I64, Array, emitted, inlined, kernel
+from baton.engine.cpu.kernels.base.jit import F32, I32, I64, Array, call, emitted, inlined, kernel
 from baton.engine.cpu.kernels.base.tiles import LANES, REGISTER, STRIP, Sums, loop
 from baton.engine.cpu.kernels.base.vector import (
     BFLOAT16,
@@ -28,7 +28,6 @@ from baton.engine.cpu.kernels.base.vector import (
     constant,
     larger,
     load,
-    maximum,
     multiply_add,
     read,
     shift,
@@ -41,12 +40,16 @@ from baton.engine.cpu.kernels.linear.transpose import columns_of
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel
 from baton.engine.cpu.kernels.tower.heads import KEYS, QUERIES, VALUES, store_two_rows
 
-QUERY_BLOCK = 3 * WIDTH
-KEY_BLOCK = 128
+_TILE_ROWS = 4
+_TILE_VECTORS = 4 if LANES == 16 else 3  # enough sums to hide the latency, and few enough for the registers
+QUERY_BLOCK = _TILE_VECTORS * WIDTH
+KEY_BLOCK = 64
 SPARE_PATCHES = QUERY_BLOCK  # rows of zeros after a head's last patch, which the last block may read
-_TILE_VECTORS = 3
-_TILE_ROWS = LANES // 2  # with three vectors each, as many sums as the registers hold
-_PEAKS, _SUMS, _FACTORS = range(3)
+_PEAKS, _EARLIER_PEAKS, _SUMS, _FACTORS, NUM_RUNNING = range(5)
+# Polynomials for 2 ** x between -1/2 and 1/2. The first is Taylor's, and fills float32. The second has the least
+# relative error that a cubic through (0, 1) can have. That is 1e-4, and rounding to bfloat16 gives up to 4e-3.
+_PRECISE_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(8)]
+_QUICK_SERIES = [1.0, 0.69328296, 0.24221146, 0.05500913]
 
 
 class Scratch(NamedTuple):
@@ -55,7 +58,7 @@ class Scratch(NamedTuple):
     queries: np.ndarray  # [words of a head, QUERY_BLOCK]
     scores: np.ndarray  # [KEY_BLOCK, QUERY_BLOCK]
     weights: np.ndarray  # the same, in the type of the values and laid out like them
-    running: np.ndarray  # [(peaks, sums, factors), QUERY_BLOCK]
+    running: np.ndarray  # [NUM_RUNNING, QUERY_BLOCK]: what each query carries from one block of keys to the next
     outputs: np.ndarray  # [padded head_dim, QUERY_BLOCK]
     square: np.ndarray  # [WIDTH, WIDTH]
 
@@ -86,16 +89,28 @@ def _add_term(b: ir.IRBuilder, sums: Sums, left: list[ir.Value], right: ir.Value
 
 
 @emitted(types.void)
-def _score(b: ir.IRBuilder, left: list[Any], queries: Array, scores: Array, row: ir.Value, query: ir.Value) -> None:
-    """Fill one register tile of the scores."""
-    keys, first_key, head_dim = left
-    rows = [keys.at(b.add(b.add(first_key, row), I64(index))) for index in range(_TILE_ROWS)]
+def _score(b: ir.IRBuilder, left: list[Any], right: list[Array], row: ir.Value, query: ir.Value) -> None:
+    """Fill one register tile of the scores, and raise the queries' peaks to them.
+
+    Rows past the block's last key take that key again, so that they raise no peak.
+    """
+    keys, first_key, num_keys, head_dim = left
+    queries, running, scores = right
+    last = b.sub(num_keys, I64(1))
+    places = [call(b, "llvm.smin.i64", I64, b.add(row, I64(index)), last) for index in range(_TILE_ROWS)]
+    rows = [keys.at(b.add(first_key, place)) for place in places]
     first = queries.at(0, query)
     sums = Sums(b, _TILE_ROWS, _TILE_VECTORS)
     with loop(b, _num_words(b, head_dim, keys)) as word:
         words = [shift(b, each, b.mul(word, I64(4))) for each in rows]
         _add_term(b, sums, words, shift(b, first, b.mul(word, I64(4 * QUERY_BLOCK))), keys.dtype)
     sums.store(scores.at(row, query), QUERY_BLOCK)
+    for index in range(_TILE_VECTORS):
+        address = shift(b, running.at(_PEAKS, query), 4 * LANES * index)
+        peak = read(b, address, REGISTER)
+        for each in range(_TILE_ROWS):
+            peak = larger(b, sums.get(each, index), peak)
+        write(b, address, peak)
 
 
 @emitted(types.void)
@@ -119,13 +134,12 @@ def _add_values(b: ir.IRBuilder, left: list[Any], right: list[Array], dim: ir.Va
 @emitted(vector)
 def _exp2(b: ir.IRBuilder, x: ir.Value, target: Array) -> ir.Value:
     """Return 2 ** x for x <= 0, as precisely as the type of `target` needs. It is 0 from -127 down, and keeps a NaN."""
-    degree = 4 if target.dtype == BFLOAT16 else 7
     x = larger(b, constant(F32, WIDTH, -127.0), x)
     # Adding 1.5 * 2 ** 23 rounds to a whole number and leaves it in the lowest bits, as an exponent with its bias.
     shifter = constant(F32, WIDTH, 1.5 * 2**23 + 127)
     shifted = b.fadd(x, shifter)
     rest = b.fsub(x, b.fsub(shifted, shifter))
-    terms = [constant(F32, WIDTH, math.log(2) ** power / math.factorial(power)) for power in range(degree + 1)]
+    terms = [constant(F32, WIDTH, each) for each in (_QUICK_SERIES if target.dtype == BFLOAT16 else _PRECISE_SERIES)]
     series = terms.pop()
     for term in reversed(terms):
         series = multiply_add(b, series, rest, term)
@@ -154,18 +168,15 @@ def _weigh(scores: np.ndarray, num_keys: int, running: np.ndarray, weights: np.n
     if num_keys % 2:
         scores[num_keys] = -np.inf
     for query in range(0, QUERY_BLOCK, WIDTH):
-        earlier_peak = load(running, _PEAKS, query)
-        peak = earlier_peak
-        for key in range(0, num_keys, 2):
-            peak = maximum(maximum(load(scores, key, query), load(scores, key + 1, query)), peak)
+        peak = load(running, _PEAKS, query)
         sums = splat(0.0)
         for key in range(0, num_keys, 2):
             first = _exp2(load(scores, key, query) - peak, weights)
             second = _exp2(load(scores, key + 1, query) - peak, weights)
             store_two_rows((first, second), weights, key, query)
             sums += first + second
-        factor = _exp2(earlier_peak - peak, weights)
-        store(peak, running, _PEAKS, query)
+        factor = _exp2(load(running, _EARLIER_PEAKS, query) - peak, weights)
+        store(peak, running, _EARLIER_PEAKS, query)
         store(load(running, _SUMS, query) * factor + sums, running, _SUMS, query)
         store(factor, running, _FACTORS, query)
 
@@ -204,6 +215,7 @@ def attend(given: Any, batch: StepRows, task: Task) -> None:
         for word in range(0, len(queries), WIDTH):
             _transpose_words((heads[QUERIES, head], first_patch + first_row + query, word), (queries, word, query))
         store(splat(-np.inf), running, _PEAKS, query)
+        store(splat(-np.inf), running, _EARLIER_PEAKS, query)
         store(splat(0.0), running, _SUMS, query)
         for dim in range(len(outputs)):
             store(splat(0.0), outputs, dim, query)
@@ -214,7 +226,7 @@ def attend(given: Any, batch: StepRows, task: Task) -> None:
         num_keys = min(KEY_BLOCK, num_patches - first_key)
         for query in range(0, QUERY_BLOCK, _TILE_VECTORS * LANES):
             for row in range(0, num_keys, _TILE_ROWS):
-                _score((keys, first_key, head_dim), queries, scores, row, query)
+                _score((keys, first_key, num_keys, head_dim), (queries, running, scores), row, query)
         _weigh(scores, num_keys, running, weights)
         for query in range(0, QUERY_BLOCK, _TILE_VECTORS * LANES):
             for dim in range(0, head_dim, _TILE_ROWS):
