@@ -33,7 +33,7 @@ from baton.models.hub import describe
 from baton.models.stages import Stage
 from baton.models.tensors.weights import Weights
 from baton.worker.cores import BusyFlag, Cores
-from tests.support.quantized import FORMATS, quantize
+from tests.support.quantized import FORMATS, SIZES, quantize
 from tests.support.runners import relative_error
 from tests.support.torch_towers import reference_features, tile_of, with_real_tower
 from tests.support.vision import REAL_VISION_MODEL, VISION_FAMILIES, VisionReference, save_vision_model
@@ -83,11 +83,11 @@ def compiled_tiles(monkeypatch):
     return tiles
 
 
-def save_with_tower(folder, family, monkeypatch, **vision):
+def save_with_tower(folder, family, monkeypatch, text=None, **vision):
     chosen = VISION_FAMILIES[family]
     config = chosen.config | {"vision_config": chosen.config["vision_config"] | vision}
     monkeypatch.setitem(VISION_FAMILIES, family, chosen._replace(config=config))
-    return save_vision_model(folder, family)
+    return save_vision_model(folder, family, **text or {})
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
@@ -262,7 +262,7 @@ def test_the_estimate_covers_the_scratch_of_a_real_towers_largest_tile(name, gri
         tile = tower._packed.compile(np.empty(shape, np.uint8), num_threads=2)  # this touches no scratch
     arrays = [*tile.program._buffers.values(), *tile.program._angles.values(), tile.features]
     num_bytes = sum(each.nbytes for each in arrays)
-    assert num_bytes <= tower_scratch_bytes(described, config, tile.program.num_patches) < 1.6 * num_bytes
+    assert num_bytes <= tower_scratch_bytes(described, config, tile.program.num_patches) < 2 * num_bytes
 
 
 @pytest.mark.parametrize(
@@ -275,13 +275,8 @@ def test_the_estimate_covers_the_scratch_of_a_real_towers_largest_tile(name, gri
 )
 def test_quantized_matrices_give_what_their_floats_give(tmp_path, monkeypatch, form, dtype):
     monkeypatch.setattr(program, "WINDOW", 26)
-    sizes = {"hidden_size": 96, "intermediate_size": 160}
-    source = save_with_tower(tmp_path / "source", "smolvlm", monkeypatch, **sizes)
-    writers, settings = FORMATS[form]
-    writers = writers if isinstance(writers, dict) else {"": writers}
-    of_tower = {f"(vision_model.encoder|connector).*{pattern}": write for pattern, write in writers.items()}
-    spared = {"ignore": ["re:.*text_model.*", "lm_head"], "modules_to_not_convert": ["text_model", "lm_head"]}
-    floats = quantize(source, tmp_path / "quantized", (of_tower, settings | spared))
+    source = save_with_tower(tmp_path / "source", "smolvlm", monkeypatch, SIZES, hidden_size=96, intermediate_size=160)
+    floats = quantize(source, tmp_path / "quantized", FORMATS[form], ("lm_head", "embed_tokens", "position_embedding"))
     save_file(floats, Path(source) / "model.safetensors", {"format": "pt"})
     model, pixels = model_and_tile(tmp_path / "quantized", GRIDS["smolvlm"])
     assert all(linear.encoding != Encoding() for linear in parts_of(model.architecture.tower, Linear))

@@ -101,11 +101,15 @@ class TileOperands:
     def prefetch_inputs(self, strip: ir.Value, row_bytes: int) -> None:
         """Prefetch the rows two strips on. Strips lie too far apart for the processor to foresee that.
 
-        A tile that spans several panels has so few rows that they are all in the cache.
+        A low tile, or one that takes only two strips, belongs to a step whose few rows are in the cache.
         """
-        if self.num_panels == 1:
+        if self.num_rows < TILE_ROWS - 2:
+            return
+        b = self.b
+        ahead = b.add(strip, I64(2))
+        with b.if_then(b.icmp_signed("<", ahead, self.num_strips)):
             for line in range(0, self.num_rows * row_bytes, LINE_BYTES):
-                prefetch_line(self.b, self.input(self.b.add(strip, I64(2)), I64(line)), level=1)
+                prefetch_line(b, self.input(ahead, I64(line)), level=1)
 
     def weights(self, strip: ir.Value, step: ir.Value, num_steps: int, step_bytes: int) -> list[ir.Value]:
         """Return each panel's address at one of a strip's steps, and prefetch.
