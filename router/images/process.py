@@ -159,6 +159,8 @@ class PreparingProcess:
                 self._child.set_up(self._setup)
             except (StartupError, OSError) as error:
                 self._drop_child()
+                if not self._is_closed:
+                    logger.warning("images cannot be prepared: %s", error)
                 raise UnavailableError(f"images cannot be prepared now: {error}") from None
         return self._child
 

@@ -24,6 +24,7 @@ from baton.errors import BatonError, OverloadedError
 from baton.images.messages import ImageError, Layout, Measure
 from baton.outputs import ModelInfo
 from baton.requests.builder import too_long
+from baton.router.images.process import ProcessLost
 from baton.router.images.setup import ImageSetup
 from baton.router.images.store import ImageFile, TileStore
 
@@ -37,6 +38,7 @@ MAX_FETCHING_S = 60  # no further URL is fetched after this time
 MAX_HELD_BYTES = 2**31  # of the files of all requests that are queued or running
 
 _NUM_LOADED_AT_ONCE = 8
+_MAX_LOST_PROCESSES = 2  # over one request's old images. Each loss makes other requests wait
 _DATA_URL = re.compile(r"\s{0,64}data:", re.IGNORECASE)
 _WEB_URL = re.compile(r"\s{0,64}https?://", re.IGNORECASE)
 _ONE_TOO_MANY = "[An image was left out here, because the conversation has too many.]"
@@ -90,6 +92,7 @@ class _Omissions:
 
     chat: Chat
     lines: dict[int, str] = field(default_factory=dict)  # by the image's `id`; hashing one would read all its source
+    num_lost_processes: int = 0
 
     @contextmanager
     def unless_unreadable(self, image: Image) -> Iterator[None]:
@@ -97,7 +100,10 @@ class _Omissions:
         try:
             yield
         except ImageError as error:
-            if not self.chat.stands_in_for_images or _is_in_newest_turn(image, self.chat):
+            if isinstance(error, ProcessLost):
+                self.num_lost_processes += 1
+            may_go_on = self.chat.stands_in_for_images and self.num_lost_processes <= _MAX_LOST_PROCESSES
+            if not may_go_on or _is_in_newest_turn(image, self.chat):
                 raise _refusal(image, str(error)) from None
             self.lines[id(image)] = _UNREADABLE
 

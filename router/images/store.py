@@ -84,7 +84,7 @@ class TileStore:
         self._measures = _Recent[Measure](MAX_KNOWN_FILES)
         self._layouts = _Recent[Layout](MAX_KNOWN_FILES)
         self._refusals = _Recent[str](MAX_KNOWN_FILES)
-        self._cuts = _Recent[tuple[Layout, bytes]](MAX_PIXEL_BYTES, lambda cut: len(cut[1]))
+        self.cuts = _Recent[tuple[Layout, bytes]](MAX_PIXEL_BYTES, lambda cut: len(cut[1]))
         self.num_tasks = 0  # that the processes were given
         self.ordinary.start()
 
@@ -99,7 +99,7 @@ class TileStore:
     async def cut(self, file: ImageFile, measure: Measure) -> tuple[Layout, bytes]:
         """Return a file's layout, and its tiles' pixels one after the other."""
         process = self._process_for(file, measure.num_pixels)
-        return self._cuts.get(file) or await process.in_turn(self._cut, process, file)
+        return self.cuts.get(file) or await process.in_turn(self._cut, process, file)
 
     async def close(self) -> None:
         await self.ordinary.close()
@@ -117,12 +117,12 @@ class TileStore:
         return measure
 
     def _cut(self, process: PreparingProcess, file: ImageFile) -> tuple[Layout, bytes]:
-        if known := self._cuts.get(file):
+        if known := self.cuts.get(file):
             return known
         (tiles, crops_in_a_row), pixels = self._ask(process, Task("cut", file.is_data_url), file)
         layout = Layout(tuple(Tile(*each) for each in tiles), crops_in_a_row)
         self._layouts.put(file, layout)
-        self._cuts.put(file, (layout, pixels))
+        self.cuts.put(file, (layout, pixels))
         return layout, pixels
 
     def _ask(self, process: PreparingProcess, task: Task, file: ImageFile) -> tuple[Any, bytes]:
