@@ -46,8 +46,8 @@ class Cutter(ABC):
         self._check_settings()
         self.cut(Image.new("RGB", (3, 2)))  # this finds settings of a wrong type, before a client's image does
 
-    @abstractmethod
-    def _check_settings(self) -> None: ...
+    def _check_settings(self) -> None:  # noqa: B027 - Gemma 3 has no setting that could be wrong
+        """Check the settings that an operator can change. The model's description has checked the others."""
 
     @abstractmethod
     def _plan(self, size: Size) -> Plan: ...
@@ -92,24 +92,16 @@ class Cutter(ABC):
     def _resized(self, image: Image.Image, size: Size) -> Image.Image:
         return image if image.size == size else image.resize(size, self._processor.resample)
 
-    def _require(self, **needed: object) -> None:
-        for key, value in needed.items():
-            if (given := getattr(self._processor, key)) != value:
-                raise StartupError(f"{key} is {given!r}, but the vision tower needs {value!r}")
-
-    def _require_whole_grid(self, key: str, side: int) -> None:
-        """Check the side of a tile for a tower that reads only one size."""
-        setup = self._setup
-        if side // setup.patch_side != setup.num_places:
-            needed = setup.num_places * setup.patch_side
-            raise StartupError(f"{key} is {side}, but the vision tower reads tiles of {needed} pixels")
-
 
 class _Idefics3(Cutter):
     """Stretches an image over a grid of square crops, and adds a small copy of the whole."""
 
     def _check_settings(self) -> None:
-        self._require_whole_grid("max_image_size", self._processor.max_image_size["longest_edge"])
+        setup = self._setup
+        side = self._processor.max_image_size["longest_edge"]
+        if side // setup.patch_side != setup.num_places:
+            needed = setup.num_places * setup.patch_side
+            raise StartupError(f"max_image_size is {side}, but the vision tower reads tiles of {needed} pixels")
 
     def _plan(self, size: Size) -> Plan:
         processor = self._processor
@@ -145,13 +137,6 @@ class _Qwen(Cutter):
     """Keeps an image's size as nearly as whole tokens allow, between a least and a most of pixels."""
 
     def _check_settings(self) -> None:
-        setup = self._setup
-        self._require(
-            do_resize=True,
-            patch_size=setup.patch_side,
-            merge_size=setup.group_side,
-            temporal_patch_size=setup.num_frames,
-        )
         limits = self._processor.size
         if not 0 < limits.shortest_edge <= limits.longest_edge:
             raise StartupError(f"min_pixels is {limits.shortest_edge}, and max_pixels is {limits.longest_edge}")
@@ -170,11 +155,6 @@ class _Qwen(Cutter):
 
 class _Gemma3(Cutter):
     """Squeezes an image into one square. With *pan and scan*, a long image's crops follow as further squares."""
-
-    def _check_settings(self) -> None:
-        self._require(do_resize=True)
-        self._require_whole_grid("size's height", self._processor.size.height)
-        self._require_whole_grid("size's width", self._processor.size.width)
 
     def _plan(self, size: Size) -> Plan:
         processor = self._processor
@@ -207,7 +187,6 @@ class _Gemma4(Cutter):
 
     def _check_settings(self) -> None:
         setup = self._setup
-        self._require(do_resize=True, patch_size=setup.patch_side, pooling_kernel_size=setup.group_side)
         num_tokens = self._processor.max_soft_tokens
         most = setup.num_places // setup.group_side  # a long image has all its tokens in one row
         if num_tokens > most:

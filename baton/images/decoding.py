@@ -6,6 +6,7 @@ parses a stranger's profile, and the tiles do not depend on that library's versi
 
 import binascii
 import io
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -111,10 +112,23 @@ def _open(file: bytes) -> ImageFile.ImageFile:
     """Read a file's header, and check it against the limits."""
     if len(file) > MAX_IMAGE_BYTES:
         raise ImageError(f"is larger than {MAX_IMAGE_BYTES >> 20} MiB")
+    if math.prod(_canvas_size(file)) > MAX_IMAGE_PIXELS:
+        raise ImageError(_TOO_MANY_PIXELS)
     image = Image.open(io.BytesIO(file), formats=_FORMATS)
     if max(image.size) > MAX_IMAGE_SIDE:
         raise ImageError(f"has a side of more than {MAX_IMAGE_SIDE:,} pixels: scale it down")
     return image
+
+
+def _canvas_size(file: bytes) -> tuple[int, int]:
+    """Return the size that a PNG or an extended WebP claims. Pillow 11 makes an animation's canvas before it checks."""
+    match file[12:16]:  # both formats name their first chunk here
+        case b"IHDR":
+            return int.from_bytes(file[16:20]), int.from_bytes(file[20:24])
+        case b"VP8X":
+            return 1 + int.from_bytes(file[24:27], "little"), 1 + int.from_bytes(file[27:30], "little")
+        case _:
+            return 0, 0
 
 
 def _stored_mode(image: Image.Image) -> str:

@@ -35,7 +35,6 @@ class Setup(NamedTuple):
     settings_json: str
     patch_side: int  # in pixels
     group_side: int  # in patches
-    num_frames: int
     num_places: int  # how many patches along one side have an embedding of their place
 
     @property

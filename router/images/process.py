@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from baton.errors import StartupError, UnavailableError
+from baton.errors import BatonError, StartupError, UnavailableError
 from baton.images.messages import ImageError, Setup, Task, receive, send
 
 T = TypeVar("T")
@@ -49,13 +49,13 @@ class Child:
         self._has_timed_out = False
 
     def set_up(self, setup: Setup) -> None:
-        """Wait until the process is ready, or raise a `StartupError`."""
+        """Wait until the process is ready. A `StartupError` means that the settings are wrong."""
         try:
             with self._deadline(_START_TIMEOUT_S):
                 send(self._connection, setup)
                 answer, _ = receive(self._connection)
         except OSError:
-            raise StartupError("the process that prepares images did not start") from None
+            raise UnavailableError("the process that prepares images did not start") from None
         if "refusal" in answer:
             raise StartupError(f"the settings of the model's image processor cannot be used: {answer['refusal']}")
 
@@ -157,7 +157,7 @@ class PreparingProcess:
             try:
                 self._child = Child()
                 self._child.set_up(self._setup)
-            except (StartupError, OSError) as error:
+            except (BatonError, OSError) as error:
                 self._drop_child()
                 if not self._is_closed:
                     logger.warning("images cannot be prepared: %s", error)

@@ -23,7 +23,7 @@ from baton.concurrency import run_sized
 from baton.errors import BatonError, OverloadedError
 from baton.images.messages import ImageError, Layout, Measure
 from baton.outputs import ModelInfo
-from baton.requests.builder import too_long
+from baton.requests.builder import MAX_TOKENIZED, too_long
 from baton.router.images.process import ProcessLost
 from baton.router.images.setup import ImageSetup
 from baton.router.images.store import ImageFile, TileStore
@@ -137,7 +137,7 @@ class ImageReader:
         omissions = _Omissions(chat)
         measured = await self._measure_all(chat.images, salt, omissions)
         num_tokens = sum(each.measure.num_tokens for each in measured)
-        if must_fit and num_tokens >= self._info.max_model_len:
+        if num_tokens >= max(self._info.max_model_len, 0 if must_fit else MAX_TOKENIZED):
             raise too_long(f"more than {num_tokens}", self._info)
         prepared = []
         for each in measured:

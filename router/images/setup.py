@@ -42,7 +42,6 @@ class ImageSetup:
             settings_json=json.dumps(settings, sort_keys=True),
             patch_side=tower.patches.side,
             group_side=tower.group_side,
-            num_frames=tower.patches.num_frames,
             num_places=_num_places(tower),
         )
         _try_out(process)

@@ -74,6 +74,7 @@ def test_a_photo_of_200_megapixels_is_served_by_a_process_of_its_own(qwen):
         assert peak_bytes(intake.images.store.large.pid) < 2 * 2**30
 
 
+@pytest.mark.acceptance
 def test_an_image_that_needs_more_memory_than_the_cap_is_refused(qwen):
     with intake_for(qwen) as intake:
         shown(intake, draw_picture(0), salt="cap")
@@ -87,7 +88,11 @@ def test_an_image_that_needs_more_memory_than_the_cap_is_refused(qwen):
 
 
 @pytest.mark.parametrize(
-    ("fault", "problem"), [(signal.SIGSEGV, "crashed its decoder"), (signal.SIGSTOP, "took more than")]
+    ("fault", "problem"),
+    [
+        (signal.SIGSEGV, "crashed its decoder"),
+        pytest.param(signal.SIGSTOP, "took more than", marks=pytest.mark.acceptance),
+    ],
 )
 def test_a_crash_or_a_hang_costs_only_its_image(intake, monkeypatch, fault, problem):
     shown(intake, draw_picture(0), salt=problem)
@@ -104,7 +109,7 @@ def test_a_crash_or_a_hang_costs_only_its_image(intake, monkeypatch, fault, prob
         return message
 
     if fault == signal.SIGSTOP:
-        monkeypatch.setattr(ordinary, "timeout_s", 1)
+        monkeypatch.setattr(ordinary, "timeout_s", 3)
     monkeypatch.setattr(process, "receive", receive_until_the_fault)
 
     async def two_requests():

@@ -12,7 +12,7 @@ from baton.config import IntakeConfig
 from baton.errors import BatonError, ContextLengthError, OverloadedError, StartupError
 from baton.models.hub import describe
 from baton.router.images import reader
-from baton.router.intake.intake import IntakeSetup
+from baton.router.intake.intake import IntakeSetup, _settings_digest
 from tests.support.image_chats import building, chat_of, file_of, intake_for, request_of, said, tiles_of
 from tests.support.vision import draw_picture
 
@@ -159,11 +159,11 @@ def test_a_model_without_a_tower_refuses_images_or_reads_a_line_for_each(qwen):
 
 def test_the_image_settings_are_shown_and_count_in_the_digest(qwen, intake):
     assert intake.info.takes_images
-    digests = {intake.info.settings_digest}
-    for options in {}, {"mm_processor_kwargs": {"max_pixels": 1024}}:
-        with intake_for(qwen, **options) as other:
-            digests.add(other.info.settings_digest)
-    assert len(digests) == 3
+    setups = [
+        IntakeSetup.read(IntakeConfig(**options), qwen)
+        for options in ({}, {"limit_mm_per_prompt": {"image": 1}}, {"mm_processor_kwargs": {"max_pixels": 1024}})
+    ]
+    assert len({_settings_digest(setup, qwen) for setup in setups}) == 3
     config = IntakeConfig(allowed_media_domains="images.example")
     assert "  images: up to 500 in a request, as data URLs and URLs on images.example" in (
         IntakeSetup.read(config, qwen).describe()

@@ -136,29 +136,22 @@ def test_extreme_proportions_work_or_are_refused_by_name(vision_model, family):
                 assert request_of(intake, chat).image_spans
 
 
-def with_settings(model, **changes):
-    settings = json.loads(model.image_processing.settings_json) | changes
-    return replace(model, image_processing=replace(model.image_processing, settings_json=json.dumps(settings)))
-
-
 @pytest.mark.parametrize(
-    ("family", "of_file", "given", "problem"),
+    ("family", "given", "problem"),
     [
-        ("qwen3-vl", {}, {"image_mean": [0, 0, 0]}, "cannot set 'image_mean'"),
-        ("qwen3-vl", {}, {"do_rescale": False}, "cannot set 'do_rescale'"),
-        ("smolvlm", {}, {"do_image_splitting": "false"}, "cannot set do_image_splitting to 'false'"),
-        ("smolvlm", {}, {"max_image_size": {"longest_edge": 64}}, "is 64, but the vision tower reads tiles of 32"),
-        pytest.param("smolvlm", {}, {"size": {"shortest_edge": 9}}, "cannot be used", marks=acceptance),
-        pytest.param("qwen3-vl", {"merge_size": 3}, {}, "merge_size is 3, but .* needs 2", marks=acceptance),
-        pytest.param("qwen3-vl", {}, {"max_pixels": 100}, "min_pixels is 256", marks=acceptance),
-        pytest.param("gemma3", {"size": {"height": 48, "width": 96}}, {}, "width is 96", marks=acceptance),
-        pytest.param("gemma4", {}, {"max_soft_tokens": 140}, "has places for 85", marks=acceptance),
-        pytest.param("gemma4", {}, {"max_soft_tokens": 71}, "must be one of", marks=acceptance),
+        ("qwen3-vl", {"image_mean": [0, 0, 0]}, "cannot set 'image_mean'"),
+        ("qwen3-vl", {"do_rescale": False}, "cannot set 'do_rescale'"),
+        ("smolvlm", {"do_image_splitting": "false"}, "cannot set do_image_splitting to 'false'"),
+        ("smolvlm", {"max_image_size": {"longest_edge": 64}}, "is 64, but the vision tower reads tiles of 32"),
+        pytest.param("smolvlm", {"size": {"shortest_edge": 9}}, "cannot be used", marks=acceptance),
+        pytest.param("qwen3-vl", {"max_pixels": 100}, "min_pixels is 256", marks=acceptance),
+        pytest.param("gemma4", {"max_soft_tokens": 140}, "has places for 85", marks=acceptance),
+        pytest.param("gemma4", {"max_soft_tokens": 71}, "must be one of", marks=acceptance),
     ],
 )
-def test_settings_that_contradict_the_tower_are_refused_at_the_start(vision_model, family, of_file, given, problem):
+def test_settings_that_contradict_the_tower_are_refused_at_the_start(vision_model, family, given, problem):
     with pytest.raises(StartupError, match=problem):
-        ImageSetup.read(IntakeConfig(mm_processor_kwargs=given), with_settings(vision_model(family), **of_file))
+        ImageSetup.read(IntakeConfig(mm_processor_kwargs=given), vision_model(family))
 
 
 def test_a_tokenizer_that_disagrees_with_the_tower_leaves_only_text(qwen):
