@@ -195,6 +195,13 @@ def draw_picture(seed, width=96, height=64):
     return picture
 
 
+def draw_circle(colour):
+    """Draw a picture of which even a small model can say what it shows."""
+    picture = PIL.Image.new("RGB", (256, 256), "white")
+    PIL.ImageDraw.Draw(picture).ellipse((32, 32, 224, 224), fill=colour)
+    return picture
+
+
 class _NoOtherMedia:
     """Mixed into a processor, this lets it do without its parts for video and audio, which need torchvision."""
 

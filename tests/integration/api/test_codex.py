@@ -7,22 +7,30 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
+from baton.chat import NamedTool
 from baton.errors import OverloadedError, UnavailableError
+from baton.models.hub import describe
+from baton.params import GuidedDecoding
 from baton.router.http import sending
 from baton.router.http.dialects.responses.reply import ResponseRenderer
 from tests.integration.cluster.test_serve import ONLY_LOOPBACK, can_isolate
-from tests.support.chats import TEMPLATES, chatting, save_chat_model
+from tests.support.chats import TEMPLATES, chatting, save_chat_model, tool
 from tests.support.clusters import ROOT, run, wait_for
 from tests.support.queues import paused
+from tests.support.vision import REAL_VISION_MODEL, draw_circle
 
 DOCUMENTED_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WINDOW = 32768
 IDLE_TIMEOUT_S = 3  # Codex gives up on a stream that has no event for so long
+ASK_COLOUR = "What colour is the circle in the image?"
+VIEW = f"View shot.png. {ASK_COLOUR}"
+SENTENCE = "The circle in the image is {}."
 PATCH = "*** Begin Patch\n*** Update File: notes.txt\n@@\n-teh quick fox\n+the quick fox\n*** End Patch\n"
 
 
@@ -118,19 +126,62 @@ def go_on_after_a_wait_and_two_refusals(folder, cluster):
         assert [item["text"] for item in items(turn.result(), "agent_message")] == ["Nothing more."]
 
 
+def steer(cluster):
+    """SmolVLM never learned to call tools. So it is made to call `view_image`, or else to name a colour."""
+    build_chat = cluster.router.intake.build_chat
+
+    def steered(chat, params, *more):
+        assert "view_image" in [each["function"]["name"] for each in chat.tools]
+        if chat.messages[-1]["content"] == VIEW:
+            tools = [tool("view_image", strict=True, path={"enum": ["shot.png"]})]
+            chat = replace(chat, tools=tools, tool_choice=NamedTool("view_image"))
+        else:
+            chat = replace(chat, tools=(), tool_choice="none")
+            answers = [f" {SENTENCE.format(colour)}" for colour in ("red", "green", "blue", "yellow", "black")]
+            params = replace(params, guided_decoding=GuidedDecoding(choice=answers))
+        return build_chat(chat, replace(params, temperature=0, max_tokens=48), *more)
+
+    cluster.router.intake.build_chat = steered
+
+
+def code(folder):
+    with chatting(save_coding_model(folder / "model"), context=0, kv_blocks=WINDOW // 16 + 64) as cluster:
+        save_config(folder / "home", cluster)
+        mend_a_typo(folder)
+        go_on_after_a_wait_and_two_refusals(folder, cluster)
+
+
+def see(folder):
+    def answer(colour, *arguments):
+        draw_circle(colour).save(folder / "project/shot.png")
+        (message,) = items(codex(folder, *arguments), "agent_message")
+        return message["text"].strip()
+
+    one_tile = {"mm_processor_kwargs": {"do_image_splitting": False}}
+    with chatting(REAL_VISION_MODEL, context=0, intake=one_tile) as cluster:
+        save_config(folder / "home", cluster)
+        steer(cluster)
+        assert answer("green", ASK_COLOUR, "-i", "shot.png") == SENTENCE.format("green")
+        for colour in "red", "blue":  # the two conversations differ only in the pixels that Codex reads
+            assert answer(colour, VIEW) == SENTENCE.format(colour)
+
+
 @pytest.mark.acceptance
 @pytest.mark.skipif(not shutil.which("codex"), reason="needs the Codex CLI")
 @pytest.mark.skipif(not can_isolate(), reason="needs ip and the right to make a network namespace")
-def test_codex_finishes_a_tool_loop_applies_a_patch_and_goes_on_after_images_and_refusals(tmp_path):
-    subprocess.run([*ONLY_LOOPBACK, sys.executable, "-m", __name__, tmp_path], cwd=ROOT, check=True)
+class TestCodex:
+    def test_it_finishes_a_tool_loop_applies_a_patch_and_goes_on_after_images_and_refusals(self, tmp_path):
+        subprocess.run([*ONLY_LOOPBACK, sys.executable, "-m", __name__, "code", tmp_path], cwd=ROOT, check=True)
+
+    def test_a_real_model_sees_the_image_of_a_prompt_and_that_of_view_image(self, tmp_path):
+        describe(REAL_VISION_MODEL)  # the namespace cannot download it
+        command = [*ONLY_LOOPBACK, sys.executable, "-m", __name__, "see", tmp_path]
+        subprocess.run(command, cwd=ROOT, env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
 
 
 if __name__ == "__main__":
-    scratch = Path(sys.argv[1])
+    scratch = Path(sys.argv[2])
     for name in "home", "project":
         (scratch / name).mkdir()
     sending.PING_INTERVAL_S = 0.5
-    with chatting(save_coding_model(scratch / "model"), context=0, kv_blocks=WINDOW // 16 + 64) as running:
-        save_config(scratch / "home", running)
-        mend_a_typo(scratch)
-        go_on_after_a_wait_and_two_refusals(scratch, running)
+    {"code": code, "see": see}[sys.argv[1]](scratch)

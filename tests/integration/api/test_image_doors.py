@@ -23,7 +23,7 @@ from tests.support.chats import chat, chatting, post_chat
 from tests.support.clusters import run
 from tests.support.models import END_ID
 from tests.support.proxies import breaking, in_order
-from tests.support.vision import VisionReference, draw_picture, save_vision_model
+from tests.support.vision import REAL_VISION_MODEL, VisionReference, draw_circle, draw_picture, save_vision_model
 
 QUESTION = "the quick fox"
 NUM_TOKENS = 10
@@ -284,3 +284,19 @@ def test_a_script_sends_pictures_to_its_own_cluster(cluster, cases):
     with LLM(cluster.folder, device="cpu", kv_blocks=64, compute_dtype="float32", kv_dtype="float32") as llm:
         replies = llm.chat([user(case.picture, QUESTION) for case in cases], **GREEDY)
     assert [reply.outputs[0].token_ids for reply in replies] == [case.token_ids for case in cases]
+
+
+@pytest.mark.acceptance
+def test_a_real_model_names_the_colour_that_each_package_shows_it():
+    question = "What colour is the circle?"
+    red, green, blue = (as_file(draw_circle(colour)) for colour in ("red", "green", "blue"))
+    one_tile = {"mm_processor_kwargs": {"do_image_splitting": False}}
+    with chatting(REAL_VISION_MODEL, context=0, intake=one_tile) as real, claude_of(real) as claude:
+        reply = real.openai.chat.completions.create(model="tiny", messages=in_chat(red, question), **GREEDY)
+        assert "red" in reply.choices[0].message.content.lower()
+        response = real.openai.responses.create(model="tiny", input=in_responses(green, question), extra_body=GREEDY)
+        assert "green" in response.output_text.lower()
+        message = claude.messages.create(
+            model="tiny", messages=in_messages(blue, question), max_tokens=NUM_TOKENS, extra_body={"temperature": 0}
+        )
+        assert "blue" in message.content[0].text.lower()
