@@ -27,7 +27,8 @@ def verify(
 
     It takes the options of `baton serve`, and starts clusters of its own, on free ports and with keys of their own.
     It compares replies alone, batched, split, cached, drafted, preempted, after a killed worker, at other degrees and
-    in stages. It exits with 1 if any bit differs, or if the workers' counters show that a path did not run.
+    in stages, and with images too if the model takes them. It exits with 1 if any bit differs, or if the workers'
+    counters show that a path did not run.
     """
     with one_line_errors():
         given = flags if model is None else flags | {"model": model}

@@ -11,7 +11,7 @@ import secrets
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -73,9 +73,14 @@ class RunningCluster:
     def send(self, probe: Probe, cache_salt: str | None = None) -> Future[RequestOutput]:
         """Start a request. Without a `cache_salt`, it gets a new one, so that it finds nothing cached."""
         salt = cache_salt or secrets.token_hex()
-        return self._threads.submit(
-            self._client.generate, probe.text, probe.params, cache_salt=salt, model=probe.adapter
-        )
+        call: Callable[..., RequestOutput] = self._client.chat if probe.has_images else self._client.generate
+        return self._threads.submit(call, probe.prompt, probe.params, cache_salt=salt, model=probe.adapter)
+
+    def count_tokens(self, probe: Probe) -> int:
+        """Serve a probe, and return the length of its prompt."""
+        usage = self.send(probe).result().usage
+        assert usage
+        return usage.prompt_tokens
 
     def counters(self) -> Counters:
         """Wait until every worker reports. A busy one may miss a status, and its counters would then read as 0."""

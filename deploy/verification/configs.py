@@ -61,7 +61,7 @@ def _served_engine(engine: EngineConfig) -> EngineConfig:
     return replace(engine, adaptive_drafts=False)
 
 
-def plain_config(served: ClusterConfig, model: Architecture, workload: Workload) -> ClusterConfig:
+def plain_config(served: ClusterConfig, model: Architecture, *workloads: Workload) -> ClusterConfig:
     """Return a cluster that does one thing at a time.
 
     It has no drafts and at most one worker of each role. Its pools are so small that a few requests fill them, and
@@ -70,11 +70,12 @@ def plain_config(served: ClusterConfig, model: Architecture, workload: Workload)
     # A pool must hold `max_model_len`, so that is left to the pool. But it also chooses LongRoPE's factors.
     rope = next(parts_of(model, Rope), None)
     has_short_factors = rope is not None and rope.frequencies == rope.short_frequencies
-    max_model_len = max(probe.num_tokens for probe in workload.probes) if has_short_factors else None
+    longest = max(probe.num_tokens for workload in workloads for probe in workload.probes)
+    max_model_len = longest if has_short_factors else None
 
     def plain_engine(engine: EngineConfig) -> EngineConfig:
         return replace(
-            engine.with_blocks(workload.num_blocks),
+            engine.with_blocks(max(workload.num_blocks for workload in workloads)),
             max_model_len=max_model_len,
             state_blocks=None,
             max_num_tokens=_PLAIN_TOKEN_BUDGET,

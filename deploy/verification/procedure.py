@@ -8,18 +8,20 @@ The clusters run one after the other, so no two need room at once.
    worker is removed, and it gives the reference replies.
 3. One more cluster for each other degree, and one for other stages, serves the same requests, if it fits the machine.
 
+A model with a vision tower takes each path twice: with requests of text, and with chats that have images.
+
 Replies are compared only at the end, when the reference is known.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 
 from baton.config import ClusterConfig
 from baton.deploy.deployment import Summary
 from baton.deploy.fitting import fitted
 from baton.deploy.verification import trials
-from baton.deploy.verification.clusters import RunningCluster, running
+from baton.deploy.verification.clusters import RunningCluster, Started, running
 from baton.deploy.verification.configs import (
     keeps_kv_behind_the_pool,
     other_layouts,
@@ -28,12 +30,14 @@ from baton.deploy.verification.configs import (
     unused_options,
 )
 from baton.deploy.verification.judging import REFERENCE, Outcome, Row, judge
+from baton.deploy.verification.pictures import make_image_workload
 from baton.deploy.verification.trials import RunTrial, Trial
 from baton.deploy.verification.workload import Workload, make_workload
-from baton.errors import BatonError, StartupError
+from baton.errors import BatonError, InvalidRequestError, StartupError
 from baton.models.architecture import Architecture
 
 _PATHS = REFERENCE, "batched", "split", "cached", "drafted", "preempted", "killed worker", "all at once"
+_IMAGES = "images"
 
 
 @dataclass(frozen=True)
@@ -43,37 +47,66 @@ class Report:
     summary: Summary  # of the served cluster
 
 
-def verify(asked: ClusterConfig, prompt: str | None, say: Callable[[str], None]) -> Report:
-    """Run every trial that applies to these options. `say` gets a line of progress before each."""
-    results: dict[str, Trial | Row] = {}
+class _Suite:
+    """One workload, and what has come of each path so far. There is one for text, and one for images."""
 
-    def run(path: str, run_trial: RunTrial, cluster: RunningCluster) -> None:
-        if path in skips:
-            results[path] = Row(path, Outcome.SKIPPED, skips[path])
+    def __init__(self, workload: Workload, skips: dict[str, str], say: Callable[[str], None]) -> None:
+        self.workload = workload
+        self._has_images = workload.greedy.has_images
+        self._skips = skips
+        self._say = say
+        self._results: dict[str, Trial | Row] = {}
+
+    def run(self, path: str, run_trial: RunTrial, cluster: RunningCluster) -> None:
+        if path in self._skips:
+            self.record(path, Outcome.SKIPPED, self._skips[path])
             return
+        if run_trial is trials.killed:
+            self._say(f"Checking: {self._name(path)}. Ray will report that the worker has died.")
+        else:
+            self._say(f"Checking: {self._name(path)}")
+            run_trial = partial(trials.without_a_lost_worker, run_trial)
+        if self._has_images:
+            run_trial = partial(trials.with_encoded_tiles, run_trial)
         try:
-            if run_trial is trials.killed:
-                say(f"Checking: {path}. Ray will report that the worker has died.")
-                results[path] = run_trial(cluster, workload)
-            else:
-                say(f"Checking: {path}")
-                results[path] = trials.without_a_lost_worker(run_trial, cluster, workload)
+            self._results[path] = run_trial(cluster, self.workload)
         except BatonError as error:
             if path == REFERENCE:  # nothing could be compared
                 raise
-            results[path] = Row(path, Outcome.ERROR, str(error))
+            self.record(path, Outcome.ERROR, str(error))
+
+    def record(self, path: str, outcome: Outcome, detail: str) -> None:
+        """Record that a path has no trial."""
+        self._results[path] = Row(path, outcome, detail)
+
+    def rows(self, paths: Iterable[str]) -> list[Row]:
+        rows = judge({path: self._results[path] for path in paths})
+        return [replace(row, path=self._name(row.path)) for row in rows]
+
+    def _name(self, path: str) -> str:
+        return f"{_IMAGES}, {path}" if self._has_images else path
+
+
+def verify(asked: ClusterConfig, prompt: str | None, say: Callable[[str], None]) -> Report:
+    """Run every trial that applies to these options. `say` gets a line of progress before each."""
+
+    def run(path: str, run_trial: RunTrial, cluster: RunningCluster) -> None:
+        for suite in suites:
+            suite.run(path, run_trial, cluster)
 
     say("Starting a cluster with your options")
     with running(served_config(asked)) as (cluster, served):
         summary = served.summary
-        engine = next(worker.engine for worker in summary.workers if worker.member.role == "generation")
-        workload = make_workload(served.model, engine, summary.max_model_len, asked.adapter_paths, prompt)
-        skips = reasons_to_skip(asked, served.config, workload, summary.max_model_len)
+        workloads, skipped = _workloads(cluster, served, asked, prompt)
+        skips = partial(reasons_to_skip, asked, served.config, max_model_len=summary.max_model_len)
+        suites = [_Suite(workload, skips(workload), say) for workload in workloads]
         run("drafted", trials.drafted, cluster)
         run("all at once", trials.all_at_once, cluster)
 
     say("Starting a cluster with small KV pools and no drafts")
-    plain = plain_config(served.config, served.model, workload)
+    plain = plain_config(served.config, served.model, *workloads)
+    for suite in suites:  # the trial of preemption has to overfill the pool that there really is
+        suite.workload = replace(suite.workload, num_blocks=max(each.num_blocks for each in workloads))
     with running(plain) as (cluster, _):
         run("split", trials.split, cluster)
         if served.config.context:
@@ -86,23 +119,45 @@ def verify(asked: ClusterConfig, prompt: str | None, say: Callable[[str], None])
 
     layouts = other_layouts(plain, served.model)
     for path, config in layouts.items():
-        results[path] = _try_layout(path, config, served.model, workload, say)
-    return Report(judge({path: results[path] for path in (*_PATHS, *layouts)}), _notes(asked, workload), summary)
+        _try_layout(path, config, served.model, suites, say)
+    rows = [row for suite in suites for row in suite.rows([*_PATHS, *layouts])]
+    return Report(rows + skipped, _notes(asked, workloads[0]), summary)
+
+
+def _workloads(
+    cluster: RunningCluster, served: Started, asked: ClusterConfig, prompt: str | None
+) -> tuple[list[Workload], list[Row]]:
+    """Make the workload of text, and one of images if the model takes them. If that cannot be served, a row says why."""
+    max_model_len = served.summary.max_model_len
+    engine = next(worker.engine for worker in served.summary.workers if worker.member.role == "generation")
+    of_text = make_workload(served.model, engine, max_model_len, asked.adapter_paths, prompt)
+    if not served.model.tower:
+        return [of_text], []
+    try:
+        return [of_text, make_image_workload(served.model, engine, max_model_len, cluster.count_tokens)], []
+    except InvalidRequestError as error:  # the sequences are too short, or the model has no chat template
+        return [of_text], [Row(_IMAGES, Outcome.SKIPPED, str(error))]
 
 
 def _try_layout(
-    path: str, config: ClusterConfig, model: Architecture, workload: Workload, say: Callable[[str], None]
-) -> Trial | Row:
+    path: str, config: ClusterConfig, model: Architecture, suites: list[_Suite], say: Callable[[str], None]
+) -> None:
+    def record(outcome: Outcome, detail: str) -> None:
+        for suite in suites:
+            suite.record(path, outcome, detail)
+
     try:
         fitted(config, model)
     except StartupError as error:
-        return Row(path, Outcome.SKIPPED, str(error).partition(": ")[0])  # without its advice for serving
-    say(f"Checking: {path}, on a cluster of its own")
+        record(Outcome.SKIPPED, str(error).partition(": ")[0])  # without its advice for serving
+        return
+    say(f"Starting a cluster for {path}")
     try:
         with running(config) as (cluster, _):
-            return trials.without_a_lost_worker(partial(trials.in_layout, config.engine), cluster, workload)
+            for suite in suites:
+                suite.run(path, partial(trials.in_layout, config.engine), cluster)
     except BatonError as error:
-        return Row(path, Outcome.ERROR, str(error))
+        record(Outcome.ERROR, str(error))
 
 
 def reasons_to_skip(

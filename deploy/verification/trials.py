@@ -127,7 +127,7 @@ def killed(cluster: RunningCluster, workload: Workload) -> Trial:
         probes = workload.batchable * num_copies
         before = cluster.counters()
         (pid,) = [worker["pid"] for worker in before.workers if worker["role"] == "generation"]
-        pending = [cluster.send(probe) for probe in probes]
+        pending = _send_all(cluster, probes)
         is_in_time = _await_first_tokens(cluster, before, pending)
         if is_in_time:
             cluster.kill(pid)
@@ -168,6 +168,14 @@ def in_layout(engine: EngineConfig, cluster: RunningCluster, workload: Workload)
     return Trial(replies, has_run and num_overlapped > 0, f"{evidence}, {num_overlapped:,} behind another step")
 
 
+def with_encoded_tiles(run_trial: RunTrial, cluster: RunningCluster, workload: Workload) -> Trial:
+    """Run a trial of probes with images. It counts only if a tower has read some."""
+    before = cluster.counters()
+    trial = run_trial(cluster, workload)
+    num_tiles = cluster.counters().since(before, "tiles_encoded")
+    return Trial(trial.replies, trial.has_run and num_tiles > 0, f"{trial.evidence}; {num_tiles:,} tiles encoded")
+
+
 def without_a_lost_worker(run_trial: RunTrial, cluster: RunningCluster, workload: Workload) -> Trial:
     """Run a trial that kills nothing, and raise if a worker is lost in it. Recovery would hide a path that crashes."""
     before = cluster.counters()
@@ -184,7 +192,16 @@ def _in_turn(cluster: RunningCluster, probes: Sequence[Probe]) -> list[Reply]:
 
 
 def _at_once(cluster: RunningCluster, probes: Sequence[Probe]) -> list[Reply]:
-    return _collect(probes, [cluster.send(probe) for probe in probes])
+    return _collect(probes, _send_all(cluster, probes))
+
+
+def _send_all(cluster: RunningCluster, probes: Sequence[Probe]) -> list[Future[RequestOutput]]:
+    """Probes with images share a salt, so that each picture is encoded once.
+
+    A CPU takes longer over a picture than over a reply, so their replies would otherwise never meet.
+    """
+    salt = secrets.token_hex()
+    return [cluster.send(probe, salt if probe.has_images else None) for probe in probes]
 
 
 def _collect(probes: Sequence[Probe], pending: Sequence[Future[RequestOutput]]) -> list[Reply]:

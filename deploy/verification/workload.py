@@ -27,17 +27,17 @@ _FORCED_TEXT = "The ferry left the harbour at dawn with (cars|mail|sheep), and i
 
 @dataclass(frozen=True)
 class Probe:
-    """One request. The router cuts its text down to `num_prompt_tokens`, so no tokenizer is needed here."""
+    """One request. The router cuts a text down to `num_prompt_tokens`, so no tokenizer is needed here."""
 
     name: str
-    text: str
+    prompt: str | list[dict[str, Any]]  # a text, or the messages of a chat with images
     params: SamplingParams
     adapter: str | None = None
+    num_prompt_tokens: int = 0
 
     @property
-    def num_prompt_tokens(self) -> int:
-        assert self.params.truncate_prompt_tokens
-        return self.params.truncate_prompt_tokens
+    def has_images(self) -> bool:
+        return not isinstance(self.prompt, str)
 
     @property
     def num_tokens(self) -> int:
@@ -56,8 +56,8 @@ class Workload:
     cacheable: list[Probe]  # their prompts are long enough to leave something in the prefix cache
     num_blocks: int  # of a pool that holds any one probe, but not all of them
     can_preempt: bool
-    unpassed_window: int | None  # the width of a window that no probe is long enough to slide
-    unpassed_choice: int | None  # the length from which an indexer has a choice, if no probe reaches it
+    unpassed_window: int | None = None  # the width of a window that no probe is long enough to slide
+    unpassed_choice: int | None = None  # the length from which an indexer has a choice, if no probe reaches it
 
 
 def make_workload(
@@ -75,7 +75,7 @@ def make_workload(
     choices = [length for length in _first_choices(model) if length < max_model_len]
     past_limits = [limit + 2 * engine.block_size for limit in windows + choices if limit <= _WIDEST_WINDOW_TO_PASS]
     long_tokens = max([_LONG_PROMPT_TOKENS[engine.device], *past_limits])
-    reply_tokens = max(_REPLY_TOKENS, _REPLY_BLOCKS * engine.block_size)
+    reply_tokens = reply_length(engine)
 
     def probe(name: str, num_prompt: int, text: str | None = None, adapter: str | None = None, **fields: Any) -> Probe:
         num_prompt = min(num_prompt, max_model_len * 3 // 4)  # the rest is for the reply
@@ -88,16 +88,14 @@ def make_workload(
             return_timeline=True,
             **fields,
         )
-        return Probe(name, text or _text_of(num_prompt), params, adapter)
+        return Probe(name, text or _text_of(num_prompt), params, adapter, num_prompt)
 
     greedy = probe("greedy", 5, temperature=0)
     batchable = [
         greedy,
         probe("sampled", cached_tokens + 21, temperature=0.8, top_p=0.95),
         probe("penalties", 23, temperature=1.0, top_k=40, repetition_penalty=1.2, prompt_logprobs=1),
-        # Three tokens that are about equally likely repeat themselves. So on any model, drafts from earlier text are
-        # often right and often wrong, and a sampler that looks at the drafts soon draws another token.
-        probe("three tokens", 3, temperature=100, allowed_token_ids=_middle_ids(model, 3)),
+        probe("three tokens", 3, **three_tokens(model)),
         # A grammar drafts the text that it forces. Those drafts are right even where a trained drafter never is.
         probe("grammar", 7, temperature=1.0, guided_decoding=GuidedDecoding(regex=_FORCED_TEXT)),
     ]
@@ -107,21 +105,37 @@ def make_workload(
     if prompt:
         others.append(probe("--prompt", long_tokens, text=prompt, temperature=0))
     probes = others + batchable
-
-    def blocks_of(each: Probe) -> int:
-        return each.params.n * (engine.blocks_for(each.num_tokens) + 1)  # with the block that the worker keeps spare
-
     longest = max(each.num_tokens for each in probes)
     return Workload(
         probes=probes,
         greedy=greedy,
         batchable=batchable,
         cacheable=[each for each in probes if each.num_prompt_tokens > cached_tokens and not each.params.scores_prompt],
-        num_blocks=max(sum(map(blocks_of, batchable)), *map(blocks_of, others)),
+        num_blocks=max(
+            sum(blocks_of(each, engine) for each in batchable), *(blocks_of(each, engine) for each in others)
+        ),
         can_preempt=max_model_len >= _REPLY_BLOCKS * engine.block_size,
         unpassed_window=min((width for width in windows if width >= longest), default=None),
         unpassed_choice=min((length for length in choices if length >= longest), default=None),
     )
+
+
+def reply_length(engine: EngineConfig) -> int:
+    return max(_REPLY_TOKENS, _REPLY_BLOCKS * engine.block_size)
+
+
+def blocks_of(probe: Probe, engine: EngineConfig) -> int:
+    return probe.params.n * (engine.blocks_for(probe.num_tokens) + 1)  # with the block that the worker keeps spare
+
+
+def three_tokens(model: Architecture) -> dict[str, Any]:
+    """Return the settings of a reply that has only three tokens, which are about equally likely.
+
+    Such a reply repeats itself. So on any model, drafts from earlier text are often right and often wrong, and a sampler
+    that looks at the drafts soon draws another token. The ids are from the middle of the vocabulary, since special
+    tokens lie at its ends.
+    """
+    return {"temperature": 100, "allowed_token_ids": [model.vocab_size // 2 + offset for offset in range(3)]}
 
 
 def _first_choices(model: Architecture) -> list[int]:
@@ -135,8 +149,3 @@ def _text_of(num_tokens: int) -> str:
     """Return a text with at least that many words, and so with at least that many tokens."""
     num_sentences = num_tokens // len(_SENTENCE.split()) + 1
     return " ".join(_SENTENCE.format(day) for day in range(1, num_sentences + 1))
-
-
-def _middle_ids(model: Architecture, count: int) -> list[int]:
-    """Return ids from the middle of the vocabulary, since special tokens lie at its ends."""
-    return [model.vocab_size // 2 + offset for offset in range(count)]

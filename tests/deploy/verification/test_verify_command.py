@@ -13,6 +13,7 @@ from tests.support.adapters import adapted_model
 from tests.support.clusters import BATON
 from tests.support.models import FAMILIES, save_tiny_model, with_heads
 from tests.support.quantized import SIZES, save_quantized_model
+from tests.support.vision import REAL_VISION_MODEL, VISION_FAMILIES, save_vision_model
 
 pytestmark = pytest.mark.acceptance
 
@@ -24,9 +25,8 @@ def verify(*arguments):
     """Return the exit status, each path's outcome, and all that was printed."""
     done = subprocess.run([*BATON, "verify", *map(str, arguments)], stdout=subprocess.PIPE, text=True)
     print(done.stdout)
-    outcomes = dict(
-        re.findall(rf"^({'|'.join(PATHS)}|degree \d+|\d stages?)  +(\S+(?: RUN)?)", done.stdout, re.MULTILINE)
-    )
+    path = rf"(?:images, )?(?:{'|'.join(PATHS)}|degree \d+|\d stages?)|images"
+    outcomes = dict(re.findall(rf"^({path})  +(\S+(?: RUN)?)", done.stdout, re.MULTILINE))
     return done.returncode, outcomes, done.stdout
 
 
@@ -100,6 +100,28 @@ def test_every_family_and_format_passes_at_its_degrees_and_in_stages(tmp_path, f
         model = save_tiny_model(tmp_path, **settings)
     status, outcomes, _ = verify(model)
     assert (status, outcomes) == (0, dict.fromkeys([*PATHS, "degree 2", "degree 4", "2 stages"], "same"))
+
+
+def same_with_images(*layouts):
+    return {f"{start}{path}": "same" for start in ("", "images, ") for path in [*PATHS, *layouts]}
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_every_family_with_a_tower_passes_with_images(tmp_path, family):
+    status, outcomes, _ = verify(save_vision_model(tmp_path, family))
+    layouts = ["degree 2", "2 stages"] if family == "qwen3.5" else LAYOUTS  # its DeltaNet has two key heads
+    assert (status, outcomes) == (0, same_with_images(*layouts))
+
+
+def test_the_real_vision_model_passes_with_images():
+    status, outcomes, _ = verify(REAL_VISION_MODEL)
+    assert (status, outcomes) == (0, same_with_images("degree 3", "degree 9", "2 stages"))
+
+
+def test_sequences_too_short_for_the_pictures_are_named_as_not_checked(tmp_path):
+    status, outcomes, printed = verify(save_vision_model(tmp_path, "gemma3"), "--max-model-len", 64)
+    assert (status, outcomes) == (0, dict.fromkeys(PATHS + LAYOUTS, "same") | {"images": "skipped"})
+    assert "Not checked: images." in printed
 
 
 def test_ctrl_c_leaves_no_process(tiny_folder):
