@@ -17,7 +17,8 @@ from typing import Any
 import httpx
 
 from benchmarks.common import without_drafts
-from tests.support.vision import REAL_VISION_MODEL, draw_picture, image_part
+from tests.support.image_chats import said
+from tests.support.vision import REAL_VISION_MODEL, draw_picture
 
 SIZE = 1280, 960
 NUM_STREAMS = 4
@@ -56,7 +57,7 @@ def chat(url: str, messages: list[Any], max_tokens: int, stop: threading.Event |
 
 def about_a_new_picture() -> list[Any]:
     picture = draw_picture(secrets.randbits(32), *SIZE)
-    return [{"role": "user", "content": [image_part(picture), {"type": "text", "text": "What is in this picture?"}]}]
+    return [said("user", picture, "What is in this picture?")]
 
 
 def two_turns(url: str) -> dict[str, float]:

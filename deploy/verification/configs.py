@@ -45,7 +45,7 @@ def served_config(asked: ClusterConfig) -> ClusterConfig:
         generation_urls=(),
         counts_were_given=asked.has_counts,
         router=router,
-        intake=IntakeConfig(generation_config="none"),
+        intake=IntakeConfig(generation_config="none", mm_processor_kwargs=asked.intake.mm_processor_kwargs),
         access=AccessConfig(admin_key=secrets.token_hex(), cluster_tls=asked.access.cluster_tls),
         autoscaling=AutoscalingConfig(),
         log_level="debug" if asked.log_level == "debug" else "error",

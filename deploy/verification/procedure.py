@@ -127,7 +127,7 @@ def verify(asked: ClusterConfig, prompt: str | None, say: Callable[[str], None])
 def _workloads(
     cluster: RunningCluster, served: Started, asked: ClusterConfig, prompt: str | None
 ) -> tuple[list[Workload], list[Row]]:
-    """Make the workload of text, and one of images if the model takes them. If that cannot be served, a row says why."""
+    """Make the workload of text, and one of images if there is a tower. A row says why if that is left out."""
     max_model_len = served.summary.max_model_len
     engine = next(worker.engine for worker in served.summary.workers if worker.member.role == "generation")
     of_text = make_workload(served.model, engine, max_model_len, asked.adapter_paths, prompt)

@@ -131,9 +131,9 @@ def blocks_of(probe: Probe, engine: EngineConfig) -> int:
 def three_tokens(model: Architecture) -> dict[str, Any]:
     """Return the settings of a reply that has only three tokens, which are about equally likely.
 
-    Such a reply repeats itself. So on any model, drafts from earlier text are often right and often wrong, and a sampler
-    that looks at the drafts soon draws another token. The ids are from the middle of the vocabulary, since special
-    tokens lie at its ends.
+    Such a reply repeats itself. So on any model, drafts from earlier text are often right and often wrong, and a
+    sampler that looks at the drafts soon draws another token. The ids are from the middle of the vocabulary, since
+    special tokens lie at its ends.
     """
     return {"temperature": 100, "allowed_token_ids": [model.vocab_size // 2 + offset for offset in range(3)]}
 
