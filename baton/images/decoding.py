@@ -22,6 +22,7 @@ from PIL import (
     ImageFile,
     JpegImagePlugin,
     PngImagePlugin,
+    UnidentifiedImageError,
     WebPImagePlugin,
 )
 
@@ -100,7 +101,7 @@ def _refusing_broken_files() -> Iterator[None]:
         raise
     except (Image.DecompressionBombWarning, Image.DecompressionBombError):
         raise ImageError(_TOO_MANY_PIXELS) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ImageError("is not a JPEG, PNG, WebP or GIF image, or its header is broken") from None
     except MemoryError:
         raise ImageError(f"needs more than {MAX_PROCESS_BYTES >> 30} GiB to be decoded: scale it down") from None

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from baton import checks
-from baton.chat import Message, ToolCall
+from baton.chat import AnyMessage, ToolCall
 from baton.checks import MAX_PROMPT_LENGTH
 from baton.errors import InvalidRequestError
 
@@ -40,7 +40,7 @@ class IdForm(Enum):
     NUMBERED = auto()  # Kimi's `functions.NAME:NUMBER`, which is the only place that names the function
 
 
-def turns_of(messages: Sequence[Message], id_form: IdForm) -> list[Turn]:
+def turns_of(messages: Sequence[AnyMessage], id_form: IdForm) -> list[Turn]:
     """Return a turn for each message, with results in the order of their calls and ids in the template's form.
 
     Only results change places, and only with each other. Most templates write no ids, so a model can match
@@ -142,7 +142,7 @@ def _joined(turns: list[Turn]) -> Turn:
     return joined
 
 
-def _turn(message: Message) -> Turn:
+def _turn(message: AnyMessage) -> Turn:
     given: Turn = {"content": "", **message}
     turn = {key: given[key] for key in _TEMPLATE_KEYS if key in given}
     if "tool_calls" in turn:

@@ -125,7 +125,7 @@ class ImageWriter:
     def _runs(self, token_ids: list[int]) -> Iterator[tuple[int, int]]:
         """Yield the start and the length of each run of the image token."""
         start = 0
-        for is_image, run in groupby(token_ids, self._token_id.__eq__):
+        for is_image, run in groupby(token_ids, key=lambda each: each == self._token_id):
             length = len(list(run))
             if is_image:
                 yield start, length
@@ -138,10 +138,10 @@ class ImageWriter:
         return turn | {"content": _MARK.sub(before + self._family.placeholder + after, turn["content"])}
 
     def _writes_parts(self, writer: TurnWriter, turns: list[Turn]) -> bool:
-        variables = writer.variables(turns, []) | {"add_generation_prompt": True}
+        variables = writer.variables(turns, [])
         variables["messages"] = [_with_parts(turn) if _has_images(turn) else turn for turn in variables["messages"]]
         try:
-            text = self._template.render(variables)
+            text = self._template.render(variables | {"add_generation_prompt": True})
         except InvalidRequestError:
             return False
         return all(text.count(each) == 1 for each in ("<before>", self._family.placeholder, "<after>"))

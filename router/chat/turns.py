@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import count, product, takewhile
 from typing import Any, NamedTuple
 
-from baton.chat import Message
+from baton.chat import AnyMessage
 from baton.errors import InvalidRequestError
 from baton.requests.replies import forms
 from baton.requests.replies.forms import (
@@ -125,7 +125,7 @@ class TurnWriter:
         self._result_sample = self._probed(self._style or _CallStyle(), _ONE_CALL) or ""
         self._call_sample = self._probed(self._style or _CallStyle(), _ONE_CALL[:-1]) or self._result_sample
 
-    def turns(self, messages: Sequence[Message]) -> list[Turn]:
+    def turns(self, messages: Sequence[AnyMessage]) -> list[Turn]:
         """Return one turn for each message. A result that the template cannot write without its call is a user's."""
         turns = turns_of(messages, self._id_form)
         return with_stray_results_as_text(turns) if self.loses_stray_results else turns
