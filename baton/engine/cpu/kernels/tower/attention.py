@@ -19,7 +19,7 @@ from numba.core import types
 
 from baton.engine.cpu.kernels.base.dots import WORDS, add_bfloat16_pairs
 from baton.engine.cpu.kernels.base.jit import F32, I32, I64, Array, call, emitted, inlined, kernel
-from baton.engine.cpu.kernels.base.tiles import LANES, REGISTER, STRIP, Sums, loop
+from baton.engine.cpu.kernels.base.tiles import LANES, LINE_BYTES, REGISTER, STRIP, Sums, loop
 from baton.engine.cpu.kernels.base.vector import (
     BFLOAT16,
     FLOATS,
@@ -39,11 +39,13 @@ from baton.engine.cpu.kernels.base.vector import (
 from baton.engine.cpu.kernels.linear.transpose import columns_of
 from baton.engine.cpu.kernels.step import StepRows, Task, phase_kernel
 from baton.engine.cpu.kernels.tower.heads import KEYS, QUERIES, VALUES, store_two_rows
+from baton.engine.cpu.kernels.tower.rows import prefetch
 
 _TILE_ROWS = 4
 _TILE_VECTORS = 4 if LANES == 16 else 3  # enough sums to hide the latency, and few enough for the registers
 QUERY_BLOCK = _TILE_VECTORS * WIDTH
 KEY_BLOCK = 64
+_KEYS_AHEAD = 16
 SPARE_PATCHES = QUERY_BLOCK  # rows of zeros after a head's last patch, which the last block may read
 _PEAKS, _EARLIER_PEAKS, _SUMS, _FACTORS, NUM_RUNNING = range(5)
 # Polynomials for 2 ** x between -1/2 and 1/2. The first is Taylor's, and fills float32. The second has the least
@@ -182,6 +184,13 @@ def _weigh(scores: np.ndarray, num_keys: int, running: np.ndarray, weights: np.n
 
 
 @inlined
+def _prefetch_rows(rows: np.ndarray, first: int) -> None:
+    """Prefetch the rows of one register tile. With many patches, a head's keys and values do not stay in a cache."""
+    for at in range(0, _TILE_ROWS * rows.shape[1], LINE_BYTES // rows.itemsize):
+        prefetch(rows, first, at)
+
+
+@inlined
 def _deliver(attending: Attending, thread: int, head: int, first_row: int, num_rows: int) -> None:
     """Divide the outputs by their sums of weights, and store them as the next matmul's inputs."""
     outputs = attending.scratch.outputs[thread]
@@ -226,6 +235,8 @@ def attend(given: Any, batch: StepRows, task: Task) -> None:
         num_keys = min(KEY_BLOCK, num_patches - first_key)
         for query in range(0, QUERY_BLOCK, _TILE_VECTORS * LANES):
             for row in range(0, num_keys, _TILE_ROWS):
+                _prefetch_rows(keys, first_key + row + _KEYS_AHEAD)
+                _prefetch_rows(values, first_key + row)
                 _score((keys, first_key, num_keys, head_dim), (queries, running, scores), row, query)
         _weigh(scores, num_keys, running, weights)
         for query in range(0, QUERY_BLOCK, _TILE_VECTORS * LANES):
