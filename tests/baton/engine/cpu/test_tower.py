@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from unittest.mock import Mock
@@ -288,9 +289,12 @@ def test_quantized_matrices_give_what_their_floats_give(tmp_path, monkeypatch, f
         np.testing.assert_array_equal(encoded(model, pixels, compute_dtype="bfloat16"), ours)
 
 
-def test_an_update_takes_effect_at_its_commit(qwen, folder_of):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_an_update_takes_effect_at_its_commit(qwen, folder_of, tmp_path, monkeypatch, is_shared):
     model, pixels = qwen
-    other = describe(folder_of("qwen3-vl", seed=1))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(footprint, "_LEAST_SHARED_BYTES", 0 if is_shared else 2**30)
+    other = replace(describe(folder_of("qwen3-vl", seed=1)), updates_folder=str(tmp_path / "updates"))
     with cpu_tower(model) as tower:
         before = tower.encode(pixels)
         commit = tower.stage_weights(Weights(model).updated(other))
@@ -298,7 +302,8 @@ def test_an_update_takes_effect_at_its_commit(qwen, folder_of):
         commit()
         after = tower.encode(pixels)
     assert not np.allclose(after, before)
-    np.testing.assert_array_equal(after, encoded(other, pixels))
+    assert len(list(tmp_path.glob("updates/*.v*"))) == is_shared
+    np.testing.assert_array_equal(after, encoded(other, pixels, cache_weights=False))
 
 
 def test_an_update_with_an_equal_tower_packs_nothing(qwen, tmp_path, monkeypatch):
