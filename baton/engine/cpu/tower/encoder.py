@@ -21,7 +21,7 @@ from baton.models.tensors.inventory import names_in
 from baton.models.tensors.weights import Weights, fingerprint
 from baton.worker.cores import Cores
 
-_MOST_KEPT_BYTES = 2**26  # of scratch, for the next tile of the same shape. SmolVLM's tiles need less
+_MOST_KEPT_BYTES = 2**27  # of scratch, for the next tile of the same shape. SmolVLM's tiles need less
 _TOWERS_PER_MODEL = 8  # the weight cache keeps a few models' files, and counts a tower's as this part of one
 
 
