@@ -115,8 +115,10 @@ def load_backend(
         else:
             parts, pipeline, earlier = _load_pipeline(model, config, stages or ChildStages(), load_last)
             runner, movers, on_loss = pipeline, pipeline.movers, pipeline.on_loss
-        for each in filter(None, (runner, parts.draft_runner, parts.image_encoder)):
+        for each in filter(None, (runner, parts.draft_runner)):
             on_failure.callback(each.close)
+        if parts.image_encoder:
+            on_failure.callback(parts.image_encoder.close)
         drafter = _drafter(runner, parts, config, draft)  # a context worker has one too, because its role can change
         _compile(runner, parts, drafter, model.architecture.tower, progress)
         engine = Engine(runner, Sampler(parts.routines), drafter, config, parts.burst_hold)
@@ -195,8 +197,10 @@ def _load_pipeline(
             on_failure.callback(host.close)
         loading = [threads.submit(host.load, model, config, index) for index, host in enumerate(hosts)]
         last = load_last()
-        for part in filter(None, (last.runner, last.draft_runner, last.image_encoder)):
-            on_failure.callback(part.close)
+        for runner in filter(None, (last.runner, last.draft_runner)):
+            on_failure.callback(runner.close)
+        if last.image_encoder:
+            on_failure.callback(last.image_encoder.close)
         loaded = [each.result() for each in loading]
         if any(each.arithmetic.version != ARITHMETIC_VERSION for each in loaded):
             raise StartupError("the nodes of a worker's stages have versions of Baton that compute differently")

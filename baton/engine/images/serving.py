@@ -46,7 +46,11 @@ class ImageServing:
         request = job.request
         check_spans(request.image_spans, request.prompt_ids, self._token_id)
         feed = TileFeed(self.encoding, request, job.id, partial(self._engine.give_tile, job))
-        on_wanted = partial(asyncio.get_running_loop().call_soon_threadsafe, feed.follow)
+        loop = asyncio.get_running_loop()
+
+        def on_wanted(tiles: frozenset[int]) -> None:
+            loop.call_soon_threadsafe(feed.follow, tiles)
+
         job.images = PromptImages(request.image_spans, self._model, self._token_budget, on_wanted)
         self._check_room(request, job.images)
         try:

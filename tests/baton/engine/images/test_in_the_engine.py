@@ -333,7 +333,7 @@ def test_the_watchdog_finds_a_hung_encoder(worker_with, monkeypatch):
     with worker_with() as worker, worker.encoder_held():
         reply = worker.start(request_of(Tile(0)))
         wait_for(lambda: "the worker's image encoder is stuck" in worker.failures)
-        worker.failures.clear()
+        worker.failures = []  # with such short ticks, the engine's own watchdog may complain too
         reply.cancel()
 
 
