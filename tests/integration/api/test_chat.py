@@ -340,7 +340,7 @@ BAD_ON_BOTH = [
     ({"messages": [{"role": "assistant", "prompt_token_ids": [1], "generation_token_ids": [9]}]}, "add a turn"),
     (user("a b " * 2048), "context length"),
     (user("a\ud800"), "surrogate"),
-    (user([{"type": "image_url", "image_url": {"url": "x"}}]), "image_url"),
+    (user([{"type": "image_url", "image_url": {"url": "x"}}]), "takes no images"),
     ({"tools": [tool("a\ud800")]}, "name"),
     ({"tools": [tool("a", b={"description": "\ud800"})]}, "surrogate"),
     ({"tools": [tool("a"), tool("a")]}, "one name"),
