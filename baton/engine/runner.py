@@ -156,11 +156,32 @@ class StageRunner(Runner, Protocol):
     def to_device(self, rows: np.ndarray) -> Rows: ...
 
 
+class Interrupt:
+    """Any thread sets it to break off one tile. It stays set. Compiled code reads `flag`, which is then 1."""
+
+    def __init__(self) -> None:
+        self.flag = np.zeros(1, np.int64)
+
+    def set(self) -> None:
+        self.flag[0] = 1
+
+    def check(self) -> None:
+        if self.flag[0]:
+            raise TileInterruptedError
+
+
+class TileInterruptedError(Exception):
+    """An encoder has broken off a tile, since its `Interrupt` was set."""
+
+
 class ImageEncoder(Protocol):
     """A vision tower on a device. One thread calls it, beside the engine's, and no step waits for it."""
 
-    def encode(self, pixels: np.ndarray) -> np.ndarray:
-        """Turn a tile's bytes, [height, width, 3], into a new array on the host: [tokens, levels, size] of float32."""
+    def encode(self, pixels: np.ndarray, interrupt: Interrupt | None = None) -> np.ndarray:
+        """Turn a tile's bytes, [height, width, 3], into a new array on the host: [tokens, levels, size] of float32.
+
+        Once `interrupt` is set, it soon raises `TileInterruptedError`, unless the tile is all but done.
+        """
 
     def stage_weights(self, weights: Weights) -> Commit:
         """Get ready for an update, in any thread. No `encode` is under way when the commit is called."""

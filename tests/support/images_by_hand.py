@@ -139,7 +139,7 @@ class HandEncoder:
         self.brightness = 0
         self._token_side = token_side
 
-    def encode(self, pixels):
+    def encode(self, pixels, interrupt=None):
         self.begun.append(hashlib.sha256(pixels.tobytes()).digest())
         self.before_tile()
         self.gate.wait()

@@ -16,7 +16,7 @@ from baton.engine.cpu.tower.parts import TowerLoader
 from baton.engine.cpu.tower.sizes import tower_config, tower_scratch_bytes, tower_weight_bytes
 from baton.engine.cpu.weight_cache import PackedFile, Record, Writer
 from baton.engine.footprint import is_worth_sharing
-from baton.engine.runner import Commit
+from baton.engine.runner import Commit, Interrupt
 from baton.models.tensors.inventory import names_in
 from baton.models.tensors.weights import Weights, fingerprint
 from baton.worker.cores import Cores
@@ -41,7 +41,7 @@ class CpuImageEncoder:
         for thread, tiles in enumerate(self._helpers, 1):
             threading.Thread(target=help_with_steps, args=(tiles, thread), name="baton-tile", daemon=True).start()
 
-    def encode(self, pixels: np.ndarray) -> np.ndarray:
+    def encode(self, pixels: np.ndarray, interrupt: Interrupt | None = None) -> np.ndarray:
         self._check(pixels)
         cores = self._cores
         cores.set_busy(True)

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.engine.runner import Commit
+from baton.engine.runner import Commit, Interrupt
 from baton.engine.torch.gpu.driver import reserved_stream
 from baton.engine.torch.gpu.pinned import download, upload
 from baton.engine.torch.rank import RunnerSpec
@@ -64,7 +64,7 @@ class TorchImageEncoder:
             with self._on_own_stream():
                 self._parts = self._load(weights, self._device)
                 self._room = self._new_room(most_patches(tower, spec.config))
-                self._encode(np.zeros((tower.token_side, tower.token_side, 3), np.uint8))
+                self._encode(np.zeros((tower.token_side, tower.token_side, 3), np.uint8), Interrupt())
         except torch.OutOfMemoryError as error:
             self.close()
             raise StartupError(
@@ -72,10 +72,10 @@ class TorchImageEncoder:
                 "or skip the tower with --language-model-only"
             ) from error
 
-    def encode(self, pixels: np.ndarray) -> np.ndarray:
+    def encode(self, pixels: np.ndarray, interrupt: Interrupt | None = None) -> np.ndarray:
         try:
             with self._on_own_stream():
-                return self._encode(pixels)
+                return self._encode(pixels, interrupt or Interrupt())
         except torch.OutOfMemoryError:
             pass  # as the cause of another error, it would keep the tile's tensors
         height, width, _ = pixels.shape
@@ -125,7 +125,7 @@ class TorchImageEncoder:
         hidden = torch.empty(num_patches, self._tower.hidden_size, dtype=torch.float32, device=self._device)
         return _Room(hidden, hidden.new_empty(num_patches * qkv_size(self._tower), dtype=self._spec.float_dtype))
 
-    def _encode(self, pixels: np.ndarray) -> np.ndarray:
+    def _encode(self, pixels: np.ndarray, interrupt: Interrupt) -> np.ndarray:
         tower = self._tower
         places = patch_places(tower, pixels)
         room = self._room if len(places) <= len(self._room.hidden) else self._new_room(len(places))
@@ -140,6 +140,7 @@ class TorchImageEncoder:
 
         self._parts.embedder.embed(self._kernels, pixels, places, tile.hidden)
         for index, branch in enumerate(self._parts.branches):
+            interrupt.check()
             branch.forward(tile)
             for level, feature in enumerate(tower.deep_features, start=1):
                 if feature.after_tower_branch == index:
