@@ -68,7 +68,7 @@ def describe_eagle3(
         draft = replace(
             model, name=name, architecture=head, weight_files=all_files, commit=source.commit, image_processing=None
         )
-        hub.refuse_unread(name, sorted(set(Weights(draft).unread()) & set(own) - set(_NOT_WEIGHTS)), head)
+        hub.refuse_unread(name, sorted(set(Weights(draft).unread()) & set(own) - set(_NOT_WEIGHTS)))
         return draft
 
 

@@ -19,7 +19,7 @@ from baton.models.formats.kv_scales import without_kv_scales
 from baton.models.images.vision import Vision
 from baton.models.source import Source
 from baton.models.tensors.checkpoint import Entry, holds_same_values, read_entries
-from baton.models.tensors.inventory import EMBEDDING, HEAD, Inventory, own_name
+from baton.models.tensors.inventory import EMBEDDING, HEAD, own_name
 from baton.models.tensors.weights import Weights
 from baton.models.tokenizer.loading import fetch_tokenizer, read_tokenizer
 
@@ -66,35 +66,39 @@ def describe(
             commit=source.commit,
             starts_random=not with_weights,
         )
-        model, unread = _checked(of_text, vision, sorted(entries))
+        model = _with_usable_tower(of_text, vision, sorted(entries))
+        if not model.architecture.tower:
+            refuse_unread(name, Weights(model).unread())
         if takes_images and model.why_no_images:
             logger.warning("model %r takes no images, because %s", name, model.why_no_images)
-        refuse_unread(name, unread, model.architecture)
         return model
 
 
-def _checked(of_text: ModelDescription, vision: Vision, stored: list[str]) -> tuple[ModelDescription, list[str]]:
-    """Return the model, with its tower if the checkpoint has that whole, and the tensors that nothing reads."""
+def _with_usable_tower(of_text: ModelDescription, vision: Vision, stored: list[str]) -> ModelDescription:
+    """Add the tower if the checkpoint's tensors are then exactly the model's. Otherwise add the reason why not.
+
+    The language model may be the one at fault, so the caller has to check a model that comes back without a tower.
+    """
     architecture, why_no_images = vision.added_to(of_text.architecture, stored)
-    if architecture.tower:
-        model = replace(of_text, architecture=architecture, image_processing=vision.processing)
-        try:
-            return model, Weights(model).unread()
-        except StartupError as error:  # if the language model is at fault, the same error comes again below
-            why_no_images = str(error).replace(f"model {model.name!r}", "its checkpoint")
-    model = replace(of_text, why_no_images=why_no_images)
-    return model, Weights(model).unread()
+    if not architecture.tower:
+        return replace(of_text, why_no_images=why_no_images)
+    model = replace(of_text, architecture=architecture, image_processing=vision.processing)
+    try:
+        unread = Weights(model).unread()
+    except StartupError as error:
+        return replace(of_text, why_no_images=str(error).replace(f"model {model.name!r}", "its checkpoint"))
+    if unread:
+        return replace(of_text, why_no_images=f"it has the tensor {unread[0]}, which its config.json does not explain")
+    return model
 
 
-def refuse_unread(name: str, unread: list[str], model: Architecture) -> None:
+def refuse_unread(name: str, unread: list[str]) -> None:
     """A tensor that nothing reads means that the checkpoint computes something that Baton would leave out."""
     if unread:
         others = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
-        are_of_tower = all(map(Inventory.of(model).is_of_tower, unread))
-        remedy = "set --language-model-only" if are_of_tower else "remove the tensors"
         raise StartupError(
             f"model {name!r} has the tensor {unread[0]}{others}, which its config.json does not explain. "
-            f"Baton would compute without that, and so might answer wrongly: correct the config, or {remedy}"
+            f"Baton would compute without that, and so might answer wrongly: correct the config, or remove the tensors"
         )
 
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from baton.errors import StartupError, UnsupportedError
 from baton.models import families
-from baton.models.architecture import Architecture
+from baton.models.architecture import Architecture, KvScale, parts_of
 from baton.models.configs import CONFIG_FILES, quantization_settings, read_config, read_json, remember
 from baton.models.formats.assigning import with_encodings
+from baton.models.formats.kv_scales import with_kv_scales, without_kv_scales
 from baton.models.formats.quantization import Quantization
 from baton.models.images.processing import PROCESSOR_FILES, ImageProcessing, pixel_scale_of, read_settings
 from baton.models.source import Source
@@ -63,12 +64,14 @@ class Vision:
         """Only the names of the `stored` tensors tell whether a tower is quantized. Without them, it is not."""
         if self.processing is None:
             return Outcome(model, self.why_no_images)
-        # The result is remembered by the `repr` of these arguments, which does not show `ignores_kv_scales`.
-        arguments = replace(model, ignores_kv_scales=False), self.processing, stored
+        # The result is remembered by the `repr` of these arguments. That shows nothing of the scales for an FP8 cache,
+        # which differ from start to start. So they are taken off here, and put back below.
+        arguments = without_kv_scales(model), self.processing, stored
         try:
             found, why_no_images = remember(self.folder, CONFIG_FILES, _read_tower, *arguments)
         except Exception as error:  # transformers raises many kinds for a processor's bad settings
             return Outcome(model, f"its vision tower cannot be set up ({' '.join(str(error).split()):.300})")
+        found = with_kv_scales(found, {scale.name for scale in parts_of(model, KvScale)})
         return Outcome(replace(found, ignores_kv_scales=model.ignores_kv_scales), why_no_images)
 
 

@@ -18,7 +18,7 @@ from baton.config.changes import with_options
 from baton.config.options import OptionError
 from baton.engine.arithmetic import arithmetic_of, arithmetic_of_logits
 from baton.errors import InvalidRequestError, StartupError
-from baton.models.architecture import Linear, parts_of
+from baton.models.architecture import KvScale, Linear, parts_of
 from baton.models.hub import describe
 from baton.models.images.processing import ImageProcessing
 from baton.models.stages import Stage
@@ -170,14 +170,27 @@ def test_text_is_served_without_the_towers_tensors_but_not_without_its_own(copy_
         describe(str(folder))
 
 
-def test_a_tensor_that_a_loaded_tower_does_not_read_is_refused(copy_of):
+def test_text_is_served_if_the_tower_has_a_tensor_that_nothing_reads(copy_of, caplog):
     folder = copy_of("smolvlm")
     edit_tensors(folder, lambda tensors: tensors | {"model.vision_model.head.probe": torch.ones(1, 1, 60)})
     assert describe(str(folder)).architecture.tower
     edit_tensors(folder, lambda tensors: tensors | {"model.connector.modality_projection.proj.bias": torch.ones(72)})
-    with pytest.raises(StartupError, match=r"proj\.bias, which .* or set --language-model-only"):
+    assert_serves_only_text(folder, "has the tensor model.connector.modality_projection.proj.bias", caplog)
+    edit_tensors(folder, lambda tensors: tensors | {"model.text_model.norm.bias": torch.ones(72)})
+    with pytest.raises(StartupError, match=r"norm\.bias, which its config\.json does not explain"):
         describe(str(folder))
-    describe(str(folder), takes_images=False)
+
+
+@pytest.mark.parametrize("order", [(False, True), (True, False)], ids=["FP8 second", "FP8 first"])
+def test_an_earlier_start_with_another_kv_dtype_does_not_decide_the_kv_scales(copy_of, monkeypatch, tmp_path, order):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    folder = copy_of("smolvlm")
+    scales = {f"model.text_model.layers.0.self_attn.{each}_scale": torch.tensor(0.5) for each in "kv"}
+    edit_tensors(folder, lambda tensors: tensors | scales)
+    for is_fp8 in order:
+        model = describe(str(folder), reads_kv_scales=is_fp8).architecture
+        assert model.tower
+        assert len(set(parts_of(model, KvScale))) == (2 if is_fp8 else 0)
 
 
 @pytest.mark.parametrize("tower", ["vision_tower.vision_model.", "model.vision_tower.vision_model.", "vision_tower."])
