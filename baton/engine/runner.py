@@ -190,7 +190,7 @@ class ImageEncoder(Protocol):
         """There is nothing to compute until the next `encode`."""
 
     def close(self) -> None:
-        """End its threads. Any thread may call it, and an `encode` that is under way may then fail."""
+        """End its threads. Any thread may call it, once no `encode` is under way."""
 
 
 @runtime_checkable

@@ -139,10 +139,11 @@ class HandEncoder:
         self.brightness = 0
         self._token_side = token_side
 
-    def encode(self, pixels, interrupt=None):
+    def encode(self, pixels, interrupt):
         self.begun.append(hashlib.sha256(pixels.tobytes()).digest())
         self.before_tile()
-        self.gate.wait()
+        while not self.gate.wait(0.005):
+            interrupt.check()
         reds = pixels[:: self._token_side, :: self._token_side, 0]
         return reds.reshape(-1, 1, 1).astype(np.float32) + self.brightness
 
@@ -156,7 +157,7 @@ class HandEncoder:
         pass
 
     def close(self):
-        self.gate.set()
+        pass
 
 
 class _Seeing:

@@ -24,8 +24,8 @@ class EmbeddingCache:
         return self._by_name.get(name)
 
     def put(self, name: bytes, embeddings: np.ndarray) -> None:
-        """Add a tile that is not cached. One that is larger than the whole cache evicts nothing."""
-        if embeddings.nbytes > self._max_bytes:
+        """Add a tile, unless it is cached. One that is larger than the whole cache evicts nothing."""
+        if name in self._by_name or embeddings.nbytes > self._max_bytes:
             return
         self._shrink_to(self._max_bytes - embeddings.nbytes)
         self._by_name[name] = embeddings

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from baton.concurrency import until
 from baton.config import EngineConfig
 from baton.engine import backend as backends
 from baton.engine.core import watchdog
-from baton.engine.images import encoding
-from baton.errors import InvalidRequestError, NotFoundError, StepError, TransferError
+from baton.engine.images import encoding, turns
+from baton.errors import InvalidRequestError, NotFoundError, StepError, TransferError, UnavailableError
 from baton.gen_worker.service import judge
 from baton.outputs import collect
 from baton.worker.cores import BurstHold, BusyFlag
@@ -45,6 +46,10 @@ class Worker:
 
     def __getitem__(self, figure):
         return self.backend.stats()[figure]
+
+    @property
+    def num_wanting(self):
+        return sum(len(tile.pulls) for tile in list(self.backend._images.encoding._wanted.values()))
 
     def start(self, request):
         """Return a future of the reply. Cancelling it cancels the request."""
@@ -245,7 +250,7 @@ def test_equal_tiles_that_are_wanted_at_once_are_encoded_once_even_without_a_cac
     with worker_with(enable_prefix_caching=False) as worker:
         with worker.encoder_held():
             replies = list(map(worker.start, requests))
-            wait_for(lambda: sum(each.num_wanting for each in worker.backend._images.encoding._wanted.values()) == 6)
+            wait_for(lambda: worker.num_wanting == 6)
         worker.check(*requests, replies=replies)
         assert (worker["tiles_encoded"], worker["tiles_cached"], worker["encoder_cache_bytes"]) == (1, 5, 0)
 
@@ -276,39 +281,112 @@ def test_a_single_image_passes_an_album_and_few_tiles_are_pulled_ahead(worker_wi
     assert begun.index(Tile(99).digest) == 2
 
 
-def test_a_cancelled_request_has_no_more_tiles_encoded(worker_with):
+def test_a_cancel_breaks_off_the_tile_that_has_begun_and_no_other_begins(worker_with):
     with worker_with() as worker:
         with worker.encoder_held() as begun:
             reply = worker.start(request_of(*(Tile(seed) for seed in range(5))))
             wait_for(lambda: begun and worker["pixel_bytes_received"] == 2 * TILE_BYTES)
             reply.cancel()
-            wait_for(lambda: (worker["tiles_wanted"], worker["blocks_in_use"]) == (1, 0))
-        wait_for(lambda: not worker["tiles_wanted"])
-        worker.check(request_of(Tile(0)))
-        assert (begun, worker["tiles_cached"]) == ([Tile(0).digest], 1)
+            wait_for(lambda: not worker["tiles_wanted"])
+            again = worker.start(request := request_of(Tile(0)))
+            wait_for(lambda: begun.count(Tile(0).digest) == 2)
+        worker.check(request, replies=[again])
+        assert (len(begun), worker["tiles_encoded"]) == (2, 1)
 
 
-@pytest.mark.parametrize("ending", ["cancel", "error"])
-def test_a_request_pulls_a_shared_tile_itself_if_the_first_one_ends(worker_with, ending):
+@pytest.mark.parametrize("num_cancelled", [1, 2])
+def test_a_shared_tile_goes_on_until_its_last_request_leaves(worker_with, num_cancelled):
     first, second = (request_of(text(3, seed), Tile(0)) for seed in range(2))
-    released = asyncio.Event()
+    with worker_with() as worker:
+        with worker.encoder_held() as begun:
+            replies = [worker.start(first)]
+            wait_for(lambda: begun)
+            replies.append(worker.start(second))
+            wait_for(lambda: worker.num_wanting == 2)
+            replies[0].cancel()
+            wait_for(lambda: worker.num_wanting == 1)
+            if num_cancelled == 2:
+                replies[1].cancel()
+                wait_for(lambda: worker.backend._images.encoding.turn is None)
+                return
+        worker.check(second, replies=replies[1:])
+        assert (len(begun), second.pixels.num_reads) == (1, 0)
 
-    async def fail_later():
-        await released.wait()
+
+def test_a_preemption_does_not_break_off_a_tile(worker_with):
+    older = request_of(text(20), max_tokens=120)
+    request = request_of(text(3), Tile(0), text(60))
+    with worker_with(caches=(full(12),)) as worker:
+        with worker.encoder_held() as begun:
+            worker.runner.before_step = lambda _: worker["running"] < 2 or wait_for(lambda: begun)
+            gate = threading.Event()
+            worker.backend._engine.between_steps(gate.wait)
+            replies = [worker.start(older), worker.start(request)]
+            run(asyncio.sleep(0))
+            gate.set()
+            worker.check(older, replies=replies[:1])
+            assert worker["preemptions"] > 0
+        worker.check(request, replies=replies[1:])
+        assert len(begun) == 1
+
+
+def test_closing_breaks_off_a_tile(worker_with):
+    with worker_with() as worker, worker.encoder_held() as begun:
+        reply = worker.start(request_of(Tile(0)))
+        wait_for(lambda: begun)
+        worker.backend._images.encoding.close()
+        assert isinstance(reply.exception(60), UnavailableError)
+
+
+def test_a_request_pulls_a_shared_tile_itself_if_the_first_one_fails(worker_with):
+    first, second = (request_of(text(3, seed), Tile(0)) for seed in range(2))
+    has_failed = asyncio.Event()
+
+    async def fail():
+        await until(lambda: second.pixels.num_reads)
+        has_failed.set()
         raise NotFoundError("no pixels")
 
-    first.pixels.before_read = fail_later
+    first.pixels.before_read = fail
+    second.pixels.before_read = has_failed.wait
     with worker_with() as worker:
         failing = worker.start(first)
-        wait_for(lambda: first.pixels.num_reads)
-        reply = worker.start(second)
-        wait_for(lambda: sum(each.num_wanting for each in worker.backend._images.encoding._wanted.values()) == 2)
-        if ending == "cancel":
-            failing.cancel()
-        else:
-            _loop.call_soon_threadsafe(released.set)
-            assert isinstance(failing.exception(60), NotFoundError)
-        worker.check(second, replies=[reply])
+        worker.check(second)
+        assert isinstance(failing.exception(60), NotFoundError)
+
+
+def stalled_albums(num_albums):
+    albums = [request_of(*(Tile(10 * album + index, 2, 2) for index in range(5))) for album in range(num_albums)]
+    released = asyncio.Event()
+    for album in albums:
+        album.pixels.before_read = released.wait
+    return albums, lambda: _loop.call_soon_threadsafe(released.set)
+
+
+def test_stalled_pulls_hold_up_no_other_request_even_for_the_same_tile(worker_with, monkeypatch):
+    monkeypatch.setattr(turns, "_LATE_S", 0)
+    albums, release = stalled_albums(4)
+    with worker_with() as worker:
+        replies = list(map(worker.start, albums))
+        wait_for(lambda: [album.pixels.num_reads for album in albums] == [2] * 4)
+        worker.check(request_of(Tile(99)), request_of([1], *albums[0].pixels.tiles.values()))
+        worker.check(albums[0], replies=replies[:1])
+        assert [album.pixels.num_reads for album in albums[1:]] == [2] * 3
+        release()
+        worker.check(*albums, replies=replies)
+
+
+def test_late_pixels_take_bounded_memory(worker_with, monkeypatch):
+    monkeypatch.setattr(turns, "_LATE_S", 0)
+    monkeypatch.setattr(turns, "_MOST_PIXEL_BYTES", 5 * 48)
+    albums, release = stalled_albums(4)
+    with worker_with() as worker:
+        replies = list(map(worker.start, albums))
+        held = worker.backend._images.encoding._turns._held
+        wait_for(lambda: worker.num_wanting == 20 and all(turn.is_late for turn in held))
+        assert sum(album.pixels.num_reads for album in albums) == 5
+        release()
+        worker.check(*albums, replies=replies)
 
 
 def test_pixels_that_never_come_fail_their_request(worker_with, monkeypatch):
@@ -337,19 +415,19 @@ def test_the_watchdog_finds_a_hung_encoder(worker_with, monkeypatch):
         reply.cancel()
 
 
-def test_new_weights_wait_for_the_last_tile_and_empty_the_cache(worker_with, tiny, monkeypatch):
+def test_new_weights_wait_for_no_cancelled_tile_and_empty_the_cache(worker_with, tiny, monkeypatch):
     request = request_of(text(3), Tile(0))
     with worker_with() as worker:
         worker.runner.stage_weights = lambda model: lambda: None
         worker.runner.weights = SimpleNamespace(updated=lambda model: SimpleNamespace(brightness=7))
         monkeypatch.setattr(backends, "arithmetic_of", lambda *_: worker.backend.arithmetic)
         switch = worker.backend.stage_weights(tiny)
+        worker.check(request)
         with worker.encoder_held() as begun:
-            reply = worker.start(request)
-            wait_for(lambda: begun)
+            reply = worker.start(request_of(Tile(1)))
+            wait_for(lambda: len(begun) == 2)
             reply.cancel()
-            switching = asyncio.run_coroutine_threadsafe(switch(), _loop)
-        switching.result(60)
+            run(switch())
         assert (worker.backend.encoder.brightness, worker["encoder_cache_bytes"]) == (7, 0)
         worker.check(request)
         assert worker["tiles_encoded"] == 2

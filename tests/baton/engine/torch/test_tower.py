@@ -17,6 +17,7 @@ from baton import BatonError
 from baton.config import EngineConfig
 from baton.config.options import OptionError
 from baton.engine.footprint import check_options, rank_bytes
+from baton.engine.runner import Interrupt, TileInterruptedError
 from baton.engine.torch.tower import embedding, encoder, parts
 from baton.engine.torch_loading import CUDA_KERNELS
 from baton.errors import StartupError
@@ -109,6 +110,18 @@ def test_a_tile_has_the_same_bits_whatever_came_before_and_its_result_stays(case
             for room in tower._room:
                 room.fill_(torch.nan)
         assert first.tobytes() == kept.tobytes() == tower.encode(pixels).tobytes()
+
+
+def test_an_interrupt_ends_a_tile_after_the_branch_that_is_under_way(case_of, monkeypatch):
+    model, pixels, expected = case_of("qwen3-vl")
+    interrupt = Interrupt()
+    branches = []
+    with torch_tower(model, *QUICKEST) as tower:
+        with monkeypatch.context() as patch, pytest.raises(TileInterruptedError):
+            patch.setattr(parts.DeviceBranch, "forward", lambda branch, _: (branches.append(branch), interrupt.set()))
+            tower.encode(pixels, interrupt)
+        assert len(branches) == 1
+        assert_matches(tower.encode(pixels), expected)
 
 
 @pytest.mark.parametrize(("family", "dtype", "bound"), [("gemma4", "bfloat16", 0.1), ("qwen3-vl", "float16", 0.01)])
