@@ -20,7 +20,7 @@ from baton.engine.cpu.parts.mixers.base import span_tokens
 from baton.engine.cpu.program import Exchange
 from baton.engine.cpu.rank import CpuRank, StepCall
 from baton.engine.cpu.rows import RowArranger
-from baton.engine.footprint import shares_weights, weight_bytes
+from baton.engine.footprint import cpu_weight_bytes, shares_weights
 from baton.engine.runner import Chunk, Commit, Fence
 from baton.models.adapters import Adapter
 from baton.models.caches import Cache
@@ -111,10 +111,13 @@ class CpuRunner:
     taps_on_host = read_taps
 
     def stage_weights(self, model: ModelDescription) -> Commit | None:
-        """Pack the new weights beside the old ones, which steps and other workers still read."""
+        """Pack the new weights beside the old ones, which steps and other workers still read.
+
+        The image encoder packs its tower next, so there must be room for that too.
+        """
         weights = self.weights.updated(model)
         free = resources.memory().available
-        whole = weight_bytes(model.architecture, self._config, weights.float_dtype().name, weights.stage)
+        whole = cpu_weight_bytes(model.architecture, self._config, None, [weights.stage], [weights.float_dtype().name])
         has_room_for_own = weights.changed_bytes * _ROOM_FOR_OWN_COPY < free
         has_room_for_shared = shares_weights(model.architecture, self._config) and 2 * whole < free
         if not (has_room_for_own or has_room_for_shared):
