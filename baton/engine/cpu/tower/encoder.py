@@ -43,16 +43,20 @@ class CpuImageEncoder:
 
     def encode(self, pixels: np.ndarray, interrupt: Interrupt | None = None) -> np.ndarray:
         self._check(pixels)
+        interrupt = interrupt or Interrupt()
         cores = self._cores
         cores.set_busy(True)
-        tile = self._compiled_for(pixels)
+        tile = self._take_compiled(pixels)
         self._packed.fill(tile, pixels)
         taken = np.zeros((cores.num_cores, len(tile.phases)), np.int64)
         team = step.Team(taken, np.zeros(1, np.int64), cores.busy, cores.worker, cores.num_cores)
-        work = partial(_work, tile, team)
+        work = partial(_work, tile, team, interrupt)
         for tiles in self._helpers:
             tiles.put(work)
         work(0)
+        interrupt.check()  # a helper may then still write to the scratch, so the next tile must not have it
+        if tower_scratch_bytes(self._tower, self._config, tile.program.num_patches) <= _MOST_KEPT_BYTES:
+            self._kept = tile
         return tile.features.copy()
 
     def stage_weights(self, weights: Weights) -> Commit:
@@ -84,14 +88,12 @@ class CpuImageEncoder:
         if not is_picture or len(pixels) % side or pixels.shape[1] % side:
             raise ValueError(f"a tile has RGB bytes in squares of {side} pixels, not {pixels.shape} of {pixels.dtype}")
 
-    def _compiled_for(self, pixels: np.ndarray) -> CompiledTile:
-        """A large tile's scratch is not kept, so it goes back to the system when the tile is done."""
-        tile = self._kept
-        if tile is None or tile.shape != pixels.shape:
-            tile = self._packed.compile(pixels, self._cores.num_cores)
-            is_small = tower_scratch_bytes(self._tower, self._config, tile.program.num_patches) <= _MOST_KEPT_BYTES
-            self._kept = tile if is_small else None
-        return tile
+    def _take_compiled(self, pixels: np.ndarray) -> CompiledTile:
+        """Take the phases and the scratch that the last tile has left, if they fit this one. Else compile others."""
+        kept, self._kept = self._kept, None
+        if kept and kept.shape == pixels.shape:
+            return kept
+        return self._packed.compile(pixels, self._cores.num_cores)
 
     def _identity_of(self, weights: Weights) -> tuple[object, ...]:
         """Return what tells the tower's tensors from those of any other checkpoint."""
@@ -122,6 +124,6 @@ class CpuImageEncoder:
         return packed(shared_records(file, num_bytes, lambda writer: packed(writer=writer)))
 
 
-def _work(tile: CompiledTile, team: step.Team, thread: int) -> None:
+def _work(tile: CompiledTile, team: step.Team, interrupt: Interrupt, thread: int) -> None:
     """`tile` keeps the program's memory for as long as any thread reads its table."""
-    run_tile(tile.phases, step.ANY_ROWS, team, thread)
+    run_tile(tile.phases, step.ANY_ROWS, team, interrupt.flag, thread)

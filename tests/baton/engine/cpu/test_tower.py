@@ -25,14 +25,15 @@ from baton.engine.cpu.kernels.tower.tile import run_tile
 from baton.engine.cpu.packing import Packer
 from baton.engine.cpu.tower import encoder, program
 from baton.engine.cpu.tower.model import PackedTower
-from baton.engine.cpu.tower.sizes import tower_scratch_bytes
-from baton.engine.runner import Chunk
+from baton.engine.cpu.tower.sizes import tower_scratch_bytes, tower_weight_bytes
+from baton.engine.runner import Chunk, Interrupt, TileInterruptedError
 from baton.engine.stage_loading import load_stage
 from baton.models.architecture import Linear, parts_of
 from baton.models.formats.encodings import Encoding
 from baton.models.hub import describe
 from baton.models.stages import Stage
 from baton.models.tensors.weights import Weights
+from baton.worker import resources
 from baton.worker.cores import BusyFlag, Cores
 from tests.support.quantized import FORMATS, SIZES, quantize
 from tests.support.runners import relative_error
@@ -162,25 +163,69 @@ def test_taking_cores_back_in_the_middle_of_tiles_changes_nothing(qwen, tmp_path
     assert all(np.array_equal(result, expected) for result in results)
 
 
+class TileByHand:
+    """A tile that is ready to run on two cores, whose threads the test starts."""
+
+    def __init__(self, model, pixels):
+        self.engine = Cores(2)
+        cores = self.engine.share_with_encoder(1)
+        with cpu_tower(model, cores) as tower:
+            self.expected = tower.encode(pixels)
+            self.tile = tower._packed.compile(pixels, 2)
+            tower._packed.fill(self.tile, pixels)
+        taken = np.zeros((2, len(self.tile.phases)), np.int64)
+        self.team = step.Team(taken, np.zeros(1, np.int64), cores.busy, cores.worker, cores.num_cores)
+        self.interrupt = Interrupt()
+
+    def start(self, number):
+        arguments = self.tile.phases, step.ANY_ROWS, self.team, self.interrupt.flag, number
+        thread = threading.Thread(target=run_tile, args=arguments, daemon=True)
+        thread.start()
+        return thread
+
+
 def test_a_thread_beyond_the_encoders_share_waits_and_works_once_a_core_is_free(qwen):
-    model, pixels = qwen
-    engine = Cores(2)
-    cores = engine.share_with_encoder(1)
-    with cpu_tower(model, cores) as tower:
-        expected = tower.encode(pixels)
-        tile = tower._kept
-        tower._packed.fill(tile, pixels)
-        tile.features[:] = 0
-    taken = np.zeros((2, len(tile.phases)), np.int64)
-    team = step.Team(taken, np.zeros(1, np.int64), cores.busy, cores.worker, cores.num_cores)
-    engine.set_busy(True)
-    helper = threading.Thread(target=run_tile, args=(tile.phases, step.ANY_ROWS, team, 1), daemon=True)
-    helper.start()
+    by_hand = TileByHand(*qwen)
+    by_hand.engine.set_busy(True)
+    helper = by_hand.start(1)
     helper.join(0.1)
-    assert not taken.any()
-    engine.set_busy(False)
+    assert not by_hand.team.taken.any()
+    by_hand.engine.set_busy(False)
     helper.join(60)  # no other thread works on this tile
-    np.testing.assert_array_equal(tile.features, expected)
+    np.testing.assert_array_equal(by_hand.tile.features, by_hand.expected)
+
+
+def test_an_interrupt_also_ends_a_thread_that_waits_for_anothers_task(qwen):
+    by_hand = TileByHand(*qwen)
+    by_hand.team.taken[0, 0] = 1  # the first task is taken, and never done
+    helper = by_hand.start(1)
+    while not by_hand.team.done[0]:
+        helper.join(0.01)
+    by_hand.interrupt.set()
+    for thread in (by_hand.start(0), helper):
+        thread.join(60)
+        assert not thread.is_alive()
+    assert not by_hand.team.taken[:, 1:].any()
+
+
+@pytest.mark.parametrize("num_threads", [1, 3])
+def test_an_interrupt_ends_a_tile_within_a_task_and_the_next_tile_is_right(qwen, compiled_tiles, num_threads):
+    model, pixels = qwen
+    with cpu_tower(model, Cores(num_threads)) as tower:
+        expected = tower.encode(pixels)
+        (tile,) = compiled_tiles
+        (heads,) = (buffer for (name, *_), buffer in tile.program._buffers.items() if name == "heads")
+        heads[:] = 0
+        tile.features[:] = 0
+        interrupt = Interrupt()
+        interrupt.flag = heads.reshape(-1).view(np.int64)  # so the task that stores the first query interrupts the tile
+        with pytest.raises(TileInterruptedError):
+            tower.encode(pixels, interrupt)
+        assert not tile.features.any()
+        if num_threads == 1:
+            assert not heads[:, :, step.ROWS_PER_TASK :].any()
+        np.testing.assert_array_equal(tower.encode(pixels), expected)
+    assert len(compiled_tiles) == 2  # a late thread could not have written to the last tile's scratch
 
 
 def loaded(model, stage=Stage(), busy_flag=None, **settings):
@@ -304,6 +349,20 @@ def test_an_update_takes_effect_at_its_commit(qwen, folder_of, tmp_path, monkeyp
     assert not np.allclose(after, before)
     assert len(list(tmp_path.glob("updates/*.v*"))) == is_shared
     np.testing.assert_array_equal(after, encoded(other, pixels, cache_weights=False))
+
+
+def test_an_update_needs_room_for_the_tower_too(qwen, folder_of, tmp_path, monkeypatch):
+    model, _ = qwen
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(footprint, "_LEAST_SHARED_BYTES", 0)
+    other = describe(folder_of("qwen3-vl", seed=1))
+    parts = loaded(model, threads=1)
+    with closing(parts.runner) as runner, closing(parts.image_encoder):
+        language_bytes = footprint.weight_bytes(model.architecture, runner._config)
+        tower_bytes = tower_weight_bytes(model.architecture.tower, runner._config)
+        for free, has_room in ((2 * language_bytes + tower_bytes, False), (2 * language_bytes + 3 * tower_bytes, True)):
+            monkeypatch.setattr(resources, "memory", Mock(return_value=Mock(available=free)))
+            assert (runner.stage_weights(other) is not None) == has_room
 
 
 def test_an_update_with_an_equal_tower_packs_nothing(qwen, tmp_path, monkeypatch):

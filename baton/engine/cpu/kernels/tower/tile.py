@@ -2,8 +2,10 @@
 
 The threads divide a table of phases as they do in a step (`kernels/step.py`). But a tile can take minutes, and one of
 its phases longer than a whole step. So a thread looks at its share of the cores before every task, and one that has had
-to give its core back works again when a core is free.
+to give its core back works again when a core is free. It looks for an interrupt just as often.
 """
+
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from baton.engine.cpu.kernels.base.threads import compiled_fair_share, fetch_add
 from baton.engine.cpu.kernels.step import StepRows, Task, Team, call_kernel
 
 _NAP_MICROSECONDS = 2000  # between two looks for a free core. Each look interrupts whoever has that core
+_ALL_TASKS = 2**48  # more than any tile has
 
 
 @inlined
@@ -20,15 +23,22 @@ def _has_core(team: Team, thread: int) -> bool:
 
 
 @inlined
-def _work_on(phases: np.ndarray, number: int, num_tasks: int, batch: StepRows, team: Team, thread: int) -> None:
-    """Take tasks of one phase, until none is left or the thread has lost its core."""
+def _num_tasks(phase: Any) -> int:
+    """A table is written for one size of tile, so a phase's `counted` is its size itself."""
+    return (phase.counted + phase.unit - 1) // phase.unit * phase.width
+
+
+@inlined
+def _work_on(phases: np.ndarray, number: int, batch: StepRows, team: Team, interrupt: np.ndarray, thread: int) -> None:
+    """Take tasks of one phase, until none is left, the thread has lost its core or the tile is interrupted."""
     phase = phases[number]
+    num_tasks = _num_tasks(phase)
     num_threads = len(team.taken)
     num_done = 0
     for turn in range(num_threads):
         owner = (thread + turn) % num_threads
         first, stop = num_tasks * owner // num_threads, num_tasks * (owner + 1) // num_threads
-        while first + peek(team.taken, owner, number) < stop and _has_core(team, thread):
+        while first + peek(team.taken, owner, number) < stop and _has_core(team, thread) and not peek(interrupt, 0):
             task = first + fetch_add(1, team.taken, owner, number)
             if task < stop:
                 ahead = phase.weights + (task + 1) % phase.width * phase.group_bytes
@@ -39,18 +49,19 @@ def _work_on(phases: np.ndarray, number: int, num_tasks: int, batch: StepRows, t
 
 
 @entry
-def run_tile(phases: np.ndarray, batch: StepRows, team: Team, thread: int) -> None:
-    """Work on the tile as `thread`. It is complete when thread 0 returns.
+def run_tile(phases: np.ndarray, batch: StepRows, team: Team, interrupt: np.ndarray, thread: int) -> None:
+    """Work on the tile as `thread`. No phase reads `batch`.
 
-    A table is written for one size of tile, so a phase's `counted` is its size itself. No phase reads `batch`.
+    The tile is complete when thread 0 returns, unless `interrupt` is set. Then other threads may still be at a task.
     """
     num_before = 0
     for number in range(len(phases)):
-        phase = phases[number]
-        num_tasks = (phase.counted + phase.unit - 1) // phase.unit * phase.width
-        num_after = num_before + num_tasks
+        num_after = num_before + _num_tasks(phases[number])
         while peek(team.done, 0) < num_after:
-            _work_on(phases, number, num_tasks, batch, team, thread)
+            _work_on(phases, number, batch, team, interrupt, thread)
+            if peek(interrupt, 0):
+                fetch_add(_ALL_TASKS, team.done, 0)  # or other threads would wait for tasks that nobody takes
+                return
             if _has_core(team, thread):
                 wait_until(team.done, num_after, 0, 0)
             else:
