@@ -40,6 +40,11 @@ def norm_of_a_branch(next_norm=_GAINS, num_addends=1):
     cuda.add_and_norm(_floats(4, 5376), Parts(_floats(num_addends, 4, 5376), _GAINS), next_norm, torch.float16)
 
 
+def first_norm(dtype):
+    """A step with images has all its embeddings in float32, those of its text too."""
+    cuda.add_and_norm(_floats(4, 4096), Parts(torch.empty(1, 4, 4096, dtype=dtype)), _GAINS, torch.bfloat16)
+
+
 def attention(degree, num_rows, num_ahead=None):
     """Of 40 heads over 4 KV heads, so that 8 ranks each have half of a KV head's queries."""
     num_heads, num_kv_heads = 40 // degree, max(4 // degree, 1)
@@ -84,6 +89,10 @@ CASES = {
         "on one rank": norm_of_a_branch,
         "last of a stage, on two ranks": partial(norm_of_a_branch, next_norm=None, num_addends=2),
         "on eight ranks": partial(norm_of_a_branch, num_addends=8),
+    },
+    "norm of the embeddings": {
+        "of text alone": partial(first_norm, torch.bfloat16),
+        "beside an image": partial(first_norm, torch.float32),
     },
     "attention of few rows": at_each_degree(attention, num_rows=1),
     "attention of many rows": at_each_degree(attention, num_rows=64),
