@@ -181,6 +181,7 @@ class ImageEncoder(Protocol):
         """Turn a tile's bytes, [height, width, 3], into a new array on the host: [tokens, levels, size] of float32.
 
         Once `interrupt` is set, it soon raises `TileInterruptedError`, unless the tile is all but done.
+        A `BatonError` says that it cannot take this tile. That error ends the request, and the router does not retry.
         """
 
     def stage_weights(self, weights: Weights) -> Commit:

@@ -19,7 +19,7 @@ from baton.config import EngineConfig
 from baton.engine.images.cache import EmbeddingCache
 from baton.engine.images.turns import Claimant, Turns
 from baton.engine.runner import ImageEncoder, Interrupt, TileInterruptedError
-from baton.errors import InvalidRequestError, StepError, TransferError, UnavailableError
+from baton.errors import BatonError, InvalidRequestError, StepError, TransferError, UnavailableError
 from baton.models.architecture import Architecture, Experts, Linear, Tower, parts_of
 from baton.models.tensors.weights import Weights
 from baton.requests.builder import Request
@@ -161,6 +161,9 @@ class TileEncoding:
             embeddings = self._encoder.encode(pixels.copy(), interrupt)  # a kernel may not take a read-only array
         except TileInterruptedError:
             raise UnavailableError("the worker has stopped") from None  # in any other case, no request waits for it
+        except BatonError as error:  # the router would retry a `StepError`, and then refuse the request for minutes
+            logger.warning("the encoder refused a tile: %s", error)
+            raise
         except Exception as error:
             logger.exception("the encoder failed on a tile of %d by %d pixels", *pixels.shape[:2])
             raise StepError(f"an image could not be encoded: {error!r}") from None

@@ -65,8 +65,11 @@ def test_the_reply_is_that_of_transformers_and_has_the_same_bits_when_it_is_spli
 
 
 @pytest.mark.acceptance
-def test_a_worker_outlives_an_image_that_finds_no_memory_and_then_takes_a_new_tower(tmp_path, monkeypatch):
+def test_an_image_that_finds_no_memory_fails_at_once_and_its_worker_then_takes_a_new_tower(tmp_path, monkeypatch):
+    attempts = []
+
     def run_out_of_memory(*_):
+        attempts.append(None)
         raise torch.OutOfMemoryError
 
     model = describe(save_vision_model(tmp_path / "old", "qwen3-vl"))
@@ -74,11 +77,12 @@ def test_a_worker_outlives_an_image_that_finds_no_memory_and_then_takes_a_new_to
     changed = {name: 1.5 * tensor for name, tensor in tensors.items() if "visual.blocks.0" in name}
     save_file(tensors | changed, tmp_path / "new.safetensors")
     new_model = replace(model, weight_files=(str(tmp_path / "new.safetensors"),))
-    unlucky = [{"role": "user", "content": [{"type": "image", "image": draw_picture(2, 56, 24)}, *PARTS[1:]]}]
+    one_image = [{"role": "user", "content": PARTS[:2]}]
     with in_process(model, context=0) as cluster, in_process(new_model, context=0) as fresh:
         with monkeypatch.context() as patching, pytest.raises(BatonError, match="too little free memory"):
             patching.setattr(DeviceBranch, "forward", run_out_of_memory)
-            cluster.client.chat(unlucky, GREEDY)
-        before = bits(cluster.client.chat(CHAT, GREEDY))
+            cluster.client.chat(one_image, GREEDY)
+        assert len(attempts) == 1
+        before = bits(cluster.client.chat(one_image, GREEDY))  # the router holds nothing against the request
         run(cluster.backends[0].stage_weights(new_model)())
-        assert bits(cluster.client.chat(CHAT, GREEDY)) == bits(fresh.client.chat(CHAT, GREEDY)) != before
+        assert bits(cluster.client.chat(one_image, GREEDY)) == bits(fresh.client.chat(one_image, GREEDY)) != before

@@ -406,6 +406,15 @@ def test_an_error_of_the_encoder_fails_only_its_request(worker_with):
         assert isinstance(failing.exception(60), StepError)
 
 
+def test_an_encoders_own_refusal_is_no_failed_step_which_the_router_would_retry(worker_with):
+    def refuse():
+        raise InvalidRequestError("the tile is too wide")
+
+    with worker_with() as worker:
+        worker.backend.encoder.before_tile = refuse
+        assert isinstance(worker.start(request_of(Tile(0))).exception(60), InvalidRequestError)
+
+
 def test_the_watchdog_finds_a_hung_encoder(worker_with, monkeypatch):
     monkeypatch.setattr(watchdog, "TICK_S", 0.005)
     with worker_with() as worker, worker.encoder_held():
