@@ -28,7 +28,7 @@ _ENVIRONMENT = {
 
 
 class ProcessLost(ImageError):
-    """The process crashed or hung while it had an image. The image may not be to blame."""
+    """The process crashed or hung while it had an image. The image may not be to blame, so no cache keeps this."""
 
 
 class Child:
@@ -46,7 +46,7 @@ class Child:
                 env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         self.pid = self._process.pid
-        self._has_timed_out = False
+        self.has_timed_out = False
 
     def set_up(self, setup: Setup) -> None:
         """Wait until the process is ready. A `StartupError` means that the settings are wrong."""
@@ -67,7 +67,7 @@ class Child:
             try:
                 answer, payload = receive(self._connection)
             except (OSError, ValueError):
-                reason = f"took more than {timeout_s:g} s to prepare" if self._has_timed_out else "crashed its decoder"
+                reason = f"took more than {timeout_s:g} s to prepare" if self.has_timed_out else "crashed its decoder"
                 raise ProcessLost(reason) from None
         if "refusal" in answer:
             raise ImageError(answer["refusal"])
@@ -85,7 +85,7 @@ class Child:
     @contextmanager
     def _deadline(self, timeout_s: float) -> Iterator[None]:
         def give_up() -> None:
-            self._has_timed_out = True
+            self.has_timed_out = True
             self.kill()
 
         timer = threading.Timer(timeout_s, give_up)
@@ -128,19 +128,24 @@ class PreparingProcess:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
     def ask(self, task: Task, source: bytes) -> tuple[Any, bytes]:
-        for _ in range(2):  # a process that died while it was idle is only noticed now
+        """Return a task's result and payload. If the process dies, a new one tries the task once more.
+
+        The image is seldom the cause: Linux ends this process first when the machine runs out of memory.
+        """
+        for is_last_try in False, True:
             child = self._running_child()
             try:
                 return child.ask(task, source, self.timeout_s)
-            except OSError:
+            except OSError:  # the process died while it was idle
                 self._drop_child()
             except ProcessLost as loss:
                 self._drop_child()
                 if self._is_closed:
                     raise UnavailableError("the router is shutting down") from None
                 logger.warning("an image %s, so the process that prepares images is replaced", loss)
-                self.start()
-                raise
+                if is_last_try or child.has_timed_out:
+                    self.start()
+                    raise
         raise UnavailableError("the process that prepares images keeps dying")
 
     async def close(self) -> None:

@@ -87,30 +87,42 @@ def test_an_image_that_needs_more_memory_than_the_cap_is_refused(qwen):
         assert intake.images.store.ordinary.pid == pid
 
 
-@pytest.mark.parametrize(
-    ("fault", "problem"),
-    [
-        (signal.SIGSEGV, "crashed its decoder"),
-        pytest.param(signal.SIGSTOP, "took more than", marks=pytest.mark.acceptance),
-    ],
-)
-def test_a_crash_or_a_hang_costs_only_its_image(intake, monkeypatch, fault, problem):
-    shown(intake, draw_picture(0), salt=problem)
-    ordinary = intake.images.store.ordinary
-    pid = ordinary.pid
+def fail_in_place_of_answers(ordinary, monkeypatch, faults):
+    """Have the process get one of these signals in place of each of its next answers to a task."""
     receive = process.receive
 
-    def receive_until_the_fault(connection):
+    def receive_with_faults(connection):
         message = receive(connection)
-        if ordinary.pid == pid and message[0] is not None:  # the process then fails in place of this answer
+        if faults and message[0] and message[0].get("result"):
             monkeypatch.setattr(ordinary, "timeout_s", 30)
-            os.kill(pid, fault)
+            os.kill(ordinary.pid, faults.pop())
             return receive(connection)
         return message
 
-    if fault == signal.SIGSTOP:
+    monkeypatch.setattr(process, "receive", receive_with_faults)
+
+
+def test_a_process_that_is_killed_over_an_agents_old_image_changes_no_prompt(intake, monkeypatch):
+    chat = chat_of(said("user", draw_picture(0)), said("user", "And now?"), stands_in=True)
+    expected = request_of(intake, chat, cache_salt="not killed")
+    pid = intake.images.store.ordinary.pid
+    fail_in_place_of_answers(intake.images.store.ordinary, monkeypatch, [signal.SIGKILL])
+    request = request_of(intake, chat, cache_salt="killed")
+    assert (request.prompt_ids, request.image_spans) == (expected.prompt_ids, expected.image_spans)
+    assert not psutil.pid_exists(pid)
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize(
+    ("faults", "problem"), [([signal.SIGSEGV] * 2, "crashed its decoder"), ([signal.SIGSTOP], "took more than")]
+)
+def test_two_crashes_or_a_hang_cost_only_their_image(intake, monkeypatch, faults, problem):
+    shown(intake, draw_picture(0), salt=problem)
+    ordinary = intake.images.store.ordinary
+    pid = ordinary.pid
+    if signal.SIGSTOP in faults:
         monkeypatch.setattr(ordinary, "timeout_s", 3)
-    monkeypatch.setattr(process, "receive", receive_until_the_fault)
+    fail_in_place_of_answers(ordinary, monkeypatch, list(faults))
 
     async def two_requests():
         chats = [chat_of(said("user", draw_picture(seed, 16, 16))) for seed in (1, 2)]
