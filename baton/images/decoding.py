@@ -113,6 +113,8 @@ def _open(file: bytes) -> ImageFile.ImageFile:
     """Read a file's header, and check it against the limits."""
     if len(file) > MAX_IMAGE_BYTES:
         raise ImageError(f"is larger than {MAX_IMAGE_BYTES >> 20} MiB")
+    if file[12:16] == b"CgBI":  # Pillow would take its header, and then call its pixels broken
+        raise ImageError("is in Apple's CgBI format, which is not a standard PNG: export it again")
     if math.prod(_canvas_size(file)) > MAX_IMAGE_PIXELS:
         raise ImageError(_TOO_MANY_PIXELS)
     image = Image.open(io.BytesIO(file), formats=_FORMATS)
@@ -161,9 +163,8 @@ def _in_eight_bits(image: Image.Image, stored_mode: str, file: bytes) -> Image.I
     if stored_mode in _BRIGHTEST_GREY and key is not None:
         brightest = _BRIGHTEST_GREY[stored_mode]
         image.info["transparency"] = (key & brightest) * (255 // brightest)
-    if (
-        image.mode == "CMYK" and "adobe" not in image.info
-    ):  # Pillow takes every JPEG's inks for inverted, as Adobe's are
+    # Pillow takes every JPEG's inks for inverted, but only those with Adobe's marker are.
+    if image.mode == "CMYK" and "adobe" not in image.info:
         return ImageChops.invert(image)
     return image
 

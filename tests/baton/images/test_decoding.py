@@ -2,6 +2,7 @@
 
 import base64
 import io
+import zlib
 from urllib.parse import quote
 
 import numpy as np
@@ -102,6 +103,20 @@ def test_broken_exif_and_colour_profiles_change_nothing():
     plain = decoded(file_of(SMOOTH, "JPEG"))
     for options in {"exif": b"Exif\0\0nonsense"}, {"exif": exif_with(9)}, {"icc_profile": profile}:
         assert np.array_equal(decoded(file_of(SMOOTH, "JPEG", **options)), plain)
+    for picture, form in (SMOOTH, "PNG"), (SMOOTH, "WEBP"), (SMOOTH.convert("CMYK"), "JPEG"):
+        plain = decoded(file_of(picture, form))
+        for each in profile, bytes(600_000):  # a printer's profile is that large, and takes many of a JPEG's segments
+            assert np.array_equal(decoded(file_of(picture, form, icc_profile=each)), plain), form
+
+
+def test_apples_variant_of_png_is_refused_by_name():
+    """It starts with a chunk of its own, and has BGRA pixels that are compressed without zlib's header."""
+    standard = png((1, 1), 8, COLOUR_WITH_ALPHA, [b"abcd"])
+    signature, header = standard[:8], standard[8:33]
+    pixels = png_chunk(b"IDAT", zlib.compress(b"\0cbad", wbits=-15))
+    apples = signature + png_chunk(b"CgBI", b"\x50\0\x20\x06") + header + pixels + png_chunk(b"IEND", b"")
+    with pytest.raises(ImageError, match="Apple's CgBI format"):
+        decoding.size_of(apples)
 
 
 def test_every_value_under_every_alpha_lies_over_white():

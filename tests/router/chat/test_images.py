@@ -12,7 +12,7 @@ from baton.images.messages import Layout, Tile
 from baton.models.tokenizer import Tokenizer
 from baton.outputs import ModelInfo
 from baton.router.chat.prompt import ChatBuilder
-from baton.router.chat.template import TemplateSource
+from baton.router.chat.template import ChatTemplate, TemplateSource
 from baton.router.images.families import FAMILIES
 from tests.support.image_chats import chat_of, said
 from tests.support.models import byte_level_tokenizer
@@ -201,3 +201,12 @@ def test_a_reply_continues_a_turn_that_has_an_image(plain):
     request = plain.request(*turns, params=params, continue_final_message=True)
     assert plain.text(request).endswith("[0]<|vision_end|>It is")
     assert request.begun == "It is"
+
+
+@pytest.mark.acceptance
+def test_a_template_that_reads_strings_still_gets_strings(real_templates):
+    """TRL's other templates are those of Idefics, SmolVLM and LLaVA, which drop or refuse a string."""
+    names = {"bos_token": "<s>", "eos_token": "</s>"}
+    given_parts = {name for name, source in real_templates.items() if ChatTemplate(source, names)._needs_parts}
+    assert "smolvlm" in given_parts
+    assert all(name.startswith(("idefics", "smolvlm", "llava")) for name in given_parts)

@@ -1,11 +1,16 @@
 """Fetching, against a server of the test's own on loopback. It is allowed as 127.0.0.1, and not as localhost."""
 
 import gzip
+import os
+import ssl
+import subprocess
+import sys
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import trustme
 
 from baton import InvalidRequestError
 from baton.config import IntakeConfig
@@ -52,14 +57,24 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def server():
+@contextmanager
+def serving(certificate=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        if certificate:
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            certificate.configure_cert(context)
+            running.socket = context.wrap_socket(running.socket, server_side=True)
         running.seen = []
-        running.url = f"http://127.0.0.1:{running.server_port}"
+        running.url = f"{'https' if certificate else 'http'}://127.0.0.1:{running.server_port}"
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
         yield running
         running.shutdown()
+
+
+@pytest.fixture
+def server():
+    with serving() as running:
+        yield running
 
 
 def fetched(intake, url):
@@ -78,6 +93,32 @@ def test_a_fetched_image_is_the_same_as_a_sent_one(intake, server):
     assert server.seen[0][0] == "/a.png?signature=a%2Fb%7E"
     assert not any("Cookie" in headers for _, headers in server.seen)
     assert intake.unread.total == 0
+
+
+_FETCHER = """
+import asyncio, sys
+from baton.images.messages import ImageError
+from baton.router.images.fetching import fetch
+for url in sys.argv[1:]:
+    try:
+        print(asyncio.run(fetch(url, ["127.0.0.1"], lambda _: None)).hex())
+    except ImageError as error:
+        print(error)
+"""
+
+
+def test_https_needs_a_trusted_certificate_for_the_very_host(intake, server, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    refusal = "could not be fetched from 127.0.0.1: ClientConnectorCertificateError"
+    with serving(authority.issue_cert("127.0.0.1")) as right, serving(authority.issue_cert("images.example")) as wrong:
+        assert_refused(intake, f"{right.url}/a.png", refusal)
+        assert not right.seen
+        urls = f"{right.url}/a.png", f"{server.url}/to/{right.url}/a.png", f"{wrong.url}/a.png"
+        trusting = os.environ | {"SSL_CERT_FILE": str(tmp_path / "authority.pem")}  # a process reads it only once
+        printed = subprocess.check_output([sys.executable, "-c", _FETCHER, *urls], env=trusting, text=True)
+    assert printed.splitlines() == [FILE.hex(), FILE.hex(), refusal]
+    assert not wrong.seen
 
 
 def test_only_allowed_hosts_are_reached_also_after_a_redirect(intake, server, tmp_path):
