@@ -111,7 +111,7 @@ class ImageWriter:
         """
         spans: list[ImageSpan] = []
         has_stray_run = False
-        for start, length in self._runs(chat.messages[carrier]["prompt_token_ids"]):
+        for start, length in _runs(chat.messages[carrier]["prompt_token_ids"], self._token_id):
             tile = tiles[len(spans)] if len(spans) < len(tiles) else None
             if tile and tile.num_tokens == length:
                 spans.append(ImageSpan(start, tile.num_rows, tile.num_columns, tile.digest))
@@ -121,15 +121,6 @@ class ImageWriter:
             name = f"messages[{carrier}].prompt_token_ids"
             raise FieldError(f"the image tokens in {name} do not match the images of the messages before it", name)
         return spans
-
-    def _runs(self, token_ids: list[int]) -> Iterator[tuple[int, int]]:
-        """Yield the start and the length of each run of the image token."""
-        start = 0
-        for is_image, run in groupby(token_ids, key=lambda each: each == self._token_id):
-            length = len(list(run))
-            if is_image:
-                yield start, length
-            start += length
 
     def _fitted(self, turn: Turn) -> Turn:
         if turn["role"] in self._roles_with_parts:
@@ -154,9 +145,34 @@ def check_marks(text: str, turns: Sequence[Turn]) -> None:
         raise InvalidRequestError("the chat template drops or repeats an image of these messages")
 
 
+def check_has_no_image(prompt_ids: list[int], image_token_id: int) -> None:
+    """Refuse a completion's prompt that has an image's tokens, since the model would read them without the pixels.
+
+    One such token by itself is a plain token. A model may generate it, and a prompt of random ids may have it.
+    """
+    if image_token_id not in prompt_ids:
+        return
+    for start, length in _runs(prompt_ids, image_token_id):
+        if length > 1:
+            raise FieldError(
+                f"prompt has an image's tokens from token {start} on, but a completion takes no images: send a chat",
+                "prompt",
+            )
+
+
 def marked_tiles(text: str, layouts: Sequence[Layout]) -> list[Tile]:
     """Return the tiles of the images whose marks a text has, in the text's order."""
     return [tile for number in _MARK.findall(text) for tile in layouts[int(number)].tiles]
+
+
+def _runs(token_ids: list[int], image_token_id: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and the length of each run of the image token."""
+    start = 0
+    for is_image, run in groupby(token_ids, key=lambda each: each == image_token_id):
+        length = len(list(run))
+        if is_image:
+            yield start, length
+        start += length
 
 
 def _mark(number: int | str) -> str:

@@ -38,7 +38,7 @@ MAX_FETCHING_S = 60  # no further URL is fetched after this time
 MAX_HELD_BYTES = 2**31  # of the files of all requests that are queued or running
 
 _NUM_LOADED_AT_ONCE = 8
-_MAX_LOST_PROCESSES = 2  # over one request's old images. Each loss makes other requests wait
+_MAX_LOST_PROCESSES = 2  # how many of a request's old images may end a process. Each makes other requests wait
 _DATA_URL = re.compile(r"\s{0,64}data:", re.IGNORECASE)
 _WEB_URL = re.compile(r"\s{0,64}https?://", re.IGNORECASE)
 _ONE_TOO_MANY = "[An image was left out here, because the conversation has too many.]"
@@ -135,7 +135,7 @@ class ImageReader:
     async def read(self, chat: Chat, salt: str | None, must_fit: bool) -> ReadChat:
         """Prepare a chat's images. A `salt` of None keeps them out of the cache."""
         omissions = _Omissions(chat)
-        measured = await self._measure_all(chat.images, salt, omissions)
+        measured = await self._measure_all(chat.images, salt, must_fit, omissions)
         num_tokens = sum(each.measure.num_tokens for each in measured)
         if num_tokens >= max(self._info.max_model_len, 0 if must_fit else MAX_TOKENIZED):
             raise too_long(f"more than {num_tokens}", self._info)
@@ -153,7 +153,9 @@ class ImageReader:
     async def close(self) -> None:
         await self.store.close()
 
-    async def _measure_all(self, images: list[Image], salt: str | None, omissions: _Omissions) -> list[_Measured]:
+    async def _measure_all(
+        self, images: list[Image], salt: str | None, must_fit: bool, omissions: _Omissions
+    ) -> list[_Measured]:
         """Return the newest images that are within the request's limits, the newest first."""
         most = self._setup.max_images
         if len(images) > most:
@@ -173,6 +175,8 @@ class ImageReader:
                 file = _unless_failed(files)
                 num_bytes += len(file.source)
                 measure = await self.store.measure(file)
+                if must_fit or omissions.chat.stands_in_for_images:  # an agent's count has to match its usage
+                    self._check_fits_alone(measure)
                 num_pixels += measure.num_pixels
                 if num_bytes > MAX_REQUEST_BYTES or num_pixels > MAX_REQUEST_PIXELS:
                     limit = f"they may have {MAX_REQUEST_BYTES >> 20} MiB and {MAX_REQUEST_PIXELS:,} pixels in all"
@@ -180,6 +184,14 @@ class ImageReader:
                     break
                 measured.append(_Measured(image, file, measure))
         return measured
+
+    def _check_fits_alone(self, measure: Measure) -> None:
+        """Blame an image that is longer than the context. Told that its prompt is, an agent would compact in vain."""
+        if measure.num_tokens >= self._info.max_model_len:
+            raise ImageError(
+                f"takes {measure.num_tokens} tokens, and prompt and reply together may have "
+                f"{self._info.max_model_len}: scale it down, or give the server --mm-processor-kwargs"
+            )
 
     async def _load(self, image: Image, salt: str | None, fetch_deadline: float) -> ImageFile:
         if image.defect:
@@ -235,18 +247,20 @@ def _with_lines(chat: Chat, line_for: Callable[[Image], str | None]) -> Chat:
 
 
 def _is_in_newest_turn(image: Image, chat: Chat) -> bool:
-    """Return whether an image is in the last message of the user or a tool, or in the results right before that.
+    """Return whether an image is in the user's last message, or in the tools' results that end the chat.
 
-    An earlier message does not count even if it was never answered. So a user can go on after a refusal.
+    An earlier message or result does not count even if it was never answered. So a user can go on after a refusal.
     """
-    has_met_turn = False
+    has_met_result = False
     for message in reversed(chat.messages):
-        if has_met_turn and message["role"] != "tool":
+        if has_met_result and message["role"] != "tool":
             break
         content = message.get("content")
         if isinstance(content, list) and any(part is image for part in content):
             return True
-        has_met_turn = message["role"] in ("user", "tool")
+        if message["role"] == "user":
+            break
+        has_met_result = message["role"] == "tool"
     return False
 
 

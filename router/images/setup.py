@@ -28,10 +28,10 @@ class ImageSetup:
 
     @classmethod
     def read(cls, config: IntakeConfig, model: ModelDescription) -> "ImageSetup | None":
-        """Return None if the model is to take no images. Refuse settings that contradict its tower."""
+        """Return None if the model has no vision tower. Refuse settings that contradict its tower."""
         tower = model.architecture.tower
         processing = model.image_processing
-        if not tower or not processing or not config.max_images:
+        if not tower or not processing:
             return None
         family = FAMILIES[processing.name]
         _check_tokens(family, tower, model.tokenizer_json)

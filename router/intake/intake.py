@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import importlib.metadata
 import json
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ from baton.requests.builder import (
     check_vocabulary,
     encode_prompt,
 )
+from baton.router.chat.images import check_has_no_image
 from baton.router.chat.prompt import ChatBuilder
 from baton.router.chat.reader import ChatRequest
 from baton.router.chat.schemas import enforceable
@@ -226,10 +228,16 @@ class Intake:
             if requests:
                 await asyncio.sleep(0)  # other streams must go on while a call's many prompts are built
             size = (len(prompt) if isinstance(prompt, str | list) else 0) + len(params.allowed_token_ids or ())
-            request = await run_sized(size, build_request, prompt, params, self.info, self.tokenizer, streaming)
+            request = await run_sized(size, self._build_completion, prompt, params, streaming)
             requests.append(replace(request, adapter_name=adapter) if adapter else request)
         check_logits(requests, self.info)
         return requests
+
+    def _build_completion(self, prompt: Any, params: SamplingParams, streaming: bool) -> Request:
+        request = build_request(prompt, params, self.info, self.tokenizer, streaming)
+        if images := self._setup.images:
+            check_has_no_image(request.prompt_ids, self.tokenizer.added_ids[images.family.image_token])
+        return request
 
     async def _with_defaults(self, params: SamplingParams) -> SamplingParams:
         """Add the server's sampling defaults. A schema that is not strict loses what cannot be enforced of it."""
@@ -345,5 +353,6 @@ def _settings_digest(setup: IntakeSetup, model: ModelDescription) -> str:
         hashlib.sha256(model.tokenizer_json.encode()).hexdigest(),
     ]
     if setup.images:
-        settings += [setup.images.process, setup.images.max_images]
+        # Releases of Pillow resize some images differently.
+        settings += [setup.images.process, setup.images.max_images, importlib.metadata.version("pillow")]
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()

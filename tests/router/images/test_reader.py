@@ -2,11 +2,12 @@
 
 import asyncio
 import gc
+import importlib.metadata
 from dataclasses import replace
 
 import pytest
 
-from baton import InvalidRequestError
+from baton import InvalidRequestError, SamplingParams
 from baton.chat import Image
 from baton.config import IntakeConfig
 from baton.errors import BatonError, ContextLengthError, OverloadedError, StartupError
@@ -105,6 +106,39 @@ def test_a_prompt_that_its_images_make_too_long_is_refused_before_any_is_decoded
     assert tasks() == 16
 
 
+def test_an_agents_history_that_fills_the_context_gets_the_error_on_which_it_compacts(intake):
+    turns = [turn for seed in range(15) for turn in (ANSWER, said("tool", draw_picture(seed, 64, 64)))]
+    history = chat_of(said("user", "Play."), *turns, stands_in=True)
+    with pytest.raises(ContextLengthError):
+        request_of(intake, history)
+    assert len(asyncio.run(intake.tokenize(history, None, 0))) > 1000
+    assert len(request_of(intake, chat_of(said("user", "Play."), *turns[-4:], stands_in=True)).image_spans) == 2
+
+
+def test_an_image_that_is_longer_than_the_context_is_refused_by_name_and_ends_no_conversation(intake, monkeypatch):
+    monkeypatch.setattr(intake.images, "_info", replace(intake.info, max_model_len=64))
+    photo = said("user", "a", draw_picture(0, 64, 64))
+    with pytest.raises(InvalidRequestError, match=r"^messages\[0\].content\[1\] takes 64 tokens"):
+        request_of(intake, chat_of(photo, stands_in=True))
+    assert len(asyncio.run(intake.tokenize(chat_of(photo), None, 0))) > 64
+    later = chat_of(photo, said("user", "b"), stands_in=True)
+    assert_same_prompt(intake, later, chat_of(said("user", "a", UNREADABLE), said("user", "b")))
+    assert asyncio.run(intake.tokenize(later, None, 0)) == request_of(intake, later).prompt_ids
+
+
+def test_a_completion_is_refused_with_an_images_tokens_but_not_with_single_ones(intake, qwen):
+    def completion(prompt):
+        return asyncio.run(intake.build([prompt], SamplingParams(), streaming=False))[0]
+
+    token_ids = asyncio.run(intake.tokenize(chat_of(said("user", PICTURES[0])), None, 0))
+    image_id = qwen.architecture.tower.token_id
+    with pytest.raises(InvalidRequestError, match=f"an image's tokens from token {token_ids.index(image_id)} on"):
+        completion(token_ids)
+    with pytest.raises(InvalidRequestError, match="send a chat"):
+        completion(asyncio.run(intake.detokenize(token_ids)))
+    assert completion([image_id, 40, image_id]).prompt_ids == [image_id, 40, image_id]
+
+
 def test_too_many_images_are_refused_unread_or_the_oldest_become_text(intake, tasks, monkeypatch):
     with pytest.raises(InvalidRequestError, match="it has 23, and --limit-mm-per-prompt allows 20"):
         request_of(intake, chat_of(said("user", *PICTURES)))
@@ -129,7 +163,7 @@ def test_a_bad_image_is_refused_by_name_unless_it_is_an_agents_old_one(intake, t
     for chat, name in (
         (chat_of(old, ANSWER, new), r"messages\[0\].content\[1\]"),
         (chat_of(new, ANSWER, old, rules, stands_in=True), r"messages\[2\].content\[1\]"),
-        (chat_of(new, ANSWER, result, said("tool", "b"), new, stands_in=True), r"messages\[2\].content\[0\]"),
+        (chat_of(new, ANSWER, result, said("tool", "b"), stands_in=True), r"messages\[2\].content\[0\]"),
     ):
         with pytest.raises(InvalidRequestError, match=f"^{name} is "):
             request_of(intake, chat)
@@ -137,6 +171,8 @@ def test_a_bad_image_is_refused_by_name_unless_it_is_an_agents_old_one(intake, t
     for later in [ANSWER, new], [new]:
         expected = chat_of(said("user", "a", UNREADABLE), *later)
         assert_same_prompt(intake, chat_of(old, *later, stands_in=True), expected)
+    expected = chat_of(new, ANSWER, said("tool", UNREADABLE), new)  # the user goes on after the result was refused
+    assert_same_prompt(intake, chat_of(new, ANSWER, result, new, stands_in=True), expected)
     assert tasks() == 0  # a refusal is remembered too
 
 
@@ -157,13 +193,15 @@ def test_a_model_without_a_tower_refuses_images_or_reads_a_line_for_each(qwen):
             assert_same_prompt(intake, chat_of(turn, stands_in=True), expected)
 
 
-def test_the_image_settings_are_shown_and_count_in_the_digest(qwen, intake):
+def test_the_image_settings_are_shown_and_count_in_the_digest(qwen, intake, monkeypatch):
     assert intake.info.takes_images
     setups = [
         IntakeSetup.read(IntakeConfig(**options), qwen)
         for options in ({}, {"limit_mm_per_prompt": {"image": 1}}, {"mm_processor_kwargs": {"max_pixels": 1024}})
     ]
-    assert len({_settings_digest(setup, qwen) for setup in setups}) == 3
+    digests = {_settings_digest(setup, qwen) for setup in setups}
+    monkeypatch.setattr(importlib.metadata, "version", {"pillow": "1.0"}.get)
+    assert len(digests | {_settings_digest(setups[0], qwen)}) == 4
     config = IntakeConfig(allowed_media_domains="images.example")
     assert "  images: up to 500 in a request, as data URLs and URLs on images.example" in (
         IntakeSetup.read(config, qwen).describe()
