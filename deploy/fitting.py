@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from baton.config import ROLES, ClusterConfig, EngineConfig
 from baton.engine.devices import choose_device, count_gpus
-from baton.engine.footprint import DoesNotFitError, check_options, check_workers_fit, weight_bytes
+from baton.engine.footprint import DoesNotFitError, check_options, check_workers_fit, cpu_weight_bytes
 from baton.models.architecture import Architecture
+from baton.models.stages import Stage
 from baton.worker import resources
 
 # A split that left each pool less than this would cut `max_model_len` below what a chat with tools needs.
@@ -51,7 +52,7 @@ def _check_fit(config: ClusterConfig, model: Architecture, draft: Architecture |
         check_workers_fit(model, engine, num_workers, own_draft, min_tokens)
     on_cpu = {_layout(engine): engine for engine in engines.values() if engine.device == "cpu"}
     if len(on_cpu) > 1:
-        needed = sum(weight_bytes(model, engine) for engine in on_cpu.values())
+        needed = sum(cpu_weight_bytes(model, engine, None, [Stage()]) for engine in on_cpu.values())
         if needed > (total := resources.memory().total):
             raise DoesNotFitError(
                 f"the roles divide the weights in unlike ways, so they need two copies, or {needed / 1e9:.1f} GB, and "

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from baton.config import EngineConfig, Role
-from baton.engine.footprint import weight_bytes
+from baton.engine.footprint import cpu_weight_bytes
 from baton.errors import InvalidRequestError, NoRoomError
 from baton.models.architecture import Architecture
 from baton.models.stages import Stage, check_stages
@@ -66,7 +66,7 @@ def demand_of(
     if gpus:
         return Demand(role, gpus, ip, num_stages)
     cpus = engine.tensor_parallel_size * (engine.threads or 1)
-    largest = max(weight_bytes(model, engine, stage=stage) for stage in Stage.all(num_stages))
+    largest = max(cpu_weight_bytes(model, engine, None, [stage]) for stage in Stage.all(num_stages))
     return Demand(role, ip=ip, num_stages=num_stages, cpus=cpus, weight_bytes=largest)
 
 

@@ -76,6 +76,8 @@ class Profile:
         device = self.device if config.engine.device == "auto" else config.engine.device
         theirs = {"model": self.model, "device": self.device, **self.options}
         ours = {"model": config.model, "device": device, **profiled_options(config.engine)}
+        if "language_model_only" not in theirs:  # without the tower, steps take as long and the pool is no smaller
+            ours.pop("language_model_only", None)
         for name in sorted(theirs.keys() | ours.keys()):
             if theirs.get(name) != ours.get(name):
                 measured, wanted = (each.get(name, "the default") for each in (theirs, ours))

@@ -8,6 +8,7 @@ import transformers
 
 from baton.config import ClusterConfig, EngineConfig, RouterConfig
 from baton.config.options import OptionError
+from baton.deploy.control.nodes import demand_of
 from baton.deploy.preparing import prepare
 from baton.engine import torch_loading
 from baton.engine.devices import choose_device, torch_cuda_version
@@ -111,6 +112,12 @@ def test_the_last_stage_has_the_whole_tower_at_any_degree():
     first, last = ([cpu_weight_bytes(model, config, None, [stage]) for model in gemma3()] for stage in Stage.all(2))
     assert first[0] == first[1]
     assert last[1] - last[0] == pytest.approx(2 * 417e6, rel=0.03)  # Gemma 3's report counts 417 million parameters
+
+
+def test_a_node_is_booked_for_the_tower_too():
+    config = EngineConfig(device="cpu", pipeline_parallel_size=2)
+    alone, whole = (demand_of("generation", config, model, []).weight_bytes for model in gemma3())
+    assert whole > alone
 
 
 def test_a_cpus_pool_leaves_room_for_the_tower_and_its_cache(monkeypatch):

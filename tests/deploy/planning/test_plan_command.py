@@ -74,6 +74,11 @@ def test_a_trace_is_replayed(folder):
     assert (result.exit_code, result.stdout.count("100%")) == (0, 2)
 
 
+def test_a_profile_also_suits_workers_that_leave_the_tower_out(folder):
+    result = plan("--profile", "h100.json", "--gpus", "2", "--num-prompts", "8", "--language-model-only")
+    assert result.exit_code == 0, result.output
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
