@@ -130,8 +130,8 @@ def table(rows: Sequence[Row]) -> list[str]:
 
 def conclusion(rows: Sequence[Row]) -> str:
     if failed := [row.path for row in rows if row.has_failed]:
-        return f"FAILED: {', '.join(failed)}."
+        return f"FAILED: {'; '.join(failed)}."
     num_same = sum(row.outcome is Outcome.SAME for row in rows)
     skipped = [row.path for row in rows if row.outcome is Outcome.SKIPPED]
     passed = f"Passed: {num_same} paths ran, and each gave the same bits as a request alone."
-    return f"{passed} Not checked: {', '.join(skipped)}." if skipped else passed
+    return f"{passed} Not checked: {'; '.join(skipped)}." if skipped else passed

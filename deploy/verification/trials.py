@@ -75,11 +75,14 @@ def split(cluster: RunningCluster, workload: Workload) -> Trial:
 
 
 def cached(cluster: RunningCluster, workload: Workload) -> Trial:
-    """Send each prompt twice, and keep the second reply."""
+    """Send each prompt twice, and keep the second reply.
+
+    All prompts have one salt. So a reply also differs if the cache takes an earlier prompt's picture for its own.
+    """
     replies = []
     num_cached = 0
+    salt = secrets.token_hex()
     for probe in workload.cacheable:
-        salt = secrets.token_hex()
         cluster.send(replace(probe, params=replace(probe.params, max_tokens=1)), salt).result()
         before = cluster.counters()
         replies.append((probe, cluster.send(probe, salt).result()))

@@ -13,12 +13,15 @@ from baton.config import AccessConfig, AutoscalingConfig, ClusterConfig, EngineC
 from baton.deploy.verification import trials
 from baton.deploy.verification.clusters import RunningCluster
 from baton.deploy.verification.configs import other_layouts, plain_config, served_config, unused_options
+from baton.deploy.verification.judging import REFERENCE, Outcome, judge
+from baton.deploy.verification.pictures import make_image_workload
 from baton.deploy.verification.procedure import reasons_to_skip
 from baton.deploy.verification.workload import make_workload
 from baton.engine.speculation.suffix import SuffixDrafter
 from baton.models.hub import describe
 from tests.support.clusters import in_process
 from tests.support.models import FAMILIES, MAX_POSITIONS, save_tiny_model, with_heads
+from tests.support.vision import save_vision_model
 
 ON_A_CPU = EngineConfig(device="cpu")
 
@@ -49,6 +52,16 @@ def test_a_trial_knows_whether_its_path_ran(request, tiny, trial, cluster, has_r
         result = trial(running, workload_of(tiny, max_model_len=64))
     assert result.replies
     assert result.has_run == has_run, result.evidence
+
+
+def test_a_cache_that_takes_one_picture_for_another_is_found_out(tmp_path, monkeypatch):
+    model = describe(save_vision_model(tmp_path, "smolvlm"))
+    with in_process(model, context=0) as cluster, connected(cluster) as running:
+        workload = make_image_workload(model.architecture, ON_A_CPU, MAX_POSITIONS, running.count_tokens)
+        results = {REFERENCE: trials.alone(running, workload), "sound": trials.cached(running, workload)}
+        monkeypatch.setattr("baton.requests.builder.describe_tiles", lambda *_: b"")
+        results["blind to pictures"] = trials.cached(running, workload)
+    assert [row.outcome for row in judge(results)] == [Outcome.REFERENCE, Outcome.SAME, Outcome.DIFFERENT]
 
 
 @pytest.mark.parametrize("layout", [{}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}], ids=str)
