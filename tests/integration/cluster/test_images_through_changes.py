@@ -25,6 +25,7 @@ PARTS = [
 CHAT = [{"role": "user", "content": PARTS}]
 LONG = SamplingParams(n=64, max_tokens=300, ignore_eos=True, seed=0, logprobs=0)
 SHORT = replace(LONG, n=1, max_tokens=8)
+FLAGS = "--kv-dtype", "float32", "--compute-dtype", "float32", "--kv-blocks", 4096, "--threads", 1
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +34,18 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def new_folder(folder, tmp_path_factory):
+    """Save the same language model with another tower."""
+    new_folder = shutil.copytree(folder, tmp_path_factory.mktemp("new") / "model")
+    tensors = load_file(f"{folder}/model.safetensors")
+    tensors |= {name: -tensor for name, tensor in tensors.items() if "merger.linear_fc2" in name}
+    save_file(tensors, new_folder / "model.safetensors", {"format": "pt"})
+    return new_folder
+
+
+@pytest.fixture(scope="module")
 def running(folder):
-    flags = "--kv-dtype", "float32", "--compute-dtype", "float32", "--kv-blocks", 4096, "--max-local-prefill-length", 0
-    with served(folder, *flags, "--threads", 1) as cluster, Admin(cluster.grpc_address) as admin:
+    with served(folder, *FLAGS, "--max-local-prefill-length", 0) as cluster, Admin(cluster.grpc_address) as admin:
         cluster.admin = admin
         cluster.expected = choices_of(cluster.client.stream_chat(CHAT, LONG))
         yield cluster
@@ -100,11 +110,8 @@ def last_logprob_in(reference, choice):
     return torch.from_numpy(reference.logits(inputs)[-1]).log_softmax(0)[last].item()
 
 
-def test_a_kept_reply_has_its_images_encoded_by_the_new_tower(cluster, folder, tmp_path):
-    new_folder = shutil.copytree(folder, tmp_path / "new")
+def test_a_kept_reply_has_its_images_encoded_by_the_new_tower(cluster, folder, new_folder):
     tensors = load_file(new_folder / "model.safetensors")
-    tensors |= {name: -tensor for name, tensor in tensors.items() if "merger.linear_fc2" in name}
-    save_file(tensors, new_folder / "model.safetensors", {"format": "pt"})
     longest = replace(LONG, n=128, allowed_token_ids=list(range(5, 250)))  # transformers would refuse an image's id
 
     with cluster.counting("generation") as grew:
@@ -118,3 +125,22 @@ def test_a_kept_reply_has_its_images_encoded_by_the_new_tower(cluster, folder, t
     reply = cluster.client.chat(CHAT, temperature=0, max_tokens=12)
     assert reply.outputs[0].token_ids == new.greedy(new.inputs(CHAT), 12)
     cluster.admin.update_weights(folder, "0")
+
+
+def test_a_tower_from_disk_has_a_fresh_starts_bits_and_outlasts_an_update_of_text(cluster, folder, new_folder):
+    def reply_of(serving):
+        return choices_of(serving.client.stream_chat(CHAT, SHORT))
+
+    with served(new_folder, *FLAGS, "--context", 0) as fresh:
+        expected = reply_of(fresh)
+    before = reply_of(cluster)
+    cluster.admin.update_weights(str(new_folder), "from disk")
+    assert before != reply_of(cluster) == expected
+
+    tensors = load_file(f"{folder}/model.safetensors")
+    cluster.admin.update_weights({name: each for name, each in tensors.items() if "visual" not in name}, "of text")
+    cluster.admin.sleep()
+    cluster.admin.wake()  # the workers read all their weights again, the tower's from the earlier update
+    assert reply_of(cluster) == expected
+    cluster.admin.update_weights(folder, "as at first")
+    assert reply_of(cluster) == before

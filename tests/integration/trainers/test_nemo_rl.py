@@ -56,6 +56,29 @@ def test_a_patched_policy_scores_and_trains_with_the_samplers_logprobs(train, nu
         assert first["reference_gap"] == 0 < second["reference_gap"]  # so the first step has changed the weights
 
 
+GENERATING = """
+import sys, torch
+from nemo_rl.distributed.batched_data_dict import BatchedDataDict
+from baton.trainers.nemo_rl import BatonGeneration
+
+config = dict.fromkeys(["top_p", "top_k", "stop_strings", "stop_token_ids"])
+config |= {"baton_cfg": {"address": sys.argv[1]}, "max_new_tokens": 1, "_pad_token_id": 0}
+generation = BatonGeneration(config)
+prompts = {"input_ids": torch.tensor([[5, 6], [7, 8]]), "input_lengths": torch.tensor([2, 2])}
+for images in ([[], []], [[], ["a picture"]]):
+    batch = BatchedDataDict(**prompts, vllm_images=images)
+    print(generation.generate(batch, greedy=True)["generation_lengths"].tolist())
+"""
+
+
+def test_a_batch_is_refused_only_if_one_of_its_prompts_has_an_image(cluster):
+    command = [sys.executable, "-c", GENERATING, cluster.grpc_address]
+    environment = os.environ | {"PYTHONPATH": PATH, "RAY_ENABLE_AUTO_CONNECT": "0", "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert done.stdout == "[1, 1]\n", done.stderr
+    assert "do not support images, audio or video, as in vllm_images" in done.stderr
+
+
 def test_a_plain_policy_has_a_gap(train):
     (report,) = train(1, is_patched=False)
     print("gaps:", *(step["loss_gap"] for step in report["steps"]))
