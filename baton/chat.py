@@ -99,8 +99,10 @@ def join_parts(parts: Iterable[str | Image]) -> Content:
     return content if any(isinstance(part, Image) for part in content) else "".join(map(str, content))
 
 
-def stand_in(what: str) -> str:
-    return f"[{what} was left out here, because the model reads only text.]"
+def stand_in_line(what: str, takes_images: bool) -> str:
+    """Return the line that a model reads in the place of something that it cannot be given."""
+    reason = "it cannot be shown to the model" if takes_images else "the model reads only text"
+    return f"[{what} was left out here, because {reason}.]"
 
 
 def with_stand_ins(content: Content, line_for: Callable[[Image], str | None]) -> Content:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, aclosing, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,8 @@ from baton.outputs import ModelInfo, Piece, RequestOutput, as_unstreamed, collec
 from baton.params import FIELD_NAMES, Prompt, SamplingParams
 from baton.requests.builder import LOGITS_CHUNK_SIZE
 from baton.transport import rpc, wire
-from baton.transport.local_images import read_local_images
+from baton.transport.images.large_requests import MAX_WHOLE_BYTES, open_large_request
+from baton.transport.images.local import has_local_images, read_local_images
 from baton.transport.resuming import Resumer, Routers, WireRequest
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import BatchStub, InferenceStub
@@ -26,6 +28,9 @@ API_KEY_VARIABLE = "BATON_API_KEY"
 
 Messages = Sequence[Mapping[str, Any]] | Chat
 Received = tuple[str, list[Piece]]  # one message: its request's id, and its pieces
+
+# It has one thread, because many chats may share a Pillow image, which is not safe to save from two threads.
+_IMAGE_READER = ThreadPoolExecutor(1, "image-reader")
 
 
 def generate_request(prompt: Prompt, params: SamplingParams) -> pb.GenerateRequest:
@@ -57,6 +62,15 @@ def _chat(messages: Messages, params: SamplingParams | None, fields: dict[str, A
         messages = Chat.parse({"messages": read_local_images(messages)} | options)
     model = fields.pop("model", None)
     return _for_model(wire.chat_to_wire(messages, _settings(params, fields, whole)), model)
+
+
+async def _chat_off_the_loop(
+    messages: Messages, params: SamplingParams | None, fields: dict[str, Any], whole: bool
+) -> WireRequest:
+    """As `_chat`, but a thread reads the files and writes the PNGs, if there are any."""
+    if not has_local_images(messages):
+        return _chat(messages, params, fields, whole)
+    return await asyncio.get_running_loop().run_in_executor(_IMAGE_READER, _chat, messages, params, fields, whole)
 
 
 def _for_model(request: WireRequest, model: Any) -> WireRequest:
@@ -110,7 +124,12 @@ class _Connected:
     def _open(self, resumer: Resumer) -> Any:
         index, request = resumer.next_call()
         stub = self._stubs[index]
-        return rpc.open_call((stub.ChatStream if isinstance(request, pb.ChatRequest) else stub.GenerateStream)(request))
+        if not isinstance(request, pb.ChatRequest):
+            return rpc.open_call(stub.GenerateStream(request))
+        has_images = any(message.parts for message in request.messages)
+        if has_images and len(data := request.SerializeToString()) > MAX_WHOLE_BYTES:
+            return open_large_request(stub.ChatStreamInPieces, data, self._aio)
+        return rpc.open_call(stub.ChatStream(request))
 
     @contextmanager
     def _passing_over(self, index: int, is_last: bool) -> Iterator[None]:
@@ -208,11 +227,14 @@ class AsyncClient(_Connected):
         return self._news(_generation(prompt, params, fields, whole=False))
 
     async def chat(self, messages: Messages, params: SamplingParams | None = None, **fields: Any) -> RequestOutput:
-        return _whole([each async for each in self._call(_chat(messages, params, fields, whole=True), whole=True)])
+        request = await _chat_off_the_loop(messages, params, fields, whole=True)
+        return _whole([each async for each in self._call(request, whole=True)])
 
     def stream_chat(
         self, messages: Messages, params: SamplingParams | None = None, **fields: Any
     ) -> AsyncGenerator[RequestOutput, None]:
+        if has_local_images(messages):
+            return self._news_with_images(messages, params, fields)
         return self._news(_chat(messages, params, fields, whole=False))
 
     async def model_info(self) -> ModelInfo:
@@ -224,9 +246,8 @@ class AsyncClient(_Connected):
 
     async def answer_row(self, url: str, body: bytes) -> tuple[int, bytes]:
         """The HTTP status and body for a row of a batch file."""
-        row = pb.BatchRow(url=url, body=body)
         for index, trying in self._in_turn():
-            with trying, rpc.open_call(BatchStub(self._channels[index]).Answer(row)) as call:
+            with trying, self._open_row(index, url, body) as call:
                 parts = [part async for part in call]
                 break
         return parts[0].status_code, b"".join(part.body for part in parts)
@@ -240,6 +261,20 @@ class AsyncClient(_Connected):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    def _open_row(self, index: int, url: str, body: bytes) -> AbstractContextManager[Any]:
+        stub = BatchStub(self._channels[index])
+        if len(body) > MAX_WHOLE_BYTES:
+            return open_large_request(stub.AnswerInPieces, body, is_async=True, url=url)
+        return rpc.open_call(stub.Answer(pb.BatchRow(url=url, body=body)))
+
+    async def _news_with_images(
+        self, messages: Messages, params: SamplingParams | None, fields: dict[str, Any]
+    ) -> AsyncGenerator[RequestOutput, None]:
+        request = await _chat_off_the_loop(messages, params, fields, whole=False)
+        async with aclosing(self._news(request)) as stream:
+            async for news in stream:
+                yield news
 
     async def _news(self, request: WireRequest) -> AsyncGenerator[RequestOutput, None]:
         async with aclosing(self._call(request, whole=False)) as messages:

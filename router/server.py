@@ -9,7 +9,6 @@ from typing import Any
 
 import uvicorn
 
-from baton.checks import max_body_bytes
 from baton.config import AccessConfig, RouterConfig
 from baton.errors import BatonError
 from baton.router.access import Gatekeeper
@@ -54,10 +53,7 @@ async def serving(
             raise
 
     with rpc.listen(config.host, config.port, _BACKLOG, shares_ports) as listener:
-        max_bytes = max_body_bytes(router.intake.info.takes_images)
-        grpc_server, address = rpc.bind_server(
-            config.host, config.grpc_port, check_grpc, certificate, shares_ports, max_bytes=max_bytes
-        )
+        grpc_server, address = rpc.bind_server(config.host, config.grpc_port, check_grpc, certificate, shares_ports)
         reporting = services.add_services(grpc_server, router, admin)
         add_BatchServicer_to_server(BatchService(router), grpc_server)
         await grpc_server.start()

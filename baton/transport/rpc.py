@@ -168,17 +168,11 @@ def _bind(
 
 
 def bind_server(
-    host: str,
-    port: int,
-    guard: Guard | None = None,
-    certificate: Certificate | None = None,
-    shared: bool = False,
-    *,
-    max_bytes: int = MAX_BODY_BYTES,
+    host: str, port: int, guard: Guard | None = None, certificate: Certificate | None = None, shared: bool = False
 ) -> tuple[grpc.aio.Server, str]:
     """A server that has yet to be started, and its address. Port 0 picks a free one."""
     tls = certificate and grpc.ssl_server_credentials([(certificate.key, certificate.chain)])
-    return _bind(host, port, guard, tls, max_bytes, shared)
+    return _bind(host, port, guard, tls, MAX_BODY_BYTES, shared)
 
 
 def bind_member_server(host: str, port: int, trust: Trust) -> tuple[grpc.aio.Server, str]:

@@ -34,7 +34,7 @@ from baton.requests.markup import NO_MARKUP, Markup
 from baton.requests.replies.forms import CALL_FORMS, THOUGHT_FORMS, Thinking
 from baton.requests.replies.parser import ReplyFormat
 from baton.requests.thoughts import ThoughtLimit
-from baton.transport.parts import message_to_wire, with_parts_as_content
+from baton.transport.images.parts import message_to_wire, with_parts_as_content
 from baton.transport.tensors import FRAME_BYTES, TensorReader, new_floats, to_frames
 from baton.v1 import inference_pb2 as pb
 from baton.v1 import kv_pb2, workers_pb2

@@ -37,6 +37,14 @@ FINISH_REASON_STOP_WORDS: FinishReason
 FINISH_REASON_ABORT: FinishReason
 FINISH_REASON_TOOL_CALLS: FinishReason
 
+class RequestPiece(_message.Message):
+    __slots__ = ("data", "url")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    URL_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    url: str
+    def __init__(self, data: _Optional[bytes] = ..., url: _Optional[str] = ...) -> None: ...
+
 class BatchRow(_message.Message):
     __slots__ = ("url", "body")
     URL_FIELD_NUMBER: _ClassVar[int]

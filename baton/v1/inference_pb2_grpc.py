@@ -34,6 +34,11 @@ class InferenceStub(object):
                 request_serializer=baton_dot_v1_dot_inference__pb2.ChatRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 )
+        self.ChatStreamInPieces = channel.stream_stream(
+                '/baton.v1.Inference/ChatStreamInPieces',
+                request_serializer=baton_dot_v1_dot_inference__pb2.RequestPiece.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+                )
         self.GetModelInfo = channel.unary_unary(
                 '/baton.v1.Inference/GetModelInfo',
                 request_serializer=baton_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -71,6 +76,13 @@ class InferenceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ChatStreamInPieces(self, request_iterator, context):
+        """As ChatStream, for a ChatRequest that its images make large. One message may have 32 MiB at most.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModelInfo(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -98,6 +110,11 @@ def add_InferenceServicer_to_server(servicer, server):
             'ChatStream': grpc.unary_stream_rpc_method_handler(
                     servicer.ChatStream,
                     request_deserializer=baton_dot_v1_dot_inference__pb2.ChatRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'ChatStreamInPieces': grpc.stream_stream_rpc_method_handler(
+                    servicer.ChatStreamInPieces,
+                    request_deserializer=baton_dot_v1_dot_inference__pb2.RequestPiece.FromString,
                     response_serializer=baton_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
@@ -184,6 +201,23 @@ class Inference(object):
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
     @staticmethod
+    def ChatStreamInPieces(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/baton.v1.Inference/ChatStreamInPieces',
+            baton_dot_v1_dot_inference__pb2.RequestPiece.SerializeToString,
+            baton_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
     def GetModelInfo(request,
             target,
             options=(),
@@ -216,6 +250,11 @@ class BatchStub(object):
                 request_serializer=baton_dot_v1_dot_inference__pb2.BatchRow.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_inference__pb2.BatchReply.FromString,
                 )
+        self.AnswerInPieces = channel.stream_stream(
+                '/baton.v1.Batch/AnswerInPieces',
+                request_serializer=baton_dot_v1_dot_inference__pb2.RequestPiece.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_inference__pb2.BatchReply.FromString,
+                )
 
 
 class BatchServicer(object):
@@ -229,12 +268,24 @@ class BatchServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AnswerInPieces(self, request_iterator, context):
+        """As Answer, for a large row.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BatchServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Answer': grpc.unary_stream_rpc_method_handler(
                     servicer.Answer,
                     request_deserializer=baton_dot_v1_dot_inference__pb2.BatchRow.FromString,
+                    response_serializer=baton_dot_v1_dot_inference__pb2.BatchReply.SerializeToString,
+            ),
+            'AnswerInPieces': grpc.stream_stream_rpc_method_handler(
+                    servicer.AnswerInPieces,
+                    request_deserializer=baton_dot_v1_dot_inference__pb2.RequestPiece.FromString,
                     response_serializer=baton_dot_v1_dot_inference__pb2.BatchReply.SerializeToString,
             ),
     }
@@ -261,6 +312,23 @@ class Batch(object):
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/baton.v1.Batch/Answer',
             baton_dot_v1_dot_inference__pb2.BatchRow.SerializeToString,
+            baton_dot_v1_dot_inference__pb2.BatchReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def AnswerInPieces(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/baton.v1.Batch/AnswerInPieces',
+            baton_dot_v1_dot_inference__pb2.RequestPiece.SerializeToString,
             baton_dot_v1_dot_inference__pb2.BatchReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -19,7 +19,7 @@ from baton.concurrency import DEFAULT_CONCURRENCY
 from baton.deploy.cli.reporting import one_line_errors
 from baton.errors import BatonError, InvalidRequestError, UnavailableError
 from baton.params import FIELD_NAMES, SamplingParams
-from baton.transport.local_images import read_image
+from baton.transport.images.local import read_image
 
 Address = Annotated[str, Option(help="The server's gRPC address; grpcs://HOST:PORT for TLS.")]
 ApiKey = Annotated[str | None, Option(help=f"By default, {API_KEY_VARIABLE}.")]

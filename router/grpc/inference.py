@@ -1,22 +1,24 @@
 """The gRPC front door's `Inference` service: it builds a call's request, runs it and sends back its pieces."""
 
 import hashlib
-from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
 
 from baton.chat import Chat
-from baton.checks import MAX_BODY_BYTES
 from baton.concurrency import run_sized
 from baton.errors import BatonError, InvalidRequestError
 from baton.outputs import ChoiceDelta, Piece, as_text_delta, estimate_size, join_deltas
 from baton.params import SamplingParams
 from baton.requests.builder import Request
 from baton.router.chat.reader import MessageReader
+from baton.router.grpc.large_requests import LargeRequest
 from baton.router.grpc.parsing import load
+from baton.router.intake.bodies import Count
 from baton.router.reply import Reply
 from baton.router.service import Router, call_id_of
 from baton.transport import rpc, wire
@@ -38,7 +40,8 @@ class _Unparsed(NamedTuple):
             source: str | list[int] | Chat = wire.chat_from_wire(message)
         else:
             source = wire.to_list(message.token_ids.ids) if message.HasField("token_ids") else message.text
-        resumed = message.resume if message.HasField("resume") else None
+        # A part of the message would keep all of it in memory, with its images, until the reply ends.
+        resumed = deepcopy(message.resume) if message.HasField("resume") else None
         if resumed:
             message.params.seed = resumed.seed
         params = wire.params_from_wire(message.params)
@@ -114,12 +117,11 @@ def _images_digest(request: Request) -> bytes:
     return hashlib.sha256(b"".join(span.digest for span in spans)).digest() if spans else b""
 
 
-@contextmanager
-def counting_if_huge(router: Router, num_bytes: int) -> Iterator[None]:
-    """Count a message that only its images let in as unread, because gRPC keeps it in memory until its call ends."""
-    with router.intake.unread.counting() as count:
-        count(num_bytes if num_bytes > MAX_BODY_BYTES else 0)
-        yield
+async def _received(message: _Unparsed | LargeRequest, count: Count) -> _Unparsed:
+    if isinstance(message, LargeRequest):
+        return _Unparsed(pb.ChatRequest, await message.read(count))
+    count(len(message.data))
+    return message
 
 
 def _header(context: rpc.Context, name: str) -> str:
@@ -145,6 +147,9 @@ class InferenceService:
             "GenerateStream": stream(self.GenerateStream, prompt, write),
             "Chat": unary(self.Generate, chat, write),
             "ChatStream": stream(self.GenerateStream, chat, write),
+            "ChatStreamInPieces": grpc.stream_stream_rpc_method_handler(
+                self.ChatStreamInPieces, pb.RequestPiece.FromString, write
+            ),
             "GetModelInfo": unary(self.GetModelInfo, response_serializer=pb.ModelInfo.SerializeToString),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, calls)])
@@ -164,6 +169,13 @@ class InferenceService:
 
     @rpc.handler
     async def GenerateStream(self, message: _Unparsed, context: rpc.Context) -> None:
+        await self._stream(message, context)
+
+    @rpc.handler
+    async def ChatStreamInPieces(self, pieces: object, context: rpc.Context) -> None:
+        await self._stream(LargeRequest(context, self._router.intake.info.takes_images), context)
+
+    async def _stream(self, message: _Unparsed | LargeRequest, context: rpc.Context) -> None:
         sent_weights_id = None
         async with self._generating(message, context, streaming=True) as (built, reply):
             async for batch in reply:
@@ -194,22 +206,20 @@ class InferenceService:
 
     @asynccontextmanager
     async def _generating(
-        self, message: _Unparsed, context: rpc.Context, streaming: bool
+        self, message: _Unparsed | LargeRequest, context: rpc.Context, streaming: bool
     ) -> AsyncIterator[tuple[_Built, Reply]]:
         call_id = call_id_in(context)
         built = await self._build(message, call_id, streaming)
         timeout_s = context.time_remaining()
         traceparent = _header(context, "traceparent")
-        with counting_if_huge(self._router, len(message.data)):
-            async with self._router.generate([built.request], timeout_s, call_id, traceparent, built.resumed) as reply:
-                yield built, reply
+        async with self._router.generate([built.request], timeout_s, call_id, traceparent, built.resumed) as reply:
+            yield built, reply
 
-    async def _build(self, message: _Unparsed, call_id: str, streaming: bool) -> _Built:
+    async def _build(self, message: _Unparsed | LargeRequest, call_id: str, streaming: bool) -> _Built:
         info = self._router.intake.info
         try:
             with self._router.intake.unread.counting() as count:
-                count(len(message.data))
-                built = await self._read(message, streaming)
+                built = await self._read(await _received(message, count), streaming)
             logit_bytes = 4 * info.vocab_size * built.request.num_logit_rows(info.max_model_len)
             if not streaming and logit_bytes > _MAX_UNARY_LOGIT_BYTES:
                 raise InvalidRequestError("these logits may not fit one message: call GenerateStream or ChatStream")

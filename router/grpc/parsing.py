@@ -4,6 +4,7 @@ An empty chat message is 2 bytes on the wire and 150 in memory, so the fields of
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -26,27 +27,46 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 def load(kind: type[M], data: bytes) -> M:
     try:
+        if len(data) <= MAX_FIELDS:
+            check_brackets(data)
+            return kind.FromString(data)
         # Tools and their calls are JSON in its strings. An image is not, and one in 128 of its bytes is a bracket.
-        check_brackets(_without_images(kind, data) if len(data) > MAX_FIELDS else data)
-        return kind.FromString(data)
+        text, image_ends = _without_images(kind, data)
+        check_brackets(text)
+        return _merged(kind, data, image_ends)
     except DecodeError:
         raise InvalidRequestError(f"the message is not a {kind.DESCRIPTOR.full_name}") from None
 
 
-def _without_images(kind: type[M], data: bytes) -> bytes:
-    """Return the bytes around a message's images. Refuse a message with too many of those, or with too many fields."""
+def _without_images(kind: type[M], data: bytes) -> tuple[bytes, list[int]]:
+    """Return the bytes around a message's images, and the end of each outermost field that has images.
+
+    Refuse a message with too many of those bytes, or with too many fields.
+    """
     view = memoryview(data)
     parts = []
+    ends = []
     at = 0
+    outer_stop = 0
     for num_fields, (field, start, stop) in enumerate(_fields(kind.DESCRIPTOR, view, 0), 1):
         if num_fields > MAX_FIELDS:
             raise InvalidRequestError(f"the message has more than {MAX_FIELDS} fields")
+        outer_stop = max(outer_stop, stop)
         if field in _IMAGE_FIELDS:
             parts.append(view[at:start])
+            ends.append(outer_stop)
             at = stop
     parts.append(view[at:])
     check_text_bytes(sum(map(len, parts)))
-    return b"".join(parts) if at else data
+    return b"".join(parts) if at else data, ends
+
+
+def _merged(kind: type[M], data: bytes, cuts: list[int]) -> M:
+    """Parse a message in slices of whole fields. Protobuf keeps the GIL, so other threads run only between two."""
+    message = kind()
+    for start, stop in pairwise([0, *cuts, len(data)]):
+        message.MergeFromString(memoryview(data)[start:stop])
+    return message
 
 
 def _fields(descriptor: Any, data: memoryview, at: int) -> Iterator[tuple[Any, int, int]]:

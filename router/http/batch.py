@@ -2,7 +2,8 @@
 
 from baton import checks
 from baton.errors import BatonError, InvalidRequestError, OverloadedError, UnavailableError
-from baton.router.grpc.inference import call_id_in, counting_if_huge
+from baton.router.grpc.inference import call_id_in
+from baton.router.grpc.large_requests import LargeRequest
 from baton.router.http.replies import encode, error_body
 from baton.router.http.routes import DIALECTS
 from baton.router.http.sending import Renderer, whole_body
@@ -20,14 +21,20 @@ class BatchService:
 
     @rpc.handler
     async def Answer(self, row: pb.BatchRow, context: rpc.Context) -> None:
+        await self._answer(row, context)
+
+    @rpc.handler
+    async def AnswerInPieces(self, pieces: object, context: rpc.Context) -> None:
+        await self._answer(LargeRequest(context, self._router.intake.info.takes_images), context)
+
+    async def _answer(self, row: pb.BatchRow | LargeRequest, context: rpc.Context) -> None:
         call_id = call_id_in(context)
         try:
-            renderer, num_bytes = await self._prepare(row, call_id)
+            renderer = await self._prepare(row, call_id)
             if renderer.streams:
                 raise InvalidRequestError("a row cannot ask for a stream")
-            with counting_if_huge(self._router, num_bytes):
-                async with self._router.generate(renderer.requests, context.time_remaining(), call_id) as reply:
-                    parts = await whole_body(renderer, reply)
+            async with self._router.generate(renderer.requests, context.time_remaining(), call_id) as reply:
+                parts = await whole_body(renderer, reply)
         except (OverloadedError, UnavailableError):
             raise  # the call itself fails, so that the client tries the row again
         except BatonError as error:
@@ -37,14 +44,16 @@ class BatchService:
             for start in range(0, len(part), _MESSAGE_BYTES):
                 await context.write(pb.BatchReply(status_code=200, body=part[start : start + _MESSAGE_BYTES]))
 
-    async def _prepare(self, row: pb.BatchRow, call_id: str) -> tuple[Renderer, int]:
-        """Return the row's renderer, and the size of its body."""
+    async def _prepare(self, row: pb.BatchRow | LargeRequest, call_id: str) -> Renderer:
         intake = self._router.intake
-        body = row.body
         try:
             with intake.unread.counting() as count:
-                count(len(body))
-                return await DIALECTS[_check_url("url", row.url)].prepare(intake, body), len(body)
+                if isinstance(row, LargeRequest):
+                    body = await row.read(count)
+                else:
+                    body = row.body
+                    count(len(body))
+                return await DIALECTS[_check_url("url", row.url)].prepare(intake, body)
         except BatonError as error:
             self._router.refused(error, call_id)
             raise

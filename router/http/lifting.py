@@ -1,4 +1,4 @@
-"""Lifts the images out of a long JSON body, so that the parser reads only the text around them.
+"""Lifts the images out of a long JSON body in UTF-8, so that the parser reads only the text around them.
 
 An agent's history can have hundreds of megabytes of screenshots in base64. Python's parser would keep the GIL while it
 decoded all of them at once, and a single emoji in the body would make each of their characters take four bytes. Here
@@ -21,6 +21,7 @@ _BEFORE_IMAGE = re.compile(
 )
 _WINDOW_BYTES = 2**20  # one search reads so much, since it keeps the GIL too
 _BACKSLASH = ord("\\")
+_PLAIN_BYTES = bytes(set(range(ord(" "), 128)) - {_BACKSLASH})  # in a JSON string, each of these stands for itself
 
 
 class LiftedImages:
@@ -67,6 +68,8 @@ def _places_of_images(body: bytes) -> Iterator[tuple[int, int]]:
 
 
 def _decode(body: bytes, start: int, stop: int) -> str:
-    if body.find(b"\\", start, stop) < 0:
-        return str(memoryview(body)[start:stop], "utf-8")
-    return str(json.loads(body[start - 1 : stop + 1]))  # some writers of JSON escape "/" or "+"
+    """Return the string that the parser would give, which also refuses a raw line break and reads an escaped "/"."""
+    windows = (body[at : min(at + _WINDOW_BYTES, stop)] for at in range(start, stop, _WINDOW_BYTES))
+    if any(window.translate(None, _PLAIN_BYTES) for window in windows):
+        return str(json.loads(body[start - 1 : stop + 1]))
+    return str(memoryview(body)[start:stop], "ascii")

@@ -19,26 +19,18 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from baton.checks import MAX_BODY_BYTES, check_brackets
+from baton.checks import MAX_BODY_BYTES, check_brackets, check_text_bytes
 from baton.concurrency import run_sized
-from baton.errors import (
-    AuthenticationError,
-    BatonError,
-    DeadlineError,
-    EncodingError,
-    ForbiddenError,
-    InvalidRequestError,
-)
+from baton.errors import AuthenticationError, BatonError, EncodingError, ForbiddenError, InvalidRequestError
 from baton.router.access import Gatekeeper, Level, is_loopback
 from baton.router.http.lifting import LiftedImages
 from baton.router.http.replies import ANTHROPIC_PATH, error_response
+from baton.router.intake import bodies
 from baton.router.service import Router, call_id_of
 
 T = TypeVar("T")
 
 # docs/api.md lists these limits.
-PATIENCE_S = 20.0  # how long the router waits for the headers, and for each next part of a body
-MIN_BYTES_PER_S = 2**14  # a body may fall `PATIENCE_S` behind this rate, and earns no credit for being ahead of it
 MAX_HEADER_BYTES = 2**20
 MAX_STRINGS = 2**20  # the parser keeps the GIL through a run of strings, so no stream moves meanwhile
 
@@ -50,7 +42,6 @@ _YIELDING_HOOKS: dict[str, Any] = {
     "parse_float": lambda digits: float(digits),
     "object_hook": lambda value: value,
 }
-_HUGE_BODY_BYTES = 2**22  # even one pass over a larger body takes milliseconds, and few are so large without images
 
 
 class ImpatientProtocol(HttpToolsProtocol):
@@ -92,7 +83,7 @@ class ImpatientProtocol(HttpToolsProtocol):
             self._set_deadline()
 
     def _set_deadline(self) -> None:
-        self._deadline = self.loop.call_later(PATIENCE_S, self.transport.close)
+        self._deadline = self.loop.call_later(bodies.PATIENCE_S, self.transport.close)
 
     def _clear_deadline(self) -> None:
         if self._deadline:
@@ -213,37 +204,18 @@ def _is_local_page(origin: str, headers: dict[str, str]) -> bool:
     return is_loopback(parts.hostname or "") or parts.netloc in {headers.get("host"), headers.get("x-forwarded-host")}
 
 
-async def read_body(request: Request, count: Callable[[int], None], max_bytes: int = MAX_BODY_BYTES) -> bytes:
-    """Return the whole body. `count` is called with the size of each part that arrives, and may raise to refuse it."""
+async def read_body(request: Request, count: bodies.Count, max_bytes: int = MAX_BODY_BYTES) -> bytes:
     encoding = request.headers.get("content-encoding", "")
     if encoding.strip().lower() not in ("", "identity"):
         raise EncodingError(f"Content-Encoding {encoding!a:.100} is not supported: send the body uncompressed")
-    parts = []
-    size = 0
-    loop = asyncio.get_running_loop()
-    started_at = loop.time()
-    on_time_until = started_at
-    try:
-        async with asyncio.timeout(PATIENCE_S) as deadline:
-            while True:
-                message = await request.receive()
-                if message["type"] == "http.disconnect":
-                    raise InvalidRequestError("the body was cut off")
-                part = message.get("body", b"")
-                size += len(part)
-                if size > max_bytes:
-                    raise InvalidRequestError(f"the body is larger than {max_bytes >> 20} MiB")
-                count(len(part))
-                parts.append(part)
-                if not message.get("more_body"):
-                    break
-                on_time_until = min(loop.time(), on_time_until + len(part) / MIN_BYTES_PER_S)
-                deadline.reschedule(on_time_until + PATIENCE_S)
-        return await run_sized(size, b"".join, parts) if size > _HUGE_BODY_BYTES else b"".join(parts)
-    except TimeoutError:
-        raise DeadlineError(f"the body came too slowly: {size} bytes in {loop.time() - started_at:.0f} s") from None
-    finally:
-        parts.clear()  # otherwise an error's traceback would keep them in memory
+
+    async def next_part() -> tuple[bytes, bool]:
+        message = await request.receive()
+        if message["type"] == "http.disconnect":
+            raise InvalidRequestError("the body was cut off")
+        return message.get("body", b""), message.get("more_body", False)
+
+    return await bodies.collect_body(next_part, count, max_bytes)
 
 
 async def parse_body(body: bytes, parse: Callable[[Any], T]) -> T:
@@ -253,7 +225,7 @@ async def parse_body(body: bytes, parse: Callable[[Any], T]) -> T:
 
 def load_json(body: bytes) -> Any:
     try:
-        if len(body) > _HUGE_BODY_BYTES:
+        if len(body) > bodies.HUGE_BODY_BYTES and json.detect_encoding(body).startswith("utf-8"):
             images = LiftedImages(body)
             return _load_text(images.rest, _YIELDING_HOOKS | {"object_hook": images.put_back})
         return _load_text(body, _YIELDING_HOOKS if len(body) > _LONG_BODY_BYTES else {})
@@ -264,6 +236,7 @@ def load_json(body: bytes) -> Any:
 
 
 def _load_text(body: bytes, hooks: dict[str, Any]) -> Any:
+    check_text_bytes(len(body))
     check_brackets(body)
     if len(body) > MAX_STRINGS:
         num_quotes = body.count(b'"') - body.count(b'\\"')

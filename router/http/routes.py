@@ -15,6 +15,7 @@ from baton.concurrency import run_sized
 from baton.errors import InvalidRequestError
 from baton.requests.builder import MAX_TOKENIZED
 from baton.router.http.dialects import chat_completions, completions, custom_chat
+from baton.router.http.dialects.content import parse_for_model
 from baton.router.http.dialects.logprobs import token_name
 from baton.router.http.dialects.messages import request as messages
 from baton.router.http.dialects.messages.reply import MessageRenderer
@@ -100,7 +101,7 @@ async def _detokenize(intake: Intake, body: bytes) -> Json:
 
 
 async def _count_tokens(intake: Intake, body: bytes) -> Json:
-    translated = await parse_body(body, messages.parse)
+    translated = await parse_body(body, partial(parse_for_model, messages.parse, intake.info.takes_images))
     model = translated.given.get("model")
     token_ids = await intake.tokenize(translated.chat, translated.params.add_special_tokens, len(body), model)
     return {"input_tokens": len(token_ids)}

@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from baton.chat import Chat, Image, stand_in, with_stand_ins
+from baton.chat import Chat, Image, stand_in_line, with_stand_ins
 from baton.checks import FieldError
 from baton.concurrency import run_sized
 from baton.errors import BatonError, OverloadedError
@@ -232,7 +232,7 @@ class ImageReader:
 def without_images(chat: Chat, why: str | None) -> Chat:
     """Return the chat for a model that takes no images, or refuse it."""
     if chat.stands_in_for_images:
-        return _with_lines(chat, lambda _: stand_in("An image"))
+        return _with_lines(chat, lambda _: stand_in_line("An image", takes_images=False))
     because = f", because {why}" if why else ""
     raise _refusal(chat.images[0], f"is an image, but the model takes no images{because}: send text")
 

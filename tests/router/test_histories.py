@@ -1,6 +1,5 @@
 """Whatever an agent has in its history becomes a chat."""
 
-import base64
 import json
 import random
 import sys
@@ -24,6 +23,7 @@ from baton.router.http.dialects.custom_tools import InputStream, input_of
 from baton.router.http.dialects.messages import request as messages
 from baton.router.http.dialects.responses import request as responses
 from baton.router.http.routes import parse_tokenize
+from tests.support.image_chats import data_url
 
 ASK = {"role": "user", "content": "Go on."}
 PIXELS = "iVBORw0KGgo"
@@ -194,10 +194,6 @@ def test_chat_takes_what_the_openai_package_resends():
     assert (chat.messages[0]["content"], calls(chat.messages[0])) == ("No.", [("run", {"input": "ls"})])
 
 
-def data_url(media_type, data):
-    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
-
-
 LEFT_OUT = "was left out here, because the model reads only text.]"
 PARTS = [
     ({"type": "tool_reference", "tool_name": "Grep"}, "[The tool Grep is available.]"),
@@ -205,8 +201,8 @@ PARTS = [
     ({"type": "document", "source": {"type": "content", "content": [RAIN, IMAGE]}}, f"rain\n{IMAGE_LINE}"),
     ({"type": "document", "source": {"type": "base64", "data": PIXELS}}, f"[A document {LEFT_OUT}"),
     ({"type": "search_result", "title": "Sky", "source": "sky.test", "content": [RAIN]}, "Sky\nsky.test\nrain"),
-    ({"type": "input_file", "filename": "a.txt", "file_data": data_url("text/plain", "é".encode())}, "a.txt\né"),
-    ({"type": "input_file", "filename": "a", "file_data": data_url("text/plain", b"\xff")}, f"[The file a {LEFT_OUT}"),
+    ({"type": "input_file", "filename": "a.txt", "file_data": data_url("é".encode(), "text/plain")}, "a.txt\né"),
+    ({"type": "input_file", "filename": "a", "file_data": data_url(b"\xff", "text/plain")}, f"[The file a {LEFT_OUT}"),
     ({"type": "input_file", "file_id": "file-1"}, f"[A file {LEFT_OUT}"),
     ({"type": "input_audio", "audio_url": "a"}, f"[Audio {LEFT_OUT}"),
     ({"type": "hologram"}, f"[Content of the type hologram {LEFT_OUT}"),

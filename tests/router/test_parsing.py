@@ -1,6 +1,8 @@
 import base64
+import codecs
 import json
 import random
+import re
 import sys
 import threading
 from functools import partial
@@ -11,6 +13,7 @@ from baton import InvalidRequestError, checks
 from baton.router.grpc import parsing as grpc_parsing
 from baton.router.http import lifting, receiving
 from baton.router.http.dialects import chat_completions
+from baton.router.intake import bodies
 from baton.v1 import inference_pb2 as pb
 
 
@@ -100,7 +103,7 @@ def history_with_images(rng):
 
 @pytest.mark.parametrize("escapes", [{}, {"/": "\\/"}, {"+": "\\u002B"}], ids=["plain", "php", "dotnet"])
 def test_a_body_means_the_same_with_its_images_lifted_out(monkeypatch, escapes):
-    monkeypatch.setattr(receiving, "_HUGE_BODY_BYTES", 0)
+    monkeypatch.setattr(bodies, "HUGE_BODY_BYTES", 0)
     rng = random.Random(0)
     for _ in range(50):
         monkeypatch.setattr(lifting, "_WINDOW_BYTES", rng.randrange(1, 5000))
@@ -111,6 +114,25 @@ def test_a_body_means_the_same_with_its_images_lifted_out(monkeypatch, escapes):
         assert len(lifting.LiftedImages(body).rest) < len(body) - num_image_bytes + 200
         with pytest.raises(InvalidRequestError, match="not JSON"):
             receiving.load_json(body[: rng.randrange(len(body))])
+
+
+def test_a_body_with_images_is_refused_or_read_exactly_as_by_pythons_parser(monkeypatch):
+    def outcome(load, body):
+        try:
+            return load(body)
+        except (ValueError, InvalidRequestError):
+            return "refused"
+
+    monkeypatch.setattr(bodies, "HUGE_BODY_BYTES", 0)
+    image = b'"url":"data:' + b"A" * 2000 + b'"'
+    body = b'{%s, "a": [{"data": "%s", "data": "%s"}]}' % (image, b"B" * 1100, b"C" * 1100)
+    inserted = b"\n", b"\0", b"\x7f", b"\xff", b"\xed\xa0\x80", "é".encode(), b'"', b"\\", b"\\\\", b'\\"', b"\\ud800"
+    places = [match.start() + offset for match in re.finditer(b'"', body) for offset in (0, 1, 1050)]
+    changed = [body[:at] + each + body[at:] for at in places for each in inserted]
+    # In UTF-16, the bytes of a text in Chinese can look like an image.
+    lookalike = json.dumps(image.replace(b":A", b":AA").decode("utf-16-le"), ensure_ascii=False)
+    for each in (*changed, codecs.BOM_UTF8 + body, body.decode().encode("utf-32"), lookalike.encode("utf-16")):
+        assert outcome(receiving.load_json, each) == outcome(json.loads, each)
 
 
 def test_only_images_may_exceed_the_limit_on_a_body(monkeypatch):

@@ -19,8 +19,8 @@ def file_of(picture, form="PNG", **options):
     return buffer.getvalue()
 
 
-def data_url(file):
-    return f"data:image/png;base64,{base64.b64encode(file).decode()}"
+def data_url(file, media_type="image/png"):
+    return f"data:{media_type};base64,{base64.b64encode(file).decode()}"
 
 
 def part_of(source):

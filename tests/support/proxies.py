@@ -17,14 +17,14 @@ def _carry(source, target, limit):
 
 
 @contextmanager
-def breaking(address, num_bytes):
-    """Yields an address that leads to this one for one connection, and for that much of its answers."""
+def breaking(address, num_bytes, num_asked_bytes=2**40):
+    """Yields an address that leads to this one for one connection, and for that much of each direction."""
     host, _, port = address.rpartition(":")
 
     def serve():
         with suppress(OSError), listener.accept()[0] as client, socket.create_connection((host, int(port))) as router:
             listener.close()
-            asking = threading.Thread(target=_carry, args=(client, router, 2**40), daemon=True)
+            asking = threading.Thread(target=_carry, args=(client, router, num_asked_bytes), daemon=True)
             asking.start()
             _carry(router, client, num_bytes)
             asking.join()

@@ -2,21 +2,24 @@
 
 An agent sends its whole history with every turn, so one refused part would end its conversation for good. Therefore a
 part that has text gives that text, and a line of text stands in for any other part but an image. No image is refused
-here either, because only the router's `Intake` knows whether the model takes any.
+here either, because the router's `Intake` decides which images the model sees.
 """
 
 import base64
 import binascii
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from baton import checks
-from baton.chat import MAX_PARTS, Content, Image, join_parts, stand_in, with_stand_ins
+from baton.chat import MAX_PARTS, Content, Image, join_parts, stand_in_line, with_stand_ins
 from baton.checks import Check, allowing, many, string_or
 from baton.requests.replies.forms import as_json
 from baton.router.http.dialects.requests import any_text, label, open_record
 from baton.router.http.replies import Json
+
+T = TypeVar("T")
 
 IMAGE_TYPES = ("image", "input_image", "image_url", "computer_screenshot")
 _MEDIA = {
@@ -31,6 +34,22 @@ _DATA_URL = re.compile(r"data:[\w.+/;=-]{0,200};base64,")
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _OPAQUE_KEYS = ("encrypted_", "signature", "fingerprint", "cache_control", "prompt_cache_", "internal_")
 _MAX_DEPTH = 16  # `spell` shows so many levels; the hosted tools' deepest result has 6
+
+# All requests share the checks below, and a check gets only a name and a value. So this reaches them by the context.
+_takes_images = ContextVar("takes_images", default=False)
+
+
+def parse_for_model(parse: Callable[[Any], T], takes_images: bool, content: Any) -> T:
+    """Parse a request so that its stand-in lines give a reason that is true of the model."""
+    token = _takes_images.set(takes_images)
+    try:
+        return parse(content)
+    finally:
+        _takes_images.reset(token)
+
+
+def stand_in(what: str) -> str:
+    return stand_in_line(what, _takes_images.get())
 
 
 def read_image(name: str, part: Json) -> Image:

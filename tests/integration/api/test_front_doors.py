@@ -278,5 +278,6 @@ def test_grpc_has_standard_health_and_reflection(split):
         "GenerateStream",
         "Chat",
         "ChatStream",
+        "ChatStreamInPieces",
         "GetModelInfo",
     ]

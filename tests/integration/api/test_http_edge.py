@@ -8,8 +8,7 @@ import pytest
 
 from baton import InvalidRequestError, StartupError
 from baton.config import AccessConfig
-from baton.router.http import receiving
-from baton.router.intake import intake
+from baton.router.intake import bodies, intake
 from tests.support.clusters import ADMIN_KEY, in_process, wait_for
 
 URL = "/v1/completions"
@@ -138,7 +137,7 @@ def test_bodies_count_as_they_arrive(cluster, monkeypatch, path):
     ids=["nothing", "half a header", "an endless header", "half a body", "half a second request"],
 )
 def test_a_client_that_stops_sending_is_cut_off(cluster, monkeypatch, sent, answer):
-    monkeypatch.setattr(receiving, "PATIENCE_S", 600 if len(sent) > MIB else 0.3)
+    monkeypatch.setattr(bodies, "PATIENCE_S", 600 if len(sent) > MIB else 0.3)
     received = b""
     with connect(cluster, sent) as link, suppress(ConnectionResetError):
         while part := link.recv(4096):

@@ -4,7 +4,10 @@ import base64
 import io
 import json
 import random
+import threading
 from dataclasses import dataclass
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import anthropic
 import grpc
@@ -14,13 +17,17 @@ import pytest
 from typer.testing import CliRunner
 
 from baton import LLM, AsyncClient, InvalidRequestError, OverloadedError
+from baton.concurrency import until
 from baton.deploy.cli.app import app
+from baton.errors import AuthenticationError
+from baton.router.access import Gatekeeper
 from baton.router.flight import Flight
 from baton.transport import rpc
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceStub
 from tests.support.chats import chat, chatting, post_chat
 from tests.support.clusters import run
+from tests.support.image_chats import data_url, file_of
 from tests.support.models import END_ID
 from tests.support.proxies import breaking, in_order
 from tests.support.vision import REAL_VISION_MODEL, VisionReference, draw_circle, draw_picture, save_vision_model
@@ -34,7 +41,8 @@ MIB = 2**20
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     folder = save_vision_model(tmp_path_factory.mktemp("vision"), "smolvlm")
-    with chatting(folder, compute_dtype="float32", kv_dtype="float32") as running:
+    intake = {"allowed_media_domains": ["127.0.0.1"]}
+    with chatting(folder, intake=intake, compute_dtype="float32", kv_dtype="float32") as running:
         yield running
 
 
@@ -59,23 +67,13 @@ def cases(cluster):
         if END_ID in token_ids:  # it is the tokenizer's end, at which transformers does not stop
             token_ids = token_ids[: token_ids.index(END_ID) + 1]
         text = cluster.tokenizer.decode(token_ids, skip_special_tokens=True)
-        found.append(Case(picture, as_file(picture), inputs["input_ids"][0].tolist(), token_ids, text))
+        found.append(Case(picture, file_of(picture), inputs["input_ids"][0].tolist(), token_ids, text))
     assert found[0].prompt_ids == found[1].prompt_ids and found[0].text != found[1].text  # only the pixels differ
     return found
 
 
-def as_file(picture, **options):
-    file = io.BytesIO()
-    picture.save(file, **{"format": "PNG"} | options)
-    return file.getvalue()
-
-
 def user(*parts):
     return [{"role": "user", "content": list(parts)}]
-
-
-def data_url(data):
-    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
 
 
 def chat_image(data):
@@ -159,6 +157,45 @@ def test_a_picture_in_a_tools_result_gives_one_answer_in_all_three_apis(cluster,
     assert answers[0] != answers[1]
 
 
+def test_each_door_fetches_a_url_from_an_allowed_host(cluster, cases, tmp_path):
+    case = cases[1]
+    (tmp_path / "a.png").write_bytes(case.png)
+    question = {"type": "text", "text": QUESTION}
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            url = f"http://127.0.0.1:{server.server_port}/a.png"
+            messages = user({"type": "image_url", "image_url": url}, question)
+            assert chat(cluster, messages, **GREEDY)["choices"][0]["message"]["content"] == case.text
+            assert cluster.client.chat(messages, **GREEDY).outputs[0].token_ids == case.token_ids
+            items = user({"type": "input_image", "image_url": url}, question)
+            assert (
+                cluster.openai.responses.create(model="tiny", input=items, extra_body=GREEDY).output_text == case.text
+            )
+            turns = user({"type": "image", "source": {"type": "url", "url": url}}, question)
+            reply = cluster.http.post("/v1/messages", json={"messages": turns, **GREEDY}).json()
+            assert reply["content"][0]["text"] == case.text
+            with pytest.raises(InvalidRequestError, match="--allowed-media-domains"):
+                cluster.client.chat(user({"type": "image_url", "image_url": url.replace("127.0.0.1", "localhost")}))
+        finally:
+            server.shutdown()
+
+
+def test_a_model_that_takes_images_is_not_told_that_it_reads_only_text(cluster, cases):
+    def answers(system, said, document):
+        turns = [*user(document), {"role": "assistant", "content": [said]}, *user({"type": "text", "text": QUESTION})]
+        body = {"system": [system], "messages": turns, **GREEDY}
+        count = cluster.http.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
+        return count, cluster.http.post("/v1/messages", json=body).json()["content"]
+
+    def line(what):
+        return {"type": "text", "text": f"[{what} was left out here, because it cannot be shown to the model.]"}
+
+    image = messages_image(cases[0].png)
+    pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0="}}
+    assert answers(image, image, pdf) == answers(line("An image"), line("An image"), line("A document"))
+
+
 def test_a_broken_image_is_refused_by_its_place_in_the_clients_own_request(cluster, cases):
     secret = b"a private thing, and no picture"
     texts = [{"type": "text", "text": "a"}] * 2
@@ -187,7 +224,7 @@ def test_the_python_clients_take_a_picture_in_every_form(cluster, cases, tmp_pat
         path.write_bytes(case.png)
         exif = PIL.Image.Exif()
         exif[0x0112] = 6  # the orientation of a picture that lies on its left side
-        on_its_side = PIL.Image.open(io.BytesIO(as_file(case.picture.rotate(90, expand=True), exif=exif)))
+        on_its_side = PIL.Image.open(io.BytesIO(file_of(case.picture.rotate(90, expand=True), exif=exif)))
         pictures = case.picture, on_its_side, case.picture.convert("CMYK"), {"type": "image", "image": case.picture}
         for image in case.png, path, chat_image(case.png), *pictures:
             assert cluster.client.chat(user(image, QUESTION), **GREEDY).outputs[0].token_ids == case.token_ids
@@ -196,6 +233,25 @@ def test_the_python_clients_take_a_picture_in_every_form(cluster, cases, tmp_pat
     assert str(path) in cluster.tokenizer.decode(as_text.message["prompt_token_ids"])
     with pytest.raises(InvalidRequestError, match=r"content\[0\] cannot be read.*gone.png"):
         cluster.client.chat(user(tmp_path / "gone.png"))
+
+
+def test_the_async_client_reads_no_file_on_its_event_loop(cluster, cases, tmp_path):
+    threads = []
+
+    class WatchedPath:
+        def __fspath__(self):
+            threads.append(threading.current_thread())
+            return str(tmp_path / "a.png")
+
+    async def ask(messages):
+        async with AsyncClient(cluster.grpc_address) as client:
+            whole = await client.chat(messages, **GREEDY)
+            outputs = [each async for news in client.stream_chat(messages, **GREEDY) for each in news.outputs]
+        assert whole.outputs[0].token_ids == [each for output in outputs for each in output.token_ids]
+        assert len(threads) == 2 and threading.current_thread() not in threads
+
+    (tmp_path / "a.png").write_bytes(cases[0].png)
+    run(ask(user(WatchedPath(), QUESTION)))
 
 
 def test_grpc_takes_parts_and_refuses_those_that_say_too_much_or_nothing(cluster, cases):
@@ -254,7 +310,7 @@ def test_the_command_line_sends_a_file_and_the_rows_of_a_batch(cluster, cases, t
     assert openais["response"]["body"]["output"][0]["content"][0]["text"] == second.text
 
 
-def test_images_may_make_a_request_larger_than_text_may(cluster, cases, monkeypatch):
+def test_images_may_make_a_request_larger_than_text_may(cluster, cases):
     padded = cases[0].png + random.Random(0).randbytes(12 * MIB)  # a decoder stops at the picture's end
     expected = chat(cluster, user(*[chat_image(cases[0].png)] * 3), **GREEDY)["choices"][0]["message"]["content"]
     body = {"messages": user(*[chat_image(padded)] * 3), **GREEDY}
@@ -265,18 +321,47 @@ def test_images_may_make_a_request_larger_than_text_may(cluster, cases, monkeypa
             return await client.answer_row("/v1/chat/completions", json.dumps(body).encode())
 
     assert json.loads(run(as_row())[1])["choices"][0]["message"]["content"] == expected
-    unread = cluster.router.intake.unread
-    while_running = []
-    init = Flight.__init__
-    monkeypatch.setattr(Flight, "__init__", lambda *given: while_running.append(unread.total) or init(*given))
     assert cluster.client.chat(user(padded, padded, padded), **GREEDY).outputs[0].message["content"] == expected
-    assert while_running[0] > 36 * MIB
 
     refusal = post_chat(cluster, user(*[{"type": "text", "text": "a" * 12 * MIB}] * 3))
     assert (refusal.status_code, "apart from its images" in refusal.text) == (400, True)
-    monkeypatch.setattr("baton.router.intake.intake.MAX_UNREAD_BYTES", 8 * MIB)
-    with pytest.raises(OverloadedError):
-        cluster.client.chat(user(padded))
+    with rpc.client_channel(cluster.grpc_address) as channel, pytest.raises(grpc.RpcError, match="larger than max"):
+        InferenceStub(channel).Chat(pb.ChatRequest(messages=[{"role": "user", "parts": [{"image": padded}] * 3}]))
+
+
+def test_a_large_call_is_counted_while_it_arrives_and_learns_why_it_is_refused(cluster, cases, monkeypatch):
+    unread = cluster.router.intake.unread
+    messages = user(cases[0].png + bytes(12 * MIB), QUESTION)
+
+    async def ask(*addresses):
+        async with in_order(addresses, AsyncClient) as client:
+            return await client.chat(messages, **GREEDY)
+
+    async def leave_halfway():
+        async with rpc.client_channel(cluster.grpc_address, aio=True) as channel:
+            call = InferenceStub(channel).ChatStreamInPieces()
+            await call.write(pb.RequestPiece(data=bytes(MIB)))
+            assert await until(lambda: unread.total == MIB, 30)
+            call.cancel()
+            assert await until(lambda: unread.total == 0, 30)
+
+    def refuse(*_):
+        raise AuthenticationError("no key")
+
+    run(leave_halfway())
+    with breaking(cluster.grpc_address, 2**40, num_asked_bytes=MIB) as lost:
+        assert run(ask(lost, cluster.grpc_address)).outputs[0].token_ids == cases[0].token_ids
+    for error, *change in [
+        (OverloadedError, "baton.router.intake.intake.MAX_UNREAD_BYTES", MIB),
+        (InvalidRequestError, "baton.checks.MAX_BODY_BYTES_WITH_IMAGES", MIB),
+        (AuthenticationError, Gatekeeper, "check_grpc", refuse),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(*change)
+            with pytest.raises(error):
+                cluster.client.chat(messages)
+            with pytest.raises(error):
+                run(ask(cluster.grpc_address))
 
 
 @pytest.mark.acceptance
@@ -289,7 +374,7 @@ def test_a_script_sends_pictures_to_its_own_cluster(cluster, cases):
 @pytest.mark.acceptance
 def test_a_real_model_names_the_colour_that_each_package_shows_it():
     question = "What colour is the circle?"
-    red, green, blue = (as_file(draw_circle(colour)) for colour in ("red", "green", "blue"))
+    red, green, blue = (file_of(draw_circle(colour)) for colour in ("red", "green", "blue"))
     one_tile = {"mm_processor_kwargs": {"do_image_splitting": False}}
     with chatting(REAL_VISION_MODEL, context=0, intake=one_tile) as real, claude_of(real) as claude:
         reply = real.openai.chat.completions.create(model="tiny", messages=in_chat(red, question), **GREEDY)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from baton import checks
-from baton.chat import MAX_TOOLS, stand_in
+from baton.chat import MAX_TOOLS
 from baton.checks import Check, allowing, boolean, ignored, many, one_of, record
 from baton.params import JSON_SCHEMA
 from baton.requests.replies.forms import as_json
@@ -15,6 +15,7 @@ from baton.router.http.dialects.content import (
     only_text,
     read_image,
     spell,
+    stand_in,
 )
 from baton.router.http.dialects.conversation import FAILED, Conversation
 from baton.router.http.dialects.custom_tools import INPUT_KEY

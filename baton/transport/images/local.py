@@ -6,7 +6,7 @@ Only clients use this module. A router never reads a file that a request names.
 import io
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,20 +24,35 @@ def read_local_images(messages: Any) -> Any:
     return [_read_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
 
 
+def has_local_images(messages: Any) -> bool:
+    if not isinstance(messages, list | tuple):
+        return False
+    return any(_local_image_in(part) is not None for message in messages for part in _parts_of(message))
+
+
+def _parts_of(message: Any) -> Sequence[Any]:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    return content if isinstance(content, list | tuple) else ()
+
+
 def _read_message(name: str, message: Any) -> Any:
-    if not isinstance(message, Mapping) or not isinstance(content := message.get("content"), list | tuple):
-        return message
-    return {**message, "content": [_read_part(f"{name}.content[{index}]", part) for index, part in enumerate(content)]}
+    content = [_read_part(f"{name}.content[{index}]", part) for index, part in enumerate(_parts_of(message))]
+    return {**message, "content": content} if content else message
 
 
 def _read_part(name: str, part: Any) -> Any:
     if isinstance(part, str):  # a string is always a text, and never a file's name
         return {"type": "text", "text": part}
+    given = _local_image_in(part)
+    return part if given is None else read_image(name, given)
+
+
+def _local_image_in(part: Any) -> Any:
+    """Return the bytes, the path or the Pillow image that a part is or wraps, or None."""
     is_wrapped = isinstance(part, Mapping) and part.get("type") in _WRAPPERS
     given = part.get(part["type"]) if is_wrapped else part
-    if isinstance(given, bytes | bytearray | memoryview | os.PathLike) or _is_from_pillow(given):
-        return read_image(name, given)
-    return part
+    is_image = isinstance(given, bytes | bytearray | memoryview | os.PathLike) or _is_from_pillow(given)
+    return given if is_image else None
 
 
 def _is_from_pillow(value: Any) -> bool:

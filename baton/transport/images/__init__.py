@@ -1,0 +1,1 @@
+"""How the images of a chat travel from a client to a router."""
