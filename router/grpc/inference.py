@@ -225,6 +225,8 @@ class InferenceService:
                 raise InvalidRequestError("these logits may not fit one message: call GenerateStream or ChatStream")
         except BatonError as error:
             self._router.refused(error, call_id)
+            if isinstance(message, LargeRequest):
+                await message.drop_the_rest()
             raise
         return built
 

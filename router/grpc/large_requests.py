@@ -10,7 +10,6 @@ from contextlib import suppress
 import grpc
 
 from baton.checks import max_body_bytes
-from baton.errors import InvalidRequestError, OverloadedError
 from baton.router.intake.bodies import PATIENCE_S, Count, collect_body
 from baton.transport import rpc
 from baton.transport.images.large_requests import READY_HEADER
@@ -22,26 +21,28 @@ class LargeRequest:
     def __init__(self, context: rpc.Context, takes_images: bool) -> None:
         self._context = context
         self._max_bytes = max_body_bytes(takes_images)
+        self._has_more = True
         self.url = ""  # of a batch file's row
 
     async def read(self, count: Count) -> bytes:
         await self._context.send_initial_metadata([(READY_HEADER, "1")])
-        try:
-            return await collect_body(self._next_part, count, self._max_bytes)
-        except (InvalidRequestError, OverloadedError):
-            await self._drop_the_rest()
-            raise
+        return await collect_body(self._next_part, count, self._max_bytes)
 
     async def _next_part(self) -> tuple[bytes, bool]:
+        self._has_more = False  # gRPC allows no further read after one that was cancelled
         piece = await self._context.read()
         if piece is grpc.aio.EOF:
             return b"", False
+        self._has_more = True
         self.url = self.url or piece.url
         return piece.data, True
 
-    async def _drop_the_rest(self) -> None:
-        """If a call ends while gRPC's asyncio client writes, that client reports an internal error for any status."""
+    async def drop_the_rest(self) -> None:
+        """Call this before a refusal is sent, and once the request's bytes are no longer counted.
+
+        If a call ends while gRPC's asyncio client writes, that client reports an internal error for any status.
+        """
         with suppress(TimeoutError):
             async with asyncio.timeout(PATIENCE_S):
-                while await self._context.read() is not grpc.aio.EOF:
-                    pass
+                while self._has_more:
+                    await self._next_part()

@@ -56,4 +56,6 @@ class BatchService:
                 return await DIALECTS[_check_url("url", row.url)].prepare(intake, body)
         except BatonError as error:
             self._router.refused(error, call_id)
+            if isinstance(row, LargeRequest):
+                await row.drop_the_rest()
             raise

@@ -23,6 +23,7 @@ from baton.checks import MAX_BODY_BYTES, check_brackets, check_text_bytes
 from baton.concurrency import run_sized
 from baton.errors import AuthenticationError, BatonError, EncodingError, ForbiddenError, InvalidRequestError
 from baton.router.access import Gatekeeper, Level, is_loopback
+from baton.router.http.dialects.content import parse_for_model
 from baton.router.http.lifting import LiftedImages
 from baton.router.http.replies import ANTHROPIC_PATH, error_response
 from baton.router.intake import bodies
@@ -218,14 +219,14 @@ async def read_body(request: Request, count: bodies.Count, max_bytes: int = MAX_
     return await bodies.collect_body(next_part, count, max_bytes)
 
 
-async def parse_body(body: bytes, parse: Callable[[Any], T]) -> T:
+async def parse_body(body: bytes, parse: Callable[[Any], T], takes_images: bool = False) -> T:
     """Load the body's JSON, and return what `parse` makes of it."""
-    return await run_sized(len(body), lambda: parse(load_json(body)))
+    return await run_sized(len(body), lambda: parse_for_model(parse, takes_images, load_json(body, takes_images)))
 
 
-def load_json(body: bytes) -> Any:
+def load_json(body: bytes, takes_images: bool = False) -> Any:
     try:
-        if len(body) > bodies.HUGE_BODY_BYTES and json.detect_encoding(body).startswith("utf-8"):
+        if takes_images and len(body) > bodies.HUGE_BODY_BYTES and json.detect_encoding(body).startswith("utf-8"):
             images = LiftedImages(body)
             return _load_text(images.rest, _YIELDING_HOOKS | {"object_hook": images.put_back})
         return _load_text(body, _YIELDING_HOOKS if len(body) > _LONG_BODY_BYTES else {})

@@ -15,7 +15,6 @@ from baton.concurrency import run_sized
 from baton.errors import InvalidRequestError
 from baton.requests.builder import MAX_TOKENIZED
 from baton.router.http.dialects import chat_completions, completions, custom_chat
-from baton.router.http.dialects.content import parse_for_model
 from baton.router.http.dialects.logprobs import token_name
 from baton.router.http.dialects.messages import request as messages
 from baton.router.http.dialects.messages.reply import MessageRenderer
@@ -85,7 +84,7 @@ def parse_tokenize(content: Any) -> tuple[Json, str | Chat]:
 
 
 async def _tokenize(intake: Intake, body: bytes) -> Json:
-    given, source = await parse_body(body, parse_tokenize)
+    given, source = await parse_body(body, parse_tokenize, intake.info.takes_images)
     token_ids = await intake.tokenize(source, given.get("add_special_tokens"), len(body), given.get("model"))
     reply: Json = {"count": len(token_ids), "max_model_len": intake.info.max_model_len, "tokens": token_ids}
     if given.get("return_token_strs"):
@@ -101,7 +100,7 @@ async def _detokenize(intake: Intake, body: bytes) -> Json:
 
 
 async def _count_tokens(intake: Intake, body: bytes) -> Json:
-    translated = await parse_body(body, partial(parse_for_model, messages.parse, intake.info.takes_images))
+    translated = await parse_body(body, messages.parse, intake.info.takes_images)
     model = translated.given.get("model")
     token_ids = await intake.tokenize(translated.chat, translated.params.add_special_tokens, len(body), model)
     return {"input_tokens": len(token_ids)}

@@ -24,7 +24,6 @@ from baton.concurrency import SHORT, run_sized
 from baton.errors import BatonError, UnavailableError
 from baton.outputs import ChoiceDelta, NumberedPieces, as_text_delta, estimate_size
 from baton.requests.builder import Request
-from baton.router.http.dialects.content import parse_for_model
 from baton.router.http.receiving import parse_body, read_body
 from baton.router.http.replies import PART_BYTES, Json, encode, encode_in_parts, error_response
 from baton.router.intake.intake import Intake
@@ -83,7 +82,7 @@ class Dialect(Generic[Parsed]):
     build: Callable[[Intake, Parsed, int], Awaitable[Renderer]]  # makes the requests; the number is the body's size
 
     async def prepare(self, intake: Intake, body: bytes) -> Renderer:
-        parsed = await parse_body(body, partial(parse_for_model, self.parse, intake.info.takes_images))
+        parsed = await parse_body(body, self.parse, intake.info.takes_images)
         return await self.build(intake, parsed, len(body))
 
 

@@ -92,6 +92,9 @@ def test_quotes_in_a_text_are_no_strings():
     assert receiving.load_json(json.dumps(content).encode()) == content
 
 
+load_with_images = partial(receiving.load_json, takes_images=True)
+
+
 def history_with_images(rng):
     """Give JSON with images in each API's form, between texts that look like images."""
     data = base64.b64encode(rng.randbytes(rng.randrange(800, 3000))).decode()
@@ -110,10 +113,10 @@ def test_a_body_means_the_same_with_its_images_lifted_out(monkeypatch, escapes):
         content, num_image_bytes = history_with_images(rng)
         text = json.dumps(content, ensure_ascii=False, indent=rng.choice([None, 2]))
         body = text.translate(str.maketrans(escapes)).encode()
-        assert receiving.load_json(body) == content
+        assert load_with_images(body) == content
         assert len(lifting.LiftedImages(body).rest) < len(body) - num_image_bytes + 200
         with pytest.raises(InvalidRequestError, match="not JSON"):
-            receiving.load_json(body[: rng.randrange(len(body))])
+            load_with_images(body[: rng.randrange(len(body))])
 
 
 def test_a_body_with_images_is_refused_or_read_exactly_as_by_pythons_parser(monkeypatch):
@@ -132,20 +135,34 @@ def test_a_body_with_images_is_refused_or_read_exactly_as_by_pythons_parser(monk
     # In UTF-16, the bytes of a text in Chinese can look like an image.
     lookalike = json.dumps(image.replace(b":A", b":AA").decode("utf-16-le"), ensure_ascii=False)
     for each in (*changed, codecs.BOM_UTF8 + body, body.decode().encode("utf-32"), lookalike.encode("utf-16")):
-        assert outcome(receiving.load_json, each) == outcome(json.loads, each)
+        assert outcome(load_with_images, each) == outcome(json.loads, each)
+
+
+def test_a_grpc_message_means_the_same_in_slices(monkeypatch):
+    monkeypatch.setattr(grpc_parsing, "MAX_FIELDS", 100)
+    monkeypatch.setattr(grpc_parsing, "_SLICE_BYTES", 300)
+    rng = random.Random(0)
+    for _ in range(50):
+        parts = [{"text": "a"}, *({"image": rng.randbytes(rng.randrange(100, 400)), "name": "b"} for _ in range(3))]
+        turns = [{"role": "user", "parts": rng.sample(parts, rng.randrange(2, 5)), "name": "c"} for _ in range(3)]
+        message = pb.ChatRequest(messages=[*turns, {"content": "d"}], params={"seed": 1})
+        data = message.SerializeToString()
+        assert grpc_parsing.load(pb.ChatRequest, data) == message
+        with pytest.raises(InvalidRequestError, match="not a baton"):
+            grpc_parsing.load(pb.ChatRequest, data[: message.messages[0].ByteSize() - 20])
 
 
 def test_only_images_may_exceed_the_limit_on_a_body(monkeypatch):
     monkeypatch.setattr(checks, "MAX_BODY_BYTES", 2**20)
     monkeypatch.setattr(checks, "MAX_BRACKETS", 2**10)
     url = "data:image/png;base64," + "A" * 2**23
-    assert receiving.load_json(json.dumps({"url": url}).encode()) == {"url": url}
+    assert load_with_images(json.dumps({"url": url}).encode()) == {"url": url}
     message = pb.ChatRequest(messages=[{"parts": [{"image": b"[" * 2**21}, {"text": "a"}, {"image_url": url}]}] * 2)
     assert grpc_parsing.load(pb.ChatRequest, message.SerializeToString()) == message
 
     for key in "text", "data":
         with pytest.raises(InvalidRequestError, match="apart from its images"):
-            receiving.load_json(json.dumps({"url": url, key: "a " * 2**20}).encode())
+            load_with_images(json.dumps({"url": url, key: "a " * 2**20}).encode())
     for text, named in ("a " * 2**20, "apart from its images"), ("[" * 2**11, "brackets"):
         message.messages[1].parts[1].text = text
         with pytest.raises(InvalidRequestError, match=named):

@@ -345,6 +345,16 @@ def test_a_large_call_is_counted_while_it_arrives_and_learns_why_it_is_refused(c
             call.cancel()
             assert await until(lambda: unread.total == 0, 30)
 
+            # A refused call makes room for the others at once, although its client is still sending.
+            with monkeypatch.context() as patch:
+                patch.setattr("baton.router.intake.intake.MAX_UNREAD_BYTES", MIB)
+                call = InferenceStub(channel).ChatStreamInPieces()
+                for expected in MIB, 0:
+                    await call.write(pb.RequestPiece(data=bytes(MIB)))
+                    assert await until(lambda expected=expected: unread.total == expected, 10)
+                await call.done_writing()
+                assert await call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
     def refuse(*_):
         raise AuthenticationError("no key")
 
