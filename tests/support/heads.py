@@ -1,6 +1,7 @@
 """Tiny drafting heads in their published layouts, each with a plain torch statement of what it computes."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -41,14 +42,21 @@ def random_tensors(shapes):
     }
 
 
-class Eagle3:
+class _Head:
+    @cached_property
+    def reference(self):
+        """Transformers' version of the target."""
+        return load_reference(self.folder)
+
+
+class Eagle3(_Head):
     """The authors' layout borrows the model's embedding. That of `speculators` has its own, and norms the residual."""
 
-    def __init__(self, folder, layout="authors"):
+    def __init__(self, folder, layout="authors", save=save_tiny_model):
         self.is_authors = layout == "authors"
         self.variant = EAGLE3_VARIANTS.get(layout, {})
         self.layers = [2, 3, 4] if self.is_authors else [1, 2, 5]
-        self.folder = save_tiny_model(folder / "model", num_hidden_layers=7)
+        self.folder = save(folder / "model", num_hidden_layers=7)
         self.head_folder = folder / "head"
         self.head_folder.mkdir()
         layer = "midlayer" if self.is_authors else "layers.0"
@@ -90,7 +98,6 @@ class Eagle3:
                 **self.variant,
             }
         (self.head_folder / "config.json").write_text(json.dumps(config | {"draft_vocab_size": len(kept)}))
-        self.reference = load_reference(self.folder)
         self.model = describe(self.folder)
         self.draft = heads.describe_eagle3(str(self.head_folder), self.model, None)
         self.settings = {"speculation": "eagle3", "draft_model": self.draft.name, "draft": self.draft}
@@ -129,18 +136,17 @@ class Eagle3:
         return outputs @ w["lm_head"].T, outputs if "norm_output" in self.variant else hidden
 
 
-class Mtp:
-    """Its layer and last norm are those of a second model, which has one layer."""
+class Mtp(_Head):
+    """Its layer and last norm are those of a second model, which has one layer. They join `target`, if given."""
 
-    def __init__(self, folder, family):
+    def __init__(self, folder, family, target=None):
         is_qwen = family.startswith("qwen")
         settings = FAMILIES[family]
-        self.folder = save_tiny_model(folder / "model", num_nextn_predict_layers=1, **settings)
+        self.folder = target or save_tiny_model(folder / "model", num_nextn_predict_layers=1, **settings)
         alone = {"layer_types": ["full_attention"]} if is_qwen else {"first_k_dense_replace": 0}
         if family == "glm-4.7-flash":
             alone |= {"mlp_layer_types": ["sparse"]}
         other = save_tiny_model(folder / "layer", seed=1, **settings | alone | {"num_hidden_layers": 1})
-        self.reference = load_reference(self.folder)
         self.layer = load_reference(other).model
         self.offset = float(is_qwen)
         layer = "mtp.layers.0" if is_qwen else f"model.layers.{self.reference.config.num_hidden_layers}"

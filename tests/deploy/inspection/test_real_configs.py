@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from baton.config import EngineConfig
 from baton.deploy.inspection.report import inspect_model
+from baton.engine.footprint import sized_for_pool
 from baton.models import configs, families, hub
 from baton.models.architecture import Linear, changed
+from baton.models.caches import caches_of
 from baton.models.formats.encodings import Encoding
 from baton.models.images.vision import with_tower
 from baton.models.tensors.inventory import Inventory
@@ -95,6 +98,19 @@ def test_the_tensors_are_those_of_transformers_in_memory_and_as_it_saves_them(fo
     assert not faults
     assert len(compared) > 40
     assert sum(bool(each.tower) for each in compared) > 10
+
+
+@pytest.mark.parametrize("max_num_tokens", [None, 1])
+def test_gemmas_largest_tile_fits_every_pool_that_holds_its_prompt(folders, max_num_tokens):
+    """Gemma 4's processor gives an image at most 1,120 tokens, and Gemma 3's gives it 256."""
+    models = [with_any_tower(folder) for name, folder in folders.items() if "gemma" in name.lower()]
+    models = [model for model in models if model.tower and model.sees_whole_tiles]
+    assert models
+    for model, affordable_blocks in product(models, [72, 100, 1000, 5000, 20_000, 10**6]):
+        config = EngineConfig(device="cpu", max_num_tokens=max_num_tokens)
+        config = sized_for_pool(config, model, affordable_blocks, has_draft=False)
+        for cache in caches_of(model, config):
+            assert cache.policy.peak_blocks_in_chunks(config.max_model_len, 1120) <= cache.num_blocks
 
 
 def with_any_tower(folder):

@@ -1,12 +1,16 @@
 """One answer with images, bit for bit, from the real towers and runners. Counters show that each way was taken."""
 
 import random
+from functools import partial
 
 import pytest
 
+from baton.config import EngineConfig
 from baton.models.hub import describe
+from baton.worker.loaders import describe_draft
 from tests.support.clusters import in_process, run, wait_for
 from tests.support.faults import num_recoveries, sever
+from tests.support.heads import Eagle3, Mtp
 from tests.support.images_by_hand import Tile, request_of, start
 from tests.support.vision import VISION_FAMILIES, save_vision_model
 from tests.support.workloads import bits
@@ -22,7 +26,7 @@ class Family:
     """A tiny model, some requests, and the reply to each when it is alone, unsplit and uncached."""
 
     def __init__(self, name, folder):
-        self.model = describe(save_vision_model(folder, name))
+        self.model = describe(folder)
         tower = self.model.architecture.tower
         shapes = SHAPES.get(name, OTHER_SHAPES) * 2
         first, second, third, fourth = (Tile(seed, *shape, tower.token_side) for seed, shape in enumerate(shapes))
@@ -33,7 +37,7 @@ class Family:
             request_of(text[:21], first, text, **common),
             request_of(text[:21], third, text, **common),  # it differs from the first only in its picture
             request_of(text[:3], first, text[:1], second, text[:2], fourth, text[:5], temperature=1, n=8, **common),
-            request_of(second, text[:9], use_beam_search=True, n=2, **common),
+            request_of(second, text[:115], use_beam_search=True, n=2, **common),  # long enough to leave early
             request_of(text[:7], fourth, text[:3], prompt_logprobs=1, **common),
             request_of(text[:40], **common),
             request_of(text[:2], third, [7, 8] * 8, allowed_token_ids=[7, 8], **common),  # drafts guess its reply
@@ -54,7 +58,7 @@ class Family:
     params=[name if name in IN_CI else pytest.param(name, marks=pytest.mark.acceptance) for name in VISION_FAMILIES],
 )
 def family(request, tmp_path_factory):
-    return Family(request.param, tmp_path_factory.mktemp("model"))
+    return Family(request.param, save_vision_model(tmp_path_factory.mktemp("model"), request.param))
 
 
 @pytest.mark.parametrize(
@@ -85,6 +89,53 @@ def test_drafted_and_preempted(family):
         family.check(cluster)
         assert cluster.total("drafts_accepted") > 0
         assert cluster.total("preemptions") > 0
+
+
+def with_drafter(name, drafter, folder):
+    """Save a model, and return its folder and the settings for its trained drafter."""
+    if drafter == "eagle3":
+        head = Eagle3(folder, save=partial(save_vision_model, family=name))
+        return head.folder, head.settings
+    target = save_vision_model(folder / "model", name)
+    if drafter == "mtp":
+        return target, Mtp(folder, name, target).settings
+    settings = {"speculation": "draft", "draft_model": target}  # it is the model itself, but does not see the images
+    return target, settings | {"draft": describe_draft(EngineConfig(**settings), describe(target))}
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize(
+    ("name", "drafter"), [("qwen3-vl", "draft"), ("gemma3", "draft"), ("qwen3-vl", "eagle3"), ("qwen3.5", "mtp")]
+)
+def test_with_a_trained_drafter(name, drafter, tmp_path):
+    folder, settings = with_drafter(name, drafter, tmp_path)
+    family = Family(name, folder)
+    with in_process(family.model, kv_transport="grpc", max_num_tokens=25, **settings) as cluster:
+        family.check(cluster)
+        assert cluster.total("drafts_accepted") < cluster.total("drafts_proposed")
+        assert cluster.total("drafts_accepted") > 0 or drafter == "mtp"  # a random head of 333 tokens is seldom right
+        assert (cluster.total("failed_transfers"), cluster.total("pixel_bytes_received", "generation")) == (0, 0)
+    with in_process(family.model, context=0, kv_blocks=15, max_model_len=240, **settings) as cluster:
+        family.check(cluster)
+        assert min(cluster.total("preemptions"), cluster.total("drafts_proposed")) > 0
+
+
+@pytest.mark.acceptance
+def test_beams_go_on_from_an_image_whose_blocks_left_early(family):
+    with in_process(family.model, kv_transport="grpc", max_num_tokens=7) as cluster:
+        runner = cluster.backends[0]._engine.runner
+        forward = runner.forward
+        request = family.requests[3]
+
+        def end_after_a_transfer(chunks, drawn):
+            if chunks[0].start + len(chunks[0].token_ids) == len(request.prompt_ids):
+                wait_for(lambda: cluster.total("kv_bytes_early"))
+            return forward(chunks, drawn)
+
+        runner.forward = end_after_a_transfer
+        reply = start(cluster, request).result(120)
+        assert (bits(reply) == family.expected[3], num_recoveries(reply)) == (True, 0)
+        assert cluster.total("prompt_tokens_computed", "generation") == 0
 
 
 @pytest.mark.acceptance

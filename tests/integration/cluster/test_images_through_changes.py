@@ -1,8 +1,10 @@
 """A chat with images under Ray: through a killed worker, a lost router, new weights and sleep."""
 
+import copy
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -11,8 +13,10 @@ from safetensors.torch import load_file, save_file
 
 from baton import Admin, SamplingParams
 from tests.support.clusters import served, wait_for
+from tests.support.faults import num_recoveries
 from tests.support.proxies import breaking, in_order
-from tests.support.vision import VisionReference, draw_picture, save_vision_model
+from tests.support.vision import VISION_FAMILIES, VisionReference, draw_picture, save_vision_model
+from tests.support.workloads import bits
 
 pytestmark = pytest.mark.acceptance
 
@@ -90,6 +94,33 @@ def test_a_reply_goes_on_after_its_generation_worker_is_killed(cluster):
     assert choices_of(stream, lambda: os.kill(victim["pid"], signal.SIGKILL)) == cluster.expected
     (successor,) = cluster.workers("generation")
     assert (successor["restarts"], successor["tiles_encoded"]) == (victim["restarts"] + 1, 2)
+
+
+def save_with_a_slow_tower(folder, monkeypatch):
+    """Save a tiny Gemma 3 whose tower reads 9,216 patches for the 36 tokens of an image."""
+    family = copy.deepcopy(VISION_FAMILIES["gemma3"])
+    family.config["vision_config"]["image_size"] = 384
+    family.image_processor["size"] = {"height": 384, "width": 384}
+    monkeypatch.setitem(VISION_FAMILIES, "gemma3", family)
+    return save_vision_model(folder, "gemma3")
+
+
+def test_a_reply_is_the_same_if_its_context_worker_is_killed_while_it_encodes(tmp_path, monkeypatch):
+    album = [{"role": "user", "content": [{"type": "image", "image": draw_picture(seed)} for seed in range(10)]}]
+    params = replace(SHORT, return_timeline=True)
+    flags = "--threads", 1, "--kv-blocks", 256, "--no-enable-prefix-caching"
+    with served(save_with_a_slow_tower(tmp_path, monkeypatch), *flags) as cluster, ThreadPoolExecutor() as threads:
+        reply = threads.submit(cluster.client.chat, album, params)
+        wait_for(lambda: cluster.total("tiles_encoded", "context"))
+        (victim,) = cluster.workers("context")
+        os.kill(victim["pid"], signal.SIGKILL)
+        assert victim["tiles_wanted"] > 0
+        assert num_recoveries(reply.result()) == 1
+        assert cluster.total("tiles_encoded") == 10
+
+        wait_for(lambda: {worker["state"] for worker in cluster.workers()} == {"ready"}, timeout_s=180)
+        assert bits(cluster.client.chat(album, params)) == bits(reply.result())
+        cluster.assert_idle()
 
 
 def test_a_worker_wakes_with_its_encoder_and_an_empty_cache(cluster):
