@@ -47,7 +47,7 @@ class CpuImageEncoder:
         cores = self._cores
         cores.set_busy(True)
         tile = self._take_compiled(pixels)
-        self._packed.fill(tile, pixels)
+        self._packed.fill(tile, pixels, interrupt)
         taken = np.zeros((cores.num_cores, len(tile.phases)), np.int64)
         team = step.Team(taken, np.zeros(1, np.int64), cores.busy, cores.worker, cores.num_cores)
         work = partial(_work, tile, team, interrupt)

@@ -11,6 +11,7 @@ from baton.engine.cpu.kernels.tower import rows
 from baton.engine.cpu.memory import round_up
 from baton.engine.cpu.tower.parts import PackedBranch, PackedProjector, TowerLoader
 from baton.engine.cpu.tower.program import TileProgram
+from baton.engine.runner import Interrupt
 from baton.models.architecture import Tower
 from baton.models.images.patches import patch_bytes, patch_channels, patch_places, position_rows, scaled_bytes
 
@@ -58,11 +59,12 @@ class PackedTower:
         features = levels.swapaxes(0, 1)[:, :, : self._size]
         return CompiledTile(pixels.shape, program, program.compile(), patches, hidden, features)
 
-    def fill(self, tile: CompiledTile, pixels: np.ndarray) -> None:
+    def fill(self, tile: CompiledTile, pixels: np.ndarray, interrupt: Interrupt) -> None:
         """Give the phases a tile's bytes, and start the residual stream as the embeddings of the patches' places."""
         tower = self._tower
         tile.patches[:] = patch_bytes(tower, pixels)
         for window in tile.program.windows():
+            interrupt.check()  # the largest tiles take seconds here
             positions = position_rows(tower, self._positions, tile.program.places, window)
             tile.hidden[window, : tower.hidden_size] = positions
         tile.hidden[:, tower.hidden_size :] = 0  # a NaN may have passed through the padding

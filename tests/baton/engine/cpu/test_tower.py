@@ -172,7 +172,7 @@ class TileByHand:
         with cpu_tower(model, cores) as tower:
             self.expected = tower.encode(pixels)
             self.tile = tower._packed.compile(pixels, 2)
-            tower._packed.fill(self.tile, pixels)
+            tower._packed.fill(self.tile, pixels, Interrupt())
         taken = np.zeros((2, len(self.tile.phases)), np.int64)
         self.team = step.Team(taken, np.zeros(1, np.int64), cores.busy, cores.worker, cores.num_cores)
         self.interrupt = Interrupt()
