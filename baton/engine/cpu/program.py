@@ -76,6 +76,7 @@ class Program:
         self._rank = rank
         self.used = np.zeros((max_experts + 1, 3), np.int64)
         self._inputs = inputs
+        self._input_lead: int | None = None  # of its matmuls. A step's few rows are in the cache already
         self._buffers: dict[tuple[Any, ...], np.ndarray] = {}
         self._token_ids: np.ndarray | None = None
         self.start_over(max_lora_rank)
@@ -264,6 +265,7 @@ class Program:
             tree=self.tree(matmul.ROW_BLOCK * GROUP),
             site=site,
             narrowed=self._narrowed(),
+            input_lead=self._input_lead,
         )
         count, unit = (used_count, 1) if used_count else (self.rows, matmul.ROW_BLOCK)
         weights = packed.data.ctypes.data

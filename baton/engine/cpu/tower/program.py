@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from baton.engine.cpu.kernels.base.vector import WIDTH
-from baton.engine.cpu.kernels.linear.formats import Format
+from baton.engine.cpu.kernels.linear.formats import BFloat16Dot, Format
 from baton.engine.cpu.memory import round_up
 from baton.engine.cpu.program import Exchange, Program
 from baton.engine.cpu.tower.sizes import WINDOW
 from baton.models.architecture import GridRope
 from baton.models.images.patches import rope_rows
+
+_INPUT_LEAD = 2  # strips. A window's inputs do not fit the second-level cache
 
 
 class TileProgram(Program):
@@ -33,6 +35,8 @@ class TileProgram(Program):
         self.places = places
         self.num_patches = len(places)
         self.input_dtype = inputs.input_dtype
+        if isinstance(inputs, BFloat16Dot):  # other formats would compile a second, equal kernel
+            self._input_lead = _INPUT_LEAD
         self._angles: dict[tuple[GridRope, int], np.ndarray] = {}
 
     def windows(self, group_size: int = 1) -> Iterator[slice]:

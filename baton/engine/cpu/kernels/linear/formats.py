@@ -93,20 +93,18 @@ class TileOperands:
     num_rows: int
     ahead: ir.Value  # where to prefetch from, as one run: memory serves that fastest
     ahead_pace: ir.Value  # in 256ths of the pace at which the panels are read
+    input_lead: ir.Value | None  # how many strips ahead the inputs are prefetched, if at all
     scales: TileScales | None
 
     def input(self, strip: ir.Value, offset_bytes: ir.Value) -> ir.Value:
         return shift(self.b, self.inputs, self.b.add(self.b.mul(strip, self.strip_bytes), offset_bytes))
 
     def prefetch_inputs(self, strip: ir.Value, row_bytes: int) -> None:
-        """Prefetch the rows two strips on. Strips lie too far apart for the processor to foresee that.
-
-        A low tile, or one that takes only two strips, belongs to a step whose few rows are in the cache.
-        """
-        if self.num_rows < TILE_ROWS - 2:
+        """Prefetch the rows of a later strip. Strips lie too far apart for the processor to foresee that."""
+        if self.input_lead is None:
             return
         b = self.b
-        ahead = b.add(strip, I64(2))
+        ahead = b.add(strip, self.input_lead)
         with b.if_then(b.icmp_signed("<", ahead, self.num_strips)):
             for line in range(0, self.num_rows * row_bytes, LINE_BYTES):
                 prefetch_line(b, self.input(ahead, I64(line)), level=1)

@@ -115,6 +115,9 @@ class Product(NamedTuple):
     tree: np.ndarray  # [threads, LEVELS, ROW_BLOCK * GROUP]
     site: int  # for adapters
     narrowed: np.ndarray
+    # How many strips ahead inputs in bfloat16 are prefetched. With None, the kernel is compiled without that code,
+    # which slows a decoding step by about 2% even where it does not run.
+    input_lead: int | None
 
 
 class Gathering(NamedTuple):
@@ -193,7 +196,7 @@ def _tile(b: ir.IRBuilder, left: list[Any], right: list[Any], ahead: list[Any], 
     strip_bytes = b.mul(inputs.size(1), I64(form.input_width * np.dtype(form.input_dtype).itemsize))
     group = shift(b, weights.at(), offset)
     target = out.at(out_row, b.mul(panel, I64(PANEL)))
-    prefetch = pointer_to(b, ahead[0]), ahead[1]
+    prefetch = pointer_to(b, ahead[0]), ahead[1], ahead[2]
     scales = _tile_scales(_ScalesAt(*scales_at))
     for height in each_height(b, num_rows, form.tile_rows):
         count = _num_panels(form, height)
@@ -215,7 +218,7 @@ def _num_passes(weights: np.ndarray, num_rows: int) -> int:
 
 
 @inlined
-def _pass_over(left: Any, weights: Any, ahead: Any, out: np.ndarray) -> float:
+def _pass_over(left: Any, weights: Any, ahead: Any, input_lead: int | None, out: np.ndarray) -> float:
     """Multiply some strips of all rows by the whole group.
 
     `ahead` is (address, pace, bytes for each panel of a pass). Returns how far the prefetching got.
@@ -230,7 +233,7 @@ def _pass_over(left: Any, weights: Any, ahead: Any, out: np.ndarray) -> float:
         panel = 0
         while panel < _PANELS:
             rows = (inputs, strip, num_strips, first_row + start, stop - start)
-            taken = _tile(rows, (data, offset, panel, scales_at), (int(fetched), pace), (out, start))
+            taken = _tile(rows, (data, offset, panel, scales_at), (int(fetched), pace, input_lead), (out, start))
             panel += taken
             fetched = fetched + taken * panel_bytes
         start = stop
@@ -256,7 +259,7 @@ def _multiply_in_place(product: Product, rows: Any, offset: int, task: Task, ind
     weights = (data, offset + first * _strip_bytes(data) + index * _scale_bytes(data), scales_at)
     ahead = (fetched, (256 + num_passes - 1) // num_passes, count * _strip_bytes(data) / (num_passes * _PANELS))
     left = (product.inputs, _first_input(product, task) + first, count, first_row, num_rows)
-    return _pass_over(left, weights, ahead, product.products[task.thread, 0])
+    return _pass_over(left, weights, ahead, product.input_lead, product.products[task.thread, 0])
 
 
 @inlined
@@ -285,7 +288,7 @@ def _multiply_squeezed(product: Product, rows: Any, offset: int, task: Task, ind
         patch = expand(data, offset, span, patches, patch, expanded)
         left = (product.inputs, first_input + strip, count, first_row, num_rows)
         prefetching = (float(ahead), tile_pace, count * panel_share)
-        _pass_over(left, (expanded, 0, unused), prefetching, product.products[task.thread, 0])
+        _pass_over(left, (expanded, 0, unused), prefetching, None, product.products[task.thread, 0])
     return patch
 
 
@@ -309,7 +312,7 @@ def _multiply_scaled(
         count = scaling.edges[np.uint64(run + 1)] - strip
         left = (product.inputs, strip, count, first_row, num_rows)
         weights = (data, offset + strip * _strip_bytes(data), _ScalesAt(None, 0, 0, 0))
-        fetched = _pass_over(left, weights, (fetched, pace, count * panel_share), sums)
+        fetched = _pass_over(left, weights, (fetched, pace, count * panel_share), None, sums)
         for at in range(0, tail_share, LINE_BYTES):
             _prefetch(task.ahead + weight_bytes + run * tail_share + at)
         for at in range(0, GROUP, WIDTH):
