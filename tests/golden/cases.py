@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import torch
 from llvmlite import binding
 from safetensors.torch import load_file, save_file
@@ -21,9 +22,11 @@ from baton.engine.cpu.kernels.base.dots import HAS_INT8
 from baton.models.hub import describe
 from tests.support.adapters import adapted_model, load_in_process
 from tests.support.clusters import in_process
+from tests.support.image_chats import said
 from tests.support.models import FAMILIES, REAL_MODEL, VOCAB_SIZE, save_tiny_model
 from tests.support.quantized import FORMATS, SIZES, quantize
 from tests.support.torch_ranks import torch_workers
+from tests.support.vision import save_vision_model
 
 ADAPTER = "adapter"
 
@@ -52,6 +55,10 @@ def _random_words(name, count):
 def _prompt(length):
     """Return token ids that are not special. A longer prompt starts with each shorter one."""
     return (3 + _random_words("prompt", length) % (VOCAB_SIZE - 3)).tolist()
+
+
+def _picture(width, height):
+    return PIL.Image.frombytes("RGB", (width, height), hashlib.shake_256(b"picture").digest(3 * width * height))
 
 
 def _range_of(tensor_name):
@@ -111,6 +118,7 @@ _OF_THE_SAMPLER = {
 }
 # 140 tokens are past each window here, and past the first snapshot of recurrent state.
 _OF_A_MODEL = {"greedy": (_prompt(140), _GREEDY), "sampled": (_prompt(3), _SAMPLED)}
+_OF_A_PICTURE = {"greedy": ("the quick brown fox", _GREEDY)}
 _OF_AN_ADAPTER = {
     "without it": (_prompt(21), _GREEDY),
     "with it": (_prompt(21), _GREEDY | {"model": ADAPTER}),
@@ -130,6 +138,9 @@ class Case:
     family: str | None = "llama3"  # a key of FAMILIES, or None for the real model
     weight_format: str | None = None  # a key of FORMATS
     engine: dict = field(default_factory=dict)  # by default it computes in float32, since `auto` follows the processor
+    # A key of VISION_FAMILIES, in place of `family`, and its picture's size. The model's processor keeps that size,
+    # so no release of Pillow can change a pixel.
+    with_picture: tuple[str, int, int] | None = None
     processor_kind: Callable[[], str | None] = any_vector_width
     workers: Callable = nullcontext  # a block in which the cluster is loaded
 
@@ -152,6 +163,9 @@ CASES = {
     "int8": Case(_OF_A_MODEL, engine={"quantization": "int8"}),
     "int8-by-int8": Case(_OF_A_MODEL, engine={"quantization": "int8"} | _INT8, processor_kind=with_int8),
     "bfloat16": Case(_OF_A_MODEL, engine={"compute_dtype": "bfloat16"}),
+    "tower-with-rope-axes": Case(_OF_A_PICTURE, with_picture=("qwen3-vl", 40, 24)),
+    "tower-with-pooling": Case(_OF_A_PICTURE, with_picture=("gemma4", 120, 84)),
+    "tower-in-bfloat16": Case(_OF_A_PICTURE, with_picture=("gemma3", 48, 48), engine={"compute_dtype": "bfloat16"}),
     "plain-torch-kernels": Case(
         {"greedy": (_prompt(21), _GREEDY)},
         # These kernels round queries to the type of the KV, and 16 bits would hide a small change in them.
@@ -165,7 +179,11 @@ CASES = {
 
 def _save_model(case, folder):
     sizes = SIZES if case.weight_format else {}
-    floats = Path(save_tiny_model(folder / "floats", **FAMILIES[case.family] | sizes))
+    floats = folder / "floats"
+    if case.with_picture:
+        save_vision_model(floats, case.with_picture[0])
+    else:
+        save_tiny_model(floats, **FAMILIES[case.family] | sizes)
     _make_portable(floats / "model.safetensors")
     if not case.weight_format:
         return str(floats)
@@ -219,6 +237,12 @@ def _as_json(reply):
     }
 
 
+def _reply(client, case, prompt, settings):
+    if not case.with_picture:
+        return client.generate(prompt, **settings)
+    return client.chat([said("user", _picture(*case.with_picture[1:]), prompt)], **settings)
+
+
 def answer(case, folder):
     """Serve a case's requests through the public client, and return what a record keeps of them."""
     model = describe(REAL_MODEL if case.family is None else _save_model(case, folder))
@@ -226,7 +250,7 @@ def answer(case, folder):
         if case.engine.get("enable_lora"):
             _load_adapter(cluster, model, folder)
         replies = {
-            name: _as_json(cluster.client.generate(prompt, **settings))
+            name: _as_json(_reply(cluster.client, case, prompt, settings))
             for name, (prompt, settings) in case.requests.items()
         }
     return {"inputs": _inputs_digest(case, model), "replies": replies}
