@@ -10,7 +10,7 @@ from dataclasses import replace
 from baton.config import EngineConfig
 from baton.config.options import OptionError
 from baton.engine.core.collectors import MAX_DEVICE_ROWS
-from baton.engine.cpu.tower.sizes import tower_scratch_bytes, tower_weight_bytes
+from baton.engine.cpu.tower.sizes import MOST_KEPT_BYTES, tower_weight_bytes
 from baton.engine.devices import count_gpus, gpu_memory_bytes
 from baton.engine.image_rows import most_prompt_rows
 from baton.engine.runner import GRAPH_ROWS, MAX_INDEX_SCORES
@@ -28,7 +28,7 @@ from baton.models.architecture import (
     Recurrent,
 )
 from baton.models.caches import Cache, blocks_within, caches_of
-from baton.models.images.gpu_memory import gpu_tower_scratch_bytes, gpu_tower_weight_bytes, most_patches
+from baton.models.images.gpu_memory import gpu_tower_scratch_bytes, gpu_tower_weight_bytes
 from baton.models.stages import Stage, check_stages
 from baton.models.tensors.sharding import check_degree, rank_block_bytes, rank_weight_bytes, whole_bytes
 from baton.worker import resources
@@ -136,10 +136,10 @@ def cpu_weight_bytes(
 
 
 def cpu_image_bytes(model: Architecture, config: EngineConfig, stages: Sequence[Stage]) -> int:
-    """Return what one CPU worker may take for images, beside the weights: its largest tile's scratch, and its cache."""
+    """Return what one CPU worker keeps for images, beside the weights: a tile's scratch, and its cache."""
     if not (model.tower and any(stage.is_last for stage in stages)):
         return 0
-    return tower_scratch_bytes(model.tower, config, most_patches(model.tower, config)) + config.encoder_cache_bytes
+    return MOST_KEPT_BYTES + config.encoder_cache_bytes
 
 
 def pools_of(model: Architecture, stages: Sequence[Stage], pool_bytes: PoolBytes) -> PoolBytes:

@@ -13,15 +13,16 @@ from baton.engine.cpu.packing import Packer
 from baton.engine.cpu.rank import StepCall, help_with_steps, shared_records
 from baton.engine.cpu.tower.model import CompiledTile, PackedTower
 from baton.engine.cpu.tower.parts import TowerLoader
-from baton.engine.cpu.tower.sizes import tower_config, tower_scratch_bytes, tower_weight_bytes
+from baton.engine.cpu.tower.sizes import MOST_KEPT_BYTES, tower_config, tower_scratch_bytes, tower_weight_bytes
 from baton.engine.cpu.weight_cache import PackedFile, Record, Writer
 from baton.engine.footprint import is_worth_sharing
 from baton.engine.runner import Commit, Interrupt
+from baton.errors import BatonError
 from baton.models.tensors.inventory import names_in
 from baton.models.tensors.weights import Weights, fingerprint
+from baton.worker import resources
 from baton.worker.cores import Cores
 
-_MOST_KEPT_BYTES = 2**27  # of scratch, for the next tile of the same shape. SmolVLM's tiles need less
 _TOWERS_PER_MODEL = 8  # the weight cache keeps a few models' files, and counts a tower's as this part of one
 
 
@@ -43,6 +44,11 @@ class CpuImageEncoder:
 
     def encode(self, pixels: np.ndarray, interrupt: Interrupt | None = None) -> np.ndarray:
         self._check(pixels)
+        height, width, _ = pixels.shape
+        scratch_bytes = tower_scratch_bytes(self._tower, self._config, height * width // self._tower.patches.side**2)
+        keeps_scratch = scratch_bytes <= MOST_KEPT_BYTES
+        if not keeps_scratch and scratch_bytes > resources.memory().available:  # the system would kill the worker
+            raise BatonError(f"the worker has too little free memory for an image of {width} by {height} pixels")
         interrupt = interrupt or Interrupt()
         cores = self._cores
         cores.set_busy(True)
@@ -55,7 +61,7 @@ class CpuImageEncoder:
             tiles.put(work)
         work(0)
         interrupt.check()  # a helper may then still write to the scratch, so the next tile must not have it
-        if tower_scratch_bytes(self._tower, self._config, tile.program.num_patches) <= _MOST_KEPT_BYTES:
+        if keeps_scratch:
             self._kept = tile
         return tile.features.copy()
 

@@ -11,6 +11,9 @@ from baton.models.tensors.sharding import whole_bytes
 # Matmuls take the patches of a tile so many at a time, so that their buffers do not grow with the tile. It is a
 # multiple of the matmul's block of rows and of attention's block of queries, and SmolVLM's tile fits in one.
 WINDOW = 1152
+# A worker keeps so much scratch for the next tile of the same shape, and its pool leaves room for that. SmolVLM's tiles
+# need less. A larger tile takes free memory while it lasts: to reserve Qwen's largest would take gigabytes.
+MOST_KEPT_BYTES = 2**27
 _PADDING = 64  # the most that a row gains when it is padded to the kernels' widths
 
 

@@ -28,6 +28,7 @@ from baton.engine.cpu.tower.model import PackedTower
 from baton.engine.cpu.tower.sizes import tower_scratch_bytes, tower_weight_bytes
 from baton.engine.runner import Chunk, Interrupt, TileInterruptedError
 from baton.engine.stage_loading import load_stage
+from baton.errors import BatonError
 from baton.models.architecture import Linear, parts_of
 from baton.models.formats.encodings import Encoding
 from baton.models.hub import describe
@@ -288,7 +289,7 @@ def test_a_tile_that_is_not_whole_tokens_of_rgb_is_refused(qwen, shape):
 
 def test_a_large_tiles_scratch_goes_back_at_once(qwen, monkeypatch, compiled_tiles):
     model, pixels = qwen
-    monkeypatch.setattr(encoder, "_MOST_KEPT_BYTES", 2**16)
+    monkeypatch.setattr(encoder, "MOST_KEPT_BYTES", 2**16)
     with cpu_tower(model) as tower:
         tower.encode(pixels)
         scratch = weakref.ref(compiled_tiles.pop().program)
@@ -363,6 +364,17 @@ def test_an_update_needs_room_for_the_tower_too(qwen, folder_of, tmp_path, monke
         for free, has_room in ((2 * language_bytes + tower_bytes, False), (2 * language_bytes + 3 * tower_bytes, True)):
             monkeypatch.setattr(resources, "memory", Mock(return_value=Mock(available=free)))
             assert (runner.stage_weights(other) is not None) == has_room
+
+
+def test_a_tile_that_free_memory_cannot_hold_is_refused_and_harms_no_other(qwen, monkeypatch):
+    model, pixels = qwen
+    huge = tile_of(model.architecture.tower, 256, 256)
+    monkeypatch.setattr(resources, "memory", Mock(return_value=Mock(available=2**27)))
+    with cpu_tower(model) as tower:
+        before = tower.encode(pixels)
+        with pytest.raises(BatonError, match="too little free memory for an image of 2048 by 2048 pixels"):
+            tower.encode(huge)
+        np.testing.assert_array_equal(tower.encode(pixels), before)
 
 
 def test_an_update_with_an_equal_tower_packs_nothing(qwen, tmp_path, monkeypatch):
