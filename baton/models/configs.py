@@ -87,6 +87,8 @@ def architecture_of(
     text = config.get_text_config()
     if as_mtp and not hasattr(family, "describe_mtp"):
         raise StartupError(f"--speculation mtp needs a family that predicts several tokens, not {config.model_type}")
+    if text.hidden_size < 1:
+        raise StartupError(f"the model's hidden_size is {text.hidden_size}")
     model: Architecture = family.describe_mtp(text) if as_mtp else family.describe(text)
     longest = max_model_len or model.max_positions or 0
     model = changed(model, Rope, lambda rope: rope.for_length(longest))

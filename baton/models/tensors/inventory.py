@@ -105,7 +105,8 @@ class Inventory:
     @cached_property
     def most_values(self) -> int:
         """Return a bound on the size of any tensor that the checkpoint may have, whether or not it is loaded."""
-        return max(_MOST_UNUSED_VALUES, *(math.prod(spec.shape) for spec in self.tensors.values()))
+        largest = max(math.prod(spec.shape) for spec in self.tensors.values())
+        return max(largest, _MOST_UNUSED_VALUES) if self._model.unused else largest
 
     def find(self, given: str, shape: tuple[int, ...] | None = None) -> Stored | None:
         """What a checkpoint's tensor of this name is to the model. Its shape tells the layout of some stacks."""
