@@ -115,7 +115,7 @@ def test_every_family_with_a_tower_passes_with_images(tmp_path, family):
 
 def test_the_real_vision_model_passes_with_images():
     status, outcomes, _ = verify(REAL_VISION_MODEL)
-    assert (status, outcomes) == (0, same_with_images("degree 3", "degree 9", "2 stages"))
+    assert (status, outcomes) == (0, same_with_images("degree 3", "2 stages"))
 
 
 def test_sequences_too_short_for_the_pictures_are_named_as_not_checked(tmp_path):

@@ -141,7 +141,9 @@ def test_beams_go_on_from_an_image_whose_blocks_left_early(family):
 @pytest.mark.acceptance
 def test_from_the_disk_of_an_earlier_cluster(family, tmp_path):
     with in_process(family.model, context=0, kv_cache_dir=tmp_path / "kv") as cluster:
-        family.check(cluster)
+        for request in family.requests[:2]:  # a crowd could evict a snapshot of recurrent state before it is written
+            start(cluster, request).result(120)
+        cluster.assert_idle()
         wait_for(lambda: cluster.total("disk_blocks_written") and not cluster.total("tier_backlog"))
     with in_process(family.model, context=0, kv_cache_dir=tmp_path / "kv") as cluster:
         for index in range(2):
