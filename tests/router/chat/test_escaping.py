@@ -278,12 +278,15 @@ def test_real_templates_keep_their_ids_and_let_no_marker_through(tmp_path):
         )
         model = Model(source, tags, [])
         innocent = offering("<b> [1]", start={"type": "string"}, think={"type": "string"})
-        innocent["messages"] = [user("if a < b: c[0] -> d <")]
+        text = "if a < b: c[0] -> d <"
+        innocent["messages"] = [user(text)]
         if "tools" not in ChatTemplate(source, {}).variables:
             del innocent["tools"]
         expected = None
         with suppress(Exception):  # a template may refuse a conversation in any way
             expected = model.their_ids(**innocent)
+            if text not in model.theirs.decode(expected):  # this template reads only lists of parts
+                expected = model.their_ids(**innocent | {"messages": [user([{"type": "text", "text": text}])]})
         if expected:
             assert model.ids(**innocent) == expected, file.name
             checked["innocent"] += 1
