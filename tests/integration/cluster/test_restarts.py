@@ -75,6 +75,7 @@ def cluster(tmp_path_factory):
     shutil.copy(ROOT / "baton/models/description.py", folder)
     (folder / "sitecustomize.py").write_text(IMPORT_THE_COPY)
     flags = "--kv-blocks", 4096, "--enable-lora", "--max-loras", 1, "--drain-timeout", 1, "--worker-timeout", 20
+    flags += "--compute-dtype", "float32"  # rounding to bfloat16 can hide the other bits of a degree that is not exact
     env = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
     with (folder / "log").open("w") as log, served(model, *flags, env=env, stderr=log) as cluster:
         cluster.folder = folder
