@@ -37,8 +37,8 @@ class Reply:
         return self.arrivals[0] - self.sent_at
 
 
-def chat(url: str, messages: list[Any], max_tokens: int, stop: threading.Event | None = None, **fields: Any) -> Reply:
-    body = {"messages": messages, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, **fields}
+def chat(url: str, messages: list[Any], max_tokens: int, stop: threading.Event | None = None) -> Reply:
+    body = {"messages": messages, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     reply = Reply()
     with httpx.stream("POST", f"{url}/v1/chat/completions", json=body, timeout=600, trust_env=False) as response:

@@ -98,7 +98,7 @@ def refuse_unread(name: str, unread: list[str]) -> None:
         others = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
         raise StartupError(
             f"model {name!r} has the tensor {unread[0]}{others}, which its config.json does not explain. "
-            f"Baton would compute without that, and so might answer wrongly: correct the config, or remove the tensors"
+            "Baton would compute without that, and so might answer wrongly: correct the config, or remove the tensors"
         )
 
 

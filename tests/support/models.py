@@ -20,6 +20,19 @@ END_ID = 1
 OTHER_END_ID = 2
 VOCAB_SIZE = 333  # more than the tokenizer has, and no multiple of a vector
 MAX_POSITIONS = 512
+TINY_SETTINGS = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": MAX_POSITIONS,
+    "initializer_range": 0.25,
+    "bos_token_id": 0,
+    "eos_token_id": END_ID,
+}
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -203,23 +216,10 @@ def skip_with_old_transformers(model_type):
 
 def save_tiny_model(folder, seed=0, dtype=torch.bfloat16, max_shard_size="1GB", family="llama", **overrides):
     """Its sizes are awkward on purpose: none is a multiple of what the kernels work in."""
-    settings = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 72,
-        "intermediate_size": 100,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 12,
-        "max_position_embeddings": MAX_POSITIONS,
-        "initializer_range": 0.25,
-        "bos_token_id": 0,
-        "eos_token_id": END_ID,
-    }
     if family in families.by_model_type():
         skip_with_old_transformers(family)
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings | overrides))
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(TINY_SETTINGS | overrides))
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in [*model.named_parameters(), *model.named_buffers()]:
         if "norm" in name or name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):

@@ -14,31 +14,16 @@ import transformers
 from baton.models import families
 from baton.models.images.processing import read_settings
 from tests.support.models import (
-    END_ID,
     FAMILIES,
-    MAX_POSITIONS,
     OTHER_END_ID,
+    TINY_SETTINGS,
     byte_level_tokenizer,
     skip_with_old_transformers,
 )
 
 REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-VOCAB_SIZE = 333
 
-_TEXT = {
-    "vocab_size": VOCAB_SIZE,
-    "hidden_size": 72,
-    "intermediate_size": 100,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "head_dim": 12,
-    "max_position_embeddings": MAX_POSITIONS,
-    "initializer_range": 0.25,
-    "bos_token_id": 0,
-    "eos_token_id": END_ID,
-    "pad_token_id": 0,
-}
+_TEXT = TINY_SETTINGS | {"pad_token_id": 0}
 _TOWER = {"hidden_size": 60, "intermediate_size": 86, "patch_size": 4, "initializer_range": 0.15}
 _SIGLIP = {**_TOWER, "num_hidden_layers": 2, "num_attention_heads": 3}
 _QWEN_TOWER = {**_TOWER, "depth": 3, "num_heads": 3, "out_hidden_size": 72, "num_position_embeddings": 49}

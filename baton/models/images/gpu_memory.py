@@ -4,11 +4,9 @@ Only a patch's residual stream, queries, keys and values are held for a whole ti
 consecutive rows at a time.
 """
 
-import math
-
 from baton.config import EngineConfig
-from baton.models.architecture import AxisPositions, Linear, PlainMatrix, Tower, TowerAttention, TowerMlp, parts_of
-from baton.models.tensors.sharding import whole_bytes
+from baton.models.architecture import AxisPositions, Linear, Tower, TowerAttention, TowerMlp, parts_of
+from baton.models.tensors.sharding import tower_bytes
 
 BAND_PATCHES = 8192  # enough for several waves of a matmul's tiles on an H100
 BAND_TOKENS = 512  # of a projector
@@ -36,12 +34,7 @@ def qkv_size(tower: Tower) -> int:
 
 
 def gpu_tower_weight_bytes(tower: Tower, config: EngineConfig) -> int:
-    """Return the bytes of a tower's matrices, and of its table of positions in float32."""
-    width = _float_bytes(config)
-    table = tower.positions.table
-    total = sum(whole_bytes(linear, width) for linear in parts_of(tower, Linear))
-    total += sum(width * matrix.features * matrix.depth for matrix in parts_of(tower, PlainMatrix))
-    return total + 4 * table.size * math.prod(table.inner_shape)
+    return tower_bytes(tower, _float_bytes(config))
 
 
 def gpu_tower_scratch_bytes(tower: Tower, config: EngineConfig) -> int:

@@ -16,6 +16,8 @@ from baton.models.architecture import (
     LatentAttention,
     Linear,
     Mlp,
+    PlainMatrix,
+    Tower,
     parts_of,
 )
 from baton.models.caches import Cache
@@ -70,6 +72,14 @@ def rank_block_bytes(cache: Cache, config: EngineConfig, degree: int) -> int:
 
 def whole_bytes(linear: Linear, float_bytes: float, num_slices: int = 1) -> int:
     return int(linear.encoding.held_bytes((linear.features, linear.depth), float_bytes, num_slices))
+
+
+def tower_bytes(tower: Tower, float_bytes: int) -> int:
+    """Return the bytes of a tower's matrices, and of its table of positions in float32. No rank divides them."""
+    linears = sum(whole_bytes(linear, float_bytes) for linear in parts_of(tower, Linear))
+    plain = sum(matrix.features * matrix.depth for matrix in parts_of(tower, PlainMatrix))
+    table = tower.positions.table
+    return linears + plain * float_bytes + 4 * table.size * math.prod(table.inner_shape)
 
 
 @lru_cache(16)  # each update asks several times

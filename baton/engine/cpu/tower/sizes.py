@@ -4,9 +4,9 @@ import math
 from dataclasses import replace
 
 from baton.config import EngineConfig
-from baton.models.architecture import Linear, PlainMatrix, Tower, TowerAttention, TowerMlp, parts_of
+from baton.models.architecture import Linear, Tower, TowerAttention, TowerMlp, parts_of
 from baton.models.formats.encodings import Encoding
-from baton.models.tensors.sharding import whole_bytes
+from baton.models.tensors.sharding import tower_bytes
 
 # Matmuls take the patches of a tile so many at a time, so that their buffers do not grow with the tile. It is a
 # multiple of the matmul's block of rows and of attention's block of queries, and SmolVLM's tile fits in one.
@@ -31,11 +31,7 @@ def tower_config(tower: Tower, config: EngineConfig) -> EngineConfig:
 
 def tower_weight_bytes(tower: Tower, config: EngineConfig, stored: str = "bfloat16") -> int:
     """Return the bytes of the packed tower. `stored` is the type of the checkpoint's floats."""
-    float_bytes = _input_bytes(tower, config) if stored == "float32" else 2
-    linears = sum(whole_bytes(linear, float_bytes) for linear in parts_of(tower, Linear))
-    plain = sum(matrix.features * matrix.depth for matrix in parts_of(tower, PlainMatrix))
-    table = tower.positions.table
-    return linears + plain * float_bytes + 4 * table.size * math.prod(table.inner_shape)
+    return tower_bytes(tower, _input_bytes(tower, config) if stored == "float32" else 2)
 
 
 def tower_scratch_bytes(tower: Tower, config: EngineConfig, num_patches: int) -> int:

@@ -8,14 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.engine.torch.kernels.tower import Pooling, RowNorm
-from baton.models.architecture import Gelu
+from baton.models.architecture import TANH_GELU, Gelu
 
 _COLUMNS = 1024
 _HEADS_PER_PROGRAM = 16
 _ROOT_OF_HALF = tl.constexpr(math.sqrt(0.5))
 # GELU's approximation is x * (1 + tanh(u)) / 2, which equals x * sigmoid(2 u). These are the two terms of 2 u.
-_LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
-_CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
+_LINEAR = tl.constexpr(TANH_GELU.linear)
+_CUBIC = tl.constexpr(TANH_GELU.cubic)
 
 
 @triton.jit
